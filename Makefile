@@ -1,0 +1,36 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+INSTALL = -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint benchmark-env
+
+demo: .venv/.ready
+	.venv/bin/sonant demo $(if $(DATA),"$$DATA")
+
+test: .venv-test/.ready
+	.venv-test/bin/pytest --numprocesses 2
+
+lint: .venv-test/.ready
+	.venv-test/bin/ruff check
+	.venv-test/bin/ruff format --check
+	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports --no-cache
+
+benchmark-env: .venv-bench/.ready
+
+.venv/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/python $(INSTALL) --editable ".[synth]"
+	touch $@
+
+.venv-test/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-test
+	.venv-test/bin/python $(INSTALL) --editable ".[dev,synth,track]"
+	touch $@
+
+# ESPnet's own requirements would replace PyTorch, so it gets only those that its models import.
+.venv-bench/.ready: pyproject.toml constraints.txt benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python $(INSTALL) --editable . --requirement benchmarks/requirements.txt
+	.venv-bench/bin/python $(INSTALL) --no-deps espnet
+	touch $@

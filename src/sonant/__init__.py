@@ -1,0 +1,49 @@
+"""Turn recordings and transcripts into a speech recogniser.
+
+The names in `__all__` and those in `sonant.extend` are the public surface. They load on
+first use, so that `sonant --help` does not wait for PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sonant.errors import SonantError
+    from sonant.recognition.evaluation import Evaluation, evaluate
+    from sonant.recognition.recognizer import Recognizer, load
+    from sonant.recognition.transcript import Transcript, Word
+    from sonant.training.launch import resume, train
+    from sonant.training.run import Run
+
+__version__ = "0.1.0"
+__all__ = [
+    "Evaluation",
+    "Recognizer",
+    "Run",
+    "SonantError",
+    "Transcript",
+    "Word",
+    "evaluate",
+    "load",
+    "resume",
+    "train",
+]
+
+_HOMES = {
+    "Evaluation": "recognition.evaluation",
+    "Recognizer": "recognition.recognizer",
+    "Run": "training.run",
+    "SonantError": "errors",
+    "Transcript": "recognition.transcript",
+    "Word": "recognition.transcript",
+    "evaluate": "recognition.evaluation",
+    "load": "recognition.recognizer",
+    "resume": "training.launch",
+    "train": "training.launch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sonant' has no attribute {name!r}")
+    return getattr(import_module(f"sonant.{_HOMES[name]}"), name)

@@ -1,0 +1,54 @@
+"""Log-mel features."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from sonant.audio.reading import Samples
+
+Features = NDArray[np.float32]
+"""(T, F): frames by bins."""
+
+_LOWEST_HZ = 20.0
+_DYNAMIC_RANGE = 1e-8  # 80 dB.
+
+
+class LogMel:
+    """Hann-windowed power in unit-height mel triangles. Frame t is centred on sample t · hop."""
+
+    def __init__(self, rate: int, bins: int, window_samples: int, hop_samples: int) -> None:
+        self._hop = hop_samples
+        self._window = torch.hann_window(window_samples)
+        self._fft_size = 1 << (window_samples - 1).bit_length()
+        low, high = 2595 * np.log10(1 + np.array([_LOWEST_HZ, rate / 2]) / 700)
+        edges = 700 * (10 ** (np.linspace(low, high, bins + 2) / 2595) - 1)
+        self.centres_hz = edges[1:-1]
+        hz = np.fft.rfftfreq(self._fft_size, 1 / rate)[:, None]
+        rising = (hz - edges[:-2]) / (edges[1:-1] - edges[:-2])
+        falling = (edges[2:] - hz) / (edges[2:] - edges[1:-1])
+        self._filters = torch.tensor(np.minimum(rising, falling).clip(min=0), dtype=torch.float32)
+
+    def __call__(self, samples: Samples) -> Features:
+        """The result is relative to the peak sample, so gain makes no difference."""
+        peak = float(np.abs(samples).max(initial=0))
+        half = self._fft_size // 2
+        padded = torch.from_numpy(np.pad(samples / np.float32(peak or 1), half))
+        spectrum = torch.stft(
+            padded,
+            self._fft_size,
+            self._hop,
+            len(self._window),
+            self._window,
+            center=False,
+            return_complex=True,
+        ).T  # (T, FFT bins)
+        power = (spectrum.real.square() + spectrum.imag.square()) @ self._filters
+        # A floor keeps digital silence from dominating the utterance's statistics.
+        floor = float(power.max()) * _DYNAMIC_RANGE or 1.0
+        return (power + floor).log().numpy()
+
+
+def standardise(features: Features) -> Features:
+    """Remove each bin's mean, which is mostly the channel, and scale to unit deviation."""
+    centred = features - features.mean(axis=0)
+    return centred / (centred.std() + np.float32(1e-3))

@@ -1,0 +1,58 @@
+"""The `sonant` command."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+import sonant
+from sonant.cli import data, demo, recognition, training
+from sonant.console import log, speaking
+from sonant.errors import SonantError
+
+app = App(
+    name="sonant",
+    help="Turn recordings and transcripts into a speech recogniser.",
+    version=sonant.__version__,
+    help_format="plaintext",
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+app.command(training.train, sort_key=0)
+app.command(training.resume, sort_key=1)
+app.command(recognition.evaluate, name="eval", sort_key=2)
+app.command(recognition.transcribe, sort_key=3)
+app.command(training.presets, sort_key=4)
+app.command(App(name="data", help="Make corpora.", sort_key=5)).command(data.synth)
+app.command(demo.demo, sort_key=6)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Carry out one command line, and return its exit status."""
+    with speaking():
+        try:
+            app(list(arguments), exit_on_error=False, print_error=False)
+        except CycloptsError as error:
+            log.error(
+                "%s See: sonant %s", error, " ".join([*(error.command_chain or ()), "--help"])
+            )
+            return 2
+        except SonantError as error:
+            log.error("%s", error)
+            return error.exit_code
+        except KeyboardInterrupt as interrupt:
+            log.warning("Interrupted. %s", interrupt)
+            return getattr(interrupt, "exit_code", 130)
+        except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+    return 0
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))

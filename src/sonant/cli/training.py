@@ -1,0 +1,139 @@
+"""`train`, `resume` and `presets`."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from sonant.cli.options import Overrides, Plugins, Quiet, Threads
+from sonant.errors import SonantError
+
+
+def train(
+    data: str | None = None,
+    /,
+    *,
+    out: Path | None = None,
+    minutes: float | None = None,
+    updates: int | None = None,
+    epochs: float | None = None,
+    valid: tuple[str, ...] = (),
+    split_by: str | None = None,
+    extra_data: Annotated[tuple[str, ...], Parameter(name="--data")] = (),
+    preset: str | None = None,
+    config: Path | None = None,
+    overrides: Overrides = (),
+    init: str | None = None,
+    seed: int | None = None,
+    threads: Threads = None,
+    plugins: Plugins = (),
+    quiet: Quiet = False,
+) -> None:
+    """Train a recogniser, and print the path of its run folder.
+
+    Args:
+        data: A corpus in any supported format. DATA:split picks a split.
+        out: A new folder for the run. By default, one under runs/.
+        minutes: How long the whole command may take.
+        updates: Train for this many updates. A seed then fixes the weights.
+        epochs: Train for this many passes over the data.
+        valid: DATA or TAG=DATA to validate on. A test split is only reported on.
+        split_by: Hold out validation data in whole groups of this label.
+        extra_data: NAME=DATA: further data, for the recipe's tasks to name.
+        preset: A shipped recipe; see `sonant presets`.
+        config: A recipe file.
+        init: Start from this model's weights.
+        seed: Seeds the weights, the order of the data and its augmentation.
+    """
+    from sonant.training import launch
+
+    run = launch.train(
+        data,
+        out=out,
+        valid=_named(valid, "--valid", default="valid"),
+        extra_data=_named(extra_data, "--data"),
+        split_by=split_by,
+        preset=preset,
+        config=config,
+        overrides=overrides,
+        init=init,
+        minutes=minutes,
+        updates=updates,
+        epochs=epochs,
+        seed=seed,
+        threads=threads,
+        plugins=plugins,
+        quiet=quiet,
+    )
+    print(run.path)
+
+
+def _named(values: Sequence[str], option: str, default: str | None = None) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for value in values:
+        match = re.fullmatch(r"([\w-]+)=(.*)", value, re.DOTALL)
+        if match and not os.path.lexists(value):
+            name, source = match.groups()
+        elif default:
+            name, source = f"{default}{len(named) + 1}" if default in named else default, value
+        else:
+            raise SonantError(f"{option} {value}: give it a name, as NAME=DATA.")
+        if name in named:
+            raise SonantError(f"{option}: the name '{name}' is used twice. Change one.")
+        named[name] = source
+    return named
+
+
+def resume(
+    run: Path,
+    /,
+    *,
+    minutes: float | None = None,
+    updates: int | None = None,
+    epochs: float | None = None,
+    overrides: Overrides = (),
+    threads: Threads = None,
+    plugins: Plugins = (),
+    quiet: Quiet = False,
+) -> None:
+    """Continue a run exactly where it stopped.
+
+    Args:
+        run: Its folder.
+        minutes: A new total for the run, counting what it has spent.
+        updates: A new total for the run.
+        epochs: A new total for the run.
+    """
+    from sonant.training import launch
+
+    resumed = launch.resume(
+        run,
+        overrides=overrides,
+        minutes=minutes,
+        updates=updates,
+        epochs=epochs,
+        threads=threads,
+        plugins=plugins,
+        quiet=quiet,
+    )
+    print(resumed.path)
+
+
+def presets(name: str | None = None, /) -> None:
+    """List the shipped recipes, or print one as YAML to edit.
+
+    Args:
+        name: The preset to print.
+    """
+    from sonant.files import read_text
+    from sonant.training.documents import list_presets, preset_path
+
+    if name is not None:
+        print(read_text(preset_path(name)), end="")
+        return
+    known = list_presets()
+    for preset, summary in known.items():
+        print(f"{preset:<{max(map(len, known))}}  {summary}")

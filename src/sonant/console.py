@@ -1,0 +1,113 @@
+"""Messages and progress on standard error: a bar on a terminal, plain lines elsewhere."""
+
+import logging
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from rich import progress
+from rich.console import Console
+from rich.table import Column
+
+log = logging.getLogger("sonant")
+log.setLevel(logging.INFO)
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+SECONDS_BETWEEN_LINES = 15.0
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a user's text cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+
+
+def format_seconds(seconds: float) -> str:
+    minutes, seconds = divmod(round(max(seconds, 0)), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+def format_amount(seconds: float) -> str:
+    """An amount of audio, in the unit that suits it."""
+    if seconds >= 3600:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.1f} min" if seconds >= 60 else f"{seconds:.1f} s"
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix, style = {
+            logging.WARNING: ("Warning: ", "yellow"),
+            logging.ERROR: ("Error: ", "red"),
+        }.get(record.levelno, ("", None))
+        _console.print(prefix + printable(record.getMessage()), style=style, soft_wrap=True)
+
+
+_handler = _ConsoleHandler()
+
+
+@contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    added = handler not in log.handlers
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        if added:
+            log.removeHandler(handler)
+
+
+@contextmanager
+def speaking(quiet: bool = False) -> Iterator[None]:
+    """Show messages and progress inside the block; if `quiet`, warnings and errors only."""
+    level = _handler.level
+    _handler.setLevel(logging.WARNING if quiet else logging.INFO)
+    try:
+        with logging_to(_handler):
+            yield
+    finally:
+        _handler.setLevel(level)
+
+
+class Progress:
+    """Shows how far a job is, and how long it has left."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._started = self._last_line = time.monotonic()
+        self._bar: progress.Progress | None = None
+        if _console.is_terminal and _handler in log.handlers and _handler.level <= logging.INFO:
+            self._bar = progress.Progress(
+                progress.TextColumn(title, markup=False),
+                progress.BarColumn(bar_width=16),
+                progress.TextColumn(
+                    "{task.description}", markup=False, table_column=Column(no_wrap=True)
+                ),
+                console=_console,
+                transient=True,
+                refresh_per_second=2,
+                redirect_stdout=False,
+            )
+            self._task = self._bar.add_task("", total=1.0)
+
+    def __enter__(self) -> Self:
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def show(self, share: float, *details: str, seconds_left: float | None = None) -> None:
+        now = time.monotonic()
+        if seconds_left is None:
+            seconds_left = (now - self._started) * (1 - share) / max(share, 1e-9)
+        text = ", ".join([f"{share:.0%}", f"{format_seconds(seconds_left)} left", *details])
+        if self._bar:
+            self._bar.update(self._task, completed=share, description=text)
+        elif now - self._last_line >= SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            log.info("%s: %s", self._title, text)

@@ -1,0 +1,1 @@
+"""Corpora: formats, splits, cached features and batches."""

@@ -1,0 +1,135 @@
+"""Which utterances share a batch, and in what order batches come."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from sonant.audio.features import Features
+from sonant.corpus.cache import Example
+from sonant.schedules import Clocks
+from sonant.seeds import derive_rng
+from sonant.settings import Settings
+
+Indices = NDArray[np.intp]
+
+_BUCKET_SPREAD = 0.88  # A bucket's shortest utterance, as a share of its longest.
+_MAX_SECONDS_DECODED = 120.0
+
+
+class BatchSettings(Settings):
+    seconds: PositiveFloat | None = None
+    """The most audio in a batch, padding included. A longer utterance goes alone."""
+    utterances: PositiveInt | None = None
+    """The most utterances in a batch."""
+    order: Literal["shuffled", "fixed"] = "shuffled"
+    """`fixed` is the corpus's own order, with no bucketing."""
+    curriculum_epochs: NonNegativeInt = 0
+    """This many first passes over the data go from the shortest utterance to the longest."""
+    epoch_size: PositiveInt | None = None
+    """Call this many batches an epoch, instead of one pass over the data."""
+    prefetch: NonNegativeInt = 2
+    """How many batches are fetched from the disk cache ahead of their use."""
+
+    def fit(self, longest_seconds: float) -> int:
+        """How many utterances go in a batch whose longest has this length."""
+        by_duration = (self.seconds or np.inf) / max(longest_seconds, 1e-3)
+        return max(int(min(by_duration, self.utterances or np.inf, 1 << 20)), 1)
+
+
+@dataclass(frozen=True)
+class Batch:
+    examples: Sequence[Example]
+    inputs: Tensor  # (B, T, F), zero past each length
+    lengths: Tensor  # (B,)
+    clocks: Clocks | None = None
+    """For whatever follows a schedule. `None` outside training."""
+
+    def targets(self, head: str) -> list[Any]:
+        return [example.targets[head] for example in self.examples]
+
+
+def pad(features: Sequence[Features]) -> tuple[Tensor, Tensor]:
+    """Inputs (B, T, F) and lengths (B,)."""
+    lengths = [len(one) for one in features]
+    inputs = torch.empty(len(features), max(lengths), features[0].shape[1])
+    for row, one in zip(inputs.numpy(), features, strict=True):
+        row[: len(one)] = one
+        row[len(one) :] = 0
+    return inputs, torch.tensor(lengths)
+
+
+def decoding_batches(seconds: Sequence[float]) -> list[Indices]:
+    """Batches for inference, where only the padding matters."""
+    settings = BatchSettings(seconds=_MAX_SECONDS_DECODED)
+    return _cut_in_order(np.argsort(seconds, kind="stable"), np.array(seconds), settings)
+
+
+class Sampler:
+    """Batches as a function of seed and position, so a stream's whole state is one number.
+
+    Utterances are sorted into buckets of similar length. Each pass shuffles inside the
+    buckets and then shuffles the batches, and always has the same number of them.
+    """
+
+    def __init__(self, seconds: Sequence[float], settings: BatchSettings, seed: int) -> None:
+        self._settings, self._seed = settings, seed
+        self._seconds = lengths = np.array(seconds)
+        if settings.order == "fixed":
+            batches = _cut_in_order(np.arange(len(lengths)), lengths, settings)
+            self._buckets = [(batch, len(batch)) for batch in batches]
+        else:
+            self._buckets = _bucket(lengths, settings)
+        self.per_pass = sum(-(-len(members) // size) for members, size in self._buckets)
+        self.per_epoch = settings.epoch_size or self.per_pass
+        self._latest: tuple[int, list[Indices]] = (-1, [])
+
+    def __getitem__(self, position: int) -> Indices:
+        number, index = divmod(position, self.per_pass)
+        if self._latest[0] != number:
+            self._latest = number, self._arrange(number)
+        return self._latest[1][index]
+
+    def _arrange(self, number: int) -> list[Indices]:
+        shortest_first = number < self._settings.curriculum_epochs
+        shuffled = self._settings.order == "shuffled" and not shortest_first
+        rng = derive_rng(self._seed, "order", number)
+        batches = []
+        for members, size in self._buckets:
+            members = rng.permutation(members) if shuffled else members
+            batches += [members[start : start + size] for start in range(0, len(members), size)]
+        if shortest_first:
+            return sorted(batches, key=lambda batch: self._seconds[batch].max())
+        return [batches[index] for index in rng.permutation(len(batches))] if shuffled else batches
+
+
+def _bucket(seconds: NDArray[np.float64], settings: BatchSettings) -> list[tuple[Indices, int]]:
+    """Each bucket's members and batch size. All but the last hold only whole batches."""
+    order = np.argsort(seconds, kind="stable")
+    ascending = seconds[order]
+    buckets = []
+    end = len(order)
+    while end:
+        size = settings.fit(ascending[end - 1])
+        similar = end - int(np.searchsorted(ascending, _BUCKET_SPREAD * ascending[end - 1]))
+        start = max(end - size * max(similar // size, 1), 0)
+        buckets.append((order[start:end], size))
+        end = start
+    return buckets
+
+
+def _cut_in_order(
+    order: Indices, seconds: NDArray[np.float64], settings: BatchSettings
+) -> list[Indices]:
+    starts, longest = [0], 0.0
+    for position, length in enumerate(seconds[order].tolist()):
+        longest = max(longest, length)
+        if position - starts[-1] >= settings.fit(longest):
+            starts.append(position)
+            longest = length
+    return np.split(order, starts[1:]) if len(order) else []

@@ -1,0 +1,63 @@
+"""An endless supply of augmented training batches."""
+
+import itertools
+from collections.abc import Generator, Mapping, Sequence
+
+from sonant.audio.augment import Augmentation, FeatureAxes
+from sonant.audio.features import Features
+from sonant.corpus.batching import Batch, BatchSettings, Sampler, pad
+from sonant.corpus.cache import Example, map_ahead
+from sonant.schedules import Clocks, current
+from sonant.seeds import derive_rng
+
+_Fetched = tuple[list[Example], list[Features]]
+
+
+class Stream:
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        settings: BatchSettings,
+        augmentations: Mapping[str, Augmentation],
+        axes: FeatureAxes,
+        seed: int,
+        on_disk: bool = False,
+    ) -> None:
+        self._examples, self._augmentations = examples, augmentations
+        self._axes, self._seed = axes, seed
+        # Features in memory are not waited for, and a thread would only take a core from the model.
+        self._ahead = settings.prefetch if on_disk else 0
+        self._fetched: Generator[_Fetched, None, None] | None = None
+        self.sampler = Sampler([example.seconds for example in examples], settings, seed)
+        self.position = 0
+        """How many batches have been taken. To move it, `close` the stream first."""
+
+    def take(self, clocks: Clocks) -> Batch:
+        self._fetched = self._fetched or self._fetch_from(self.position)
+        examples, features = next(self._fetched)
+        number = self.position // self.sampler.per_pass
+        self.position += 1
+        chosen = [(one, current(one.probability, clocks)) for one in self._augmentations.values()]
+        for index, example in enumerate(examples if chosen else ()):
+            rng = derive_rng(self._seed, "augment", number, example.utterance.id)
+            for augmentation, probability in chosen:
+                if rng.random() < probability:
+                    changed = augmentation.apply(features[index], self._axes, rng)
+                    if len(changed) >= example.min_frames:  # Too fast, and the text no longer fits.
+                        features[index] = changed
+        return Batch(examples, *pad(features), clocks)
+
+    def close(self) -> None:
+        if self._fetched:
+            self._fetched.close()
+        self._fetched = None
+
+    def _fetch_from(self, position: int) -> Generator[_Fetched, None, None]:
+        def fetch(position: int) -> _Fetched:
+            examples = [self._examples[index] for index in self.sampler[position]]
+            return examples, [example.features() for example in examples]
+
+        positions = itertools.count(position)
+        if self._ahead:
+            return map_ahead(fetch, positions, workers=1, ahead=self._ahead)
+        return (fetch(position) for position in positions)

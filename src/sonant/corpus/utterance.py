@@ -1,0 +1,56 @@
+"""What every corpus format is read into."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from sonant.audio.reading import AudioSpan
+from sonant.console import log
+
+_PROBLEMS_SHOWN = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Utterance:
+    id: str
+    audio: AudioSpan
+    text: str | None = None
+    """The transcript as the source has it, or `None` for unlabelled audio."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """Anything else that the source says: speaker, accent, further transcripts."""
+    split: str = ""
+    where: str = ""
+    """The file and line that it came from."""
+
+    def transcript(self, name: str) -> str | None:
+        return self.text if name == "text" else self.labels.get(name)
+
+    def problem(self, reason: object) -> "Problem":
+        return Problem(self.id, self.where, str(reason), self.split)
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """Why one entry of a corpus cannot be used."""
+
+    id: str
+    where: str
+    reason: str
+    split: str = ""
+    text: str | None = None
+    """The transcript of an entry whose audio cannot be found out. Scoring still counts it."""
+
+    def __str__(self) -> str:
+        return ": ".join(part for part in (self.where, self.id, self.reason) if part)
+
+
+def list_problems(problems: Sequence[Problem]) -> str:
+    """The first few problems, on indented lines."""
+    lines = [str(problem) for problem in problems[:_PROBLEMS_SHOWN]]
+    if more := len(problems) - len(lines):
+        lines.append(f"… and {more:,} more")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def warn_of(problems: Sequence[Problem], heading: str) -> None:
+    if problems:
+        log.warning("%s (%d):%s", heading, len(problems), list_problems(problems))

@@ -1,0 +1,1 @@
+"""Whole workflows, built from training and recognition."""

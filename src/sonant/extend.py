@@ -1,0 +1,52 @@
+"""All that a plug-in needs. Defining a subclass with a new `kind` registers it.
+
+See docs/plugins.md.
+"""
+
+from sonant.audio.augment import Augmentation, FeatureAxes
+from sonant.audio.reading import AudioSpan
+from sonant.corpus.batching import Batch
+from sonant.corpus.formats.base import CorpusFormat
+from sonant.corpus.utterance import Problem, Utterance
+from sonant.model.encoders.base import Encoder, EncoderSettings
+from sonant.model.heads.base import (
+    Head,
+    HeadContext,
+    HeadSettings,
+    Loss,
+    NoTargetError,
+    TextHead,
+    TextHeadSettings,
+)
+from sonant.model.model import Model
+from sonant.model.taps import Frames, Tap, Taps
+from sonant.search.base import Scorer, Token
+from sonant.text.policy import TextPolicy
+from sonant.training.objectives import Objective
+
+__all__ = [
+    "AudioSpan",
+    "Augmentation",
+    "Batch",
+    "CorpusFormat",
+    "Encoder",
+    "EncoderSettings",
+    "FeatureAxes",
+    "Frames",
+    "Head",
+    "HeadContext",
+    "HeadSettings",
+    "Loss",
+    "Model",
+    "NoTargetError",
+    "Objective",
+    "Problem",
+    "Scorer",
+    "Tap",
+    "Taps",
+    "TextHead",
+    "TextHeadSettings",
+    "TextPolicy",
+    "Token",
+    "Utterance",
+]

@@ -1,0 +1,1 @@
+"""Compiled loops for the CPU, each beside a tensor version that runs anywhere."""

@@ -1,0 +1,60 @@
+"""Depthwise convolution over time.
+
+PyTorch's backward pass for it costs more on a CPU than the matrix products around it, so
+training uses compiled loops. Inference uses the tensor version, and never waits for numba.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def depthwise_conv(
+    inputs: Tensor,  # (B, T, D)
+    kernel: Tensor,  # (K, D), K odd
+    lengths: Tensor,  # (B,)
+) -> Tensor:  # (B, T, D)
+    """A centred filter for each channel. Padding is read as zeros, and comes out as zeros."""
+    learning = torch.is_grad_enabled() and (inputs.requires_grad or kernel.requires_grad)
+    if learning and inputs.is_cpu and inputs.dtype in (torch.float32, torch.float64):
+        return _Compiled.apply(inputs, kernel, lengths)
+    return depthwise_conv_tensor(inputs, kernel, lengths)
+
+
+def depthwise_conv_tensor(inputs: Tensor, kernel: Tensor, lengths: Tensor) -> Tensor:
+    frames = torch.arange(inputs.size(1), device=inputs.device)
+    is_padding = (frames >= lengths[:, None])[..., None]  # (B, T, 1)
+    # As a one-row image in channels-last order, which needs no copy and has the fast routine.
+    image = inputs.masked_fill(is_padding, 0)[:, None].permute(0, 3, 1, 2)  # (B, D, 1, T)
+    weight = kernel.T[:, None, None]  # (D, 1, 1, K)
+    outputs = F.conv2d(image, weight, padding=(0, len(kernel) // 2), groups=kernel.size(1))
+    return outputs[:, :, 0].transpose(1, 2).masked_fill(is_padding, 0)
+
+
+class _Compiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, kernel: Tensor, lengths: Tensor) -> Tensor:
+        from sonant.kernels.depthwise_loops import convolve
+
+        inputs = inputs.contiguous()
+        ctx.save_for_backward(inputs, kernel, lengths)
+        outputs = torch.empty_like(inputs)
+        convolve(*_arrays(inputs, kernel, lengths, outputs))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        from sonant.kernels.depthwise_loops import convolve, correlate
+
+        inputs, kernel, lengths = ctx.saved_tensors
+        gradient = gradient.contiguous()
+        to_inputs, to_kernel = torch.empty_like(inputs), kernel.new_zeros(kernel.shape)
+        convolve(*_arrays(gradient, kernel.flip(0), lengths, to_inputs))
+        correlate(*_arrays(inputs, gradient, lengths, to_kernel))
+        return to_inputs, to_kernel, None
+
+
+def _arrays(*tensors: Tensor) -> list[Any]:
+    return [tensor.detach().numpy() for tensor in tensors]

@@ -1,0 +1,1 @@
+"""A model is a frontend, an encoder and named heads."""

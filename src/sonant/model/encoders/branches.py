@@ -1,0 +1,92 @@
+"""The residual branches that the lean encoder, the Conformer and the Transformer are made of."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sonant.kernels.depthwise import depthwise_conv
+from sonant.model.taps import Frames
+
+
+@dataclass
+class Layout:
+    """What every branch needs to know of a batch, worked out once."""
+
+    frames: Frames
+
+    @cached_property
+    def can_attend(self) -> Tensor:  # (B, 1, 1, T)
+        return self.frames.is_real()[:, None, None]
+
+
+class Branch(nn.Module):
+    """x + scale · dropout(transform(norm(x)))"""
+
+    def __init__(self, width: int, dropout: float, scale: float = 1.0) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self._keep, self._scale = 1 - dropout, scale
+
+    def transform(self, x: Tensor, layout: Layout) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:  # (B, T, D)
+        change = self.transform(self.norm(x), layout)
+        if not self.training or self._keep == 1:
+            return x.add(change, alpha=self._scale)
+        # Whole channels drop: on a CPU, drawing a mask for every frame costs more than the layer.
+        kept = x.new_empty(x.size(0), 1, x.size(2)).bernoulli_(self._keep)
+        return x.addcmul(change, kept.mul_(self._scale / self._keep))
+
+
+class FeedForward(Branch):
+    def __init__(self, width: int, expansion: int, dropout: float, scale: float = 1.0) -> None:
+        super().__init__(width, dropout, scale)
+        self.expand = nn.Linear(width, expansion * width)
+        self.project = nn.Linear(expansion * width, width)
+
+    def transform(self, x: Tensor, layout: Layout) -> Tensor:
+        return self.project(F.silu(self.expand(x)))
+
+
+class GatedConvolution(Branch):
+    def __init__(self, width: int, kernel: int, dropout: float, inner_norm: bool = False) -> None:
+        super().__init__(width, dropout)
+        self.expand = nn.Linear(width, 2 * width)
+        self.kernel = nn.Parameter(torch.empty(kernel, width).uniform_(-1, 1) / kernel**0.5)
+        # The Conformer's batch norm would let padding and batch size change a transcript.
+        self.inner_norm = nn.LayerNorm(width) if inner_norm else nn.Identity()
+        self.project = nn.Linear(width, width)
+
+    def transform(self, x: Tensor, layout: Layout) -> Tensor:
+        mixed = depthwise_conv(F.glu(self.expand(x)), self.kernel, layout.frames.lengths)
+        return self.project(F.silu(self.inner_norm(mixed)))
+
+
+class SelfAttention(Branch):
+    def __init__(self, width: int, heads: int, dropout: float, rotary: bool = False) -> None:
+        super().__init__(width, dropout)
+        self._heads, self._rotary = heads, rotary
+        self.expand = nn.Linear(width, 3 * width)
+        self.project = nn.Linear(width, width)
+
+    def transform(self, x: Tensor, layout: Layout) -> Tensor:
+        split = self.expand(x).unflatten(2, (3, self._heads, -1))  # (B, T, 3, H, D / H)
+        query, key, value = (part.transpose(1, 2) for part in split.unbind(2))  # (B, H, T, D / H)
+        if self._rotary:
+            query, key = rotate(query), rotate(key)
+        attended = F.scaled_dot_product_attention(query, key, value, layout.can_attend)
+        return self.project(attended.transpose(1, 2).flatten(2))
+
+
+def rotate(x: Tensor) -> Tensor:  # (..., T, D), D even
+    """Rotary positions (Su et al., 2021): products then depend on distance, not on place."""
+    frames, half = x.size(-2), x.size(-1) // 2
+    rates = 10_000 ** -(torch.arange(half, device=x.device, dtype=x.dtype) / half)
+    angles = torch.arange(frames, device=x.device)[:, None] * rates  # (T, D / 2)
+    cos, sin = angles.cos(), angles.sin()
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)

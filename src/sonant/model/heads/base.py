@@ -1,0 +1,142 @@
+"""What a head provides: targets, losses and, if it transcribes, a scorer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from sonant.corpus.batching import Batch
+from sonant.corpus.utterance import Utterance
+from sonant.model.taps import Tap, Taps
+from sonant.search.base import Scorer
+from sonant.settings import Component, Document
+from sonant.text.policy import TextPolicy
+from sonant.text.units import UnitsSettings
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Kept for each utterance, so that one which goes wrong can be named."""
+
+    values: Tensor  # (B,)
+    count: int
+    """What their sum is divided by: the batch's tokens, frames or utterances."""
+
+    def mean(self) -> Tensor:
+        return self.values.sum() / max(self.count, 1)
+
+
+@dataclass(frozen=True)
+class Picture:
+    """What a head made of one utterance, for the report."""
+
+    title: str
+    rows: Sequence[str]
+    values: NDArray[np.float32]  # (rows, T), from 0 to 1
+
+
+class NoTargetError(Exception):
+    """An utterance lacks what a head learns from. The message says what, and what to do."""
+
+
+@dataclass(frozen=True)
+class HeadContext:
+    """All that a head is built from, besides its settings."""
+
+    name: str
+    taps: Mapping[str, Tap]
+    policy: TextPolicy
+    inventory: Document
+    """What `HeadSettings.learn` found in the training data."""
+
+
+class HeadSettings(Component):
+    losses: ClassVar[tuple[str, ...]] = ()
+    """Further losses, which recipes call `HEAD.LOSS`. The main one is just `HEAD`."""
+
+    tap: str = "encoder"
+    """What it reads: `encoder`, `middle`, `layerN` or `frontend`."""
+
+    def learn(self, utterances: Sequence[Utterance], policy: TextPolicy) -> Document:
+        """Whatever the head's shape depends on, such as its units, as JSON for the model file."""
+        return {}
+
+    def covers(
+        self, inventory: Document, utterances: Sequence[Utterance], policy: TextPolicy
+    ) -> bool:
+        """Whether an earlier model's inventory can serve for these utterances."""
+        return inventory == self.learn(utterances, policy)
+
+    def build(self, context: HeadContext) -> "Head":
+        raise NotImplementedError
+
+
+class Head(nn.Module):
+    def __init__(self, settings: HeadSettings, context: HeadContext) -> None:
+        super().__init__()
+        self.name, self.tap = context.name, settings.tap
+
+    def target(self, utterance: Utterance) -> Any:
+        """What `loss` will find in `batch.targets(self.name)`. May raise `NoTargetError`."""
+        return None
+
+    def min_frames(self, target: Any) -> int:
+        """The fewest frames of its tap in which `target` fits."""
+        return 1
+
+    def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
+        """The loss called `name`, which is empty for the main one."""
+        raise NotImplementedError
+
+    def picture(self, taps: Taps) -> Picture | None:
+        """Of the one utterance in `taps`."""
+        return None
+
+
+class TextHeadSettings(HeadSettings):
+    units: UnitsSettings = UnitsSettings.parse("char")
+    transcript: str = "text"
+    """Which transcript it learns: the main one, or any other column or label."""
+
+    def learn(self, utterances: Sequence[Utterance], policy: TextPolicy) -> Document:
+        texts = self._texts(utterances, policy)
+        if not texts:
+            raise NoTargetError(
+                f"no utterance has a transcript called '{self.transcript}'. "
+                "Add a column of that name to the data."
+            )
+        return self.units.learn(texts).state()
+
+    def covers(
+        self, inventory: Document, utterances: Sequence[Utterance], policy: TextPolicy
+    ) -> bool:
+        return not any(map(self.units.restore(inventory).unknown, self._texts(utterances, policy)))
+
+    def _texts(self, utterances: Sequence[Utterance], policy: TextPolicy) -> list[str]:
+        texts = (policy.apply(one.transcript(self.transcript) or "") for one in utterances)
+        return [text for text in texts if text]
+
+
+class TextHead(Head):
+    """A head that transcribes."""
+
+    def __init__(self, settings: TextHeadSettings, context: HeadContext) -> None:
+        super().__init__(settings, context)
+        self.units = settings.units.restore(context.inventory)
+        self._transcript, self._policy = settings.transcript, context.policy
+
+    def reference(self, utterance: Utterance) -> str | None:
+        """The normalised text that this head should give, if the corpus has it."""
+        text = utterance.transcript(self._transcript)
+        return None if text is None else self._policy.apply(text)
+
+    def target(self, utterance: Utterance) -> NDArray[np.int32]:
+        if not (text := self.reference(utterance)):
+            raise NoTargetError(f"its transcript ('{self._transcript}') has no words. Add them.")
+        return np.array(self.units.encode(text), dtype=np.int32)
+
+    def scorer(self, taps: Taps) -> Scorer:
+        raise NotImplementedError

@@ -1,0 +1,28 @@
+"""Taps: the named outputs of the frontend and each encoder layer, which heads read."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Tap:
+    width: int
+    stride: int
+    """Frontend frames to each of its own: T of those give ⌈T / stride⌉."""
+
+
+@dataclass(frozen=True)
+class Frames:
+    """What a tap holds for one batch."""
+
+    values: Tensor  # (B, T, D); anything may lie past a length
+    lengths: Tensor  # (B,)
+
+    def is_real(self) -> Tensor:  # (B, T), False on padding
+        frames = torch.arange(self.values.size(1), device=self.values.device)
+        return frames < self.lengths[:, None]
+
+
+Taps = dict[str, Frames]

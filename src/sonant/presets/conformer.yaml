@@ -1,0 +1,4 @@
+# A Conformer encoder with character CTC.
+extends: ctc
+model:
+  encoder: {kind: conformer}

@@ -1,0 +1,15 @@
+# The default: the lean encoder with character CTC, and a second CTC head halfway up.
+# Size, batch, rate and regularisation are left out, to be planned from the data and the budget.
+model:
+  frontend: {kind: logmel}
+  encoder: {kind: lean}
+  heads:
+    ctc: {kind: ctc, units: char}
+    intermediate: {kind: ctc, units: char, tap: middle}
+losses: {ctc: 0.7, intermediate: 0.3}
+augment:
+  speed: {}
+  specaugment: {}
+optimizer: {kind: muon}
+schedule: {kind: linear, hold: 40%, final: 0.01}
+clip_norm: 2

@@ -1,0 +1,27 @@
+"""What a recogniser returns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Word:
+    word: str
+    start: float
+    """Seconds from the start of the input, as is `end`."""
+    end: float
+    confidence: float
+    """From 0 to 1: the probability of its least certain unit."""
+
+
+@dataclass(frozen=True)
+class Transcript:
+    words: tuple[Word, ...]
+    duration: float
+    """Of the input, in seconds."""
+
+    @property
+    def text(self) -> str:
+        return " ".join(word.word for word in self.words)
+
+    def __str__(self) -> str:
+        return self.text

@@ -1,0 +1,227 @@
+"""Numbers that change as training goes on: rates, loss weights and probabilities."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+)
+
+from sonant.settings import Component
+
+_SPAN = re.compile(r"(\d+(?:\.\d+)?) *(%|epochs?)")
+_ROUNDING = 1e-9
+
+
+def _check_span(value: Any) -> int | str:
+    is_count = isinstance(value, int) and not isinstance(value, bool) and value >= 0
+    if is_count or (isinstance(value, str) and _SPAN.fullmatch(value)):
+        return value
+    raise ValueError(f"write a number of updates, or text like '10%' or '2 epochs', not {value!r}.")
+
+
+Span = Annotated[int | str, PlainValidator(_check_span)]
+"""A stretch of training: `500` updates, `10%` of the clock's total, or `2 epochs`."""
+
+
+@dataclass(frozen=True)
+class Clock:
+    """How far the run, a stage or a task has come."""
+
+    update: int
+    """The update in hand, counted from 1."""
+    total: float
+    """Updates in all. Under a budget of minutes this is a running estimate."""
+    per_epoch: float
+    scores: tuple[float, ...] = ()
+    """The selecting validation score each time so far; lower is better."""
+
+    def updates_in(self, span: int | str) -> float:
+        if isinstance(span, int):
+            return span
+        match = _SPAN.fullmatch(span)
+        assert match, "spans are checked when the recipe is read"
+        return float(match[1]) * (self.total / 100 if match[2] == "%" else self.per_epoch)
+
+    def laps(self, span: int | str) -> int:
+        """How many times `span` has been completed, counting the update in hand."""
+        return math.floor(self.update / max(self.updates_in(span), _ROUNDING) + _ROUNDING)
+
+
+@dataclass(frozen=True)
+class Clocks:
+    run: Clock
+    stage: Clock
+    task: Clock
+
+
+class Schedule(Component):
+    """Zero until `delay`, a linear rise over `warmup`, and then the kind's own shape."""
+
+    value: NonNegativeFloat = 1.0
+    """Multiplies the whole curve."""
+    clock: Literal["task", "stage", "run"] = "task"
+    delay: Span = 0
+    warmup: Span = 0
+
+    def at(self, clocks: Clocks, base: float = 1.0) -> float:
+        """`base` times the curve, for the update in hand."""
+        clock: Clock = getattr(clocks, self.clock)
+        if delay := clock.updates_in(self.delay):
+            clock = Clock(
+                round(clock.update - delay), clock.total - delay, clock.per_epoch, clock.scores
+            )
+        if clock.update <= 0:
+            return 0.0
+        warmup = clock.updates_in(self.warmup)
+        rise = clock.update / warmup if clock.update < warmup else 1.0
+        return base * self.value * rise * self.shape(clock)
+
+    def shape(self, clock: Clock) -> float:
+        raise NotImplementedError
+
+
+class Constant(Schedule):
+    kind: str = "constant"
+
+    def shape(self, clock: Clock) -> float:
+        return 1.0
+
+
+class _Held(Schedule):
+    hold: Span = 0
+    """The curve stays at its peak until this point."""
+
+    def peak_end(self, clock: Clock) -> float:
+        return max(clock.updates_in(self.warmup), clock.updates_in(self.hold))
+
+
+class InverseSqrt(_Held):
+    kind: str = "inv_sqrt"
+
+    def shape(self, clock: Clock) -> float:
+        return min(1.0, math.sqrt(max(self.peak_end(clock), 1) / clock.update))
+
+
+class Linear(_Held):
+    kind: str = "linear"
+    final: NonNegativeFloat = 0.1
+    """Where the curve ends, as a multiple of its peak."""
+
+    def shape(self, clock: Clock) -> float:
+        return self.final + (1 - self.final) * self.share_left(clock)
+
+    def share_left(self, clock: Clock) -> float:
+        start = self.peak_end(clock)
+        if clock.update <= start:
+            return 1.0
+        return max(clock.total - clock.update, 0) / max(clock.total - start, _ROUNDING)
+
+
+class Cosine(Linear):
+    kind: str = "cosine"
+
+    def share_left(self, clock: Clock) -> float:
+        return (1 - math.cos(math.pi * super().share_left(clock))) / 2
+
+
+class Custom(Linear):
+    """Drops to `final` after the warm-up, then climbs to rejoin `linear`."""
+
+    kind: str = "custom"
+    ramp_start: Span = 750_000
+    ramp_end: Span = 760_000
+
+    def shape(self, clock: Clock) -> float:
+        if clock.update <= clock.updates_in(self.warmup):
+            return 1.0
+        start, end = clock.updates_in(self.ramp_start), clock.updates_in(self.ramp_end)
+        climbed = min(max((clock.update - start) / max(end - start, _ROUNDING), 0.0), 1.0)
+        return self.final + climbed * (super().shape(clock) - self.final)
+
+
+class Step(_Held):
+    """Multiplied by `factor` when the hold ends, and again after each `every`."""
+
+    kind: str = "step"
+    every: Span = 50_000
+    factor: PositiveFloat = 0.5
+
+    def shape(self, clock: Clock) -> float:
+        every = max(clock.updates_in(self.every), 1)
+        start = max(clock.updates_in(self.warmup) + every, clock.updates_in(self.hold))
+        if clock.update <= start:
+            return 1.0
+        return self.factor ** (1 + (clock.update - start) // every)
+
+
+class Noam(Schedule):
+    """base · width^−½ · min(u^−½, u · warmup^−1.5), from "Attention Is All You Need"."""
+
+    kind: str = "noam"
+    warmup: Span = 25_000
+    width: PositiveInt = 256
+    cap: PositiveFloat | None = None
+    """The result never passes cap / √width. The Conformer uses 0.05."""
+
+    def at(self, clocks: Clocks, base: float = 1.0) -> float:
+        return min(super().at(clocks, base), (self.cap or math.inf) / math.sqrt(self.width))
+
+    def shape(self, clock: Clock) -> float:
+        return (self.width * max(clock.update, clock.updates_in(self.warmup))) ** -0.5
+
+
+class EpochDecay(Schedule):
+    """Multiplied by `factor` at the end of every epoch, from `start_epoch` on."""
+
+    kind: str = "epoch_decay"
+    start_epoch: PositiveInt = 1
+    factor: PositiveFloat = 0.9
+
+    def shape(self, clock: Clock) -> float:
+        finished = math.floor((clock.update - 1) / clock.per_epoch + _ROUNDING)
+        return self.factor ** max(finished - self.start_epoch + 1, 0)
+
+
+class Plateau(Schedule):
+    """Multiplied by `factor` whenever more than `patience` validations bring no new best."""
+
+    kind: str = "plateau"
+    patience: NonNegativeInt = 0
+    factor: PositiveFloat = 0.5
+    start_validation: PositiveInt = 1
+    """Validations before this one never count against the patience."""
+
+    def shape(self, clock: Clock) -> float:
+        best, waited, cuts = math.inf, 0, 0
+        for number, score in enumerate(clock.scores, start=1):
+            waited = 0 if score < best or number < self.start_validation else waited + 1
+            best = min(best, score)
+            if waited > self.patience:
+                waited, cuts = 0, cuts + 1
+        return self.factor**cuts
+
+
+_NUMBER: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(ge=0, allow_inf_nan=False)])
+
+
+def _check_scheduled(value: Any) -> "float | Schedule":
+    if isinstance(value, dict | Schedule):
+        return Schedule.model_validate(value)
+    return _NUMBER.validate_python(value)
+
+
+Scheduled = Annotated[float | Schedule, PlainValidator(_check_scheduled)]
+"""A number, or a schedule in its place."""
+
+
+def current(number: float | Schedule, clocks: Clocks) -> float:
+    return number.at(clocks) if isinstance(number, Schedule) else number

@@ -1,0 +1,1 @@
+"""Searches. They see arrays and scorers, never a model."""

@@ -1,0 +1,1 @@
+"""Transcripts: normalisation, output units and scoring."""

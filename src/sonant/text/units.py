@@ -1,0 +1,149 @@
+"""What a head writes in: characters, words or subwords."""
+
+import base64
+import io
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import sentencepiece
+from pydantic import PositiveInt
+
+from sonant.errors import SonantError
+from sonant.settings import Component
+
+
+class Units:
+    """An inventory of symbols. Joined, they give text: one that starts a word has a space."""
+
+    def __init__(self, symbols: Sequence[str]) -> None:
+        self.symbols = list(symbols)
+        self._ids = {symbol: index for index, symbol in enumerate(symbols)}
+
+    def __len__(self) -> int:
+        return len(self.symbols)
+
+    def split(self, text: str) -> list[str]:
+        """Normalised text as symbols, whether or not they are in the inventory."""
+        raise NotImplementedError
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of the symbols of `text`, less any that `unknown` lists."""
+        return [self._ids[symbol] for symbol in self.split(text) if symbol in self._ids]
+
+    def unknown(self, text: str) -> set[str]:
+        return {symbol.strip() or symbol for symbol in self.split(text) if symbol not in self._ids}
+
+    def words(self, ids: Sequence[int]) -> list[tuple[str, range]]:
+        """Each word that `ids` spell, with the positions of its symbols."""
+        words: list[tuple[str, range]] = []
+        inside = False
+        for position, index in enumerate(ids):
+            symbol = self.symbols[index]
+            letters = symbol.strip()
+            if inside and symbol == letters:
+                word, positions = words.pop()
+                words.append((word + letters, range(positions.start, position + 1)))
+            elif letters:
+                words.append((letters, range(position, position + 1)))
+            inside = bool(letters)
+        return words
+
+    def state(self) -> dict[str, Any]:
+        """JSON from which `UnitsSettings.restore` rebuilds these units."""
+        return {"symbols": self.symbols}
+
+
+class UnitsSettings(Component):
+    def learn(self, texts: Sequence[str]) -> Units:
+        raise NotImplementedError
+
+    def restore(self, state: dict[str, Any]) -> Units:
+        raise NotImplementedError
+
+
+class Characters(Units):
+    def split(self, text: str) -> list[str]:
+        return list(text)
+
+
+class CharacterSettings(UnitsSettings):
+    kind: str = "char"
+
+    def learn(self, texts: Sequence[str]) -> Units:
+        return Characters(sorted({" "}.union(*texts)))
+
+    def restore(self, state: dict[str, Any]) -> Units:
+        return Characters(state["symbols"])
+
+
+class Words(Units):
+    UNKNOWN = " <unk>"
+
+    def split(self, text: str) -> list[str]:
+        words = [f" {word}" for word in text.split()]
+        if self.UNKNOWN not in self._ids:
+            return words
+        return [word if word in self._ids else self.UNKNOWN for word in words]
+
+
+class WordSettings(UnitsSettings):
+    kind: str = "word"
+    size: PositiveInt | None = None
+    """Keep this many of the commonest words, and train the rest as `<unk>`."""
+
+    def learn(self, texts: Sequence[str]) -> Units:
+        counts = Counter(f" {word}" for text in texts for word in text.split())
+        kept = sorted(counts, key=lambda word: (-counts[word], word))[: self.size]
+        return Words(sorted(kept) + [Words.UNKNOWN] * (len(kept) < len(counts)))
+
+    def restore(self, state: dict[str, Any]) -> Units:
+        return Words(state["symbols"])
+
+
+class Subwords(Units):
+    def __init__(self, model: bytes) -> None:
+        self._model = model
+        self._pieces = pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
+        known = [index for index in range(len(pieces)) if not pieces.is_unknown(index)]
+        super().__init__([pieces.id_to_piece(index).replace("▁", " ") for index in known])
+
+    def split(self, text: str) -> list[str]:
+        return [piece.replace("▁", " ") for piece in self._pieces.encode(text, out_type=str)]
+
+    def state(self) -> dict[str, Any]:
+        return {**super().state(), "sentencepiece": base64.b64encode(self._model).decode()}
+
+
+class SubwordSettings(UnitsSettings):
+    kind: str = "subword"
+    size: PositiveInt = 256
+    """At most this many pieces. Little text gives fewer."""
+    algorithm: Literal["unigram", "bpe"] = "unigram"
+
+    def learn(self, texts: Sequence[str]) -> Units:
+        needed = len({" "}.union(*texts))
+        if self.size < needed:
+            raise SonantError(
+                f"{self.size} subwords cannot hold the text's {needed} different characters. "
+                f"Raise units.size to at least {needed}, or use units: char."
+            )
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(texts),
+            model_writer=model,
+            model_type=self.algorithm,
+            vocab_size=self.size + 1,  # SentencePiece counts its unknown piece.
+            hard_vocab_limit=False,
+            character_coverage=1.0,
+            normalization_rule_name="identity",  # The text policy has done that already.
+            max_sentence_length=1 << 20,
+            bos_id=-1,
+            eos_id=-1,
+            num_threads=1,  # More threads sum in another order, and can learn other pieces.
+            minloglevel=2,
+        )
+        return Subwords(model.getvalue())
+
+    def restore(self, state: dict[str, Any]) -> Units:
+        return Subwords(base64.b64decode(state["sentencepiece"]))

@@ -1,0 +1,114 @@
+"""The `checkpoints` folder: states to resume from, and the models worth keeping."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from sonant.console import log
+from sonant.errors import SonantError
+from sonant.files import PARTIAL
+from sonant.model.model import Model
+from sonant.recognition.model_file import MODEL_FORMAT, save_model
+from sonant.settings import Document
+from sonant.storage import FileFormat
+from sonant.training.recipe import CheckpointSettings
+from sonant.training.run import Run
+from sonant.training.validation import Criterion, History
+
+CHECKPOINT_FORMAT = FileFormat("checkpoint", version=1)
+_STATES_KEPT = 2
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    header: Document
+    tensors: dict[str, Tensor]
+
+    def under(self, prefix: str) -> dict[str, Tensor]:
+        items = self.tensors.items()
+        return {key.removeprefix(prefix): one for key, one in items if key.startswith(prefix)}
+
+
+def latest_checkpoint(run: Run) -> Checkpoint | None:
+    """The newest state that can be read."""
+    paths = sorted(run.path.glob("checkpoints/state-*.checkpoint"), reverse=True)
+    for path in paths:
+        try:
+            return Checkpoint(*CHECKPOINT_FORMAT.read(path))
+        except SonantError as error:
+            if path == paths[-1]:
+                raise
+            log.warning("%s Going back to the checkpoint before it.", error)
+    return None
+
+
+class Checkpoints:
+    """Models are written before the state that mentions them and deleted only after it, so
+    whenever a run is killed, every file that its last state counts on is there."""
+
+    def __init__(self, run: Run, settings: CheckpointSettings, history: History) -> None:
+        self._run, self._settings, self._history = run, settings, history
+        self.folder = run.path / "checkpoints"
+
+    def _path(self, kind: str, update: int) -> Path:
+        suffix = "checkpoint" if kind == "state" else "sonant"
+        return self.folder / f"{kind}-{update:09}.{suffix}"
+
+    def top(self) -> list[Path]:
+        """The best models, best first."""
+        paths = [self._path("top", one.update) for one in self._history.ranked()]
+        return [path for path in paths if path.exists()][: self._settings.top]
+
+    def periodic(self) -> list[Path]:
+        return sorted(self.folder.glob("periodic-*.sonant"))
+
+    def keep_periodic(self, model: Model, update: int) -> None:
+        save_model(model, self._path("periodic", update))
+
+    def keep_if_best(self, model: Model, steering_tags: Sequence[str]) -> None:
+        """Save the model just validated under every title that it has earned."""
+        latest, ranked = self._history.validations[-1], self._history.ranked()
+        if latest in ranked[: self._settings.top]:
+            save_model(model, self._path("top", latest.update))
+        if latest is ranked[0]:
+            save_model(model, self._run.model_path)
+        for tag in steering_tags:
+            for head in latest.metrics[tag]:
+                criterion = Criterion(tag, head, self._history.criterion.metric)
+                if latest is self._history.ranked(criterion)[0]:
+                    decoding = head if head in model.settings.text_heads else None
+                    save_model(model, self.folder / f"best-{tag}-{head}.sonant", decoding)
+
+    def save_state(self, update: int, header: Document, tensors: Mapping[str, Tensor]) -> None:
+        CHECKPOINT_FORMAT.write(self._path("state", update), header, tensors)
+        stale = [
+            *sorted(self.folder.glob("state-*.checkpoint"))[:-_STATES_KEPT],
+            *set(self.folder.glob("top-*.sonant")).difference(self.top()),
+            *(self.periodic()[: -self._settings.keep] if self._settings.keep else ()),
+            *self.folder.glob(f".*{PARTIAL}"),
+        ]
+        for path in stale:
+            path.unlink()
+
+    def forget_after(self, update: int) -> None:
+        """Remove what a killed run wrote after the state that it resumes from."""
+        for path in [*self.periodic(), *self.folder.glob("state-*.checkpoint")]:
+            if (number := path.stem.rpartition("-")[2]).isdecimal() and int(number) > update:
+                path.unlink()
+
+
+def average(model: Model, paths: Sequence[Path]) -> Model:
+    """A copy of `model` with the mean of the files' floating tensors, and the first's others."""
+    totals: dict[str, Tensor] = {}
+    for path in paths:
+        for name, tensor in MODEL_FORMAT.read(path)[1].items():
+            if tensor.is_floating_point():
+                totals[name] = totals.get(name, 0) + tensor.double() / len(paths)
+            else:
+                totals.setdefault(name, tensor)
+    averaged = copy.deepcopy(model)
+    averaged.load_state_dict(totals)
+    return averaged

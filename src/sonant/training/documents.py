@@ -1,0 +1,196 @@
+"""Putting a recipe's document together from presets, files and overrides.
+
+Nothing here needs PyTorch, so presets list at once and a run's folder exists at once.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sonant.errors import SonantError, suggest
+from sonant.files import read_text
+from sonant.settings import Document, Place, SettingError, merge
+
+PRESETS = Path(__file__).parents[1] / "presets"
+DEFAULT_PRESET = "ctc"
+_MAX_VALUES = 100_000  # Aliases can make a small file stand for billions.
+
+Overrides = Mapping[str, Any] | Sequence[str]
+"""`{"a.b": c}`, or as on the command line, `["a.b=c"]`."""
+
+
+def preset_path(name: str) -> Path:
+    if name not in (names := list_presets()):
+        raise SonantError(f"There is no preset '{name}'. {suggest(name, names)}")
+    return PRESETS / f"{name}.yaml"
+
+
+def list_presets() -> dict[str, str]:
+    """Each preset's name, and the comment on its first line."""
+    files = sorted(PRESETS.glob("*.yaml"))
+    return {file.stem: read_text(file).partition("\n")[0].lstrip("# ") for file in files}
+
+
+def to_yaml(document: Document) -> str:
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=100)
+
+
+@dataclass
+class Draft:
+    """A recipe as plain data, which remembers where each value was written."""
+
+    document: Document = field(default_factory=dict)
+    origins: dict[Place, str] = field(default_factory=dict)
+
+    def add_file(self, path: Path, within: tuple[Path, ...] = ()) -> None:
+        """Lay a recipe file over the draft, after whatever it extends."""
+        if path.resolve() in within:
+            raise SonantError(f"{path} extends itself. Remove an 'extends' line.")
+        document, origins = _read_yaml(path)
+        has_heads = isinstance(document.get("model"), dict) and "heads" in document["model"]
+        if parent := document.pop("extends", None if has_heads else DEFAULT_PRESET):
+            is_file = str(parent).endswith((".yaml", ".yml"))
+            try:
+                base = path.parent / parent if is_file else preset_path(str(parent))
+            except SonantError as error:
+                raise SonantError(f"{origins['extends',]}: {error}") from None
+            self.add_file(base, (*within, path.resolve()))
+        if document.get("budget"):
+            self.document.pop("budget", None)  # Minutes replace epochs; they do not join them.
+        self.document = _with_long_sources(merge(self.document, _with_long_sources(document)))
+        self.origins |= origins
+
+    def set(self, place: Place, value: Any, origin: str) -> None:
+        if len(place) == 2 and place[0] == "budget" and value is not None:
+            self.document.pop("budget", None)
+        if isinstance(value, str) and place[:-1] in (("data",), ("validation", "sets")):
+            value = {"path": value}
+        try:
+            self.document = _with_long_sources(_assign(self.document, place, value))
+        except SettingError as error:
+            raise SonantError(f"{origin}: {'.'.join(map(str, place))}: {error}") from None
+        self.origins = {at: by for at, by in self.origins.items() if at[: len(place)] != place}
+        self.origins[place] = origin
+
+    def override(self, overrides: Overrides) -> None:
+        if isinstance(overrides, Mapping):
+            pairs = [(key, _plain(value)) for key, value in overrides.items()]
+        else:
+            pairs = [_parse_assignment(text) for text in overrides]
+        for key, value in pairs:
+            place = tuple(int(part) if part.isdecimal() else part for part in key.split("."))
+            self.set(place, value, "--set")
+
+    @contextmanager
+    def blame(self) -> Iterator[None]:
+        """Add the file and line, or the option, to a setting's error."""
+        try:
+            yield
+        except SettingError as error:
+            place = error.place
+            below = [by for at, by in self.origins.items() if at[: len(place)] == place]
+            above = [self.origins.get(place[:depth]) for depth in range(len(place), 0, -1)]
+            # An option is likelier to be at fault than the preset that it changed.
+            suspects = [*(by for by in below if by.startswith("--")), *above]
+            origin = next(filter(None, suspects), None) if place else None
+            raise SonantError(f"{origin}: {error}" if origin else str(error)) from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if hasattr(value, "item") else value  # NumPy's numbers.
+
+
+def _parse_assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip() or not value.strip():
+        raise SonantError(f"--set {text}: write KEY=VALUE, such as optimizer.lr=0.01.")
+    try:
+        return key.strip(), yaml.load(value, _Loader)
+    except yaml.YAMLError:
+        raise SonantError(f"--set {text}: the value is not YAML. Put text in quotes.") from None
+
+
+def _assign(node: Any, place: Place, value: Any, in_list: bool = False) -> Any:
+    """Inside a list, `None` is kept, because there it removes a key that a task inherits."""
+    if not place:
+        return value if in_list else merge(node, value)
+    key, rest = place[0], place[1:]
+    if isinstance(key, int):
+        items = list(node) if isinstance(node, list) else []
+        if key > len(items):
+            raise SettingError((), f"there is no item {key}. The list has {len(items)}, from 0.")
+        items[key : key + 1] = [_assign(items[key] if items[key:] else None, rest, value, True)]
+        return [item for item in items if item is not None]
+    if isinstance(node, list):
+        raise SettingError((), f"'{key}' is inside a list. Put an item's number first, from 0.")
+    if not rest and not in_list:
+        return merge(node, {key: value})
+    node = node if isinstance(node, dict) else {"kind": node} if isinstance(node, str) else {}
+    return {**node, key: _assign(node.get(key), rest, value, in_list)}
+
+
+def sources_of(document: Document) -> list[Document]:
+    """The mappings of names to data: those for training and those for validation."""
+    validation = document.get("validation")
+    found = [document.get("data"), validation.get("sets") if isinstance(validation, dict) else None]
+    return [sources for sources in found if isinstance(sources, dict)]
+
+
+def _with_long_sources(document: Document) -> Document:
+    """Spell out `name: PATH` as `name: {path: PATH}`, so that limits can be merged into it."""
+    for sources in sources_of(document):
+        sources |= {name: {"path": one} for name, one in sources.items() if isinstance(one, str)}
+    return document
+
+
+class _Loader(yaml.SafeLoader):
+    """Plain data only. A folder called 2024-01-31 is not a date."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+for _tag in ("binary", "set", "omap", "pairs"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_undefined)
+
+
+def _read_yaml(path: Path) -> tuple[Document, dict[Place, str]]:
+    text = read_text(path)
+    origins: dict[Place, str] = {}
+
+    def walk(node: yaml.Node | None, place: Place) -> None:
+        children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
+        if isinstance(node, yaml.MappingNode):
+            children = [(str(key.value), key, value) for key, value in node.value]
+        elif isinstance(node, yaml.SequenceNode):
+            children = [(index, item, item) for index, item in enumerate(node.value)]
+        for key, marked, child in children:
+            where = f"{path}:{marked.start_mark.line + 1}"
+            if (*place, key) in origins:
+                raise SonantError(f"{where}: '{key}' is written twice. Merge the two.")
+            if len(origins) > _MAX_VALUES or len(place) > 50:
+                raise SonantError(f"{where}: the recipe is too large. Check its aliases.")
+            origins[*place, key] = where
+            walk(child, (*place, key))
+
+    try:
+        walk(yaml.compose(text, _Loader), ())
+        document = yaml.load(text, _Loader) or {}
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        raise SonantError(
+            f"{path}:{mark.line + 1 if mark else 1}: this is not valid YAML "
+            f"({getattr(error, 'problem', error)}). Check its indentation and brackets."
+        ) from None
+    if not isinstance(document, dict):
+        raise SonantError(f"{path}:1: a recipe holds keys and values. See: sonant presets ctc")
+    return document, origins

@@ -1,0 +1,139 @@
+"""`sonant.train` and `sonant.resume`.
+
+PyTorch is imported only once the run folder holds the request. So a run that is killed in
+its first seconds can be resumed, and a budget of minutes covers the import too.
+"""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from sonant.console import speaking
+from sonant.errors import SonantError
+from sonant.files import absolute_source, parse_source
+from sonant.plugins import load_plugins
+from sonant.training.documents import DEFAULT_PRESET, Draft, Overrides, preset_path, sources_of
+from sonant.training.run import Run, locked, new_run, read_record, unused_folder
+
+Location = str | os.PathLike[str]
+
+
+def train(
+    data: Location | None = None,
+    *,
+    out: Location | None = None,
+    valid: Location | Mapping[str, Location] | None = None,
+    extra_data: Mapping[str, Location] | None = None,
+    split_by: str | None = None,
+    preset: str | None = None,
+    config: Location | None = None,
+    overrides: Overrides = (),
+    init: Location | None = None,
+    minutes: float | None = None,
+    updates: int | None = None,
+    epochs: float | None = None,
+    seed: int | None = None,
+    threads: int | None = None,
+    plugins: Sequence[str | Path] = (),
+    quiet: bool = False,
+) -> Run:
+    """Train a recogniser on `data`, and return its run folder.
+
+    The arguments are the options of `sonant train`, where `extra_data` is `--data` and
+    `overrides` is `--set`. With `quiet`, only warnings are shown.
+    """
+    started = time.monotonic()
+    if preset and config:
+        raise SonantError(f"Give --preset or --config, not both. Put 'extends: {preset}' in it.")
+    draft = Draft()
+    draft.add_file(Path(config) if config else preset_path(preset or DEFAULT_PRESET))
+    if init is not None:
+        draft.set(("init", "model"), os.fspath(init), "--init")
+        if not (preset or config):
+            _adopt_model(draft, init, plugins)
+    if data is not None and "train" in (extra_data or {}):
+        raise SonantError("DATA is the data called 'train'. Give --data another name.")
+    for name, source in {**({} if data is None else {"train": data}), **(extra_data or {})}.items():
+        draft.set(("data", name), os.fspath(source), "--data")
+    tagged = valid if isinstance(valid, Mapping) else {} if valid is None else {"valid": valid}
+    for tag, source in tagged.items():
+        draft.set(("validation", "sets", tag), os.fspath(source), "--valid")
+    if split_by is not None:
+        draft.set(("validation", "split_by"), split_by, "--split-by")
+    if seed is not None:
+        draft.set(("seed",), seed, "--seed")
+    _apply_options(draft, overrides, threads, minutes=minutes, updates=updates, epochs=epochs)
+
+    sources = draft.document.get("data")
+    if not isinstance(sources, dict) or not sources:
+        raise SonantError("There is no data to train on. Name a corpus: sonant train DATA")
+    name = parse_source(data)[0].stem if data is not None else "run"
+    run = Run(unused_folder(name) if out is None else Path(out).expanduser())
+    with speaking(quiet), new_run(run, draft.document, [str(plugin) for plugin in plugins]):
+        load_plugins(plugins)
+        from sonant.training.session import conduct
+
+        conduct(run, draft, started)
+    return run
+
+
+def resume(
+    run: Location,
+    *,
+    overrides: Overrides = (),
+    minutes: float | None = None,
+    updates: int | None = None,
+    epochs: float | None = None,
+    threads: int | None = None,
+    plugins: Sequence[str | Path] = (),
+    quiet: bool = False,
+) -> Run:
+    """Continue a run exactly where it stopped. A budget given here is the run's new total."""
+    started, folder = time.monotonic(), Run(Path(run).expanduser())
+    record = read_record(folder)
+    if record["plugins"] and not plugins:
+        options = " ".join(f"--plugin {plugin}" for plugin in record["plugins"])
+        raise SonantError(f"This run used code that is loaded only if you ask. Add: {options}")
+    with speaking(quiet), locked(folder):
+        draft = Draft(record["request"])
+        if folder.recipe_path.exists():
+            draft = Draft()
+            draft.add_file(folder.recipe_path)
+        _apply_options(draft, overrides, threads, minutes=minutes, updates=updates, epochs=epochs)
+        load_plugins(plugins)
+        from sonant.training.session import conduct
+
+        conduct(folder, draft, started, resuming=True)
+    return folder
+
+
+def _apply_options(
+    draft: Draft, overrides: Overrides, threads: int | None, **budget: float | None
+) -> None:
+    given = {unit: amount for unit, amount in budget.items() if amount is not None}
+    if len(given) > 1:
+        raise SonantError(f"--{' and --'.join(given)} each give the run's length. Keep one.")
+    for unit, amount in given.items():
+        draft.set(("budget", unit), amount, f"--{unit}")
+    if threads is not None:
+        draft.set(("threads",), threads, "--threads")
+    draft.override(overrides)
+    # The recipe must mean the same when the run is resumed from another folder.
+    for sources in sources_of(draft.document):
+        for source in sources.values():
+            if isinstance(source, dict) and isinstance(source.get("path"), str):
+                source["path"] = absolute_source(source["path"])
+    if isinstance(init := draft.document.get("init"), dict) and isinstance(init.get("model"), str):
+        init["model"] = str(Path(init["model"]).expanduser().absolute())
+
+
+def _adopt_model(draft: Draft, init: Location, plugins: Sequence[str | Path]) -> None:
+    """With no recipe of its own, a run that starts from a model has that model's shape."""
+    from sonant.recognition.model_file import load_model
+
+    load_plugins(plugins)
+    settings = load_model(init).settings
+    if settings.heads.keys() != draft.document["model"]["heads"].keys():
+        draft.document["losses"] = dict.fromkeys(settings.heads, 1 / len(settings.heads))
+    draft.document["model"] = settings.dump()

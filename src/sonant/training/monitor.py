@@ -1,0 +1,140 @@
+"""Everything that shows a run's progress: the bar, metrics.jsonl and the trackers."""
+
+import json
+import math
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from statistics import fmean
+from typing import Any
+
+from sonant.console import Progress, format_seconds, log
+from sonant.errors import SonantError
+from sonant.settings import Document
+from sonant.training.heartbeat import Heartbeat
+from sonant.training.recipe import TRAINING_SAMPLE, Recipe
+from sonant.training.run import Run, read_record
+from sonant.training.timeline import Timeline
+from sonant.training.trackers import Record
+from sonant.training.updates import PHASES, Outcome
+from sonant.training.validation import Criterion, Metrics, describe
+
+_SECONDS_BETWEEN_REDRAWS = 0.5
+
+
+class Monitor:
+    def __init__(self, run: Run, recipe: Recipe, timeline: Timeline, heartbeat: Heartbeat) -> None:
+        self._run, self._recipe, self._timeline = run, recipe, timeline
+        self._heartbeat = heartbeat
+        self._progress = Progress("Training")
+        self._trackers: list[Record] = []
+        self._waiting: dict[str, list[Outcome]] = {}
+        self._recent: deque[Outcome] = deque(maxlen=50)
+        self._latest_score, self._drawn = "", 0.0
+        self.metrics_bytes = 0
+        """How much of metrics.jsonl is valid. A resumed run cuts off the rest."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._appending() as file:
+            self.metrics_bytes = file.truncate(min(self.metrics_bytes, file.tell()))
+        run_id, first_update = read_record(self._run)["id"], self._timeline.updates + 1
+        with ExitStack() as stack:
+            for tracker in self._recipe.watch.trackers:
+                opened = tracker.open(self._run.path, run_id, self._recipe.dump(), first_update)
+                self._trackers.append(stack.enter_context(opened))
+            stack.callback(self._trackers.clear)
+            stack.enter_context(self._progress)
+            yield
+
+    def updated(self, task: str, outcome: Outcome) -> None:
+        self._heartbeat.report("training", self._timeline.updates)
+        self._waiting.setdefault(task, []).append(outcome)
+        self._recent.append(outcome)
+        if self._timeline.updates % self._recipe.watch.every == 0:
+            self.flush()
+        if time.monotonic() - self._drawn >= _SECONDS_BETWEEN_REDRAWS:
+            self._drawn = time.monotonic()
+            self._draw()
+
+    def _draw(self) -> None:
+        timeline, recent = self._timeline, self._recent
+        total = max(sum(timeline.lengths()), 1)
+        busy = sum(sum(outcome.seconds.values()) for outcome in recent)
+        speed = sum(outcome.audio_seconds for outcome in recent) / busy
+        details = [f"{speed:,.0f}× real time", self._latest_score, f"epoch {timeline.epochs:.1f}"]
+        with suppress(KeyError):
+            details.append(f"loss {fmean(outcome.losses['total'] for outcome in recent):.3f}")
+        left = (total - timeline.updates) * timeline.seconds_per_update + timeline.reserved_seconds
+        self._progress.show(timeline.updates / total, *filter(None, details), seconds_left=left)
+
+    def flush(self) -> None:
+        """Write a line for each task's updates since its last."""
+        for task, outcomes in self._waiting.items():
+            applied = [outcome for outcome in outcomes if outcome.is_finite]
+            line: Document = {"updates": len(outcomes), "skipped": len(outcomes) - len(applied)}
+            if applied:
+                line["losses"] = _means([outcome.losses for outcome in applied])
+                line["rates"] = applied[-1].rates
+                line["gradient_norm"] = fmean(outcome.gradient_norm for outcome in applied)
+            line["audio_seconds"] = sum(outcome.audio_seconds for outcome in outcomes)
+            line["seconds"] = {key: sum(one.seconds[key] for one in outcomes) for key in PHASES}
+            self._write({"event": "train", "task": task}, line, task)
+        self._waiting.clear()
+
+    def validated(self, metrics: Metrics, criterion: Criterion, event: str = "valid") -> None:
+        self.flush()
+        self._heartbeat.report("validating", self._timeline.updates)
+        for tag, heads in metrics.items():
+            for head, values in heads.items():
+                labels = {"event": event, "set": tag, "head": head}
+                self._write(labels, values, f"{event}/{tag}/{head}")
+        main = {tag: heads[criterion.head] for tag, heads in metrics.items()}
+        if "wer" in main[criterion.tag]:
+            self._latest_score = f"WER {main[criterion.tag]['wer']:.1f}%"
+        parts = [f"{tag} {describe(one)}" for tag, one in main.items() if tag != TRAINING_SAMPLE]
+        if "wer" in main.get(TRAINING_SAMPLE, {}):
+            parts.append(f"train WER {main[TRAINING_SAMPLE]['wer']:.1f}%")
+        when = f"update {self._timeline.updates:,}" if event == "valid" else event
+        log.info("%s  %s: %s", format_seconds(self._timeline.elapsed), when, "; ".join(parts))
+
+    def _write(self, labels: Document, values: Mapping[str, Any], prefix: str) -> None:
+        timeline = self._timeline
+        place = {"update": timeline.updates, "stage": timeline.stage + 1}
+        line = labels | place | {"epoch": timeline.epochs, "elapsed": timeline.elapsed, **values}
+        with self._appending() as file:
+            self.metrics_bytes += file.write(json.dumps(_tidy(line)).encode() + b"\n")
+        for record in self._trackers:
+            record(timeline.updates, _flatten(values, prefix))
+
+    @contextmanager
+    def _appending(self) -> Iterator[Any]:
+        try:
+            with self._run.metrics_path.open("ab") as file:
+                yield file
+        except OSError as error:
+            raise SonantError(
+                f"Cannot write {self._run.metrics_path}: {error.strerror}. "
+                f"Mend that, then: sonant resume {self._run.path}"
+            ) from None
+
+
+def _means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: fmean(row[name] for row in rows if name in row) for name in names}
+
+
+def _tidy(value: Any) -> Any:
+    """Six figures are plenty, and JSON has no way to write a number that is not finite."""
+    if isinstance(value, dict):
+        return {key: _tidy(item) for key, item in value.items()}
+    if isinstance(value, float):
+        return float(f"{value:.6g}") if math.isfinite(value) else None
+    return value
+
+
+def _flatten(value: Any, name: str) -> dict[str, float]:
+    if not isinstance(value, Mapping):
+        return {name: value}
+    return {k: v for key, item in value.items() for k, v in _flatten(item, f"{name}/{key}").items()}

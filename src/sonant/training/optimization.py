@@ -1,0 +1,114 @@
+"""One task's optimisers: groups, rates, clipping, and state that is saved by name."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn, optim
+
+from sonant.model.model import select_names
+from sonant.schedules import Clocks, Schedule, current
+from sonant.settings import SettingError
+from sonant.training.optimizers import OptimizerSettings
+from sonant.training.recipe import TaskDefaults
+
+
+@dataclass(frozen=True)
+class _Group:
+    name: str
+    settings: OptimizerSettings
+    schedule: Schedule
+    optimizers: list[optim.Optimizer]
+
+
+def check_names(model: nn.Module, task: TaskDefaults) -> None:
+    """Refuse now what would otherwise fail, or do nothing, when the task's stage begins."""
+    names = dict(model.named_parameters())
+    if len(select_names(names, task.freeze, "freeze")) == len(names):
+        raise SettingError(("freeze",), "this freezes the whole model. Leave something to learn.")
+    taken: set[str] = set()
+    for index, group in enumerate(task.groups):
+        if (own := select_names(names, group.match, "groups")) <= taken:
+            reason = "it has no parameters of its own. Put it before the wider group, or remove it."
+            raise SettingError(("groups", index), reason)
+        taken |= own
+
+
+class Optimization:
+    def __init__(self, model: nn.Module, task: TaskDefaults) -> None:
+        self._task = task
+        parameters = dict(model.named_parameters())
+        self._names: dict[Tensor, str] = {one: name for name, one in parameters.items()}
+        self._groups: list[_Group] = []
+        left = dict(parameters)
+        for index, group in enumerate(task.groups):
+            names = select_names(parameters, group.match, "groups")
+            own = {name: left.pop(name) for name in list(left) if name in names}
+            self._add(",".join(group.match), *task.optimization(index), own)
+        self._add("default", task.optimizer, task.schedule, left)
+
+    def _add(
+        self,
+        name: str,
+        settings: OptimizerSettings,
+        schedule: Schedule,
+        parameters: Mapping[str, nn.Parameter],
+    ) -> None:
+        if parameters:
+            self._groups.append(_Group(name, settings, schedule, settings.build(parameters)))
+
+    def clip(self) -> float:
+        """Clip the gradients, and return the norm that they had before."""
+        moving = [parameter for parameter in self._names if parameter.grad is not None]
+        norm = nn.utils.get_total_norm([one.grad for one in moving], foreach=True)  # type: ignore[misc]
+        if moving and self._task.clip_value:
+            nn.utils.clip_grad_value_(moving, self._task.clip_value, foreach=True)
+        if self._task.clip_norm and norm > self._task.clip_norm:
+            nn.utils.clip_grad_norm_(moving, self._task.clip_norm, foreach=True)
+        return float(norm)
+
+    def step(self, clocks: Clocks) -> dict[str, float]:
+        """Move the parameters that have a gradient, and return each group's rate."""
+        rates = {}
+        for group in self._groups:
+            rates[group.name] = rate = group.schedule.at(clocks, group.settings.lr)
+            decay = current(group.settings.weight_decay, clocks)
+            for optimizer in group.optimizers:
+                for options in optimizer.param_groups:
+                    options["lr"] = rate * options.get("lr_scale", 1.0)
+                    options["weight_decay"] = decay * options.get("decay_scale", 1.0)
+                    if (eps := getattr(group.settings, "eps", None)) is not None:
+                        options["eps"] = current(eps, clocks)
+                optimizer.step()
+        return rates
+
+    def clear(self) -> None:
+        """No gradient, unlike a zero one, leaves a parameter safe from momentum and decay."""
+        for parameter in self._names:
+            parameter.grad = None
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{prefix}/{key}": torch.as_tensor(value)
+            for prefix, optimizer, parameter in self._slots()
+            for key, value in optimizer.state.get(parameter, {}).items()
+            if value is not None
+        }
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """A parameter that has moved to another kind of optimiser starts afresh."""
+        slots = {prefix: (optimizer, parameter) for prefix, optimizer, parameter in self._slots()}
+        for name, value in state.items():
+            prefix, _, key = name.rpartition("/")
+            if prefix in slots:
+                optimizer, parameter = slots[prefix]
+                optimizer.state[parameter][key] = value
+
+    def _slots(self) -> Iterator[tuple[str, optim.Optimizer, Tensor]]:
+        for group in self._groups:
+            for optimizer in group.optimizers:
+                for options in optimizer.param_groups:
+                    # RMSprop holds other tensors with momentum than without.
+                    kind = group.settings.kind + ("+momentum" if options.get("momentum") else "")
+                    for parameter in options["params"]:
+                        yield f"{kind}/{self._names[parameter]}", optimizer, parameter

@@ -1,0 +1,119 @@
+"""The kinds of optimiser."""
+
+from collections.abc import Mapping
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from torch import nn, optim
+
+from sonant.schedules import Scheduled
+from sonant.settings import Component
+from sonant.training.muon import Muon
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerSettings(Component):
+    """The rate, the decay and any `eps` are set again before every update."""
+
+    lr: NonNegativeFloat = 1e-3
+    weight_decay: Scheduled = 0.0
+
+    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
+        """Optimisers that cover `parameters` between them. A parameter group may hold
+        `lr_scale` and `decay_scale`, which multiply the rate and the decay."""
+        raise NotImplementedError
+
+
+class Sgd(OptimizerSettings):
+    kind: str = "sgd"
+    lr: NonNegativeFloat = 0.1
+    momentum: Fraction = 0.0
+    nesterov: bool = False
+
+    @model_validator(mode="after")
+    def _check_nesterov(self) -> Self:
+        if self.nesterov and not self.momentum:
+            raise ValueError("nesterov needs momentum. Add momentum: 0.9.")
+        return self
+
+    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
+        return [optim.SGD(parameters.values(), momentum=self.momentum, nesterov=self.nesterov)]
+
+
+class Adam(OptimizerSettings):
+    kind: str = "adam"
+    lr: NonNegativeFloat = 3e-3
+    betas: tuple[Fraction, Fraction] = (0.9, 0.98)
+    eps: Scheduled = 1e-8
+
+    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
+        return [optim.Adam(parameters.values(), betas=self.betas, fused=True)]
+
+
+class AdamW(Adam):
+    kind: str = "adamw"
+    weight_decay: Scheduled = 0.01
+
+    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
+        return [optim.AdamW(parameters.values(), betas=self.betas, fused=True)]
+
+
+class Adadelta(OptimizerSettings):
+    kind: str = "adadelta"
+    lr: NonNegativeFloat = 1.0
+    rho: Fraction = 0.95
+    eps: Scheduled = 1e-6
+
+    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
+        return [optim.Adadelta(parameters.values(), rho=self.rho)]
+
+
+class Adagrad(OptimizerSettings):
+    kind: str = "adagrad"
+    lr: NonNegativeFloat = 0.01
+    eps: Scheduled = 1e-10
+
+    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
+        return [optim.Adagrad(parameters.values())]
+
+
+class RmsProp(OptimizerSettings):
+    kind: str = "rmsprop"
+    alpha: Fraction = 0.99
+    momentum: Fraction = 0.0
+    eps: Scheduled = 1e-8
+
+    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
+        return [optim.RMSprop(parameters.values(), alpha=self.alpha, momentum=self.momentum)]
+
+
+class MuonSettings(OptimizerSettings):
+    """Muon for the hidden weight matrices, and Adam without decay for everything else."""
+
+    kind: str = "muon"
+    lr: NonNegativeFloat = 0.012
+    weight_decay: Scheduled = 0.05
+    momentum: Fraction = 0.9
+    steps: PositiveInt = 4
+    """Of the Newton-Schulz iteration."""
+    adam_scale: PositiveFloat = 0.25
+    """Adam's rate, as a multiple of `lr`."""
+
+    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
+        matrices = [one for name, one in parameters.items() if _is_hidden_matrix(name, one)]
+        others = [one for name, one in parameters.items() if not _is_hidden_matrix(name, one)]
+        built: list[optim.Optimizer] = []
+        if matrices:
+            built.append(Muon(matrices, self.momentum, self.steps))
+        if others:
+            group = {"params": others, "lr_scale": self.adam_scale, "decay_scale": 0.0}
+            built.append(optim.AdamW([group], betas=(0.9, 0.98), fused=True))
+        return built
+
+
+def _is_hidden_matrix(name: str, parameter: nn.Parameter) -> bool:
+    """Layers with a row for each token are left out: name them `output` or `embedding`."""
+    *_, module, attribute = f".{name}".split(".")
+    is_weight = parameter.ndim == 2 and attribute.startswith("weight")
+    return is_weight and module not in ("output", "embedding")

@@ -1,0 +1,61 @@
+"""The plan in a few lines, for the console and the report."""
+
+from sonant.console import format_amount
+from sonant.training.datasets import Dataset
+from sonant.training.recipe import TaskSettings
+from sonant.training.trainer import Trainer
+
+
+def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
+    setup, recipe, model = trainer.setup, trainer.recipe, trainer.model
+    rows = [("Run", f"{trainer.run.path}, seed {recipe.seed}, CPU threads: {recipe.threads}")]
+    rows += [("Data", _dataset(name, one)) for name, one in setup.data.training.items()]
+    rows += [("Validation", _dataset(tag, one)) for tag, one in setup.data.validation.items()]
+
+    encoder, criterion = recipe.model.encoder, setup.criterion
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    frame_seconds = model.frontend.axes.frame_seconds * model.taps["encoder"].stride
+    shape = (
+        f"{encoder.kind} {encoder.width} × {encoder.layers}, {parameters / 1e6:.2f}M parameters, "
+        f"{recipe.model.frontend.sample_rate / 1000:g} kHz, {1000 * frame_seconds:.0f} ms frames"
+    )
+    heads = [
+        f"{name} ({len(head.units)} {settings.units.kind} units)"
+        if hasattr(head := model.head(name), "units") and hasattr(settings, "units")
+        else f"{name} ({settings.kind})"
+        for name, settings in recipe.model.heads.items()
+    ]
+    rows += [("Model", shape), ("Heads", ", ".join(heads))]
+
+    lengths = trainer.timeline.lengths()
+    for index, tasks in enumerate(recipe.tasks):
+        label = f"Stage {index + 1}" if len(recipe.stages) > 1 else "Task"
+        is_empty = not lengths[index] and not recipe.budget.minutes
+        note = " (skipped: the budget leaves it nothing)" if is_empty else ""
+        rows += [(label, f"{name}: {_task(task)}{note}") for name, task in tasks.items()]
+    length = str(recipe.budget)
+    if not (recipe.budget.minutes or recipe.budget.updates == sum(lengths)):
+        length += f" ({sum(lengths):,} updates)"
+    metric = "loss" if criterion.metric == "loss" else criterion.metric.upper()
+    return [*rows, ("Length", f"{length}; the best {metric} on '{criterion.tag}' is kept")]
+
+
+def _dataset(name: str, dataset: Dataset) -> str:
+    parts = [f"{len(dataset.examples):,} utterances", format_amount(dataset.seconds)]
+    if speakers := {one.utterance.labels.get("speaker") for one in dataset.examples} - {None}:
+        parts.append(f"{len(speakers):,} speaker{'s' * (len(speakers) > 1)}")
+    origin = dataset.origin + ("; only reported on" if dataset.report_only else "")
+    return f"{name}: {', '.join(parts)} ({origin})"
+
+
+def _task(task: TaskSettings) -> str:
+    weights = {name: getattr(weight, "kind", weight) for name, weight in task.losses.items()}
+    limits = [(task.batch.seconds, "s"), (task.batch.utterances, "utterances")]
+    return "; ".join(
+        [
+            " + ".join(f"{weight} × {name}" for name, weight in weights.items()),
+            f"{task.optimizer.kind} at {task.optimizer.lr:g}",
+            "batches of " + " or ".join(f"{limit:g} {unit}" for limit, unit in limits if limit),
+            *([f"frozen: {', '.join(task.freeze)}"] if task.freeze else []),
+        ]
+    )

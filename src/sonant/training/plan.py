@@ -1,0 +1,175 @@
+"""Defaults that follow from the data, the hardware and the budget.
+
+Each function proposes settings, and `fill` takes only those that the recipe left out.
+docs/training.md gives the reasons for the numbers.
+"""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from sonant.audio.reading import AudioError, read_audio
+from sonant.corpus.splits import sample
+from sonant.corpus.utterance import Utterance
+from sonant.settings import Document, Settings
+from sonant.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class _Size:
+    width: int
+    layers: int
+    min_hours: float
+    """With less data than this, it would only overfit sooner."""
+
+    @property
+    def parameters(self) -> float:
+        """Of the lean encoder."""
+        return 10 * self.layers * self.width**2
+
+
+_SIZES = (
+    _Size(96, 4, 0),
+    _Size(128, 6, 1),
+    _Size(160, 8, 3),
+    _Size(192, 10, 10),
+    _Size(256, 12, 30),
+    _Size(384, 16, 200),
+)
+_AUDIO_SECONDS_PER_PARAMETER = 0.15  # A model is worth its size only if it hears this much.
+_FLOPS_PER_PARAMETER_SECOND = 6 * 30  # Forward and backward, at about 30 frames a second.
+_SHARE_OF_PEAK = 0.22  # Of the matrix-multiply rate, which a whole training step reaches.
+_MIN_UPDATES = 500
+_STRIDES = (4, 3, 2)
+
+
+def fill(recipe: Recipe, proposal: Document) -> Recipe:
+    return recipe.changed(_left_open(recipe, proposal))
+
+
+def _left_open(section: Settings | Mapping[str, Any], proposal: Document) -> Document:
+    """The part of `proposal` that names settings which exist and were not given."""
+    accepted: Document = {}
+    for key, value in proposal.items():
+        if isinstance(section, Settings) and key in type(section).model_fields:
+            child, is_given = getattr(section, key), key in section.model_fields_set
+        elif isinstance(section, Mapping) and key in section:
+            child, is_given = section[key], True
+        else:
+            continue
+        if isinstance(value, dict):
+            if changes := _left_open(child, value):
+                accepted[key] = changes | ({"kind": child.kind} if hasattr(child, "kind") else {})
+        elif not is_given:
+            accepted[key] = value
+    return accepted
+
+
+def from_listing(recipe: Recipe, utterances: Sequence[Utterance]) -> Document:
+    """What has to be settled before any features are made."""
+    rates = []
+    for utterance in sample(utterances, 30):
+        with suppress(AudioError):  # It will be reported when the data is loaded.
+            rates.append(read_audio(replace(utterance.audio, duration=0.01)).rate)
+    is_narrowband = bool(rates) and np.median(rates) <= 8000
+    texts = [utterance.text for utterance in utterances if utterance.text]
+    is_upper = sum(text.isupper() for text in texts) > 0.9 * len(texts)
+    proposal: Document = {
+        "threads": torch.get_num_threads(),
+        "model": {
+            "frontend": {"sample_rate": 8000 if is_narrowband else 16_000},
+            "text": {"case": "upper" if is_upper else "lower"},
+        },
+    }
+    if minutes := recipe.budget.minutes:
+        proposal["validation"] = {"max_utterances": max(200, round(50 * minutes))}
+    return proposal
+
+
+def from_amount(recipe: Recipe, seconds: Sequence[float], seconds_left: float | None) -> Document:
+    """Size, batch, rate, regularisation and length, given each training utterance's duration."""
+    total, budget, batch = sum(seconds), recipe.budget, recipe.batch
+    hours, typical = total / 3600, float(np.median(seconds))
+    proposal: Document = {}
+
+    batch_seconds = min(max(15 * typical**0.35 * max(hours, 1) ** 0.25, 3 * typical), total / 2)
+    if batch.seconds or batch.utterances:
+        batch_seconds = min(batch.fit(typical) * typical, total)
+    else:
+        proposal["batch"] = {"seconds": float(math.ceil(batch_seconds))}
+    per_update = batch_seconds * recipe.accumulate
+    per_epoch = batch.epoch_size * batch_seconds if batch.epoch_size else total
+
+    updates, epochs = budget.updates or 0, budget.epochs or 0.0
+    if not (updates or epochs or budget.minutes):
+        updates = sum(stage.updates or 0 for stage in recipe.stages)
+        epochs = sum(stage.epochs or 0 for stage in recipe.stages)
+        if any(recipe.shares):
+            epochs += min(max(90 * hours**-0.4, 10), 150) * total / per_epoch
+            epochs = math.ceil(max(epochs, _MIN_UPDATES * per_update / per_epoch))
+            epochs, updates = epochs + math.ceil(updates * per_update / per_epoch), 0
+            proposal["budget"] = {"epochs": epochs}
+    flops = seconds_left * _SHARE_OF_PEAK * matrix_rate() if seconds_left is not None else 0.0
+
+    def heard(size: _Size) -> float:
+        """The seconds of audio that a model of this size would be trained on."""
+        in_time = flops / (_FLOPS_PER_PARAMETER_SECOND * size.parameters)
+        return in_time + updates * per_update + epochs * per_epoch
+
+    size = _SIZES[0]
+    for larger in _SIZES[1:]:
+        is_fed = heard(larger) >= _AUDIO_SECONDS_PER_PARAMETER * larger.parameters
+        size = larger if is_fed and hours >= larger.min_hours else size
+    encoder = recipe.model.encoder
+    given = {key: getattr(encoder, key) for key in {"width", "layers"} & encoder.model_fields_set}
+    size = replace(size, **given)
+
+    # Until the data has been seen several times over, regularisation only slows learning.
+    passes = max(heard(size) / total, 1)
+    proposal["augment"] = {"specaugment": {"probability": _ramp(passes, 4, 60)}}
+    proposal["model"] = {
+        "encoder": {
+            "width": size.width,
+            "layers": size.layers,
+            "heads": 4 if size.width >= 192 and size.width % 8 == 0 else 2,
+            "dropout": round(0.1 * _ramp(passes, 40, 400), 3),
+        }
+    }
+    proposal["schedule"] = {"warmup": int(min(heard(size) / per_update / 10, 0.6 * size.width))}
+    if recipe.optimizer.kind == "muon":
+        proposal["optimizer"] = {"lr": round(0.01 * (96 / size.width) ** 0.5, 4)}
+    if recipe.schedule.kind == "noam":
+        proposal["schedule"] = {"width": size.width}
+    return proposal
+
+
+def _ramp(value: float, start: float, end: float) -> float:
+    """From 0 at `start` to 1 at `end`, on a logarithmic scale."""
+    return round(min(max(math.log(value / start) / math.log(end / start), 0.0), 1.0), 2)
+
+
+def from_speaking_rate(widest_strides: Sequence[float]) -> Document:
+    """The cheapest stride in which nearly all the transcripts fit."""
+    strides = np.array(widest_strides)
+    # What does not fit even the narrowest is a wrong transcript, and should not decide.
+    strides = strides[strides >= _STRIDES[-1]]
+    limit = np.percentile(strides, 0.5) if len(strides) else 0
+    stride = next((stride for stride in _STRIDES if stride <= limit), _STRIDES[-1])
+    return {"model": {"encoder": {"stride": stride}}}
+
+
+def matrix_rate() -> float:
+    """This machine's floating-point operations per second, on a product of a typical size."""
+    left, right = torch.ones(1024, 256), torch.ones(256, 256)
+    fastest = math.inf
+    for _ in range(30):
+        started = time.perf_counter()
+        left @ right
+        fastest = min(fastest, time.perf_counter() - started)
+    return 2 * 1024 * 256 * 256 / fastest

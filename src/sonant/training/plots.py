@@ -1,0 +1,79 @@
+"""The report's figures, each as an SVG image inside a `data:` address."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, MaxNLocator
+
+from sonant.model.heads.base import Picture
+
+Series = Mapping[str, Sequence[tuple[float, float]]]
+
+_STYLE = {
+    "svg.fonttype": "none",  # The browser draws the text, so it can be in any script.
+    "text.parse_math": False,
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#999",
+    "grid.color": "#eee",
+    "legend.frameon": False,
+}
+
+
+class _PlainLog(LogFormatter):
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return f"{x:g}" if super().__call__(x, pos) else ""
+
+
+def curves(series: Series, logarithmic: bool = False) -> str:
+    with _drawing(4.6, 2.7) as (figure, axes):
+        for name, points in series.items():
+            marker = "." if len(points) < 40 else None
+            axes.plot(*zip(*points, strict=True), label=name, marker=marker, linewidth=1.3)
+        if logarithmic and all(y > 0 for points in series.values() for _, y in points):
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter(_PlainLog())
+            axes.yaxis.set_minor_formatter(_PlainLog(minor_thresholds=(2, 0.4)))
+        else:
+            axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.set_xlabel("update")
+        axes.grid()
+        axes.legend(loc="upper right")
+        return _address(figure)
+
+
+def heat_map(picture: Picture, frame_seconds: float) -> str:
+    rows, frames = picture.values.shape
+    with _drawing(9.4, 0.6 + 0.17 * rows) as (figure, axes):
+        extent = (0, frames * frame_seconds, rows - 0.5, -0.5)
+        axes.imshow(
+            picture.values, "Blues", aspect="auto", interpolation="none", extent=extent, clim=(0, 1)
+        )
+        axes.set_yticks(range(rows), picture.rows)
+        axes.set_xlabel("seconds")
+        return _address(figure)
+
+
+@contextmanager
+def _drawing(width: float, height: float) -> Iterator[tuple[Figure, Axes]]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.simplefilter("ignore", UserWarning)  # About glyphs that only the browser needs.
+        figure = Figure((width, height))
+        # Fixed margins, in inches: working them out would double the time to draw.
+        figure.subplots_adjust(0.7 / width, 0.45 / height, 1 - 0.2 / width, 1 - 0.1 / height)
+        yield figure, figure.add_subplot()
+
+
+def _address(figure: Figure) -> str:
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg")
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

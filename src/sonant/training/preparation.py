@@ -1,0 +1,205 @@
+"""From a recipe with gaps to all that the trainer needs: plan, data and model."""
+
+import json
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from sonant.console import log
+from sonant.corpus.batching import Sampler
+from sonant.corpus.cache import Example, FeatureCache
+from sonant.corpus.splits import sample
+from sonant.corpus.stream import Stream
+from sonant.corpus.utterance import Problem, list_problems, warn_of
+from sonant.errors import SonantError
+from sonant.files import write_atomically
+from sonant.model.heads.base import NoTargetError, TextHead
+from sonant.model.model import Model
+from sonant.recognition.model_file import load_model
+from sonant.seeds import derive_seed
+from sonant.settings import Document, SettingError
+from sonant.training import plan, transfer
+from sonant.training.datasets import Datasets, fingerprint
+from sonant.training.heartbeat import Heartbeat
+from sonant.training.optimization import check_names
+from sonant.training.recipe import TRAINING_SAMPLE, Recipe, TaskSettings
+from sonant.training.run import Run
+from sonant.training.targets import attach_targets, widest_strides
+from sonant.training.validation import Criterion
+
+_SHARE_FOR_READING = 0.4  # Of a budget of minutes. Data not read by then is left out.
+
+
+@dataclass(frozen=True)
+class Setup:
+    recipe: Recipe
+    """With nothing left open."""
+    model: Model
+    data: Datasets
+    on_disk: bool
+    validation_sets: dict[str, list[Example]]
+    fingerprint: dict[str, str]
+
+    @property
+    def steering_tags(self) -> list[str]:
+        return self.data.steering_tags
+
+    @property
+    def validated_heads(self) -> list[str]:
+        return list(dict.fromkeys([self.recipe.model.main_head, *self.recipe.trained_heads()]))
+
+    @property
+    def criterion(self) -> Criterion:
+        settings = self.recipe.validation
+        tag = settings.select or self.steering_tags[0]
+        return Criterion(tag, self.recipe.model.main_head, settings.metric)
+
+    def examples(self, task: TaskSettings) -> list[Example]:
+        heads = set(self.recipe.heads_of(task))
+        return [one for one in self.data.training[task.data].examples if heads <= set(one.targets)]
+
+    def stream(self, name: str, task: TaskSettings) -> Stream:
+        seed, axes = derive_seed(self.recipe.seed, name), self.model.frontend.axes
+        return Stream(self.examples(task), task.batch, task.augment, axes, seed, self.on_disk)
+
+    def batches_per_epoch(self) -> list[dict[str, int]]:
+        """For each stage, by task."""
+        return [
+            {
+                name: Sampler([one.seconds for one in self.examples(task)], task.batch, 0).per_epoch
+                for name, task in tasks.items()
+            }
+            for tasks in self.recipe.tasks
+        ]
+
+
+def prepare_new(
+    run: Run, recipe: Recipe, cache: FeatureCache, heartbeat: Heartbeat, started: float
+) -> Setup:
+    """Read the data, and plan whatever the recipe leaves open."""
+    donor = load_model(recipe.init.model) if recipe.init else None
+    if donor:
+        recipe = plan.fill(recipe, transfer.settings_of(donor, recipe.model))
+    data = Datasets(recipe)
+    listed = [utterance for one in data.training.values() for utterance in one.utterances]
+    recipe = plan.fill(recipe, plan.from_listing(recipe, listed))
+
+    allowed = 60 * recipe.budget.minutes if recipe.budget.minutes else None
+    deadline = started + _SHARE_FOR_READING * allowed if allowed else None
+    for name, count in data.load(recipe, cache, heartbeat, deadline).items():
+        log.warning(
+            "There was time to read only %s of the %s utterances in '%s'. "
+            "Give more --minutes to train on them all.",
+            *(f"{count:,}", f"{len(data.training[name].utterances):,}", name),
+        )
+        recipe = recipe.changed({"data": {name: {"max_utterances": count}}})
+    seconds = [example.seconds for one in data.training.values() for example in one.examples]
+    left = max(started + allowed - time.monotonic(), 0) if allowed else None
+    recipe = plan.fill(recipe, plan.from_amount(recipe, seconds, left))
+
+    inventories = {name: _inventory(recipe, name, data, donor) for name in recipe.model.heads}
+    model, strides = Model(recipe.model, inventories), []
+    for name, dataset in data.training.items():
+        some = dataset.examples[:: 1 + len(dataset.examples) // 5000]
+        strides += widest_strides(model, some, recipe.trained_heads(name))
+    recipe = Recipe.parse(plan.fill(recipe, plan.from_speaking_rate(strides)).dump())
+
+    torch.default_generator.manual_seed(derive_seed(recipe.seed, "weights"))
+    model = Model(recipe.model, inventories)
+    if donor and recipe.init:
+        transfer.copy_weights(donor, model, recipe.init)
+    return _screen(run, recipe, model, data, cache)
+
+
+def prepare_again(
+    run: Run, recipe: Recipe, cache: FeatureCache, heartbeat: Heartbeat, header: Document
+) -> Setup:
+    """Read the data of a run that was planned before, and make sure that it is the same."""
+    data = Datasets(recipe)
+    data.load(recipe, cache, heartbeat, deadline=None)
+    setup = _screen(run, recipe, Model(recipe.model, header["inventories"]), data, cache)
+    if changed := set(setup.fingerprint.items()) ^ set(header["fingerprint"].items()):
+        names = ", ".join(sorted({name for name, _ in changed}))
+        raise SonantError(
+            f"The audio, transcripts or labels of {names} have changed since this run began. "
+            f"Put them back, or start a new run from its model: sonant train DATA --init {run.path}"
+        )
+    return setup
+
+
+def _inventory(recipe: Recipe, head: str, data: Datasets, donor: Model | None) -> Document:
+    names = [name for name in data.training if head in recipe.trained_heads(name)]
+    utterances = [
+        example.utterance
+        for name in names or data.training
+        for example in data.training[name].examples
+    ]
+    try:
+        inherited = transfer.inventory_of(donor, head, recipe.model, utterances) if donor else None
+        return inherited or recipe.model.heads[head].learn(utterances, recipe.model.text)
+    except NoTargetError as error:
+        paths = ", ".join(recipe.data[name].path for name in names or data.training)
+        raise SonantError(f"{paths}: the head '{head}' cannot learn: {error}") from None
+
+
+def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets, cache: FeatureCache) -> Setup:
+    """Attach the targets, and list all that has to be left out."""
+    for name, dataset in data.training.items():
+        data.problems += attach_targets(model, dataset.examples, recipe.trained_heads(name))
+    sets = {tag: dataset.examples for tag, dataset in data.validation.items()}
+    prints = fingerprint(
+        {f"data.{name}": dataset.examples for name, dataset in data.training.items()}
+        | {f"validation.{tag}": examples for tag, examples in sets.items()}
+    )
+    setup = Setup(recipe, model, data, cache.disk_bytes > 0, sets, prints)
+    for tag, examples in sets.items():
+        attach_targets(model, examples, setup.validated_heads)
+        _check_validation(setup, tag, examples)
+    if count := recipe.validation.train_sample:
+        sets[TRAINING_SAMPLE] = _sample(data.main.examples, count)
+
+    problems = list(dict.fromkeys(data.problems))
+    for tasks in recipe.tasks:
+        for task in tasks.values():
+            check_names(model, task)
+            if not setup.examples(task):
+                path = recipe.data[task.data].path
+                raise SonantError(f"No utterance of {path} can be used:{list_problems(problems)}")
+    _report(run, problems)
+    if setup.criterion.head not in recipe.trained_heads() and not recipe.init:
+        reason = f"no task trains '{setup.criterion.head}', which decodes. Name another head here."
+        raise SettingError(("model", "decode", "head"), reason)
+    return setup
+
+
+def _check_validation(setup: Setup, tag: str, examples: Sequence[Example]) -> None:
+    head = setup.model.head(setup.criterion.head)
+    if not isinstance(head, TextHead):
+        return
+    references = [head.reference(example.utterance) for example in examples]
+    if not any(references):
+        raise SonantError(f"The validation set '{tag}' has no transcripts. Give --valid some.")
+    setup.data.problems += [
+        example.utterance.problem("it has no transcript to be scored against. Add one.")
+        for example, reference in zip(examples, references, strict=True)
+        if reference is None
+    ]
+    if unknown := set().union(*(head.units.unknown(text) for text in references if text)):
+        shown = " ".join(sorted(unknown)[:20])
+        log.warning("'%s' has units that training lacks, which count as errors: %s", tag, shown)
+
+
+def _sample(examples: Iterable[Example], count: int) -> list[Example]:
+    by_id = {example.utterance.id: example for example in examples if example.targets}
+    chosen = sample([example.utterance for example in by_id.values()], count)
+    return [by_id[utterance.id] for utterance in chosen]
+
+
+def _report(run: Run, problems: Sequence[Problem]) -> None:
+    if problems:
+        path = run.path / "problems.jsonl"
+        rows = ({"id": one.id, "where": one.where, "reason": one.reason} for one in problems)
+        write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        warn_of(problems, f"Utterances left out, all listed in {path}")

@@ -1,0 +1,289 @@
+"""The recipe: a model, its data, and stages of tasks."""
+
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
+
+from sonant.audio.augment import Augmentation
+from sonant.corpus.batching import BatchSettings
+from sonant.errors import suggest
+from sonant.model.model import ModelSettings
+from sonant.schedules import Schedule, Scheduled, Span
+from sonant.settings import Document, Place, SettingError, Settings, merge
+from sonant.training.objectives import Objective
+from sonant.training.optimizers import OptimizerSettings
+from sonant.training.trackers import Tracker
+from sonant.training.updates import UpdateRule
+
+Name = Annotated[str, StringConstraints(pattern=r"^\w[\w-]*$", max_length=60)]
+TRAINING_SAMPLE = "train"
+"""The tag under which a sample of the training data is scored."""
+
+
+class Source(Settings):
+    """A corpus, and the limits on what is taken from it."""
+
+    path: str
+    min_seconds: NonNegativeFloat = 0.0
+    max_seconds: PositiveFloat = 60.0
+    min_characters: NonNegativeInt = 0
+    max_characters: PositiveInt | None = None
+    max_utterances: PositiveInt | None = None
+
+
+class ValidationSource(Source):
+    report_only: bool = False
+    """It never selects a model, cuts a rate or stops a run. True of every test split."""
+
+
+class ValidationSettings(Settings):
+    sets: dict[Name, ValidationSource] = Field(default_factory=dict)
+    hold_out: float = Field(0.05, gt=0, le=0.5)
+    """The share of the training data to validate on, when there is nothing else."""
+    split_by: str | None = None
+    max_utterances: PositiveInt | None = None
+    """For each set that gives no cap of its own."""
+    train_sample: NonNegativeInt = 50
+    start: Span = 0
+    every: Span = "10%"
+    select: Name | None = None
+    """The tag of the set that selects. By default, the first that may."""
+    metric: Literal["cer", "wer", "loss"] = "cer"
+    patience: PositiveInt | None = None
+    """End a stage after this many validations without a new best."""
+
+
+class CheckpointSettings(Settings):
+    minutes: PositiveFloat = 5.0
+    """The state to resume from is saved at each validation, and at least this often."""
+    top: PositiveInt = 1
+    """How many of the best models to keep."""
+    every: Span | None = None
+    """Keep a model at this interval too."""
+    keep: PositiveInt | None = None
+    """How many of those periodic models to keep. By default, all."""
+    average: Literal["top", "periodic"] | None = None
+    """Average those models at the end, and use the average if it validates no worse."""
+
+    @model_validator(mode="after")
+    def _check_kept(self) -> Self:
+        if self.every is None and (self.keep or self.average == "periodic"):
+            raise ValueError("there are no periodic models. Set checkpoints.every too.")
+        if self.average == "top" and self.top < 2:
+            raise ValueError("one model cannot be averaged. Set checkpoints.top to 2 or more.")
+        return self
+
+
+class WatchSettings(Settings):
+    every: PositiveInt = 20
+    """Updates to each line of metrics.jsonl, which holds their means."""
+    heartbeat_seconds: PositiveFloat = 10.0
+    trackers: tuple[Tracker, ...] = ()
+
+
+class InitSettings(Settings):
+    model: str
+    parts: tuple[str, ...] = Field(("*",), min_length=1)
+    """The parameters to take from it, such as `encoder`."""
+
+
+class _OneOf(Settings):
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        names = ("minutes", "share", "updates", "epochs")
+        if len(given := [name for name in names if getattr(self, name, None)]) > 1:
+            raise ValueError(f"{' and '.join(given)} each give a length. Keep one.")
+        return self
+
+
+class Budget(_OneOf):
+    minutes: PositiveFloat | None = None
+    updates: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+
+    def __str__(self) -> str:
+        given = [f"{amount:,g} {unit}" for unit, amount in self.dump().items() if amount]
+        return given[0] if given else "as long as its stages"
+
+
+class Group(Settings):
+    """Parameters that are optimised in their own way. The first group that matches has them."""
+
+    match: tuple[str, ...] = Field(min_length=1)
+    optimizer: Document = Field(default_factory=dict)
+    """How it differs from the task's."""
+    schedule: Document = Field(default_factory=dict)
+
+
+class TaskDefaults(Settings):
+    """What a task may set. At the top of a recipe, these keys set it for every task."""
+
+    losses: dict[str, Scheduled] = Field(default_factory=dict)
+    batch: BatchSettings = BatchSettings()
+    augment: dict[str, Augmentation] = Field(default_factory=dict)
+    optimizer: OptimizerSettings = OptimizerSettings.parse("muon")
+    schedule: Schedule = Schedule.parse("constant")
+    """Multiplies the optimiser's rate."""
+    groups: tuple[Group, ...] = ()
+    freeze: tuple[str, ...] = ()
+    clip_norm: PositiveFloat | None = None
+    clip_value: PositiveFloat | None = None
+    accumulate: PositiveInt = 1
+    """Batches to each update."""
+
+    @field_validator("augment", mode="before")
+    @classmethod
+    def _name_is_kind(cls, augment: Any) -> Any:
+        if not isinstance(augment, dict):
+            return augment
+        return {
+            name: {"kind": name, **one} if isinstance(one, dict) else one
+            for name, one in augment.items()
+        }
+
+    def optimization(self, index: int, place: Place = ()) -> tuple[OptimizerSettings, Schedule]:
+        """The optimiser and schedule of one of the groups."""
+        group, place = self.groups[index], (*place, "groups", index)
+        optimizer = merge(self.optimizer.dump(), group.optimizer)
+        schedule = merge(self.schedule.dump(), group.schedule)
+        return (
+            OptimizerSettings.parse(optimizer, (*place, "optimizer")),
+            Schedule.parse(schedule, (*place, "schedule")),
+        )
+
+
+class TaskSettings(TaskDefaults):
+    data: str = "train"
+    repeat: PositiveInt = 1
+    """Updates in a row, each time its turn comes."""
+
+
+class Stage(_OneOf):
+    share: PositiveFloat | None = None
+    """Of the budget that stages with a fixed length leave over."""
+    updates: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    update: UpdateRule = UpdateRule.parse("plain")
+    tasks: dict[Name, Document | None] = Field(default_factory=lambda: {"main": {}}, min_length=1)
+    """How each differs from the top of the recipe, or from itself in an earlier stage."""
+
+    @property
+    def is_fixed(self) -> bool:
+        return bool(self.updates or self.epochs)
+
+
+class Recipe(TaskDefaults):
+    model: ModelSettings
+    objectives: dict[Name, Objective] = Field(default_factory=dict)
+    stages: tuple[Stage, ...] = Field((Stage(),), min_length=1)
+    budget: Budget = Budget()
+    data: dict[Name, Source] = Field(default_factory=dict)
+    validation: ValidationSettings = ValidationSettings()
+    checkpoints: CheckpointSettings = CheckpointSettings()
+    watch: WatchSettings = WatchSettings()
+    init: InitSettings | None = None
+    seed: NonNegativeInt = 0
+    threads: PositiveInt | None = Field(None, le=1024)
+    cache_megabytes: NonNegativeInt = 1024
+    """Features past this much memory are cached on disk."""
+    max_skipped: PositiveInt = 20
+    """The run stops after this many non-finite updates in a row."""
+
+    @cached_property
+    def tasks(self) -> list[dict[str, TaskSettings]]:
+        """Each stage's tasks, with all that they inherit."""
+        defaults = {
+            key: one for key, one in self.dump().items() if key in TaskDefaults.model_fields
+        }
+        latest: dict[str, Document] = {}
+        stages = []
+        for number, stage in enumerate(self.stages):
+            tasks = {}
+            for name, changes in stage.tasks.items():
+                place, changes = ("stages", number, "tasks", name), changes or {}
+                inherited = dict(latest.get(name, defaults))
+                if "losses" in changes:  # Listing a task's losses must be able to drop one.
+                    inherited["losses"] = {}
+                tasks[name] = task = TaskSettings.parse(merge(inherited, changes), place)
+                latest[name] = task.dump()
+                self._check_task(task, place, changes)
+            stages.append(tasks)
+        return stages
+
+    @property
+    def shares(self) -> list[float]:
+        """Each stage's share: 0 if it has a fixed length, and what is left if it has none."""
+        open_ended = sum(not (stage.share or stage.is_fixed) for stage in self.stages)
+        left = 1 - sum(stage.share or 0 for stage in self.stages)
+        if open_ended and left < 1e-9:
+            raise SettingError(("stages",), "the shares leave nothing for a stage that has none.")
+        return [0 if stage.is_fixed else stage.share or left / open_ended for stage in self.stages]
+
+    def heads_of(self, task: TaskDefaults) -> list[str]:
+        """The heads whose targets `task` needs."""
+        heads: list[str] = []
+        for loss in task.losses:
+            objective = self.objectives.get(loss)
+            heads += objective.heads if objective else [loss.partition(".")[0]]
+        return list(dict.fromkeys(heads))
+
+    def trained_heads(self, data: str | None = None) -> list[str]:
+        """The heads that any task trains, or any task on this data."""
+        tasks = [
+            task for stage in self.tasks for task in stage.values() if data in (None, task.data)
+        ]
+        return list(dict.fromkeys(head for task in tasks for head in self.heads_of(task)))
+
+    def changed(self, changes: Document) -> "Recipe":
+        """A copy with `changes`, in which what was left open is still open."""
+        written = self.model_dump(mode="json", serialize_as_any=True, exclude_unset=True)
+        return Recipe.parse(merge(written, changes))
+
+    def check(self) -> Self:
+        """Refuse names that lead nowhere, and settings that nothing would use."""
+        tasks = [task for stage in self.tasks for task in stage.values()]
+        assert self.shares
+        for name in self.data.keys() - {task.data for task in tasks}:
+            reason = f"no task trains on it. Give a task 'data: {name}', or leave it out."
+            raise SettingError(("data", name), reason)
+        for name, objective in self.objectives.items():
+            if name in self.model.heads:
+                raise SettingError(("objectives", name), "a head has this name. Rename one.")
+            if not any(name in task.losses for task in tasks):
+                raise SettingError(("objectives", name), "it has no weight. Add it to 'losses'.")
+            for head in set(objective.heads) - self.model.heads.keys():
+                reason = f"there is no head '{head}'. {suggest(head, self.model.heads)}"
+                raise SettingError(("objectives", name, "heads"), reason)
+        if TRAINING_SAMPLE in self.validation.sets:
+            reason = "this tag is kept for the sample of the training data. Choose another."
+            raise SettingError(("validation", "sets", TRAINING_SAMPLE), reason)
+        return self
+
+    def _check_task(self, task: TaskSettings, place: Place, changes: Document) -> None:
+        def place_of(key: str) -> Place:
+            return place if key in changes else ()
+
+        known = [*self.objectives]
+        for name, head in self.model.heads.items():
+            known += [name, *(f"{name}.{loss}" for loss in head.losses)]
+        for loss in task.losses.keys() - known:
+            reason = f"no head or objective offers this loss. {suggest(loss, known)}"
+            raise SettingError((*place_of("losses"), "losses", loss), reason)
+        if not any(task.losses.values()):
+            reason = f"there is nothing to learn from. Add a weight, such as {known[0]}: 1."
+            raise SettingError((*place_of("losses"), "losses"), reason)
+        if task.data not in self.data:
+            option = "DATA" if task.data == "train" else f"--data {task.data}=DATA"
+            raise SettingError(place, f"there is no data called '{task.data}'. Pass {option}.")
+        for index in range(len(task.groups)):
+            task.optimization(index, place_of("groups"))

@@ -1,0 +1,111 @@
+"""report.html: one file, with no scripts and nothing loaded from elsewhere."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+
+import jinja2
+import torch
+
+from sonant.console import format_seconds
+from sonant.corpus.batching import pad
+from sonant.corpus.cache import Example
+from sonant.files import write_atomically
+from sonant.model.model import Model
+from sonant.settings import Document
+from sonant.training.documents import to_yaml
+from sonant.training.overview import describe_plan
+from sonant.training.recipe import TRAINING_SAMPLE
+from sonant.training.trainer import Trainer
+from sonant.training.updates import PHASES
+from sonant.training.validation import Result
+
+_WORST_SHOWN = 20
+_POINTS_PLOTTED = 300
+
+
+def write_report(
+    trainer: Trainer, model: Model, result: Result, name: str, diagnosis: str | None = None
+) -> None:
+    """Report on `model`, whose validation gave `result`, and which the page calls `name`."""
+    criterion, lines = trainer.history.criterion, trainer.run.metrics()
+    updates = [line for line in lines if line["event"] == "train"]
+    seconds = {phase: sum(line["seconds"][phase] for line in updates) for phase in PHASES}
+    ranked = sorted(
+        result.comparisons[criterion.tag][criterion.head],
+        key=lambda one: (-one.word_errors, len(one.reference)),
+    )
+    examples = {one.utterance.id: one for one in trainer.setup.validation_sets[criterion.tag]}
+    pictured = dict.fromkeys([*ranked[:1], *ranked[-1:]])  # The worst, and a long right one.
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    page = environment.get_template("report.html").render(
+        title=trainer.run.path.resolve().name,
+        model_name=name,
+        diagnosis=diagnosis,
+        criterion=criterion,
+        metrics=result.metrics,
+        updates=trainer.timeline.updates,
+        elapsed=format_seconds(trainer.timeline.elapsed),
+        speed=sum(line["audio_seconds"] for line in updates) / (sum(seconds.values()) or 1),
+        seconds=seconds,
+        plan=describe_plan(trainer),
+        curves=list(_curves(lines, criterion.head)),
+        worst=[one for one in ranked[:_WORST_SHOWN] if one.word_errors],
+        pictures=[
+            (one, *picture)
+            for one in pictured
+            if (picture := _picture(model, criterion.head, examples[one.id]))
+        ],
+        problems=list(dict.fromkeys(trainer.setup.data.problems)),
+        recipe=to_yaml(trainer.recipe.dump()),
+    )
+    write_atomically(trainer.run.report_path, page)
+
+
+def _curves(lines: Sequence[Document], head: str) -> Iterator[tuple[str, str]]:
+    from sonant.training import plots  # Matplotlib is slow to import.
+
+    charts: dict[str, dict[str, list[tuple[float, float]]]] = {
+        title: {} for title in ("Error rate (%)", "Loss", "Learning rate", "Gradient norm")
+    }
+
+    def add(title: str, name: str, line: Document, value: float | None) -> None:
+        if value is not None:
+            charts[title].setdefault(name, []).append((line["update"], value))
+
+    for line in lines:
+        if line["event"] == "valid" and line["head"] == head:
+            add("Error rate (%)", f"{line['set']} WER", line, line.get("wer"))
+            if line["set"] != TRAINING_SAMPLE:
+                add("Error rate (%)", f"{line['set']} CER", line, line.get("cer"))
+                add("Loss", f"{line['set']}: {head}", line, line.get("loss"))
+        elif line["event"] == "train":
+            for name, value in line.get("losses", {}).items():
+                add("Loss", f"{line['task']}: {name}", line, None if name == "total" else value)
+            for name, value in line.get("rates", {}).items():
+                add("Learning rate", f"{line['task']}: {name}", line, value)
+            add("Gradient norm", line["task"], line, line.get("gradient_norm"))
+    for title, series in charts.items():
+        if series:
+            thinned = {name: _thin(points) for name, points in series.items()}
+            yield title, plots.curves(thinned, logarithmic=title in ("Loss", "Gradient norm"))
+
+
+def _thin(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    size = -(-len(points) // _POINTS_PLOTTED)
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return [(group[-1][0], fmean(value for _, value in group)) for group in groups]
+
+
+@torch.no_grad()
+def _picture(model: Model, name: str, example: Example) -> tuple[str, str] | None:
+    from sonant.training import plots
+
+    head = model.head(name)
+    picture = head.picture(model(*pad([example.features()])))
+    return picture and (picture.title, plots.heat_map(picture, model.frame_seconds(head)))

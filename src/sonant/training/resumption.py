@@ -1,0 +1,47 @@
+"""What may change when a run is resumed."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from sonant.errors import SonantError
+from sonant.training.recipe import Recipe
+
+SAFE_TO_CHANGE = (
+    "budget.*",
+    "threads",
+    "cache_megabytes",
+    "max_skipped",
+    "batch.prefetch",
+    "checkpoints.*",
+    "watch.*",
+    "validation.start",
+    "validation.every",
+    "validation.patience",
+    "validation.train_sample",
+    "data.*.path",  # The fingerprint checks that moved data is the same data.
+    "validation.sets.*.path",
+)
+
+
+def check_changes(before: Recipe, after: Recipe, run: object) -> list[str]:
+    """The keys that differ, all of them safe."""
+    changes = list(_differences(before.dump(), after.dump(), ()))
+    for key, old, new in changes:
+        if not any(fnmatchcase(key, pattern) for pattern in SAFE_TO_CHANGE):
+            raise SonantError(
+                f"{key} cannot change in the middle of a run (from {old!r} to {new!r}). Change it "
+                f"back, or start a new run from this one: sonant train DATA --init {run}\n"
+                f"These may change: {', '.join(SAFE_TO_CHANGE)}"
+            )
+    if any(after.shares) and not any(after.budget.dump().values()):
+        raise SonantError("The run would have no end. Give --minutes, --updates or --epochs.")
+    return [key for key, _, _ in changes]
+
+
+def _differences(old: Any, new: Any, place: tuple[str, ...]) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), (*place, key))
+    elif old != new:
+        yield ".".join(place), old, new

@@ -1,0 +1,153 @@
+"""The run folder."""
+
+import json
+import os
+import platform
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+import sonant
+from sonant.errors import SonantError
+from sonant.files import PARTIAL, read_text, write_atomically
+
+RUN_VERSION = 1
+_LOCK = ".lock"
+_RECORDED_PACKAGES = ("torch", "numpy", "numba", "soundfile", "soxr", "av", "sentencepiece")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder. It can be passed wherever a path can, such as to `sonant.load`."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def model_path(self) -> Path:
+        return self.path / "model.sonant"
+
+    @property
+    def recipe_path(self) -> Path:
+        return self.path / "recipe.yaml"
+
+    @property
+    def report_path(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def metrics_path(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The whole lines of metrics.jsonl."""
+        text = read_text(self.metrics_path) if self.metrics_path.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def read_record(run: Run) -> dict[str, Any]:
+    """run.json: what was asked for, with which versions, on what data."""
+    path = run.path / "run.json"
+    if not path.is_file():
+        raise SonantError(f"{run.path} is not a run folder. Start a run with: sonant train DATA")
+    try:
+        record: dict[str, Any] = json.loads(read_text(path))
+        is_newer = record["version"] > RUN_VERSION
+    except (ValueError, KeyError, TypeError):
+        raise SonantError(f"{path} is damaged. Restore it from a copy.") from None
+    if is_newer:
+        raise SonantError(f"{run.path} was written by a newer sonant. Upgrade sonant.")
+    return record
+
+
+def amend_record(run: Run, **changes: Any) -> None:
+    _write_record(run, read_record(run) | changes)
+
+
+def _write_record(run: Run, record: dict[str, Any]) -> None:
+    write_atomically(run.path / "run.json", json.dumps(record, indent=2) + "\n")
+
+
+def describe_launch() -> dict[str, Any]:
+    versions = {"sonant": sonant.__version__, "python": platform.python_version()}
+    return {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": sys.argv,
+        "system": platform.platform(),
+        "versions": versions | {name: metadata.version(name) for name in _RECORDED_PACKAGES},
+    }
+
+
+@contextmanager
+def locked(run: Run) -> Iterator[None]:
+    try:
+        held = FileLock(run.path / _LOCK).acquire(blocking=False)
+    except Timeout:
+        raise SonantError(f"{run.path} is in use by a running trainer. Stop that first.") from None
+    except OSError as error:
+        raise SonantError(f"Cannot write in {run.path}: {error.strerror}.") from None
+    with held:
+        yield
+
+
+@contextmanager
+def new_run(run: Run, request: dict[str, Any], plugins: Sequence[str]) -> Iterator[None]:
+    """Claim an empty folder. If a mistake stops the run before it trains, give the folder back."""
+    existed = os.path.lexists(run.path)
+    _refuse_unless_empty(run)
+    try:
+        run.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SonantError(f"Cannot make {run.path}: {error.strerror}. Change --out.") from None
+    unused = False
+    try:
+        with locked(run):
+            _refuse_unless_empty(run)  # Another trainer may have come and gone meanwhile.
+            record = {"version": RUN_VERSION, "id": uuid.uuid4().hex[:12], "plugins": plugins}
+            _write_record(run, record | {"launches": [describe_launch()], "request": request})
+            try:
+                yield
+            except Exception:
+                unused = not (run.path / "checkpoints").exists()
+                raise
+    finally:
+        if unused:
+            for name in ("run.json", "recipe.yaml", "log.txt", "metrics.jsonl", *_SIDE_FILES):
+                (run.path / name).unlink(missing_ok=True)
+            for name in ("tensorboard", "wandb"):
+                shutil.rmtree(run.path / name, ignore_errors=True)
+            if not existed and not any(run.path.iterdir()):
+                run.path.rmdir()
+
+
+_SIDE_FILES = ("problems.jsonl", "heartbeat.json", _LOCK)
+
+
+def _refuse_unless_empty(run: Run) -> None:
+    if os.path.exists(run.path / "run.json"):  # noqa: PTH110 (never raises on odd names)
+        raise SonantError(
+            f"{run.path} already holds a run, and is never overwritten. "
+            f"Choose another --out, or continue it: sonant resume {run.path}"
+        )
+    if os.path.lexists(run.path) and (
+        not run.path.is_dir()
+        or any(file.name != _LOCK and file.suffix != PARTIAL for file in run.path.iterdir())
+    ):
+        raise SonantError(f"{run.path} exists and is not an empty folder. Choose another --out.")
+
+
+def unused_folder(name: str) -> Path:
+    """`runs/NAME`, with a number after it if that is taken."""
+    candidates = (Path("runs", name if n == 1 else f"{name}-{n}") for n in range(1, 1 << 30))
+    return next(path for path in candidates if not path.exists())

@@ -1,0 +1,133 @@
+"""One launch of a run, from its recipe to its report."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+import torch
+
+from sonant.console import format_seconds, log, logging_to
+from sonant.corpus.cache import FeatureCache
+from sonant.errors import SonantError
+from sonant.files import write_atomically
+from sonant.model.model import Model
+from sonant.recognition.model_file import load_model, save_model
+from sonant.training.checkpoints import average, latest_checkpoint
+from sonant.training.diagnosis import diagnose
+from sonant.training.documents import Draft, to_yaml
+from sonant.training.heartbeat import Heartbeat
+from sonant.training.overview import describe_plan
+from sonant.training.preparation import prepare_again, prepare_new
+from sonant.training.recipe import Recipe
+from sonant.training.report import write_report
+from sonant.training.resumption import check_changes
+from sonant.training.run import Run, amend_record, describe_launch, read_record
+from sonant.training.trainer import Trainer
+from sonant.training.validation import Result, describe, validate
+
+_SECONDS_BETWEEN_REPORTS = 600.0
+
+
+def conduct(run: Run, draft: Draft, started: float, resuming: bool = False) -> None:
+    """Train from the run's last checkpoint, or from the start if it has none."""
+    with draft.blame(), _logging_to_file(run), ExitStack() as stack:
+        recipe = Recipe.parse(draft.document).check()
+        for tracker in recipe.watch.trackers:
+            tracker.check()
+        if checkpoint := latest_checkpoint(run):
+            changes = check_changes(Recipe.parse(checkpoint.header["recipe"]), recipe, run.path)
+            if checkpoint.header["finished"] and not changes:
+                log.info("This run has finished. To extend it, give it a larger budget.")
+                return
+
+        stack.enter_context(_using_threads(recipe.threads))
+        stack.enter_context(torch.random.fork_rng(devices=[]))  # The caller's generator is its own.
+        stack.enter_context(torch.enable_grad())
+        cache = stack.enter_context(closing(FeatureCache(recipe.cache_megabytes << 20, run.path)))
+        heartbeat = Heartbeat(run.path / "heartbeat.json", recipe.watch.heartbeat_seconds)
+        stack.enter_context(heartbeat)
+        if checkpoint:
+            setup = prepare_again(run, recipe, cache, heartbeat, checkpoint.header)
+        else:
+            setup = prepare_new(run, recipe, cache, heartbeat, started)
+        write_atomically(run.recipe_path, to_yaml(setup.recipe.dump()))
+        launches = read_record(run)["launches"] + [describe_launch()] * resuming
+        amend_record(run, launches=launches, fingerprint=setup.fingerprint)
+
+        trainer = Trainer(run, setup, heartbeat, started)
+        if checkpoint:
+            trainer.restore(checkpoint)
+            log.info("Resuming from update %s.", f"{trainer.timeline.updates:,}")
+        log.info("%s", "\n".join(f"{key:<10} {text}" for key, text in describe_plan(trainer)))
+        with trainer.monitor.watching():
+            _train(trainer)
+            _finish(trainer)
+
+
+def _train(trainer: Trainer) -> None:
+    reported = time.monotonic()
+    with closing(trainer.train()) as results:
+        for result in results:
+            if time.monotonic() - reported >= _SECONDS_BETWEEN_REPORTS:
+                write_report(trainer, trainer.model, result, "the latest model, still training")
+                reported = time.monotonic()
+
+
+def _finish(trainer: Trainer) -> None:
+    run, criterion = trainer.run, trainer.history.criterion
+    model, result, name = _choose_model(trainer)
+    save_model(model, run.model_path)
+    diagnosis = diagnose(trainer, result)
+    write_report(trainer, model, result, name, diagnosis)
+    trainer.save(finished=True)
+    log.info(
+        "Finished in %s. Kept %s: %s %s\nModel:  %s\nReport: %s",
+        *(format_seconds(trainer.timeline.elapsed), name, criterion.tag),
+        *(describe(result.metrics[criterion.tag][criterion.head]), run.model_path, run.report_path),
+    )
+    if diagnosis:
+        log.warning("%s", diagnosis)
+
+
+def _choose_model(trainer: Trainer) -> tuple[Model, Result, str]:
+    """The best model, or the average of several if that validates no worse."""
+    setup, checkpoints, criterion = trainer.setup, trainer.checkpoints, trainer.history.criterion
+    best = load_model(top[0] if (top := checkpoints.top()) else trainer.run.model_path)
+    result = validate(best, setup.validation_sets, setup.validated_heads)
+    chosen = best, result, f"the model of update {trainer.history.ranked()[0].update:,}"
+    if not (which := trainer.recipe.checkpoints.average):
+        return chosen
+    if len(paths := top if which == "top" else checkpoints.periodic()) < 2:
+        log.warning("The run kept fewer than two %s models, so there is no average.", which)
+        return chosen
+    mean = average(best, paths)
+    save_model(mean, checkpoints.folder / "average.sonant")
+    mean_result = validate(mean, setup.validation_sets, setup.validated_heads)
+    trainer.monitor.validated(mean_result.metrics, criterion, event="average")
+    if criterion.score(mean_result.metrics) > criterion.score(result.metrics):
+        return chosen
+    return mean, mean_result, f"the average of {len(paths)} models"
+
+
+@contextmanager
+def _using_threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def _logging_to_file(run: Run) -> Iterator[None]:
+    handler = logging.FileHandler(run.path / "log.txt", encoding="utf-8", errors="replace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    with closing(handler), logging_to(handler):
+        try:
+            yield
+        except (SonantError, KeyboardInterrupt) as error:  # The caller shows it on the console.
+            message = str(error) or "Interrupted."
+            handler.handle(logging.makeLogRecord({"msg": message, "levelname": "ERROR"}))
+            raise

@@ -1,0 +1,50 @@
+"""Giving each example its heads' targets, and finding those that cannot have them."""
+
+from collections.abc import Iterable, Sequence
+
+from sonant.corpus.cache import Example
+from sonant.corpus.utterance import Problem
+from sonant.model.heads.base import NoTargetError
+from sonant.model.model import Model
+
+
+def attach_targets(
+    model: Model, examples: Iterable[Example], heads: Sequence[str]
+) -> list[Problem]:
+    """An example gets no target for a head that cannot learn from it, and the reason is listed."""
+    problems = []
+    for example in examples:
+        example.targets, example.min_frames, reason = {}, 1, None
+        for name in heads:
+            head = model.head(name)
+            try:
+                target = head.target(example.utterance)
+            except NoTargetError as error:
+                reason = reason or str(error)
+                continue
+            needed, stride = head.min_frames(target), model.taps[head.tap].stride
+            if (input_frames := (needed - 1) * stride + 1) <= example.frames:
+                example.targets[name] = target
+                example.min_frames = max(example.min_frames, input_frames)
+            else:
+                reason = reason or (
+                    f"it is too short for its text: {example.seconds:.2f} s gives "
+                    f"{-(-example.frames // stride)} frames, and '{name}' needs {needed}. "
+                    "Check the transcript, or lower model.encoder.stride."
+                )
+        if reason:
+            problems.append(example.utterance.problem(reason))
+    return problems
+
+
+def widest_strides(model: Model, examples: Iterable[Example], heads: Sequence[str]) -> list[float]:
+    """For each example, the input frames that it has for each output frame that it needs."""
+    strides = []
+    for example in examples:
+        for head in map(model.head, heads):
+            try:
+                needed = head.min_frames(head.target(example.utterance))
+            except NoTargetError:
+                continue
+            strides.append((example.frames - 1) / max(needed - 1, 1e-9))
+    return strides

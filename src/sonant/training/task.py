@@ -1,0 +1,96 @@
+"""A task: a data stream, weighted losses and an optimiser."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from sonant.corpus.batching import Batch
+from sonant.corpus.stream import Stream
+from sonant.model.heads.base import Loss
+from sonant.model.model import Model, select_names
+from sonant.model.taps import Taps
+from sonant.schedules import Clocks, current
+from sonant.training.objectives import Objective
+from sonant.training.optimization import Optimization
+from sonant.training.recipe import TaskSettings
+from sonant.training.updates import Outcome
+
+
+@dataclass(frozen=True)
+class TaskState:
+    """What a task carries into its next stage, or through a checkpoint."""
+
+    position: int = 0
+    per_pass: int = 1
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Task:
+    def __init__(
+        self,
+        settings: TaskSettings,
+        model: Model,
+        objectives: Mapping[str, Objective],
+        stream: Stream,
+        state: TaskState,
+    ) -> None:
+        self._weights, self._model, self._objectives = settings.losses, model, objectives
+        self._frozen = select_names(dict(model.named_parameters()), settings.freeze, "freeze")
+        self.accumulate = settings.accumulate
+        self.stream = stream
+        # With another batch size, the same place in the data is another number of batches.
+        stream.position = state.position * stream.sampler.per_pass // state.per_pass
+        self.optimization = Optimization(model, settings)
+        self.optimization.restore(state.tensors)
+
+    def state(self) -> TaskState:
+        stream = self.stream
+        return TaskState(stream.position, stream.sampler.per_pass, self.optimization.state())
+
+    def take_over(self) -> None:
+        """Set the model up for this task's updates."""
+        self._model.train()
+        for name, parameter in self._model.named_parameters():
+            parameter.requires_grad_(name not in self._frozen)
+        # A wholly frozen module also stops dropping out, and its running statistics stay put.
+        for module in self._model.modules() if self._frozen else ():
+            learning = [parameter.requires_grad for parameter in module.parameters()]
+            if learning and not any(learning):
+                module.eval()
+
+    def next_batch(self, clocks: Clocks, outcome: Outcome) -> Batch:
+        with outcome.timing("loading"):
+            batch = self.stream.take(clocks)
+        outcome.audio_seconds += sum(example.seconds for example in batch.examples)
+        outcome.utterances += [example.utterance.id for example in batch.examples]
+        return batch
+
+    def loss(self, batch: Batch, outcome: Outcome, share: float) -> Tensor:
+        """`share` of the weighted sum of the losses."""
+        assert batch.clocks
+        with outcome.timing("forward"):
+            taps = self._model(batch.inputs, batch.lengths)
+        total = torch.zeros(())
+        with outcome.timing("loss"):
+            for name, scheduled in self._weights.items():
+                if not (weight := current(scheduled, batch.clocks)):
+                    continue
+                loss = self._named_loss(name, taps, batch)
+                mean = loss.mean()
+                total = total + share * weight * mean
+                outcome.add_loss(name, share * (value := mean.item()))
+                outcome.add_loss("total", share * weight * value)
+                if not math.isfinite(value):
+                    ids = [example.utterance.id for example in batch.examples]
+                    rows = (~loss.values.isfinite()).nonzero()[:, 0].tolist()
+                    outcome.not_finite += [ids[row] for row in rows] or ids
+        return total
+
+    def _named_loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
+        if objective := self._objectives.get(name):
+            return objective.loss(self._model, taps, batch)
+        head, _, loss = name.partition(".")
+        return self._model.head(head).loss(loss, taps, batch)

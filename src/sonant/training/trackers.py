@@ -1,0 +1,81 @@
+"""Copies of the metrics for TensorBoard and Weights & Biases."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from sonant.errors import SonantError, import_extra
+from sonant.settings import Component, Document
+
+Record = Callable[[int, Mapping[str, float]], None]
+"""Takes an update's number and its named values."""
+
+
+class Tracker(Component):
+    needs: ClassVar[str | None] = None
+    """A module from the `track` extra, looked for before any time is spent on the data."""
+
+    def check(self) -> None:
+        if self.needs:
+            import_extra(self.needs, "track")
+
+    def open(
+        self, folder: Path, run_id: str, recipe: Document, first_update: int
+    ) -> AbstractContextManager[Record]:
+        raise NotImplementedError
+
+
+class TensorBoard(Tracker):
+    kind: str = "tensorboard"
+    needs: ClassVar[str] = "tensorboard"
+
+    @contextmanager
+    def open(
+        self, folder: Path, run_id: str, recipe: Document, first_update: int
+    ) -> Iterator[Record]:
+        from torch.utils.tensorboard import SummaryWriter
+
+        def record(update: int, values: Mapping[str, float]) -> None:
+            for name, value in values.items():
+                writer.add_scalar(name, value, update)
+
+        # Purging hides what a killed run logged after its last checkpoint.
+        with SummaryWriter(
+            folder / "tensorboard", purge_step=first_update, flush_secs=10
+        ) as writer:
+            yield record
+
+
+class WeightsAndBiases(Tracker):
+    kind: str = "wandb"
+    needs: ClassVar[str] = "wandb"
+    project: str = "sonant"
+    mode: Literal["online", "offline"] | None = None
+    """By default, as `WANDB_MODE` says."""
+
+    @contextmanager
+    def open(
+        self, folder: Path, run_id: str, recipe: Document, first_update: int
+    ) -> Iterator[Record]:
+        wandb = import_extra("wandb", "track")
+        try:
+            run = wandb.init(
+                project=self.project,
+                id=run_id,
+                resume="allow",
+                name=folder.resolve().name,
+                dir=folder,
+                mode=self.mode,
+                settings=wandb.Settings(silent=True, console="off"),
+            )
+        except wandb.Error as error:
+            raise SonantError(
+                f"Weights & Biases did not start ({error}). "
+                "Run 'wandb login', or set WANDB_MODE=offline."
+            ) from None
+        with run:
+            run.config.update(recipe, allow_val_change=True)
+            # Its own step can never go back, as a resumed run's updates do.
+            run.define_metric("*", step_metric="update")
+            yield lambda update, values: run.log({"update": update, **values})

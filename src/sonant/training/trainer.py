@@ -1,0 +1,178 @@
+"""The one training loop. It runs stages of tasks, and never asks what kind of head it trains."""
+
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import asdict
+
+import torch
+
+from sonant.console import log
+from sonant.errors import Interrupted, TrainingError
+from sonant.recognition.model_file import save_model
+from sonant.schedules import Clock, Clocks
+from sonant.seeds import derive_seed
+from sonant.training.checkpoints import Checkpoint, Checkpoints
+from sonant.training.heartbeat import Heartbeat
+from sonant.training.monitor import Monitor
+from sonant.training.preparation import Setup
+from sonant.training.run import Run
+from sonant.training.signals import DeferredSignals
+from sonant.training.task import Task, TaskState
+from sonant.training.timeline import Timeline
+from sonant.training.updates import Outcome
+from sonant.training.validation import History, Result, Validation, validate
+
+_CLOSING_SECONDS = 2.5  # For the report, and for Python to exit.
+_VALIDATIONS_TO_CLOSE = 3  # The last model's, the best model's and the average's.
+
+
+class Trainer:
+    def __init__(self, run: Run, setup: Setup, heartbeat: Heartbeat, started: float) -> None:
+        self.run, self.setup, self.recipe, self.model = run, setup, setup.recipe, setup.model
+        self.timeline = Timeline(self.recipe, setup.batches_per_epoch(), started)
+        self.timeline.reserved_seconds = _CLOSING_SECONDS
+        self.history = History(setup.criterion, len(self.recipe.stages))
+        self.checkpoints = Checkpoints(run, self.recipe.checkpoints, self.history)
+        self.monitor = Monitor(run, self.recipe, self.timeline, heartbeat)
+        self._tasks: dict[str, Task] = {}
+        self._resting: dict[str, TaskState] = {}  # Tasks of earlier stages.
+        self._in_charge: Task | None = None
+        self._laps = {"validation": 0, "periodic": 0}
+        self._skipped_in_a_row = 0
+        self._saved_at = time.monotonic()
+
+    def train(self) -> Generator[Result, None, None]:
+        """Run every stage that is left, and yield each validation's result."""
+        with DeferredSignals() as signals:
+            self.save()
+            while True:
+                yield from self._run_stage(signals)
+                if not self.timeline.next_stage():
+                    break
+
+    def _run_stage(self, signals: DeferredSignals) -> Iterator[Result]:
+        stage, settings = self.timeline.stage, self.recipe.tasks[self.timeline.stage]
+        if len(self.recipe.stages) > 1:
+            log.info("Stage %d of %d: %s", stage + 1, len(self.recipe.stages), ", ".join(settings))
+        for name, task in settings.items():
+            stream, state = self.setup.stream(name, task), self._resting.pop(name, TaskState())
+            self._tasks[name] = Task(task, self.model, self.recipe.objectives, stream, state)
+        try:
+            while not self.timeline.stage_is_over() and not self._has_stalled():
+                clocks = self.timeline.clocks(self.history.scores)
+                self._update(self.timeline.turn, clocks)
+                yield from self._after_update(clocks.run)
+                if signals.received:
+                    self.save()
+                    raise Interrupted(
+                        f"Saved at update {self.timeline.updates:,}. "
+                        f"To go on: sonant resume {self.run.path}",
+                        signals.received,
+                    )
+            if not self.history.covers(self.timeline.updates):
+                yield self._validate()
+        finally:
+            for name in settings:
+                self._resting[name] = self._tasks[name].state()
+                self._tasks.pop(name).stream.close()
+
+    def _update(self, name: str, clocks: Clocks) -> None:
+        task, outcome = self._tasks[name], Outcome()
+        if task is not self._in_charge:
+            task.take_over()
+            self._in_charge = task
+        torch.default_generator.manual_seed(derive_seed(self.recipe.seed, clocks.run.update))
+        self.recipe.stages[self.timeline.stage].update.find_gradients(task, clocks, outcome)
+        with outcome.timing("update"):
+            outcome.gradient_norm = task.optimization.clip()
+            if outcome.is_finite:
+                outcome.rates = task.optimization.step(clocks)
+            task.optimization.clear()
+        self.timeline.tick()
+        self.monitor.updated(name, outcome)
+        self._skipped_in_a_row = 0 if outcome.is_finite else self._skipped_in_a_row + 1
+        if not outcome.is_finite:
+            self._report_skip(outcome)
+
+    def _report_skip(self, outcome: Outcome) -> None:
+        what = "loss" if outcome.not_finite else "gradient"
+        names = ", ".join(dict.fromkeys(outcome.not_finite or outcome.utterances))
+        update = self.timeline.updates
+        log.warning("Skipped update %d: the %s is not finite for %s", update, what, names)
+        if self._skipped_in_a_row >= self.recipe.max_skipped:
+            self.monitor.flush()
+            raise TrainingError(
+                f"Stopped: {self._skipped_in_a_row} updates in a row had a loss or gradient that "
+                "is not finite. If the same utterances are named each time, check them; otherwise "
+                f"start again with a lower optimizer.lr. What was saved in {self.run.path} is kept."
+            )
+
+    def _after_update(self, clock: Clock) -> Iterator[Result]:
+        validation, checkpoints = self.recipe.validation, self.recipe.checkpoints
+        save = time.monotonic() - self._saved_at >= 60 * checkpoints.minutes
+        if checkpoints.every is not None and self._is_due("periodic", clock, checkpoints.every):
+            self.checkpoints.keep_periodic(self.model, clock.update)
+            save = True
+        if self._is_due("validation", clock, validation.every) and clock.laps(validation.start):
+            yield self._validate()
+        elif save:
+            self.save()
+
+    def _is_due(self, what: str, clock: Clock, every: int | str) -> bool:
+        before, self._laps[what] = self._laps[what], clock.laps(every)
+        return before != self._laps[what]
+
+    def _has_stalled(self) -> bool:
+        patience = self.recipe.validation.patience
+        if stalled := bool(patience and self.history.stalled_for(self.timeline.stage) >= patience):
+            log.info("Stopping early: no new best in %d validations.", patience)
+        return stalled
+
+    def _validate(self) -> Result:
+        started = time.monotonic()
+        result = validate(self.model, self.setup.validation_sets, self.setup.validated_heads)
+        self._in_charge = None  # The model is now in evaluation mode.
+        spent = time.monotonic() - started
+        self.timeline.reserved_seconds = _CLOSING_SECONDS + _VALIDATIONS_TO_CLOSE * spent
+        self.history.add(Validation(self.timeline.updates, self.timeline.stage, result.metrics))
+        self.monitor.validated(result.metrics, self.history.criterion)
+        self.checkpoints.keep_if_best(self.model, self.setup.steering_tags)
+        self.save()
+        return result
+
+    def save(self, finished: bool = False) -> None:
+        """Write all that `restore` needs. No generator's state is among it: every random
+        choice derives from the seed and the counters."""
+        self.monitor.flush()
+        if self.timeline.updates and not self.history.validations:
+            save_model(self.model, self.run.model_path)  # The latest will do until one is best.
+        tasks = self._resting | {name: task.state() for name, task in self._tasks.items()}
+        tensors = {f"model/{name}": one for name, one in self.model.state_dict().items()}
+        for name, state in tasks.items():
+            tensors |= {f"tasks/{name}/{key}": one for key, one in state.tensors.items()}
+        header = {
+            "finished": finished,
+            "recipe": self.recipe.dump(),
+            "inventories": self.model.inventories,
+            "fingerprint": self.setup.fingerprint,
+            "timeline": self.timeline.state(),
+            "tasks": {name: [state.position, state.per_pass] for name, state in tasks.items()},
+            "validations": [asdict(validation) for validation in self.history.validations],
+            "laps": self._laps,
+            "skipped_in_a_row": self._skipped_in_a_row,
+            "metrics_bytes": self.monitor.metrics_bytes,
+        }
+        self.checkpoints.save_state(self.timeline.updates, header, tensors)
+        self._saved_at = time.monotonic()
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        header = checkpoint.header
+        self.model.load_state_dict(checkpoint.under("model/"))
+        self.timeline.restore(header["timeline"])
+        for name, (position, per_pass) in header["tasks"].items():
+            self._resting[name] = TaskState(position, per_pass, checkpoint.under(f"tasks/{name}/"))
+        for validation in header["validations"]:
+            self.history.add(Validation(**validation))
+        self._laps, self._skipped_in_a_row = header["laps"], header["skipped_in_a_row"]
+        self.monitor.metrics_bytes = header["metrics_bytes"]
+        self.checkpoints.forget_after(self.timeline.updates)

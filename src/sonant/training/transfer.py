@@ -1,0 +1,65 @@
+"""Starting a run from all or part of an earlier model."""
+
+from collections.abc import Iterable, Sequence
+
+from sonant.console import log
+from sonant.corpus.utterance import Utterance
+from sonant.errors import SonantError
+from sonant.model.model import Model, ModelSettings, select_names
+from sonant.settings import Document
+from sonant.training.recipe import InitSettings
+
+
+def settings_of(donor: Model, wanted: ModelSettings) -> Document:
+    """The donor's settings, as a proposal for what a recipe leaves open."""
+    settings = donor.settings.dump()
+    proposal = {"text": settings["text"]}
+    for part in ("frontend", "encoder"):
+        if settings[part]["kind"] == getattr(wanted, part).kind:
+            proposal[part] = settings[part]
+    return {"model": proposal}
+
+
+def inventory_of(
+    donor: Model, name: str, wanted: ModelSettings, utterances: Sequence[Utterance]
+) -> Document | None:
+    """The units of the donor's head of this name, if they can spell the new transcripts."""
+    head, inventory = wanted.heads[name], donor.inventories.get(name)
+    if inventory is None or donor.settings.heads[name] != head:
+        return None
+    return inventory if head.covers(inventory, utterances, wanted.text) else None
+
+
+def copy_weights(donor: Model, model: Model, init: InitSettings) -> None:
+    """Copy what fits by name and shape, and say what did not."""
+    offered, own = donor.state_dict(), model.state_dict()
+    asked = select_names(offered, init.parts, "init")
+    # Rows that stand for other symbols must not be copied, even where their number agrees.
+    relabelled = tuple(
+        f"heads.{name}."
+        for name, inventory in model.inventories.items()
+        if donor.inventories.get(name, inventory) != inventory
+    )
+    other_units = {name for name in asked if name.startswith(relabelled)}
+    unused = asked - own.keys() - other_units
+    fitting = asked - other_units - unused
+    other_shape = {name for name in fitting if offered[name].shape != own[name].shape}
+    if not (copied := fitting - other_shape):
+        raise SonantError(
+            f"Nothing in {init.model} fits the new model. Leave out the model settings that "
+            "differ, and they will be taken from it."
+        )
+    model.load_state_dict({name: offered[name] for name in copied}, strict=False)
+    log.info("Took %d of the model's %d tensors from %s", len(copied), len(own), init.model)
+    for names, why in (
+        (other_units, "Started afresh, because the units differ"),
+        (other_shape, "Started afresh, because the shapes differ"),
+        (own.keys() - offered.keys(), "Started afresh, because the earlier model lacks them"),
+        (unused, "Left behind, because the new model has no place for them"),
+    ):
+        if names:
+            log.warning("%s: %s", why, _parts(names))
+
+
+def _parts(names: Iterable[str]) -> str:
+    return ", ".join(sorted({".".join(name.split(".")[:2]) for name in names}))

@@ -1,0 +1,125 @@
+"""Scoring the model during training, and what follows from the scores."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from sonant.corpus.batching import Batch, decoding_batches, pad
+from sonant.corpus.cache import Example
+from sonant.model.heads.base import TextHead
+from sonant.model.model import Model
+from sonant.model.taps import Frames
+from sonant.recognition.decoding import decode
+from sonant.text.scoring import Comparison, Scores
+
+Metrics = dict[str, dict[str, dict[str, float]]]
+"""By set, then head, then `loss`, `wer` or `cer`."""
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """The one number that makes a model the best. Lower is better."""
+
+    tag: str
+    head: str
+    metric: str
+
+    def score(self, metrics: Metrics) -> float:
+        found = metrics.get(self.tag, {}).get(self.head, {})
+        # A head that does not transcribe has only its loss to go by.
+        score = found.get(self.metric, found.get("loss", math.inf))
+        return score if math.isfinite(score) else math.inf
+
+
+@dataclass(frozen=True)
+class Validation:
+    update: int
+    stage: int
+    metrics: Metrics
+
+
+class History:
+    """Every validation so far. Selection, rate cuts and early stopping all derive from it."""
+
+    def __init__(self, criterion: Criterion, stages: int) -> None:
+        self.criterion = criterion
+        self.validations: list[Validation] = []
+        self.scores: list[list[float]] = [[] for _ in range(stages)]
+
+    def add(self, validation: Validation) -> None:
+        self.validations.append(validation)
+        self.scores[validation.stage].append(self.criterion.score(validation.metrics))
+
+    def ranked(self, criterion: Criterion | None = None) -> list[Validation]:
+        """Best first. On a tie the later model wins, having trained for longer."""
+        score = (criterion or self.criterion).score
+        return sorted(self.validations, key=lambda one: (score(one.metrics), -one.update))
+
+    def stalled_for(self, stage: int) -> int:
+        """Validations in this stage since its best."""
+        scores = self.scores[stage]
+        return len(scores) - 1 - scores.index(min(scores)) if scores else 0
+
+    def covers(self, update: int) -> bool:
+        return bool(self.validations) and self.validations[-1].update == update
+
+
+@dataclass(frozen=True)
+class Result:
+    metrics: Metrics
+    comparisons: dict[str, dict[str, list[Comparison]]]
+    """By set, then head."""
+
+
+def validate(model: Model, sets: Mapping[str, Sequence[Example]], heads: Sequence[str]) -> Result:
+    model.eval()
+    result = Result({}, {})
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # A loss that samples then samples alike each time.
+        for tag, examples in sets.items():
+            result.metrics[tag], result.comparisons[tag] = _score_set(model, examples, heads)
+    return result
+
+
+def _score_set(
+    model: Model, examples: Sequence[Example], heads: Sequence[str]
+) -> tuple[dict[str, dict[str, float]], dict[str, list[Comparison]]]:
+    sums, counts = dict.fromkeys(heads, 0.0), dict.fromkeys(heads, 0)
+    comparisons: dict[str, list[Comparison]] = {name: [] for name in heads}
+    for indices in decoding_batches([example.seconds for example in examples]):
+        chosen = [examples[index] for index in indices]
+        inputs, lengths = pad([example.features() for example in chosen])
+        taps = model(inputs, lengths)
+        for name in heads:
+            head = model.head(name)
+            # An utterance that is too short for its text has no loss, but its errors count.
+            if rows := [row for row, example in enumerate(chosen) if name in example.targets]:
+                own = taps
+                if len(rows) < len(chosen):
+                    own = {tap: Frames(x.values[rows], x.lengths[rows]) for tap, x in taps.items()}
+                batch = Batch([chosen[row] for row in rows], inputs[rows], lengths[rows])
+                loss = head.loss("", own, batch)
+                sums[name] += loss.values.sum().item()
+                counts[name] += loss.count
+            if isinstance(head, TextHead):
+                durations = [example.seconds for example in chosen]
+                transcripts = decode(model, head, model.settings.decode.search, taps, durations)
+                comparisons[name] += [
+                    Comparison(example.utterance.id, reference, transcript.text)
+                    for example, transcript in zip(chosen, transcripts, strict=True)
+                    if (reference := head.reference(example.utterance)) is not None
+                ]
+    metrics: dict[str, dict[str, float]] = {}
+    for name in heads:
+        metrics[name] = {"loss": sums[name] / counts[name]} if counts[name] else {}
+        if comparisons[name]:
+            scores = Scores(comparisons[name])
+            metrics[name] |= {"wer": scores.wer, "cer": scores.cer}
+    return metrics, comparisons
+
+
+def describe(metrics: Mapping[str, float]) -> str:
+    parts = [f"{key.upper()} {metrics[key]:.1f}%" for key in ("wer", "cer") if key in metrics]
+    return ", ".join(parts + ([f"loss {metrics['loss']:.3f}"] if "loss" in metrics else []))
