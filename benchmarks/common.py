@@ -32,7 +32,8 @@ def evaluate(run, data, *options):
 def print_hardware():
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    processor = found[1] if found else platform.processor()
     print(
-        f"{found[1] if found else platform.processor()}, {torch.backends.cpu.get_cpu_capability()}, "
+        f"{processor}, {torch.backends.cpu.get_cpu_capability()}, "
         f"{torch.get_num_threads()} threads, PyTorch {torch.__version__}"
     )

@@ -19,7 +19,8 @@ from sonant.audio.reading import Audio, AudioError, read_audio
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.errors import SonantError
 
-_A, _B = TypeVar("_A"), TypeVar("_B")
+_A = TypeVar("_A")
+_B = TypeVar("_B")
 
 
 @dataclass(slots=True)

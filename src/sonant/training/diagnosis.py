@@ -17,11 +17,11 @@ def diagnose(trainer: Trainer, result: Result) -> str | None:
     lines = [line for line in trainer.run.metrics() if criterion.head in line.get("losses", {})]
     updates = sum(line["updates"] - line["skipped"] for line in lines)
     losses = [line["losses"][criterion.head] for line in lines]
-    rate = max((rate for line in lines for rate in line["rates"].values()), default=0)
     optimizer = next(reversed(recipe.tasks[-1].values())).optimizer
     usual = type(optimizer)().lr  # type: ignore[call-arg]
-    if rate > 10 * usual or (len(losses) > 2 and fmean(losses[-2:]) > 2 * min(losses)):
-        why = f"The rate reached {rate:g}, which seems too high. Try --set optimizer.lr={usual:g}."
+    lower = min(usual, optimizer.lr / 4)
+    if optimizer.lr > 10 * usual or (len(losses) > 2 and fmean(losses[-2:]) > 2 * min(losses)):
+        why = f"A rate of {optimizer.lr:g} seems too high. Try --set optimizer.lr={lower:g}."
     elif optimizer.lr < usual / 10:
         why = f"A rate of {optimizer.lr:g} seems too low. Try --set optimizer.lr={usual:g}."
     elif updates < _UPDATES_TO_LEAVE_BLANK:

@@ -158,9 +158,9 @@ class _Loader(yaml.SafeLoader):
     """Plain data only. A folder called 2024-01-31 is not a date."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 for _tag in ("binary", "set", "omap", "pairs"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_undefined)
+    del _Loader.yaml_constructors[f"tag:yaml.org,2002:{_tag}"]
 
 
 def _read_yaml(path: Path) -> tuple[Document, dict[Place, str]]:

@@ -1,6 +1,7 @@
 """The plan in a few lines, for the console and the report."""
 
 from sonant.console import format_amount
+from sonant.model.heads.base import TextHeadSettings
 from sonant.training.datasets import Dataset
 from sonant.training.recipe import TaskSettings
 from sonant.training.trainer import Trainer
@@ -20,8 +21,8 @@ def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
         f"{recipe.model.frontend.sample_rate / 1000:g} kHz, {1000 * frame_seconds:.0f} ms frames"
     )
     heads = [
-        f"{name} ({len(head.units)} {settings.units.kind} units)"
-        if hasattr(head := model.head(name), "units") and hasattr(settings, "units")
+        f"{name} ({len(model.text_head(name).units)} {settings.units.kind} units)"
+        if isinstance(settings, TextHeadSettings)
         else f"{name} ({settings.kind})"
         for name, settings in recipe.model.heads.items()
     ]

@@ -48,7 +48,7 @@ class ValidationSource(Source):
 
 class ValidationSettings(Settings):
     sets: dict[Name, ValidationSource] = Field(default_factory=dict)
-    hold_out: float = Field(0.05, gt=0, le=0.5)
+    hold_out: float = Field(default=0.05, gt=0, le=0.5)
     """The share of the training data to validate on, when there is nothing else."""
     split_by: str | None = None
     max_utterances: PositiveInt | None = None
@@ -174,7 +174,7 @@ class Stage(_OneOf):
     updates: PositiveInt | None = None
     epochs: PositiveFloat | None = None
     update: UpdateRule = UpdateRule.parse("plain")
-    tasks: dict[Name, Document | None] = Field(default_factory=lambda: {"main": {}}, min_length=1)
+    tasks: dict[Name, Document | None] = Field(default={"main": {}}, min_length=1)
     """How each differs from the top of the recipe, or from itself in an earlier stage."""
 
     @property

@@ -108,4 +108,4 @@ def _picture(model: Model, name: str, example: Example) -> tuple[str, str] | Non
 
     head = model.head(name)
     picture = head.picture(model(*pad([example.features()])))
-    return picture and (picture.title, plots.heat_map(picture, model.frame_seconds(head)))
+    return (picture.title, plots.heat_map(picture, model.frame_seconds(head))) if picture else None

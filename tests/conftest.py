@@ -1,0 +1,31 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.helpers import make_corpus, train
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tones")
+    make_corpus(folder, 60, test=12)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(corpus, tmp_path_factory):
+    """A run that has learned the tones."""
+    settings = {"validation.every": "25%", "validation.train_sample": 10}
+    return train(corpus, tmp_path_factory.mktemp("trained"), settings, updates=240)
+
+
+@pytest.fixture(autouse=True)
+def skip_drawing(request, monkeypatch):
+    """Drawing the report's figures takes longer than most tests' training."""
+    if "test_report" not in request.node.nodeid:
+        monkeypatch.setattr("sonant.training.plots.curves", lambda *_, **__: "")
+        monkeypatch.setattr("sonant.training.plots.heat_map", lambda *_: "")

@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sonant.audio.augment import FeatureAxes, SpecAugment, Speed
+from sonant.corpus.batching import BatchSettings, Sampler
+from sonant.corpus.cache import FeatureCache, map_ahead
+from sonant.corpus.stream import Stream
+from tests.helpers import clocks, example
+
+SECONDS = np.random.default_rng(0).uniform(1, 10, 500)
+AXES = FeatureAxes(0.01, np.linspace(100, 7000, 40))
+
+
+def one_pass(sampler, number=0):
+    return [list(sampler[number * sampler.per_pass + at]) for at in range(sampler.per_pass)]
+
+
+@given(
+    st.lists(st.floats(0.01, 30), min_size=1, max_size=60),
+    st.none() | st.floats(1, 60),
+    st.none() | st.integers(1, 9),
+    st.sampled_from(["shuffled", "fixed"]),
+)
+def test_a_pass_has_each_utterance_once_within_the_limits(lengths, seconds, count, order):
+    sampler = Sampler(lengths, BatchSettings(seconds=seconds, utterances=count, order=order), 0)
+    batches = one_pass(sampler, 3)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))
+    for batch in batches:
+        assert len(batch) <= (count or 60)
+        padded = len(batch) * max(lengths[index] for index in batch)
+        assert len(batch) == 1 or padded <= (seconds or np.inf) + 1e-9
+
+
+def test_buckets_waste_little_and_change_with_the_pass_and_the_seed():
+    settings = BatchSettings(seconds=40)
+    batches = one_pass(Sampler(SECONDS, settings, 0))
+    assert sum(len(batch) * SECONDS[batch].max() for batch in batches) < 1.06 * SECONDS.sum()
+    assert batches == one_pass(Sampler(SECONDS, settings, 0))
+    for other in (
+        one_pass(Sampler(SECONDS, settings, 1)),
+        one_pass(Sampler(SECONDS, settings, 0), 1),
+    ):
+        assert len(set(map(frozenset, batches)) & set(map(frozenset, other))) < len(batches) / 4
+
+
+def test_fixed_order_is_the_corpus_order():
+    sampler = Sampler(SECONDS, BatchSettings(utterances=7, order="fixed"), 0)
+    assert np.concatenate(one_pass(sampler, 2)).tolist() == list(range(500))
+
+
+def test_the_curriculum_goes_shortest_first_and_then_shuffles():
+    sampler = Sampler(SECONDS, BatchSettings(seconds=40, curriculum_epochs=2), 0)
+    orders = [SECONDS[np.concatenate(one_pass(sampler, number))] for number in range(3)]
+    assert [(np.diff(order) >= 0).all() for order in orders] == [True, True, False]
+
+
+def stream(examples, size, augmentations, **options):
+    settings = BatchSettings(utterances=size, order="fixed")
+    return Stream(examples, settings, augmentations, AXES, seed=0, **options)
+
+
+def test_augmentation_depends_on_the_pass_and_the_id_but_not_the_batch():
+    examples, augmentations = [example(f"u{n}", 50 + n) for n in range(4)], {"": Speed()}
+    whole, singles = stream(examples, 4, augmentations), stream(examples, 1, augmentations)
+    first, second = whole.take(clocks(1)), whole.take(clocks(2))
+    for row in range(4):
+        assert singles.take(clocks(1)).inputs[0].equal(first.inputs[row, : first.lengths[row]])
+    assert not first.inputs[:, :30].equal(second.inputs[:, :30])
+
+
+def test_speed_never_makes_an_utterance_too_short_for_its_text():
+    tight = example("u", 50)
+    tight.min_frames = 50
+    supply = stream([tight], 1, {"": Speed(tempo=0.5)})
+    lengths = [int(supply.take(clocks(1)).lengths) for _ in range(30)]
+    assert min(lengths) == 50 < max(lengths)
+
+
+def test_a_probability_follows_its_schedule():
+    late = SpecAugment(probability={"kind": "constant", "delay": 5}, frequency_masks=9)
+    supply = stream([example("u", 50)], 1, {"": late})
+    assert [bool(supply.take(clocks(u)).inputs.all()) for u in (4, 5, 6)] == [True, True, False]
+
+
+def test_prefetching_changes_no_batch():
+    examples = [example(f"u{n}", 50 + n) for n in range(5)]
+    direct, ahead = (stream(examples, 2, {"": Speed()}, on_disk=disk) for disk in (False, True))
+    assert all(direct.take(clocks(1)).inputs.equal(ahead.take(clocks(1)).inputs) for _ in range(9))
+    ahead.close()
+
+
+def test_work_ahead_is_bounded():
+    source = iter(range(100))
+    results = map_ahead(lambda n: n * n, source, workers=2, ahead=3)
+    assert [next(results) for _ in range(3)] == [0, 1, 4]
+    assert next(source) == 6
+
+
+def test_the_cache_spills_to_disk_past_its_bound(tmp_path):
+    cache = FeatureCache(10_000, tmp_path)
+    features = [example("", 50 + n).features() for n in range(6)]
+    fetchers = [cache.add(one) for one in features]
+    assert 0 < cache.memory_bytes <= 10_000 < cache.disk_bytes
+    for fetch, one in zip(fetchers[::-1], features[::-1], strict=True):
+        assert fetch() == pytest.approx(one, rel=1e-3, abs=1e-6)
+    cache.close()
+    assert not list(tmp_path.iterdir())

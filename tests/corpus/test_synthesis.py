@@ -1,0 +1,32 @@
+import pytest
+
+from sonant.audio.reading import read_audio
+from sonant.corpus.reading import read_corpus
+from sonant.corpus.synthesis import DEFAULT_VOICES, read_phrases, synthesise
+from sonant.errors import SonantError
+
+
+def test_phrases_become_a_corpus_whose_test_sentences_are_unseen(tmp_path):
+    phrases = ["Yes, please", "=one", "stop", "?!"]
+    try:
+        synthesise(phrases, tmp_path, DEFAULT_VOICES[:1], takes=2, test_share=0.5)
+    except SonantError as error:
+        if "Cannot download" not in str(error):
+            raise
+        pytest.skip(f"no Piper voice: {error}")
+    train, test = (read_corpus(tmp_path, role).utterances for role in ("train", "test"))
+    assert sorted(one.text for one in train + test) == sorted(phrases[:3] * 2)
+    assert not {one.text for one in train} & {one.text for one in test}
+    assert {one.labels["origin"] for one in train} == {"synthetic"}
+    assert abs(read_audio(train[0].audio).samples).max() > 0.1
+    assert ",=" not in (tmp_path / "metadata.csv").read_text()
+
+
+def test_mistakes_are_refused_before_any_download(tmp_path):
+    (tmp_path / "phrases.txt").write_text("fine\n" + "long " * 200)
+    with pytest.raises(SonantError, match=r"phrases\.txt:2: .*limit"):
+        read_phrases(tmp_path / "phrases.txt")
+    with pytest.raises(SonantError, match="not an empty folder"):
+        synthesise(["go"], tmp_path)
+    with pytest.raises(SonantError, match="not a Piper voice"):
+        synthesise(["go"], tmp_path / "new", ["../other"])

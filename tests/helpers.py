@@ -1,0 +1,127 @@
+"""A synthetic language in which each letter is a tone, which a tiny model learns in seconds."""
+
+import csv
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from safetensors.torch import load_file
+
+import sonant
+from sonant.audio.reading import AudioSpan
+from sonant.corpus.batching import Batch, pad
+from sonant.corpus.cache import Example
+from sonant.corpus.utterance import Utterance
+from sonant.model.model import Model, ModelSettings
+from sonant.schedules import Clock, Clocks
+from sonant.training.documents import Draft, preset_path
+from sonant.training.recipe import Recipe
+
+ROOT = Path(__file__).parents[1]
+TONES = {"a": 350, "b": 700, "c": 1300, "d": 2300}
+WORDS = ("ab", "cad", "dc", "bad", "a")
+LETTER_SECONDS, PAUSE_SECONDS = 0.12, 0.16
+TINY = {
+    "model.encoder.width": 32,
+    "model.encoder.layers": 2,
+    "batch.seconds": 8,
+    "validation.every": "100%",
+    "validation.train_sample": 0,
+    "threads": 1,
+}
+
+
+def speak(text, rate=16_000, seed=0):
+    time = np.arange(round(LETTER_SECONDS * rate)) / rate
+    pause = np.zeros(round(PAUSE_SECONDS * rate))
+    pieces = [pause]
+    for letter in text:
+        tone = np.sin(2 * np.pi * TONES.get(letter, 3300) * time) * np.hanning(len(time))
+        pieces.append(pause if letter == " " else 0.5 * tone)
+    samples = np.concatenate([*pieces, pause])
+    return (samples + np.random.default_rng(seed).normal(0, 0.003, len(samples))).astype("float32")
+
+
+def write_table(path, rows, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]), **options)
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def make_corpus(folder, count, test=0, seed=0, speakers=12):
+    """Write a corpus, and return its manifest's rows."""
+    rng, rows = np.random.default_rng(seed), []
+    folder.mkdir(parents=True, exist_ok=True)
+    for index in range(count + test):
+        text = " ".join(rng.choice(WORDS, rng.integers(1, 4)))
+        soundfile.write(folder / f"u{index}.wav", speak(text, seed=index), 16_000)
+        rows.append({"file_name": f"u{index}.wav", "text": text, "speaker": f"s{index % speakers}"})
+        if test:
+            rows[-1]["split"] = "train" if index < count else "test"
+    write_table(folder / "metadata.csv", rows)
+    return rows
+
+
+def train(data, out, settings=None, **options):
+    return sonant.train(data, out=out, overrides=TINY | (settings or {}), quiet=True, **options)
+
+
+def recipe(settings=None, preset="ctc"):
+    draft = Draft()
+    draft.add_file(preset_path(preset))
+    draft.override({"data.train": "somewhere"} | (settings or {}))
+    with draft.blame():
+        return Recipe.parse(draft.document).check()
+
+
+def clocks(update, total=100, per_epoch=10, scores=()):
+    clock = Clock(update, total, per_epoch, tuple(scores))
+    return Clocks(clock, clock, clock)
+
+
+def tiny_model(encoder="lean", **settings):
+    torch.manual_seed(0)
+    document = {
+        "encoder": {"kind": encoder, "width": 16, "layers": 2, "dropout": 0, **settings},
+        "heads": {"ctc": "ctc", "low": {"kind": "ctc", "tap": "layer1"}},
+    }
+    inventories = dict.fromkeys(document["heads"], {"symbols": [" ", "a", "b"]})  # noqa: RUF024
+    return Model(ModelSettings.parse(document), inventories)
+
+
+def utterance(name, text="a", audio=None, **labels):
+    return Utterance(name, AudioSpan(Path(audio or f"{name}.wav")), text, labels)
+
+
+def example(name, frames, targets=None):
+    features = np.random.default_rng(frames).normal(size=(frames, 40)).astype("float32")
+    targets = {head: np.array(ids, "int32") for head, ids in (targets or {}).items()}
+    return Example(utterance(name), frames / 100, frames, lambda: features, targets=targets)
+
+
+def batch_of(examples):
+    return Batch(examples, *pad([one.features() for one in examples]))
+
+
+def last_state(run):
+    return load_file(max(Path(run).glob("checkpoints/state-*")))
+
+
+def same_tensors(first, second):
+    return first.keys() == second.keys() and all(first[key].equal(second[key]) for key in first)
+
+
+def events(run, event, **fields):
+    wanted = {"event": event, **fields}.items()
+    return [line for line in run.metrics() if wanted <= line.items()]
+
+
+def real_data(name):
+    if not os.environ.get("SONANT_DATA"):
+        pytest.skip("SONANT_DATA does not name the folder of real corpora")
+    return Path(os.environ["SONANT_DATA"], name)

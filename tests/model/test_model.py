@@ -1,0 +1,96 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from sonant.model.encoders.branches import FeedForward, rotate
+from sonant.model.model import select_names
+from sonant.settings import SettingError
+from tests.helpers import batch_of, example, tiny_model
+
+ENCODERS = ["lean", "conformer", "transformer"]
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+@pytest.mark.parametrize("stride", [1, 3, 4])
+@pytest.mark.parametrize("learning", [False, True])
+def test_padding_changes_no_tap(encoder, stride, learning):
+    model, examples = tiny_model(encoder, stride=stride), [example("", n) for n in (37, 14, 1)]
+    batch = batch_of(examples)
+    batch.inputs[1, 14:] = 1e6
+    with torch.set_grad_enabled(learning):
+        together = model(batch.inputs, batch.lengths)
+        for row, one in enumerate(examples):
+            single = batch_of([one])
+            for name, alone in model(single.inputs, single.lengths).items():
+                length = math.ceil(one.frames / model.taps[name].stride)
+                assert alone.values.shape == (1, length, model.taps[name].width)
+                assert together[name].lengths[row] == length
+                torch.testing.assert_close(together[name].values[row, :length], alone.values[0])
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+def test_gradients_match_finite_differences(encoder):
+    model = tiny_model(encoder).double()
+    batch = batch_of([example("", 20, {"ctc": [1, 2]}), example("", 9, {"ctc": [1]})])
+
+    def loss(inputs):
+        return model.head("ctc").loss("", model(inputs, batch.lengths), batch).mean()
+
+    assert torch.autograd.gradcheck(loss, batch.inputs.double().requires_grad_(), fast_mode=True)
+
+
+@pytest.mark.parametrize("target", [[1], [1, 2], [1, 1], [2, 1, 1]])
+def test_ctc_loss_equals_the_enumerated_paths(target):
+    model, batch = tiny_model(), batch_of([example("", 20, {"ctc": target})])
+    head, taps = model.head("ctc"), model(batch.inputs, batch.lengths)
+    log_probs, mass, shortest = head(taps)[0].detach(), 0.0, 99
+    for length in range(1, 6):
+        for path in itertools.product(range(4), repeat=length):
+            if [token for token, _ in itertools.groupby(path) if token != head.blank] == target:
+                shortest = min(shortest, length)
+                mass += log_probs[range(5), path].sum().exp().item() if length == 5 else 0
+    assert head.loss("", taps, batch).values.item() == pytest.approx(-math.log(mass), rel=1e-5)
+    assert head.min_frames(np.array(target)) == shortest
+
+
+def test_smoothing_is_the_divergence_from_uniform_over_real_frames():
+    model = tiny_model()
+    batch = batch_of([example("", 20, {"ctc": [1]}), example("", 8, {"ctc": [1]})])
+    head, taps = model.head("ctc"), model(batch.inputs, batch.lengths)
+    entropy = torch.distributions.Categorical(logits=head(taps)[1, :2]).entropy()
+    torch.testing.assert_close(
+        head.loss("smoothing", taps, batch).values[1], (math.log(4) - entropy).sum()
+    )
+
+
+def test_an_intermediate_head_trains_nothing_above_its_tap():
+    model, batch = tiny_model(), batch_of([example("", 20, {"low": [1]})])
+    model.head("low").loss("", model(batch.inputs, batch.lengths), batch).mean().backward()
+    reached = {name for name, one in model.named_parameters() if one.grad is not None}
+    below = ["encoder.front", "encoder.layer1", "heads.low"]
+    assert reached == select_names(dict(model.named_parameters()), below, "")
+
+
+def test_rotary_products_depend_on_distance_alone():
+    query, key = torch.randn(2, 1, 8).expand(2, 10, 8)
+    products = rotate(query) @ rotate(key).T
+    torch.testing.assert_close(products[:-1, :-1], products[1:, 1:])
+    assert not torch.isclose(products[0, 0], products[0, 3])
+
+
+def test_dropout_keeps_the_expected_value():
+    torch.manual_seed(0)
+    branch, x = FeedForward(8, 2, dropout=0.3, scale=0.5), torch.randn(1, 3, 8)
+    dropped = branch(x.expand(20_000, 3, 8), None)
+    assert (dropped == x).float().mean().item() == pytest.approx(0.3, abs=0.01)
+    torch.testing.assert_close(dropped.mean(0), branch.eval()(x, None)[0], atol=0.01, rtol=0)
+
+
+def test_names_select_whole_parts():
+    names = ["encoder.layer1.weight", "encoder.layer10.weight", "heads.ctc.bias"]
+    assert select_names(names, ["encoder.layer1", "*.bias"], "") == {names[0], names[2]}
+    with pytest.raises(SettingError, match="Did you mean 'encoder'"):
+        select_names(names, ["encodr"], "freeze")

@@ -1,0 +1,38 @@
+import pytest
+
+from sonant.console import printable
+from sonant.errors import SonantError, import_extra
+from sonant.files import parse_source, read_text, write_atomically
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    write_atomically(tmp_path / "file", "old")
+
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(SonantError, match="No space left"):
+        write_atomically(tmp_path / "file", "new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_reads_alike_in_each_encoding_and_line_ending(tmp_path, encoding):
+    (tmp_path / "file").write_bytes("é\r\nb\rc\n".encode(encoding))
+    assert read_text(tmp_path / "file") == "é\nb\nc\n"
+
+
+def test_a_colon_in_a_name_is_not_a_split(tmp_path):
+    (tmp_path / "a:b").mkdir()
+    assert parse_source(tmp_path / "a:b") == (tmp_path / "a:b", None)
+    assert parse_source(f"{tmp_path}/a:b:test") == (tmp_path / "a:b", "test")
+
+
+def test_control_characters_are_spelled_out():
+    assert printable("a\x1b[2Jb\n") == "a\\x1b[2Jb\n"
+
+
+def test_a_missing_extra_says_how_to_install_it():
+    with pytest.raises(SonantError, match=r'pip install "\.\[track\]"'):
+        import_extra("a_module_that_is_absent", "track")

@@ -1,0 +1,105 @@
+import soundfile
+import yaml
+from safetensors.torch import load_file
+
+import sonant
+from sonant.training import plan
+from tests.helpers import make_corpus, recipe, same_tensors, speak, train, write_table
+
+
+def planned(hours, settings=None, seconds_left=None):
+    draft = recipe(settings)
+    return plan.fill(draft, plan.from_amount(draft, [6.0] * int(hours * 600), seconds_left))
+
+
+def written(run):
+    return yaml.safe_load(run.recipe_path.read_text())
+
+
+def test_size_follows_the_data_the_time_and_the_hardware(monkeypatch):
+    def width(hours, minutes, rate):
+        monkeypatch.setattr(plan, "matrix_rate", lambda: rate)
+        return planned(hours, {"budget.minutes": minutes}, 60 * minutes).model.encoder.width
+
+    assert width(0.5, 600, 2e11) < width(50, 600, 2e11)
+    assert width(50, 2, 2e11) < width(50, 600, 2e11)
+    assert width(50, 30, 5e10) < width(50, 30, 5e12)
+
+
+def test_without_minutes_the_plan_never_times_the_machine(monkeypatch):
+    monkeypatch.setattr(plan, "matrix_rate", None)
+    little, much = planned(0.5), planned(100)
+    assert little.budget.epochs > much.budget.epochs >= 10
+    assert little.batch.seconds < much.batch.seconds
+    assert little.optimizer.lr > much.optimizer.lr
+
+
+def test_what_the_recipe_says_is_left_alone():
+    settings = {"model.encoder.width": 200, "batch.utterances": 4, "optimizer.lr": 0.5}
+    result = planned(100, settings | {"augment.specaugment": None})
+    assert (result.model.encoder.width, result.batch.seconds, result.optimizer.lr) == (
+        200,
+        None,
+        0.5,
+    )
+    assert list(result.augment) == ["speed"]
+
+
+def test_fast_speech_gets_more_frames_and_wrong_transcripts_have_no_say():
+    def stride(widest):
+        return plan.from_speaking_rate(widest)["model"]["encoder"]["stride"]
+
+    assert stride([20] * 90 + [0.5] * 10) > stride([20] * 90 + [2.5] * 10) == 2
+
+
+def test_rate_and_case_follow_the_corpus(tmp_path):
+    soundfile.write(tmp_path / "a.wav", speak("ab", 8000), 8000)
+    write_table(tmp_path / "a.csv", [{"path": "a.wav", "text": "AB"}])
+    model = written(train(tmp_path / "a.csv", tmp_path / "run", updates=1))["model"]
+    assert (model["frontend"]["sample_rate"], model["text"]["case"]) == (8000, "upper")
+
+
+def test_a_validation_split_is_used_and_caps_apply(tmp_path):
+    rows = make_corpus(tmp_path / "data", 30, test=6)
+    rows = [row | {"split": row["split"].replace("test", "dev")} for row in rows]
+    write_table(tmp_path / "data/metadata.csv", rows)
+    caps = {"data.train.max_utterances": 11, "validation.max_utterances": 4}
+    log = (train(tmp_path / "data", tmp_path / "run", caps, updates=1).path / "log.txt").read_text()
+    assert "train: 11 utterances" in log
+    assert "valid: 4 utterances" in log
+    assert "split dev" in log
+
+
+def test_reading_stops_when_it_would_use_up_the_minutes(tmp_path, monkeypatch, caplog):
+    make_corpus(tmp_path / "data", 120)
+    monkeypatch.setattr("sonant.training.preparation._SHARE_FOR_READING", 1e-9)
+    run = train(tmp_path / "data", tmp_path / "run", minutes=1e-4)
+    assert "time to read only 100 of" in caplog.text
+    assert written(run)["data"]["train"]["max_utterances"] == 100
+    sonant.resume(run, updates=3, quiet=True)
+    assert run.metrics()[-1]["update"] == 3
+
+
+def test_init_takes_the_shape_and_weights_of_its_model(trained, corpus, tmp_path):
+    still = {"optimizer.lr": 0}
+    run = sonant.train(corpus, out=tmp_path, init=trained, updates=1, overrides=still, quiet=True)
+    assert same_tensors(load_file(run.model_path), load_file(trained.model_path))
+
+
+def test_init_can_take_a_part(trained, corpus, tmp_path):
+    settings = {"optimizer.lr": 0, "init.parts": ["encoder.layer1"]}
+    ours = load_file(train(corpus, tmp_path, settings, init=trained, updates=1).model_path)
+    theirs = load_file(trained.model_path)
+    same = {name for name in ours if ours[name].equal(theirs[name])}
+    assert same == {name for name in ours if name.startswith("encoder.layer1.")}
+
+
+def test_init_says_what_did_not_match(trained, tmp_path, caplog):
+    rows = make_corpus(tmp_path / "data", 8)
+    respelt = [row | {"text": row["text"].replace("a", "é")} for row in rows]
+    write_table(tmp_path / "data/metadata.csv", respelt)
+    settings = {"model.encoder.layers": 3, "model.encoder.front_channels": 8}
+    train(tmp_path / "data", tmp_path / "run", settings, init=trained, updates=1)
+    assert "units differ: heads.ctc, heads.intermediate" in caplog.text
+    assert "shapes differ: encoder.front" in caplog.text
+    assert "lacks them: encoder.layer3" in caplog.text

@@ -1,0 +1,81 @@
+import pytest
+
+from sonant.errors import SonantError
+from sonant.training.documents import Draft, list_presets, to_yaml
+from sonant.training.recipe import Recipe
+from tests.helpers import recipe
+
+
+def from_file(path, text):
+    path.write_text(text)
+    draft = Draft()
+    draft.add_file(path)
+    draft.override({"data.train": "somewhere"})
+    with draft.blame():
+        return Recipe.parse(draft.document).check()
+
+
+@pytest.mark.parametrize("preset", list_presets())
+def test_a_written_recipe_reads_back_the_same(preset, tmp_path):
+    original = recipe({"losses.ctc": {"kind": "linear", "hold": "5%"}}, preset)
+    assert from_file(tmp_path / "r.yaml", to_yaml(original.dump())).dump() == original.dump()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "model:\n  encoder:\n    widht: 9",
+            r"yaml:3: model.encoder.widht: .*Did you mean 'width'",
+        ),
+        ("optimiser: {}", r"yaml:1: optimiser: .*Did you mean 'optimizer'"),
+        ("optimizer: {kind: adamm}", r"yaml:1: optimizer.kind: .*Did you mean 'adam'"),
+        ("augment: {sped: {}}", r"yaml:1: augment.sped.kind: .*Did you mean 'speed'"),
+        ("stages:\n- tasks:\n    a: {optimizer: {lrr: 1}}", r"yaml:3: stages.0.tasks.a.*'lr'"),
+        ("groups:\n- match: [a]\n  optimizer: {lrr: 1}", r"yaml:3: groups.0.optimizer.lrr"),
+        ("losses: {ctcc: 1}", r"yaml:1: losses.ctcc: .*Did you mean 'ctc'"),
+        ("losses: {ctc: {kind: linear, finl: 0}}", r"losses.ctc.finl: .*'final'"),
+        ("batch: {seconds: -1}", r"yaml:1: batch.seconds: .*greater than 0, not -1"),
+        ("stages:\n- {share: 1, updates: 5}", r"yaml:2: .*Keep one"),
+        ("stages:\n- tasks: {a: {data: other}}", r"--data other=DATA"),
+        ("data: {spare: x}", r"data.spare: no task trains on it"),
+        ("checkpoints: {average: top}", r"Set checkpoints.top"),
+        ("seed: 1\nseed: 2", r"yaml:2: 'seed' is written twice"),
+        ("a: [1", r"yaml:1: this is not valid YAML"),
+        ("a: !!python/object/apply:os.getpid []", r"not valid YAML"),
+        ("a: &a [*a]", r"too large"),
+        ("extends: ctcc", r"yaml:1: .*Did you mean 'ctc'"),
+        ("extends: r.yaml", r"extends itself"),
+    ],
+)
+def test_a_mistake_names_its_line_and_its_cure(tmp_path, text, message):
+    with pytest.raises(SonantError, match=message):
+        from_file(tmp_path / "r.yaml", text)
+
+
+def test_overrides_merge_remove_and_reach_into_lists():
+    draft = Draft({"a": {"kind": "x", "b": 1, "c": 2}, "d": [{"e": 1}], "data": {"train": "p"}})
+    draft.override(["a.b=null", "d.0.e=[x, y]", "d.1.f=3", "g.h=2024-01-31"])
+    draft.override(["data.train.max_seconds=5"])
+    assert draft.document == {
+        "a": {"kind": "x", "c": 2},
+        "d": [{"e": ["x", "y"]}, {"f": 3}],
+        "g": {"h": "2024-01-31"},
+        "data": {"train": {"path": "p", "max_seconds": 5}},
+    }
+    draft.override(["a.kind=y"])
+    assert draft.document["a"] == {"kind": "y"}
+    with pytest.raises(SonantError, match="no item 5"):
+        draft.override(["d.5.e=1"])
+
+
+def test_a_task_inherits_from_the_top_and_from_its_earlier_self():
+    stages = [
+        {"tasks": {"a": {"losses": {"intermediate": 1}, "augment": {"speed": None}}}},
+        {"tasks": {"a": {"optimizer": {"lr": 0.5}}, "b": {"optimizer": {"kind": "sgd"}}}},
+    ]
+    first, second = recipe({"stages": stages, "optimizer.momentum": 0.7}).tasks
+    assert first["a"].losses == second["a"].losses == {"intermediate": 1}
+    assert list(second["a"].augment) == ["specaugment"]
+    assert (second["a"].optimizer.lr, second["a"].optimizer.momentum) == (0.5, 0.7)
+    assert (second["b"].optimizer.momentum, second["b"].losses["ctc"]) == (0, 0.7)
