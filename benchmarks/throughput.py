@@ -38,15 +38,15 @@ ATTENTION = {
 }
 
 
-def ours(encoder):
+def ours(encoder, **settings):
     shape = {"kind": encoder, "width": options.width, "layers": options.layers, "stride": 4}
     overrides = {
-        "model.encoder": shape | {"expansion": 2, "dropout": 0.1},
+        "model.encoder": shape | {"expansion": 2, "dropout": 0.1} | settings,
         "augment.specaugment.probability": 1,
         "validation.every": "100%",
     }
     with tempfile.TemporaryDirectory() as out:
-        run = sonant.train(corpus("an4"), out=out, updates=400, overrides=overrides, quiet=True)
+        run = sonant.train(corpus("an4"), out=out, updates=250, overrides=overrides, quiet=True)
         lines = [line for line in run.metrics() if line["event"] == "train"]
     audio = sum(line["audio_seconds"] for line in lines[1:])
     return audio / (lines[-1]["elapsed"] - lines[0]["elapsed"])
@@ -111,7 +111,8 @@ for (batch_seconds, attention), speed in trials.items():
 best = max(trials, key=trials.get)
 contenders = {
     "ESPnet's Conformer": lambda: peer(*best, seconds=10),
-    "sonant, lean": lambda: ours("lean"),
+    "sonant, lean (the default)": lambda: ours("lean"),
+    "sonant, lean with attention": lambda: ours("lean", attention_every=2),
     "sonant, Conformer": lambda: ours("conformer"),
 }
 rounds = [{name: run() for name, run in contenders.items()} for _ in range(options.rounds)]

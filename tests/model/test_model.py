@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from sonant.model.encoders.branches import FeedForward, rotate
+from sonant.model.encoders.packing import Packing
 from sonant.model.model import select_names
 from sonant.settings import SettingError
 from tests.helpers import batch_of, example, tiny_model
 
-ENCODERS = ["lean", "conformer", "transformer"]
+ENCODERS = ["lean", "conformer", "transformer"]  # Lean has attention in its second layer.
 
 
 @pytest.mark.parametrize("encoder", ENCODERS)
@@ -83,10 +84,10 @@ def test_rotary_products_depend_on_distance_alone():
 
 def test_dropout_keeps_the_expected_value():
     torch.manual_seed(0)
-    branch, x = FeedForward(8, 2, dropout=0.3, scale=0.5), torch.randn(1, 3, 8)
-    dropped = branch(x.expand(20_000, 3, 8), None)
+    branch, x = FeedForward(8, 2, dropout=0.3, scale=0.5), torch.randn(3, 8)
+    dropped = branch(x.repeat(20_000, 1), Packing(torch.full((20_000,), 3), 3)).view(-1, 3, 8)
     assert (dropped == x).float().mean().item() == pytest.approx(0.3, abs=0.01)
-    torch.testing.assert_close(dropped.mean(0), branch.eval()(x, None)[0], atol=0.01, rtol=0)
+    torch.testing.assert_close(dropped.mean(0), branch.eval()(x, None), atol=0.01, rtol=0)
 
 
 def test_names_select_whole_parts():

@@ -32,9 +32,9 @@ class Speed(Augmentation):
     multiplies its frequencies by r; the two are drawn apart here, which gives more variety."""
 
     kind: str = "speed"
-    tempo: float = Field(0.15, ge=0, lt=1)
+    tempo: float = Field(0.25, ge=0, lt=1)
     """Length is divided by a factor within 1 ± tempo."""
-    pitch: float = Field(0.1, ge=0, lt=1)
+    pitch: float = Field(0.12, ge=0, lt=1)
     """Frequencies are multiplied by a factor within 1 ± pitch."""
 
     def apply(self, features: Features, axes: FeatureAxes, rng: np.random.Generator) -> Features:
@@ -65,9 +65,9 @@ class SpecAugment(Augmentation):
 
     kind: str = "specaugment"
     frequency_masks: NonNegativeInt = 2
-    frequency_share: float = Field(0.15, ge=0, le=1)
+    frequency_share: float = Field(0.1, ge=0, le=1)
     """The widest band, as a share of the bins."""
-    time_masks_per_second: NonNegativeFloat = 1.0
+    time_masks_per_second: NonNegativeFloat = 1.5
     time_seconds: NonNegativeFloat = 0.15
     """The longest stretch."""
     time_share: float = Field(0.2, ge=0, le=1)

@@ -12,11 +12,11 @@ from torch.nn import functional as F
 
 
 def depthwise_conv(
-    inputs: Tensor,  # (B, T, D)
+    inputs: Tensor,  # (N, D): the utterances end to end, with no padding
     kernel: Tensor,  # (K, D), K odd
     lengths: Tensor,  # (B,)
-) -> Tensor:  # (B, T, D)
-    """A centred filter for each channel. Padding is read as zeros, and comes out as zeros."""
+) -> Tensor:  # (N, D)
+    """A centred filter for each channel. It reads zeros past either end of an utterance."""
     learning = torch.is_grad_enabled() and (inputs.requires_grad or kernel.requires_grad)
     if learning and inputs.is_cpu and inputs.dtype in (torch.float32, torch.float64):
         return _Compiled.apply(inputs, kernel, lengths)
@@ -24,13 +24,15 @@ def depthwise_conv(
 
 
 def depthwise_conv_tensor(inputs: Tensor, kernel: Tensor, lengths: Tensor) -> Tensor:
-    frames = torch.arange(inputs.size(1), device=inputs.device)
-    is_padding = (frames >= lengths[:, None])[..., None]  # (B, T, 1)
-    # As a one-row image in channels-last order, which needs no copy and has the fast routine.
-    image = inputs.masked_fill(is_padding, 0)[:, None].permute(0, 3, 1, 2)  # (B, D, 1, T)
-    weight = kernel.T[:, None, None]  # (D, 1, 1, K)
-    outputs = F.conv2d(image, weight, padding=(0, len(kernel) // 2), groups=kernel.size(1))
-    return outputs[:, :, 0].transpose(1, 2).masked_fill(is_padding, 0)
+    # One long row, with enough zeros between the utterances to keep them apart.
+    (frames, width), half = inputs.shape, len(kernel) // 2
+    gaps = (half * torch.arange(len(lengths), device=lengths.device)).repeat_interleave(lengths)
+    places = torch.arange(frames, device=inputs.device) + gaps  # (N,)
+    row = inputs.new_zeros(frames + half * len(lengths), width).index_copy(0, places, inputs)
+    # As an image in channels-last order, which needs no copy and has the fast routine.
+    image = row[None, None].permute(0, 3, 1, 2)  # (1, D, 1, N + gaps)
+    outputs = F.conv2d(image, kernel.T[:, None, None], padding=(0, half), groups=width)
+    return outputs[0, :, 0].T.index_select(0, places)
 
 
 class _Compiled(torch.autograd.Function):

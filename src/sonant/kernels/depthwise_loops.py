@@ -12,23 +12,28 @@ _compiled = njit(cache=True, nogil=True, fastmath={"contract"})
 @_compiled
 def convolve(inputs: Array, kernel: Array, lengths: Array, outputs: Array) -> None:
     size, width = kernel.shape
-    half = size // 2
-    for b in range(len(inputs)):
-        for t in range(inputs.shape[1]):
+    half, start = size // 2, 0
+    for length in lengths:
+        for t in range(length):
+            output = outputs[start + t]
             for d in range(width):
-                outputs[b, t, d] = 0
-            if t < lengths[b]:
-                for k in range(max(0, half - t), min(size, lengths[b] + half - t)):
-                    for d in range(width):
-                        outputs[b, t, d] += inputs[b, t + k - half, d] * kernel[k, d]
+                output[d] = 0
+            for k in range(max(0, half - t), min(size, length + half - t)):
+                row, weights = inputs[start + t + k - half], kernel[k]
+                for d in range(width):
+                    output[d] += row[d] * weights[d]
+        start += length
 
 
 @_compiled
 def correlate(inputs: Array, gradient: Array, lengths: Array, to_kernel: Array) -> None:
     size, width = to_kernel.shape
-    half = size // 2
-    for b in range(len(inputs)):
-        for t in range(lengths[b]):
-            for k in range(max(0, half - t), min(size, lengths[b] + half - t)):
+    half, start = size // 2, 0
+    for length in lengths:
+        for t in range(length):
+            above = gradient[start + t]
+            for k in range(max(0, half - t), min(size, length + half - t)):
+                row, sums = inputs[start + t + k - half], to_kernel[k]
                 for d in range(width):
-                    to_kernel[k, d] += inputs[b, t + k - half, d] * gradient[b, t, d]
+                    sums[d] += row[d] * above[d]
+        start += length

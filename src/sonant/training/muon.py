@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 
 
-def orthogonalise(matrices: Tensor, steps: int) -> Tensor:  # (N, rows, columns), rows ≤ columns
+def orthogonalise(matrices: Tensor, steps: int) -> Tensor:  # (N, rows, columns)
     """Push every singular value towards 1, by a quintic Newton-Schulz iteration."""
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    is_wide = x.size(1) <= x.size(2)
     for _ in range(steps):
-        gram = x @ x.mT
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        gram = x @ x.mT if is_wide else x.mT @ x  # The smaller of the two.
+        factor = gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315)
+        factor.diagonal(dim1=1, dim2=2).add_(3.4445)
+        x = factor @ x if is_wide else x @ factor
     return x
 
 
@@ -31,26 +34,19 @@ class Muon(torch.optim.Optimizer):
             by_shape: dict[tuple[int, ...], list[Tensor]] = {}
             for matrix in group["params"]:
                 if matrix.grad is not None:
-                    by_shape.setdefault(tuple(sorted(matrix.shape)), []).append(matrix)
-            for shape, matrices in by_shape.items():
-                self._step(matrices, shape, group)
+                    by_shape.setdefault(matrix.shape, []).append(matrix)
+            for matrices in by_shape.values():
+                self._step(matrices, group)
 
-    def _step(self, matrices: list[Tensor], shape: tuple[int, ...], group: dict[str, Any]) -> None:
-        momentum, lr = group["momentum"], group["lr"]
-        directions = matrices[0].new_empty(len(matrices), *shape)
-        for matrix, direction in zip(matrices, directions, strict=True):
-            state, gradient = self.state[matrix], matrix.grad
-            assert gradient is not None
-            if not state:
-                state["momentum"] = torch.zeros_like(matrix)
-            state["momentum"].lerp_(gradient, 1 - momentum)
-            _like(matrix, direction).copy_(gradient.lerp(state["momentum"], momentum))  # Nesterov.
-        for matrix, update in zip(matrices, orthogonalise(directions, group["steps"]), strict=True):
-            scale = max(1, matrix.size(0) / matrix.size(1)) ** 0.5
-            matrix.mul_(1 - lr * group["weight_decay"]).sub_(
-                _like(matrix, update), alpha=lr * scale
-            )
-
-
-def _like(matrix: Tensor, wide: Tensor) -> Tensor:
-    return wide if wide.shape == matrix.shape else wide.T
+    def _step(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
+        momentum, lr, (rows, columns) = group["momentum"], group["lr"], matrices[0].shape
+        for matrix in matrices:
+            if not self.state[matrix]:
+                self.state[matrix]["momentum"] = torch.zeros_like(matrix)
+        gradients = [matrix.grad for matrix in matrices if matrix.grad is not None]
+        averages = [self.state[matrix]["momentum"] for matrix in matrices]
+        torch._foreach_lerp_(averages, gradients, 1 - momentum)
+        directions = torch.stack(torch._foreach_lerp(gradients, averages, momentum))  # Nesterov.
+        updates = orthogonalise(directions, group["steps"]).unbind()
+        torch._foreach_mul_(matrices, 1 - lr * group["weight_decay"])
+        torch._foreach_add_(matrices, updates, alpha=-lr * max(1, rows / columns) ** 0.5)

@@ -63,8 +63,10 @@ class Optimization:
         norm = nn.utils.get_total_norm([one.grad for one in moving], foreach=True)  # type: ignore[misc]
         if moving and self._task.clip_value:
             nn.utils.clip_grad_value_(moving, self._task.clip_value, foreach=True)
-        if self._task.clip_norm and norm > self._task.clip_norm:
-            nn.utils.clip_grad_norm_(moving, self._task.clip_norm, foreach=True)
+            if self._task.clip_norm:
+                nn.utils.clip_grad_norm_(moving, self._task.clip_norm, foreach=True)
+        elif self._task.clip_norm and norm > self._task.clip_norm:
+            nn.utils.clip_grads_with_norm_(moving, self._task.clip_norm, norm, foreach=True)
         return float(norm)
 
     def step(self, clocks: Clocks) -> dict[str, float]:

@@ -92,12 +92,12 @@ class MuonSettings(OptimizerSettings):
     """Muon for the hidden weight matrices, and Adam without decay for everything else."""
 
     kind: str = "muon"
-    lr: NonNegativeFloat = 0.012
-    weight_decay: Scheduled = 0.05
+    lr: NonNegativeFloat = 0.01
+    weight_decay: Scheduled = 0.02
     momentum: Fraction = 0.9
     steps: PositiveInt = 4
     """Of the Newton-Schulz iteration."""
-    adam_scale: PositiveFloat = 0.25
+    adam_scale: PositiveFloat = 0.3
     """Adam's rate, as a multiple of `lr`."""
 
     def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:

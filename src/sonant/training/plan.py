@@ -46,7 +46,7 @@ _AUDIO_SECONDS_PER_PARAMETER = 0.15  # A model is worth its size only if it hear
 _FLOPS_PER_PARAMETER_SECOND = 6 * 30  # Forward and backward, at about 30 frames a second.
 _SHARE_OF_PEAK = 0.22  # Of the matrix-multiply rate, which a whole training step reaches.
 _MIN_UPDATES = 500
-_STRIDES = (4, 3, 2)
+_STRIDES = (3, 2)
 
 
 def fill(recipe: Recipe, proposal: Document) -> Recipe:
@@ -98,7 +98,9 @@ def from_amount(recipe: Recipe, seconds: Sequence[float], seconds_left: float | 
     hours, typical = total / 3600, float(np.median(seconds))
     proposal: Document = {}
 
-    batch_seconds = min(max(15 * typical**0.35 * max(hours, 1) ** 0.25, 3 * typical), total / 2)
+    batch_seconds = min(
+        max(22 * typical**0.35 * max(hours / 10, 1) ** 0.25, 3 * typical), total / 2
+    )
     if batch.seconds or batch.utterances:
         batch_seconds = min(batch.fit(typical) * typical, total)
     else:
@@ -138,9 +140,11 @@ def from_amount(recipe: Recipe, seconds: Sequence[float], seconds_left: float | 
             "width": size.width,
             "layers": size.layers,
             "heads": 4 if size.width >= 192 and size.width % 8 == 0 else 2,
-            "dropout": round(0.1 * _ramp(passes, 40, 400), 3),
+            "dropout": round(0.1 * _ramp(passes, 60, 600), 3),
         }
     }
+    if "attention_every" in type(encoder).model_fields and size.width < 192:
+        proposal["model"]["encoder"]["attention_every"] = 0
     proposal["schedule"] = {"warmup": int(min(heard(size) / per_update / 10, 0.6 * size.width))}
     if recipe.optimizer.kind == "muon":
         proposal["optimizer"] = {"lr": round(0.01 * (96 / size.width) ** 0.5, 4)}

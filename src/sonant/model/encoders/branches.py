@@ -1,25 +1,11 @@
 """The residual branches that the lean encoder, the Conformer and the Transformer are made of."""
 
-from dataclasses import dataclass
-from functools import cached_property
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sonant.kernels.depthwise import depthwise_conv
-from sonant.model.taps import Frames
-
-
-@dataclass
-class Layout:
-    """What every branch needs to know of a batch, worked out once."""
-
-    frames: Frames
-
-    @cached_property
-    def can_attend(self) -> Tensor:  # (B, 1, 1, T)
-        return self.frames.is_real()[:, None, None]
+from sonant.model.encoders.packing import Packing
 
 
 class Branch(nn.Module):
@@ -30,16 +16,16 @@ class Branch(nn.Module):
         self.norm = nn.LayerNorm(width)
         self._keep, self._scale = 1 - dropout, scale
 
-    def transform(self, x: Tensor, layout: Layout) -> Tensor:
+    def transform(self, x: Tensor, packing: Packing) -> Tensor:
         raise NotImplementedError
 
-    def forward(self, x: Tensor, layout: Layout) -> Tensor:  # (B, T, D)
-        change = self.transform(self.norm(x), layout)
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:  # (N, D)
+        change = self.transform(self.norm(x), packing)
         if not self.training or self._keep == 1:
             return x.add(change, alpha=self._scale)
         # Whole channels drop: on a CPU, drawing a mask for every frame costs more than the layer.
-        kept = x.new_empty(x.size(0), 1, x.size(2)).bernoulli_(self._keep)
-        return x.addcmul(change, kept.mul_(self._scale / self._keep))
+        kept = x.new_empty(len(packing.lengths), x.size(1)).bernoulli_(self._keep)  # (B, D)
+        return x.addcmul(change, kept.index_select(0, packing.rows), value=self._scale / self._keep)
 
 
 class FeedForward(Branch):
@@ -48,7 +34,7 @@ class FeedForward(Branch):
         self.expand = nn.Linear(width, expansion * width)
         self.project = nn.Linear(expansion * width, width)
 
-    def transform(self, x: Tensor, layout: Layout) -> Tensor:
+    def transform(self, x: Tensor, packing: Packing) -> Tensor:
         return self.project(F.silu(self.expand(x)))
 
 
@@ -61,8 +47,8 @@ class GatedConvolution(Branch):
         self.inner_norm = nn.LayerNorm(width) if inner_norm else nn.Identity()
         self.project = nn.Linear(width, width)
 
-    def transform(self, x: Tensor, layout: Layout) -> Tensor:
-        mixed = depthwise_conv(F.glu(self.expand(x)), self.kernel, layout.frames.lengths)
+    def transform(self, x: Tensor, packing: Packing) -> Tensor:
+        mixed = depthwise_conv(F.glu(self.expand(x)), self.kernel, packing.lengths)
         return self.project(F.silu(self.inner_norm(mixed)))
 
 
@@ -73,13 +59,15 @@ class SelfAttention(Branch):
         self.expand = nn.Linear(width, 3 * width)
         self.project = nn.Linear(width, width)
 
-    def transform(self, x: Tensor, layout: Layout) -> Tensor:
-        split = self.expand(x).unflatten(2, (3, self._heads, -1))  # (B, T, 3, H, D / H)
+    def transform(self, x: Tensor, packing: Packing) -> Tensor:
+        split = packing.unpack(self.expand(x)).unflatten(
+            2, (3, self._heads, -1)
+        )  # (B, T, 3, H, D / H)
         query, key, value = (part.transpose(1, 2) for part in split.unbind(2))  # (B, H, T, D / H)
         if self._rotary:
             query, key = rotate(query), rotate(key)
-        attended = F.scaled_dot_product_attention(query, key, value, layout.can_attend)
-        return self.project(attended.transpose(1, 2).flatten(2))
+        attended = F.scaled_dot_product_attention(query, key, value, packing.is_real[:, None, None])
+        return self.project(packing.pack(attended.transpose(1, 2).flatten(2)))
 
 
 def rotate(x: Tensor) -> Tensor:  # (..., T, D), D even

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sonant.model.encoders.base import Encoder, EncoderSettings
-from sonant.model.encoders.branches import Branch, Layout
+from sonant.model.encoders.branches import Branch
+from sonant.model.encoders.packing import Packing
 from sonant.model.taps import Frames, Tap
 
 _PATCH_BINS = 8
@@ -57,9 +58,9 @@ class Layer(nn.Module):
         self._branches = list(branches.values())
         self.norm = norm or nn.Identity()
 
-    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:
         for branch in self._branches:
-            x = branch(x, layout)
+            x = branch(x, packing)
         return self.norm(x)
 
 
@@ -76,13 +77,16 @@ class PatchFront(nn.Module):
         self.patch = nn.Linear(2 * stride * self._bins, channels)
         self.project = nn.Linear(channels * ((bins - self._bins) // 2 + 1), width)
 
-    def forward(self, inputs: Frames) -> Frames:
+    def forward(self, inputs: Frames) -> tuple[Tensor, Packing]:
         stride = self._stride
         x = inputs.values.masked_fill(~inputs.is_real()[..., None], 0)  # (B, T, F)
         x = F.pad(x, (0, 0, stride // 2, stride - stride // 2 + -x.size(1) % stride))
-        patches = x.unfold(1, 2 * stride, stride).unfold(2, self._bins, 2)  # (B, T', F', 2s, bins)
-        x = self.project(self.patch(patches.flatten(3)).relu().flatten(2))  # (B, T', D)
-        return Frames(x, (inputs.lengths + stride - 1) // stride)
+        windows = x.unfold(1, 2 * stride, stride).transpose(2, 3)  # (B, T / s, 2s, F)
+        packing = Packing((inputs.lengths + stride - 1) // stride, windows.size(1))
+        patches = (
+            packing.pack(windows).unfold(2, self._bins, 2).transpose(1, 2)
+        )  # (N, F', 2s, bins)
+        return self.project(self.patch(patches.flatten(2)).relu().flatten(1)), packing
 
 
 class Stack(Encoder):
@@ -98,10 +102,10 @@ class Stack(Encoder):
         self.layer_taps = [Tap(width, stride)] * settings.layers
 
     def forward(self, inputs: Frames) -> list[Frames]:
-        frames = self.front(inputs)
-        layout, x, outputs = Layout(frames), frames.values, []
+        x, packing = self.front(inputs)
+        outputs = []
         for layer in self._layers:
-            x = layer(x, layout)
+            x = layer(x, packing)
             outputs.append(x)
         outputs[-1] = self.norm(x)
-        return [Frames(output, frames.lengths) for output in outputs]
+        return [Frames(packing.unpack(output), packing.lengths) for output in outputs]
