@@ -27,8 +27,8 @@ from sonant.model.frontends import LogMelSettings
 from sonant.text.units import CharacterSettings
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--width", type=int, default=96)
-parser.add_argument("--layers", type=int, default=4)
+parser.add_argument("--width", type=int, default=80)
+parser.add_argument("--layers", type=int, default=6)
 parser.add_argument("--rounds", type=int, default=3)
 options = parser.parse_args()
 

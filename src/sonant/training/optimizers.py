@@ -92,7 +92,7 @@ class MuonSettings(OptimizerSettings):
     """Muon for the hidden weight matrices, and Adam without decay for everything else."""
 
     kind: str = "muon"
-    lr: NonNegativeFloat = 0.01
+    lr: NonNegativeFloat = 0.015
     weight_decay: Scheduled = 0.02
     momentum: Fraction = 0.9
     steps: PositiveInt = 4

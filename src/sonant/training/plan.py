@@ -31,11 +31,11 @@ class _Size:
     @property
     def parameters(self) -> float:
         """Of the lean encoder."""
-        return 10 * self.layers * self.width**2
+        return 8 * self.layers * self.width**2
 
 
 _SIZES = (
-    _Size(96, 4, 0),
+    _Size(80, 6, 0),
     _Size(128, 6, 1),
     _Size(160, 8, 3),
     _Size(192, 10, 10),
@@ -44,7 +44,7 @@ _SIZES = (
 )
 _AUDIO_SECONDS_PER_PARAMETER = 0.15  # A model is worth its size only if it hears this much.
 _FLOPS_PER_PARAMETER_SECOND = 6 * 30  # Forward and backward, at about 30 frames a second.
-_SHARE_OF_PEAK = 0.22  # Of the matrix-multiply rate, which a whole training step reaches.
+_SHARE_OF_PEAK = 0.25  # Of the matrix-multiply rate, which a whole training step reaches.
 _MIN_UPDATES = 500
 _STRIDES = (3, 2)
 
@@ -147,7 +147,7 @@ def from_amount(recipe: Recipe, seconds: Sequence[float], seconds_left: float | 
         proposal["model"]["encoder"]["attention_every"] = 0
     proposal["schedule"] = {"warmup": int(min(heard(size) / per_update / 10, 0.6 * size.width))}
     if recipe.optimizer.kind == "muon":
-        proposal["optimizer"] = {"lr": round(0.01 * (96 / size.width) ** 0.5, 4)}
+        proposal["optimizer"] = {"lr": round(0.015 * (96 / size.width) ** 0.5, 4)}
     if recipe.schedule.kind == "noam":
         proposal["schedule"] = {"width": size.width}
     return proposal
