@@ -20,10 +20,11 @@ from espnet2.asr.encoder.conformer_encoder import ConformerEncoder
 from espnet2.asr.specaug.specaug import SpecAug
 
 import sonant
-from sonant.audio.reading import read_audio
+from sonant.audio.reading import read_signal
 from sonant.corpus.batching import BatchSettings, Sampler, pad
 from sonant.corpus.reading import read_corpus
 from sonant.model.frontends import LogMelSettings
+from sonant.text.policy import TextPolicy
 from sonant.text.units import CharacterSettings
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -101,8 +102,10 @@ def peer(batch_seconds, attention, seconds):
 print_hardware()
 utterances = read_corpus(corpus("an4"), "train").utterances
 frontend = LogMelSettings().build()
-features = [frontend.extract(read_audio(utterance.audio)) for utterance in utterances]
-units = CharacterSettings().learn([utterance.text for utterance in utterances])
+features = [frontend.extract(read_signal(utterance.audio)) for utterance in utterances]
+units = CharacterSettings().learn(
+    [utterance.text for utterance in utterances], TextPolicy(case="keep")
+)
 targets = [torch.tensor(units.encode(utterance.text)) + 1 for utterance in utterances]
 
 trials = {one: peer(*one, seconds=3) for one in itertools.product((20, 40, 80), ATTENTION)}

@@ -95,7 +95,7 @@ def tiny_model(encoder="lean", **settings):
 
 
 def utterance(name, text="a", audio=None, **labels):
-    return Utterance(name, AudioSpan(Path(audio or f"{name}.wav")), text, labels)
+    return Utterance(name, AudioSpan.of(audio or f"{name}.wav"), text, labels)
 
 
 def example(name, frames, targets=None):

@@ -2,7 +2,8 @@ import pytest
 
 from sonant.console import printable
 from sonant.errors import SonantError, import_extra
-from sonant.files import parse_source, read_text, write_atomically
+from sonant.files import parse_source, write_atomically
+from sonant.textfiles import read_text
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

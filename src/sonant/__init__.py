@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sonant.corpus.options import Reading
     from sonant.errors import SonantError
     from sonant.recognition.evaluation import Evaluation, evaluate
     from sonant.recognition.recognizer import Recognizer, load
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Evaluation",
+    "Reading",
     "Recognizer",
     "Run",
     "SonantError",
@@ -31,6 +33,7 @@ __all__ = [
 
 _HOMES = {
     "Evaluation": "recognition.evaluation",
+    "Reading": "corpus.options",
     "Recognizer": "recognition.recognizer",
     "Run": "training.run",
     "SonantError": "errors",

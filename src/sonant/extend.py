@@ -7,6 +7,7 @@ from sonant.audio.augment import Augmentation, FeatureAxes
 from sonant.audio.reading import AudioSpan
 from sonant.corpus.batching import Batch
 from sonant.corpus.formats.base import CorpusFormat
+from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.model.encoders.base import Encoder, EncoderSettings
 from sonant.model.heads.base import (
@@ -41,6 +42,7 @@ __all__ = [
     "NoTargetError",
     "Objective",
     "Problem",
+    "Reading",
     "Scorer",
     "Tap",
     "Taps",

@@ -1,55 +1,47 @@
-"""Paths and files: atomic writes, and text as people save it."""
+"""Paths, and writes that are atomic."""
 
-import codecs
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from sonant.errors import SonantError
 
 PARTIAL = ".partial"
 """Ends the name of a file that is still being written."""
+_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
+@contextmanager
+def writing_atomically(path: Path) -> Iterator[BinaryIO]:
     """Replace `path` in one step: a crash leaves the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            file.write(content.encode(errors="replace") if isinstance(content, str) else content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        if partial.exists():
-            partial.unlink()
         raise SonantError(
             f"Cannot write {path}: {error.strerror}. Check the folder's permissions and free space."
         ) from None
+    finally:
+        if os.path.exists(partial):
+            partial.unlink()
 
 
-def read_text(path: Path) -> str:
-    """Read UTF-8, or UTF-16 with a byte-order mark. Every line ending becomes a newline."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise SonantError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise SonantError(f"{path}:{line}: this is not UTF-8 text. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise SonantError(f"{path}: this is not UTF-8 text. Save it as UTF-8.")
-    return re.sub(r"\r\n?", "\n", text)
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with writing_atomically(path) as file:
+        file.write(content.encode(errors="replace") if isinstance(content, str) else content)
 
 
-def read_lines(path: Path) -> list[tuple[str, str]]:
-    """Each line that is not blank, stripped, after its place as `file:line`."""
-    lines = enumerate(read_text(path).split("\n"), start=1)
-    return [(f"{path}:{number}", line.strip()) for number, line in lines if line.strip()]
+def refuse_to_overwrite(out: Path) -> None:
+    if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
+        raise SonantError(f"{out} exists and is not an empty folder. Choose another --out.")
 
 
 def parse_source(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
@@ -58,11 +50,21 @@ def parse_source(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
     path, colon, split = text.rpartition(":")
     if not text.strip():
         raise SonantError("The path of the data is empty. Name a file or folder.")
-    if os.path.exists(whole := _absolute(text)):  # noqa: PTH110 (never raises on odd names)
+    if os.path.exists(next(expand_range(whole := _absolute(text)))):
         return whole, None
-    if colon and path and os.path.exists(_absolute(path)):  # noqa: PTH110
+    if colon and path and os.path.exists(next(expand_range(_absolute(path)))):
         return _absolute(path), split or None
     raise SonantError(f"{text} does not exist. Check the path.")
+
+
+def expand_range(path: Path) -> Iterator[Path]:
+    """The files meant by a name such as `train-{000..015}.tar`, or else the path itself."""
+    match = _RANGE.search(path.name)
+    if not match or os.path.exists(path) or int(match[2]) < int(match[1]):
+        yield path
+        return
+    for number in range(int(match[1]), int(match[2]) + 1):
+        yield path.with_name(path.name.replace(match[0], str(number).zfill(len(match[1])), 1))
 
 
 def absolute_source(source: str | os.PathLike[str]) -> str:
@@ -71,4 +73,4 @@ def absolute_source(source: str | os.PathLike[str]) -> str:
 
 
 def _absolute(path: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (keeps links)
+    return Path(os.path.abspath(os.path.expanduser(path)))  # Unlike `resolve`, this keeps links.

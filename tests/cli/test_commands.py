@@ -5,23 +5,9 @@ import sys
 import pytest
 import soundfile
 
-from sonant.cli.main import run
 from tests.helpers import ROOT, TINY, make_corpus, speak, train
 
 SMALL = [f"--set={key}={value}" for key, value in TINY.items()]
-
-
-@pytest.fixture
-def sonant(capsys, tmp_path, monkeypatch):
-    """Runs a command in an empty folder, and returns its status, output and messages."""
-    monkeypatch.chdir(tmp_path)
-
-    def command(*arguments):
-        capsys.readouterr()
-        status = run([str(argument) for argument in arguments])
-        return status, *capsys.readouterr()
-
-    return command
 
 
 def test_train_prints_its_plan_first_and_only_its_folder_as_a_result(sonant, corpus):
@@ -38,6 +24,7 @@ def test_eval_prints_a_json_line_for_each_set(sonant, trained, corpus):
     status, out, _ = sonant("eval", trained.path, corpus, f"{corpus}:train", "--json", "--greedy")
     test, training = map(json.loads, out.splitlines())
     fields = "data wer cer utterances words failed audio_seconds decode_seconds wer_interval"
+    fields += " substitutions deletions insertions scored_as"
     assert (status, set(test)) == (0, set(fields.split()))
     assert (test["utterances"], test["wer"], training["utterances"]) == (12, 0, 60)
     assert "WER 0.00% (95% interval" in sonant("eval", trained.path, corpus)[1]

@@ -4,9 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sonant.audio.augment import FeatureAxes, SpecAugment, Speed
-from sonant.corpus.batching import BatchSettings, Sampler
-from sonant.corpus.cache import FeatureCache, map_ahead
+from sonant.corpus.batching import BatchSettings, Mixture, Sampler
+from sonant.corpus.cache import FeatureCache
 from sonant.corpus.stream import Stream
+from sonant.parallel import map_ahead
 from tests.helpers import clocks, example
 
 SECONDS = np.random.default_rng(0).uniform(1, 10, 500)
@@ -58,7 +59,8 @@ def test_the_curriculum_goes_shortest_first_and_then_shuffles():
 
 def stream(examples, size, augmentations, **options):
     settings = BatchSettings(utterances=size, order="fixed")
-    return Stream(examples, settings, augmentations, AXES, seed=0, **options)
+    sampler = Sampler([one.seconds for one in examples], settings, 0)
+    return Stream(examples, sampler, augmentations, AXES, seed=0, **options)
 
 
 def test_augmentation_depends_on_the_pass_and_the_id_but_not_the_batch():
@@ -86,7 +88,7 @@ def test_a_probability_follows_its_schedule():
 
 def test_prefetching_changes_no_batch():
     examples = [example(f"u{n}", 50 + n) for n in range(5)]
-    direct, ahead = (stream(examples, 2, {"": Speed()}, on_disk=disk) for disk in (False, True))
+    direct, ahead = (stream(examples, 2, {"": Speed()}, prefetch=ahead) for ahead in (0, 2))
     assert all(direct.take(clocks(1)).inputs.equal(ahead.take(clocks(1)).inputs) for _ in range(9))
     ahead.close()
 
@@ -107,3 +109,10 @@ def test_the_cache_spills_to_disk_past_its_bound(tmp_path):
         assert fetch() == pytest.approx(one, rel=1e-3, abs=1e-6)
     cache.close()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_mixture_keeps_to_its_weights_and_goes_through_each_corpus_whole():
+    mixture = Mixture([[1.0] * 40, [1.0] * 4, [1.0] * 8], [2, 1, 5], BatchSettings(utterances=2), 0)
+    seen = np.bincount(np.concatenate([mixture[position] for position in range(160)]))
+    assert seen.tolist() == [2] * 40 + [10] * 4 + [25] * 8
+    assert max(map(mixture.pass_at, range(160))) == 24

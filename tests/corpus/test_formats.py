@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sonant.audio.reading import read_audio
+from sonant.audio.reading import read_signal
 from sonant.corpus.reading import read_corpus
 from sonant.errors import SonantError
 from tests.helpers import real_data
@@ -34,8 +34,8 @@ def test_real_corpora_are_read_as_they_lie(name, train, test, speakers):
     assert len(read_corpus(f"{real_data(name)}:test").utterances) == test
     assert len({one.labels["speaker"] for one in corpus.utterances}) == speakers
     assert all(one.text and "<" not in one.text for one in corpus.utterances)
-    assert all(one.audio.source.is_file() for one in corpus.utterances)
-    assert read_audio(corpus.utterances[0].audio).seconds > 0.1
+    assert all(one.audio.source.path.is_file() for one in corpus.utterances)
+    assert read_signal(corpus.utterances[0].audio).seconds > 0.1
 
 
 def test_sphinx_pairs_by_id_and_drops_its_markup(tmp_path):
@@ -46,7 +46,7 @@ def test_sphinx_pairs_by_id_and_drops_its_markup(tmp_path):
     }
     corpus = read_corpus(lay_out(tmp_path, files))
     assert listing(corpus) == [("u1", "open it", "s1"), ("u3", "shut it", "s2")]
-    assert corpus.utterances[0].audio.source == tmp_path / "wav/s1/u1.sph"
+    assert corpus.utterances[0].audio.source.path == tmp_path / "wav/s1/u1.sph"
     assert [(one.id, one.where[-9:]) for one in corpus.problems] == [("u2", "fileids:2")]
 
 
@@ -79,7 +79,7 @@ def test_kaldi_segments_labels_and_faults(tmp_path):
     corpus = read_corpus(lay_out(tmp_path, files))
     first, second = corpus.utterances
     assert (first.text, first.labels) == ("open it", {"speaker": "s1", "gender": "f"})
-    assert (first.audio.source.name, first.audio.offset, first.audio.duration) == (
+    assert (first.audio.source.path.name, first.audio.offset, first.audio.duration) == (
         "my audio.wav",
         0.5,
         1.5,
@@ -101,7 +101,7 @@ def test_kaldi_segments_labels_and_faults(tmp_path):
 def test_manifests_agree(tmp_path, name, content):
     corpus = read_corpus(lay_out(tmp_path, {name: content, "x/a.wav": ""}) / name)
     assert listing(corpus) == [("x/a", 'Yes, "go"', "007")]
-    assert corpus.utterances[0].audio.source == tmp_path / "x/a.wav"
+    assert corpus.utterances[0].audio.source.path == tmp_path / "x/a.wav"
 
 
 def test_a_duration_cuts_only_beside_an_offset(tmp_path):

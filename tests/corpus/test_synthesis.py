@@ -1,6 +1,6 @@
 import pytest
 
-from sonant.audio.reading import read_audio
+from sonant.audio.reading import read_signal
 from sonant.corpus.reading import read_corpus
 from sonant.corpus.synthesis import DEFAULT_VOICES, read_phrases, synthesise
 from sonant.errors import SonantError
@@ -18,7 +18,7 @@ def test_phrases_become_a_corpus_whose_test_sentences_are_unseen(tmp_path):
     assert sorted(one.text for one in train + test) == sorted(phrases[:3] * 2)
     assert not {one.text for one in train} & {one.text for one in test}
     assert {one.labels["origin"] for one in train} == {"synthetic"}
-    assert abs(read_audio(train[0].audio).samples).max() > 0.1
+    assert abs(read_signal(train[0].audio).samples).max() > 0.1
     assert ",=" not in (tmp_path / "metadata.csv").read_text()
 
 

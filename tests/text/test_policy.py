@@ -36,3 +36,20 @@ def test_composed_and_decomposed_agree_and_a_second_pass_changes_nothing(text, c
     once = policy.apply(text)
     assert policy.apply(unicodedata.normalize("NFD", text)) == once
     assert policy.apply(once) == once
+
+
+def test_an_alphabet_protects_marks_and_joins_letters():
+    policy = TextPolicy(alphabet=("Ng", "k'", "'", ":", "ʔ", "3"))
+    text = policy.apply("'Ngak'a: ma3', ʔa!")
+    assert text == "'ngak'a: ma3' ʔa"
+    assert policy.letters(text)[:6] == ["'", "ng", "a", "k'", "a", ":"]
+
+
+def test_a_kept_tag_is_one_word_and_one_letter():
+    policy = TextPolicy(tags="keep")
+    assert policy.letters(policy.apply("a[Door slams]b")) == ["a", " ", "[door_slams]", " ", "b"]
+
+
+def test_what_is_dropped_is_counted():
+    dropped = TextPolicy().dropped("Don’t, [noise] go,\u200f now!")
+    assert dropped == {",": 2, "!": 1, "[noise]": 1, "\u200f": 1}

@@ -1,3 +1,8 @@
+import random
+import re
+import shutil
+import subprocess
+
 import jiwer
 import pytest
 from hypothesis import given
@@ -25,8 +30,55 @@ def test_interval_matches_the_binomial_one_for_single_words():
 
 def test_diff_marks_each_run():
     assert Comparison("", "a b c", "a x c d").diff() == [
-        ("equal", "a", "a"),
-        ("replace", "b", "x"),
-        ("equal", "c", "c"),
-        ("insert", "", "d"),
+        (True, "a", "a"),
+        (False, "b", "x"),
+        (True, "c", "c"),
+        (False, "", "d"),
     ]
+
+
+def counts(scores):
+    return scores.substitutions, scores.deletions, scores.insertions
+
+
+@given(sentences(1), sentences(0))
+def test_each_kind_of_error_equals_jiwers(reference, hypothesis):
+    oracle = jiwer.process_words(reference, hypothesis)
+    assert counts(Scores([Comparison("", reference, hypothesis)])) == counts(oracle)
+
+
+def test_each_kind_of_error_equals_sclites(tmp_path):
+    program = ["sclite"] if shutil.which("sclite") else ["sctk", "sclite"]
+    if not shutil.which(program[0]):
+        pytest.skip("sclite is not installed")
+    rng = random.Random(0)
+    texts = {
+        side: [" ".join(rng.choices("abcde", k=rng.randrange(12))) for _ in range(1000)]
+        for side in ("ref", "hyp")
+    }
+    for side, lines in texts.items():
+        (tmp_path / side).write_text("".join(f"{x} (s_{n:04})\n" for n, x in enumerate(lines)))
+    arguments = "-r ref trn -h hyp trn -i spu_id -o pralign stdout".split()
+    output = subprocess.check_output([*program, *arguments], cwd=tmp_path, text=True)
+    oracle = re.findall(r"\(#C #S #D #I\) \d+ (\d+) (\d+) (\d+)", output)
+    ours = [
+        counts(Scores([Comparison("", *x, "sclite")])) for x in zip(*texts.values(), strict=True)
+    ]
+    assert ours == [tuple(map(int, row)) for row in oracle]
+
+
+def test_scripts_without_spaces_are_scored_by_character():
+    scores = Scores([Comparison("", "打开 wifi 开关", "打凯wifi开 关")])
+    assert (scores.words, scores.wer, scores.cer, scores.is_by_character) == (5, 20, 12.5, True)
+    assert not Scores([Comparison("", "문을 열어", "문을 열어")]).is_by_character
+
+
+def test_a_paired_comparison_sees_what_separate_intervals_hide():
+    def system(wrong):
+        return Scores(Comparison("", "a", "b" if index < wrong else "a") for index in range(400))
+
+    better, worse = system(200), system(212)
+    assert worse.wer_interval()[0] < better.wer_interval()[1]
+    (low, high), p_value = worse.compare(better)
+    assert (0 < low < 3 < high, p_value < 0.01) == (True, True)
+    assert better.compare(better) == ((0, 0), 1)

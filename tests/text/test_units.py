@@ -3,16 +3,18 @@ import json
 import pytest
 
 from sonant.errors import SonantError
+from sonant.text.policy import TextPolicy
 from sonant.text.units import UnitsSettings
 
 TEXTS = ["the cat sat on the mat", "naïve café", "வந்து சேர்ந்தோம்", "the ﬁrst hat"]
+POLICY = TextPolicy()
 KINDS = ["char", "word", {"kind": "subword", "size": 40}, {"kind": "subword", "algorithm": "bpe"}]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_text_survives_encoding_and_the_model_file(kind):
     settings = UnitsSettings.parse(kind)
-    units = settings.restore(json.loads(json.dumps(settings.learn(TEXTS).state())))
+    units = settings.restore(json.loads(json.dumps(settings.learn(TEXTS, POLICY).state())), POLICY)
     for text in TEXTS:
         assert [word for word, _ in units.words(units.encode(text))] == text.split()
         assert not units.unknown(text)
@@ -20,21 +22,21 @@ def test_text_survives_encoding_and_the_model_file(kind):
 
 
 def test_words_know_which_symbols_spell_them():
-    units = UnitsSettings.parse("char").learn(["ab c"])
+    units = UnitsSettings.parse("char").learn(["ab c"], POLICY)
     assert units.words(units.encode(" ab  c ")) == [("ab", range(1, 3)), ("c", range(5, 6))]
 
 
 def test_rare_words_become_unknown_past_the_size():
-    units = UnitsSettings.parse({"kind": "word", "size": 1}).learn(TEXTS)
+    units = UnitsSettings.parse({"kind": "word", "size": 1}).learn(TEXTS, POLICY)
     assert [word for word, _ in units.words(units.encode("the cat"))] == ["the", "<unk>"]
 
 
 def test_subwords_are_shorter_than_characters_and_within_their_size():
-    units = UnitsSettings.parse({"kind": "subword", "size": 40}).learn(TEXTS * 5)
+    units = UnitsSettings.parse({"kind": "subword", "size": 40}).learn(TEXTS * 5, POLICY)
     assert len(units) <= 40
     assert len(units.encode(TEXTS[0])) < len(TEXTS[0])
 
 
 def test_too_few_subwords_is_explained():
     with pytest.raises(SonantError, match=r"Raise units\.size"):
-        UnitsSettings.parse({"kind": "subword", "size": 3}).learn(TEXTS)
+        UnitsSettings.parse({"kind": "subword", "size": 3}).learn(TEXTS, POLICY)

@@ -51,5 +51,5 @@ def test_ten_real_utterances_are_memorised_with_no_settings(tmp_path):
     ten = read_corpus(real_data("an4"), "train").utterances[::95]
     write_table(tmp_path / "ten.csv", [{"path": one.audio, "text": one.text} for one in ten])
     run = sonant.train(tmp_path / "ten.csv", out=tmp_path / "run", quiet=True)
-    heard = sonant.load(run).transcribe([one.audio.source for one in ten])
+    heard = sonant.load(run).transcribe([one.audio.source.path for one in ten])
     assert [one.text for one in heard] == [one.text for one in ten]

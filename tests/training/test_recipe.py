@@ -41,7 +41,7 @@ def test_a_written_recipe_reads_back_the_same(preset, tmp_path):
         ("data: {spare: x}", r"data.spare: no task trains on it"),
         ("checkpoints: {average: top}", r"Set checkpoints.top"),
         ("seed: 1\nseed: 2", r"yaml:2: 'seed' is written twice"),
-        ("a: [1", r"yaml:1: this is not valid YAML"),
+        ("seed: 1\na: b: c", r"yaml:2: this is not valid YAML"),
         ("a: !!python/object/apply:os.getpid []", r"not valid YAML"),
         ("a: &a [*a]", r"too large"),
         ("extends: ctcc", r"yaml:1: .*Did you mean 'ctc'"),

@@ -16,7 +16,7 @@ class FeatureAxes:
     """What the rows and columns of a frontend's features mean."""
 
     frame_seconds: float
-    centres_hz: NDArray[np.float64]  # (F,)
+    centres_hz: NDArray[np.float64] | None  # (F,), or `None` if the columns are not frequencies
 
 
 class Augmentation(Component):
@@ -46,8 +46,11 @@ def change_speed(features: Features, axes: FeatureAxes, tempo: float, pitch: flo
     frames, bins = features.shape
     count = max(round(frames / tempo), 1)
     rows = np.arange(count) * ((frames - 1) / max(count - 1, 1))
+    stretched = _rows_at(features, rows)
+    if axes.centres_hz is None:
+        return stretched
     columns = np.interp(axes.centres_hz / pitch, axes.centres_hz, np.arange(bins))
-    return _rows_at(_rows_at(features, rows).T, columns).T
+    return _rows_at(stretched.T, columns).T
 
 
 def _rows_at(array: Features, positions: NDArray[np.floating]) -> Features:

@@ -1,48 +1,50 @@
 """Any recording, at any rate and with any number of channels, as mono samples."""
 
 import io
-from dataclasses import dataclass
-from pathlib import Path
-from typing import BinaryIO
+import os
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from sonant.errors import SonantError
+from sonant.audio.decoders import Decoded, Request, decode
+from sonant.audio.matrices import read_matrix
+from sonant.audio.sources import AudioError, Bytes, File, Member, Source
 
 Samples = NDArray[np.float32]
 
-AUDIO_SUFFIXES = (
-    *(".wav", ".flac", ".opus", ".ogg", ".mp3", ".m4a", ".aac", ".sph"),
-    *(".aif", ".aiff", ".au", ".wma", ".webm", ".mp4", ".mkv", ".mov"),
-)
 MAX_SECONDS = 1800.0
 """The longest stretch that is read as one utterance."""
+MAX_SAMPLES = 400_000_000
+"""The most samples in that stretch, over all its channels."""
+STORED_FRAME_SECONDS = 0.01
 _OVERSHOOT_SECONDS = 0.5  # A segment may end this far past its recording, as in Kaldi.
-
-
-class AudioError(SonantError):
-    """One recording cannot be used."""
-
-    def __init__(self, name: object, reason: str) -> None:
-        super().__init__(f"{name} {reason}")
+_SILENCE = 1e-4  # From peak to peak: three steps of 16-bit audio.
 
 
 @dataclass(frozen=True, slots=True)
 class AudioSpan:
     """A recording, or a part of it."""
 
-    source: Path | bytes
+    source: Source
     offset: float = 0.0
     duration: float | None = None
     """`None` runs to the end."""
     channel: int | None = None
     """Counted from 0. `None` mixes all the channels."""
+    speed: float = 1.0
+    """The recording is played this much faster, and the times count after that."""
+
+    @classmethod
+    def of(cls, recording: str | os.PathLike[str] | bytes) -> "AudioSpan":
+        """All of a file, given its path or its content."""
+        return cls(Bytes(recording) if isinstance(recording, bytes) else File(os.fspath(recording)))
 
     def __str__(self) -> str:
-        return "the audio" if isinstance(self.source, bytes) else str(self.source)
+        return str(self.source)
 
 
 @dataclass(frozen=True)
@@ -57,23 +59,50 @@ class Audio:
     def at_rate(self, rate: int) -> Samples:
         return self.samples if rate == self.rate else soxr.resample(self.samples, self.rate, rate)
 
+    def encode(self, kind: str = "FLAC") -> bytes:
+        """As a file. FLAC has 16 bits if they lose nothing, and otherwise 24."""
+        file, steps = io.BytesIO(), self.samples * 32768
+        if kind == "FLAC" and np.array_equal(steps, steps.round().clip(-32768, 32767)):
+            soundfile.write(file, steps.astype(np.int16), self.rate, "PCM_16", format=kind)
+        else:
+            subtype = "PCM_24" if kind == "FLAC" else None
+            soundfile.write(file, self.samples.clip(-1, 1), self.rate, subtype, format=kind)
+        return file.getvalue()
 
-def read_audio(span: AudioSpan) -> Audio:
+
+@dataclass(frozen=True)
+class StoredFeatures:
+    """What some corpora have in place of audio."""
+
+    samples: NDArray[np.float32]  # (T, F)
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) * STORED_FRAME_SECONDS
+
+
+Signal = Audio | StoredFeatures
+
+
+def is_silent(signal: Signal) -> bool:
+    return not signal.samples.size or bool(np.ptp(signal.samples) < _SILENCE)
+
+
+def read_signal(span: AudioSpan) -> Signal:
     """Decode `span`. The type of file is told by its content, not its name."""
     try:
-        file = io.BytesIO(span.source) if isinstance(span.source, bytes) else span.source.open("rb")
+        if isinstance(source := span.source, Member) and source.size is None:
+            with source.archive.open() as file:
+                file.seek(source.offset)
+                if (matrix := read_matrix(file, span)) is not None:
+                    return _stored(matrix, span)
+        samples, rate = _decode(span)
     except FileNotFoundError:
         raise AudioError(span, "is missing. Check the path.") from None
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise AudioError(span, f"cannot be opened ({reason}). Check the path.") from None
-    with file:
-        try:
-            samples, rate = _read_with_libsndfile(file, span)
-        except soundfile.SoundFileError:
-            file.seek(0)
-            samples, rate = _read_with_ffmpeg(file, span)
-    if (span.offset and not len(samples)) or (
+    if (span.offset and not len(samples) and span.duration != 0) or (
         span.duration and len(samples) / rate < span.duration - _OVERSHOOT_SECONDS
     ):
         raise AudioError(span, "ends before this segment does. Check its times, in seconds.")
@@ -82,6 +111,33 @@ def read_audio(span: AudioSpan) -> Audio:
             raise AudioError(span, f"has no channel {span.channel}. Channels count from 0.")
         samples = samples[:, span.channel, None]
     return _to_mono(samples, rate, span)
+
+
+def count_channels(span: AudioSpan) -> int:
+    """1 for what cannot be read, which is reported when it is used."""
+    try:
+        return _decode(replace(span, offset=0, duration=0.01))[0].shape[1]
+    except (AudioError, OSError, ValueError):
+        return 1
+
+
+def _decode(span: AudioSpan) -> Decoded:
+    duration = None if span.duration is None else span.duration * span.speed
+    with span.source.open() as file:
+        decoded = decode(file, Request(span.offset * span.speed, duration, partial(_check, span)))
+    if decoded is None:
+        raise AudioError(span, "is not readable as audio. Check that it plays.")
+    return decoded[0], round(decoded[1] * span.speed)
+
+
+def _stored(matrix: NDArray[np.float32], span: AudioSpan) -> StoredFeatures:
+    if not np.isfinite(matrix).all():
+        raise AudioError(span, "has values that are not numbers. Compute it again.")
+    start = round(span.offset / STORED_FRAME_SECONDS)
+    count = None if span.duration is None else round(span.duration / STORED_FRAME_SECONDS)
+    frames = matrix[start:][:count]
+    _check(span, len(frames) * 160, 1, 16_000)
+    return StoredFeatures(frames)
 
 
 def audio_from_array(array: object, rate: int) -> Audio:
@@ -93,70 +149,33 @@ def audio_from_array(array: object, rate: int) -> Audio:
             "is not audio. Pass a path, bytes, or an array of samples with one or two axes.",
         )
     if samples.dtype.kind != "f":
-        middle = 2.0 ** (8 * samples.itemsize - 1)
-        samples = samples / middle - (samples.dtype.kind == "u")
+        bits = 8 * samples.itemsize
+        if bits > 16 and np.abs(samples).max(initial=0) <= 32768:  # 16-bit audio in a wider type.
+            samples = samples / 32768
+        else:
+            samples = samples / 2.0 ** (bits - 1) - (samples.dtype.kind == "u")
     if samples.ndim == 1 or not samples.size:
         samples = samples.reshape(-1, 1)
     elif samples.shape[0] < samples.shape[1]:
         samples = samples.T
-    _check_length(len(samples), rate, "the array")
+    _check("the array", *samples.shape, rate)  # type: ignore[call-arg]
     return _to_mono(samples.astype(np.float32), rate, "the array")
 
 
 def _to_mono(samples: Samples, rate: int, name: object) -> Audio:
-    mono = samples[:, 0] if samples.shape[1] == 1 else samples.mean(axis=1)
-    if not np.isfinite(mono).all():
-        raise AudioError(name, "has samples that are not numbers. Export it again.")
+    if not np.isfinite(samples).all():
+        raise AudioError(name, "has samples that are not numbers (NaN). Export it again.")
+    mono = samples[:, 0]
+    if samples.shape[1] > 1 and len(samples):
+        mono = samples.mean(axis=1)
+        if np.ptp(mono) < 0.01 * np.ptp(samples[:, 0]):  # Channels in opposite phase cancel out.
+            mono = samples[:, 0]
     return Audio(np.ascontiguousarray(mono), rate)
 
 
-def _check_length(samples: int, rate: int, name: object) -> None:
+def _check(name: object, samples: int, channels: int, rate: int) -> None:
     if not 1000 <= rate <= 768_000:
         raise AudioError(name, f"has a sample rate of {rate} Hz. Use 1,000 to 768,000 Hz.")
-    if samples > MAX_SECONDS * rate:
-        limit = f"{MAX_SECONDS / 60:.0f} minutes"
+    if samples > MAX_SECONDS * rate or samples * channels > MAX_SAMPLES:
+        limit = f"{MAX_SECONDS / 60:.0f} minutes or {MAX_SAMPLES:,} samples"
         raise AudioError(name, f"is longer than the limit of {limit}. Cut it into pieces.")
-
-
-def _read_with_libsndfile(file: BinaryIO, span: AudioSpan) -> tuple[Samples, int]:
-    with soundfile.SoundFile(_Nameless(file)) as sound:
-        rate = sound.samplerate
-        start = min(round(span.offset * rate), sound.frames)
-        count = sound.frames - start
-        if span.duration is not None:
-            count = min(count, round(span.duration * rate))
-        _check_length(count, rate, span)
-        if start:
-            sound.seek(start)
-        return sound.read(count, dtype="float32", always_2d=True), rate
-
-
-class _Nameless:
-    """Hides a file's name from soundfile, which would trust a suffix such as `.raw`."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self.seek, self.tell, self.read = file.seek, file.tell, file.read
-
-
-def _read_with_ffmpeg(file: BinaryIO, span: AudioSpan) -> tuple[Samples, int]:
-    import av  # Slow to import, and most corpora never need it.
-
-    pieces, rate, position = [], 0, 0
-    try:
-        # With no protocol allowed, a playlist cannot lead to another file or an address.
-        with av.open(file, "r", container_options={"protocol_whitelist": "none"}) as container:
-            to_float = av.AudioResampler(format="fltp")
-            for decoded in container.decode(audio=0):
-                rate = decoded.sample_rate
-                start = round(span.offset * rate)
-                end = None if span.duration is None else start + round(span.duration * rate)
-                for frame in to_float.resample(decoded):
-                    stop = None if end is None else max(end - position, 0)
-                    pieces.append(frame.to_ndarray().T[max(start - position, 0) : stop].copy())
-                    position += frame.samples
-                _check_length(position - start, rate, span)
-                if end is not None and position >= end:
-                    break
-        return np.concatenate(pieces).astype(np.float32, copy=False), rate
-    except (av.FFmpegError, OSError, IndexError, ValueError):
-        raise AudioError(span, "is not readable as audio. Check that it plays.") from None

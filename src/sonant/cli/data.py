@@ -1,9 +1,12 @@
-"""`data` and its subcommands."""
+"""`data synth`, `data export` and `data get`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
+
+from sonant.cli.options import READ_PLAINLY, Plugins, ReadingOptions
+from sonant.console import log
 
 
 def synth(
@@ -27,4 +30,53 @@ def synth(
     from sonant.corpus.synthesis import DEFAULT_VOICES, read_phrases, synthesise
 
     synthesise(read_phrases(phrases), out, voices or DEFAULT_VOICES, takes, test_share)
+    print(out)
+
+
+def export(
+    data: str,
+    /,
+    *,
+    out: Path,
+    format: Literal["jsonl", "kaldi", "lst", "csv", "tar"] = "jsonl",
+    plugins: Plugins = (),
+    reading: ReadingOptions = READ_PLAINLY,
+) -> None:
+    """Write a corpus in another format, with measured durations and the text as written.
+
+    Args:
+        data: A corpus in any supported format. DATA:split picks a split.
+        out: A new file, or for kaldi and tar, a new folder.
+        format: jsonl (a NeMo manifest) by default.
+    """
+    from sonant.corpus.export import export_corpus
+    from sonant.corpus.reading import read_corpus
+    from sonant.plugins import load_plugins
+
+    load_plugins(plugins)
+    count = export_corpus(read_corpus(data, None, reading.reading()), format, out)
+    log.info("Wrote %s utterances.", f"{count:,}")
+    print(out)
+
+
+def get(
+    name: str,
+    /,
+    *,
+    out: Path | None = None,
+    parts: Annotated[tuple[str, ...], Parameter(name="--part")] = (),
+    mirror: str | None = None,
+) -> None:
+    """Download a public corpus. Run it again to continue.
+
+    Args:
+        name: an4, fsdd, mini-librispeech or librispeech.
+        out: A new folder. By default, data/NAME.
+        parts: Such as train-clean-360. LibriSpeech has its 100-hour set, dev-clean and test-clean
+            by default.
+        mirror: Another address that holds the same archives.
+    """
+    from sonant.corpus.catalogue import get_corpus
+
+    get_corpus(name, out := out or Path("data", name), parts, mirror)
     print(out)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sonant.cli.recognition import summarise
+from sonant.cli.scoring import summarise
 
 
 def demo(data: str | None = None, /, *, out: Path | None = None, minutes: float = 2.0) -> None:

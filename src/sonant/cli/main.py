@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 import sonant
-from sonant.cli import data, demo, recognition, training
+from sonant.cli import checking, data, demo, recognition, scoring, training
 from sonant.console import log, speaking
 from sonant.errors import SonantError
 
@@ -23,10 +23,13 @@ app = App(
 )
 app.command(training.train, sort_key=0)
 app.command(training.resume, sort_key=1)
-app.command(recognition.evaluate, name="eval", sort_key=2)
+app.command(scoring.evaluate, name="eval", sort_key=2)
 app.command(recognition.transcribe, sort_key=3)
 app.command(training.presets, sort_key=4)
-app.command(App(name="data", help="Make corpora.", sort_key=5)).command(data.synth)
+corpora = App(name="data", help="Check, convert, download and synthesise corpora.", sort_key=5)
+for command in (checking.check, data.export, data.get, data.synth):
+    corpora.command(command)
+app.command(corpora)
 app.command(demo.demo, sort_key=6)
 
 

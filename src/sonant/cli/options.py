@@ -1,8 +1,15 @@
 """Options that several commands share."""
 
-from typing import Annotated
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
+
+from sonant.errors import SonantError
+
+if TYPE_CHECKING:
+    from sonant.corpus.options import Reading
 
 Plugins = Annotated[
     tuple[str, ...],
@@ -13,6 +20,77 @@ Overrides = Annotated[
 ]
 Threads = Annotated[int | None, Parameter(help="CPU threads. By default, one for each core.")]
 Quiet = Annotated[bool, Parameter(help="Show only warnings and errors.")]
-ModelPath = Annotated[str, Parameter(help="A run folder (its best model), or a .sonant file.")]
 HeadName = Annotated[str | None, Parameter(help="Decode with this head, not the model's own.")]
 Greedy = Annotated[bool, Parameter(help="Search greedily, whatever search the model names.")]
+AsJson = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
+AllowCommands = Annotated[
+    bool, Parameter(help="Run the shell commands that a corpus gives in place of audio files.")
+]
+
+
+@Parameter(name="*", group="Reading the data")
+@dataclass(frozen=True, kw_only=True)
+class ReadingOptions:
+    where: Annotated[
+        tuple[str, ...], Parameter(help="Keep what has these labels: speaker=a,b or age>=18.")
+    ] = ()
+    tier: Annotated[
+        tuple[str, ...], Parameter(help="The tier, or subtitle language, that is the transcript.")
+    ] = ()
+    column: Annotated[
+        tuple[str, ...], Parameter(help="FIELD=NAME: which column is the text, audio, speaker…")
+    ] = ()
+    encoding: Annotated[str | None, Parameter(help="Of files not in Unicode, e.g. cp1251.")] = None
+    channel: Annotated[
+        str, Parameter(help="mix (the default), a number from 0, or each on its own.")
+    ] = "mix"
+    allow_commands: AllowCommands = False
+
+    def reading(self) -> "Reading":
+        from sonant.corpus.options import Reading
+
+        columns = {}
+        for assignment in self.column:
+            field, equals, columns[field] = assignment.partition("=")
+            if not equals:
+                raise SonantError(f"--column {assignment}: write it like text={assignment}.")
+        channel: Any = int(self.channel[:9]) if self.channel.isdecimal() else self.channel
+        return Reading(
+            where=self.where,
+            tiers=self.tier,
+            columns=columns,
+            encoding=self.encoding,
+            channel=channel,
+            allow_commands=self.allow_commands,
+        )
+
+
+@Parameter(name="*", group="Normalising text")
+@dataclass(frozen=True, kw_only=True)
+class TextOptions:
+    case: Annotated[Literal["lower", "upper", "keep"] | None, Parameter(help="Letter case.")] = None
+    punctuation: Annotated[
+        Literal["drop", "keep"] | None, Parameter(help="Dropped by default.")
+    ] = None
+    tags: Annotated[
+        Literal["drop", "keep"] | None, Parameter(help="Such as [noise]; dropped by default.")
+    ] = None
+    alphabet: Annotated[
+        Path | None, Parameter(help="A file of the language's letters, such as ng or k'.")
+    ] = None
+
+    def settings(self) -> dict[str, Any]:
+        """The keys of the text policy that were given."""
+        given = {key: value for key, value in vars(self).items() if value is not None}
+        if self.alphabet:
+            from sonant.text.policy import read_alphabet
+
+            given["alphabet"] = read_alphabet(self.alphabet)
+        return given
+
+    def refuse_beside_a_model(self) -> None:
+        for key in self.settings():
+            raise SonantError(f"A model brings its own text policy. Leave out --{key}.")
+
+
+READ_PLAINLY, USUAL_TEXT = ReadingOptions(), TextOptions()

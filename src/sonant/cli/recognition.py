@@ -1,30 +1,27 @@
-"""`transcribe` and `eval`."""
+"""`transcribe`."""
 
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Literal
 
-from cyclopts import Parameter
-
-from sonant.cli.options import Greedy, HeadName, ModelPath, Plugins
+from sonant.cli.options import READ_PLAINLY, Greedy, HeadName, Plugins, ReadingOptions
 from sonant.errors import SonantError
-
-if TYPE_CHECKING:
-    from sonant.recognition.evaluation import Evaluation
 
 
 def transcribe(
-    model: ModelPath,
+    model: str,
     /,
     *inputs: str,
     format: Literal["txt", "jsonl"] = "txt",
     head: HeadName = None,
     greedy: Greedy = False,
     plugins: Plugins = (),
+    reading: ReadingOptions = READ_PLAINLY,
 ) -> None:
     """Transcribe recordings, one line each, in the order given.
 
     Args:
+        model: A run folder (its best model), or a .sonant file.
         inputs: Audio files, folders of them, or corpora.
         format: txt is the text, after the id and a tab unless one file was named. jsonl adds
             word times and confidence.
@@ -37,13 +34,17 @@ def transcribe(
     from sonant.recognition.recognizer import load
 
     recognizer = load(model, head=head, greedy=greedy, plugins=plugins)
-    utterances, problems = list_inputs(inputs)
+    utterances, problems = list_inputs(inputs, reading.reading())
     warn_of(problems, "Entries that cannot be transcribed")
     is_one_file = len(inputs) == len(utterances) == 1 and str(utterances[0].where) == inputs[0]
     failed = len(problems)
     results = recognizer.transcribe_each(utterance.audio for utterance in utterances)
     for utterance, result in zip(utterances, results, strict=True):
-        line = {"id": utterance.id, "audio": str(utterance.audio)}
+        line: dict[str, object] = {"id": utterance.id, "audio": str(utterance.audio)}
+        if utterance.audio.offset:
+            line["offset"] = utterance.audio.offset
+        if utterance.audio.channel is not None:
+            line["channel"] = utterance.audio.channel
         if isinstance(result, SonantError):
             if is_one_file:
                 raise result
@@ -61,39 +62,3 @@ def transcribe(
     if failed:
         total = len(utterances) + len(problems)
         raise SonantError(f"{failed} of the {total} inputs could not be transcribed; see above.")
-
-
-def evaluate(
-    model: ModelPath,
-    /,
-    *data: str,
-    as_json: Annotated[bool, Parameter(name="--json")] = False,
-    head: HeadName = None,
-    greedy: Greedy = False,
-    plugins: Plugins = (),
-) -> None:
-    """Score a model: word and character error rates.
-
-    Args:
-        data: Corpora. Without DATA:split, the test split, or all of a corpus that has none.
-        as_json: Print a line of JSON for each corpus.
-    """
-    if not data:
-        raise SonantError("There is nothing to score. Name a corpus after the model.")
-    from sonant.recognition import evaluation
-    from sonant.recognition.recognizer import load
-
-    recognizer = load(model, head=head, greedy=greedy, plugins=plugins)
-    for source in data:
-        result = evaluation.evaluate(recognizer, source)
-        line = json.dumps(asdict(result)) if as_json else f"{source}: {summarise(result)}"
-        print(line, flush=True)
-
-
-def summarise(result: "Evaluation") -> str:
-    low, high = result.wer_interval
-    return (
-        f"WER {result.wer:.2f}% (95% interval {low:.1f} to {high:.1f}), CER {result.cer:.2f}%; "
-        f"{result.utterances:,} utterances, {result.words:,} words"
-        + (f", {result.failed:,} failed" if result.failed else "")
-    )

@@ -8,20 +8,29 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from sonant.cli.options import Overrides, Plugins, Quiet, Threads
+from sonant.cli.options import (
+    READ_PLAINLY,
+    USUAL_TEXT,
+    AllowCommands,
+    Overrides,
+    Plugins,
+    Quiet,
+    ReadingOptions,
+    TextOptions,
+    Threads,
+)
 from sonant.errors import SonantError
 
 
 def train(
-    data: str | None = None,
-    /,
-    *,
+    *data: str,
     out: Path | None = None,
     minutes: float | None = None,
     updates: int | None = None,
     epochs: float | None = None,
     valid: tuple[str, ...] = (),
     split_by: str | None = None,
+    weights: Annotated[tuple[float, ...], Parameter(name="--weight")] = (),
     extra_data: Annotated[tuple[str, ...], Parameter(name="--data")] = (),
     preset: str | None = None,
     config: Path | None = None,
@@ -31,17 +40,20 @@ def train(
     threads: Threads = None,
     plugins: Plugins = (),
     quiet: Quiet = False,
+    reading: ReadingOptions = READ_PLAINLY,
+    text: TextOptions = USUAL_TEXT,
 ) -> None:
     """Train a recogniser, and print the path of its run folder.
 
     Args:
-        data: A corpus in any supported format. DATA:split picks a split.
+        data: A corpus in any supported format. DATA:split picks a split. Several are mixed.
         out: A new folder for the run. By default, one under runs/.
         minutes: How long the whole command may take.
         updates: Train for this many updates. A seed then fixes the weights.
         epochs: Train for this many passes over the data.
         valid: DATA or TAG=DATA to validate on. A test split is only reported on.
         split_by: Hold out validation data in whole groups of this label.
+        weights: Once for each corpus: its share of the batches. Without, they are pooled.
         extra_data: NAME=DATA: further data, for the recipe's tasks to name.
         preset: A shipped recipe; see `sonant presets`.
         config: A recipe file.
@@ -55,6 +67,9 @@ def train(
         out=out,
         valid=_named(valid, "--valid", default="valid"),
         extra_data=_named(extra_data, "--data"),
+        weights=weights,
+        reading=reading.reading(),
+        text=text.settings(),
         split_by=split_by,
         preset=preset,
         config=config,
@@ -97,6 +112,7 @@ def resume(
     overrides: Overrides = (),
     threads: Threads = None,
     plugins: Plugins = (),
+    allow_commands: AllowCommands = False,
     quiet: Quiet = False,
 ) -> None:
     """Continue a run exactly where it stopped.
@@ -117,6 +133,7 @@ def resume(
         epochs=epochs,
         threads=threads,
         plugins=plugins,
+        allow_commands=allow_commands,
         quiet=quiet,
     )
     print(resumed.path)
@@ -128,7 +145,7 @@ def presets(name: str | None = None, /) -> None:
     Args:
         name: The preset to print.
     """
-    from sonant.files import read_text
+    from sonant.textfiles import read_text
     from sonant.training.documents import list_presets, preset_path
 
     if name is not None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from sonant.audio.features import Features
 from sonant.corpus.cache import Example
 from sonant.schedules import Clocks
-from sonant.seeds import derive_rng
+from sonant.seeds import derive_rng, derive_seed
 from sonant.settings import Settings
 
 Indices = NDArray[np.intp]
@@ -49,6 +49,8 @@ class Batch:
     lengths: Tensor  # (B,)
     clocks: Clocks | None = None
     """For whatever follows a schedule. `None` outside training."""
+    seeds: Sequence[int] = ()
+    """In training, one for each example, which changes with every pass over the data."""
 
     def targets(self, head: str) -> list[Any]:
         return [example.targets[head] for example in self.examples]
@@ -95,6 +97,10 @@ class Sampler:
             self._latest = number, self._arrange(number)
         return self._latest[1][index]
 
+    def pass_at(self, position: int) -> int:
+        """How many times the utterances of this batch have been seen before."""
+        return position // self.per_pass
+
     def _arrange(self, number: int) -> list[Indices]:
         shortest_first = number < self._settings.curriculum_epochs
         shuffled = self._settings.order == "shuffled" and not shortest_first
@@ -106,6 +112,46 @@ class Sampler:
         if shortest_first:
             return sorted(batches, key=lambda batch: self._seconds[batch].max())
         return [batches[index] for index in rng.permutation(len(batches))] if shuffled else batches
+
+
+class Mixture:
+    """A sampler over corpora laid end to end, which gives each its weight's share of the batches.
+
+    A pass has as many batches as the corpora have between them, and each corpus goes through
+    its own passes at its own pace.
+    """
+
+    def __init__(
+        self,
+        seconds: Sequence[Sequence[float]],
+        weights: Sequence[float],
+        settings: BatchSettings,
+        seed: int,
+    ) -> None:
+        numbered = enumerate(seconds)
+        self._samplers = [Sampler(own, settings, derive_seed(seed, n)) for n, own in numbered]
+        self._starts = np.cumsum([0, *map(len, seconds)])
+        self._shares = np.array(weights) / sum(weights)
+        self.per_pass = sum(sampler.per_pass for sampler in self._samplers)
+        self.per_epoch = settings.epoch_size or self.per_pass
+
+    def _place(self, position: int) -> tuple[int, int]:
+        """Whose turn it is, and how many turns that corpus has had."""
+        left = 1.0
+        for corpus, share in enumerate(self._shares[:-1]):  # Each takes evenly spaced turns.
+            before, after = (int(turns * share / left + 0.5) for turns in (position, position + 1))
+            if after > before:
+                return corpus, before
+            position, left = position - before, left - share
+        return len(self._shares) - 1, position
+
+    def __getitem__(self, position: int) -> Indices:
+        corpus, own = self._place(position)
+        return self._samplers[corpus][own] + self._starts[corpus]
+
+    def pass_at(self, position: int) -> int:
+        corpus, own = self._place(position)
+        return self._samplers[corpus].pass_at(own)
 
 
 def _bucket(seconds: NDArray[np.float64], settings: BatchSettings) -> list[tuple[Indices, int]]:

@@ -1,26 +1,20 @@
 """Features, computed once: kept in memory up to a bound, and on disk past it."""
 
-import tempfile
-import threading
 import zlib
-from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from sonant.audio.features import Features
-from sonant.audio.reading import Audio, AudioError, read_audio
+from sonant.audio.reading import Signal, read_signal
+from sonant.audio.sources import AudioError, Spool
 from sonant.corpus.utterance import Problem, Utterance
-from sonant.errors import SonantError
-
-_A = TypeVar("_A")
-_B = TypeVar("_B")
+from sonant.parallel import map_ahead
 
 
 @dataclass(slots=True)
@@ -43,11 +37,12 @@ class FeatureCache:
     """Holds features in half precision, so that memory and disk give the same numbers."""
 
     def __init__(self, memory_bytes: int, folder: Path) -> None:
-        self._room = memory_bytes
-        self._folder = folder
-        self._file: IO[bytes] | None = None
-        self._lock = threading.Lock()
-        self.memory_bytes = self.disk_bytes = 0
+        self._room, self._spool = memory_bytes, Spool(folder)
+        self.memory_bytes = 0
+
+    @property
+    def disk_bytes(self) -> int:
+        return self._spool.size
 
     def add(self, features: Features) -> Callable[[], Features]:
         """Keep `features`, and return the function that fetches them."""
@@ -55,31 +50,11 @@ class FeatureCache:
         if self.memory_bytes + stored.nbytes <= self._room:
             self.memory_bytes += stored.nbytes
             return lambda: _widen(stored)
-        start, shape = self.disk_bytes, stored.shape
-        try:
-            with self._lock:
-                # A file with no name: the system removes it even if the run is killed.
-                self._file = file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-                file.seek(start)
-                self.disk_bytes += file.write(stored.tobytes())
-                file.flush()
-        except OSError as error:
-            raise SonantError(
-                f"Cannot cache features in {self._folder}: {error.strerror}. "
-                "Free some space there, or raise cache_megabytes."
-            ) from None
-        return lambda: self._read(file, start, shape)
-
-    def _read(self, file: Any, start: int, shape: tuple[int, ...]) -> Features:
-        stored = np.empty(shape, np.float16)
-        with self._lock:
-            file.seek(start)
-            file.readinto(stored.data)
-        return _widen(stored)
+        fetch, shape = self._spool.add(stored.tobytes()), stored.shape
+        return lambda: _widen(np.frombuffer(bytearray(fetch()), np.float16).reshape(shape))
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        self._spool.close()
 
 
 def _widen(stored: NDArray[np.float16]) -> Features:
@@ -88,25 +63,25 @@ def _widen(stored: NDArray[np.float16]) -> Features:
 
 def load_examples(
     utterances: Iterable[Utterance],
-    extract: Callable[[Audio], Features],
+    extract: Callable[[Signal], Features],
     cache: FeatureCache,
-    objection: Callable[[Utterance, float], str | None],
+    objection: Callable[[Utterance, Signal], str | None],
 ) -> Generator[Example | Problem, None, None]:
-    """Decode and cache each utterance, in order, unless there is an objection to its length."""
+    """Decode and cache each utterance, in order, unless there is an objection to it."""
 
     def decode(utterance: Utterance) -> tuple[Utterance, float, int, Features] | Problem:
         try:
-            audio = read_audio(utterance.audio)
+            signal = read_signal(utterance.audio)
+            if reason := objection(utterance, signal):
+                return utterance.problem(reason)
+            return utterance, signal.seconds, zlib.crc32(signal.samples.tobytes()), extract(signal)
         except AudioError as error:
             return utterance.problem(error)
-        if reason := objection(utterance, audio.seconds):
-            return utterance.problem(reason)
-        return utterance, audio.seconds, zlib.crc32(audio.samples.data), extract(audio)
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Each worker takes a whole utterance instead.
     try:
-        for result in map_ahead(decode, utterances, workers=threads, ahead=4 * threads):
+        for result in map_ahead(decode, utterances, workers=threads):
             if isinstance(result, tuple):
                 utterance, seconds, checksum, features = result
                 yield Example(utterance, seconds, len(features), cache.add(features), checksum)
@@ -114,20 +89,3 @@ def load_examples(
                 yield result
     finally:
         torch.set_num_threads(threads)
-
-
-def map_ahead(
-    function: Callable[[_A], _B], items: Iterable[_A], *, workers: int, ahead: int
-) -> Generator[_B, None, None]:
-    """`map` on other threads, never more than `ahead` results in front of the reader."""
-    pool = ThreadPoolExecutor(workers)
-    pending: deque[Future[_B]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

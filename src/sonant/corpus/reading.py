@@ -1,13 +1,25 @@
-"""From a `DATA` argument to its utterances: finding the format and picking the split."""
+"""From a `DATA` argument to its utterances."""
 
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
-from sonant.corpus.formats.base import CorpusFormat, Entry
+from sonant.audio.reading import AudioSpan, count_channels
+from sonant.console import log
+from sonant.corpus.discovery import Part, find_parts
+from sonant.corpus.formats.base import Entry
+from sonant.corpus.options import Reading
+from sonant.corpus.selection import select
 from sonant.corpus.splits import Role, choose_splits, role_of
 from sonant.corpus.utterance import Problem, Utterance, list_problems
 from sonant.errors import SonantError
 from sonant.files import parse_source
+
+_PLAINLY = Reading()
 
 
 @dataclass(frozen=True)
@@ -22,64 +34,102 @@ class Corpus:
 
     @property
     def holds_test_data(self) -> bool:
-        return any(role_of(utterance.split) == "test" for utterance in self.utterances)
+        return "test" in map(role_of, {utterance.split for utterance in self.utterances})
 
 
-def is_corpus(path: Path) -> bool:
-    return bool(_parts(path))
-
-
-def read_corpus(source: str | Path, role: Role | None = None) -> Corpus:
+def read_corpus(
+    source: str | os.PathLike[str], role: Role | None = None, reading: Reading | None = None
+) -> Corpus:
     """Read the split that `source` names, or else the one that suits `role`."""
-    path, asked = parse_source(source)
-    if not (parts := _parts(path)):
+    reading, (path, asked) = reading or _PLAINLY, parse_source(source)
+    if not (parts := find_parts(path, asked, reading)):
         raise SonantError(
-            f"{source} is not in a corpus format that sonant knows (Sphinx, LibriSpeech, Kaldi, "
-            "or a CSV, TSV or JSONL manifest). The simplest is a metadata.csv with the header "
-            "file_name,text and a row for each recording."
+            f"{source} holds no audio, and is not in a corpus format that sonant knows. "
+            "The simplest is a table with the header file_name,text and a row for each recording."
         )
-    entries: list[Entry] = []
-    for part, layout in parts:
-        name = part.stem if part.is_file() else part.name
-        read = list(layout.read(part))
-        # A part is named for its split, unless it declares splits of its own.
-        if (part != path or role_of(name)) and not any(entry.split for entry in read):
-            read = [replace(entry, split=name) for entry in read]
-        entries += read
-    splits = tuple(sorted({entry.split for entry in entries if isinstance(entry, Utterance)}))
-    chosen = choose_splits(splits, asked, role, path) if splits else ()
+    formats = "+".join(dict.fromkeys(part.format.name for part in parts))
+    for name, option in (("tiers", "--tier"), ("columns", "--column")):
+        if getattr(reading, name) and not any(name in part.format.options for part in parts):
+            log.warning("%s has no effect on %s, whose format is %s.", option, source, formats)
+    with _no_garbage_collection():
+        is_named = len({part.name for part in parts}) > 1
+        entries = [one for part in parts for one in _read_part(part, reading, is_named, asked)]
+        splits = tuple(sorted({entry.split for entry in entries if isinstance(entry, Utterance)}))
+        is_one_split = not is_named and splits == (parts[0].name,) and _is_at(path, parts[0])
+        chosen = splits
+        if splits and (asked or not is_one_split):
+            chosen = tuple(choose_splits(splits, asked, role, path))
+        utterances, problems = _sort_out(entries, chosen)
+    if not utterances:
+        raise SonantError(f"{source} has no usable utterances.{list_problems(problems)}")
+    if reading.where:
+        utterances = select(utterances, reading.where)
+        problems = [replace(problem, text=None) for problem in problems]  # Its labels are unknown.
+    utterances = choose_channels(utterances, reading)
+    return Corpus(os.fspath(source), path, formats, splits, utterances, problems)
 
+
+def _is_at(path: Path, part: Part) -> bool:
+    """Whether the user named that very split's file or folder."""
+    return part.name in path.name or path == part.path
+
+
+def _read_part(part: Part, reading: Reading, is_named: bool, asked: str | None) -> list[Entry]:
+    entries = list(part.format.read(part.path, reading))
+    is_split = is_named or role_of(part.name) or part.name == asked
+    if is_split and not any(entry.split for entry in entries):
+        for entry in entries:  # They are new, and copying a million would double the time.
+            object.__setattr__(entry, "split", part.name)
+    return entries
+
+
+def _sort_out(entries: list[Entry], chosen: Sequence[str]) -> tuple[list[Utterance], list[Problem]]:
     utterances: dict[str, Utterance] = {}
     problems = []
     for entry in entries:
-        if not entry.split and "" not in chosen and isinstance(entry, Utterance):
-            problems.append(entry.problem("it is in no split. Give it one, as the others have."))
-        elif entry.split and entry.split not in chosen and splits:
-            continue
-        elif isinstance(entry, Problem):
-            problems.append(entry)
-        else:
-            first = utterances.get(entry.id)
-            if first and first.split != entry.split and first.audio != entry.audio:
+        if isinstance(entry, Problem):
+            if entry.split in chosen or not entry.split or not chosen:
+                problems.append(entry)
+        elif entry.split in chosen:
+            first = utterances.setdefault(entry.id, entry)
+            if first.split != entry.split:  # Each split may count its ids from the start.
                 entry = replace(entry, id=f"{entry.split}/{entry.id}")
-            if (first := utterances.setdefault(entry.id, entry)) is not entry:
-                problems.append(entry.problem(f"{first.where} has the same id. Change one."))
-    if not utterances:
-        raise SonantError(f"{source} has no usable utterances.{list_problems(problems)}")
-    formats = "+".join(dict.fromkeys(layout.name for _, layout in parts))
-    return Corpus(str(source), path, formats, splits, list(utterances.values()), problems)
+                first = utterances.setdefault(entry.id, entry)
+            if first is not entry:
+                reason = f"its id is a duplicate of that at {first.where}. Change or remove one."
+                problems.append(entry.problem(reason))
+        elif not entry.split:
+            problems.append(entry.problem("it is in no split. Give it one, as the others have."))
+    return list(utterances.values()), problems
 
 
-def _parts(path: Path) -> list[tuple[Path, CorpusFormat]]:
-    """`path` itself if it is in a known format, or else those of its children that are."""
+def choose_channels(utterances: list[Utterance], reading: Reading) -> list[Utterance]:
+    """An utterance whose corpus names its channel keeps that."""
+    if reading.channel == "mix":
+        return utterances
+    count = cache(lambda source: count_channels(AudioSpan(source)))
+    chosen = []
+    for one in utterances:
+        if one.audio.channel is not None:
+            chosen.append(one)
+        elif reading.channel != "each":
+            chosen.append(replace(one, audio=replace(one.audio, channel=int(reading.channel))))
+        elif (channels := count(one.audio.source)) == 1:
+            chosen.append(one)
+        else:
+            for channel in range(channels):
+                audio = replace(one.audio, channel=channel)
+                chosen.append(replace(one, id=f"{one.id}-{channel}", audio=audio))
+    return chosen
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A listing makes no cycles, and searching it for them again and again is half its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        if layout := _detect(path):
-            return [(path, layout)]
-        children = sorted(path.glob("[!.]*"))
-        return [(child, layout) for child in children if (layout := _detect(child))]
-    except OSError as error:
-        raise SonantError(f"Cannot read {error.filename}: {error.strerror}.") from None
-
-
-def _detect(path: Path) -> CorpusFormat | None:
-    return next((layout for layout in CorpusFormat.known if layout.detect(path)), None)
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

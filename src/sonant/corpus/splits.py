@@ -1,7 +1,8 @@
 """Which utterances are for training, validation and testing."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +22,7 @@ _ENOUGH_RECORDINGS = 10
 _MOST_HELD_OUT = 1000
 
 
+@lru_cache(maxsize=1024)
 def role_of(split: str) -> Role | None:
     """`train-clean` is for training. In `train_dev`, the guarded word decides."""
     roles = {_ROLES.get(word) for word in re.split(r"[^a-z]+", split.lower())}
@@ -38,8 +40,6 @@ def choose_splits(
         role = _ROLES.get(asked.lower())
     elif role is None or not any(map(role_of, splits)):
         return splits
-    elif len(splits) == 1 and splits[0] in (path.name, path.stem):
-        return splits  # The user named that very split's file or folder.
     if chosen := [split for split in splits if role and role_of(split) == role]:
         return [role] if role in chosen else chosen
     if not any(splits):
@@ -63,7 +63,7 @@ def hold_out(
     No seed takes part, so all runs on one corpus are validated on the same utterances.
     """
     unit, group_of = _grouping(utterances, label)
-    groups: dict[str, list[Utterance]] = {}
+    groups: dict[Hashable, list[Utterance]] = {}
     for utterance in utterances:
         groups.setdefault(group_of(utterance), []).append(utterance)
     target = min(share * len(utterances), _MOST_HELD_OUT)
@@ -80,10 +80,10 @@ def hold_out(
 
 def _grouping(
     utterances: Sequence[Utterance], label: str | None
-) -> tuple[str, Callable[[Utterance], str]]:
-    ways: dict[str, Callable[[Utterance], str]] = {
+) -> tuple[str, Callable[[Utterance], Hashable]]:
+    ways: dict[str, Callable[[Utterance], Hashable]] = {
         "utterance": lambda utterance: utterance.id,
-        "recording": lambda utterance: str(utterance.audio),
+        "recording": lambda utterance: utterance.audio.source,
     }
     for name in {name for utterance in utterances for name in utterance.labels}:
         ways[name] = _label_of(name)

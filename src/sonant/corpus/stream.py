@@ -5,10 +5,11 @@ from collections.abc import Generator, Mapping, Sequence
 
 from sonant.audio.augment import Augmentation, FeatureAxes
 from sonant.audio.features import Features
-from sonant.corpus.batching import Batch, BatchSettings, Sampler, pad
-from sonant.corpus.cache import Example, map_ahead
+from sonant.corpus.batching import Batch, Mixture, Sampler, pad
+from sonant.corpus.cache import Example
+from sonant.parallel import map_ahead
 from sonant.schedules import Clocks, current
-from sonant.seeds import derive_rng
+from sonant.seeds import derive_rng, derive_seed
 
 _Fetched = tuple[list[Example], list[Features]]
 
@@ -17,35 +18,35 @@ class Stream:
     def __init__(
         self,
         examples: Sequence[Example],
-        settings: BatchSettings,
+        sampler: Sampler | Mixture,
         augmentations: Mapping[str, Augmentation],
         axes: FeatureAxes,
         seed: int,
-        on_disk: bool = False,
+        prefetch: int = 0,
     ) -> None:
         self._examples, self._augmentations = examples, augmentations
         self._axes, self._seed = axes, seed
-        # Features in memory are not waited for, and a thread would only take a core from the model.
-        self._ahead = settings.prefetch if on_disk else 0
+        self._ahead = prefetch
         self._fetched: Generator[_Fetched, None, None] | None = None
-        self.sampler = Sampler([example.seconds for example in examples], settings, seed)
+        self.sampler = sampler
         self.position = 0
         """How many batches have been taken. To move it, `close` the stream first."""
 
     def take(self, clocks: Clocks) -> Batch:
         self._fetched = self._fetched or self._fetch_from(self.position)
         examples, features = next(self._fetched)
-        number = self.position // self.sampler.per_pass
+        number = self.sampler.pass_at(self.position)
+        seeds = [derive_seed(self._seed, number, example.utterance.id) for example in examples]
         self.position += 1
         chosen = [(one, current(one.probability, clocks)) for one in self._augmentations.values()]
         for index, example in enumerate(examples if chosen else ()):
-            rng = derive_rng(self._seed, "augment", number, example.utterance.id)
+            rng = derive_rng(seeds[index], "augment")
             for augmentation, probability in chosen:
                 if rng.random() < probability:
                     changed = augmentation.apply(features[index], self._axes, rng)
                     if len(changed) >= example.min_frames:  # Too fast, and the text no longer fits.
                         features[index] = changed
-        return Batch(examples, *pad(features), clocks)
+        return Batch(examples, *pad(features), clocks, seeds)
 
     def close(self) -> None:
         if self._fetched:

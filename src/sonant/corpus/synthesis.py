@@ -1,7 +1,5 @@
 """A corpus of synthetic speech, spoken from a list of phrases by Piper voices."""
 
-import csv
-import io
 import logging
 import re
 from collections.abc import Sequence
@@ -9,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import soundfile
 
 from sonant.audio.reading import Audio
 from sonant.console import Progress, format_amount, log
+from sonant.corpus.export import write_table
 from sonant.errors import SonantError, import_extra
-from sonant.files import read_lines, write_atomically
+from sonant.files import refuse_to_overwrite, write_atomically
 from sonant.seeds import derive_rng, derive_seed
+from sonant.textfiles import read_lines
 
 DEFAULT_VOICES = ("en_US-ljspeech-medium", "en_US-john-medium")
 MAX_PHRASE_CHARACTERS = 500
@@ -49,8 +48,7 @@ def synthesise(
 
     All the takes of a phrase go to the same split, so the test sentences are unseen.
     """
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise SonantError(f"{out} exists and is not an empty folder. Choose another --out.")
+    refuse_to_overwrite(out)
     if takes < 1 or not 0 <= test_share < 1:
         raise SonantError("--takes must be at least 1, and --test-share from 0 to below 1.")
     piper = import_extra("piper", "synth")
@@ -58,10 +56,8 @@ def synthesise(
     distinct = sorted({phrase.casefold() for phrase in phrases}, key=derive_seed)
     unseen = set(distinct[: min(round(test_share * len(distinct)), len(distinct) - 1)])
 
-    table = io.StringIO()
-    writer = csv.writer(table, lineterminator="\n")
-    writer.writerow(["file_name", "text", "speaker", "split", "origin"])
-    jobs, seconds, count = [phrase for phrase in phrases for _ in range(takes)], 0.0, 0
+    rows = []
+    jobs, seconds = [phrase for phrase in phrases for _ in range(takes)], 0.0
     with Progress("Speaking") as progress:
         for index, phrase in enumerate(jobs):
             speaker, voice = loaded[index % len(loaded)]
@@ -73,23 +69,18 @@ def synthesise(
                 log.warning("Left out, because there is nothing to say in it: %s", phrase)
                 continue
             audio = Audio(np.concatenate(pieces), voice.config.sample_rate)
-            flac, name = io.BytesIO(), f"audio/{index:06}.flac"
-            soundfile.write(flac, audio.at_rate(_RATE).clip(-1, 1), _RATE, format="FLAC")
-            write_atomically(out / name, flac.getvalue())
+            name = f"audio/{index:06}.flac"
+            write_atomically(out / name, Audio(audio.at_rate(_RATE), _RATE).encode())
             split = "test" if phrase.casefold() in unseen else "train"
             speaker += "" if person is None else f"-{person}"
-            writer.writerow([name, _as_text(phrase), speaker, split, "synthetic"])
-            seconds, count = seconds + audio.seconds, count + 1
+            row = {"file_name": name, "text": phrase, "speaker": speaker, "split": split}
+            rows.append(row | {"origin": "synthetic"})
+            seconds += audio.seconds
             progress.show((index + 1) / len(jobs))
-    if not count:
+    if not rows:
         raise SonantError("None of the phrases has anything to say in it. Write some words.")
-    write_atomically(out / "metadata.csv", table.getvalue())
-    log.info("Wrote %d synthetic utterances (%s) to %s", count, format_amount(seconds), out)
-
-
-def _as_text(cell: str) -> str:
-    """A leading space keeps a spreadsheet from running a phrase as a formula."""
-    return f" {cell}" if cell.startswith(("=", "+", "-", "@")) else cell
+    write_table(out / "metadata.csv", rows)
+    log.info("Wrote %d synthetic utterances (%s) to %s", len(rows), format_amount(seconds), out)
 
 
 def _load(piper: Any, voice: str) -> Any:

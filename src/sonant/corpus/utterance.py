@@ -2,11 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
 
 from sonant.audio.reading import AudioSpan
 from sonant.console import log
 
+MAX_TRAINING_SECONDS = 60.0
+"""The longest utterance that training takes, unless it is told otherwise."""
 _PROBLEMS_SHOWN = 10
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+@dataclass(frozen=True, slots=True)
+class Timed:
+    """A word, phone or other label, in seconds from the start of its utterance."""
+
+    start: float
+    end: float
+    label: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,11 +29,17 @@ class Utterance:
     audio: AudioSpan
     text: str | None = None
     """The transcript as the source has it, or `None` for unlabelled audio."""
-    labels: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=lambda: _NOTHING)
     """Anything else that the source says: speaker, accent, further transcripts."""
     split: str = ""
     where: str = ""
     """The file and line that it came from."""
+    timings: Mapping[str, tuple[Timed, ...]] = field(default_factory=lambda: _NOTHING)
+    """Its segmentations, such as `words` and `phones`."""
+
+    def label(self, name: str) -> str:
+        """Empty if it has none. The id and the split count as labels."""
+        return self.labels.get(name) or (getattr(self, name) if name in ("id", "split") else "")
 
     def transcript(self, name: str) -> str | None:
         return self.text if name == "text" else self.labels.get(name)

@@ -10,13 +10,13 @@ from sonant.corpus.splits import role_of, sample
 from sonant.corpus.synthesis import synthesise
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
-from sonant.recognition.evaluation import Evaluation, evaluate_corpus
+from sonant.recognition.evaluation import Evaluation, References
 from sonant.recognition.recognizer import load
 from sonant.recognition.transcript import Transcript
 from sonant.seeds import derive_seed
-from sonant.training.datasets import Datasets
 from sonant.training.documents import Draft
 from sonant.training.launch import train
+from sonant.training.listing import Listing
 from sonant.training.recipe import Recipe
 from sonant.training.run import Run
 
@@ -59,7 +59,9 @@ def run_demo(data: str | None, out: Path, minutes: float) -> Demo:
     else:
         corpus, scored_on = _validation_data(run), "validation utterances (there is no test split)"
     recognizer = load(run)
-    evaluation = evaluate_corpus(recognizer, corpus)
+    evaluation = (
+        References(corpus, recognizer._head.spelling).score_recognizer(recognizer).summary()
+    )
     utterances = sample(corpus.utterances, None)
     for utterance in utterances:
         if isinstance(
@@ -72,6 +74,6 @@ def run_demo(data: str | None, out: Path, minutes: float) -> Demo:
 def _validation_data(run: Run) -> Corpus:
     draft = Draft()
     draft.add_file(run.recipe_path)
-    data = Datasets(Recipe.parse(draft.document))
+    data = Listing(Recipe.parse(draft.document))
     held = data.validation[data.steering_tags[0]]
     return replace(read_corpus(held.limits.path, "train"), utterances=held.utterances, problems=[])

@@ -5,7 +5,8 @@ from torch import nn
 
 from sonant.audio.augment import FeatureAxes
 from sonant.audio.features import Features, LogMel, standardise
-from sonant.audio.reading import Audio
+from sonant.audio.reading import STORED_FRAME_SECONDS, Audio, Signal, StoredFeatures
+from sonant.audio.sources import AudioError
 from sonant.model.taps import Frames
 from sonant.settings import Component
 
@@ -16,7 +17,8 @@ class Frontend(nn.Module):
     width: int
     axes: FeatureAxes
 
-    def extract(self, audio: Audio) -> Features:
+    def extract(self, signal: Signal) -> Features:
+        """Raises `AudioError` for an input of the wrong kind."""
         raise NotImplementedError
 
     def forward(self, inputs: Frames) -> Frames:
@@ -24,20 +26,22 @@ class Frontend(nn.Module):
 
 
 class FrontendSettings(Component):
-    sample_rate: int = Field(16_000, ge=1000, le=192_000)
-
     def build(self) -> Frontend:
         raise NotImplementedError
 
 
 class LogMelSettings(FrontendSettings):
     kind: str = "logmel"
+    sample_rate: int = Field(16_000, ge=1000, le=192_000)
     bins: int = Field(40, ge=8, le=512)
     window_seconds: float = Field(0.025, ge=0.002, le=1)
     hop_seconds: float = Field(0.01, ge=0.001, le=1)
 
     def build(self) -> Frontend:
         return LogMelFrontend(self)
+
+    def __str__(self) -> str:
+        return f"{self.sample_rate / 1000:g} kHz"
 
 
 class LogMelFrontend(Frontend):
@@ -49,5 +53,32 @@ class LogMelFrontend(Frontend):
         self.width = settings.bins
         self.axes = FeatureAxes(hop_samples / rate, self._mel.centres_hz)
 
-    def extract(self, audio: Audio) -> Features:
-        return standardise(self._mel(audio.at_rate(self._rate)))
+    def extract(self, signal: Signal) -> Features:
+        if not isinstance(signal, Audio):
+            raise AudioError("This input", "is stored features, but the model reads audio.")
+        return standardise(self._mel(signal.at_rate(self._rate)))
+
+
+class StoredSettings(FrontendSettings):
+    """For a corpus that has features, 10 ms apart, in place of audio."""
+
+    kind: str = "stored"
+    bins: int = Field(80, ge=1, le=8192)
+
+    def build(self) -> Frontend:
+        return StoredFrontend(self)
+
+    def __str__(self) -> str:
+        return f"{self.bins} stored features"
+
+
+class StoredFrontend(Frontend):
+    def __init__(self, settings: StoredSettings) -> None:
+        super().__init__()
+        self.width, self.axes = settings.bins, FeatureAxes(STORED_FRAME_SECONDS, None)
+
+    def extract(self, signal: Signal) -> Features:
+        if not isinstance(signal, StoredFeatures) or signal.samples.shape[1] != self.width:
+            wanted = f"{self.width} stored features a frame"
+            raise AudioError("This input", f"does not have the {wanted} that the model reads.")
+        return standardise(signal.samples)

@@ -1,7 +1,6 @@
 # The default: the lean encoder with character CTC, and a second CTC head halfway up.
-# Size, batch, rate and regularisation are left out, to be planned from the data and the budget.
+# Frontend, size, batch, rate and regularisation are left out, to be planned from the data and the budget.
 model:
-  frontend: {kind: logmel}
   encoder: {kind: lean}
   heads:
     ctc: {kind: ctc, units: char}

@@ -1,15 +1,27 @@
-"""Scoring a recogniser on a corpus."""
+"""Scoring a recogniser, or another system's output, on a corpus."""
 
+import os
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from sonant.audio.reading import AudioSpan
 from sonant.console import Progress
+from sonant.corpus.options import Reading
 from sonant.corpus.reading import Corpus, read_corpus
-from sonant.corpus.utterance import warn_of
+from sonant.corpus.selection import check_label
+from sonant.corpus.utterance import Problem, Utterance, warn_of
 from sonant.errors import SonantError
-from sonant.recognition.recognizer import Recognizer
+from sonant.recognition.hypotheses import read_hypotheses
+from sonant.text.alignment import Method
+from sonant.text.policy import TextPolicy
 from sonant.text.scoring import Comparison, Scores
+from sonant.text.units import Spelling, Units
+
+if TYPE_CHECKING:  # Scoring a file needs no PyTorch.
+    from sonant.recognition.recognizer import Recognizer
 
 
 @dataclass(frozen=True)
@@ -27,57 +39,123 @@ class Evaluation:
     decode_seconds: float
     wer_interval: tuple[float, float]
     """The 95% bootstrap interval."""
+    substitutions: int
+    deletions: int
+    insertions: int
+    scored_as: str
+    """What the "words" are: words, characters, or phones, whose WER is the PER."""
+    by: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+    """For each label that was asked for, each value's scores."""
 
 
-def evaluate(recognizer: Recognizer, data: str | Path) -> Evaluation:
+def evaluate(
+    recognizer: "Recognizer",
+    data: str | os.PathLike[str],
+    *,
+    by: Sequence[str] = (),
+    reading: Reading | None = None,
+) -> Evaluation:
     """Score on the split that `data` names; without one, on its test split, or all of it."""
-    return evaluate_corpus(recognizer, read_corpus(data, "test"))
+    references = References(read_corpus(data, "test", reading), recognizer._head.spelling)
+    return references.score_recognizer(recognizer).summary([by] if isinstance(by, str) else by)
 
 
-def evaluate_corpus(recognizer: Recognizer, corpus: Corpus) -> Evaluation:
-    data, head = corpus.source, recognizer._head
-    labelled, unscored, failures = [], [], []
-    for utterance in corpus.utterances:
-        if (reference := head.reference(utterance)) is None:
-            unscored.append(utterance.problem("it has no transcript. Add one."))
-        else:
-            labelled.append((utterance, reference))
-    if not any(reference for _, reference in labelled):
-        raise SonantError(f"{data} has no transcripts to score against. Add a 'text' column.")
+@dataclass(frozen=True)
+class Scored:
+    """One system's output on one corpus."""
 
-    comparisons = []
-    for problem in corpus.problems:
-        if problem.text:
-            reference = recognizer._model.settings.text.apply(problem.text)
-            comparisons.append(Comparison(problem.id, reference, ""))
-            failures.append(problem)
-        else:
-            unscored.append(problem)
-    started, audio_seconds = time.monotonic(), 0.0
-    results = recognizer.transcribe_each(utterance.audio for utterance, _ in labelled)
-    with Progress("Scoring") as progress:
-        for done, ((utterance, reference), result) in enumerate(
-            zip(labelled, results, strict=True)
-        ):
-            if isinstance(result, SonantError):
-                failures.append(utterance.problem(result))
-                comparisons.append(Comparison(utterance.id, reference, ""))
+    references: "References"
+    scores: Scores
+    failed: int
+    audio_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+    def groups(self, label: str) -> dict[str, Scores]:
+        utterances, groups = self.references.utterances, {}  # type: ignore[var-annotated]
+        check_label(label, utterances, f"--by {label}")
+        for utterance, comparison in zip(utterances, self.scores.comparisons, strict=True):
+            groups.setdefault(utterance.label(label), []).append(comparison)
+        return {value: Scores(groups[value]) for value in sorted(groups)}
+
+    def summary(self, by: Sequence[str] = ()) -> Evaluation:
+        units = self.references.spelling.units
+        return Evaluation(
+            data=self.references.source,
+            failed=self.failed,
+            audio_seconds=self.audio_seconds,
+            decode_seconds=self.decode_seconds,
+            scored_as=units.scored_as or ("characters" if self.scores.is_by_character else "words"),
+            by={
+                label: {value: _figures(one) for value, one in self.groups(label).items()}
+                for label in by
+            },
+            **_figures(self.scores),
+        )
+
+
+def _figures(scores: Scores) -> dict[str, Any]:
+    names = ("wer", "cer", "words", "substitutions", "deletions", "insertions")
+    figures = {name: getattr(scores, name) for name in names}
+    return figures | {"utterances": len(scores.comparisons), "wer_interval": scores.wer_interval()}
+
+
+class References:
+    """A corpus's transcripts, normalised once for every system that is scored on them."""
+
+    def __init__(
+        self, corpus: Corpus, spelling: Spelling | TextPolicy, method: Method = "levenshtein"
+    ) -> None:
+        if isinstance(spelling, TextPolicy):
+            spelling = Spelling(spelling, Units([]))
+        self.source, self.spelling, self._method = corpus.source, spelling, method
+        self._unreachable: dict[str, Problem] = {}
+        candidates, unscored = list(corpus.utterances), []
+        for number, problem in enumerate(corpus.problems):
+            if problem.text:  # It has a transcript, so it counts even though it has no audio.
+                name = problem.id or f"entry-{number}"
+                candidates.append(Utterance(name, AudioSpan.of(b""), problem.text))
+                self._unreachable[name] = problem
             else:
-                audio_seconds += result.duration
-                comparisons.append(Comparison(utterance.id, reference, result.text))
-            progress.show((done + 1) / len(labelled))
-    decode_seconds = time.monotonic() - started
-    warn_of(unscored, "Entries that cannot be scored")
-    warn_of(failures, "Utterances that could not be decoded, and count as deleted")
-    scores = Scores(comparisons)
-    return Evaluation(
-        data,
-        scores.wer,
-        scores.cer,
-        len(comparisons),
-        scores.words,
-        len(failures),
-        audio_seconds,
-        decode_seconds,
-        scores.wer_interval(),
-    )
+                unscored.append(problem)
+        self.utterances, self._texts = [], []
+        for utterance in candidates:
+            if (text := spelling.reference(utterance.transcript(spelling.transcript))) is None:
+                unscored.append(utterance.problem("it has no transcript. Add one."))
+            else:
+                self.utterances.append(utterance)
+                self._texts.append(text)
+        if not any(self._texts):
+            raise SonantError(f"{self.source} has no transcripts to score against. Add them.")
+        warn_of(unscored, "Entries that cannot be scored")
+
+    def _score(self, heard: Sequence[str | Problem], heading: str) -> Scored:
+        failures = [one for one in heard if isinstance(one, Problem)]
+        warn_of(failures, f"{heading}, which count as deleted")
+        texts = ("" if isinstance(one, Problem) else self.spelling.scored(one) for one in heard)
+        rows = zip(self.utterances, self._texts, texts, strict=True)
+        scores = Scores(Comparison(one.id, said, text, self._method) for one, said, text in rows)
+        return Scored(self, scores, len(failures))
+
+    def score_recognizer(self, recognizer: "Recognizer") -> Scored:
+        started, audio_seconds = time.monotonic(), 0.0
+        heard: list[str | Problem] = []
+        results = recognizer.transcribe_each(utterance.audio for utterance in self.utterances)
+        with Progress("Scoring") as progress:
+            for utterance, result in zip(self.utterances, results, strict=True):
+                if isinstance(result, SonantError):
+                    heard.append(self._unreachable.get(utterance.id) or utterance.problem(result))
+                else:
+                    heard.append(result.text)
+                    audio_seconds += result.duration
+                progress.show(len(heard) / len(self.utterances))
+        seconds = time.monotonic() - started
+        scored = self._score(heard, "Utterances that could not be decoded")
+        return replace(scored, audio_seconds=audio_seconds, decode_seconds=seconds)
+
+    def score_file(self, path: Path, encoding: str | None = None) -> Scored:
+        texts = read_hypotheses(path, self.utterances, encoding)
+        if not self.spelling.units.scored_as:  # Phones are taken as they are written.
+            texts = {name: self.spelling.normalise(text) for name, text in texts.items()}
+        reason = f"{path} has nothing for it."
+        heard = [texts.get(one.id, one.problem(reason)) for one in self.utterances]
+        return self._score(heard, "Utterances with no hypothesis")

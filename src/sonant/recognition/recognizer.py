@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from sonant.audio.features import Features
-from sonant.audio.reading import AudioError, AudioSpan, audio_from_array, read_audio
+from sonant.audio.reading import AudioSpan, audio_from_array, is_silent, read_signal
+from sonant.audio.sources import AudioError
 from sonant.corpus.batching import decoding_batches, pad
 from sonant.errors import SonantError
 from sonant.model.model import Model
@@ -92,24 +93,22 @@ class Recognizer:
         yield from self._decode(chunk)
 
     def _prepare(self, source: Input, rate: int | None) -> _Waiting | Transcript | SonantError:
-        if isinstance(source, str | os.PathLike):
-            source = AudioSpan(Path(source))
-        elif isinstance(source, bytes | bytearray):
-            source = AudioSpan(bytes(source))
+        if isinstance(source, str | os.PathLike | bytes):
+            source = AudioSpan.of(source)
         elif isinstance(source, torch.Tensor):
             source = source.numpy(force=True)
         try:
             if isinstance(source, AudioSpan):
-                audio = read_audio(source)
+                signal = read_signal(source)
             elif rate is None:
                 raise SonantError("An array does not say its rate. Pass sample_rate=, in Hz.")
             else:
-                audio = audio_from_array(source, rate)
+                signal = audio_from_array(source, rate)
+            if is_silent(signal):
+                return Transcript((), signal.seconds)
+            return _Waiting(self._model.frontend.extract(signal), signal.seconds)
         except AudioError as error:
             return error
-        if not audio.samples.any():
-            return Transcript((), audio.seconds)
-        return _Waiting(self._model.frontend.extract(audio), audio.seconds)
 
     @torch.inference_mode()
     def _decode(

@@ -2,32 +2,111 @@
 
 import re
 import unicodedata
+from collections import Counter
 from functools import cache
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
+from pydantic import StringConstraints
+
+from sonant.errors import SonantError
 from sonant.settings import Settings
+from sonant.textfiles import read_lines
 
-_TAG = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]")
+TAG = re.compile(r"<[^\s<>\[\]]{1,40}>|\[[^\[\]<>]{1,40}\]")
+"""Something that is noted but not said, such as `[door slams]` or `<unk>`."""
+
 _SPOKEN_SIGNS = "%‰&@#"
 _JOINERS = "\u200c\u200d"  # Invisible, but part of the spelling in Persian and Indic scripts.
 _SPACES = "\u200b▁"  # The zero-width space, and SentencePiece's sign for a space.
+_SHELTERED = "\ud800"  # Stands in for protected text. It cannot be in the input by then.
+_MAX_LETTER_CHARACTERS = 8
+
+Letter = Annotated[str, StringConstraints(pattern=r"^\S+$", max_length=_MAX_LETTER_CHARACTERS)]
 
 
 class TextPolicy(Settings):
     case: Literal["lower", "upper", "keep"] = "lower"
     punctuation: Literal["drop", "keep"] = "drop"
+    tags: Literal["drop", "keep"] = "drop"
+    """A dropped tag is learned as silence, and a kept one as a single symbol."""
+    alphabet: tuple[Letter, ...] = ()
+    """The language's letters. Each is one unit, and none is ever dropped as punctuation."""
 
     def apply(self, text: str) -> str:
-        """Composed Unicode, with single spaces and without tags such as `[noise]`."""
-        text = "".join(map(_visible, text))
-        text = unicodedata.normalize("NFC", _TAG.sub(" ", text))
+        """Composed Unicode, with single spaces."""
+        text = TAG.sub(_as_word if self.tags == "keep" else " ", self._fold(text))
+        if self.punctuation == "drop":
+            pattern = self._pattern(marks_only=True)
+            sheltered = iter(pattern.findall(text))
+            text = _drop_punctuation(pattern.sub(_SHELTERED, text))
+            text = re.sub(_SHELTERED, lambda _: next(sheltered), text)
+        return unicodedata.normalize("NFC", " ".join(text.split()))
+
+    def letters(self, text: str) -> list[str]:
+        """Normalised text as its letters, spaces and tags. The longest letter that fits wins."""
+        return re.findall(f"{self._pattern(marks_only=False).pattern}|.", text)
+
+    def dropped(self, text: str) -> Counter[str]:
+        """The tags and characters that `apply` removes."""
+        folded = self._fold(text)
+        tags = Counter(TAG.findall(folded) if self.tags == "drop" else ())
+        before, after = (TAG.sub(" ", one) for one in (folded, self.apply(text)))
+        same_apostrophes = str.maketrans("‘’", "''")
+        lost = Counter(before.translate(same_apostrophes)) - Counter(
+            after.translate(same_apostrophes)
+        )
+        del lost[" "]
+        return tags + lost + Counter(character for character in text if not _visible(character))
+
+    def is_declared(self, letter: str) -> bool:
+        return letter in _folded_alphabet(self)
+
+    def _fold(self, text: str) -> str:
+        text = unicodedata.normalize("NFC", "".join(map(_visible, text)))
         if self.case == "lower":
             text = text.replace("İ", "i").lower()  # `lower` would leave a loose dot above the i.
         elif self.case == "upper":
             text = text.upper()
-        if self.punctuation == "drop":
-            text = _drop_punctuation(text)
-        return unicodedata.normalize("NFC", " ".join(text.split()))
+        return unicodedata.normalize("NFC", text)
+
+    def _pattern(self, marks_only: bool) -> re.Pattern[str]:
+        return _letter_pattern(self, marks_only)
+
+
+@cache
+def _folded_alphabet(policy: TextPolicy) -> frozenset[str]:
+    return frozenset(filter(None, map(policy._fold, policy.alphabet)))
+
+
+@cache
+def _letter_pattern(policy: TextPolicy, marks_only: bool) -> re.Pattern[str]:
+    """Tags and declared letters, or only those letters that hold something like punctuation."""
+    letters = sorted(_folded_alphabet(policy), key=lambda letter: (-len(letter), letter))
+    chosen = [re.escape(letter) for letter in letters if not (marks_only and letter.isalnum())]
+    return re.compile("|".join([TAG.pattern, *chosen]))
+
+
+def read_alphabet(path: Path) -> list[str]:
+    """Letters, parted by spaces or new lines."""
+    letters = []
+    for where, line in read_lines(path):
+        letters += line.split()
+        if long := next((one for one in line.split() if len(one) > _MAX_LETTER_CHARACTERS), None):
+            raise SonantError(
+                f"{where}: '{long[:40]}' is too long for a letter. Put spaces between."
+            )
+    if not letters:
+        raise SonantError(f"{path} is empty. List the letters, with spaces between them.")
+    return list(dict.fromkeys(letters))
+
+
+def without_tags(text: str) -> str:
+    return " ".join(TAG.sub(" ", text).split())
+
+
+def _as_word(tag: re.Match[str]) -> str:
+    return f" {'_'.join(tag[0].split())} "
 
 
 @cache

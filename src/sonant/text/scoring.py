@@ -1,10 +1,20 @@
 """Error rates: total edits over total reference length, never a mean of rates."""
 
+import itertools
+import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
+
+from sonant.text.alignment import UNSPACED, Method, Pair, align, tokens_of
+
+_IDLE_SPACE = re.compile(f" (?=[{UNSPACED}])|(?<=[{UNSPACED}]) ")
+_DRAWS = 2000
 
 
 @dataclass(frozen=True)
@@ -14,40 +24,76 @@ class Comparison:
     id: str
     reference: str
     hypothesis: str
+    method: Method = "levenshtein"
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        return align(tokens_of(self.reference), tokens_of(self.hypothesis), self.method)
+
+    @property
+    def words(self) -> int:
+        return sum(said is not None for said, _ in self.pairs)
 
     @property
     def word_errors(self) -> int:
-        return Levenshtein.distance(self.reference.split(), self.hypothesis.split())
+        return sum(said != heard for said, heard in self.pairs)
 
-    def diff(self) -> list[tuple[str, str, str]]:
-        """Runs of (`equal`, `replace`, `delete` or `insert`; reference; hypothesis)."""
-        said, heard = self.reference.split(), self.hypothesis.split()
-        return [
-            (tag, " ".join(said[start:end]), " ".join(heard[heard_start:heard_end]))
-            for tag, start, end, heard_start, heard_end in Levenshtein.opcodes(
-                said, heard
-            ).as_list()
-        ]
+    def diff(self) -> list[tuple[bool, str, str]]:
+        """Runs of (whether they agree, reference, hypothesis)."""
+        runs = []
+        for agree, run in itertools.groupby(self.pairs, lambda pair: pair[0] == pair[1]):
+            said, heard = (" ".join(filter(None, side)) for side in zip(*run, strict=True))
+            runs.append((agree, said, heard))
+        return runs
 
 
 class Scores:
     """Error rates of a set of utterances, in percent. CER counts the spaces between words."""
 
     def __init__(self, comparisons: Iterable[Comparison]) -> None:
-        self.comparisons = pairs = list(comparisons)
-        self._errors = np.array([pair.word_errors for pair in pairs], dtype=np.int64)
-        self._words = np.array([len(pair.reference.split()) for pair in pairs], dtype=np.int64)
+        self.comparisons = list(comparisons)
+        self.confusions = Counter(
+            pair for one in self.comparisons for pair in one.pairs if pair[0] != pair[1]
+        )
+        self.insertions = sum(n for (said, _), n in self.confusions.items() if said is None)
+        self.deletions = sum(n for (_, heard), n in self.confusions.items() if heard is None)
+        self.substitutions = self.confusions.total() - self.insertions - self.deletions
+        self._errors = np.array([one.word_errors for one in self.comparisons], dtype=np.int64)
+        self._words = np.array([one.words for one in self.comparisons], dtype=np.int64)
         self.words = int(self._words.sum())
-        self.wer = 100 * int(self._errors.sum()) / max(self.words, 1)
-        edits = sum(Levenshtein.distance(pair.reference, pair.hypothesis) for pair in pairs)
-        self.cer = 100 * edits / max(sum(len(pair.reference) for pair in pairs), 1)
+        self.wer = 100 * self.confusions.total() / max(self.words, 1)
+        texts = [
+            (_IDLE_SPACE.sub("", one.reference), _IDLE_SPACE.sub("", one.hypothesis))
+            for one in self.comparisons
+        ]
+        edits = sum(Levenshtein.distance(said, heard) for said, heard in texts)
+        self.cer = 100 * edits / max(sum(len(said) for said, _ in texts), 1)
 
-    def wer_interval(self, draws: int = 1000) -> tuple[float, float]:
+    @property
+    def is_by_character(self) -> bool:
+        """Whether most of the "words" are characters of a script without spaces."""
+        text = "".join(one.reference for one in self.comparisons)
+        return 2 * len(re.findall(f"[{UNSPACED}]", text)) > self.words
+
+    def wer_interval(self) -> tuple[float, float]:
         """The 95% interval of the WER, by resampling utterances (Bisani and Ney, 2004)."""
-        rng = np.random.default_rng(0)
-        rates = []
-        for _ in range(draws):
-            drawn = rng.integers(len(self._words), size=len(self._words))
-            rates.append(100 * self._errors[drawn].sum() / max(self._words[drawn].sum(), 1))
-        low, high = np.percentile(rates, [2.5, 97.5])
-        return float(low), float(high)
+        return _middle_95(self._resample(self._errors))
+
+    def compare(self, other: "Scores") -> tuple[tuple[float, float], float]:
+        """By paired bootstrap: the 95% interval of this WER minus the other's, and the
+        two-sided p-value of there being no difference."""
+        differences = self._resample(self._errors - other._errors)
+        rarer = min((differences <= 0).sum(), (differences >= 0).sum())
+        return _middle_95(differences), min(2 * (int(rarer) + 1) / (_DRAWS + 1), 1.0)
+
+    def _resample(self, errors: NDArray[np.int64]) -> NDArray[np.float64]:
+        # Utterances with the same counts are alike, so a draw need only say how many of each.
+        kinds, counts = np.unique(np.stack([errors, self._words], 1), axis=0, return_counts=True)
+        draws = np.random.default_rng(0).multinomial(len(errors), counts / len(errors), _DRAWS)
+        totals = draws @ kinds  # (draws, 2)
+        return 100 * totals[:, 0] / np.maximum(totals[:, 1], 1)
+
+
+def _middle_95(values: NDArray[np.float64]) -> tuple[float, float]:
+    low, high = np.percentile(values, [2.5, 97.5])
+    return float(low), float(high)

@@ -4,17 +4,25 @@ import base64
 import io
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import sentencepiece
 from pydantic import PositiveInt
 
 from sonant.errors import SonantError
 from sonant.settings import Component
+from sonant.text.policy import TextPolicy, without_tags
 
 
 class Units:
     """An inventory of symbols. Joined, they give text: one that starts a word has a space."""
+
+    scored_as = ""
+    """What the "words" of its output are, if they are not words."""
+    can_vary = False
+    """Whether `vary` can give other ids than `encode`."""
 
     def __init__(self, symbols: Sequence[str]) -> None:
         self.symbols = list(symbols)
@@ -22,6 +30,9 @@ class Units:
 
     def __len__(self) -> int:
         return len(self.symbols)
+
+    def normalise(self, text: str, policy: TextPolicy) -> str:
+        return policy.apply(text)
 
     def split(self, text: str) -> list[str]:
         """Normalised text as symbols, whether or not they are in the inventory."""
@@ -33,6 +44,21 @@ class Units:
 
     def unknown(self, text: str) -> set[str]:
         return {symbol.strip() or symbol for symbol in self.split(text) if symbol not in self._ids}
+
+    def vary(self, text: str, rng: np.random.Generator) -> list[int]:
+        """One of the ways to encode `text`, at random."""
+        return self.encode(text)
+
+    def objection(self, text: str) -> str | None:
+        """Why `text` cannot be learned from, and what to do."""
+        return None
+
+    def written(self, text: str) -> str:
+        """Normalised text as a perfect model would write it."""
+        return text
+
+    def for_scoring(self, text: str) -> str:
+        return text
 
     def words(self, ids: Sequence[int]) -> list[tuple[str, range]]:
         """Each word that `ids` spell, with the positions of its symbols."""
@@ -54,27 +80,55 @@ class Units:
         return {"symbols": self.symbols}
 
 
+@dataclass(frozen=True)
+class Spelling:
+    """How one head's text is got from an utterance, and made ready for scoring."""
+
+    policy: TextPolicy
+    units: Units
+    transcript: str = "text"
+
+    def normalise(self, text: str) -> str:
+        return self.units.normalise(text, self.policy)
+
+    def scored(self, output: str) -> str:
+        """A head's output, less what does not count: tags, and distinctions that are folded."""
+        return self.units.for_scoring(without_tags(output))
+
+    def reference(self, text: str | None) -> str | None:
+        return None if text is None else self.scored(self.units.written(self.normalise(text)))
+
+
 class UnitsSettings(Component):
-    def learn(self, texts: Sequence[str]) -> Units:
+    def normalise(self, text: str, policy: TextPolicy) -> str:
+        return policy.apply(text)
+
+    def learn(self, texts: Sequence[str], policy: TextPolicy) -> Units:
         raise NotImplementedError
 
-    def restore(self, state: dict[str, Any]) -> Units:
+    def restore(self, state: dict[str, Any], policy: TextPolicy) -> Units:
         raise NotImplementedError
 
 
 class Characters(Units):
+    """A tag, or a letter that the alphabet declares, is one symbol."""
+
+    def __init__(self, symbols: Sequence[str], policy: TextPolicy) -> None:
+        super().__init__(symbols)
+        self._policy = policy
+
     def split(self, text: str) -> list[str]:
-        return list(text)
+        return self._policy.letters(text)
 
 
 class CharacterSettings(UnitsSettings):
     kind: str = "char"
 
-    def learn(self, texts: Sequence[str]) -> Units:
-        return Characters(sorted({" "}.union(*texts)))
+    def learn(self, texts: Sequence[str], policy: TextPolicy) -> Units:
+        return Characters(sorted({" "}.union(*map(policy.letters, texts))), policy)
 
-    def restore(self, state: dict[str, Any]) -> Units:
-        return Characters(state["symbols"])
+    def restore(self, state: dict[str, Any], policy: TextPolicy) -> Units:
+        return Characters(state["symbols"], policy)
 
 
 class Words(Units):
@@ -92,12 +146,12 @@ class WordSettings(UnitsSettings):
     size: PositiveInt | None = None
     """Keep this many of the commonest words, and train the rest as `<unk>`."""
 
-    def learn(self, texts: Sequence[str]) -> Units:
+    def learn(self, texts: Sequence[str], policy: TextPolicy) -> Units:
         counts = Counter(f" {word}" for text in texts for word in text.split())
         kept = sorted(counts, key=lambda word: (-counts[word], word))[: self.size]
         return Words(sorted(kept) + [Words.UNKNOWN] * (len(kept) < len(counts)))
 
-    def restore(self, state: dict[str, Any]) -> Units:
+    def restore(self, state: dict[str, Any], policy: TextPolicy) -> Units:
         return Words(state["symbols"])
 
 
@@ -121,8 +175,9 @@ class SubwordSettings(UnitsSettings):
     """At most this many pieces. Little text gives fewer."""
     algorithm: Literal["unigram", "bpe"] = "unigram"
 
-    def learn(self, texts: Sequence[str]) -> Units:
-        needed = len({" "}.union(*texts))
+    def learn(self, texts: Sequence[str], policy: TextPolicy) -> Units:
+        whole = sorted(one for one in set().union(*map(policy.letters, texts)) if len(one) > 1)
+        needed = len({" "}.union(*texts)) + len(whole)
         if self.size < needed:
             raise SonantError(
                 f"{self.size} subwords cannot hold the text's {needed} different characters. "
@@ -134,6 +189,7 @@ class SubwordSettings(UnitsSettings):
             model_writer=model,
             model_type=self.algorithm,
             vocab_size=self.size + 1,  # SentencePiece counts its unknown piece.
+            user_defined_symbols=whole,
             hard_vocab_limit=False,
             character_coverage=1.0,
             normalization_rule_name="identity",  # The text policy has done that already.
@@ -145,5 +201,5 @@ class SubwordSettings(UnitsSettings):
         )
         return Subwords(model.getvalue())
 
-    def restore(self, state: dict[str, Any]) -> Units:
+    def restore(self, state: dict[str, Any], policy: TextPolicy) -> Units:
         return Subwords(base64.b64decode(state["sentencepiece"]))

@@ -13,8 +13,8 @@ from typing import Any
 import yaml
 
 from sonant.errors import SonantError, suggest
-from sonant.files import read_text
 from sonant.settings import Document, Place, SettingError, merge
+from sonant.textfiles import read_text
 
 PRESETS = Path(__file__).parents[1] / "presets"
 DEFAULT_PRESET = "ctc"

@@ -7,9 +7,12 @@ its first seconds can be resumed, and a budget of minutes covers the import too.
 import os
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from sonant.console import speaking
+from sonant.corpus.options import Reading
 from sonant.errors import SonantError
 from sonant.files import absolute_source, parse_source
 from sonant.plugins import load_plugins
@@ -20,11 +23,14 @@ Location = str | os.PathLike[str]
 
 
 def train(
-    data: Location | None = None,
+    data: Location | Sequence[Location] | None = None,
     *,
     out: Location | None = None,
     valid: Location | Mapping[str, Location] | None = None,
     extra_data: Mapping[str, Location] | None = None,
+    weights: Sequence[float] = (),
+    reading: Reading | None = None,
+    text: Mapping[str, Any] | None = None,
     split_by: str | None = None,
     preset: str | None = None,
     config: Location | None = None,
@@ -40,8 +46,8 @@ def train(
 ) -> Run:
     """Train a recogniser on `data`, and return its run folder.
 
-    The arguments are the options of `sonant train`, where `extra_data` is `--data` and
-    `overrides` is `--set`. With `quiet`, only warnings are shown.
+    The arguments are the options of `sonant train`, where `extra_data` is `--data`, `text` holds
+    keys of the text policy, and `overrides` is `--set`. With `quiet`, only warnings are shown.
     """
     started = time.monotonic()
     if preset and config:
@@ -52,13 +58,11 @@ def train(
         draft.set(("init", "model"), os.fspath(init), "--init")
         if not (preset or config):
             _adopt_model(draft, init, plugins)
-    if data is not None and "train" in (extra_data or {}):
-        raise SonantError("DATA is the data called 'train'. Give --data another name.")
-    for name, source in {**({} if data is None else {"train": data}), **(extra_data or {})}.items():
-        draft.set(("data", name), os.fspath(source), "--data")
+    corpora = [data] if isinstance(data, str | os.PathLike) else list(data or ())
     tagged = valid if isinstance(valid, Mapping) else {} if valid is None else {"valid": valid}
-    for tag, source in tagged.items():
-        draft.set(("validation", "sets", tag), os.fspath(source), "--valid")
+    _add_data(draft, corpora, weights, extra_data or {}, tagged, reading)
+    for key, value in (text or {}).items():
+        draft.set(("model", "text", key), value, f"--{key}")
     if split_by is not None:
         draft.set(("validation", "split_by"), split_by, "--split-by")
     if seed is not None:
@@ -68,13 +72,13 @@ def train(
     sources = draft.document.get("data")
     if not isinstance(sources, dict) or not sources:
         raise SonantError("There is no data to train on. Name a corpus: sonant train DATA")
-    name = parse_source(data)[0].stem if data is not None else "run"
+    name = parse_source(corpora[0])[0].stem if corpora else "run"
     run = Run(unused_folder(name) if out is None else Path(out).expanduser())
     with speaking(quiet), new_run(run, draft.document, [str(plugin) for plugin in plugins]):
         load_plugins(plugins)
         from sonant.training.session import conduct
 
-        conduct(run, draft, started)
+        conduct(run, draft, started, bool(reading and reading.allow_commands))
     return run
 
 
@@ -87,6 +91,7 @@ def resume(
     epochs: float | None = None,
     threads: int | None = None,
     plugins: Sequence[str | Path] = (),
+    allow_commands: bool = False,
     quiet: bool = False,
 ) -> Run:
     """Continue a run exactly where it stopped. A budget given here is the run's new total."""
@@ -104,8 +109,43 @@ def resume(
         load_plugins(plugins)
         from sonant.training.session import conduct
 
-        conduct(folder, draft, started, resuming=True)
+        conduct(folder, draft, started, allow_commands, resuming=True)
     return folder
+
+
+def _add_data(
+    draft: Draft,
+    corpora: Sequence[Location],
+    weights: Sequence[float],
+    extra: Mapping[str, Location],
+    valid: Mapping[str, Location],
+    reading: Reading | None,
+) -> None:
+    """The first corpus is the data called `train`, and the others are mixed into it."""
+    if weights and len(weights) != len(corpora):
+        raise SonantError(f"Give one --weight for each of the {len(corpora)} corpora, or none.")
+    for number, corpus in enumerate(corpora, start=1):
+        name = f"train{number}" if number > 1 else "train"
+        if name in extra:
+            raise SonantError(f"DATA is the data called '{name}'. Give --data another name.")
+        draft.set(("data", name), os.fspath(corpus), "--data")
+        if number > 1:
+            draft.set(("data", name, "mix_into"), "train", "--data")
+        if weights:
+            draft.set(("data", name, "weight"), weights[number - 1], "--weight")
+    for name, corpus in extra.items():
+        draft.set(("data", name), os.fspath(corpus), "--data")
+    for tag, corpus in valid.items():
+        draft.set(("validation", "sets", tag), os.fspath(corpus), "--valid")
+
+    usual = asdict(Reading())
+    given = {key: one for key, one in asdict(reading or Reading()).items() if one != usual[key]}
+    given.pop("allow_commands", None)
+    for sources in sources_of(draft.document):
+        # Labels choose among the training data. Data that is named for validation is taken whole.
+        is_training = sources is draft.document.get("data")
+        for source in filter(lambda one: isinstance(one, dict), sources.values()):
+            source |= {key: one for key, one in given.items() if is_training or key != "where"}
 
 
 def _apply_options(

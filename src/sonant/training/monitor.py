@@ -92,10 +92,10 @@ class Monitor:
                 self._write(labels, values, f"{event}/{tag}/{head}")
         main = {tag: heads[criterion.head] for tag, heads in metrics.items()}
         if "wer" in main[criterion.tag]:
-            self._latest_score = f"WER {main[criterion.tag]['wer']:.1f}%"
+            self._latest_score = describe(main[criterion.tag]).partition(",")[0]
         parts = [f"{tag} {describe(one)}" for tag, one in main.items() if tag != TRAINING_SAMPLE]
         if "wer" in main.get(TRAINING_SAMPLE, {}):
-            parts.append(f"train WER {main[TRAINING_SAMPLE]['wer']:.1f}%")
+            parts.append("train " + describe(main[TRAINING_SAMPLE]).partition(",")[0])
         when = f"update {self._timeline.updates:,}" if event == "valid" else event
         log.info("%s  %s: %s", format_seconds(self._timeline.elapsed), when, "; ".join(parts))
 

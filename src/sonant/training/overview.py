@@ -2,7 +2,7 @@
 
 from sonant.console import format_amount
 from sonant.model.heads.base import TextHeadSettings
-from sonant.training.datasets import Dataset
+from sonant.training.listing import Dataset
 from sonant.training.recipe import TaskSettings
 from sonant.training.trainer import Trainer
 
@@ -18,7 +18,7 @@ def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
     frame_seconds = model.frontend.axes.frame_seconds * model.taps["encoder"].stride
     shape = (
         f"{encoder.kind} {encoder.width} × {encoder.layers}, {parameters / 1e6:.2f}M parameters, "
-        f"{recipe.model.frontend.sample_rate / 1000:g} kHz, {1000 * frame_seconds:.0f} ms frames"
+        f"{recipe.model.frontend}, {1000 * frame_seconds:.0f} ms frames"
     )
     heads = [
         f"{name} ({len(model.text_head(name).units)} {settings.units.kind} units)"
@@ -45,6 +45,8 @@ def _dataset(name: str, dataset: Dataset) -> str:
     parts = [f"{len(dataset.examples):,} utterances", format_amount(dataset.seconds)]
     if speakers := {one.utterance.labels.get("speaker") for one in dataset.examples} - {None}:
         parts.append(f"{len(speakers):,} speaker{'s' * (len(speakers) > 1)}")
+    if weight := getattr(dataset.limits, "weight", None):
+        parts.append(f"weight {weight:g}")
     origin = dataset.origin + ("; only reported on" if dataset.report_only else "")
     return f"{name}: {', '.join(parts)} ({origin})"
 

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from sonant.audio.reading import AudioError, read_audio
+from sonant.audio.reading import Audio, read_signal
+from sonant.audio.sources import AudioError
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance
 from sonant.settings import Document, Settings
@@ -63,7 +64,12 @@ def _left_open(section: Settings | Mapping[str, Any], proposal: Document) -> Doc
             child, is_given = section[key], True
         else:
             continue
-        if isinstance(value, dict):
+        if isinstance(value, dict) and value.get("kind", None) not in (
+            None,
+            getattr(child, "kind", None),
+        ):
+            accepted |= {} if is_given else {key: value}
+        elif isinstance(value, dict):
             if changes := _left_open(child, value):
                 accepted[key] = changes | ({"kind": child.kind} if hasattr(child, "kind") else {})
         elif not is_given:
@@ -73,17 +79,21 @@ def _left_open(section: Settings | Mapping[str, Any], proposal: Document) -> Doc
 
 def from_listing(recipe: Recipe, utterances: Sequence[Utterance]) -> Document:
     """What has to be settled before any features are made."""
-    rates = []
+    signals = []
     for utterance in sample(utterances, 30):
         with suppress(AudioError):  # It will be reported when the data is loaded.
-            rates.append(read_audio(replace(utterance.audio, duration=0.01)).rate)
-    is_narrowband = bool(rates) and np.median(rates) <= 8000
+            signals.append(read_signal(replace(utterance.audio, duration=0.01)))
+    rates = [signal.rate for signal in signals if isinstance(signal, Audio)]
+    frontend: Document = {"sample_rate": 8000 if rates and np.median(rates) <= 8000 else 16_000}
+    if len(rates) < len(signals) / 2:
+        bins = next(one.samples.shape[1] for one in signals if not isinstance(one, Audio))
+        frontend = {"kind": "stored", "bins": bins}
     texts = [utterance.text for utterance in utterances if utterance.text]
     is_upper = sum(text.isupper() for text in texts) > 0.9 * len(texts)
     proposal: Document = {
         "threads": torch.get_num_threads(),
         "model": {
-            "frontend": {"sample_rate": 8000 if is_narrowband else 16_000},
+            "frontend": frontend,
             "text": {"case": "upper" if is_upper else "lower"},
         },
     }
@@ -147,7 +157,7 @@ def from_amount(recipe: Recipe, seconds: Sequence[float], seconds_left: float | 
         proposal["model"]["encoder"]["attention_every"] = 0
     proposal["schedule"] = {"warmup": int(min(heard(size) / per_update / 10, 0.6 * size.width))}
     if recipe.optimizer.kind == "muon":
-        proposal["optimizer"] = {"lr": round(0.015 * (96 / size.width) ** 0.5, 4)}
+        proposal["optimizer"] = {"lr": round(0.015 * (96 / max(size.width, 80)) ** 0.5, 4)}
     if recipe.schedule.kind == "noam":
         proposal["schedule"] = {"width": size.width}
     return proposal

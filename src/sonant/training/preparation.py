@@ -1,5 +1,6 @@
 """From a recipe with gaps to all that the trainer needs: plan, data and model."""
 
+import itertools
 import json
 import time
 from collections.abc import Iterable, Sequence
@@ -8,8 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from sonant.console import log
-from sonant.corpus.batching import Sampler
-from sonant.corpus.cache import Example, FeatureCache
+from sonant.corpus.batching import Mixture, Sampler
+from sonant.corpus.cache import Example
 from sonant.corpus.splits import sample
 from sonant.corpus.stream import Stream
 from sonant.corpus.utterance import Problem, list_problems, warn_of
@@ -22,7 +23,6 @@ from sonant.seeds import derive_seed
 from sonant.settings import Document, SettingError
 from sonant.training import plan, transfer
 from sonant.training.datasets import Datasets, fingerprint
-from sonant.training.heartbeat import Heartbeat
 from sonant.training.optimization import check_names
 from sonant.training.recipe import TRAINING_SAMPLE, Recipe, TaskSettings
 from sonant.training.run import Run
@@ -56,39 +56,45 @@ class Setup:
         tag = settings.select or self.steering_tags[0]
         return Criterion(tag, self.recipe.model.main_head, settings.metric)
 
-    def examples(self, task: TaskSettings) -> list[Example]:
+    def examples(self, task: TaskSettings, name: str) -> list[Example]:
+        """Those of one data set that have every target the task needs."""
         heads = set(self.recipe.heads_of(task))
-        return [one for one in self.data.training[task.data].examples if heads <= set(one.targets)]
+        return [one for one in self.data.training[name].examples if heads <= set(one.targets)]
 
     def stream(self, name: str, task: TaskSettings) -> Stream:
-        seed, axes = derive_seed(self.recipe.seed, name), self.model.frontend.axes
-        return Stream(self.examples(task), task.batch, task.augment, axes, seed, self.on_disk)
+        seed, members = derive_seed(self.recipe.seed, name), self.recipe.members(task.data)
+        parts = [self.examples(task, member) for member in members]
+        seconds = [[example.seconds for example in part] for part in parts]
+        weights = [source.weight for source in members.values() if source.weight]
+        sampler = (
+            Mixture(seconds, weights, task.batch, seed)
+            if weights
+            else Sampler(list(itertools.chain(*seconds)), task.batch, seed)
+        )
+        # Features in memory are not waited for, and a thread would only take a core from the model.
+        prefetch = task.batch.prefetch if self.on_disk else 0
+        examples, axes = list(itertools.chain(*parts)), self.model.frontend.axes
+        return Stream(examples, sampler, task.augment, axes, seed, prefetch)
 
     def batches_per_epoch(self) -> list[dict[str, int]]:
         """For each stage, by task."""
         return [
-            {
-                name: Sampler([one.seconds for one in self.examples(task)], task.batch, 0).per_epoch
-                for name, task in tasks.items()
-            }
+            {name: self.stream(name, task).sampler.per_epoch for name, task in tasks.items()}
             for tasks in self.recipe.tasks
         ]
 
 
-def prepare_new(
-    run: Run, recipe: Recipe, cache: FeatureCache, heartbeat: Heartbeat, started: float
-) -> Setup:
+def prepare_new(run: Run, recipe: Recipe, data: Datasets, started: float) -> Setup:
     """Read the data, and plan whatever the recipe leaves open."""
     donor = load_model(recipe.init.model) if recipe.init else None
     if donor:
-        recipe = plan.fill(recipe, transfer.settings_of(donor, recipe.model))
-    data = Datasets(recipe)
+        recipe = plan.fill(recipe, transfer.settings_of(donor))
     listed = [utterance for one in data.training.values() for utterance in one.utterances]
     recipe = plan.fill(recipe, plan.from_listing(recipe, listed))
 
     allowed = 60 * recipe.budget.minutes if recipe.budget.minutes else None
     deadline = started + _SHARE_FOR_READING * allowed if allowed else None
-    for name, count in data.load(recipe, cache, heartbeat, deadline).items():
+    for name, count in data.load(recipe, deadline).items():
         log.warning(
             "There was time to read only %s of the %s utterances in '%s'. "
             "Give more --minutes to train on them all.",
@@ -110,16 +116,13 @@ def prepare_new(
     model = Model(recipe.model, inventories)
     if donor and recipe.init:
         transfer.copy_weights(donor, model, recipe.init)
-    return _screen(run, recipe, model, data, cache)
+    return _screen(run, recipe, model, data)
 
 
-def prepare_again(
-    run: Run, recipe: Recipe, cache: FeatureCache, heartbeat: Heartbeat, header: Document
-) -> Setup:
+def prepare_again(run: Run, recipe: Recipe, data: Datasets, header: Document) -> Setup:
     """Read the data of a run that was planned before, and make sure that it is the same."""
-    data = Datasets(recipe)
-    data.load(recipe, cache, heartbeat, deadline=None)
-    setup = _screen(run, recipe, Model(recipe.model, header["inventories"]), data, cache)
+    data.load(recipe, deadline=None)
+    setup = _screen(run, recipe, Model(recipe.model, header["inventories"]), data)
     if changed := set(setup.fingerprint.items()) ^ set(header["fingerprint"].items()):
         names = ", ".join(sorted({name for name, _ in changed}))
         raise SonantError(
@@ -144,7 +147,7 @@ def _inventory(recipe: Recipe, head: str, data: Datasets, donor: Model | None) -
         raise SonantError(f"{paths}: the head '{head}' cannot learn: {error}") from None
 
 
-def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets, cache: FeatureCache) -> Setup:
+def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets) -> Setup:
     """Attach the targets, and list all that has to be left out."""
     for name, dataset in data.training.items():
         data.problems += attach_targets(model, dataset.examples, recipe.trained_heads(name))
@@ -153,7 +156,7 @@ def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets, cache: Featu
         {f"data.{name}": dataset.examples for name, dataset in data.training.items()}
         | {f"validation.{tag}": examples for tag, examples in sets.items()}
     )
-    setup = Setup(recipe, model, data, cache.disk_bytes > 0, sets, prints)
+    setup = Setup(recipe, model, data, data.cache.disk_bytes > 0, sets, prints)
     for tag, examples in sets.items():
         attach_targets(model, examples, setup.validated_heads)
         _check_validation(setup, tag, examples)
@@ -164,9 +167,10 @@ def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets, cache: Featu
     for tasks in recipe.tasks:
         for task in tasks.values():
             check_names(model, task)
-            if not setup.examples(task):
-                path = recipe.data[task.data].path
-                raise SonantError(f"No utterance of {path} can be used:{list_problems(problems)}")
+            for name, source in recipe.members(task.data).items():
+                if not setup.examples(task, name):
+                    listed = list_problems(problems)
+                    raise SonantError(f"No utterance of {source.path} can be used:{listed}")
     _report(run, problems)
     if setup.criterion.head not in recipe.trained_heads() and not recipe.init:
         reason = f"no task trains '{setup.criterion.head}', which decodes. Name another head here."
@@ -186,7 +190,7 @@ def _check_validation(setup: Setup, tag: str, examples: Sequence[Example]) -> No
         for example, reference in zip(examples, references, strict=True)
         if reference is None
     ]
-    if unknown := set().union(*(head.units.unknown(text) for text in references if text)):
+    if unknown := set().union(*(head.units.unknown(head.text(one.utterance)) for one in examples)):
         shown = " ".join(sorted(unknown)[:20])
         log.warning("'%s' has units that training lacks, which count as errors: %s", tag, shown)
 

@@ -16,6 +16,8 @@ from pydantic import (
 
 from sonant.audio.augment import Augmentation
 from sonant.corpus.batching import BatchSettings
+from sonant.corpus.options import Reading
+from sonant.corpus.utterance import MAX_TRAINING_SECONDS
 from sonant.errors import suggest
 from sonant.model.model import ModelSettings
 from sonant.schedules import Schedule, Scheduled, Span
@@ -34,11 +36,28 @@ class Source(Settings):
     """A corpus, and the limits on what is taken from it."""
 
     path: str
+    where: tuple[str, ...] = ()
+    tiers: tuple[str, ...] = ()
+    columns: dict[str, str] = Field(default_factory=dict)
+    encoding: str | None = None
+    channel: NonNegativeInt | Literal["mix", "each"] = "mix"
     min_seconds: NonNegativeFloat = 0.0
-    max_seconds: PositiveFloat = 60.0
+    max_seconds: PositiveFloat = MAX_TRAINING_SECONDS
     min_characters: NonNegativeInt = 0
     max_characters: PositiveInt | None = None
     max_utterances: PositiveInt | None = None
+
+    def reading(self, allow_commands: bool) -> Reading:
+        """Only the user can allow commands: a recipe may have come with the data."""
+        names = ("where", "tiers", "columns", "encoding", "channel")
+        return Reading(allow_commands=allow_commands, **{key: getattr(self, key) for key in names})
+
+
+class TrainingSource(Source):
+    mix_into: Name | None = None
+    """Tasks that train on that data then train on this too."""
+    weight: PositiveFloat | None = None
+    """Its share of the batches of a mix. With no weights, the corpora are simply pooled."""
 
 
 class ValidationSource(Source):
@@ -187,7 +206,7 @@ class Recipe(TaskDefaults):
     objectives: dict[Name, Objective] = Field(default_factory=dict)
     stages: tuple[Stage, ...] = Field((Stage(),), min_length=1)
     budget: Budget = Budget()
-    data: dict[Name, Source] = Field(default_factory=dict)
+    data: dict[Name, TrainingSource] = Field(default_factory=dict)
     validation: ValidationSettings = ValidationSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
     watch: WatchSettings = WatchSettings()
@@ -237,8 +256,13 @@ class Recipe(TaskDefaults):
             heads += objective.heads if objective else [loss.partition(".")[0]]
         return list(dict.fromkeys(heads))
 
+    def members(self, data: str) -> dict[str, TrainingSource]:
+        """The data of this name, and all that is mixed into it."""
+        return {name: one for name, one in self.data.items() if data in (name, one.mix_into)}
+
     def trained_heads(self, data: str | None = None) -> list[str]:
         """The heads that any task trains, or any task on this data."""
+        data = data and (self.data[data].mix_into or data)
         tasks = [
             task for stage in self.tasks for task in stage.values() if data in (None, task.data)
         ]
@@ -253,9 +277,18 @@ class Recipe(TaskDefaults):
         """Refuse names that lead nowhere, and settings that nothing would use."""
         tasks = [task for stage in self.tasks for task in stage.values()]
         assert self.shares
-        for name in self.data.keys() - {task.data for task in tasks}:
-            reason = f"no task trains on it. Give a task 'data: {name}', or leave it out."
-            raise SettingError(("data", name), reason)
+        used = {task.data for task in tasks}
+        for name, source in self.data.items():
+            if source.mix_into and (source.mix_into not in used or name in used):
+                reason = "it must be mixed into data that a task names, and not be named itself."
+                raise SettingError(("data", name, "mix_into"), reason)
+            if not source.mix_into and name not in used:
+                reason = f"no task trains on it. Give a task 'data: {name}', or leave it out."
+                raise SettingError(("data", name), reason)
+            weights = [one.weight for one in self.members(source.mix_into or name).values()]
+            if source.weight and (len(weights) == 1 or None in weights):
+                reason = "a weight is for a mix of corpora, in which every one has a weight."
+                raise SettingError(("data", name, "weight"), reason)
         for name, objective in self.objectives.items():
             if name in self.model.heads:
                 raise SettingError(("objectives", name), "a head has this name. Rename one.")

@@ -1,10 +1,8 @@
-"""report.html: one file, with no scripts and nothing loaded from elsewhere."""
+"""A run's report.html."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from statistics import fmean
 
-import jinja2
 import torch
 
 from sonant.console import format_seconds
@@ -12,6 +10,7 @@ from sonant.corpus.batching import pad
 from sonant.corpus.cache import Example
 from sonant.files import write_atomically
 from sonant.model.model import Model
+from sonant.pages import render
 from sonant.settings import Document
 from sonant.training.documents import to_yaml
 from sonant.training.overview import describe_plan
@@ -37,13 +36,8 @@ def write_report(
     )
     examples = {one.utterance.id: one for one in trainer.setup.validation_sets[criterion.tag]}
     pictured = dict.fromkeys([*ranked[:1], *ranked[-1:]])  # The worst, and a long right one.
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
-    page = environment.get_template("report.html").render(
+    page = render(
+        "training.html",
         title=trainer.run.path.resolve().name,
         model_name=name,
         diagnosis=diagnosis,

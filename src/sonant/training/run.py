@@ -18,7 +18,8 @@ from filelock import FileLock, Timeout
 
 import sonant
 from sonant.errors import SonantError
-from sonant.files import PARTIAL, read_text, write_atomically
+from sonant.files import PARTIAL, write_atomically
+from sonant.textfiles import read_text
 
 RUN_VERSION = 1
 _LOCK = ".lock"
@@ -52,7 +53,7 @@ class Run:
 
     def metrics(self) -> list[dict[str, Any]]:
         """The whole lines of metrics.jsonl."""
-        text = read_text(self.metrics_path) if self.metrics_path.exists() else ""
+        text = self.metrics_path.read_text("utf-8") if self.metrics_path.exists() else ""
         return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
@@ -135,7 +136,7 @@ _SIDE_FILES = ("problems.jsonl", "heartbeat.json", _LOCK)
 
 
 def _refuse_unless_empty(run: Run) -> None:
-    if os.path.exists(run.path / "run.json"):  # noqa: PTH110 (never raises on odd names)
+    if os.path.exists(run.path / "run.json"):
         raise SonantError(
             f"{run.path} already holds a run, and is never overwritten. "
             f"Choose another --out, or continue it: sonant resume {run.path}"

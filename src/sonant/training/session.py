@@ -14,6 +14,7 @@ from sonant.files import write_atomically
 from sonant.model.model import Model
 from sonant.recognition.model_file import load_model, save_model
 from sonant.training.checkpoints import average, latest_checkpoint
+from sonant.training.datasets import Datasets
 from sonant.training.diagnosis import diagnose
 from sonant.training.documents import Draft, to_yaml
 from sonant.training.heartbeat import Heartbeat
@@ -29,7 +30,9 @@ from sonant.training.validation import Result, describe, validate
 _SECONDS_BETWEEN_REPORTS = 600.0
 
 
-def conduct(run: Run, draft: Draft, started: float, resuming: bool = False) -> None:
+def conduct(
+    run: Run, draft: Draft, started: float, allow_commands: bool, resuming: bool = False
+) -> None:
     """Train from the run's last checkpoint, or from the start if it has none."""
     with draft.blame(), _logging_to_file(run), ExitStack() as stack:
         recipe = Recipe.parse(draft.document).check()
@@ -47,10 +50,11 @@ def conduct(run: Run, draft: Draft, started: float, resuming: bool = False) -> N
         cache = stack.enter_context(closing(FeatureCache(recipe.cache_megabytes << 20, run.path)))
         heartbeat = Heartbeat(run.path / "heartbeat.json", recipe.watch.heartbeat_seconds)
         stack.enter_context(heartbeat)
+        data = Datasets(recipe, cache, heartbeat, allow_commands)
         if checkpoint:
-            setup = prepare_again(run, recipe, cache, heartbeat, checkpoint.header)
+            setup = prepare_again(run, recipe, data, checkpoint.header)
         else:
-            setup = prepare_new(run, recipe, cache, heartbeat, started)
+            setup = prepare_new(run, recipe, data, started)
         write_atomically(run.recipe_path, to_yaml(setup.recipe.dump()))
         launches = read_record(run)["launches"] + [describe_launch()] * resuming
         amend_record(run, launches=launches, fingerprint=setup.fingerprint)

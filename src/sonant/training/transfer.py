@@ -10,14 +10,10 @@ from sonant.settings import Document
 from sonant.training.recipe import InitSettings
 
 
-def settings_of(donor: Model, wanted: ModelSettings) -> Document:
+def settings_of(donor: Model) -> Document:
     """The donor's settings, as a proposal for what a recipe leaves open."""
     settings = donor.settings.dump()
-    proposal = {"text": settings["text"]}
-    for part in ("frontend", "encoder"):
-        if settings[part]["kind"] == getattr(wanted, part).kind:
-            proposal[part] = settings[part]
-    return {"model": proposal}
+    return {"model": {part: settings[part] for part in ("text", "frontend", "encoder")}}
 
 
 def inventory_of(

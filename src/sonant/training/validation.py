@@ -107,7 +107,9 @@ def _score_set(
                 durations = [example.seconds for example in chosen]
                 transcripts = decode(model, head, model.settings.decode.search, taps, durations)
                 comparisons[name] += [
-                    Comparison(example.utterance.id, reference, transcript.text)
+                    Comparison(
+                        example.utterance.id, reference, head.spelling.scored(transcript.text)
+                    )
                     for example, transcript in zip(chosen, transcripts, strict=True)
                     if (reference := head.reference(example.utterance)) is not None
                 ]
@@ -117,9 +119,13 @@ def _score_set(
         if comparisons[name]:
             scores = Scores(comparisons[name])
             metrics[name] |= {"wer": scores.wer, "cer": scores.cer}
+            if "phones" in model.text_head(name).units.scored_as:
+                # Phones are the characters of such a head, however many letters name them.
+                metrics[name] |= {"per": scores.wer, "cer": scores.wer}
     return metrics, comparisons
 
 
 def describe(metrics: Mapping[str, float]) -> str:
-    parts = [f"{key.upper()} {metrics[key]:.1f}%" for key in ("wer", "cer") if key in metrics]
+    keys = ("per",) if "per" in metrics else ("wer", "cer")
+    parts = [f"{key.upper()} {metrics[key]:.1f}%" for key in keys if key in metrics]
     return ", ".join(parts + ([f"loss {metrics['loss']:.3f}"] if "loss" in metrics else []))

@@ -1,6 +1,5 @@
 """The corpus formats. Importing one registers it, and the last registered is tried first."""
 
-# isort: off
-from sonant.corpus.formats import manifest, librispeech, kaldi, sphinx
-
-__all__ = ["kaldi", "librispeech", "manifest", "sphinx"]
+# ruff: noqa: F401, I001
+from sonant.corpus.formats import manifest, wav2letter, webdataset, lhotse
+from sonant.corpus.formats import common_voice, timit, librispeech, kaldi, sphinx

@@ -1,15 +1,20 @@
 """What a corpus format provides, and the pieces that formats share."""
 
-import math
-import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar
 
-from sonant.audio.reading import AUDIO_SUFFIXES
+from sonant.audio.sources import File, Member, Source
+from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, Utterance
 
 Entry = Utterance | Problem
+Folders = tuple[str, ...]
+
+_IN_ARCHIVE = re.compile(r"(.+):(\d{1,18})")
+_CLOCK = re.compile(r"(?:(\d{1,5}):)?(\d{1,4}):(\d{1,2}(?:\.\d*)?)")
+_SHARD_NUMBER = re.compile(r"[-_.]?\d{3,}(-of-\d+.*)?$")
 
 
 class CorpusFormat:
@@ -17,46 +22,61 @@ class CorpusFormat:
 
     known: ClassVar[list["CorpusFormat"]] = []
     name: ClassVar[str]
+    options: ClassVar[tuple[str, ...]] = ()
+    """Which of `tiers` and `columns` it obeys."""
 
-    def __init_subclass__(cls) -> None:
-        CorpusFormat.known.insert(0, cls())
+    def __init_subclass__(cls, register: bool = True) -> None:
+        if register:
+            CorpusFormat.known.insert(0, cls())
 
     def detect(self, path: Path) -> bool:
         raise NotImplementedError
 
-    def read(self, path: Path) -> Iterator[Entry]:
+    def parts(self, path: Path, split: str | None) -> dict[Path, str]:
+        """What to read, given the split that was asked for, and the name of each piece."""
+        return {path: path.name if path.is_dir() else stem_of(path)}
+
+    def read(self, path: Path, reading: Reading) -> Iterator[Entry]:
         """Every entry, without opening any audio. A bad line is a `Problem`, not an error."""
         raise NotImplementedError
 
 
-def locate(name: str, folders: Sequence[Path]) -> Path:
-    """The audio file that a corpus calls `name`, which may lack its suffix.
+def stem_of(path: Path) -> str:
+    """A file's name without its suffixes, nor the number of a shard."""
+    stem = Path(path.name.removesuffix(".gz")).stem
+    is_shard = re.search(r"\.(parquet|tar|tgz)", path.name)
+    return _SHARD_NUMBER.sub("", stem.removesuffix(".tar")) if is_shard else stem
 
-    If there is none, the likeliest path is returned, to be reported when it is read.
-    """
-    for suffix in ("", *AUDIO_SUFFIXES, ".WAV"):
-        for folder in folders:
-            for spelling in dict.fromkeys([name, name.replace("\\", "/")]):
-                # Unlike Path.is_file, this never raises on a name that is too long.
-                if os.path.isfile(path := folder / (spelling + suffix)):  # noqa: PTH113
-                    return path
-    return folders[0] / name
+
+def folders_near(*folders: Path) -> Folders:
+    """Where a relative name may count from. Many tools count from the working folder."""
+    return tuple(dict.fromkeys(str(folder) for folder in (*folders, Path.cwd())))
+
+
+def source_named(name: str, folders: Folders) -> Source:
+    """A file, or as `feats.ark:123`, a place in a Kaldi archive."""
+    if ":" in name and (match := _IN_ARCHIVE.fullmatch(name)):
+        return Member(File(match[1], folders), int(match[2]))
+    return File(name, folders)
 
 
 def parse_seconds(text: str, what: str) -> float:
+    """A number, perhaps with a decimal comma, or a time such as `1:02:03.5`."""
+    plain = text.strip().replace(",", ".")
     try:
-        seconds = float(text)
+        seconds = float(plain)
     except ValueError:
-        seconds = math.nan
+        clock = _CLOCK.fullmatch(plain)
+        seconds = 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3]) if clock else -1
     if not 0 <= seconds < 1e9:
-        raise ValueError(f"the {what} is {text!r}. Write a number of seconds, such as 1.5.")
+        raise ValueError(f"the {what} is {text!r}. Write seconds, such as 62.5 or 1:02.5.")
     return seconds
 
 
 def seconds_between(start: float, end: float) -> float:
     if end <= start:
         raise ValueError(f"it runs from {start:g} s to {end:g} s. It must end after it starts.")
-    return end - start
+    return round(end - start, 9)
 
 
 def split_key(line: str) -> tuple[str, str]:

@@ -1,114 +1,98 @@
-"""A CSV, TSV or JSON Lines file with a row for each utterance, or a folder with one."""
+"""A table with a row for each utterance, or a folder that has one.
 
+This covers NeMo, Hugging Face, Coqui, LJSpeech, neural_sp and anything typed into a spreadsheet.
+"""
+
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from sonant.audio.reading import AUDIO_SUFFIXES, AudioSpan
-from sonant.corpus.formats.base import CorpusFormat, Entry, locate, parse_seconds, seconds_between
-from sonant.corpus.formats.tables import delimited_rows, find_header, json_rows
-from sonant.corpus.utterance import Problem, Utterance
+from sonant.audio.sources import has_audio_suffix
+from sonant.corpus.formats.base import CorpusFormat, Entry, Folders, folders_near
+from sonant.corpus.formats.columns import Columns, is_audio_heading
+from sonant.corpus.formats.parquet import is_parquet, parquet_entries
+from sonant.corpus.formats.records import looks_like_json, read_records, text_fields
+from sonant.corpus.formats.tables import delimited_rows, find_delimiter, table_entries
+from sonant.corpus.formats.workbooks import is_workbook, workbook_entries
+from sonant.corpus.options import Reading
+from sonant.corpus.utterance import Problem
 from sonant.errors import SonantError
-from sonant.files import read_text
+from sonant.textfiles import peek
 
-# Each field's column names, best first. Any other column becomes a label.
-COLUMNS = {
-    "audio": (
-        *("audio_filepath", "audio_filename", "audio_file", "audio_path", "file_name"),
-        *("wav_filename", "filename", "file_path", "filepath", "path", "file", "audio", "wav"),
-        "recording",
-    ),
-    "text": ("text", "transcription", "transcript", "sentence", "normalized_text", "wrd", "words"),
-    "id": ("id", "utt_id", "utterance_id"),
-    "speaker": ("speaker", "speaker_id", "spk_id", "client_id"),
-    "split": ("split", "subset"),
-    "offset": ("offset", "start", "start_time"),
-    "end": ("end", "end_time"),
-    "duration": ("duration",),
-}
-_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json")
-_PEEK_BYTES = 1 << 16
+_USUAL_NAMES = [
+    f"{stem}.{suffix}"
+    for stem in ("metadata", "manifest")
+    for suffix in ("csv", "tsv", "jsonl", "json", "parquet", "xlsx")
+]
+_AUDIO_FOLDERS = ("clips", "wavs", "wav", "audio", "recordings")
+_PAIR = re.compile(r'"([^"\\]{1,60})"\s*:\s*(?:"([^"]*)")?')
 
 
 class Manifest(CorpusFormat):
     name = "manifest"
+    options = ("columns",)
 
     def detect(self, path: Path) -> bool:
-        if not (file := _manifest_at(path)):
+        if not path.is_file():
+            return any((path / name).is_file() for name in _USUAL_NAMES)
+        if has_audio_suffix(path.name):
             return False
-        try:
-            with file.open("rb") as opened:
-                # Dropping zero bytes makes a UTF-16 header legible too.
-                start = opened.read(_PEEK_BYTES).replace(b"\0", b"").decode("ascii", "ignore")
-        except OSError:
-            return True  # Reading it will say what is wrong.
-        if start.lstrip().startswith("{"):
-            return any(f'"{name}"' in start.lower() for name in COLUMNS["audio"])
-        return find_header(start.replace("\r", "\n"), _is_header) is not None
+        if looks_like_json(start := peek(path)):
+            return _audio_key(start) is not None
+        if not start:
+            return is_parquet(path) or is_workbook(path)
+        if not (found := find_delimiter(start, _folders(path), Reading())):
+            return False
+        # Notes and word lists can have a line that looks like a header, but no rows below it.
+        is_table = bool({".csv", ".tsv"} & set(map(str.lower, path.suffixes)))
+        delimiter, layout = found
+        below = "".join(start.split("\n")[layout.first :][:2])
+        return is_table or layout.audio is not None or (layout.certainty > 1 and delimiter in below)
 
-    def read(self, path: Path) -> Iterator[Entry]:
-        file = _manifest_at(path) or path
-        text = read_text(file)
-        if text.lstrip().startswith("{"):
-            rows = json_rows(file, text)
-        elif header := find_header(text, _is_header):
-            rows = delimited_rows(file, text, *header)
-        else:
-            raise SonantError(f"{file}:1: there is no header. Start with: file_name,text")
-        folders = [file.parent, file.parent / "clips", file.parent / "wavs", Path.cwd()]
-        for row in rows:
-            yield row if isinstance(row, Problem) else _entry(*row, folders)
+    def parts(self, path: Path, split: str | None) -> dict[Path, str]:
+        listed = next(filter(Path.is_file, (path / name for name in _USUAL_NAMES)), None)
+        return {listed: path.name} if listed else super().parts(path, split)
 
-
-def _is_header(names: list[str]) -> bool:
-    return any(name in COLUMNS["audio"] for name in names)
-
-
-def _manifest_at(path: Path) -> Path | None:
-    if path.is_file():
-        return None if path.suffix.lower() in AUDIO_SUFFIXES else path
-    named = (path / f"{stem}{suffix}" for stem in ("metadata", "manifest") for suffix in _SUFFIXES)
-    return next((file for file in named if file.is_file()), None)
-
-
-def _entry(where: str, cells: dict[str, str], folders: list[Path]) -> Entry:
-    fields = {}
-    for field, names in COLUMNS.items():
-        if present := next((name for name in names if name in cells), None):
-            fields[field] = cells.pop(present)
-    file, split, text = fields.get("audio", ""), fields.get("split", ""), fields.get("text")
-    name = fields.get("id") or _without_suffix(file.replace("\\", "/"))
-    if not file:
-        return Problem(name, where, "it names no audio file. Add one.", split, text)
-    try:
-        offset, duration = _times(fields)
-    except ValueError as error:
-        return Problem(name, where, str(error), split, text)
-    if offset and not fields.get("id"):
-        name += f"@{offset:.3f}"
-    labels = {key: value for key, value in cells.items() if value}
-    if fields.get("speaker"):
-        labels["speaker"] = fields["speaker"]
-    audio = AudioSpan(locate(file, folders), offset, duration)
-    return Utterance(name, audio, text, labels, split, where)
+    def read(self, path: Path, reading: Reading) -> Iterator[Entry]:
+        folders, start = _folders(path), peek(path)
+        if looks_like_json(start):
+            return _json_entries(path, start, folders, reading)
+        if not start and is_parquet(path):
+            return parquet_entries(path, folders, reading)
+        if not start and is_workbook(path):
+            return workbook_entries(path, folders, reading)
+        if not (found := find_delimiter(start, folders, reading)):
+            raise SonantError(
+                f"{path}:1: no column names an audio file. Start with the header file_name,text "
+                "or say which does with --column audio=NAME."
+            )
+        delimiter, layout = found
+        rows = delimited_rows(path, delimiter, layout, reading)
+        return table_entries(
+            rows, layout, folders, reading, delimiter == "|" and layout.header is None
+        )
 
 
-def _without_suffix(file: str) -> str:
-    stem, dot, suffix = file.rpartition(".")
-    return stem if (dot + suffix).lower() in AUDIO_SUFFIXES else file
+def _folders(table: Path) -> Folders:
+    usual = (table.parent / name for name in _AUDIO_FOLDERS)
+    return folders_near(table.parent, *filter(Path.is_dir, usual))
 
 
-def _times(fields: dict[str, str]) -> tuple[float, float | None]:
-    """Offset and duration. A duration with no offset describes the file, and is often stale."""
-    if not fields.get("offset") and not fields.get("end"):
-        return 0.0, None
-    times = {
-        field: parse_seconds(fields[field].replace(",", "."), field)
-        for field in ("offset", "end", "duration")
-        if fields.get(field)
-    }
-    offset = times.get("offset", 0.0)
-    if "end" in times:
-        return offset, seconds_between(offset, times["end"])
-    if "duration" in times:
-        seconds_between(offset, offset + times["duration"])
-    return offset, times.get("duration")
+def _audio_key(start: str) -> str | None:
+    pairs = _PAIR.findall(start)
+    named = (key for key, _ in pairs if is_audio_heading(key))
+    return next(named, next((key for key, value in pairs if has_audio_suffix(value)), None))
+
+
+def _json_entries(path: Path, start: str, folders: Folders, reading: Reading) -> Iterator[Entry]:
+    columns = Columns(reading, folders)
+    if (key := _audio_key(start)) and not is_audio_heading(key):
+        columns.guessed["audio"] = key
+    for item in read_records(path, reading.encoding):
+        if isinstance(item, Problem):
+            yield item
+            continue
+        where, record = item
+        if isinstance(audio := record.get("audio"), dict):  # As Hugging Face writes it.
+            record["audio"] = audio.get("path")
+        yield columns.entry(where, text_fields(record))

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from sonant.audio.reading import AudioSpan
-from sonant.corpus.formats.base import CorpusFormat, Entry, locate
+from sonant.audio.sources import File
+from sonant.corpus.formats.base import CorpusFormat, Entry
+from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.errors import SonantError
-from sonant.files import read_lines
+from sonant.textfiles import read_lines
 
-_LINE = re.compile(r"(.*?)(?:(?:^|(?<=[\s>]))\(([^()]*)\))?")
+_LINE = re.compile(r"(.*?)(?:(?:^|(?<=[\s>]))\(([^()]*)\))?", re.DOTALL)
 _MARKUP = re.compile(r"</?s>|<sil>|\+\+\S+\+\+|(?<=\S)\(\d+\)")  # Markers, fillers and `word(2)`.
 
 
@@ -20,16 +22,16 @@ class Sphinx(CorpusFormat):
     def detect(self, path: Path) -> bool:
         return any(path.glob("etc/*.fileids"))
 
-    def read(self, path: Path) -> Iterator[Entry]:
+    def read(self, path: Path, reading: Reading) -> Iterator[Entry]:
         for listing in sorted(path.glob("etc/*.fileids")):
-            yield from _read_split(listing, path / "wav")
+            yield from _read_split(listing, path / "wav", reading.encoding)
 
 
-def _read_split(listing: Path, audio_folder: Path) -> Iterator[Entry]:
+def _read_split(listing: Path, audio_folder: Path, encoding: str | None) -> Iterator[Entry]:
     split = listing.stem.rpartition("_")[2]
     transcription = listing.with_suffix(".transcription")
-    files = [(where, PurePosixPath(line)) for where, line in read_lines(listing)]
-    lines = [(where, *_parse(line)) for where, line in read_lines(transcription)]
+    files = [(where, PurePosixPath(line)) for where, line in read_lines(listing, encoding)]
+    lines = [(where, *_parse(line)) for where, line in read_lines(transcription, encoding)]
     if not all(name for _, _, name in lines):
         if len(lines) != len(files):
             raise SonantError(
@@ -50,7 +52,7 @@ def _read_split(listing: Path, audio_folder: Path) -> Iterator[Entry]:
             continue
         where, text = waiting[file.name].pop(0)
         labels = {"speaker": file.parent.name} if file.parent.name else {}
-        audio = AudioSpan(locate(str(file), [audio_folder]))
+        audio = AudioSpan(File(str(file), (str(audio_folder),)))
         yield Utterance(name, audio, text, labels, split, where)
     for name, unpaired in waiting.items():
         for where, text in unpaired:

@@ -1,94 +1,203 @@
-"""The rows of a delimited or JSON Lines file, as text under column names."""
+"""Tables as people save them: finding the delimiter, the header and the audio column."""
 
 import csv
-import io
-import json
+import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
+from sonant.audio.sources import File, has_audio_suffix
+from sonant.corpus.formats.base import Entry, Folders
+from sonant.corpus.formats.columns import NAMES, Columns, column_key, is_audio_heading, label_name
+from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem
 from sonant.errors import SonantError
+from sonant.textfiles import MAX_LINE_CHARACTERS, numbered_lines
 
-Row = tuple[str, dict[str, str]]
+Row = tuple[str, list[str]]
 """A row's place, and its cells."""
 
+TOP_ROWS = 40
+"""How far down the header, or the first recording, may be."""
 _DELIMITERS = "\t,;|"
-_TITLE_LINES = 10  # How far down the header may be.
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_KNOWN = {key for keys in NAMES.values() for key in keys}
+_NUMERIC = re.compile(r"[\d\s.,:/%+-]*")
 
 
-def column_name(heading: str) -> str:
-    return re.sub(r"[\s-]+", "_", heading.strip().lower())
+@dataclass(frozen=True)
+class Layout:
+    header: int | None
+    """The index of the header's row."""
+    first: int
+    """The index of the first row of data."""
+    audio: int | None
+    """The index of the audio column, where no heading names it."""
+    certainty: int
 
 
-def json_rows(path: Path, text: str) -> Iterator[Row | Problem]:
-    for number, line in enumerate(text.split("\n"), start=1):
-        if not line.strip():
-            continue
-        where = f"{path}:{number}"
-        try:
-            # Numbers stay as written: 7.50 may be a transcript, and 1e3 an id.
-            record = json.loads(line, parse_int=str, parse_float=str, parse_constant=str)
-        except (ValueError, RecursionError):
-            record = None
-        if not isinstance(record, dict):
-            yield Problem("", where, "this is not a JSON object. Write one whole object a line.")
-            continue
-        yield (
-            where,
-            {
-                column_name(key): value if isinstance(value, str) else json.dumps(value)
-                for key, value in record.items()
-                if isinstance(value, str | bool)
-            },
+def find_layout(rows: list[list[str]], folders: Folders, reading: Reading) -> Layout | None:
+    named = {column_key(name) for name in reading.columns.values() if not name.isdecimal()}
+    lone = None
+    for index, cells in enumerate(rows):
+        keys = {column_key(cell) for cell in cells if cell}
+        if any(map(is_audio_heading, cells)) or keys & named:
+            has_audio = any(map(is_audio_heading, cells)) or "audio" in reading.columns
+            if has_audio and len(keys & (_KNOWN | named)) > 1:
+                return Layout(index, index + 1, None, 3)
+            lone = Layout(index, index + 1, None, 1) if has_audio else lone
+        for column, cell in enumerate(cells):
+            is_named = has_audio_suffix(cell) and len(keys) > 1
+            if is_named or (cell and _is_recording(File(cell, folders).find())):
+                above = next((at for at in reversed(range(index)) if any(rows[at])), None)
+                filled = 0 if above is None else sum(map(bool, rows[above]))
+                is_header = filled > 1 or (lone is not None and lone.header == above)
+                return Layout(
+                    above if is_header else None,
+                    index,
+                    column,
+                    2 if keys - {column_key(cell)} else 1,
+                )
+    return lone
+
+
+def _is_recording(path: str | None) -> bool:
+    return path is not None and has_audio_suffix(path)
+
+
+def find_delimiter(start: str, folders: Folders, reading: Reading) -> tuple[str, Layout] | None:
+    lines = start.split("\n")[:TOP_ROWS]
+    best = None
+    for delimiter in sorted(_DELIMITERS, key=lambda one: -sum(one in line for line in lines)):
+        # Lines are split one by one here, so that a loose quote cannot hide those below it.
+        rows = [[_unquote(cell) for cell in _split(line, delimiter)] for line in lines]
+        layout = find_layout(rows, folders, reading)
+        if layout and (not best or layout.certainty > best[1].certainty):
+            best = delimiter, layout
+    return best
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return re.findall(
+        rf'(?:^|[{delimiter}])( *"(?:[^"]|"")*+" *(?=[{delimiter}]|$)|[^{delimiter}]*)', f" {line}"
+    )[:200]
+
+
+def _unquote(cell: str) -> str:
+    cell = cell.strip()
+    return match[1].replace('""', '"').strip() if (match := _QUOTED.fullmatch(cell)) else cell
+
+
+def delimited_rows(path: Path, delimiter: str, layout: Layout, reading: Reading) -> Iterator[Row]:
+    """The rows from the header, or else the first recording, on."""
+    skipped = layout.first if layout.header is None else layout.header
+    lines = itertools.islice(numbered_lines(path, reading.encoding), skipped, None)
+    top, name = list(itertools.islice(lines, 1)), str(path)
+    lines_again = itertools.chain(top, lines)
+    first = top[0][1] if top else ""
+    # Common Voice and LJSpeech never quote, and their sentences are full of loose quotes.
+    is_literal = "client_id\t" in first or (delimiter == "|" and layout.header is None)
+    if is_literal and not first.startswith('"'):
+        for number, line in lines_again:
+            yield f"{name}:{number}", line.split(delimiter)
+    elif delimiter in "\t|":
+        yield from _leniently_quoted(name, lines_again, delimiter)
+    else:
+        yield from _strictly_quoted(name, lines_again, delimiter, skipped + 1)
+
+
+def _leniently_quoted(name: str, lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
+    """Some of these files quote and some do not, so only a wholly quoted cell is undone."""
+    for number, line in lines:
+        cells = (
+            list(map(_unquote, _split(line, delimiter))) if '"' in line else line.split(delimiter)
         )
+        yield f"{name}:{number}", cells
 
 
-def find_header(text: str, is_header: Callable[[list[str]], bool]) -> tuple[int, str] | None:
-    """The index of the header's line, and the delimiter."""
-    for index, line in enumerate(text.split("\n", _TITLE_LINES)[:_TITLE_LINES]):
-        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            if is_header([column_name(cell.strip().strip('"')) for cell in line.split(delimiter)]):
-                return index, delimiter
-    return None
-
-
-def delimited_rows(path: Path, text: str, header: int, delimiter: str) -> Iterator[Row | Problem]:
-    rows = _cells(path, text, header, delimiter)
-    where, headings = next(rows)
-    names = [column_name(heading) for heading in headings]
-    if twice := next((name for name in names if name and names.count(name) > 1), None):
-        raise SonantError(f"{where}: two columns are called '{twice}'. Rename one.")
-    for where, cells in rows:
-        cells = [cell.strip() for cell in cells]
-        if any(cells[len(names) :]):
-            reason = f"it has more cells than the header. Quote text that holds {delimiter!r}."
-            yield Problem("", where, reason)
-        elif any(cells):
-            yield where, {name: cell for name, cell in zip(names, cells, strict=False) if name}
-
-
-def _cells(path: Path, text: str, header: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
-    body = text.split("\n", header)[-1]
-    if delimiter in "\t|":
-        # These files have loose quotes in their text, so only a whole quoted cell is undone.
-        for number, line in enumerate(body.split("\n"), start=header + 1):
-            yield f"{path}:{number}", [_unquote(cell) for cell in line.split(delimiter)]
-        return
-    reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
-    number = header + 1
+def _strictly_quoted(
+    name: str, lines: Iterable[tuple[int, str]], delimiter: str, first: int
+) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    # A typed file may have spaces between a closing quote and the delimiter.
+    loose = re.compile(rf'(?<=") +(?=[{delimiter}]|$)')
+    texts = (
+        (loose.sub("", line) if '" ' in line and '""' not in line else line) + "\n"
+        for _, line in lines
+    )
+    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = first
     try:
         for cells in reader:
-            yield f"{path}:{number}", cells
-            number = header + reader.line_num + 1
+            if first + reader.line_num > number + 1 and _has_swallowed_a_row(cells, delimiter):
+                raise csv.Error("a quote is never closed")
+            yield f"{name}:{number}", cells
+            number = first + reader.line_num
     except csv.Error as error:
         raise SonantError(
-            f"{path}:{number}: the quoting is broken ({error}). "
+            f"{name}:{number}: the quoting is broken ({error}). "
             'Put quotes around the whole cell, and write a quote inside it as "".'
         ) from None
 
 
-def _unquote(cell: str) -> str:
-    match = _QUOTED.fullmatch(cell.strip())
-    return match[1].replace('""', '"') if match else cell
+def _has_swallowed_a_row(cells: list[str], delimiter: str) -> bool:
+    lines = (line for cell in cells for line in cell.split("\n")[1:])
+    return any(has_audio_suffix(part) for line in lines for part in line.split(delimiter))
+
+
+def table_entries(
+    rows: Iterator[Row],
+    layout: Layout,
+    folders: Folders,
+    reading: Reading,
+    is_ljspeech: bool = False,
+) -> Iterator[Entry]:
+    """Read rows that start at the header, if there is one."""
+    rows = ((where, [cell.strip() for cell in cells]) for where, cells in rows)
+    top = [row for row in itertools.islice(rows, TOP_ROWS) if any(row[1])]
+    if not top:
+        return
+    where, headings = top[0]
+    if layout.header is None:
+        width = max((at + 1 for at, cell in enumerate(headings) if cell), default=0)
+        headings = [str(number + 1) for number in range(len(headings) if is_ljspeech else width)]
+    else:
+        top, names = top[1:], [label_name(heading) for heading in headings]
+        if twice := next((name for name in names if name and names.count(name) > 1), None):
+            raise SonantError(f"{where}: two columns are called '{twice}'. Rename one.")
+    columns = Columns(reading, folders)
+    if layout.audio is not None and layout.audio < len(headings):
+        headings[layout.audio] = headings[layout.audio] or "audio"
+        columns.guessed["audio"] = headings[layout.audio]
+    if is_ljspeech and len(headings) == 3 and layout.audio == 0 and _agree(top):
+        columns.guessed["text"] = "3"  # The normalised text, which has its numbers spelt out.
+    text_like = {
+        heading
+        for _, cells in top
+        for heading, cell in zip(headings, cells, strict=False)
+        if not _NUMERIC.fullmatch(cell) or len(headings) == 2
+    }
+    columns.settle(where, headings, text_like)
+    for where, cells in itertools.chain(top, rows):
+        row = dict(zip(headings, cells + [""] * (len(headings) - len(cells)), strict=False))
+        row.pop("", None)
+        if any(cells[len(headings) :]) or ("" in headings and _has_stray_cell(headings, cells)):
+            reason = "it has more cells than the header. Put quotes around text with a delimiter."
+            yield Problem("", where, reason)
+        elif any(cells) and cells != headings:  # Joining files repeats the header.
+            yield columns.entry(where, row)
+
+
+def _has_stray_cell(headings: list[str], cells: list[str]) -> bool:
+    """Whether a cell lies past the last heading. An unnamed column before it is an index."""
+    last = max(at for at, heading in enumerate(headings) if heading)
+    return any(cells[last + 1 :])
+
+
+def _agree(rows: list[Row]) -> bool:
+    """Whether the second and third cells are two spellings of one text, as in LJSpeech."""
+    from rapidfuzz import fuzz
+
+    ratios = [fuzz.ratio(cells[1].lower(), cells[2].lower()) for _, cells in rows if cells[2:]]
+    return sum(ratios) > 60 * len(ratios)

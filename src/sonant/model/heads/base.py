@@ -12,9 +12,11 @@ from sonant.corpus.batching import Batch
 from sonant.corpus.utterance import Utterance
 from sonant.model.taps import Tap, Taps
 from sonant.search.base import Scorer
+from sonant.seeds import derive_rng
 from sonant.settings import Component, Document
+from sonant.text import phones  # noqa: F401 (registers its kind of units)
 from sonant.text.policy import TextPolicy
-from sonant.text.units import UnitsSettings
+from sonant.text.units import Spelling, UnitsSettings
 
 
 @dataclass(frozen=True)
@@ -108,16 +110,17 @@ class TextHeadSettings(HeadSettings):
                 f"no utterance has a transcript called '{self.transcript}'. "
                 "Add a column of that name to the data."
             )
-        return self.units.learn(texts).state()
+        return self.units.learn(texts, policy).state()
 
     def covers(
         self, inventory: Document, utterances: Sequence[Utterance], policy: TextPolicy
     ) -> bool:
-        return not any(map(self.units.restore(inventory).unknown, self._texts(utterances, policy)))
+        units = self.units.restore(inventory, policy)
+        return not any(map(units.unknown, self._texts(utterances, policy)))
 
     def _texts(self, utterances: Sequence[Utterance], policy: TextPolicy) -> list[str]:
-        texts = (policy.apply(one.transcript(self.transcript) or "") for one in utterances)
-        return [text for text in texts if text]
+        written = (utterance.transcript(self.transcript) or "" for utterance in utterances)
+        return [text for one in written if (text := self.units.normalise(one, policy))]
 
 
 class TextHead(Head):
@@ -125,18 +128,34 @@ class TextHead(Head):
 
     def __init__(self, settings: TextHeadSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
-        self.units = settings.units.restore(context.inventory)
-        self._transcript, self._policy = settings.transcript, context.policy
+        self.units = settings.units.restore(context.inventory, context.policy)
+        self.spelling = Spelling(context.policy, self.units, settings.transcript)
+
+    def text(self, utterance: Utterance) -> str:
+        """Its transcript for this head, normalised."""
+        return self.spelling.normalise(utterance.transcript(self.spelling.transcript) or "")
 
     def reference(self, utterance: Utterance) -> str | None:
-        """The normalised text that this head should give, if the corpus has it."""
-        text = utterance.transcript(self._transcript)
-        return None if text is None else self._policy.apply(text)
+        """What this head's output is scored against, if the corpus has it."""
+        return self.spelling.reference(utterance.transcript(self.spelling.transcript))
 
     def target(self, utterance: Utterance) -> NDArray[np.int32]:
-        if not (text := self.reference(utterance)):
-            raise NoTargetError(f"its transcript ('{self._transcript}') has no words. Add them.")
+        if not (text := self.text(utterance)):
+            name = self.spelling.transcript
+            raise NoTargetError(f"its transcript ('{name}') has no words. Add them.")
+        if objection := self.units.objection(text):
+            raise NoTargetError(objection)
         return np.array(self.units.encode(text), dtype=np.int32)
+
+    def tokens(self, taps: Taps, batch: Batch) -> list[NDArray[np.int32]]:
+        """The batch's targets. In training, units that can vary are drawn afresh each pass."""
+        targets = batch.targets(self.name)
+        for row, seed in enumerate(batch.seeds if self.units.can_vary else ()):
+            text = self.text(batch.examples[row].utterance)
+            drawn = np.array(self.units.vary(text, derive_rng(seed, self.name)), dtype=np.int32)
+            if self.min_frames(drawn) <= taps[self.tap].lengths[row]:
+                targets[row] = drawn
+        return targets
 
     def scorer(self, taps: Taps) -> Scorer:
         raise NotImplementedError

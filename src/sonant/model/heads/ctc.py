@@ -42,7 +42,7 @@ class CtcHead(TextHead):
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
         log_probs, frames = self(taps), taps[self.tap]
-        targets = batch.targets(self.name)
+        targets = self.tokens(taps, batch)
         counts = [len(target) for target in targets]
         if name == "smoothing":  # Each frame's divergence from the uniform distribution.
             divergence = (log_probs.exp() * (log_probs + math.log(self.blank + 1))).sum(dim=-1)

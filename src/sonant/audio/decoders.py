@@ -1,0 +1,129 @@
+"""The two decoders: libsndfile, which is quick to start, and FFmpeg for everything else."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+import soundfile
+from numpy.typing import NDArray
+
+Decoded = tuple[NDArray[np.float32], int]
+"""Samples (N, channels), and their rate."""
+
+_INDEXED_CONTAINERS = ("mov", "matroska", "ogg")  # Those in which a seek knows where it landed.
+_RUN_UP_SECONDS = 1.0  # A lossy codec needs some audio before the start to settle.
+_UNKNOWN_LENGTH = 1 << 60
+
+
+@dataclass(frozen=True)
+class Request:
+    offset: float
+    duration: float | None
+    check: Callable[[int, int, int], None]
+    """Given samples, channels and rate, raises if that is too much to hold."""
+
+
+def decode(file: BinaryIO, request: Request) -> Decoded | None:
+    """`None` if the file is not audio."""
+    try:
+        if decoded := _with_libsndfile(file, request):
+            return decoded
+    except soundfile.SoundFileError:
+        pass
+    return _with_ffmpeg(file, request)
+
+
+def _with_libsndfile(file: BinaryIO, request: Request) -> Decoded | None:
+    with soundfile.SoundFile(_Mended(file)) as sound:
+        if sound.frames >= _UNKNOWN_LENGTH:  # As when a FLAC file was written to a pipe.
+            return None
+        rate = sound.samplerate
+        start = min(round(request.offset * rate), sound.frames)
+        count = sound.frames - start
+        if request.duration is not None:
+            count = min(count, round(request.duration * rate))
+        request.check(count, sound.channels, rate)
+        if start:
+            sound.seek(start)
+        return sound.read(count, dtype="float32", always_2d=True), rate
+
+
+class _Mended:
+    """A file with no name, since soundfile would trust a suffix, and with a true WAV length."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+        self._patches = _wav_length_patches(file)
+        file.seek(0)
+
+    def read(self, size: int) -> bytes:
+        start, content = self.tell(), self._file.read(size)
+        for place, patch in self._patches.items():
+            if start <= place <= start + len(content) - 4:
+                content = content[: place - start] + patch + content[place - start + 4 :]
+        return content
+
+
+def _wav_length_patches(file: BinaryIO) -> dict[int, bytes]:
+    """A recorder that crashed or streamed leaves too small a length, which would lose audio."""
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    if (head := file.read(12))[:4] != b"RIFF" or head[8:] != b"WAVE" or size >= 1 << 32:
+        return {}
+    for _ in range(64):
+        if len(chunk := file.read(8)) < 8:
+            break
+        start, length = file.tell(), int.from_bytes(chunk[4:], "little")
+        end = start + length
+        if chunk[:4] == b"data":
+            if end < size - 8 and not any(_starts_chunk(file, at, size) for at in (end, end + 1)):
+                lengths = {4: size - 8, start - 4: size - start}
+                return {place: value.to_bytes(4, "little") for place, value in lengths.items()}
+            break
+        file.seek(end + length % 2)
+    return {}
+
+
+def _starts_chunk(file: BinaryIO, place: int, size: int) -> bool:
+    file.seek(place)
+    chunk = file.read(8)
+    fits = place + 8 + int.from_bytes(chunk[4:], "little") <= size + 1
+    is_tag = chunk.startswith((b"ID3", b"TAG"))
+    return is_tag or (fits and all(32 <= byte < 127 for byte in chunk[:4]))
+
+
+def _with_ffmpeg(file: BinaryIO, request: Request) -> Decoded | None:
+    import av  # Slow to import, and most corpora never need it.
+
+    file.seek(0)
+    pieces, rate, held, position = [], 0, 0, None
+    try:
+        # With no protocol allowed, a playlist cannot lead to another file or an address.
+        options = {"protocol_whitelist": "none"}
+        with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
+            stream = container.streams.audio[0]
+            origin, tick = stream.start_time or 0, stream.time_base or 0
+            skipped = request.offset - _RUN_UP_SECONDS
+            if skipped > 0 and tick and container.format.name.startswith(_INDEXED_CONTAINERS):
+                container.seek(origin + int(skipped / tick), stream=stream)
+            else:
+                position = 0
+            to_float = av.AudioResampler(format="fltp")
+            for decoded in container.decode(stream):
+                rate = decoded.sample_rate
+                if position is None:
+                    position = round(((decoded.pts or 0) - origin) * tick * rate)
+                start = round(request.offset * rate)
+                end = None if request.duration is None else start + round(request.duration * rate)
+                for frame in to_float.resample(decoded):
+                    stop = None if end is None else max(end - position, 0)
+                    pieces.append(frame.to_ndarray().T[max(start - position, 0) : stop].copy())
+                    position, held = position + frame.samples, held + len(pieces[-1])
+                    request.check(held, pieces[-1].shape[1], rate)
+                if end is not None and position >= end:
+                    break
+        return np.concatenate(pieces).astype(np.float32, copy=False), rate
+    except (av.FFmpegError, OSError, IndexError, ValueError):
+        return None

@@ -1,0 +1,134 @@
+"""`eval`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
+
+from sonant.cli.options import (
+    READ_PLAINLY,
+    USUAL_TEXT,
+    AsJson,
+    Greedy,
+    HeadName,
+    Plugins,
+    ReadingOptions,
+    TextOptions,
+)
+from sonant.console import printable, tabulate
+from sonant.errors import SonantError
+
+if TYPE_CHECKING:
+    from sonant.recognition.evaluation import Evaluation
+    from sonant.recognition.results import Difference
+
+
+def evaluate(
+    *paths: Annotated[str, Parameter(name="MODEL DATA")],
+    hyp: tuple[Path, ...] = (),
+    by: tuple[str, ...] = (),
+    report: Path | None = None,
+    trn: Path | None = None,
+    alignment: Literal["levenshtein", "sclite"] = "levenshtein",
+    as_json: AsJson = False,
+    head: HeadName = None,
+    greedy: Greedy = False,
+    plugins: Plugins = (),
+    reading: ReadingOptions = READ_PLAINLY,
+    text: TextOptions = USUAL_TEXT,
+) -> None:
+    """Score a model, or another system's output: word and character error rates.
+
+    Args:
+        paths: A run folder or .sonant file, then corpora. Without DATA:split, the test split, or
+            all of a corpus that has none. With --hyp, the model can be left out.
+        hyp: Another system's output: JSONL, TRN, CTM, STM, or lines of id and text. Each system
+            after the first is compared with the first.
+        by: Also score each value of this label, such as speaker.
+        report: Write an HTML page with diffs, confusions and audio.
+        trn: Write ref.trn and hyp.trn in this folder.
+        alignment: How errors are counted: as jiwer does (the default), or as sclite does.
+    """
+    model, data = (None, paths) if hyp and len(paths) == 1 else (paths[:1] and paths[0], paths[1:])
+    if not data:
+        raise SonantError("There is nothing to score. Name a corpus after the model.")
+    if hyp and len(data) > 1:
+        raise SonantError("--hyp is the output for one corpus. Name only that.")
+    if not model and (head or greedy):
+        raise SonantError("--head and --greedy are about a model. Name one, or leave them out.")
+    from sonant.corpus.reading import read_corpus
+    from sonant.corpus.selection import check_label
+    from sonant.plugins import load_plugins
+    from sonant.recognition import results
+    from sonant.recognition.evaluation import References
+    from sonant.text.policy import TextPolicy
+
+    load_plugins(plugins)
+    recognizer = None
+    if model:
+        from sonant.recognition.recognizer import load
+
+        text.refuse_beside_a_model()
+        recognizer = load(model, head=head, greedy=greedy)
+    spelling = recognizer._head.spelling if recognizer else TextPolicy.parse(text.settings())
+    corpora = []
+    for source in data:
+        references = References(read_corpus(source, "test", reading.reading()), spelling, alignment)
+        for label in by:
+            check_label(label, references.utterances, f"--by {label}")
+        others = {str(path): references.score_file(path, reading.encoding) for path in hyp}
+        own = {str(model): references.score_recognizer(recognizer)} if recognizer else {}
+        corpora.append(systems := own | others)
+        differences = results.differences(systems)
+        for name, scored in systems.items():
+            show = _as_json if as_json else _as_text
+            print(
+                show(scored.summary(by), name if hyp else None, differences.get(name)), flush=True
+            )
+    if report:
+        results.write_report(report, corpora, by)
+    if trn:
+        results.write_trn(trn, corpora)
+
+
+def _as_json(result: "Evaluation", system: str | None, versus: "Difference | None") -> str:
+    extra = {"system": system, "versus": versus and asdict(versus), "by": result.by}
+    if "phones" in result.scored_as:
+        extra["per"] = result.wer
+    line = asdict(result) | extra
+    return json.dumps({key: value for key, value in line.items() if value or key not in extra})
+
+
+def _as_text(result: "Evaluation", system: str | None, versus: "Difference | None") -> str:
+    lines = [f"{result.data}{f' by {system}' if system else ''}: {summarise(result)}"]
+    if versus:
+        low, high = versus.interval
+        lines.append(
+            f"  {versus.difference:+.2f} points against {versus.against} (95% interval {low:+.1f} "
+            f"to {high:+.1f}; p = {versus.p_value:.3f}, by paired bootstrap)"
+        )
+    for label, groups in result.by.items():
+        rows = [[label, "errors", "95% interval", "CER", "utterances", "words"]]
+        for value, one in groups.items():
+            interval = "{:.1f} to {:.1f}".format(*one["wer_interval"])
+            rates = [f"{one['wer']:.2f}%", interval, f"{one['cer']:.2f}%"]
+            rows.append([value or "(none)", *rates, f"{one['utterances']:,}", f"{one['words']:,}"])
+        lines += ["", tabulate(rows)]
+    return printable("\n".join(lines))
+
+
+def summarise(result: "Evaluation") -> str:
+    low, high = result.wer_interval
+    unit = "phones" if "phones" in result.scored_as else result.scored_as
+    name = {"words": "WER", "phones": "PER"}.get(unit, "Error rate by character")
+    return (
+        f"{name} {result.wer:.2f}% (95% interval {low:.1f} to {high:.1f})"
+        + (f", CER {result.cer:.2f}%" if unit == "words" else "")
+        + f"\n  {result.substitutions:,} substitutions, {result.deletions:,} deletions and "
+        f"{result.insertions:,} insertions in {result.words:,} {unit}; "
+        f"{result.utterances:,} utterances"
+        + (f", {result.failed:,} failed" if result.failed else "")
+        + (f"\n  Scored as {result.scored_as}" if result.scored_as != unit else "")
+    )

@@ -1,0 +1,47 @@
+"""NIST's STM: `file channel speaker start end [<labels>] text`."""
+
+import re
+from pathlib import Path
+
+from sonant.corpus.annotations.base import Annotation, Segment
+from sonant.corpus.formats.base import parse_seconds
+from sonant.corpus.utterance import Problem
+
+_LABELS = re.compile(r"^<(?:[^<>\s]*,[^<>\s]*|[oO]|NA)?>(\s+|$)")
+_ALTERNATIVES = re.compile(r"\{([^{}/]*)/[^{}]*\}")
+_GAP = "ignore_time_segment_in_scoring"
+
+
+def read_stm(path: Path, text: str) -> list[Annotation]:
+    annotations: dict[str, Annotation] = {}
+    for number, line in enumerate(text.split("\n"), start=1):
+        if not line.strip() or line.lstrip().startswith(";;"):
+            continue
+        where, fields = f"{path}:{number}", line.split(maxsplit=5)
+        names = [fields[0], f"../sph/{fields[0]}", f"../wav/{fields[0]}"]
+        annotation = annotations.setdefault(fields[0], Annotation(names, {"stm": []}))
+        said = first_alternatives(_LABELS.sub("", "".join(fields[5:])))
+        try:
+            if len(fields) < 5:
+                raise ValueError("write it as: file channel speaker start end text")
+            start, end = parse_seconds(fields[3], "start"), parse_seconds(fields[4], "end")
+        except ValueError as error:
+            annotation.problems.append(Problem("", where, str(error), text=said))
+            continue
+        if said.lower() != _GAP:
+            segment = Segment(start, end, said, where, fields[2], parse_channel(fields[1]))
+            annotation.tiers["stm"].append(segment)
+    return list(annotations.values())
+
+
+def first_alternatives(text: str) -> str:
+    """`{ the / a }` as `the`. An `@` stands for no word."""
+    chosen = _ALTERNATIVES.sub(lambda match: f" {match[1].replace('@', '')} ", text)
+    return " ".join(chosen.split())
+
+
+def parse_channel(name: str) -> int | None:
+    """NIST counts channels from A, or from 1."""
+    if name in ("A", "B"):
+        return "AB".index(name)
+    return int(name) - 1 if re.fullmatch(r"[1-9]\d?", name) else None

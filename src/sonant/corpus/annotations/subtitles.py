@@ -1,0 +1,62 @@
+"""SRT and WebVTT."""
+
+import html
+import re
+from pathlib import Path
+
+from sonant.corpus.annotations.base import Annotation, Segment
+from sonant.corpus.formats.base import parse_seconds
+from sonant.corpus.utterance import Problem
+
+_TIMING = re.compile(r"\s*([\d:.,]+)\s*-->\s*([\d:.,]+)(\s.*)?")
+_VOICE = re.compile(r"<v(?:\.[^\s>]*)?\s+([^>]*)>")
+_MARKUP = re.compile(
+    r"<rt>[^<]*</rt>|</?(?:[biucv]|font|lang|ruby|rt)(?:[.\s][^<>]*)?>|<[\d:.]+>|\{\\[^{}]*\}",
+    re.IGNORECASE,
+)
+_NOT_CUES = re.compile(r"(WEBVTT|NOTE|STYLE|REGION)(\s|$)")
+_LANGUAGE = re.compile(r"(.+)\.([A-Za-z]{2,3}(?:[-_]\w{2,8})*)")
+
+
+def read_subtitles(path: Path, text: str) -> list[Annotation]:
+    """`talk.fr.srt` is the tier `fr` of the recording `talk`."""
+    tagged = _LANGUAGE.fullmatch(path.stem)
+    annotation = Annotation([path.stem, tagged[1]] if tagged else [path.stem])
+    segments = annotation.tiers[tagged[2] if tagged else path.suffix[1:].lower()] = []
+    for number, timing, lines in _cues(text):
+        where, joined = f"{path}:{number}", " ".join(lines)
+        said = " ".join(html.unescape(_MARKUP.sub("", joined)).split())
+        voices = set(_VOICE.findall(joined))
+        try:
+            if not (match := _TIMING.fullmatch(timing)):
+                raise ValueError("its times should read like 00:00:01,500 --> 00:00:03,000.")
+            start, end = parse_seconds(match[1], "start"), parse_seconds(match[2], "end")
+        except ValueError as error:
+            annotation.problems.append(Problem("", where, str(error), text=said))
+            continue
+        speaker = html.unescape(voices.pop()).strip() if len(voices) == 1 else ""
+        segments.append(Segment(start, end, said, where, speaker))
+    return [annotation]
+
+
+def _cues(text: str) -> list[tuple[int, str, list[str]]]:
+    """Each cue's line number, timing and text. Blank lines may be missing, or doubled."""
+    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), start=1)]
+    cues: list[tuple[int, str, list[str]]] = []
+    is_vtt, skipping = text.lstrip().startswith("WEBVTT"), True
+    for index, (number, line) in enumerate(lines):
+        starts_block = not index or not lines[index - 1][1]
+        following = next((one for _, one in lines[index + 1 : index + 3] if one), "")
+        if "-->" in line or re.match(r"[\d:]+:\d\d[.,]\d+ *[-–—]*> *\d", line):
+            cues.append((number, line, []))
+            skipping = False
+        elif is_vtt and starts_block and _NOT_CUES.match(line):
+            skipping = True
+        elif line and not skipping:
+            names_a_cue = "-->" in following and (
+                (line.isdecimal() and (starts_block or bool(lines[index + 1][1])))
+                or (is_vtt and starts_block)
+            )
+            if not names_a_cue:
+                cues[-1][2].append(line)
+    return cues

@@ -1,0 +1,204 @@
+"""`sonant data check`: what a corpus holds, and what is wrong with it."""
+
+import hashlib
+import itertools
+import statistics
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+
+from sonant.audio.reading import Audio, AudioSpan, is_silent, read_signal
+from sonant.audio.sources import AudioError
+from sonant.console import Progress
+from sonant.corpus.reading import Corpus
+from sonant.corpus.splits import role_of
+from sonant.corpus.utterance import MAX_TRAINING_SECONDS, Problem, Utterance
+from sonant.parallel import map_ahead
+from sonant.text.policy import TAG, TextPolicy
+
+LENGTH_EDGES = (0, 0.5, 1, 2, 4, 8, 15, 30, 60)
+_CLIPPED_SHARE = 0.01
+# In letters a second, spaces included. Fast reading is about 20.
+_TOO_FAST_TO_SAY, _TOO_FAST_TO_LEARN = 30, 50
+_SLOWER_THAN_USUAL = 8
+_RARE_COUNT, _RARE_SHARE = 10, 1e-3
+
+
+@dataclass(frozen=True, slots=True)
+class Measurement:
+    seconds: float
+    rate: int | None
+    """`None` for stored features."""
+    is_silent: bool
+    clipped: float
+    """The share of the samples that are at full scale."""
+    digest: bytes
+
+
+def measure_all(utterances: list[Utterance], title: str) -> Iterator[Measurement | AudioError]:
+    """Decode everything, since headers and manifests can both be wrong about a length."""
+
+    @lru_cache(maxsize=4096)
+    def measure(span: AudioSpan) -> Measurement | AudioError:
+        try:
+            signal = read_signal(span)
+        except AudioError as error:
+            return error.with_traceback(None)
+        rate, samples = signal.rate if isinstance(signal, Audio) else None, signal.samples
+        magnitudes = np.abs(samples)
+        peak = float(magnitudes.max(initial=0))
+        at_peak = float((magnitudes >= 0.995 * peak).mean()) if rate and peak > 0.95 else 0.0
+        digest = hashlib.blake2b(samples.tobytes(), digest_size=12).digest()
+        return Measurement(signal.seconds, rate, is_silent(signal), at_peak, digest)
+
+    chunks = (utterances[start : start + 16] for start in range(0, len(utterances), 16))
+    with Progress(title) as progress:
+        measured = map_ahead(lambda chunk: [measure(one.audio) for one in chunk], chunks)
+        for number, results in enumerate(measured, start=1):
+            yield from results
+            progress.show(min(16 * number / len(utterances), 1))
+
+
+@dataclass
+class Findings:
+    format: str
+    usable: list[tuple[Utterance, Measurement]] = field(default_factory=list)
+    errors: list[Problem] = field(default_factory=list)
+    """Entries that training would leave out."""
+    doubts: list[Problem] = field(default_factory=list)
+    """Entries that it would use, but that deserve a look."""
+    alphabet: Counter[str] = field(default_factory=Counter)
+    first_use: dict[str, str] = field(default_factory=dict)
+    """Where each letter first appears."""
+    dropped: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def rare(self) -> list[str]:
+        limit = min(_RARE_COUNT, _RARE_SHARE * self.alphabet.total() + 1)
+        return sorted(letter for letter, count in self.alphabet.items() if count < limit)
+
+    def summary(self, split: str | None = None) -> dict[str, float]:
+        rows = [row for row in self.usable if split in (None, row[0].split)]
+        return {
+            "utterances": len(rows),
+            "hours": sum(measured.seconds for _, measured in rows) / 3600,
+            "speakers": len({one.label("speaker") for one, _ in rows} - {""}),
+        }
+
+    @property
+    def splits(self) -> list[str]:
+        return sorted({one.split for one, _ in self.usable} - {""})
+
+    @property
+    def lengths(self) -> list[int]:
+        """How many utterances lie from each of `LENGTH_EDGES` to the next."""
+        seconds = [measured.seconds for _, measured in self.usable]
+        return list(map(int, np.histogram(seconds, [*LENGTH_EDGES, np.inf])[0]))
+
+
+def check_corpus(corpus: Corpus, policy: TextPolicy) -> Findings:
+    findings = Findings(corpus.format, errors=list(corpus.problems))
+    is_labelled = any(utterance.text for utterance in corpus.utterances)
+    if not is_labelled:
+        findings.notes.append("There are no transcripts, so this is unlabelled audio.")
+    texts, measurements = [], measure_all(corpus.utterances, "Checking")
+    for utterance, measured in zip(corpus.utterances, measurements, strict=True):
+        text = policy.apply(utterance.text or "")
+        findings.dropped += policy.dropped(utterance.text or "")
+        if isinstance(measured, AudioError):
+            findings.errors.append(utterance.problem(measured))
+        elif reason := _error(utterance, measured, text if is_labelled else None):
+            findings.errors.append(utterance.problem(reason))
+        else:
+            findings.usable.append((utterance, measured))
+            texts.append(text)
+    _check_each(findings, texts, policy)
+    _check_splits(findings, texts, policy)
+    return findings
+
+
+def _error(utterance: Utterance, measured: Measurement, text: str | None) -> str | None:
+    if not measured.seconds:
+        return f"{utterance.audio} has no samples here. Check it, and the times."
+    if measured.is_silent:
+        return f"{utterance.audio} is silent. Check it, and the channel."
+    if text == "":
+        return "its transcript is empty or missing. Add one."
+    if text and len(text) > _TOO_FAST_TO_LEARN * measured.seconds + 1:
+        return f"{_rate_of(text, measured)} Its audio is too short for its text; check both."
+    return None
+
+
+def _rate_of(text: str, measured: Measurement) -> str:
+    return f"its speaking rate is implausible: {len(text)} characters in {measured.seconds:.2f} s."
+
+
+def _check_each(findings: Findings, texts: list[str], policy: TextPolicy) -> None:
+    rows = list(zip(findings.usable, texts, strict=True))
+    usual = statistics.median([len(text) / one.seconds for (_, one), text in rows] or [0])
+    for (utterance, measured), text in rows:
+        reasons, rate = [], len(text) / measured.seconds
+        letters = [letter for letter in policy.letters(text) if letter != " "]
+        findings.alphabet.update(letters)
+        for letter in set(letters) - findings.first_use.keys():
+            findings.first_use[letter] = utterance.where
+        undeclared = [x for x in set(letters) if not policy.is_declared(x) and not TAG.match(x)]
+        if measured.clipped > _CLIPPED_SHARE:
+            reasons.append(f"{measured.clipped:.0%} of its audio is clipped. Record more quietly.")
+        if measured.seconds > MAX_TRAINING_SECONDS:
+            reasons.append(
+                f"it is {measured.seconds:.0f} s long, and training takes up to "
+                f"{MAX_TRAINING_SECONDS:.0f} s. Cut it up, or raise the data's max_seconds."
+            )
+        if rate > _TOO_FAST_TO_SAY and len(text) > 10:
+            reasons.append(f"{_rate_of(text, measured)} Check that the text is this audio's.")
+        elif rate < usual / _SLOWER_THAN_USUAL and measured.seconds > 4:
+            reasons.append(f"{_rate_of(text, measured)} Check that the transcript is whole.")
+        if any(map(str.isdigit, undeclared)):
+            reasons.append("its text has digits. Spell them out, or declare them in --alphabet.")
+        if policy.alphabet and (strange := sorted(x for x in undeclared if not x.isdigit())):
+            reasons.append(f"its text has {' '.join(strange)}, which the alphabet lacks.")
+        findings.doubts += map(utterance.problem, reasons)
+
+
+def _check_splits(findings: Findings, texts: list[str], policy: TextPolicy) -> None:
+    first_with: dict[bytes, Utterance] = {}
+    for utterance, measured in findings.usable:
+        first = first_with.setdefault(measured.digest, utterance)
+        if first.split != utterance.split:
+            reason = f"splits overlap: its audio is also in '{first.split}', at {first.where}."
+            findings.doubts.append(utterance.problem(f"{reason} Remove one."))
+        elif first is not utterance:
+            reason = f"its audio is a duplicate of that at {first.where}. Remove one."
+            findings.doubts.append(utterance.problem(reason))
+
+    rows = [(one, text) for (one, _), text in zip(findings.usable, texts, strict=True)]
+    training = [(one, text) for one, text in rows if role_of(one.split) == "train"]
+    speakers = {one.label("speaker") for one, _ in training} - {""}
+    sentences = {text for _, text in training} - {""}
+    letters = set(itertools.chain.from_iterable(map(policy.letters, sentences))) | {" "}
+    for split in findings.splits if training else ():
+        if role_of(split) not in ("valid", "test"):
+            continue
+        own = [(one, text) for one, text in rows if one.split == split]
+        if shared := speakers & {one.label("speaker") for one, _ in own}:
+            findings.notes.append(
+                f"'{split}' shares {len(shared):,} of its speakers with training."
+            )
+        if repeated := sum(text in sentences for _, text in own):
+            findings.notes.append(f"{repeated:,} transcripts in '{split}' are also in training.")
+        for utterance, text in own if sentences else ():
+            if unseen := sorted(set(policy.letters(text)) - letters):
+                reason = f"its text has {' '.join(unseen)}, which training lacks: a certain error."
+                findings.doubts.append(utterance.problem(reason))
+
+
+def show_letter(letter: str) -> str:
+    """Marks and invisible characters are shown by their code points."""
+    is_unclear = len(letter) == 1 and unicodedata.category(letter)[0] in "MCZ"
+    return f"U+{ord(letter):04X}" if is_unclear else letter

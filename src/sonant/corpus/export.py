@@ -1,0 +1,230 @@
+"""Writing a corpus in another format."""
+
+import csv
+import io
+import itertools
+import json
+import re
+import tarfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sonant.audio.reading import Audio, AudioSpan, read_signal
+from sonant.audio.sources import AudioError, Member
+from sonant.console import log
+from sonant.corpus.check import Measurement, measure_all
+from sonant.corpus.formats.columns import NAMES, column_key
+from sonant.corpus.reading import Corpus
+from sonant.corpus.utterance import Utterance, list_problems, warn_of
+from sonant.errors import SonantError
+from sonant.files import refuse_to_overwrite, write_atomically, writing_atomically
+
+SHARD_UTTERANCES = 1000
+_RESERVED = {key for field, keys in NAMES.items() if field != "speaker" for key in keys}
+
+
+@dataclass(frozen=True)
+class _Row:
+    utterance: Utterance
+    measured: Measurement
+
+    @property
+    def text(self) -> str:
+        """On one line."""
+        return " ".join((self.utterance.text or "").split())
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Named so that none can be taken for a field when they are read again."""
+        labels = self.utterance.labels.items()
+        own = {f"{k}_label" if column_key(k) in _RESERVED else k: value for k, value in labels}
+        return own | ({"split": self.utterance.split} if self.utterance.split else {})
+
+
+class _Placer:
+    """Refers to audio where it lies. What a format cannot refer to is written out as FLAC."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._written = folder, 0
+
+    def place(self, row: _Row, cuts: bool = True, unfit: str = r"[\r\n]") -> tuple[str, AudioSpan]:
+        span, name = row.utterance.audio, str(row.utterance.audio)
+        is_whole = not span.offset and span.duration is None and span.channel is None
+        is_addressed = isinstance(span.source, Member) and span.source.size is None
+        is_nameable = (span.source.path or is_addressed) and not re.search(unfit, name)
+        if is_nameable and span.speed == 1 and (cuts or is_whole):
+            return name, span
+        if not self._written:
+            refuse_to_overwrite(self._folder)
+            log.info("Audio that this format cannot point to is being copied to %s", self._folder)
+        self._written += 1
+        path = self._folder / f"{self._written:07}.flac"
+        if re.search(unfit, str(path)):
+            raise SonantError(f"This format cannot hold the path {path}. Choose a plainer --out.")
+        write_atomically(path, _flac(row))
+        return str(path), AudioSpan.of(path)
+
+
+def _flac(row: _Row) -> bytes:
+    signal = read_signal(row.utterance.audio)
+    if not isinstance(signal, Audio):
+        raise SonantError(f"{row.utterance.audio} is features, not audio. Use --format jsonl.")
+    return signal.encode()
+
+
+def export_corpus(corpus: Corpus, kind: str, out: Path) -> int:
+    """Write every utterance that can be read, and return how many there were."""
+    refuse_to_overwrite(out)
+    problems, count = list(corpus.problems), 0
+
+    def rows() -> Iterator[_Row]:
+        nonlocal count
+        measurements = measure_all(corpus.utterances, "Exporting")
+        for utterance, measured in zip(corpus.utterances, measurements, strict=True):
+            if isinstance(measured, AudioError):
+                problems.append(utterance.problem(measured))
+            elif not measured.seconds:
+                problems.append(utterance.problem(f"{utterance.audio} has no samples here."))
+            else:
+                count += 1
+                yield _Row(utterance, measured)
+        if not count:
+            raise SonantError(f"None of {corpus.source} can be read:{list_problems(problems)}")
+
+    out = out.absolute()
+    WRITERS[kind](rows(), out, _Placer(out / "audio" if kind == "kaldi" else Path(f"{out}.audio")))
+    warn_of(problems, "Entries left out")
+    return count
+
+
+def _record(row: _Row, placer: _Placer) -> dict[str, Any]:
+    name, span = placer.place(row)
+    record = {
+        "id": row.utterance.id,
+        "audio_filepath": name,
+        "offset": round(span.offset, 7),
+        "duration": round(row.measured.seconds, 7),
+        "text": row.utterance.text,
+        "channel": span.channel,
+    }
+    return {key: value for key, value in record.items() if value is not None} | row.labels
+
+
+def _write_lines(out: Path, lines: Iterable[str]) -> None:
+    with writing_atomically(out) as file:
+        file.writelines(f"{line}\n".encode(errors="backslashreplace") for line in lines)
+
+
+def _write_jsonl(rows: Iterator[_Row], out: Path, placer: _Placer) -> None:
+    encode = json.JSONEncoder(ensure_ascii=False).encode
+    _write_lines(out, (encode(_record(row, placer)) for row in rows))
+
+
+def _write_csv(rows: Iterator[_Row], out: Path, placer: _Placer) -> None:
+    write_table(out, [_record(row, placer) for row in rows])
+
+
+def write_table(out: Path, records: list[dict[str, Any]]) -> None:
+    """A CSV file that a spreadsheet shows as it is: marked as UTF-8, and with no formulas."""
+
+    def as_text(cell: object) -> str:
+        return f" {cell}" if str(cell).startswith(("=", "+", "-", "@", "\t", "\r")) else str(cell)
+
+    names = list(dict.fromkeys(name for record in records for name in record))
+    table = io.StringIO()
+    lines = itertools.chain([names], ([one.get(name, "") for name in names] for one in records))
+    csv.writer(table).writerows(map(as_text, line) for line in lines)
+    content = table.getvalue()
+    write_atomically(out, content if content.isascii() else "\ufeff" + content)
+
+
+class _Keys:
+    """Ids as single words, kept distinct."""
+
+    def __init__(self, unfit: str = r"\s") -> None:
+        self._unfit, self._taken = unfit, set[str]()
+
+    def of(self, name: str) -> str:
+        base = re.sub(self._unfit, "_", name)
+        keys = (f"{base}_{number}" if number > 1 else base for number in itertools.count(1))
+        self._taken.add(key := next(key for key in keys if key not in self._taken))
+        return key
+
+
+def _write_list(rows: Iterator[_Row], out: Path, placer: _Placer) -> None:
+    keys, splits = _Keys(), set()
+
+    def line(row: _Row) -> str:
+        splits.add(row.utterance.split)
+        path, _ = placer.place(row, cuts=False, unfit=r"\s|:\d+$")
+        return f"{keys.of(row.utterance.id)} {path} {1000 * row.measured.seconds:.2f} {row.text}"
+
+    _write_lines(out, (line(row).rstrip() for row in rows))
+    if len(splits) > 1:
+        log.warning("A list has no splits, so they are merged. Export DATA:split to part them.")
+
+
+def _write_kaldi(rows: Iterator[_Row], out: Path, placer: _Placer) -> None:
+    tables: dict[str, dict[str, str]] = {}
+    keys, recordings, is_cut = _Keys(), {}, False  # type: ignore[var-annotated]
+
+    def put(file: str, key: str, value: str) -> None:
+        tables.setdefault(file, {})[key] = " ".join(value.split()) if file[-4:] != ".scp" else value
+
+    for row in rows:
+        key, seconds = keys.of(row.utterance.id), row.measured.seconds
+        # Kaldi would run a name that ends in a bar.
+        path, span = placer.place(row, cuts=bool(row.measured.rate), unfit=r"[\r\n]|[|\s]$")
+        put("wav.scp" if row.measured.rate else "feats.scp", key, path)
+        is_cut |= bool(span.offset) or span.duration is not None or span.channel is not None
+        times = f"{span.offset:.7f} {span.offset + seconds:.7f}"
+        channel = "" if span.channel is None else span.channel
+        put("segments", key, f"{recordings.setdefault(path, key)} {times} {channel}")
+        put("utt2dur", key, f"{seconds:.7f}")
+        labels = row.labels
+        put("utt2spk", key, re.sub(r"\s", "_", labels.pop("speaker", key)))
+        for label, value in labels.items():
+            put("utt2" + re.sub(r"\W", "_", label), key, value)
+        if row.utterance.text is not None:
+            put("text", key, row.text)
+    if is_cut:
+        tables["wav.scp"] = {key: path for path, key in recordings.items()}
+    else:
+        del tables["segments"]
+    by_speaker: dict[str, list[str]] = {}
+    for key, speaker in sorted(tables["utt2spk"].items()):
+        by_speaker.setdefault(speaker, []).append(key)
+    tables["spk2utt"] = {speaker: " ".join(own) for speaker, own in by_speaker.items()}
+    for file, table in tables.items():
+        _write_lines(out / file, (f"{key} {table[key]}".rstrip() for key in sorted(table)))
+
+
+def _write_shards(rows: Iterator[_Row], out: Path, placer: _Placer) -> None:
+    keys = _Keys(r"[^\w-]")
+    for number in itertools.count():
+        if not (shard := list(itertools.islice(rows, SHARD_UTTERANCES))):
+            break
+        with (
+            writing_atomically(out / f"shard-{number:06}.tar") as file,
+            tarfile.open(fileobj=file, mode="w") as tar,
+        ):
+            for row in shard:
+                key, text = keys.of(row.utterance.id), row.utterance.text
+                fields = {"id": row.utterance.id, **row.labels}
+                members = {"flac": _flac(row), "json": json.dumps(fields).encode()}
+                members |= {} if text is None else {"txt": text.encode(errors="replace")}
+                for suffix, content in members.items():
+                    member = tarfile.TarInfo(f"{key}.{suffix}")
+                    member.size = len(content)
+                    tar.addfile(member, io.BytesIO(content))
+
+
+WRITERS: dict[str, Callable[[Iterator[_Row], Path, _Placer], None]] = {
+    "jsonl": _write_jsonl,
+    "csv": _write_csv,
+    "lst": _write_list,
+    "kaldi": _write_kaldi,
+    "tar": _write_shards,
+}

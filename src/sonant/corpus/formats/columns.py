@@ -1,0 +1,186 @@
+"""What a table's columns mean, and the utterance that a row describes."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from sonant.audio.reading import AudioSpan
+from sonant.audio.sources import File, Source, has_audio_suffix
+from sonant.console import log
+from sonant.corpus.formats.base import Entry, Folders, parse_seconds, seconds_between, source_named
+from sonant.corpus.options import Reading
+from sonant.corpus.utterance import Problem, Utterance
+from sonant.errors import SonantError, suggest
+from sonant.textfiles import read_text
+
+# Each field's column names, best first, as `column_key` gives them. Any other column is a label.
+NAMES = {
+    "audio": (
+        "audiofilepath audiofilename audiofile audiopath filename wavfilename wavpath wavfile "
+        "featpath audio filepath path file wav soundfile recording clip"
+    ).split(),
+    "text": (
+        "text transcription transcript sentence normalizedtext normalisedtext rawtext txt wrd "
+        "words phrase prompt utterance"
+    ).split(),
+    "id": "id uttid utteranceid".split(),
+    "speaker": "speaker speakerid speakername spkid spk clientid".split(),
+    "split": "split subset set partition".split(),
+    "offset": "offset start starttime begin startseconds".split(),
+    "end": "end endtime endseconds".split(),
+    "duration": "duration durationseconds".split(),
+    "channel": ["channel"],
+}
+_RIVALS = NAMES["text"][:4]  # No convention says which of these is the transcript.
+_RENAMED = {"accents": "accent"}
+_TEXT_FILE = "text_filepath"
+# Columns that only repeat what the audio or the text says, and so are not kept as labels.
+_DERIVED = {"wav_filesize", "xlen", "xdim", "ylen", "ydim", "token_id", "prev_utt", _TEXT_FILE}
+_NOT_TRANSCRIPTS = re.compile(
+    "transl|gloss|english|note|comment|remark|gender|sex|^age$|accent|dialect|lang|locale|date"
+)
+_SHARED_LABELS = 10_000
+
+
+@lru_cache(maxsize=4096)
+def column_key(heading: str) -> str:
+    """`File Name`, `file_name` and `Start (s)` as `filename` and `start`."""
+    return re.sub(r"\((s|secs?|seconds)\)|[\W_]", "", heading.casefold())
+
+
+def label_name(heading: str) -> str:
+    name = re.sub(r"[\s-]+", "_", heading.strip().lower())
+    return _RENAMED.get(name, name)
+
+
+def is_audio_heading(heading: str) -> bool:
+    return column_key(heading) in NAMES["audio"] or heading.endswith("_file_name")
+
+
+@dataclass(frozen=True)
+class _Meaning:
+    fields: tuple[tuple[str, str], ...]
+    """Each field, and its heading."""
+    labels: tuple[tuple[str, str], ...]
+
+
+class Columns:
+    """Reads the rows of one table."""
+
+    def __init__(self, reading: Reading, folders: Folders) -> None:
+        self._reading, self._folders = reading, folders
+        self._meanings: dict[tuple[str, ...], _Meaning] = {}
+        self._labels: dict[tuple[tuple[str, str], ...], Mapping[str, str]] = {}
+        self.guessed: dict[str, str] = {}
+        """Fields that were told from the cells, for a table whose headings do not say."""
+
+    def settle(self, where: str, headings: list[str], text_like: Iterable[str]) -> None:
+        """Say what will be done about a table in which no heading names the transcript."""
+        meaning = self._interpret(where, tuple(headings), True)
+        if "text" in dict(meaning.fields) or _TEXT_FILE in headings:
+            return
+        spare = {heading for _, heading in meaning.labels}.intersection(text_like)
+        spare = {heading for heading in spare if not _NOT_TRANSCRIPTS.search(column_key(heading))}
+        if len(spare) == 1:
+            self.guessed["text"] = heading = spare.pop()
+            if len(headings) > 2:
+                option = "If that is wrong, pass --column text=NAME."
+                log.warning("%s: took column '%s' as the transcript. %s", where, heading, option)
+        elif spare:
+            names = ", ".join(f"'{heading}'" for heading in headings if heading in spare)
+            raise SonantError(
+                f"{where}: the transcript could be in any of the columns {names}. "
+                "Say which with --column text=NAME, or pass --column text= if there is none."
+            )
+
+    def _interpret(self, where: str, headings: tuple[str, ...], is_first: bool) -> _Meaning:
+        by_key = {column_key(heading): heading for heading in reversed(headings)}
+        fields = dict(self.guessed)
+        for field, name in self._reading.columns.items():
+            is_number = name.isdecimal() and 0 < int(name[:9]) <= len(headings)
+            heading = by_key.get(column_key(name), headings[int(name) - 1] if is_number else None)
+            if name and heading is None and is_first:
+                raise SonantError(
+                    f"{where}: there is no column '{name}'. {suggest(name, headings)}"
+                )
+            fields[field] = (heading or "") if name else ""
+        rivals = [by_key[key] for key in _RIVALS if key in by_key]
+        if len(rivals) > 1 and "text" not in fields:
+            raise SonantError(
+                f"{where}: either '{rivals[0]}' or '{rivals[1]}' could be the transcript. "
+                f"Say which, as in: --column text={rivals[0]}"
+            )
+        for field, keys in NAMES.items():
+            free = (by_key[key] for key in keys if key in by_key)
+            if heading := next((one for one in free if one not in fields.values()), None):
+                fields.setdefault(field, heading)
+        if heading := next(filter(is_audio_heading, headings), None):
+            fields.setdefault("audio", heading)
+        labels = [(label_name(one), one) for one in headings if one not in fields.values()]
+        if fields.get("speaker"):
+            labels.append(("speaker", fields["speaker"]))
+        kept = tuple(label for label in labels if label[0] and label[0] not in _DERIVED)
+        return _Meaning(tuple(fields.items()), kept)
+
+    def entry(
+        self,
+        where: str,
+        cells: Mapping[str, str],
+        source: Source | None = None,
+        name: str = "",
+        text: str | None = None,
+    ) -> Entry:
+        """`source`, `name` and `text` are for a table that holds its recordings itself."""
+        if (meaning := self._meanings.get(headings := tuple(cells))) is None:
+            meaning = self._interpret(where, headings, is_first=not self._meanings)
+            if len(self._meanings) < _SHARED_LABELS:
+                self._meanings[headings] = meaning
+        row = {field: cells[heading] for field, heading in meaning.fields if heading in cells}
+        file, split = row.get("audio", ""), row.get("split", "")
+        text = row.get("text") if text is None else text
+        name = row.get("id") or name or without_suffix(file.replace("\\", "/"))
+        try:
+            if not (file or source):
+                raise ValueError("it names no audio file. Add one.")
+            if text is None and cells.get(_TEXT_FILE):
+                text = self._text_in(cells[_TEXT_FILE])
+            # A stored recording has been cut already, whatever its origin was.
+            audio = AudioSpan(source) if source else _span(source_named(file, self._folders), row)
+        except (ValueError, SonantError) as error:
+            return Problem(name, where, str(error), split, text)
+        if not row.get("id"):
+            name += f"@{audio.offset:.3f}" if audio.offset else ""
+            name += f"-{audio.channel}" if audio.channel is not None else ""
+        pairs = tuple([(label, cells[key]) for label, key in meaning.labels if cells[key]])
+        # Rows with the same labels share one mapping, which counts in a million of them.
+        if (labels := self._labels.get(pairs)) is None:
+            if len(self._labels) > _SHARED_LABELS:
+                self._labels.clear()
+            labels = self._labels[pairs] = dict(pairs)
+        return Utterance(name, audio, text, labels, split, where)
+
+    def _text_in(self, name: str) -> str:
+        return " ".join(read_text(File(name, self._folders).path, self._reading.encoding).split())
+
+
+def without_suffix(file: str) -> str:
+    return file.rpartition(".")[0] if has_audio_suffix(file) else file
+
+
+def _span(source: Source, row: Mapping[str, str]) -> AudioSpan:
+    """A duration with no offset describes the whole file, and is often stale."""
+    start, end, channel = row.get("offset"), row.get("end"), row.get("channel")
+    if not (start or end or channel):
+        return AudioSpan(source)
+    offset, duration = parse_seconds(start or "0", "start"), None
+    if end:
+        duration = seconds_between(offset, parse_seconds(end, "end"))
+    elif start and row.get("duration"):
+        duration = seconds_between(0, parse_seconds(row["duration"], "duration"))
+    if channel and not (channel.isdecimal() and len(channel) < 4):
+        raise ValueError(
+            f"the channel is {channel!r}. Write a number from 0, or pass --column channel= "
+            "if that column means something else."
+        )
+    return AudioSpan(source, offset, duration, int(channel) if channel else None)

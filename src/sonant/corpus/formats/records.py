@@ -1,0 +1,66 @@
+"""JSON records, one to a line or all in one array."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sonant.corpus.utterance import Problem
+from sonant.errors import SonantError
+from sonant.textfiles import peek, read_lines, read_text
+
+Record = dict[str, Any]
+
+# Numbers stay as they were written: 7.50 may be a transcript, and 1e3 an id.
+parse_json = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
+
+
+def looks_like_json(start: str) -> bool:
+    return "".join(start[:1000].split()).startswith(('{"', '[{"'))
+
+
+def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Record] | Problem]:
+    start = peek(path).lstrip()
+    if start.startswith("[") or start.partition("\n")[0].strip() == "{":
+        yield from _spread_out(path, read_text(path, encoding))
+        return
+    for where, line in read_lines(path, encoding):
+        try:
+            record = parse_json(line)
+        except (ValueError, RecursionError):
+            record = None
+        yield _checked(where, record)
+
+
+def _spread_out(path: Path, text: str) -> Iterator[tuple[str, Record] | Problem]:
+    """An array of objects, or objects one after another, over any number of lines."""
+    decode = parse_json.__self__.raw_decode  # type: ignore[attr-defined]
+    position, line, counted = 0, 1, 0
+    while position < len(text):
+        if text[position] in "[], \t\n":
+            position += 1
+            continue
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            record, position = decode(text, position)
+        except (ValueError, RecursionError) as error:
+            raise SonantError(
+                f"{path}:{getattr(error, 'lineno', line)}: this is not valid JSON "
+                f"({getattr(error, 'msg', 'it nests too deeply')}). Check its commas and quotes."
+            ) from None
+        yield _checked(f"{path}:{line}", record)
+
+
+def _checked(where: str, record: Any) -> tuple[str, Record] | Problem:
+    if isinstance(record, dict):
+        return where, record
+    return Problem("", where, "this is not a JSON object. Write one whole object on each line.")
+
+
+def text_fields(record: Record) -> dict[str, str]:
+    """The fields that are plain values, as text."""
+    return {
+        key: value if isinstance(value, str) else str(value).lower()
+        for key, value in record.items()
+        if isinstance(value, str | bool)
+    }

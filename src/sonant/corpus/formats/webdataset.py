@@ -1,0 +1,120 @@
+"""WebDataset shards: tar files in which neighbouring members with one key form a sample."""
+
+import itertools
+import lzma
+import re
+import tarfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from sonant.audio.sources import File, Made, Member, Source, Spool, check_size, has_audio_suffix
+from sonant.corpus.formats.base import CorpusFormat, Entry
+from sonant.corpus.formats.columns import Columns
+from sonant.corpus.formats.records import parse_json, text_fields
+from sonant.corpus.options import Reading
+from sonant.corpus.utterance import Problem
+from sonant.errors import SonantError
+from sonant.textfiles import MAX_LINE_CHARACTERS
+
+_TEXT_SUFFIXES = (".txt", ".text", ".lab", ".json")
+_ARCHIVE_NAME = re.compile(r"\.(tar(\.(gz|xz|bz2))?|tgz)$")
+
+
+@dataclass(frozen=True)
+class _Item:
+    name: str
+    content: Source | bytes
+
+    @property
+    def key(self) -> str:
+        """The name up to the file name's first dot."""
+        folder, slash, file = self.name.rpartition("/")
+        return folder + slash + file.partition(".")[0]
+
+    @property
+    def stem(self) -> str:
+        return self.name.rpartition(".")[0]
+
+
+class WebDataset(CorpusFormat):
+    name = "webdataset"
+    options = ("columns",)
+
+    def detect(self, path: Path) -> bool:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(262)[257:] == b"ustar" or bool(_ARCHIVE_NAME.search(path.name))
+
+    def read(self, path: Path, reading: Reading) -> Iterator[Entry]:
+        columns = Columns(reading, ())
+        for key, group in itertools.groupby(_items(path), lambda item: item.key):
+            items = list(group)
+            recordings = [item for item in items if isinstance(item.content, Source)]
+            by_stem: dict[str, list[_Item]] = {}
+            for item in items:
+                if isinstance(item.content, bytes):
+                    by_stem.setdefault(item.stem, []).append(item)
+            for recording in recordings:
+                # WeNet's keys may hold dots, so a longer shared stem comes first.
+                name, beside = recording.stem, by_stem.pop(recording.stem, [])
+                if not beside and len(recordings) == 1:
+                    name, beside, by_stem = key, [*itertools.chain(*by_stem.values())], {}
+                yield _entry(f"{path}:{recording.name}", name, recording, beside, columns, reading)
+            for stem, (item, *_) in by_stem.items():
+                yield Problem(stem, f"{path}:{item.name}", "it has no audio next to it. Add that.")
+
+
+def _entry(
+    where: str, name: str, recording: _Item, beside: list[_Item], columns: Columns, reading: Reading
+) -> Entry:
+    cells, text = {}, None
+    for item in beside:
+        assert isinstance(item.content, bytes)
+        try:
+            try:
+                content = item.content.decode("utf-8-sig")
+            except UnicodeError:
+                content = item.content.decode(reading.encoding or "utf-8")
+            if item.name.lower().endswith(".json"):
+                cells = text_fields(parse_json(content))
+            else:
+                text = content.strip()
+        except (ValueError, AttributeError, RecursionError):
+            return Problem(name, where, f"{item.name} is not valid UTF-8 or JSON. Write it again.")
+    assert isinstance(recording.content, Source)
+    return columns.entry(where, cells, recording.content, name, text)
+
+
+def _items(path: Path) -> Iterator[_Item]:
+    """Nothing is unpacked by name, so no member can be written anywhere."""
+    archive, spool = File(str(path)), Spool()
+    try:
+        with path.open("rb") as file:
+            is_plain = file.read(262)[257:] == b"ustar"
+        with tarfile.open(path) as tar:
+            while member := tar.next():
+                name = member.name.removeprefix("./")
+                is_text = name.lower().endswith(_TEXT_SUFFIXES)
+                check_size(member.size, f"{path}:{name}")
+                if is_text and member.size > MAX_LINE_CHARACTERS:
+                    limit = f"{MAX_LINE_CHARACTERS:,} bytes"
+                    raise SonantError(f"{path}:{name} is past the limit of {limit}. Shorten it.")
+                is_hidden = name.rpartition("/")[2].startswith(".")
+                if not member.isreg() or is_hidden or not (is_text or has_audio_suffix(name)):
+                    continue
+                if is_plain and not is_text and not member.issparse():
+                    yield _Item(name, Member(archive, member.offset_data, member.size, name))
+                elif opened := tar.extractfile(member):
+                    content = opened.read()
+                    yield _Item(
+                        name, content if is_text else Made(f"{path}:{name}", spool.add(content))
+                    )
+            # tarfile takes a cut in a header for the end. A whole archive has a block of zeros.
+            tar.fileobj.seek(tar.offset)
+            if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise EOFError
+    except (tarfile.TarError, EOFError, OSError, ValueError, zlib.error, lzma.LZMAError):
+        raise SonantError(f"{path} is cut short, or is not a tar file. Copy it again.") from None

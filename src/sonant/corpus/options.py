@@ -1,0 +1,46 @@
+"""The user's answers to what a corpus leaves open."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sonant.errors import SonantError, suggest
+
+FIELDS = ("audio", "text", "id", "speaker", "split", "offset", "end", "duration", "channel")
+"""What a table's columns can mean."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How to read a corpus. The fields are the command line's options."""
+
+    where: Sequence[str] = ()
+    """Conditions on labels that must all hold, such as `speaker=a,b` or `age>=18`."""
+    tiers: Sequence[str] = ()
+    """The tiers, or the subtitle language, to take the transcript from. `*` is a wildcard."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """The name or number of a table's column, by field, such as `{"text": "Satz"}`."""
+    encoding: str | None = None
+    """Of files that are not in Unicode."""
+    channel: int | Literal["mix", "each"] = "mix"
+    """One channel, counted from 0; or `each`, which makes an utterance of every channel."""
+    allow_commands: bool = False
+    """Run the shell commands that a corpus gives in place of audio files."""
+
+    def __post_init__(self) -> None:
+        for name in ("where", "tiers"):
+            if isinstance(value := getattr(self, name), str):
+                object.__setattr__(self, name, (value,))
+        for name in self.columns.keys() - FIELDS:
+            raise SonantError(f"--column: there is no field '{name}'. {suggest(name, FIELDS)}")
+        is_number = isinstance(self.channel, int) and self.channel >= 0
+        if not is_number and self.channel not in ("mix", "each"):
+            raise SonantError(f"--channel {self.channel}: write mix, each, or a number from 0.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise SonantError(
+                f"--encoding {self.encoding}: there is no such encoding. Write one like cp1251."
+            ) from None

@@ -1,0 +1,138 @@
+"""Another system's output, matched to a corpus's utterances."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sonant.corpus.annotations.stm import first_alternatives, parse_channel, read_stm
+from sonant.corpus.formats.base import parse_seconds, split_key
+from sonant.corpus.formats.columns import is_audio_heading, without_suffix
+from sonant.corpus.formats.records import looks_like_json, read_records, text_fields
+from sonant.corpus.utterance import Problem, Utterance, warn_of
+from sonant.errors import SonantError
+from sonant.textfiles import peek, read_lines, read_text
+
+_TRN = re.compile(r"(.*?)\s*\(([^()]+)\)")
+_CTM = re.compile(r"(\S+)\s+(\S+)\s+([\d.]+)\s+([\d.]+)\s+(\S+)(\s+\S+)*")
+_TEXT_KEYS = ("pred_text", "hypothesis", "hyp", "prediction", "text", "transcript", "transcription")
+
+
+@dataclass(frozen=True)
+class _Line:
+    where: str
+    name: str
+    """An utterance's id, or if there is a time, a recording's name."""
+    text: str
+    time: float | None = None
+    channel: int | None = None
+    speaker: str = ""
+
+
+def read_hypotheses(
+    path: Path, utterances: Sequence[Utterance], encoding: str | None = None
+) -> dict[str, str]:
+    """The text for each id that the file has something for."""
+    index, texts, strays = _Index(utterances), {}, []
+    lines = list(_lines(path, encoding))
+    for line in sorted(lines, key=lambda line: line.time or 0):
+        if (found := index.find(line)) is None:
+            strays.append(Problem(line.name, line.where, "the data has no such utterance."))
+        elif line.time is None and found in texts:
+            raise SonantError(f"{line.where}: {found} has a hypothesis already. Remove one.")
+        else:
+            texts[found] = f"{texts.get(found, '')} {line.text}".strip()
+    if not texts:
+        example = f"Its first is '{lines[0].name}'" if lines else "It is empty"
+        raise SonantError(
+            f"{path}: none of its ids is in the data. {example}, and the data has ids like "
+            f"'{utterances[0].id}'. Check the split, and write each line as: id text"
+        )
+    warn_of(strays, "Hypotheses that were not scored")
+    # A file of timed words has no way to write that a stretch was empty.
+    return (dict.fromkeys(index.on(lines), "") if lines[0].time is not None else {}) | texts
+
+
+def _lines(path: Path, encoding: str | None) -> Iterator[_Line]:
+    if looks_like_json(peek(path)):
+        yield from _json_lines(path, encoding)
+        return
+    if path.suffix.lower() == ".stm":
+        for annotation in read_stm(path, read_text(path, encoding)):
+            for problem in annotation.problems:
+                raise SonantError(str(problem))
+            for one in annotation.tiers["stm"]:
+                time, name = (one.start + one.end) / 2, annotation.recording[0]
+                yield _Line(one.where, name, one.text, time, one.channel, one.speaker)
+        return
+    lines = [(where, line) for where, line in read_lines(path, encoding) if line[:2] != ";;"]
+    is_trn = path.suffix.lower() == ".trn" or all(line[-1] == ")" for _, line in lines)
+    for where, line in lines:
+        try:
+            if path.suffix.lower() == ".ctm":
+                if not (match := _CTM.fullmatch(line)):
+                    raise ValueError("write it as: file channel start duration word")
+                time = parse_seconds(match[3], "start") + parse_seconds(match[4], "duration") / 2
+                yield _Line(where, match[1], match[5], time, parse_channel(match[2]))
+            elif is_trn:
+                if not (match := _TRN.fullmatch(line)):
+                    raise ValueError("write it as: text (id)")
+                yield _Line(where, match[2].strip(), first_alternatives(match[1]))
+            else:
+                name, text = line.split("\t", 1) if "\t" in line else split_key(line)
+                yield _Line(where, name, text)
+        except ValueError as error:
+            raise SonantError(f"{where}: {error}") from None
+
+
+def _json_lines(path: Path, encoding: str | None) -> Iterator[_Line]:
+    for item in read_records(path, encoding):
+        if isinstance(item, Problem):
+            raise SonantError(str(item))
+        where, fields = item[0], text_fields(item[1])
+        name = fields.get("id") or next(
+            (fields[key] for key in fields if is_audio_heading(key)), ""
+        )
+        text = next((fields[key] for key in _TEXT_KEYS if key in fields), None)
+        if not name or text is None:
+            raise SonantError(f"{where}: it needs an 'id' and a 'text'. Add them.")
+        yield _Line(where, name, text)
+
+
+def _short(name: str) -> str:
+    return without_suffix(re.split(r"[/\\]", name)[-1])
+
+
+def as_key(name: str) -> str:
+    """An id as one word without brackets, for formats that allow no other."""
+    return re.sub(r"[\s()]", "_", name)
+
+
+class _Index:
+    def __init__(self, utterances: Sequence[Utterance]) -> None:
+        self._ids = {as_key(one.id): one.id for one in utterances}
+        self._ids |= {one.id: one.id for one in utterances}
+        self._by_recording: dict[str, list[Utterance]] = {}
+        for one in utterances:
+            for name in {_short(str(one.audio)), _short(one.id)}:
+                self._by_recording.setdefault(name, []).append(one)
+
+    def on(self, lines: Sequence[_Line]) -> list[str]:
+        """The ids of the utterances in the recordings that these lines are about."""
+        names = {_short(line.name) for line in lines}
+        return [one.id for name in names for one in self._by_recording.get(name, ())]
+
+    def find(self, line: _Line) -> str | None:
+        near = self._by_recording.get(_short(line.name), [])
+        if line.time is None:
+            return self._ids.get(line.name, near[0].id if len(near) == 1 else None)
+        time = line.time
+
+        def distance(one: Utterance) -> tuple[bool, float, bool]:
+            start, channel = one.audio.offset, one.audio.channel
+            end = time if one.audio.duration is None else start + one.audio.duration
+            other_channel = None not in (channel, line.channel) and channel != line.channel
+            other_speaker = one.labels.get("speaker") != line.speaker
+            return other_channel, max(start - time, time - end, 0), other_speaker
+
+        return min(near, key=distance).id if near else None

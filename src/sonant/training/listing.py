@@ -1,0 +1,117 @@
+"""A run's data, listed and parted into training and validation."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from sonant.console import log
+from sonant.corpus.cache import Example
+from sonant.corpus.reading import Corpus, read_corpus
+from sonant.corpus.selection import NothingSelectedError
+from sonant.corpus.splits import Role, hold_out, role_of
+from sonant.corpus.utterance import Problem, Utterance
+from sonant.errors import SonantError, suggest
+from sonant.settings import SettingError
+from sonant.training.recipe import Recipe, Source
+
+_FEWEST_TO_HOLD_OUT = 20
+
+
+@dataclass
+class Dataset:
+    utterances: list[Utterance]
+    limits: Source
+    origin: str
+    """Where it came from, in a few words."""
+    report_only: bool = False
+    examples: list[Example] = field(default_factory=list)
+    """The usable utterances, once they are loaded."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(example.seconds for example in self.examples)
+
+
+class Listing:
+    """Which utterances are for what. No audio has been opened yet."""
+
+    def __init__(self, recipe: Recipe, allow_commands: bool = False) -> None:
+        self._settings = settings = recipe.validation
+        self._allow_commands = allow_commands
+        self.problems: list[Problem] = []
+        self.training: dict[str, Dataset] = {}
+        self.validation: dict[str, Dataset] = {}
+        corpora = {}
+        for name, source in recipe.data.items():
+            corpus = corpora[name] = self._read(source.path, "train", source)
+            self.training[name] = _dataset(corpus, source)
+            if corpus.holds_test_data:
+                log.warning("%s is a test split. Scores on it will mean nothing.", corpus.source)
+        for tag, source in settings.sets.items():
+            corpus = self._read(source.path, "valid", source)
+            self.validation[tag] = _dataset(corpus, source)
+            self.validation[tag].report_only = source.report_only or corpus.holds_test_data
+
+        main = "train" if "train" in corpora else next(iter(corpora))
+        self.main = self.training[main]
+        members = list(recipe.members(recipe.data[main].mix_into or main))
+        if not self.steering_tags:
+            found = [self._find_validation(corpora[name], self.training[name]) for name in members]
+            for name, dataset in zip(members, found, strict=True) if len(found) > 1 else ():
+                dataset.utterances = _from_corpus(dataset.utterances, name)
+            pooled = [utterance for dataset in found for utterance in dataset.utterances]
+            origin = "; ".join(dict.fromkeys(dataset.origin for dataset in found))
+            tag = "held-out" if "valid" in self.validation else "valid"
+            self.validation = {tag: Dataset(pooled, found[0].limits, origin)} | self.validation
+        elif settings.split_by:
+            raise SonantError("--split-by has nothing to do when --valid is given. Drop one.")
+        for name, source in recipe.data.items():
+            if len(recipe.members(source.mix_into or name)) > 1:
+                self.training[name].utterances = _from_corpus(self.training[name].utterances, name)
+        if settings.select and settings.select not in self.steering_tags:
+            hint = suggest(settings.select, self.steering_tags)
+            reason = f"'{settings.select}' is not a set that may select (tests may not). {hint}"
+            raise SettingError(("validation", "select"), reason)
+
+    @property
+    def steering_tags(self) -> list[str]:
+        return [tag for tag, dataset in self.validation.items() if not dataset.report_only]
+
+    def _read(self, path: str | Path, role: Role, source: Source) -> Corpus:
+        corpus = read_corpus(path, role, source.reading(self._allow_commands))
+        self.problems += corpus.problems
+        return corpus
+
+    def _find_validation(self, corpus: Corpus, training: Dataset) -> Dataset:
+        settings = self._settings
+        limits = training.limits.model_copy(update={"max_utterances": None, "weight": None})
+        in_training = {utterance.split for utterance in corpus.utterances}
+        is_spare = [role_of(split) == "valid" for split in set(corpus.splits) - in_training]
+        if any(is_spare) and not settings.split_by:
+            with suppress(NothingSelectedError):  # The conditions may name training speakers.
+                return _dataset(self._read(corpus.path, "valid", limits), limits)
+        if len(training.utterances) < _FEWEST_TO_HOLD_OUT and not settings.split_by:
+            log.warning(
+                "%d utterances are too few to hold any out, so validation uses the training data "
+                "and says nothing about new speech.",
+                len(training.utterances),
+            )
+            return Dataset(training.utterances, limits, "the training data itself")
+        training.utterances, held, unit = hold_out(
+            training.utterances, settings.hold_out, settings.split_by
+        )
+        return Dataset(held, limits, f"held out by {unit}")
+
+
+def _dataset(corpus: Corpus, limits: Source) -> Dataset:
+    splits = sorted({utterance.split for utterance in corpus.utterances} - {""})
+    origin = f"{corpus.format}, split {' + '.join(splits)}" if splits else corpus.format
+    return Dataset(corpus.utterances, limits, origin)
+
+
+def _from_corpus(utterances: list[Utterance], name: str) -> list[Utterance]:
+    """Mixed corpora may use the same ids."""
+    return [
+        replace(one, id=f"{name}/{one.id}", labels={"corpus": name, **one.labels})
+        for one in utterances
+    ]

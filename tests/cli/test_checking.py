@@ -1,0 +1,77 @@
+import json
+
+import numpy as np
+import pytest
+import soundfile
+
+from tests.corpus.writers import put
+from tests.helpers import make_corpus, speak, write_table
+
+
+def test_each_kind_of_problem_is_found_with_its_place(sonant, tmp_path):
+    rows = [row | {"id": row["file_name"]} for row in make_corpus(tmp_path / "d", 20, test=2)]
+    put(tmp_path / "d/junk.wav", "junk")
+    for name, samples in {
+        "silent": np.zeros(9000),
+        "nan": np.full(9000, np.nan),
+        "loud": (9 * speak("ab")).clip(-1, 1),
+        "long": speak("ab " * 20),
+        **{f"x{n}": speak("ab", seed=90 + n) for n in range(4)},
+    }.items():
+        soundfile.write(tmp_path / f"d/{name}.wav", samples, 16_000, "FLOAT")
+    planted = [
+        ({"file_name": "gone.wav"}, "missing", False),
+        ({"file_name": "junk.wav"}, "not readable", False),
+        ({"file_name": "silent.wav"}, "silent", False),
+        ({"file_name": "nan.wav"}, "NaN", False),
+        ({"file_name": "x0.wav", "id": "u0.wav"}, "duplicate", False),
+        ({"file_name": "x0.wav", "text": "ab " * 40}, "speaking rate", False),
+        ({"file_name": "x1.wav", "text": ""}, "empty", False),
+        ({"file_name": "loud.wav"}, "clipped", True),
+        ({"file_name": "long.wav"}, "speaking rate", True),
+        ({"file_name": "x2.wav", "text": "Ab, 7 [hum]"}, "digits", True),
+        ({"file_name": "u1.wav", "split": "test"}, "overlap", True),
+        ({"file_name": "x3.wav", "text": "abé", "split": "test"}, "é, which training lacks", True),
+    ]
+    usual = {"text": "ab", "speaker": "s0", "split": "train"}
+    rows += [usual | {"id": f"p{n}"} | row for n, (row, _, _) in enumerate(planted)]
+    write_table(tmp_path / "d/metadata.csv", rows)
+
+    status, out, _ = sonant("data", "check", "d", "--json")
+    result = json.loads(out)
+    found = {int(one["where"].rpartition(":")[2]): one for one in result["problems"]}
+    assert (status, len(result["problems"])) == (0, len(planted))
+    for line, (_, words, usable) in enumerate(planted, start=24):
+        assert (words in found[line]["reason"], found[line]["usable"]) == (True, usable)
+    assert (result["format"], result["utterances"], result["speakers"]) == ("manifest", 27, 12)
+    assert sum(one["utterances"] for one in result["lengths"]) == 27
+    assert (result["dropped"], list(result["rare"])) == ({",": 1, "[hum]": 1}, ["7", "é"])
+    shown = sonant("data", "check", "d")[1]
+    assert all(words in shown for words in ("█", "Cannot be used (7)", "shares 3 of its speakers"))
+
+    put(tmp_path / "letters", "a b c\nd 7")
+    declared = sonant("data", "check", "d", "--alphabet", "letters")[1]
+    assert ("digits" in declared, "é, which the alphabet lacks" in declared) == (False, True)
+
+
+def test_hours_are_measured(sonant, tmp_path):
+    soundfile.write("a.wav", speak("ab"), 16_000)
+    put(tmp_path / "a.jsonl", '{"audio_filepath": "a.wav", "duration": 999}')
+    hours = json.loads(sonant("data", "check", "a.jsonl", "--json")[1])["hours"]
+    assert 3600 * hours == pytest.approx(0.56)
+
+
+def test_a_model_ranks_wrong_transcripts_first(sonant, trained, tmp_path):
+    rows = make_corpus(tmp_path / "d", 30, seed=4)
+    rows[5]["text"] += " cad"
+    rows[11]["text"] = "dd"
+    write_table(tmp_path / "d/metadata.csv", rows)
+    result = json.loads(sonant("data", "check", "d", "--model", trained.path, "--json")[1])
+    assert {one["id"] for one in result["suspects"][:2]} == {"u5", "u11"}
+
+
+def test_export_takes_a_split_and_conditions(sonant, corpus, tmp_path):
+    options = "--where", "speaker=s0,s1", "--out", "out.jsonl"
+    assert sonant("data", "export", f"{corpus}:test", *options)[:2] == (0, "out.jsonl\n")
+    lines = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert [(line["id"], line["speaker"]) for line in lines] == [("u60", "s0"), ("u61", "s1")]
