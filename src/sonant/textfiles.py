@@ -89,7 +89,7 @@ def peek(path: Path) -> str:
     except SonantError:
         return ""
     text = start.decode(_wide_or_marked(start) or "utf-8", errors="replace")
-    return "" if "\0" in text else re.sub(r"\r\n?", "\n", text)
+    return "" if text.count("\0") > 2 else re.sub(r"\r\n?", "\n", text)
 
 
 @contextmanager

@@ -148,3 +148,21 @@ def test_channels_are_mixed_chosen_or_parted(tmp_path):
 def test_an_option_with_no_effect_is_pointed_out(tmp_path, caplog):
     texts(writers.sphinx(tmp_path), tiers="words")
     assert "--tier has no effect" in caplog.text
+
+
+def test_a_speaker_column_is_never_taken_for_the_transcript(tmp_path):
+    assert texts(put(tmp_path / "a.csv", "path,speaker\na.wav,kim\n")) == [None]
+
+
+def test_in_a_tsv_a_quoted_line_break_is_told_from_a_loose_quote(tmp_path):
+    content = 'path\ttext\na.wav\t"one\n\ntwo"\nb.wav\t"Wait, she said\nc.wav\tgo"\n'
+    assert texts(put(tmp_path / "a.tsv", content)) == ["one\n\ntwo", '"Wait, she said', 'go"']
+
+
+@pytest.mark.parametrize(
+    "start", ["1200,5", "1.200,5", "1,200.5", "1\xa0200,5", "20:00.5", "１２００．５"]
+)
+def test_times_as_people_write_them(tmp_path, start):
+    corpus = read_corpus(put(tmp_path / "a.csv", f"path;start;end\na.wav;{start};1300\nb.wav;;9"))
+    assert [one.audio.offset for one in corpus.utterances] == [1200.5]
+    assert "the start is ''" in corpus.problems[0].reason

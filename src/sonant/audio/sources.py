@@ -56,7 +56,7 @@ class File(Source):
         if not self.folders:
             return self.name if os.path.isfile(self.name) else None
         slashed = self.name.replace("\\", "/")
-        forms = [self.name, slashed, *(unicodedata.normalize(f, slashed) for f in ("NFC", "NFD"))]  # type: ignore[arg-type]
+        forms = [self.name, slashed, *(unicodedata.normalize(f, slashed) for f in ("NFC", "NFD"))]
         for suffix in ("",) if has_audio_suffix(self.name) else _SUFFIXES_TRIED:
             for folder in self.folders:
                 for form in dict.fromkeys(forms):

@@ -94,7 +94,11 @@ def evaluate(
 
 
 def _as_json(result: "Evaluation", system: str | None, versus: "Difference | None") -> str:
-    extra = {"system": system, "versus": versus and asdict(versus), "by": result.by}
+    extra: dict[str, object] = {
+        "system": system,
+        "versus": versus and asdict(versus),
+        "by": result.by,
+    }
     if "phones" in result.scored_as:
         extra["per"] = result.wer
     line = asdict(result) | extra

@@ -199,6 +199,6 @@ def _check_splits(findings: Findings, texts: list[str], policy: TextPolicy) -> N
 
 
 def show_letter(letter: str) -> str:
-    """Marks and invisible characters are shown by their code points."""
-    is_unclear = len(letter) == 1 and unicodedata.category(letter)[0] in "MCZ"
-    return f"U+{ord(letter):04X}" if is_unclear else letter
+    """A mark is shown on a dotted circle, and an invisible character by its code point."""
+    kind = unicodedata.category(letter)[0] if len(letter) == 1 else ""
+    return f"U+{ord(letter):04X}" if kind in ("C", "Z") else "◌" * (kind == "M") + letter

@@ -28,7 +28,7 @@ class Part:
 def find_parts(path: Path, split: str | None, reading: Reading) -> list[Part]:
     """`path` if it is in a known format, or else the nearest things inside it that are."""
     try:
-        found = {}
+        found: dict[Path, CorpusFormat] = {}
         for one in expand_range(path):
             if not one.exists():
                 raise SonantError(f"{one} does not exist. Check the range in {path.name}.")

@@ -168,7 +168,8 @@ def _write_list(rows: Iterator[_Row], out: Path, placer: _Placer) -> None:
 
 def _write_kaldi(rows: Iterator[_Row], out: Path, placer: _Placer) -> None:
     tables: dict[str, dict[str, str]] = {}
-    keys, recordings, is_cut = _Keys(), {}, False  # type: ignore[var-annotated]
+    recordings: dict[str, str] = {}
+    keys, is_cut = _Keys(), False
 
     def put(file: str, key: str, value: str) -> None:
         tables.setdefault(file, {})[key] = " ".join(value.split()) if file[-4:] != ".scp" else value

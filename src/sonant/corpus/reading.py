@@ -43,6 +43,8 @@ def read_corpus(
     """Read the split that `source` names, or else the one that suits `role`."""
     reading, (path, asked) = reading or _PLAINLY, parse_source(source)
     if not (parts := find_parts(path, asked, reading)):
+        if path.is_file() and not path.stat().st_size:
+            raise SonantError(f"{source} is empty. Check the path, or save it again.")
         raise SonantError(
             f"{source} holds no audio, and is not in a corpus format that sonant knows. "
             "The simplest is a table with the header file_name,text and a row for each recording."
@@ -61,7 +63,8 @@ def read_corpus(
             chosen = tuple(choose_splits(splits, asked, role, path))
         utterances, problems = _sort_out(entries, chosen)
     if not utterances:
-        raise SonantError(f"{source} has no usable utterances.{list_problems(problems)}")
+        why = list_problems(problems) or " It has no rows. Add one for each recording."
+        raise SonantError(f"{source} has no usable utterances.{why}")
     if reading.where:
         utterances = select(utterances, reading.where)
         problems = [replace(problem, text=None) for problem in problems]  # Its labels are unknown.

@@ -71,7 +71,8 @@ class Scored:
     decode_seconds: float = 0.0
 
     def groups(self, label: str) -> dict[str, Scores]:
-        utterances, groups = self.references.utterances, {}  # type: ignore[var-annotated]
+        utterances = self.references.utterances
+        groups: dict[str, list[Comparison]] = {}
         check_label(label, utterances, f"--by {label}")
         for utterance, comparison in zip(utterances, self.scores.comparisons, strict=True):
             groups.setdefault(utterance.label(label), []).append(comparison)

@@ -33,7 +33,8 @@ def read_hypotheses(
     path: Path, utterances: Sequence[Utterance], encoding: str | None = None
 ) -> dict[str, str]:
     """The text for each id that the file has something for."""
-    index, texts, strays = _Index(utterances), {}, []
+    index, strays = _Index(utterances), []
+    texts: dict[str, str] = {}
     lines = list(_lines(path, encoding))
     for line in sorted(lines, key=lambda line: line.time or 0):
         if (found := index.find(line)) is None:

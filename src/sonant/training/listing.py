@@ -47,10 +47,10 @@ class Listing:
             self.training[name] = _dataset(corpus, source)
             if corpus.holds_test_data:
                 log.warning("%s is a test split. Scores on it will mean nothing.", corpus.source)
-        for tag, source in settings.sets.items():
-            corpus = self._read(source.path, "valid", source)
-            self.validation[tag] = _dataset(corpus, source)
-            self.validation[tag].report_only = source.report_only or corpus.holds_test_data
+        for tag, named in settings.sets.items():
+            corpus = self._read(named.path, "valid", named)
+            self.validation[tag] = _dataset(corpus, named)
+            self.validation[tag].report_only = named.report_only or corpus.holds_test_data
 
         main = "train" if "train" in corpora else next(iter(corpora))
         self.main = self.training[main]

@@ -1,6 +1,7 @@
 """What a corpus format provides, and the pieces that formats share."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar
@@ -14,6 +15,7 @@ Folders = tuple[str, ...]
 
 _IN_ARCHIVE = re.compile(r"(.+):(\d{1,18})")
 _CLOCK = re.compile(r"(?:(\d{1,5}):)?(\d{1,4}):(\d{1,2}(?:\.\d*)?)")
+_GROUPED = re.compile(r"\d{1,3}([ ,.'])\d{3}(?!\1)[.,]\d+")  # 1,200.5 or 1.200,5
 _SHARD_NUMBER = re.compile(r"[-_.]?\d{3,}(-of-\d+.*)?$")
 
 
@@ -62,7 +64,10 @@ def source_named(name: str, folders: Folders) -> Source:
 
 def parse_seconds(text: str, what: str) -> float:
     """A number, perhaps with a decimal comma, or a time such as `1:02:03.5`."""
-    plain = text.strip().replace(",", ".")
+    plain = text if text.isascii() else unicodedata.normalize("NFKC", text)
+    if grouped := _GROUPED.fullmatch(plain := plain.strip()):
+        plain = plain.replace(grouped[1], "")
+    plain = plain.replace(",", ".")
     try:
         seconds = float(plain)
     except ValueError:

@@ -81,6 +81,7 @@ class Columns:
         if "text" in dict(meaning.fields) or _TEXT_FILE in headings:
             return
         spare = {heading for _, heading in meaning.labels}.intersection(text_like)
+        spare -= {heading for _, heading in meaning.fields}
         spare = {heading for heading in spare if not _NOT_TRANSCRIPTS.search(column_key(heading))}
         if len(spare) == 1:
             self.guessed["text"] = heading = spare.pop()
@@ -173,7 +174,8 @@ def _span(source: Source, row: Mapping[str, str]) -> AudioSpan:
     start, end, channel = row.get("offset"), row.get("end"), row.get("channel")
     if not (start or end or channel):
         return AudioSpan(source)
-    offset, duration = parse_seconds(start or "0", "start"), None
+    # An empty start beside an end is a gap in the table. With no such column, it is 0.
+    offset, duration = parse_seconds(start or ("" if end and start == "" else "0"), "start"), None
     if end:
         duration = seconds_between(offset, parse_seconds(end, "end"))
     elif start and row.get("duration"):

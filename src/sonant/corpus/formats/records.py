@@ -1,6 +1,7 @@
 """JSON records, one to a line or all in one array."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ parse_json = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str
 
 
 def looks_like_json(start: str) -> bool:
-    return "".join(start[:1000].split()).startswith(('{"', '[{"'))
+    """Comment lines may come first."""
+    return bool(re.match(r'\s*((#|//|```).*\s+){0,5}(\[\s*)?\{\s*"', start[:5000]))
 
 
 def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Record] | Problem]:

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ Row = tuple[str, list[str]]
 
 TOP_ROWS = 40
 """How far down the header, or the first recording, may be."""
+_LINES_IN_A_CELL = 20
 _DELIMITERS = "\t,;|"
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _KNOWN = {key for keys in NAMES.values() for key in keys}
@@ -109,11 +111,25 @@ def delimited_rows(path: Path, delimiter: str, layout: Layout, reading: Reading)
 
 def _leniently_quoted(name: str, lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
     """Some of these files quote and some do not, so only a wholly quoted cell is undone."""
-    for number, line in lines:
-        cells = (
-            list(map(_unquote, _split(line, delimiter))) if '"' in line else line.split(delimiter)
-        )
-        yield f"{name}:{number}", cells
+    waiting, lines = deque[tuple[int, str]](), iter(lines)
+    unclosed = re.compile(rf'(?:^|[{delimiter}])"(?:[^"{delimiter}]|"")*+$')
+    while True:
+        waiting.extend(itertools.islice(lines, _LINES_IN_A_CELL - len(waiting)))
+        if not waiting:
+            return
+        number, line = waiting.popleft()
+        if '"' not in line:
+            yield f"{name}:{number}", line.split(delimiter)
+            continue
+        # A spreadsheet quotes a cell that has line breaks. What follows is then no row of its own.
+        for count, (_, more) in enumerate(waiting if unclosed.search(line) else (), start=1):
+            inside, quote, _ = more.replace('""', "").partition('"')
+            if delimiter in inside:
+                break
+            if quote:
+                line = "\n".join([line, *(waiting.popleft()[1] for _ in range(count))])
+                break
+        yield f"{name}:{number}", list(map(_unquote, _split(line, delimiter)))
 
 
 def _strictly_quoted(

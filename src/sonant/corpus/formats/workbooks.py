@@ -51,7 +51,7 @@ def _sheets(path: Path) -> dict[str, list[Row]]:
             warnings.simplefilter("ignore")  # About styles and extensions that it skips.
             sheets = {}
             for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-                sheet.reset_dimensions()  # type: ignore[attr-defined] # Some writers misstate them.
+                sheet.reset_dimensions()  # Some writers misstate them.
                 sheets[sheet.title] = [
                     (f"{path}:{sheet.title}:{number}", [_as_shown(cell) for cell in cells])
                     for number, cells in enumerate(sheet.iter_rows(), start=1)
