@@ -44,6 +44,9 @@ class Settings(BaseModel):
         for key in value if isinstance(value, dict) else ():
             if key not in cls.model_fields:
                 raise _problem(key, f"there is no such key. {suggest(key, cls.model_fields)}")
+            usual = cls.model_fields[key].default
+            if isinstance(usual, Component) and isinstance(value[key], dict):
+                value = {**value, key: {"kind": usual.kind, **value[key]}}
         return handler(value)
 
     @classmethod
@@ -61,6 +64,8 @@ class Settings(BaseModel):
                 reason = "this key is needed. Add it."
             elif first["type"] in ("model_type", "dict_type"):
                 reason = f"this should hold keys and values, not {first['input']!r}."
+            elif first["type"] == "tuple_type":
+                reason = f"this should be a list, such as [{first['input']}]."
             elif first["type"] != "value_error":
                 reason = f"{reason.replace('Input', 'this', 1)}, not {first['input']!r}."
             raise SettingError(place, reason) from None

@@ -146,3 +146,20 @@ def test_a_chunk_after_the_audio_is_not_taken_for_audio(tmp_path):
 
 def test_channels_in_opposite_phase_do_not_cancel():
     assert np.array_equal(audio_from_array([tone(8000), -tone(8000)], 8000).samples, tone(8000))
+
+
+@pytest.mark.parametrize(("kind", "subtype"), [("MP3", None), ("OGG", "OPUS")])
+def test_files_joined_end_to_end_are_read_whole(tmp_path, kind, subtype):
+    content = b""
+    for name in "ab":
+        soundfile.write(tmp_path / name, tone(48_000, 2), 48_000, subtype, format=kind)
+        content += (tmp_path / name).read_bytes()
+    assert read_signal(span_of(content)).seconds == pytest.approx(4, abs=0.15)
+
+
+def test_an_mp3_that_does_not_state_its_length_is_read_whole(tmp_path):
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, 16_000)
+    soundfile.write(tmp_path / "a.mp3", np.append(noise, np.zeros(80_000)), 16_000)
+    content = (tmp_path / "a.mp3").read_bytes()
+    unstated = content[content.index(content[:2], 100) :]  # From the second frame on.
+    assert read_signal(span_of(unstated)).seconds == pytest.approx(6, abs=0.2)

@@ -98,3 +98,19 @@ def test_each_party_of_a_call_is_transcribed(sonant, trained):
     soundfile.write("call.wav", np.stack([speak("ab dc"), speak("dc ab")], axis=1), 16_000)
     out = sonant("transcribe", trained.path, "call.wav", "--channel", "each")[1]
     assert out == "call-0\tab dc\ncall-1\tdc ab\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "wer"),
+    [
+        ("h.ctm", "ann/1 A 0 1 one\nbob/1 A 0 1 two", 0),
+        ("h.json", '{"path": "x/bob/1.wav", "hyp": "two"}\n{"path": "ann/1.wav", "hyp": "one"}', 0),
+        ("h.json", '{"id": "ann/1", "text": "one", "pred_text": null}', 100),
+    ],
+)
+def test_names_that_repeat_and_predictions_that_are_null(sonant, tmp_path, name, content, wer):
+    (
+        put(tmp_path / "ref.csv", "path,text\nann/1.wav,one\nbob/1.wav,two"),
+        put(tmp_path / name, content),
+    )
+    assert json.loads(sonant("eval", "ref.csv", "--hyp", name, "--json")[1])["wer"] == wer

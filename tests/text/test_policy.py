@@ -19,6 +19,7 @@ from sonant.text.policy import TextPolicy
         ("नमस्ते, दुनिया।", "नमस्ते दुनिया"),
         ("می\u200cخواهم\u200f", "می\u200cخواهم"),
         ("你好。世界", "你好 世界"),
+        ("Col·lecció · צה״ל", "col·lecció צה״ל"),
     ],
 )
 def test_default_policy(written, normalised):

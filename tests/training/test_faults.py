@@ -97,6 +97,9 @@ def test_nothing_is_ever_overwritten(trained, corpus, tmp_path):
         ({"model.heads.ctc.tap": "layer9"}, "no tap 'layer9'"),
         ({"model.heads.ctc.transcript": "phones"}, "transcript called 'phones'"),
         ({"losses.ctc": None}, "no task trains 'ctc'"),
+        ({"losses.ctc": 0}, "no task trains 'ctc'"),
+        ({"augment.speed.probability": 7}, "from 0 to 1"),
+        ({"freeze": "encoder"}, r"a list, such as \[encoder\]"),
         ({"data.train.min_seconds": 30}, "No utterance"),
     ],
 )

@@ -23,15 +23,16 @@ def test_the_default_recipe_learns_with_both_heads(trained, corpus):
         ("ctc", {"optimizer": {"kind": "adamw", "lr": 0.01}}),
     ],
 )
-def test_other_recipes_learn(corpus, tmp_path, preset, settings):
-    run = train(corpus, tmp_path, settings, preset=preset, updates=240)
-    assert sonant.evaluate(sonant.load(run), corpus).wer <= 10
+def test_other_recipes_learn(tmp_path, preset, settings):
+    make_corpus(tmp_path / "data", 300, test=30)  # A Transformer memorises fewer than this.
+    run = train(tmp_path / "data", tmp_path / "run", settings, preset=preset, updates=300)
+    assert sonant.evaluate(sonant.load(run), tmp_path / "data").wer <= 10
 
 
 def test_a_plug_in_adds_an_encoder_a_head_and_a_loss(corpus, tmp_path):
     example = ROOT / "examples/plugin"
     plugins = [example.with_suffix(".py")]
-    run = train(corpus, tmp_path, config=example.with_suffix(".yaml"), plugins=plugins, updates=160)
+    run = train(corpus, tmp_path, config=example.with_suffix(".yaml"), plugins=plugins, updates=400)
     first, *_, last = (line["losses"] for line in events(run, "train"))
     assert first.keys() == {"ctc", "intermediate", "count", "smooth", "total"}
     assert last["count"] < first["count"]

@@ -1,10 +1,11 @@
+import pytest
 import soundfile
 import yaml
 from safetensors.torch import load_file
 
 import sonant
 from sonant.training import plan
-from tests.helpers import make_corpus, recipe, same_tensors, speak, train, write_table
+from tests.helpers import clocks, make_corpus, recipe, same_tensors, speak, train, write_table
 
 
 def planned(hours, settings=None, seconds_left=None):
@@ -103,3 +104,9 @@ def test_init_says_what_did_not_match(trained, tmp_path, caplog):
     assert "units differ: heads.ctc, heads.intermediate" in caplog.text
     assert "shapes differ: encoder.front" in caplog.text
     assert "lacks them: encoder.layer3" in caplog.text
+
+
+def test_noam_with_no_rate_peaks_at_the_usual_one():
+    result = planned(1, {"schedule": "noam"})
+    peak = result.schedule.at(clocks(result.schedule.warmup), result.optimizer.lr)
+    assert peak == pytest.approx(planned(1).optimizer.lr, rel=0.01)

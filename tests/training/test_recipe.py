@@ -79,3 +79,13 @@ def test_a_task_inherits_from_the_top_and_from_its_earlier_self():
     assert list(second["a"].augment) == ["specaugment"]
     assert (second["a"].optimizer.lr, second["a"].optimizer.momentum) == (0.5, 0.7)
     assert (second["b"].optimizer.momentum, second["b"].losses["ctc"]) == (0, 0.7)
+
+
+def test_short_forms():
+    groups = [{"match": ["heads"], "optimizer": "sgd"}]
+    stages = [{"tasks": {"main": {"batch": {"utterances": 5}}}}]
+    settings = {"model.frontend.bins": 80, "losses.ctc.smoothing": 0.1, "batch.seconds": 9}
+    result = recipe(settings | {"groups": groups, "stages": stages})
+    task = result.tasks[0]["main"]
+    assert (result.model.frontend.bins, task.losses["ctc.smoothing"]) == (80, 0.1)
+    assert (task.batch.seconds, task.optimization(0)[0].kind) == (None, "sgd")

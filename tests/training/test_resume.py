@@ -124,3 +124,15 @@ def test_only_safe_settings_may_change(tmp_path):
     write_table(moved / "metadata.csv", [*rows[:-1], rows[-1] | {"text": "dad"}])
     with pytest.raises(sonant.SonantError, match=r"data\.train.* changed"):
         sonant.resume(run, updates=9, quiet=True)
+
+
+def test_a_resume_that_would_do_nothing_or_harm_is_refused(unbroken, corpus, tmp_path):
+    with pytest.raises(sonant.SonantError, match="fixed length"):
+        sonant.resume(shutil.copytree(unbroken.path, tmp_path / "fixed"), updates=99, quiet=True)
+    run = train(corpus, tmp_path / "run", updates=4)
+    with pytest.raises(sonant.SonantError, match="nothing to do"):
+        sonant.resume(run, updates=2, quiet=True)
+    assert "updates: 4" in run.recipe_path.read_text()
+    shutil.rmtree(run.path / "checkpoints")
+    with pytest.raises(sonant.SonantError, match="--init"):
+        sonant.resume(run, quiet=True)

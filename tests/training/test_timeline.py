@@ -54,6 +54,17 @@ def test_minutes_are_shared_by_time_whatever_the_pace(monkeypatch):
         now[0] += (0.1, 0.4)[timeline.stage]
 
     played = play({"budget": {"minutes": 1}, "stages": [{"share": 0.2}, {}]}, tick)
-    assert now[0] == pytest.approx(60)
-    assert [stage for stage, _, _ in played] == [0] * 100 + [1] * 100
-    assert (played[150][2].run.update, played[150][2].run.total) == (151, 200)
+    assert now[0] == pytest.approx(60, abs=0.3)
+    assert [stage for stage, _, _ in played].count(0) == pytest.approx(100, abs=1)
+    assert played[150][2].run.total == pytest.approx(len(played), abs=1)
+
+
+def test_a_slow_first_update_does_not_look_like_much_of_the_run(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("sonant.training.timeline.time.monotonic", lambda: now[0])
+
+    def tick(timeline):
+        now[0] += 0.02 if timeline.updates else 5
+
+    played = play({"budget": {"minutes": 0.3}}, tick)
+    assert not any(clocks.run.laps("10%") for _, _, clocks in played[:50])

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, field_validator
 
 from sonant.audio.features import Features
-from sonant.schedules import Scheduled
+from sonant.schedules import Schedule, Scheduled
 from sonant.settings import Component
 
 
@@ -21,6 +21,13 @@ class FeatureAxes:
 
 class Augmentation(Component):
     probability: Scheduled = 1.0
+
+    @field_validator("probability")
+    @classmethod
+    def _check_probability(cls, probability: float | Schedule) -> float | Schedule:
+        if isinstance(probability, float) and probability > 1:
+            raise ValueError(f"this should be from 0 to 1, not {probability:g}.")
+        return probability
 
     def apply(self, features: Features, axes: FeatureAxes, rng: np.random.Generator) -> Features:
         """A changed copy of one utterance's features."""

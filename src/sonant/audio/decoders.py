@@ -1,9 +1,10 @@
 """The two decoders: libsndfile, which is quick to start, and FFmpeg for everything else."""
 
 import io
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import soundfile
@@ -15,6 +16,8 @@ Decoded = tuple[NDArray[np.float32], int]
 _INDEXED_CONTAINERS = ("mov", "matroska", "ogg")  # Those in which a seek knows where it landed.
 _RUN_UP_SECONDS = 1.0  # A lossy codec needs some audio before the start to settle.
 _UNKNOWN_LENGTH = 1 << 60
+_LARGEST_OGG_PAGE = 65_307
+_MP3_TAIL_BYTES = 512  # Room for a tag after the audio.
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,32 @@ def _with_libsndfile(file: BinaryIO, request: Request) -> Decoded | None:
         if request.duration is not None:
             count = min(count, round(request.duration * rate))
         request.check(count, sound.channels, rate)
+        if start + count >= sound.frames and _may_run_on(file, sound.format):
+            return None
         if start:
             sound.seek(start)
         return sound.read(count, dtype="float32", always_2d=True), rate
+
+
+def _may_run_on(file: BinaryIO, kind: str) -> bool:
+    """Whether there may be audio past the end that libsndfile sees: in an MP3 whose length is
+    only estimated, or in files that were joined end to end."""
+    if kind not in ("MP3", "OGG"):
+        return False
+    position, size = file.tell(), file.seek(0, io.SEEK_END)
+    try:
+        file.seek(0)
+        head = file.read(18)
+        if kind == "OGG":  # Every page of one stream has the same serial number.
+            file.seek(max(size - _LARGEST_OGG_PAGE, 0))
+            return file.read().rpartition(b"OggS\0")[2][9:13] != head[14:18]
+        tag = sum(byte << 7 * (3 - at) for at, byte in enumerate(head[6:10])) + 10
+        start = file.seek(tag if head.startswith(b"ID3") else 0)
+        # The first frame may hold the stream's true frame and byte counts.
+        counts = re.search(rb"(?s)(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)", file.read(64))
+        return not counts or size - start - int.from_bytes(counts[1]) > _MP3_TAIL_BYTES
+    finally:
+        file.seek(position)
 
 
 class _Mended:
@@ -94,6 +120,18 @@ def _starts_chunk(file: BinaryIO, place: int, size: int) -> bool:
     return is_tag or (fits and all(32 <= byte < 127 for byte in chunk[:4]))
 
 
+def _frames(packets: Iterable[Any]) -> Iterator[Any]:
+    """Where two MP3 files were joined, the second one's tag is a packet that cannot be decoded."""
+    import av
+
+    for packet in packets:
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            if not packet.stream.codec_context.name.startswith("mp3"):
+                raise
+
+
 def _with_ffmpeg(file: BinaryIO, request: Request) -> Decoded | None:
     import av  # Slow to import, and most corpora never need it.
 
@@ -111,7 +149,7 @@ def _with_ffmpeg(file: BinaryIO, request: Request) -> Decoded | None:
             else:
                 position = 0
             to_float = av.AudioResampler(format="fltp")
-            for decoded in container.decode(stream):
+            for decoded in _frames(container.demux(stream)):
                 rate = decoded.sample_rate
                 if position is None:
                     position = round(((decoded.pts or 0) - origin) * tick * rate)

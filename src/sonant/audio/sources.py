@@ -16,6 +16,7 @@ from sonant.errors import SonantError
 AUDIO_SUFFIXES = (
     *(".wav", ".flac", ".opus", ".ogg", ".mp3", ".m4a", ".aac", ".sph", ".oga", ".aif", ".aiff"),
     *(".au", ".caf", ".amr", ".wma", ".webm", ".mp4", ".m4v", ".mkv", ".mov", ".avi", ".3gp"),
+    *(".mpg", ".mpeg", ".mpga", ".m4b", ".mka", ".mts", ".wmv", ".flv", ".ogv", ".wv", ".w64"),
 )
 MAX_MEMBER_BYTES = 1 << 30
 """For one recording inside an archive or a table, or from a command."""
@@ -164,6 +165,11 @@ class Spool:
 
 def has_audio_suffix(name: str) -> bool:
     return name.lower().endswith(AUDIO_SUFFIXES)
+
+
+def starts_like_audio(start: bytes) -> bool:
+    marks = (b"fLaC", b"OggS", b"NIST_1A", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\x1aE\xdf\xa3")
+    return start.startswith(marks) or start[8:12] == b"WAVE" or start[4:11] == b"ftypM4A"
 
 
 def check_size(size: int, name: object) -> None:

@@ -61,6 +61,12 @@ def _widen(stored: NDArray[np.float16]) -> Features:
     return torch.from_numpy(stored).float().numpy()  # Several times as fast as NumPy's astype.
 
 
+def _checksum(signal: Signal) -> int:
+    """Of its length and loudness. The samples themselves can differ between decoders' versions."""
+    energy = float(np.square(signal.samples).sum(dtype=np.float64))
+    return zlib.crc32(f"{signal.samples.size} {energy:.2e}".encode())
+
+
 def load_examples(
     utterances: Iterable[Utterance],
     extract: Callable[[Signal], Features],
@@ -74,7 +80,7 @@ def load_examples(
             signal = read_signal(utterance.audio)
             if reason := objection(utterance, signal):
                 return utterance.problem(reason)
-            return utterance, signal.seconds, zlib.crc32(signal.samples.tobytes()), extract(signal)
+            return utterance, signal.seconds, _checksum(signal), extract(signal)
         except AudioError as error:
             return utterance.problem(error)
 

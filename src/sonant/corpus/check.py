@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 import statistics
 import unicodedata
 from collections import Counter
@@ -12,8 +13,9 @@ from functools import lru_cache
 import numpy as np
 
 from sonant.audio.reading import Audio, AudioSpan, is_silent, read_signal
-from sonant.audio.sources import AudioError
+from sonant.audio.sources import AudioError, has_audio_suffix
 from sonant.console import Progress
+from sonant.corpus.formats.pairing import walk
 from sonant.corpus.reading import Corpus
 from sonant.corpus.splits import role_of
 from sonant.corpus.utterance import MAX_TRAINING_SECONDS, Problem, Utterance
@@ -117,9 +119,28 @@ def check_corpus(corpus: Corpus, policy: TextPolicy) -> Findings:
         else:
             findings.usable.append((utterance, measured))
             texts.append(text)
+    findings.notes += _note_what_was_read(corpus)
     _check_each(findings, texts, policy)
     _check_splits(findings, texts, policy)
     return findings
+
+
+def _note_what_was_read(corpus: Corpus) -> Iterator[str]:
+    if not corpus.path.is_dir():
+        return
+    if files := [os.path.relpath(part, corpus.path) for part in corpus.parts if part.is_file()]:
+        yield f"Read from {_some(files)}."
+    if set(corpus.splits) == {one.split for one in corpus.utterances}:
+        sources = {one.audio.source for one in corpus.utterances}
+        listed = {os.path.realpath(path) for source in sources if (path := source.path)}
+        found = (file for file in walk(corpus.path) if has_audio_suffix(file.name))
+        if others := [file for file in found if os.path.realpath(file) not in listed]:
+            names = _some([os.path.relpath(file, corpus.path) for file in others])
+            yield f"Recordings in the folder that are not part of this: {names}."
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if names[5:] else "")
 
 
 def _error(utterance: Utterance, measured: Measurement, text: str | None) -> str | None:

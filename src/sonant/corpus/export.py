@@ -174,8 +174,19 @@ def _write_kaldi(rows: Iterator[_Row], out: Path, placer: _Placer) -> None:
     def put(file: str, key: str, value: str) -> None:
         tables.setdefault(file, {})[key] = " ".join(value.split()) if file[-4:] != ".scp" else value
 
-    for row in rows:
-        key, seconds = keys.of(row.utterance.id), row.measured.seconds
+    # Kaldi wants the order by id to be the order by speaker, which a prefix ensures.
+    listed = list(rows)
+    by_id = sorted((row.utterance.id, row.utterance.label("speaker")) for row in listed)
+    needs_prefix = any(one[1] > after[1] for one, after in itertools.pairwise(by_id))
+    for row in listed:
+        name, speaker, seconds = (
+            row.utterance.id,
+            row.utterance.label("speaker"),
+            row.measured.seconds,
+        )
+        key = keys.of(f"{speaker}-{name}" if needs_prefix and speaker else name)
+        if key != name:
+            put("utt2id", key, name)
         # Kaldi would run a name that ends in a bar.
         path, span = placer.place(row, cuts=bool(row.measured.rate), unfit=r"[\r\n]|[|\s]$")
         put("wav.scp" if row.measured.rate else "feats.scp", key, path)

@@ -1,6 +1,7 @@
 """From a `DATA` argument to its utterances."""
 
 import gc
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from sonant.audio.reading import AudioSpan, count_channels
+from sonant.audio.sources import File
 from sonant.console import log
 from sonant.corpus.discovery import Part, find_parts
 from sonant.corpus.formats.base import Entry
@@ -31,6 +33,8 @@ class Corpus:
     """Every split at the source, whether or not it was picked."""
     utterances: list[Utterance]
     problems: list[Problem]
+    parts: tuple[Path, ...]
+    """The files and folders that were read."""
 
     @property
     def holds_test_data(self) -> bool:
@@ -55,7 +59,7 @@ def read_corpus(
             log.warning("%s has no effect on %s, whose format is %s.", option, source, formats)
     with _no_garbage_collection():
         is_named = len({part.name for part in parts}) > 1
-        entries = [one for part in parts for one in _read_part(part, reading, is_named, asked)]
+        entries = _join([_read_part(part, reading, is_named, asked) for part in parts], parts, path)
         splits = tuple(sorted({entry.split for entry in entries if isinstance(entry, Utterance)}))
         is_one_split = not is_named and splits == (parts[0].name,) and _is_at(path, parts[0])
         chosen = splits
@@ -69,7 +73,8 @@ def read_corpus(
         utterances = select(utterances, reading.where)
         problems = [replace(problem, text=None) for problem in problems]  # Its labels are unknown.
     utterances = choose_channels(utterances, reading)
-    return Corpus(os.fspath(source), path, formats, splits, utterances, problems)
+    read = tuple(part.path for part in parts)
+    return Corpus(os.fspath(source), path, formats, splits, utterances, problems, read)
 
 
 def _is_at(path: Path, part: Part) -> bool:
@@ -81,9 +86,37 @@ def _read_part(part: Part, reading: Reading, is_named: bool, asked: str | None) 
     entries = list(part.format.read(part.path, reading))
     is_split = is_named or role_of(part.name) or part.name == asked
     if is_split and not any(entry.split for entry in entries):
-        for entry in entries:  # They are new, and copying a million would double the time.
-            object.__setattr__(entry, "split", part.name)
+        splits = [part.name] * len(entries)
+    elif not (splits := _splits_in_paths(entries)):
+        return entries
+    for entry, split in zip(entries, splits, strict=True):
+        object.__setattr__(entry, "split", split)  # Copying a million would double the time.
     return entries
+
+
+def _splits_in_paths(entries: list[Entry]) -> list[str]:
+    """A table with no splits has them if it lists `train/a.wav` and `test/b.wav`."""
+    splits = []
+    for entry in entries:
+        source = entry.audio.source if isinstance(entry, Utterance) else None
+        name = source.name if isinstance(source, File) and source.folders else ""
+        folders = [] if os.path.isabs(name) else name.replace("\\", "/").split("/")[:-1]
+        splits.append(next(filter(role_of, folders), ""))
+        if entry.split or (source and not splits[-1]):
+            return []
+    return splits if len({role_of(split) for split in set(splits)} - {None}) > 1 else []
+
+
+def _join(read: list[list[Entry]], parts: list[Part], root: Path) -> list[Entry]:
+    """Parts in different folders may each count their ids from the start."""
+    if len({part.path.parent for part in parts}) > 1:
+        taken: dict[tuple[str, str], Path] = {}
+        for entries, part in zip(read, parts, strict=True):
+            folder = part.path if part.path.is_dir() else part.path.parent
+            for at, one in enumerate(entries):
+                if taken.setdefault((one.split, one.id), folder) != folder:
+                    entries[at] = replace(one, id=f"{os.path.relpath(folder, root)}/{one.id}")
+    return read[0] if len(read) == 1 else list(itertools.chain(*read))
 
 
 def _sort_out(entries: list[Entry], chosen: Sequence[str]) -> tuple[list[Utterance], list[Problem]]:
@@ -99,7 +132,8 @@ def _sort_out(entries: list[Entry], chosen: Sequence[str]) -> tuple[list[Utteran
                 entry = replace(entry, id=f"{entry.split}/{entry.id}")
                 first = utterances.setdefault(entry.id, entry)
             if first is not entry:
-                reason = f"its id is a duplicate of that at {first.where}. Change or remove one."
+                cure = "Change one, or to ignore a table's ids, pass --column id="
+                reason = f"its id is a duplicate of that at {first.where}. {cure}"
                 problems.append(entry.problem(reason))
         elif not entry.split:
             problems.append(entry.problem("it is in no split. Give it one, as the others have."))

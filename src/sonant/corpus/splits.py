@@ -35,13 +35,13 @@ def choose_splits(
 ) -> Sequence[str]:
     """The splits meant by the name `asked`, or without one, by the use that they are for."""
     if asked is not None:
-        if asked in splits:
-            return [asked]
+        if same := [split for split in splits if split.casefold() == asked.casefold()]:
+            return same
         role = _ROLES.get(asked.lower())
     elif role is None or not any(map(role_of, splits)):
         return splits
     if chosen := [split for split in splits if role and role_of(split) == role]:
-        return [role] if role in chosen else chosen
+        return [split for split in chosen if split.casefold() == role] or chosen
     if not any(splits):
         raise SonantError(f"{path} has no splits. Leave out ':{asked}' to use all of it.")
     raise SonantError(

@@ -1,8 +1,12 @@
 """Another system's output, matched to a corpus's utterances."""
 
+import operator
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from sonant.corpus.annotations.stm import first_alternatives, parse_channel, read_stm
@@ -15,7 +19,16 @@ from sonant.textfiles import peek, read_lines, read_text
 
 _TRN = re.compile(r"(.*?)\s*\(([^()]+)\)")
 _CTM = re.compile(r"(\S+)\s+(\S+)\s+([\d.]+)\s+([\d.]+)\s+(\S+)(\s+\S+)*")
-_TEXT_KEYS = ("pred_text", "hypothesis", "hyp", "prediction", "text", "transcript", "transcription")
+_TEXT_KEYS = (
+    "pred_text",
+    "hypothesis",
+    "hyp",
+    "prediction",
+    "pred",
+    "text",
+    "transcript",
+    "transcription",
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +51,7 @@ def read_hypotheses(
     lines = list(_lines(path, encoding))
     for line in sorted(lines, key=lambda line: line.time or 0):
         if (found := index.find(line)) is None:
-            strays.append(Problem(line.name, line.where, "the data has no such utterance."))
+            strays.append(Problem(line.name, line.where, "it matches no one utterance."))
         elif line.time is None and found in texts:
             raise SonantError(f"{line.where}: {found} has a hypothesis already. Remove one.")
         else:
@@ -94,14 +107,18 @@ def _json_lines(path: Path, encoding: str | None) -> Iterator[_Line]:
         name = fields.get("id") or next(
             (fields[key] for key in fields if is_audio_heading(key)), ""
         )
-        text = next((fields[key] for key in _TEXT_KEYS if key in fields), None)
+        text = next((fields.get(key, "") for key in _TEXT_KEYS if key in item[1]), None)
         if not name or text is None:
             raise SonantError(f"{where}: it needs an 'id' and a 'text'. Add them.")
-        yield _Line(where, name, text)
+        time = None
+        if "id" not in fields and "offset" in fields and "duration" in fields:
+            with suppress(ValueError):
+                time = float(fields["offset"]) + float(fields["duration"]) / 2
+        yield _Line(where, name, text, time)
 
 
-def _short(name: str) -> str:
-    return without_suffix(re.split(r"[/\\]", name)[-1])
+def _steps(name: str) -> list[str]:
+    return re.split(r"[/\\]", without_suffix(name))
 
 
 def as_key(name: str) -> str:
@@ -115,18 +132,33 @@ class _Index:
         self._ids |= {one.id: one.id for one in utterances}
         self._by_recording: dict[str, list[Utterance]] = {}
         for one in utterances:
-            for name in {_short(str(one.audio)), _short(one.id)}:
+            for name in {_steps(str(one.audio))[-1], _steps(one.id)[-1]}:
                 self._by_recording.setdefault(name, []).append(one)
+        self._recording = cache(self._recording_named)
+
+    def _recording_named(self, name: str) -> list[Utterance]:
+        """The utterances of the one recording whose path or id ends most like `name`."""
+        steps = _steps(name)[::-1]
+        near = self._by_recording.get(steps[0], [])
+
+        def likeness(one: Utterance) -> int:
+            own = (_steps(text)[::-1] for text in (str(one.audio), one.id))
+            return max(sum(takewhile(bool, map(operator.eq, steps, other))) for other in own)
+
+        best = max(map(likeness, near), default=0)
+        near = [one for one in near if likeness(one) == best]
+        return near if len({one.audio.source for one in near}) == 1 else []
 
     def on(self, lines: Sequence[_Line]) -> list[str]:
         """The ids of the utterances in the recordings that these lines are about."""
-        names = {_short(line.name) for line in lines}
-        return [one.id for name in names for one in self._by_recording.get(name, ())]
+        return [one.id for name in {line.name for line in lines} for one in self._recording(name)]
 
     def find(self, line: _Line) -> str | None:
-        near = self._by_recording.get(_short(line.name), [])
+        if line.time is None and line.name in self._ids:
+            return self._ids[line.name]
+        near = self._recording(line.name)
         if line.time is None:
-            return self._ids.get(line.name, near[0].id if len(near) == 1 else None)
+            return near[0].id if len(near) == 1 else None
         time = line.time
 
         def distance(one: Utterance) -> tuple[bool, float, bool]:

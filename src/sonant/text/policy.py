@@ -17,6 +17,7 @@ TAG = re.compile(r"<[^\s<>\[\]]{1,40}>|\[[^\[\]<>]{1,40}\]")
 """Something that is noted but not said, such as `[door slams]` or `<unk>`."""
 
 _SPOKEN_SIGNS = "%‰&@#"
+_SPELLING_MARKS = "'׳״"  # Hebrew's geresh and gershayim, like the apostrophe, are parts of words.
 _JOINERS = "\u200c\u200d"  # Invisible, but part of the spelling in Persian and Indic scripts.
 _SPACES = "\u200b▁"  # The zero-width space, and SentencePiece's sign for a space.
 _SHELTERED = "\ud800"  # Stands in for protected text. It cannot be in the input by then.
@@ -120,7 +121,15 @@ def _visible(character: str) -> str:
 
 @cache
 def _is_punctuation(character: str) -> bool:
-    return unicodedata.category(character)[0] == "P" and character not in _SPOKEN_SIGNS + "'"
+    return (
+        unicodedata.category(character)[0] == "P"
+        and character not in _SPOKEN_SIGNS + _SPELLING_MARKS
+    )
+
+
+def _is_joined(three: str) -> bool:
+    """As in 3.5, and Catalan's l·l."""
+    return (three[0].isdigit() and three[2].isdigit()) or three.lower() == "l·l"
 
 
 def _drop_punctuation(text: str) -> str:
@@ -130,7 +139,7 @@ def _drop_punctuation(text: str) -> str:
     text = "".join(
         " "
         if _is_punctuation(character)
-        and not (0 < at < len(text) - 1 and text[at - 1].isdigit() and text[at + 1].isdigit())
+        and not (0 < at < len(text) - 1 and _is_joined(text[at - 1 : at + 2]))
         else character
         for at, character in enumerate(text)
     )

@@ -95,7 +95,7 @@ def _objection(limits: Source, utterance: Utterance, signal: Signal) -> str | No
 
 
 def fingerprint(sets: Mapping[str, Sequence[Example]]) -> dict[str, str]:
-    """A digest of each set's ids, transcripts, labels and decoded audio, but not its paths."""
+    """A digest of each set's ids, transcripts, labels and audio, but not its paths."""
     digests = {}
     for name, examples in sets.items():
         digest = hashlib.sha256()

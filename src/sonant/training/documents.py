@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from sonant.errors import SonantError, suggest
+from sonant.schedules import Schedule
 from sonant.settings import Document, Place, SettingError, merge
 from sonant.textfiles import read_text
 
@@ -81,9 +82,15 @@ class Draft:
         if isinstance(overrides, Mapping):
             pairs = [(key, _plain(value)) for key, value in overrides.items()]
         else:
-            pairs = [_parse_assignment(text) for text in overrides]
+            pairs = [
+                _parse_assignment(text)
+                for text in ([overrides] if isinstance(overrides, str) else overrides)
+            ]
         for key, value in pairs:
             place = tuple(int(part) if part.isdecimal() else part for part in key.split("."))
+            # `losses.ctc.smoothing` is one loss, but `losses.ctc.warmup` is a key of a schedule.
+            if place[-3:-2] == ("losses",) and not _is_schedule_key(place[-1]):
+                place = (*place[:-2], f"{place[-2]}.{place[-1]}")
             self.set(place, value, "--set")
 
     @contextmanager
@@ -99,6 +106,10 @@ class Draft:
             suspects = [*(by for by in below if by.startswith("--")), *above]
             origin = next(filter(None, suspects), None) if place else None
             raise SonantError(f"{origin}: {error}" if origin else str(error)) from None
+
+
+def _is_schedule_key(key: str | int) -> bool:
+    return any(key in kind.model_fields for kind in Schedule.kinds.values())
 
 
 def _plain(value: Any) -> Any:

@@ -26,7 +26,7 @@ def train(
     data: Location | Sequence[Location] | None = None,
     *,
     out: Location | None = None,
-    valid: Location | Mapping[str, Location] | None = None,
+    valid: Location | Sequence[Location] | Mapping[str, Location] | None = None,
     extra_data: Mapping[str, Location] | None = None,
     weights: Sequence[float] = (),
     reading: Reading | None = None,
@@ -50,6 +50,7 @@ def train(
     keys of the text policy, and `overrides` is `--set`. With `quiet`, only warnings are shown.
     """
     started = time.monotonic()
+    plugins = [plugins] if isinstance(plugins, str | Path) else plugins
     if preset and config:
         raise SonantError(f"Give --preset or --config, not both. Put 'extends: {preset}' in it.")
     draft = Draft()
@@ -59,8 +60,7 @@ def train(
         if not (preset or config):
             _adopt_model(draft, init, plugins)
     corpora = [data] if isinstance(data, str | os.PathLike) else list(data or ())
-    tagged = valid if isinstance(valid, Mapping) else {} if valid is None else {"valid": valid}
-    _add_data(draft, corpora, weights, extra_data or {}, tagged, reading)
+    _add_data(draft, corpora, weights, extra_data or {}, _tagged(valid), reading)
     for key, value in (text or {}).items():
         draft.set(("model", "text", key), value, f"--{key}")
     if split_by is not None:
@@ -111,6 +111,15 @@ def resume(
 
         conduct(folder, draft, started, allow_commands, resuming=True)
     return folder
+
+
+def _tagged(
+    valid: Location | Sequence[Location] | Mapping[str, Location] | None,
+) -> Mapping[str, Location]:
+    if isinstance(valid, Mapping):
+        return valid
+    sets = [valid] if isinstance(valid, str | os.PathLike) else valid or ()
+    return {f"valid{n}" if n > 1 else "valid": one for n, one in enumerate(sets, start=1)}
 
 
 def _add_data(

@@ -12,7 +12,7 @@ from sonant.corpus.splits import Role, hold_out, role_of
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.errors import SonantError, suggest
 from sonant.settings import SettingError
-from sonant.training.recipe import Recipe, Source
+from sonant.training.recipe import Recipe, Source, ValidationSettings
 
 _FEWEST_TO_HOLD_OUT = 20
 
@@ -63,8 +63,11 @@ class Listing:
             origin = "; ".join(dict.fromkeys(dataset.origin for dataset in found))
             tag = "held-out" if "valid" in self.validation else "valid"
             self.validation = {tag: Dataset(pooled, found[0].limits, origin)} | self.validation
-        elif settings.split_by:
-            raise SonantError("--split-by has nothing to do when --valid is given. Drop one.")
+        elif settings.split_by or settings.hold_out != ValidationSettings().hold_out:
+            option = "--split-by" if settings.split_by else "validation.hold_out"
+            raise SonantError(f"{option} has nothing to do when --valid is given. Drop one.")
+        else:
+            self._warn_of_overlap()
         for name, source in recipe.data.items():
             if len(recipe.members(source.mix_into or name)) > 1:
                 self.training[name].utterances = _from_corpus(self.training[name].utterances, name)
@@ -76,6 +79,12 @@ class Listing:
     @property
     def steering_tags(self) -> list[str]:
         return [tag for tag, dataset in self.validation.items() if not dataset.report_only]
+
+    def _warn_of_overlap(self) -> None:
+        seen = {one.audio for dataset in self.training.values() for one in dataset.utterances}
+        for tag, dataset in self.validation.items():
+            if count := sum(utterance.audio in seen for utterance in dataset.utterances):
+                log.warning("%d utterances of '%s' are also trained on.", count, tag)
 
     def _read(self, path: str | Path, role: Role, source: Source) -> Corpus:
         corpus = read_corpus(path, role, source.reading(self._allow_commands))

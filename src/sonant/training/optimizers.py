@@ -3,20 +3,21 @@
 from collections.abc import Mapping
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import nn, optim
 
 from sonant.schedules import Scheduled
 from sonant.settings import Component
 from sonant.training.muon import Muon
 
+Rate = Annotated[float, Field(ge=0, le=1e9)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerSettings(Component):
     """The rate, the decay and any `eps` are set again before every update."""
 
-    lr: NonNegativeFloat = 1e-3
+    lr: Rate = 1e-3
     weight_decay: Scheduled = 0.0
 
     def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
@@ -27,7 +28,7 @@ class OptimizerSettings(Component):
 
 class Sgd(OptimizerSettings):
     kind: str = "sgd"
-    lr: NonNegativeFloat = 0.1
+    lr: Rate = 0.1
     momentum: Fraction = 0.0
     nesterov: bool = False
 
@@ -43,7 +44,7 @@ class Sgd(OptimizerSettings):
 
 class Adam(OptimizerSettings):
     kind: str = "adam"
-    lr: NonNegativeFloat = 3e-3
+    lr: Rate = 3e-3
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
     eps: Scheduled = 1e-8
 
@@ -61,7 +62,7 @@ class AdamW(Adam):
 
 class Adadelta(OptimizerSettings):
     kind: str = "adadelta"
-    lr: NonNegativeFloat = 1.0
+    lr: Rate = 1.0
     rho: Fraction = 0.95
     eps: Scheduled = 1e-6
 
@@ -71,7 +72,7 @@ class Adadelta(OptimizerSettings):
 
 class Adagrad(OptimizerSettings):
     kind: str = "adagrad"
-    lr: NonNegativeFloat = 0.01
+    lr: Rate = 0.01
     eps: Scheduled = 1e-10
 
     def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
@@ -92,7 +93,7 @@ class MuonSettings(OptimizerSettings):
     """Muon for the hidden weight matrices, and Adam without decay for everything else."""
 
     kind: str = "muon"
-    lr: NonNegativeFloat = 0.015
+    lr: Rate = 0.015
     weight_decay: Scheduled = 0.02
     momentum: Fraction = 0.9
     steps: PositiveInt = 4

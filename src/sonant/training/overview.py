@@ -37,6 +37,8 @@ def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
     length = str(recipe.budget)
     if not (recipe.budget.minutes or recipe.budget.updates == sum(lengths)):
         length += f" ({sum(lengths):,} updates)"
+    if any(recipe.budget.dump().values()) and not any(recipe.shares):
+        length = f"at most {length}, as the stages have fixed lengths"
     metric = "loss" if criterion.metric == "loss" else criterion.metric.upper()
     return [*rows, ("Length", f"{length}; the best {metric} on '{criterion.tag}' is kept")]
 
@@ -47,12 +49,18 @@ def _dataset(name: str, dataset: Dataset) -> str:
         parts.append(f"{len(speakers):,} speaker{'s' * (len(speakers) > 1)}")
     if weight := getattr(dataset.limits, "weight", None):
         parts.append(f"weight {weight:g}")
+    parts += [f"where {condition}" for condition in dataset.limits.where]
+    if len(dataset.examples) == dataset.limits.max_utterances:
+        parts.append("capped by max_utterances")
     origin = dataset.origin + ("; only reported on" if dataset.report_only else "")
     return f"{name}: {', '.join(parts)} ({origin})"
 
 
 def _task(task: TaskSettings) -> str:
-    weights = {name: getattr(weight, "kind", weight) for name, weight in task.losses.items()}
+    weights = {
+        name: f"{weight:.3g}" if isinstance(weight, float) else weight.kind
+        for name, weight in task.losses.items()
+    }
     limits = [(task.batch.seconds, "s"), (task.batch.utterances, "utterances")]
     return "; ".join(
         [

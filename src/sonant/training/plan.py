@@ -18,6 +18,7 @@ from sonant.audio.reading import Audio, read_signal
 from sonant.audio.sources import AudioError
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance
+from sonant.schedules import Clock
 from sonant.settings import Document, Settings
 from sonant.training.recipe import Recipe
 
@@ -159,7 +160,14 @@ def from_amount(recipe: Recipe, seconds: Sequence[float], seconds_left: float | 
     if recipe.optimizer.kind == "muon":
         proposal["optimizer"] = {"lr": round(0.015 * (96 / max(size.width, 80)) ** 0.5, 4)}
     if recipe.schedule.kind == "noam":
-        proposal["schedule"] = {"width": size.width}
+        proposal["schedule"]["width"] = size.width
+        if "lr" not in recipe.optimizer.model_fields_set:  # Then it peaks at the usual rate.
+            warmup = proposal["schedule"]["warmup"]
+            if "warmup" in recipe.schedule.model_fields_set:
+                warmup = Clock(1, heard(size) / per_update, per_epoch / per_update).updates_in(
+                    recipe.schedule.warmup
+                )
+            proposal["schedule"]["value"] = round(math.sqrt(size.width * max(warmup, 1)), 1)
     return proposal
 
 

@@ -88,7 +88,7 @@ def prepare_new(run: Run, recipe: Recipe, data: Datasets, started: float) -> Set
     """Read the data, and plan whatever the recipe leaves open."""
     donor = load_model(recipe.init.model) if recipe.init else None
     if donor:
-        recipe = plan.fill(recipe, transfer.settings_of(donor))
+        recipe = plan.fill(recipe, transfer.settings_of(donor, recipe.model))
     listed = [utterance for one in data.training.values() for utterance in one.utterances]
     recipe = plan.fill(recipe, plan.from_listing(recipe, listed))
 

@@ -28,6 +28,7 @@ from sonant.training.trackers import Tracker
 from sonant.training.updates import UpdateRule
 
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w-]*$", max_length=60)]
+_LIMITS = {"seconds", "utterances"}  # A task that gives either inherits neither.
 TRAINING_SAMPLE = "train"
 """The tag under which a sample of the training data is scored."""
 
@@ -139,9 +140,9 @@ class Group(Settings):
     """Parameters that are optimised in their own way. The first group that matches has them."""
 
     match: tuple[str, ...] = Field(min_length=1)
-    optimizer: Document = Field(default_factory=dict)
+    optimizer: Document | str = Field(default_factory=dict)
     """How it differs from the task's."""
-    schedule: Document = Field(default_factory=dict)
+    schedule: Document | str = Field(default_factory=dict)
 
 
 class TaskDefaults(Settings):
@@ -233,6 +234,8 @@ class Recipe(TaskDefaults):
                 inherited = dict(latest.get(name, defaults))
                 if "losses" in changes:  # Listing a task's losses must be able to drop one.
                     inherited["losses"] = {}
+                if isinstance(batch := changes.get("batch"), dict) and batch.keys() & _LIMITS:
+                    inherited["batch"] = merge(inherited["batch"], dict.fromkeys(_LIMITS))
                 tasks[name] = task = TaskSettings.parse(merge(inherited, changes), place)
                 latest[name] = task.dump()
                 self._check_task(task, place, changes)
@@ -251,7 +254,7 @@ class Recipe(TaskDefaults):
     def heads_of(self, task: TaskDefaults) -> list[str]:
         """The heads whose targets `task` needs."""
         heads: list[str] = []
-        for loss in task.losses:
+        for loss in filter(task.losses.get, task.losses):
             objective = self.objectives.get(loss)
             heads += objective.heads if objective else [loss.partition(".")[0]]
         return list(dict.fromkeys(heads))

@@ -6,6 +6,7 @@ from typing import Any
 
 from sonant.errors import SonantError
 from sonant.training.recipe import Recipe
+from sonant.training.trainer import Trainer
 
 SAFE_TO_CHANGE = (
     "budget.*",
@@ -39,9 +40,31 @@ def check_changes(before: Recipe, after: Recipe, run: object) -> list[str]:
     return [key for key, _, _ in changes]
 
 
+def check_new_budget(trainer: Trainer) -> None:
+    """A budget that would change nothing is a mistake."""
+    timeline, recipe = trainer.timeline, trainer.recipe
+    if timeline.stage + 1 < len(recipe.stages):
+        return
+    if trainer.has_stalled():
+        raise SonantError("This run stopped early. Also pass --set validation.patience=null.")
+    if timeline.stage_is_over():
+        why = "Give a larger one."
+        if recipe.stages[-1].is_fixed:
+            why = (
+                f"Its last stage has a fixed length, so use: sonant train --init {trainer.run.path}"
+            )
+        raise SonantError(
+            f"A budget of {recipe.budget} leaves nothing to do after the {timeline.updates:,} "
+            f"updates that this run has had. {why}"
+        )
+
+
 def _differences(old: Any, new: Any, place: tuple[str, ...]) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
             yield from _differences(old.get(key), new.get(key), (*place, key))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, (before, after) in enumerate(zip(old, new, strict=True)):
+            yield from _differences(before, after, (*place, str(index)))
     elif old != new:
         yield ".".join(place), old, new

@@ -22,7 +22,7 @@ from sonant.training.overview import describe_plan
 from sonant.training.preparation import prepare_again, prepare_new
 from sonant.training.recipe import Recipe
 from sonant.training.report import write_report
-from sonant.training.resumption import check_changes
+from sonant.training.resumption import check_changes, check_new_budget
 from sonant.training.run import Run, amend_record, describe_launch, read_record
 from sonant.training.trainer import Trainer
 from sonant.training.validation import Result, describe, validate
@@ -38,11 +38,17 @@ def conduct(
         recipe = Recipe.parse(draft.document).check()
         for tracker in recipe.watch.trackers:
             tracker.check()
+        changes = []
         if checkpoint := latest_checkpoint(run):
             changes = check_changes(Recipe.parse(checkpoint.header["recipe"]), recipe, run.path)
             if checkpoint.header["finished"] and not changes:
                 log.info("This run has finished. To extend it, give it a larger budget.")
                 return
+        elif run.model_path.exists():
+            raise SonantError(
+                f"{run.path} has a model but no checkpoint to resume from. To train it further: "
+                f"sonant train DATA --init {run.path}"
+            )
 
         stack.enter_context(_using_threads(recipe.threads))
         stack.enter_context(torch.random.fork_rng(devices=[]))  # The caller's generator is its own.
@@ -55,14 +61,16 @@ def conduct(
             setup = prepare_again(run, recipe, data, checkpoint.header)
         else:
             setup = prepare_new(run, recipe, data, started)
+        trainer = Trainer(run, setup, heartbeat, started)
+        if checkpoint:
+            trainer.restore(checkpoint)
+            if any(key.startswith("budget.") for key in changes):
+                check_new_budget(trainer)
+            log.info("Resuming from update %s.", f"{trainer.timeline.updates:,}")
         write_atomically(run.recipe_path, to_yaml(setup.recipe.dump()))
         launches = read_record(run)["launches"] + [describe_launch()] * resuming
         amend_record(run, launches=launches, fingerprint=setup.fingerprint)
 
-        trainer = Trainer(run, setup, heartbeat, started)
-        if checkpoint:
-            trainer.restore(checkpoint)
-            log.info("Resuming from update %s.", f"{trainer.timeline.updates:,}")
         log.info("%s", "\n".join(f"{key:<10} {text}" for key, text in describe_plan(trainer)))
         with trainer.monitor.watching():
             _train(trainer)

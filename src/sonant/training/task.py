@@ -13,6 +13,7 @@ from sonant.model.heads.base import Loss
 from sonant.model.model import Model, select_names
 from sonant.model.taps import Taps
 from sonant.schedules import Clocks, current
+from sonant.settings import SettingError
 from sonant.training.objectives import Objective
 from sonant.training.optimization import Optimization
 from sonant.training.recipe import TaskSettings
@@ -87,6 +88,9 @@ class Task:
                     ids = [example.utterance.id for example in batch.examples]
                     rows = (~loss.values.isfinite()).nonzero()[:, 0].tolist()
                     outcome.not_finite += [ids[row] for row in rows] or ids
+        if outcome.losses and not total.requires_grad:
+            reason = "all that these losses depend on is frozen. Leave something to learn."
+            raise SettingError(("freeze",), reason)
         return total
 
     def _named_loss(self, name: str, taps: Taps, batch: Batch) -> Loss:

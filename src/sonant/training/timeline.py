@@ -63,6 +63,8 @@ class Timeline:
 
     def tick(self) -> None:
         self.done[self.stage] += 1
+        if self.done[self.stage] == 1:  # It may have compiled code, so it says nothing of the pace.
+            self._stage_started = max(self._stage_started, self.elapsed - _FIRST_GUESS_SECONDS)
 
     def stage_is_over(self) -> bool:
         return self.updates > 0 and self.done[self.stage] >= self.lengths()[self.stage]

@@ -58,7 +58,7 @@ class Trainer:
             stream, state = self.setup.stream(name, task), self._resting.pop(name, TaskState())
             self._tasks[name] = Task(task, self.model, self.recipe.objectives, stream, state)
         try:
-            while not self.timeline.stage_is_over() and not self._has_stalled():
+            while not self.timeline.stage_is_over() and not self.has_stalled():
                 clocks = self.timeline.clocks(self.history.scores)
                 self._update(self.timeline.turn, clocks)
                 yield from self._after_update(clocks.run)
@@ -69,6 +69,8 @@ class Trainer:
                         f"To go on: sonant resume {self.run.path}",
                         signals.received,
                     )
+            if self.has_stalled():
+                log.info("Stopping early: validation has stopped improving.")
             if not self.history.covers(self.timeline.updates):
                 yield self._validate()
         finally:
@@ -120,13 +122,11 @@ class Trainer:
 
     def _is_due(self, what: str, clock: Clock, every: int | str) -> bool:
         before, self._laps[what] = self._laps[what], clock.laps(every)
-        return before != self._laps[what]
+        return before < self._laps[what]
 
-    def _has_stalled(self) -> bool:
+    def has_stalled(self) -> bool:
         patience = self.recipe.validation.patience
-        if stalled := bool(patience and self.history.stalled_for(self.timeline.stage) >= patience):
-            log.info("Stopping early: no new best in %d validations.", patience)
-        return stalled
+        return bool(patience and self.history.stalled_for(self.timeline.stage) >= patience)
 
     def _validate(self) -> Result:
         started = time.monotonic()

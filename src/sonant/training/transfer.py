@@ -10,9 +10,13 @@ from sonant.settings import Document
 from sonant.training.recipe import InitSettings
 
 
-def settings_of(donor: Model) -> Document:
+def settings_of(donor: Model, wanted: ModelSettings) -> Document:
     """The donor's settings, as a proposal for what a recipe leaves open."""
     settings = donor.settings.dump()
+    if wanted.encoder.kind != donor.settings.encoder.kind:
+        settings["encoder"] = {
+            key: settings["encoder"][key] for key in ("width", "layers", "stride")
+        }
     return {"model": {part: settings[part] for part in ("text", "frontend", "encoder")}}
 
 
@@ -47,6 +51,8 @@ def copy_weights(donor: Model, model: Model, init: InitSettings) -> None:
         )
     model.load_state_dict({name: offered[name] for name in copied}, strict=False)
     log.info("Took %d of the model's %d tensors from %s", len(copied), len(own), init.model)
+    if donor.settings.frontend != model.settings.frontend:
+        log.warning("The frontend differs from that model's, so its weights will fit less well.")
     for names, why in (
         (other_units, "Started afresh, because the units differ"),
         (other_shape, "Started afresh, because the shapes differ"),

@@ -6,6 +6,7 @@ from urllib.parse import unquote
 from xml.etree import ElementTree
 
 from sonant.corpus.annotations.base import Annotation, Segment
+from sonant.corpus.utterance import Problem
 from sonant.errors import SonantError
 
 _Slots = tuple[str, str]
@@ -51,13 +52,17 @@ def _annotation(path: Path, root: ElementTree.Element) -> Annotation:
             texts.setdefault(_slots(one, by_id), (one.attrib["ANNOTATION_ID"], []))[1].extend(words)
         segments = annotation.tiers.setdefault(name, [])
         following = {start: end for start, end in texts}  # noqa: C416
+        ends = set(following.values())
         for (start, end), (number, words) in texts.items():
+            where = f"{path}:{name}:{number}"
             if start not in times:
+                if words and start not in ends:
+                    reason = "it has no start time. Align it in ELAN."
+                    annotation.problems.append(Problem("", where, reason))
                 continue
             while end not in times:  # Subdivisions that were never aligned join up too.
                 slots = end, following.pop(end)
                 words, end = words + texts[slots][1], slots[1]
-            where = f"{path}:{name}:{number}"
             segments.append(Segment(times[start], times[end], " ".join(words), where, speaker))
     return annotation
 

@@ -14,6 +14,7 @@ _GAP = "ignore_time_segment_in_scoring"
 
 def read_stm(path: Path, text: str) -> list[Annotation]:
     annotations: dict[str, Annotation] = {}
+    first_channel = 0 if re.search(r"(?m)^[ \t]*[^;\s]+[ \t]+0\s", text) else 1
     for number, line in enumerate(text.split("\n"), start=1):
         if not line.strip() or line.lstrip().startswith(";;"):
             continue
@@ -29,7 +30,9 @@ def read_stm(path: Path, text: str) -> list[Annotation]:
             annotation.problems.append(Problem("", where, str(error), text=said))
             continue
         if said.lower() != _GAP:
-            segment = Segment(start, end, said, where, fields[2], parse_channel(fields[1]))
+            segment = Segment(
+                start, end, said, where, fields[2], parse_channel(fields[1], first_channel)
+            )
             annotation.tiers["stm"].append(segment)
     return list(annotations.values())
 
@@ -40,8 +43,8 @@ def first_alternatives(text: str) -> str:
     return " ".join(chosen.split())
 
 
-def parse_channel(name: str) -> int | None:
-    """NIST counts channels from A, or from 1."""
+def parse_channel(name: str, first: int = 1) -> int | None:
+    """NIST counts channels from A, or from 1. Some other writers count from 0."""
     if name in ("A", "B"):
         return "AB".index(name)
-    return int(name) - 1 if re.fullmatch(r"[1-9]\d?", name) else None
+    return max(int(name) - first, 0) if re.fullmatch(r"[0-9]{1,2}", name) else None

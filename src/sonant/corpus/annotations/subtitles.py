@@ -23,7 +23,12 @@ def read_subtitles(path: Path, text: str) -> list[Annotation]:
     tagged = _LANGUAGE.fullmatch(path.stem)
     annotation = Annotation([path.stem, tagged[1]] if tagged else [path.stem])
     segments = annotation.tiers[tagged[2] if tagged else path.suffix[1:].lower()] = []
+    # Automatic captions roll: each cue repeats the last line of the one before.
+    rolls, last = bool(re.search(r"<[\d:.]+><c>", text)), ""
     for number, timing, lines in _cues(text):
+        if rolls and lines:
+            is_repeat, last = _MARKUP.sub("", lines[0]) == last, _MARKUP.sub("", lines[-1])
+            lines = lines[1:] if is_repeat and "<c>" not in lines[0] else lines
         where, joined = f"{path}:{number}", " ".join(lines)
         said = " ".join(html.unescape(_MARKUP.sub("", joined)).split())
         voices = set(_VOICE.findall(joined))
@@ -55,7 +60,7 @@ def _cues(text: str) -> list[tuple[int, str, list[str]]]:
         elif line and not skipping:
             names_a_cue = "-->" in following and (
                 (line.isdecimal() and (starts_block or bool(lines[index + 1][1])))
-                or (is_vtt and starts_block)
+                or (is_vtt and starts_block and "-->" in lines[index + 1][1])
             )
             if not names_a_cue:
                 cues[-1][2].append(line)

@@ -70,6 +70,20 @@ def choose_tiers(tiers: Tiers, wanted: Sequence[str], place: object) -> list[str
     )
 
 
+def check_agreement(chosen: Tiers, place: object) -> None:
+    """Where each file has one tier, they may still be in different languages."""
+    named = {
+        key: own
+        for key, own in chosen.items()
+        if f".{key}" not in READERS and not _ALIGNED.fullmatch(key)
+    }
+    if len(named) > 1:
+        raise SonantError(
+            f"{place}: the files have different tiers, and some may be translations. Name the "
+            f'transcripts with --tier NAME, or take all with --tier "*".{describe_tiers(named)}'
+        )
+
+
 def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name.casefold(), pattern.casefold())
 

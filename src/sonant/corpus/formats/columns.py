@@ -1,7 +1,7 @@
 """What a table's columns mean, and the utterance that a row describes."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -14,25 +14,28 @@ from sonant.corpus.utterance import Problem, Utterance
 from sonant.errors import SonantError, suggest
 from sonant.textfiles import read_text
 
+
+def _in_any_unit(names: str) -> list[str]:
+    return [name + unit for name in names.split() for unit in ("", "s", "sec", "seconds", "ms")]
+
+
 # Each field's column names, best first, as `column_key` gives them. Any other column is a label.
 NAMES = {
     "audio": (
         "audiofilepath audiofilename audiofile audiopath filename wavfilename wavpath wavfile "
         "featpath audio filepath path file wav soundfile recording clip"
     ).split(),
-    "text": (
-        "text transcription transcript sentence normalizedtext normalisedtext rawtext txt wrd "
-        "words phrase prompt utterance"
-    ).split(),
+    "text": "text transcription transcript sentence normalizedtext normalisedtext txt wrd".split(),
     "id": "id uttid utteranceid".split(),
     "speaker": "speaker speakerid speakername spkid spk clientid".split(),
     "split": "split subset set partition".split(),
-    "offset": "offset start starttime begin startseconds".split(),
-    "end": "end endtime endseconds".split(),
-    "duration": "duration durationseconds".split(),
+    "offset": _in_any_unit("offset start starttime begin begintime onset tmin"),
+    "end": _in_any_unit("end endtime stop stoptime tmax"),
+    "duration": _in_any_unit("duration"),
     "channel": ["channel"],
 }
 _RIVALS = NAMES["text"][:4]  # No convention says which of these is the transcript.
+_LIKELY_TRANSCRIPTS = ("label", "words", "phrase", "utterance", "rawtext", "normalized")
 _RENAMED = {"accents": "accent"}
 _TEXT_FILE = "text_filepath"
 # Columns that only repeat what the audio or the text says, and so are not kept as labels.
@@ -40,6 +43,7 @@ _DERIVED = {"wav_filesize", "xlen", "xdim", "ylen", "ydim", "token_id", "prev_ut
 _NOT_TRANSCRIPTS = re.compile(
     "transl|gloss|english|note|comment|remark|gender|sex|^age$|accent|dialect|lang|locale|date"
 )
+_NUMERIC = re.compile(r"[\d\s.,:/%+-]*")
 _SHARED_LABELS = 10_000
 
 
@@ -63,6 +67,7 @@ class _Meaning:
     fields: tuple[tuple[str, str], ...]
     """Each field, and its heading."""
     labels: tuple[tuple[str, str], ...]
+    in_milliseconds: tuple[str, ...]
 
 
 class Columns:
@@ -75,25 +80,39 @@ class Columns:
         self.guessed: dict[str, str] = {}
         """Fields that were told from the cells, for a table whose headings do not say."""
 
-    def settle(self, where: str, headings: list[str], text_like: Iterable[str]) -> None:
-        """Say what will be done about a table in which no heading names the transcript."""
-        meaning = self._interpret(where, tuple(headings), True)
-        if "text" in dict(meaning.fields) or _TEXT_FILE in headings:
-            return
-        spare = {heading for _, heading in meaning.labels}.intersection(text_like)
-        spare -= {heading for _, heading in meaning.fields}
-        spare = {heading for heading in spare if not _NOT_TRANSCRIPTS.search(column_key(heading))}
-        if len(spare) == 1:
-            self.guessed["text"] = heading = spare.pop()
-            if len(headings) > 2:
-                option = "If that is wrong, pass --column text=NAME."
-                log.warning("%s: took column '%s' as the transcript. %s", where, heading, option)
-        elif spare:
-            names = ", ".join(f"'{heading}'" for heading in headings if heading in spare)
+    def settle(self, where: str, rows: Sequence[Mapping[str, str]], is_typed: bool = True) -> None:
+        """Decide, from the first rows, what the headings leave open; or ask. In a table that a
+        program wrote, a column with an unknown name is never taken for the transcript."""
+        headings = tuple(dict.fromkeys(heading for row in rows for heading in row))
+        meaning = self._interpret(where, headings, True)
+        fields = dict(meaning.fields)
+        spare = [heading for _, heading in meaning.labels if heading not in fields.values()]
+        cells = {one: [row[one] for row in rows if row.get(one)] for one in spare}
+        numeric = [one for one in spare if cells[one] and all(map(_NUMERIC.fullmatch, cells[one]))]
+        has_start, has_end = "offset" in fields, bool({"end", "duration"} & fields.keys())
+        if numeric and (("end" in fields and not has_start) or (has_start and not has_end)):
+            lacking = "end" if has_start else "offset"
             raise SonantError(
-                f"{where}: the transcript could be in any of the columns {names}. "
+                f"{where}: only one end of each segment is named, and '{numeric[0]}' may be the "
+                f'other. Pass --column "{lacking}={numeric[0]}", or if not, --column {lacking}='
+            )
+        if "text" in fields or _TEXT_FILE in headings:
+            return
+        worded = [one for one in spare if cells[one] and (one not in numeric or len(headings) == 2)]
+        likely = [one for one in worded if not _NOT_TRANSCRIPTS.search(column_key(one))]
+        likely = [one for one in likely if is_typed or column_key(one) in _LIKELY_TRANSCRIPTS]
+        if len(likely) > 1:
+            raise SonantError(
+                f"{where}: the transcript could be in any of the columns {', '.join(likely)}. "
                 "Say which with --column text=NAME, or pass --column text= if there is none."
             )
+        option = "If that is wrong, pass --column text=NAME."
+        if likely:
+            self.guessed["text"] = likely[0]
+            if len(headings) > 2:
+                log.warning("%s: took column '%s' as the transcript. %s", where, likely[0], option)
+        elif worded:
+            log.warning("%s: took none of %s as a transcript. %s", where, ", ".join(worded), option)
 
     def _interpret(self, where: str, headings: tuple[str, ...], is_first: bool) -> _Meaning:
         by_key = {column_key(heading): heading for heading in reversed(headings)}
@@ -122,7 +141,9 @@ class Columns:
         if fields.get("speaker"):
             labels.append(("speaker", fields["speaker"]))
         kept = tuple(label for label in labels if label[0] and label[0] not in _DERIVED)
-        return _Meaning(tuple(fields.items()), kept)
+        times = (field for field in ("offset", "end", "duration") if field in fields)
+        in_milliseconds = tuple(one for one in times if column_key(fields[one]).endswith("ms"))
+        return _Meaning(tuple(fields.items()), kept, in_milliseconds)
 
     def entry(
         self,
@@ -146,6 +167,8 @@ class Columns:
                 raise ValueError("it names no audio file. Add one.")
             if text is None and cells.get(_TEXT_FILE):
                 text = self._text_in(cells[_TEXT_FILE])
+            for field in meaning.in_milliseconds:
+                row[field] = row[field] and str(parse_seconds(row[field], field) / 1000)
             # A stored recording has been cut already, whatever its origin was.
             audio = AudioSpan(source) if source else _span(source_named(file, self._folders), row)
         except (ValueError, SonantError) as error:

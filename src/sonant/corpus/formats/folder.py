@@ -1,8 +1,8 @@
 """A folder of recordings, each with a transcript or an annotation file beside it, or with none."""
 
+import itertools
 import os
 import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,24 +11,30 @@ from sonant.audio.reading import AudioSpan
 from sonant.audio.sources import File, has_audio_suffix
 from sonant.corpus.annotations.tiers import (
     Tiers,
+    check_agreement,
     choose_tiers,
     cut_up,
     describe_tiers,
     read_annotations,
     reader_of,
 )
-from sonant.corpus.formats.base import CorpusFormat, Entry
+from sonant.corpus.formats.base import CorpusFormat, Entry, split_key
+from sonant.corpus.formats.pairing import (
+    Recordings,
+    is_about_the_corpus,
+    is_audio,
+    is_transcript,
+    walk,
+)
 from sonant.corpus.options import Reading
 from sonant.corpus.splits import role_of
 from sonant.corpus.utterance import Problem, Timed, Utterance
 from sonant.errors import SonantError
 from sonant.textfiles import read_lines
 
-TRANSCRIPT_SUFFIXES = (".lab", ".txt")  # The Montreal Forced Aligner prefers the first.
-ABOUT_THE_CORPUS = re.compile(r"readme|licen[cs]e|copying|notes?$|sources?$", re.IGNORECASE)
 _NOT_SPEAKERS = ("audio", "clips", "wav", "wavs", "recordings", "data")
-_AUDIO_MARKS = (b"RIFF", b"fLaC", b"OggS", b"NIST_1A", b"ID3", b"\x1aE\xdf\xa3")
-_HTK_LINE = re.compile(r"(\d{1,15})\s+(\d{5,15})\s+(\S+)(\s+\S+)*")
+_TIMED_LINE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s+(\d{1,15}(?:\.\d+)?)\s+(\S+)(\s+\S+)*")
+_HTK_TICKS = 1e7  # To a second.
 
 
 class Folder(CorpusFormat, register=False):
@@ -40,61 +46,84 @@ class Folder(CorpusFormat, register=False):
     def detect(self, path: Path) -> bool:
         if path.is_file():
             return reader_of(path) is not None
-        return any(_is_audio(file) or reader_of(file, False) for file in _walk(path))
+        return any(is_audio(file) or reader_of(file, False) for file in walk(path))
 
     def read(self, path: Path, reading: Reading) -> Iterator[Entry]:
-        root, files = (path.parent, [path]) if path.is_file() else (path, list(_walk(path)))
-        annotated = [file for file in files if path.is_file() or reader_of(file, False)]
-        recordings: dict[str, tuple[Path, Tiers]] = {}
-        for file in annotated:
-            yield from _gather(file, recordings, reading)
-        yield from _segments(root, recordings, reading)
+        root, files = (path.parent, [path]) if path.is_file() else (path, list(walk(path)))
+        audio = Recordings(list(filter(is_audio, files)))
+        annotated: dict[str, tuple[Path, Tiers]] = {}
+        for file in files:
+            if path.is_file() or reader_of(file, False):
+                yield from _gather(file, audio, annotated, reading)
+        yield from _segments(root, annotated, reading)
 
-        texts = {_key(file, file.suffix): file for file in files if _is_transcript(file)}
-        paired = set()
-        for file in filter(_is_audio, files):
-            keys = [
-                _key(stem, x) for x in TRANSCRIPT_SUFFIXES for stem in (file, Path(f"{file}.x"))
-            ]
-            paired.update(keys)
-            if os.path.normpath(file) not in recordings:
-                transcript = next((texts[key] for key in keys if key in texts), None)
-                yield _placed(_whole(root, file, transcript, reading), root, file)
-        for key, file in texts.items():
-            if key not in paired and not ABOUT_THE_CORPUS.match(file.stem):
-                reason = "it has no audio of the same name. Add that, or remove it."
-                yield _placed(Problem(_name(root, file), str(file), reason), root, file)
-
-
-def _walk(root: Path) -> Iterator[Path]:
-    visited = set()
-    for folder, children, names in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited:  # A link may lead back up.
-            children.clear()
-            continue
-        visited.add(real)
-        children[:] = sorted(name for name in children if not name.startswith((".", "__MACOSX")))
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+        whole = {
+            file: Utterance(_name(root, file), AudioSpan.of(file), where=str(file))
+            for file in audio.files
+        }
+        texts = [file for file in files if is_transcript(file)]
+        # Later ones win: a transcript beside its audio over one elsewhere, and .lab over .txt.
+        texts.sort(key=lambda file: (_is_beside(file, audio), file.suffix.lower() == ".lab"))
+        for file in texts:
+            for problem in _transcribe(whole, audio, file, reading):
+                yield _placed(replace(problem, id=problem.id or _name(root, file)), root, file)
+        for file, utterance in whole.items():
+            if os.path.normpath(file) not in annotated:
+                yield _placed(utterance, root, file)
 
 
-def _is_audio(file: Path) -> bool:
-    if file.suffix or not file.is_file():
-        return has_audio_suffix(file.name)
-    with file.open("rb") as opened:
-        return opened.read(8).startswith(_AUDIO_MARKS)
+def _is_beside(file: Path, audio: Recordings) -> bool:
+    return any(one.parent == file.parent for one in audio.named(file.stem, file.parent))
 
 
-def _is_transcript(file: Path) -> bool:
-    return file.suffix.lower() in TRANSCRIPT_SUFFIXES
+def _transcribe(
+    whole: dict[Path, Utterance], audio: Recordings, file: Path, reading: Reading
+) -> Iterator[Problem]:
+    """Give a file's text to the recording of its name, or each of its lines to the one it names."""
+    if not (own := audio.named(file.stem, file.parent)) and is_about_the_corpus(file):
+        return
+    try:
+        lines = list(read_lines(file, reading.encoding))
+    except SonantError as error:
+        yield Problem("", "", str(error))
+        return
+    if own:
+        timed = _timed([line for _, line in lines]) if file.suffix.lower() == ".lab" else ()
+        text = " ".join([one.label for one in timed] or [line for _, line in lines])
+        timings = {"labels": timed} if timed else {}
+        for one in own:
+            whole[one] = replace(whole[one], text=text, where=str(file), timings=timings)
+        return
+    rows = [(where, *split_key(line)) for where, line in lines]
+    found = [audio.named(name, file.parent) for _, name, _ in rows]
+    if 2 * sum(map(bool, found)) < len(rows) or not any(text for _, _, text in rows):
+        yield Problem("", str(file), "it has no audio of the same name. Add that, or remove it.")
+        return
+    for (where, name, text), recordings in zip(rows, found, strict=True):
+        if not recordings:
+            yield Problem(name, where, "no one recording has this name. Check it.", text=text)
+        for one in recordings:
+            if whole[one].text not in (None, text):
+                raise SonantError(
+                    f"{where}: {name} has another text at {whole[one].where}, and one may be a "
+                    "translation. Move one file out of the folder."
+                )
+            whole[one] = replace(whole[one], text=text, where=where)
 
 
-def _key(file: Path, suffix: str) -> str:
-    return unicodedata.normalize("NFC", f"{file.with_suffix('')}{suffix.lower()}")
+def _timed(lines: list[str]) -> tuple[Timed, ...]:
+    """Lines of `start end label`, in HTK's units or, with decimals, in seconds."""
+    matches = [match for line in lines if (match := _TIMED_LINE.fullmatch(line))]
+    if not matches or len(matches) < len(lines):
+        return ()
+    unit = 1 if any("." in match[2] for match in matches) else _HTK_TICKS
+    timed = tuple(Timed(float(one[1]) / unit, float(one[2]) / unit, one[3]) for one in matches)
+    return timed if timed[-1].end >= 0.01 else ()  # Or it is a transcript such as `1 2 3`.
 
 
 def _name(root: Path, file: Path) -> str:
     relative = file.relative_to(root) if file.is_relative_to(root) else Path(file.name)
-    is_known = has_audio_suffix(file.name) or _is_transcript(file)
+    is_known = has_audio_suffix(file.name) or is_transcript(file)
     return (relative.with_suffix("") if is_known else relative).as_posix()
 
 
@@ -108,25 +137,8 @@ def _placed(entry: Entry, root: Path, file: Path) -> Entry:
     return entry
 
 
-def _whole(root: Path, file: Path, transcript: Path | None, reading: Reading) -> Entry:
-    utterance = Utterance(_name(root, file), AudioSpan.of(file), where=str(transcript or file))
-    if transcript is None:
-        return utterance
-    try:
-        lines = [line for _, line in read_lines(transcript, reading.encoding)]
-    except SonantError as error:
-        return utterance.problem(error)
-    matches = [match for line in lines if (match := _HTK_LINE.fullmatch(line))]
-    if lines and len(matches) == len(lines) and transcript.suffix.lower() == ".lab":
-        timed = tuple(Timed(int(one[1]) / 1e7, int(one[2]) / 1e7, one[3]) for one in matches)
-        return replace(
-            utterance, text=" ".join(one.label for one in timed), timings={"labels": timed}
-        )
-    return replace(utterance, text=" ".join(lines))
-
-
 def _gather(
-    file: Path, recordings: dict[str, tuple[Path, Tiers]], reading: Reading
+    file: Path, audio: Recordings, recordings: dict[str, tuple[Path, Tiers]], reading: Reading
 ) -> Iterator[Problem]:
     """Add a file's tiers to those of its recordings, which other files may annotate too."""
     try:
@@ -137,8 +149,10 @@ def _gather(
     folders = (str(file.parent), *(str(file.parent / name) for name in _NOT_SPEAKERS[:4]))
     for annotation in annotations:
         found = (File(name, folders).find() for name in annotation.recording)
-        usable = (one for one in found if one and _is_audio(Path(one)))
-        recording = os.path.normpath(next(usable, file.parent / annotation.recording[0]))
+        usable = (one for one in found if one and is_audio(Path(one)))
+        elsewhere = (one for name in annotation.recording for one in audio.named(name, file.parent))
+        likeliest = itertools.chain(usable, map(str, elsewhere))
+        recording = os.path.normpath(next(likeliest, file.parent / annotation.recording[0]))
         _, tiers = recordings.setdefault(recording, (file, {}))
         for name, segments in annotation.tiers.items():
             tiers[f"{name} ({file.name})" if name in tiers else name] = segments
@@ -152,6 +166,10 @@ def _segments(
         recording: choose_tiers(tiers, reading.tiers, file)
         for recording, (file, tiers) in recordings.items()
     }
+    if not reading.tiers:
+        check_agreement(
+            {name: recordings[key][1][name] for key in chosen for name in chosen[key]}, root
+        )
     every = {name: own for _, tiers in recordings.values() for name, own in tiers.items()}
     for pattern in reading.tiers:
         if not any(choose_tiers(tiers, [pattern], root) for _, tiers in recordings.values()):

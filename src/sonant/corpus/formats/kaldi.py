@@ -65,7 +65,7 @@ class Kaldi(CorpusFormat):
             text = texts[name][1] if name in texts else None
             labels = _look_up(by_utterance, name)
             labels |= _look_up(by_speaker, labels.get("speaker", ""))
-            split = labels.pop("split", "")
+            split, name = labels.pop("split", ""), labels.pop("id", name)  # As `export` writes.
             try:
                 audio = _segment(value, recordings, recording) if is_segmented else recording(value)
             except ValueError as error:

@@ -3,6 +3,7 @@
 This covers NeMo, Hugging Face, Coqui, LJSpeech, neural_sp and anything typed into a spreadsheet.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,10 +12,11 @@ from sonant.audio.sources import has_audio_suffix
 from sonant.corpus.formats.base import CorpusFormat, Entry, Folders, folders_near
 from sonant.corpus.formats.columns import Columns, is_audio_heading
 from sonant.corpus.formats.parquet import is_parquet, parquet_entries
-from sonant.corpus.formats.records import looks_like_json, read_records, text_fields
-from sonant.corpus.formats.tables import delimited_rows, find_delimiter, table_entries
+from sonant.corpus.formats.records import Record, looks_like_json, read_records, text_fields
+from sonant.corpus.formats.tables import TOP_ROWS, delimited_rows, find_delimiter, table_entries
 from sonant.corpus.formats.workbooks import is_workbook, workbook_entries
 from sonant.corpus.options import Reading
+from sonant.corpus.splits import role_of
 from sonant.corpus.utterance import Problem
 from sonant.errors import SonantError
 from sonant.textfiles import peek
@@ -51,7 +53,18 @@ class Manifest(CorpusFormat):
 
     def parts(self, path: Path, split: str | None) -> dict[Path, str]:
         listed = next(filter(Path.is_file, (path / name for name in _USUAL_NAMES)), None)
-        return {listed: path.name} if listed else super().parts(path, split)
+        if not listed:
+            return super().parts(path, split)
+        # Tables named for splits take over from the main one, unless it has splits of its own.
+        others = (
+            []
+            if re.search(r"(?i)\bsplit\b", peek(listed)[:500])
+            else sorted(path.glob(f"[!.]*{listed.suffix}"))
+        )
+        splits = {one: one.stem for one in others if role_of(one.stem) and self.detect(one)}
+        if "train" not in map(role_of, splits.values()):
+            splits[listed] = "train" if splits else path.name
+        return splits
 
     def read(self, path: Path, reading: Reading) -> Iterator[Entry]:
         folders, start = _folders(path), peek(path)
@@ -68,9 +81,7 @@ class Manifest(CorpusFormat):
             )
         delimiter, layout = found
         rows = delimited_rows(path, delimiter, layout, reading)
-        return table_entries(
-            rows, layout, folders, reading, delimiter == "|" and layout.header is None
-        )
+        return table_entries(rows, layout, folders, reading, delimiter)
 
 
 def _folders(table: Path) -> Folders:
@@ -88,11 +99,19 @@ def _json_entries(path: Path, start: str, folders: Folders, reading: Reading) ->
     columns = Columns(reading, folders)
     if (key := _audio_key(start)) and not is_audio_heading(key):
         columns.guessed["audio"] = key
-    for item in read_records(path, reading.encoding):
-        if isinstance(item, Problem):
-            yield item
-            continue
-        where, record = item
-        if isinstance(audio := record.get("audio"), dict):  # As Hugging Face writes it.
-            record["audio"] = audio.get("path")
-        yield columns.entry(where, text_fields(record))
+    rows = (
+        one if isinstance(one, Problem) else _flat(*one)
+        for one in read_records(path, reading.encoding)
+    )
+    top = list(itertools.islice(rows, TOP_ROWS))
+    columns.settle(
+        f"{path}:1", [row[1] for row in top if not isinstance(row, Problem)], is_typed=False
+    )
+    for row in itertools.chain(top, rows):
+        yield row if isinstance(row, Problem) else columns.entry(*row)
+
+
+def _flat(where: str, record: Record) -> tuple[str, dict[str, str]]:
+    if isinstance(audio := record.get("audio"), dict):  # As Hugging Face writes it.
+        record["audio"] = audio.get("path")
+    return where, text_fields(record)

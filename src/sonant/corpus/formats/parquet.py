@@ -48,9 +48,7 @@ def _entries(
         for field in schema
         if not (types.is_nested(field.type) or "binary" in str(field.type))
     ]
-    texts = [field.name for field in schema if "string" in str(field.type)]
     is_stored = audio in stored
-    columns.settle(str(path), plain + [str(audio)] * is_stored, texts)
     number = 0
     for group in range(table.num_row_groups):
         if table.metadata.row_group(group).total_byte_size > MAX_ROW_GROUP_BYTES:
@@ -60,16 +58,23 @@ def _entries(
             )
         recordings = _RowGroup(path, group, str(audio), folders)
         rows = table.read_row_group(group, plain + [f"{audio}.path"] * is_stored).to_pylist()
-        for index, row in enumerate(rows):
+        texts = [{key: _as_text(row[key]) for key in plain} for row in rows]
+        if texts and not number:
+            own = {str(audio): ""} if is_stored else {}
+            columns.settle(str(path), [cells | own for cells in texts[:40]], is_typed=False)
+        for index, (row, cells) in enumerate(zip(rows, texts, strict=True)):
             where = f"{path}:{(number := number + 1)}"
             file = (row[audio] or {}).get("path") or "" if is_stored else ""
-            cells = {name: "" if row[name] is None else str(row[name]) for name in plain}
             if is_stored:
                 source = Made(where, partial(recordings.fetch, index, file))
-                name = without_suffix(file.rpartition("/")[2]) or f"{path.stem}-{number}"
+                name = without_suffix(file) or f"{path.stem}-{number}"
                 yield columns.entry(where, cells | {str(audio): file}, source, name)
             else:
                 yield columns.entry(where, cells)
+
+
+def _as_text(value: object) -> str:
+    return "" if value is None else str(value)
 
 
 class _RowGroup:

@@ -8,6 +8,7 @@ from sonant.audio.reading import AudioSpan
 from sonant.audio.sources import File
 from sonant.corpus.formats.base import CorpusFormat, Entry
 from sonant.corpus.options import Reading
+from sonant.corpus.splits import role_of
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.errors import SonantError
 from sonant.textfiles import read_lines
@@ -28,7 +29,8 @@ class Sphinx(CorpusFormat):
 
 
 def _read_split(listing: Path, audio_folder: Path, encoding: str | None) -> Iterator[Entry]:
-    split = listing.stem.rpartition("_")[2]
+    words = listing.stem.split("_")  # The corpus's name, then the split's.
+    split = "_".join(words[next((at for at, one in enumerate(words) if at and role_of(one)), -1) :])
     transcription = listing.with_suffix(".transcription")
     files = [(where, PurePosixPath(line)) for where, line in read_lines(listing, encoding)]
     lines = [(where, *_parse(line)) for where, line in read_lines(transcription, encoding)]

@@ -25,7 +25,6 @@ _LINES_IN_A_CELL = 20
 _DELIMITERS = "\t,;|"
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _KNOWN = {key for keys in NAMES.values() for key in keys}
-_NUMERIC = re.compile(r"[\d\s.,:/%+-]*")
 
 
 @dataclass(frozen=True)
@@ -52,16 +51,27 @@ def find_layout(rows: list[list[str]], folders: Folders, reading: Reading) -> La
         for column, cell in enumerate(cells):
             is_named = has_audio_suffix(cell) and len(keys) > 1
             if is_named or (cell and _is_recording(File(cell, folders).find())):
-                above = next((at for at in reversed(range(index)) if any(rows[at])), None)
-                filled = 0 if above is None else sum(map(bool, rows[above]))
-                is_header = filled > 1 or (lone is not None and lone.header == above)
-                return Layout(
-                    above if is_header else None,
-                    index,
-                    column,
-                    2 if keys - {column_key(cell)} else 1,
-                )
+                return _layout_above(rows, index, column, lone)
     return lone
+
+
+def _layout_above(rows: list[list[str]], index: int, column: int, lone: Layout | None) -> Layout:
+    """Given the first row that is known to name a recording."""
+    cells = rows[index]
+    certainty = 2 if sum(map(bool, cells)) > 1 else 1
+    for above in (at for at in reversed(range(index)) if any(rows[at])):
+        is_titled = any(column_key(cell) in _KNOWN for cell in rows[above])
+        is_full = sum(map(bool, rows[above])) > 1
+        # Where names have no suffix, an earlier row whose audio is missing looks like a header.
+        if is_full and not is_titled and not has_audio_suffix(cells[column]):
+            if len(rows[above]) != len(cells):
+                break
+            index = above
+        elif is_full or (lone and lone.header == above):
+            return Layout(above, index, column, certainty)
+        else:
+            break
+    return Layout(None, index, column, certainty)
 
 
 def _is_recording(path: str | None) -> bool:
@@ -167,10 +177,11 @@ def table_entries(
     layout: Layout,
     folders: Folders,
     reading: Reading,
-    is_ljspeech: bool = False,
+    delimiter: str | None = None,
 ) -> Iterator[Entry]:
-    """Read rows that start at the header, if there is one."""
-    rows = ((where, [cell.strip() for cell in cells]) for where, cells in rows)
+    """Read rows that start at the header, if there is one. A workbook has no delimiter."""
+    is_ljspeech = delimiter == "|" and layout.header is None
+    rows = ((where, list(map(str.strip, cells))) for where, cells in rows)
     top = [row for row in itertools.islice(rows, TOP_ROWS) if any(row[1])]
     if not top:
         return
@@ -188,27 +199,23 @@ def table_entries(
         columns.guessed["audio"] = headings[layout.audio]
     if is_ljspeech and len(headings) == 3 and layout.audio == 0 and _agree(top):
         columns.guessed["text"] = "3"  # The normalised text, which has its numbers spelt out.
-    text_like = {
-        heading
-        for _, cells in top
-        for heading, cell in zip(headings, cells, strict=False)
-        if not _NUMERIC.fullmatch(cell) or len(headings) == 2
-    }
-    columns.settle(where, headings, text_like)
+    columns.settle(
+        where, [dict.fromkeys(headings, ""), *(_by_heading(headings, cells) for _, cells in top)]
+    )
+    width = max((at + 1 for at, heading in enumerate(headings) if heading), default=0)
     for where, cells in itertools.chain(top, rows):
-        row = dict(zip(headings, cells + [""] * (len(headings) - len(cells)), strict=False))
-        row.pop("", None)
-        if any(cells[len(headings) :]) or ("" in headings and _has_stray_cell(headings, cells)):
+        # A delimiter inside unquoted text pushes a cell past the last heading.
+        if delimiter and any(cells[width:]):
             reason = "it has more cells than the header. Put quotes around text with a delimiter."
             yield Problem("", where, reason)
         elif any(cells) and cells != headings:  # Joining files repeats the header.
-            yield columns.entry(where, row)
+            yield columns.entry(where, _by_heading(headings, cells))
 
 
-def _has_stray_cell(headings: list[str], cells: list[str]) -> bool:
-    """Whether a cell lies past the last heading. An unnamed column before it is an index."""
-    last = max(at for at, heading in enumerate(headings) if heading)
-    return any(cells[last + 1 :])
+def _by_heading(headings: list[str], cells: list[str]) -> dict[str, str]:
+    row = dict(itertools.zip_longest(headings, cells, fillvalue=""))
+    row.pop("", None)
+    return row
 
 
 def _agree(rows: list[Row]) -> bool:

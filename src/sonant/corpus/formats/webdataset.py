@@ -9,7 +9,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from sonant.audio.sources import File, Made, Member, Source, Spool, check_size, has_audio_suffix
+from sonant.audio.sources import (
+    File,
+    Made,
+    Member,
+    Source,
+    Spool,
+    check_size,
+    has_audio_suffix,
+    starts_like_audio,
+)
 from sonant.corpus.formats.base import CorpusFormat, Entry
 from sonant.corpus.formats.columns import Columns
 from sonant.corpus.formats.records import parse_json, text_fields
@@ -50,7 +59,7 @@ class WebDataset(CorpusFormat):
 
     def read(self, path: Path, reading: Reading) -> Iterator[Entry]:
         columns = Columns(reading, ())
-        for key, group in itertools.groupby(_items(path), lambda item: item.key):
+        for key, group in itertools.groupby(shard_items(path), lambda item: item.key):
             items = list(group)
             recordings = [item for item in items if isinstance(item.content, Source)]
             by_stem: dict[str, list[_Item]] = {}
@@ -71,6 +80,10 @@ def _entry(
     where: str, name: str, recording: _Item, beside: list[_Item], columns: Columns, reading: Reading
 ) -> Entry:
     cells, text = {}, None
+    if any(item.name.lower().endswith(".txt") for item in beside):
+        beside = [item for item in beside if not item.name.lower().endswith(".lab")]
+    if len(texts := [item.name for item in beside if not item.name.lower().endswith(".json")]) > 1:
+        return Problem(name, where, f"either {' or '.join(texts)} could be its text. Keep one.")
     for item in beside:
         assert isinstance(item.content, bytes)
         try:
@@ -88,7 +101,7 @@ def _entry(
     return columns.entry(where, cells, recording.content, name, text)
 
 
-def _items(path: Path) -> Iterator[_Item]:
+def shard_items(path: Path) -> Iterator[_Item]:
     """Nothing is unpacked by name, so no member can be written anywhere."""
     archive, spool = File(str(path)), Spool()
     try:
@@ -103,12 +116,16 @@ def _items(path: Path) -> Iterator[_Item]:
                     limit = f"{MAX_LINE_CHARACTERS:,} bytes"
                     raise SonantError(f"{path}:{name} is past the limit of {limit}. Shorten it.")
                 is_hidden = name.rpartition("/")[2].startswith(".")
-                if not member.isreg() or is_hidden or not (is_text or has_audio_suffix(name)):
+                opened = tar.extractfile(member) if member.isreg() and not is_hidden else None
+                start = opened.read(12) if opened else b""
+                if not opened or not (
+                    is_text or has_audio_suffix(name) or starts_like_audio(start)
+                ):
                     continue
                 if is_plain and not is_text and not member.issparse():
                     yield _Item(name, Member(archive, member.offset_data, member.size, name))
-                elif opened := tar.extractfile(member):
-                    content = opened.read()
+                else:
+                    content = start + opened.read()
                     yield _Item(
                         name, content if is_text else Made(f"{path}:{name}", spool.add(content))
                     )

@@ -67,7 +67,9 @@ def _as_shown(cell: Any) -> str:
         return str(value.total_seconds())
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
-    if isinstance(value, int | float) and not isinstance(value, bool) and value % 1 == 0:
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float) and value % 1 == 0:
         # A sheet shows 007 by keeping 7 with the format 000.
         zeros = re.fullmatch("0+", cell.number_format or "")
         return str(int(value)).zfill(len(zeros[0]) if zeros else 0)

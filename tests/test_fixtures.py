@@ -1,0 +1,25 @@
+"""What earlier releases wrote still opens."""
+
+import shutil
+
+import pytest
+
+import sonant
+from tests.helpers import ROOT, events, speak
+
+RUNS = sorted(ROOT.glob("tests/fixtures/run-v*"))
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
+def test_its_model_transcribes_as_it_did(run):
+    transcript = sonant.load(run / "model.sonant").transcribe(speak("cad ab"), sample_rate=16_000)
+    assert transcript.text == "cad ab"
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
+def test_it_resumes(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    data = {"data.train": ROOT / "tests/fixtures/tones"}
+    resumed = sonant.resume(copy, updates=305, overrides=data, quiet=True)
+    assert [line["update"] for line in events(resumed, "valid", head="ctc")] == [300, 305]
+    assert events(resumed, "valid", head="ctc")[-1]["wer"] == 0
