@@ -25,7 +25,7 @@ _OVERSHOOT_SECONDS = 0.5  # A segment may end this far past its recording, as in
 _SILENCE = 1e-4  # From peak to peak: three steps of 16-bit audio.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # Never changed, but freezing slows a long listing.
 class AudioSpan:
     """A recording, or a part of it."""
 

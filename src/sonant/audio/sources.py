@@ -45,7 +45,7 @@ class Source:
         return None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # Never changed, but freezing slows a long listing.
 class File(Source):
     """A file as a corpus names it. It is looked for only when needed, so listing is quick."""
 

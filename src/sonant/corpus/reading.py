@@ -90,7 +90,7 @@ def _read_part(part: Part, reading: Reading, is_named: bool, asked: str | None) 
     elif not (splits := _splits_in_paths(entries)):
         return entries
     for entry, split in zip(entries, splits, strict=True):
-        object.__setattr__(entry, "split", split)  # Copying a million would double the time.
+        entry.split = split
     return entries
 
 

@@ -23,8 +23,10 @@ class Timed:
     label: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Utterance:
+    """Once read, it is never changed. It is not frozen only because that is slow to build."""
+
     id: str
     audio: AudioSpan
     text: str | None = None
@@ -48,7 +50,7 @@ class Utterance:
         return Problem(self.id, self.where, str(reason), self.split)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Problem:
     """Why one entry of a corpus cannot be used."""
 

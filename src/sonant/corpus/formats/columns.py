@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
 from sonant.audio.reading import AudioSpan
@@ -44,7 +43,8 @@ _NOT_TRANSCRIPTS = re.compile(
     "transl|gloss|english|note|comment|remark|gender|sex|^age$|accent|dialect|lang|locale|date"
 )
 _NUMERIC = re.compile(r"[\d\s.,:/%+-]*")
-_SHARED_LABELS = 10_000
+_PLACING = ("offset", "end", "duration", "channel")
+_REMEMBERED = 10_000
 
 
 @lru_cache(maxsize=4096)
@@ -62,12 +62,28 @@ def is_audio_heading(heading: str) -> bool:
     return column_key(heading) in NAMES["audio"] or heading.endswith("_file_name")
 
 
-@dataclass(frozen=True)
 class _Meaning:
-    fields: tuple[tuple[str, str], ...]
-    """Each field, and its heading."""
-    labels: tuple[tuple[str, str], ...]
-    in_milliseconds: tuple[str, ...]
+    """Of one set of headings. All that can be is worked out here, and not for each row."""
+
+    def __init__(self, fields: dict[str, str], labels: dict[str, str]) -> None:
+        self.fields, self.labels = fields, labels
+        """The heading of each field, and of each label."""
+        self.audio, self.text, self.id, self.split = (
+            fields.get(field, "") for field in ("audio", "text", "id", "split")
+        )
+        self.placing = {field: fields[field] for field in _PLACING if fields.get(field)}
+        self.is_whole = self.placing.keys() <= {"duration"}
+        self._shared: dict[tuple[str, ...], Mapping[str, str]] = {}
+
+    def labels_of(self, cells: Mapping[str, str]) -> Mapping[str, str]:
+        """Rows with the same labels share one mapping, which counts in a million of them."""
+        values = tuple(map(cells.__getitem__, self.labels.values()))
+        if (labels := self._shared.get(values)) is None:
+            if len(self._shared) > _REMEMBERED:
+                self._shared.clear()
+            pairs = zip(self.labels, values, strict=True)
+            labels = self._shared[values] = {label: value for label, value in pairs if value}
+        return labels
 
 
 class Columns:
@@ -76,7 +92,6 @@ class Columns:
     def __init__(self, reading: Reading, folders: Folders) -> None:
         self._reading, self._folders = reading, folders
         self._meanings: dict[tuple[str, ...], _Meaning] = {}
-        self._labels: dict[tuple[tuple[str, str], ...], Mapping[str, str]] = {}
         self.guessed: dict[str, str] = {}
         """Fields that were told from the cells, for a table whose headings do not say."""
 
@@ -85,8 +100,8 @@ class Columns:
         program wrote, a column with an unknown name is never taken for the transcript."""
         headings = tuple(dict.fromkeys(heading for row in rows for heading in row))
         meaning = self._interpret(where, headings, True)
-        fields = dict(meaning.fields)
-        spare = [heading for _, heading in meaning.labels if heading not in fields.values()]
+        fields = meaning.fields
+        spare = [heading for heading in meaning.labels.values() if heading not in fields.values()]
         cells = {one: [row[one] for row in rows if row.get(one)] for one in spare}
         numeric = [one for one in spare if cells[one] and all(map(_NUMERIC.fullmatch, cells[one]))]
         has_start, has_end = "offset" in fields, bool({"end", "duration"} & fields.keys())
@@ -140,10 +155,8 @@ class Columns:
         labels = [(label_name(one), one) for one in headings if one not in fields.values()]
         if fields.get("speaker"):
             labels.append(("speaker", fields["speaker"]))
-        kept = tuple(label for label in labels if label[0] and label[0] not in _DERIVED)
-        times = (field for field in ("offset", "end", "duration") if field in fields)
-        in_milliseconds = tuple(one for one in times if column_key(fields[one]).endswith("ms"))
-        return _Meaning(tuple(fields.items()), kept, in_milliseconds)
+        kept = {label: heading for label, heading in labels if label and label not in _DERIVED}
+        return _Meaning(fields, kept)
 
     def entry(
         self,
@@ -156,33 +169,26 @@ class Columns:
         """`source`, `name` and `text` are for a table that holds its recordings itself."""
         if (meaning := self._meanings.get(headings := tuple(cells))) is None:
             meaning = self._interpret(where, headings, is_first=not self._meanings)
-            if len(self._meanings) < _SHARED_LABELS:
+            if len(self._meanings) < _REMEMBERED:
                 self._meanings[headings] = meaning
-        row = {field: cells[heading] for field, heading in meaning.fields if heading in cells}
-        file, split = row.get("audio", ""), row.get("split", "")
-        text = row.get("text") if text is None else text
-        name = row.get("id") or name or without_suffix(file.replace("\\", "/"))
+        file, split = cells.get(meaning.audio, ""), cells.get(meaning.split, "")
+        text, own_name = cells.get(meaning.text) if text is None else text, cells.get(meaning.id)
+        name = own_name or name or without_suffix(file.replace("\\", "/"))
         try:
             if not (file or source):
                 raise ValueError("it names no audio file. Add one.")
             if text is None and cells.get(_TEXT_FILE):
                 text = self._text_in(cells[_TEXT_FILE])
-            for field in meaning.in_milliseconds:
-                row[field] = row[field] and str(parse_seconds(row[field], field) / 1000)
-            # A stored recording has been cut already, whatever its origin was.
-            audio = AudioSpan(source) if source else _span(source_named(file, self._folders), row)
+            if source or meaning.is_whole:  # A stored recording has been cut already.
+                audio = AudioSpan(source or source_named(file, self._folders))
+            else:
+                audio = _span(source_named(file, self._folders), cells, meaning.placing)
+                if not own_name:
+                    name += f"@{audio.offset:.3f}" if audio.offset else ""
+                    name += f"-{audio.channel}" if audio.channel is not None else ""
         except (ValueError, SonantError) as error:
             return Problem(name, where, str(error), split, text)
-        if not row.get("id"):
-            name += f"@{audio.offset:.3f}" if audio.offset else ""
-            name += f"-{audio.channel}" if audio.channel is not None else ""
-        pairs = tuple([(label, cells[key]) for label, key in meaning.labels if cells[key]])
-        # Rows with the same labels share one mapping, which counts in a million of them.
-        if (labels := self._labels.get(pairs)) is None:
-            if len(self._labels) > _SHARED_LABELS:
-                self._labels.clear()
-            labels = self._labels[pairs] = dict(pairs)
-        return Utterance(name, audio, text, labels, split, where)
+        return Utterance(name, audio, text, meaning.labels_of(cells), split, where)
 
     def _text_in(self, name: str) -> str:
         return " ".join(read_text(File(name, self._folders).path, self._reading.encoding).split())
@@ -192,17 +198,22 @@ def without_suffix(file: str) -> str:
     return file.rpartition(".")[0] if has_audio_suffix(file) else file
 
 
-def _span(source: Source, row: Mapping[str, str]) -> AudioSpan:
+def _span(source: Source, cells: Mapping[str, str], placing: Mapping[str, str]) -> AudioSpan:
     """A duration with no offset describes the whole file, and is often stale."""
-    start, end, channel = row.get("offset"), row.get("end"), row.get("channel")
-    if not (start or end or channel):
-        return AudioSpan(source)
+
+    def seconds(field: str, what: str) -> float:
+        heading = placing[field]
+        return parse_seconds(cells[heading], what) / (
+            1000 if column_key(heading).endswith("ms") else 1
+        )
+
+    start, end, length, channel = [cells.get(placing.get(field, "")) for field in _PLACING]
     # An empty start beside an end is a gap in the table. With no such column, it is 0.
-    offset, duration = parse_seconds(start or ("" if end and start == "" else "0"), "start"), None
+    offset, duration = seconds("offset", "start") if start or (end and start == "") else 0.0, None
     if end:
-        duration = seconds_between(offset, parse_seconds(end, "end"))
-    elif start and row.get("duration"):
-        duration = seconds_between(0, parse_seconds(row["duration"], "duration"))
+        duration = seconds_between(offset, seconds("end", "end"))
+    elif start and length:
+        duration = seconds_between(0, seconds("duration", "duration"))
     if channel and not (channel.isdecimal() and len(channel) < 4):
         raise ValueError(
             f"the channel is {channel!r}. Write a number from 0, or pass --column channel= "

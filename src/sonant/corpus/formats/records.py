@@ -13,7 +13,8 @@ from sonant.textfiles import peek, read_lines, read_text
 Record = dict[str, Any]
 
 # Numbers stay as they were written: 7.50 may be a transcript, and 1e3 an id.
-parse_json = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+parse_json = _DECODER.decode
 
 
 def looks_like_json(start: str) -> bool:
@@ -28,15 +29,14 @@ def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Record
         return
     for where, line in read_lines(path, encoding):
         try:
-            record = parse_json(line)
+            record, end = _DECODER.raw_decode(line)
         except (ValueError, RecursionError):
-            record = None
-        yield _checked(where, record)
+            record, end = None, 0
+        yield _checked(where, record if line[end:] in ("", ",") else None)
 
 
 def _spread_out(path: Path, text: str) -> Iterator[tuple[str, Record] | Problem]:
     """An array of objects, or objects one after another, over any number of lines."""
-    decode = parse_json.__self__.raw_decode  # type: ignore[attr-defined]
     position, line, counted = 0, 1, 0
     while position < len(text):
         if text[position] in "[], \t\n":
@@ -44,7 +44,7 @@ def _spread_out(path: Path, text: str) -> Iterator[tuple[str, Record] | Problem]
             continue
         line, counted = line + text.count("\n", counted, position), position
         try:
-            record, position = decode(text, position)
+            record, position = _DECODER.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
             raise SonantError(
                 f"{path}:{getattr(error, 'lineno', line)}: this is not valid JSON "
@@ -61,6 +61,8 @@ def _checked(where: str, record: Any) -> tuple[str, Record] | Problem:
 
 def text_fields(record: Record) -> dict[str, str]:
     """The fields that are plain values, as text."""
+    if set(map(type, record.values())) == {str}:
+        return record
     return {
         key: value if isinstance(value, str) else str(value).lower()
         for key, value in record.items()

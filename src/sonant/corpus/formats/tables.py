@@ -181,8 +181,8 @@ def table_entries(
 ) -> Iterator[Entry]:
     """Read rows that start at the header, if there is one. A workbook has no delimiter."""
     is_ljspeech = delimiter == "|" and layout.header is None
-    rows = ((where, list(map(str.strip, cells))) for where, cells in rows)
-    top = [row for row in itertools.islice(rows, TOP_ROWS) if any(row[1])]
+    top = [(where, [*map(str.strip, cells)]) for where, cells in itertools.islice(rows, TOP_ROWS)]
+    top = [row for row in top if any(row[1])]
     if not top:
         return
     where, headings = top[0]
@@ -204,8 +204,9 @@ def table_entries(
     )
     width = max((at + 1 for at, heading in enumerate(headings) if heading), default=0)
     for where, cells in itertools.chain(top, rows):
+        cells = [*map(str.strip, cells)]
         # A delimiter inside unquoted text pushes a cell past the last heading.
-        if delimiter and any(cells[width:]):
+        if len(cells) > width and delimiter and any(cells[width:]):
             reason = "it has more cells than the header. Put quotes around text with a delimiter."
             yield Problem("", where, reason)
         elif any(cells) and cells != headings:  # Joining files repeats the header.
