@@ -32,10 +32,11 @@ def test_eval_prints_a_json_line_for_each_set(sonant, trained, corpus):
 
 def test_transcribe_files_folders_and_corpora(sonant, trained, corpus, tmp_path):
     (tmp_path / "clips").mkdir()
+    (tmp_path / "clips/output.txt").touch()
     for name, text in (("one", "cad ab"), ("two", "dc")):
         soundfile.write(f"clips/{name}.flac", speak(text), 16_000)
     assert sonant("transcribe", trained.path, "clips/one.flac")[:2] == (0, "cad ab\n")
-    assert sonant("transcribe", trained.model_path, "clips")[1] == "one\tcad ab\ntwo\tdc\n"
+    assert sonant("transcribe", trained.model_path, "clips")[:2] == (0, "one\tcad ab\ntwo\tdc\n")
     assert sonant("transcribe", trained.path, f"{corpus}:test")[1].count("\n") == 12
 
     inputs = "clips/two.flac", "absent.wav", "clips/one.flac"

@@ -137,3 +137,9 @@ def test_a_kaldi_export_sorts_alike_by_id_and_by_speaker(tmp_path):
     )
     assert (tmp_path / "k/utt2spk").read_text() == "ann-2 ann\nbob-1 bob\n"
     assert [one.id for one in read_corpus(tmp_path / "k").utterances] == ["2", "1"]
+
+
+def test_one_recording_is_a_corpus_and_two_of_one_name_are_both_kept(tmp_path):
+    lay_out(tmp_path, {"a.wav": None, "a.mp3": None, "a.txt": "x", "b.wav": None})
+    assert texts(tmp_path / "a.wav") == ["x"]
+    assert [one.id for one in read_corpus(tmp_path).utterances] == ["a.mp3", "a.wav", "b"]

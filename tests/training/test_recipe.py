@@ -1,9 +1,11 @@
+import re
+
 import pytest
 
 from sonant.errors import SonantError
 from sonant.training.documents import Draft, list_presets, to_yaml
 from sonant.training.recipe import Recipe
-from tests.helpers import recipe
+from tests.helpers import ROOT, recipe
 
 
 def from_file(path, text):
@@ -89,3 +91,12 @@ def test_short_forms():
     task = result.tasks[0]["main"]
     assert (result.model.frontend.bins, task.losses["ctc.smoothing"]) == (80, 0.1)
     assert (task.batch.seconds, task.optimization(0)[0].kind) == (None, "sgd")
+
+
+def test_the_manuals_recipes_are_valid(tmp_path):
+    examples = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/recipes.md").read_text("utf-8"))
+    stages = [
+        len(from_file(tmp_path / "r.yaml", text + "data: {extra: x}" * ("extra" in text)).stages)
+        for text in examples
+    ]
+    assert stages == [2, 2]

@@ -163,6 +163,14 @@ class Spool:
             self._file.close()
 
 
+_spools: weakref.WeakValueDictionary[None, Spool] = weakref.WeakValueDictionary()
+
+
+def shared_spool() -> Spool:
+    """One for all the corpora that are open, since one for each shard would use up file handles."""
+    return _spools.setdefault(None, Spool())
+
+
 def has_audio_suffix(name: str) -> bool:
     return name.lower().endswith(AUDIO_SUFFIXES)
 

@@ -130,8 +130,8 @@ def summarise(result: "Evaluation") -> str:
     return (
         f"{name} {result.wer:.2f}% (95% interval {low:.1f} to {high:.1f})"
         + (f", CER {result.cer:.2f}%" if unit == "words" else "")
-        + f"\n  {result.substitutions:,} substitutions, {result.deletions:,} deletions and "
-        f"{result.insertions:,} insertions in {result.words:,} {unit}; "
+        + f"\n  {result.substitutions:,} substituted, {result.deletions:,} deleted and "
+        f"{result.insertions:,} inserted in {result.words:,} {unit}; "
         f"{result.utterances:,} utterances"
         + (f", {result.failed:,} failed" if result.failed else "")
         + (f"\n  Scored as {result.scored_as}" if result.scored_as != unit else "")

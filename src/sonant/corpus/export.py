@@ -8,11 +8,12 @@ import re
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from sonant.audio.reading import Audio, AudioSpan, read_signal
-from sonant.audio.sources import AudioError, Member
+from sonant.audio.sources import AudioError, File, Member, Source
 from sonant.console import log
 from sonant.corpus.check import Measurement, measure_all
 from sonant.corpus.formats.columns import NAMES, column_key
@@ -48,13 +49,12 @@ class _Placer:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._written = folder, 0
+        self._name = lru_cache(maxsize=4096)(_name_of)  # Segments share their recording.
 
     def place(self, row: _Row, cuts: bool = True, unfit: str = r"[\r\n]") -> tuple[str, AudioSpan]:
-        span, name = row.utterance.audio, str(row.utterance.audio)
+        span, name = row.utterance.audio, self._name(row.utterance.audio.source)
         is_whole = not span.offset and span.duration is None and span.channel is None
-        is_addressed = isinstance(span.source, Member) and span.source.size is None
-        is_nameable = (span.source.path or is_addressed) and not re.search(unfit, name)
-        if is_nameable and span.speed == 1 and (cuts or is_whole):
+        if name and not re.search(unfit, name) and span.speed == 1 and (cuts or is_whole):
             return name, span
         if not self._written:
             refuse_to_overwrite(self._folder)
@@ -65,6 +65,12 @@ class _Placer:
             raise SonantError(f"This format cannot hold the path {path}. Choose a plainer --out.")
         write_atomically(path, _flac(row))
         return str(path), AudioSpan.of(path)
+
+
+def _name_of(source: Source) -> str | None:
+    """What another program can open it by, if anything."""
+    is_addressed = isinstance(source, Member) and source.size is None
+    return str(source) if isinstance(source, File) or is_addressed else None
 
 
 def _flac(row: _Row) -> bytes:

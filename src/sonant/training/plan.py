@@ -1,7 +1,7 @@
 """Defaults that follow from the data, the hardware and the budget.
 
 Each function proposes settings, and `fill` takes only those that the recipe left out.
-docs/training.md gives the reasons for the numbers.
+docs/performance.md gives the reasons for the numbers.
 """
 
 import math

@@ -132,7 +132,11 @@ class Budget(_OneOf):
     epochs: PositiveFloat | None = None
 
     def __str__(self) -> str:
-        given = [f"{amount:,g} {unit}" for unit, amount in self.dump().items() if amount]
+        given = [
+            f"{amount:,.10g} {unit[:-1] if amount == 1 else unit}"
+            for unit, amount in self.dump().items()
+            if amount
+        ]
         return given[0] if given else "as long as its stages"
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from sonant.audio.reading import AudioSpan
-from sonant.audio.sources import MAX_MEMBER_BYTES, AudioError, File, Made, Spool, check_size
+from sonant.audio.sources import MAX_MEMBER_BYTES, AudioError, File, Made, check_size, shared_spool
 from sonant.corpus.formats.base import Folders, parse_seconds, seconds_between
 
 _SHELL_SYNTAX = re.compile(r"""[|&;<>`$(){}*?~\[\n]""")
@@ -32,7 +32,7 @@ _STANDARD_OUTPUT = ("-", "pipe:", "pipe:1")
 class Commands:
     def __init__(self, folders: Folders, allowed: bool) -> None:
         self._folders, self._allowed = folders, allowed
-        self._spool = Spool()
+        self._spool = shared_spool()
         self._spans: dict[str, AudioSpan] = {}
 
     def span(self, command: str) -> AudioSpan:

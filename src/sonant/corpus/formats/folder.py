@@ -1,8 +1,10 @@
 """A folder of recordings, each with a transcript or an annotation file beside it, or with none."""
 
+import glob
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -45,15 +47,17 @@ class Folder(CorpusFormat, register=False):
 
     def detect(self, path: Path) -> bool:
         if path.is_file():
-            return reader_of(path) is not None
+            return is_audio(path) or reader_of(path) is not None
         return any(is_audio(file) or reader_of(file, False) for file in walk(path))
 
     def read(self, path: Path, reading: Reading) -> Iterator[Entry]:
-        root, files = (path.parent, [path]) if path.is_file() else (path, list(walk(path)))
+        root, files = (
+            (path.parent, _with_companions(path)) if path.is_file() else (path, list(walk(path)))
+        )
         audio = Recordings(list(filter(is_audio, files)))
         annotated: dict[str, tuple[Path, Tiers]] = {}
         for file in files:
-            if path.is_file() or reader_of(file, False):
+            if reader_of(file, by_content=file == path):
                 yield from _gather(file, audio, annotated, reading)
         yield from _segments(root, annotated, reading)
 
@@ -67,9 +71,18 @@ class Folder(CorpusFormat, register=False):
         for file in texts:
             for problem in _transcribe(whole, audio, file, reading):
                 yield _placed(replace(problem, id=problem.id or _name(root, file)), root, file)
+        uses = Counter(utterance.id for utterance in whole.values())
         for file, utterance in whole.items():
+            if uses[utterance.id] > 1:  # As with a.wav and a.mp3.
+                utterance = replace(utterance, id=utterance.id + file.suffix)
             if os.path.normpath(file) not in annotated:
                 yield _placed(utterance, root, file)
+
+
+def _with_companions(file: Path) -> list[Path]:
+    """A recording that is named alone still has its transcript."""
+    others = sorted(file.parent.glob(f"{glob.escape(file.stem)}.*")) if is_audio(file) else []
+    return [file, *filter(is_transcript, others)]
 
 
 def _is_beside(file: Path, audio: Recordings) -> bool:

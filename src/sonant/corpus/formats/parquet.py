@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sonant.audio.sources import AudioError, File, Made, Spool, check_size
+from sonant.audio.sources import AudioError, File, Made, check_size, shared_spool
 from sonant.corpus.formats.base import Entry, Folders
 from sonant.corpus.formats.columns import Columns, without_suffix
 from sonant.corpus.options import Reading
@@ -80,10 +80,9 @@ def _as_text(value: object) -> str:
 class _RowGroup:
     """Parquet can only read a whole group of rows, so the first use sets them all aside."""
 
-    _spool, _lock = Spool(), threading.Lock()
-
     def __init__(self, path: Path, group: int, column: str, folders: Folders) -> None:
         self._path, self._group, self._column, self._folders = path, group, column, folders
+        self._spool, self._lock = shared_spool(), threading.Lock()
         self._kept: list[Callable[[], bytes] | None] = []
 
     def fetch(self, index: int, file: str) -> bytes:

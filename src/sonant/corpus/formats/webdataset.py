@@ -14,9 +14,9 @@ from sonant.audio.sources import (
     Made,
     Member,
     Source,
-    Spool,
     check_size,
     has_audio_suffix,
+    shared_spool,
     starts_like_audio,
 )
 from sonant.corpus.formats.base import CorpusFormat, Entry
@@ -103,7 +103,7 @@ def _entry(
 
 def shard_items(path: Path) -> Iterator[_Item]:
     """Nothing is unpacked by name, so no member can be written anywhere."""
-    archive, spool = File(str(path)), Spool()
+    archive, spool = File(str(path)), shared_spool()
     try:
         with path.open("rb") as file:
             is_plain = file.read(262)[257:] == b"ustar"
