@@ -1,9 +1,10 @@
-"""Running a function over many items on other threads."""
+"""Threads: running a function over many items, and how many PyTorch may use."""
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 _A = TypeVar("_A")
@@ -30,3 +31,16 @@ def map_ahead(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[int]:
+    """Give PyTorch this many inside the block, and yield how many it had."""
+    import torch  # The data commands use this module, and must not wait for it.
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield before
+    finally:
+        torch.set_num_threads(before)

@@ -14,7 +14,7 @@ from sonant.audio.features import Features
 from sonant.audio.reading import Signal, read_signal
 from sonant.audio.sources import AudioError, Spool
 from sonant.corpus.utterance import Problem, Utterance
-from sonant.parallel import map_ahead
+from sonant.parallel import map_ahead, using_threads
 
 
 @dataclass(slots=True)
@@ -84,14 +84,10 @@ def load_examples(
         except AudioError as error:
             return utterance.problem(error)
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # Each worker takes a whole utterance instead.
-    try:
+    with using_threads(1) as threads:  # Each worker takes a whole utterance instead.
         for result in map_ahead(decode, utterances, workers=threads):
             if isinstance(result, tuple):
                 utterance, seconds, checksum, features = result
                 yield Example(utterance, seconds, len(features), cache.add(features), checksum)
             else:
                 yield result
-    finally:
-        torch.set_num_threads(threads)

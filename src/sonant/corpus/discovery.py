@@ -102,11 +102,11 @@ def _search(path: Path, depth: int) -> dict[Path, CorpusFormat]:
 
 def _candidates(folder: Path) -> list[Path]:
     """What could be a corpus. Recordings and the files that go with them cannot."""
+    if (folder / "run.json").exists():  # A run folder that was made inside the corpus.
+        return []
     with os.scandir(folder) as entries:
         names = sorted(one.name for one in entries if not one.name.startswith((".", "~$", "__")))
     paths = [folder / name for name in names if not has_audio_suffix(name)]
-    if (folder / "run.json").exists():  # A run folder that was made inside the corpus.
-        return []
     texts = [path for path in paths if path.suffix.lower() in (*TRANSCRIPT_SUFFIXES, ".json")]
     if len(texts) <= _MOST_TEXT_FILES:
         texts = [path for path in texts if _has_recording(path)]

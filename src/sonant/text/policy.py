@@ -38,7 +38,7 @@ class TextPolicy(Settings):
         """Composed Unicode, with single spaces."""
         text = TAG.sub(_as_word if self.tags == "keep" else " ", self._fold(text))
         if self.punctuation == "drop":
-            pattern = self._pattern(marks_only=True)
+            pattern = _letter_pattern(self, marks_only=True)
             sheltered = iter(pattern.findall(text))
             text = _drop_punctuation(pattern.sub(_SHELTERED, text))
             text = re.sub(_SHELTERED, lambda _: next(sheltered), text)
@@ -46,7 +46,7 @@ class TextPolicy(Settings):
 
     def letters(self, text: str) -> list[str]:
         """Normalised text as its letters, spaces and tags. The longest letter that fits wins."""
-        return re.findall(f"{self._pattern(marks_only=False).pattern}|.", text)
+        return re.findall(f"{_letter_pattern(self, marks_only=False).pattern}|.", text)
 
     def dropped(self, text: str) -> Counter[str]:
         """The tags and characters that `apply` removes."""
@@ -70,9 +70,6 @@ class TextPolicy(Settings):
         elif self.case == "upper":
             text = text.upper()
         return unicodedata.normalize("NFC", text)
-
-    def _pattern(self, marks_only: bool) -> re.Pattern[str]:
-        return _letter_pattern(self, marks_only)
 
 
 @cache

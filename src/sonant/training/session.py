@@ -12,6 +12,7 @@ from sonant.corpus.cache import FeatureCache
 from sonant.errors import SonantError
 from sonant.files import write_atomically
 from sonant.model.model import Model
+from sonant.parallel import using_threads
 from sonant.recognition.model_file import load_model, save_model
 from sonant.training.checkpoints import average, latest_checkpoint
 from sonant.training.datasets import Datasets
@@ -50,7 +51,7 @@ def conduct(
                 f"sonant train DATA --init {run.path}"
             )
 
-        stack.enter_context(_using_threads(recipe.threads))
+        stack.enter_context(using_threads(recipe.threads))
         stack.enter_context(torch.random.fork_rng(devices=[]))  # The caller's generator is its own.
         stack.enter_context(torch.enable_grad())
         cache = stack.enter_context(closing(FeatureCache(recipe.cache_megabytes << 20, run.path)))
@@ -120,16 +121,6 @@ def _choose_model(trainer: Trainer) -> tuple[Model, Result, str]:
     if criterion.score(mean_result.metrics) > criterion.score(result.metrics):
         return chosen
     return mean, mean_result, f"the average of {len(paths)} models"
-
-
-@contextmanager
-def _using_threads(count: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 @contextmanager

@@ -52,10 +52,7 @@ class WebDataset(CorpusFormat):
     options = ("columns",)
 
     def detect(self, path: Path) -> bool:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return file.read(262)[257:] == b"ustar" or bool(_ARCHIVE_NAME.search(path.name))
+        return path.is_file() and (_is_plain_tar(path) or bool(_ARCHIVE_NAME.search(path.name)))
 
     def read(self, path: Path, reading: Reading) -> Iterator[Entry]:
         columns = Columns(reading, ())
@@ -74,6 +71,11 @@ class WebDataset(CorpusFormat):
                 yield _entry(f"{path}:{recording.name}", name, recording, beside, columns, reading)
             for stem, (item, *_) in by_stem.items():
                 yield Problem(stem, f"{path}:{item.name}", "it has no audio next to it. Add that.")
+
+
+def _is_plain_tar(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(262)[257:] == b"ustar"
 
 
 def _entry(
@@ -105,8 +107,7 @@ def shard_items(path: Path) -> Iterator[_Item]:
     """Nothing is unpacked by name, so no member can be written anywhere."""
     archive, spool = File(str(path)), shared_spool()
     try:
-        with path.open("rb") as file:
-            is_plain = file.read(262)[257:] == b"ustar"
+        is_plain = _is_plain_tar(path)
         with tarfile.open(path) as tar:
             while member := tar.next():
                 name = member.name.removeprefix("./")
