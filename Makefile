@@ -25,7 +25,7 @@ benchmark-env: .venv-bench/.ready
 
 .venv-test/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-test
-	.venv-test/bin/python $(INSTALL) --editable ".[dev,parquet,synth,track]"
+	.venv-test/bin/python $(INSTALL) --editable ".[dev,parquet,phones,pretrained,synth,track]"
 	touch $@
 
 # ESPnet's own requirements would replace PyTorch, so it gets only those that its models import.

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sonant.errors import SonantError
     from sonant.recognition.evaluation import Evaluation, evaluate
     from sonant.recognition.recognizer import Recognizer, load
+    from sonant.recognition.retuning import Tuning, tune
     from sonant.recognition.transcript import Transcript, Word
     from sonant.training.launch import resume, train
     from sonant.training.run import Run
@@ -24,11 +25,13 @@ __all__ = [
     "Run",
     "SonantError",
     "Transcript",
+    "Tuning",
     "Word",
     "evaluate",
     "load",
     "resume",
     "train",
+    "tune",
 ]
 
 _HOMES = {
@@ -38,11 +41,13 @@ _HOMES = {
     "Run": "training.run",
     "SonantError": "errors",
     "Transcript": "recognition.transcript",
+    "Tuning": "recognition.retuning",
     "Word": "recognition.transcript",
     "evaluate": "recognition.evaluation",
     "load": "recognition.recognizer",
     "resume": "training.launch",
     "train": "training.launch",
+    "tune": "recognition.retuning",
 }
 
 

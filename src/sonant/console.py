@@ -17,6 +17,7 @@ log.setLevel(logging.INFO)
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 SECONDS_BETWEEN_LINES = 15.0
+_ITEMS_SHOWN = 10
 
 
 def printable(text: str) -> str:
@@ -35,6 +36,12 @@ def format_amount(seconds: float) -> str:
     if seconds >= 3600:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 60:.1f} min" if seconds >= 60 else f"{seconds:.1f} s"
+
+
+def some_of(items: Sequence[str], separator: str = ", ") -> str:
+    """The first few, for a message."""
+    shown = [item[:60] for item in items[:_ITEMS_SHOWN]]
+    return separator.join(shown + ["…"] * (len(items) > _ITEMS_SHOWN))
 
 
 def tabulate(rows: Sequence[Sequence[str]]) -> str:

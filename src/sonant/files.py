@@ -44,6 +44,11 @@ def refuse_to_overwrite(out: Path) -> None:
         raise SonantError(f"{out} exists and is not an empty folder. Choose another --out.")
 
 
+def refuse_to_replace(out: Path) -> None:
+    if os.path.lexists(out):
+        raise SonantError(f"{out} exists. Choose another --out, or remove it.")
+
+
 def parse_source(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
     """The absolute path and the split of `PATH[:split]`. A path that exists is taken whole."""
     text = os.fspath(source)

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
@@ -31,6 +31,15 @@ def map_ahead(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def map_threaded(function: Callable[[_A], _B], items: Sequence[_A]) -> list[_B]:
+    """`map`, on as many threads as PyTorch may use, for a function that releases the GIL."""
+    import torch
+
+    if (workers := min(torch.get_num_threads(), len(items))) < 2:
+        return list(map(function, items))
+    return list(map_ahead(function, items, workers=workers, ahead=len(items)))
 
 
 @contextmanager

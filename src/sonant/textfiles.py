@@ -1,12 +1,14 @@
-"""Text files as people save them: in any common encoding, with any line ending, or gzipped."""
+"""Text files as people save them: in any common encoding, with any line ending, or compressed."""
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import re
 import unicodedata
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +21,12 @@ MAX_DOCUMENT_CHARACTERS = 200_000_000
 """For a file that has to be read whole. One that is read by lines can be of any size."""
 
 _CHUNK = 1 << 16
+_BLOCK = 1 << 23
+_COMPRESSIONS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"\xfd7zXZ\0": lzma.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+}
 _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -81,6 +89,26 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     return "".join(lines)
 
 
+def byte_blocks(path: Path) -> Iterator[bytes]:
+    """Many whole lines at a time, each ending in a newline. UTF-16 and UTF-32 become UTF-8."""
+    with _opened(path) as file:
+        codec = _wide_or_marked(file.read(_CHUNK))
+        file.seek(0)
+        decoder = codecs.getincrementaldecoder(codec)("replace") if codec else None
+        rest = b""
+        while block := file.read(_BLOCK):
+            block = rest + (decoder.decode(block).encode() if decoder else block)
+            end = max(block.rfind(b"\n"), block.rfind(b"\r", 0, -1)) + 1
+            if len(rest := block[end:]) > _BLOCK:
+                raise SonantError(f"{path} has a line of over {_BLOCK:,} bytes. Is it text?")
+            yield _with_newlines(block[:end])
+        yield _with_newlines(rest + b"\n") if rest else b""
+
+
+def _with_newlines(block: bytes) -> bytes:
+    return block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
+
+
 def peek(path: Path) -> str:
     """A rough decoding of the start of a file, to tell its format by. Empty if it is not text."""
     try:
@@ -96,13 +124,14 @@ def peek(path: Path) -> str:
 def _opened(path: Path) -> Iterator[IO[Any]]:
     try:
         with path.open("rb") as file:
-            is_gzip = file.read(2) == b"\x1f\x8b"
+            start = file.read(10)
             file.seek(0)
-            yield gzip.GzipFile(fileobj=file) if is_gzip else file  # type: ignore[misc]
-    except (EOFError, zlib.error, gzip.BadGzipFile):
+            opener = next((f for mark, f in _COMPRESSIONS.items() if re.match(mark, start)), None)
+            yield opener(file) if opener else file
+    except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError):
         raise SonantError(f"{path} is cut short or damaged. Copy it again.") from None
     except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
+        reason = getattr(error, "strerror", None) or error
         raise SonantError(f"Cannot read {path}: {reason}. Check the path.") from None
 
 

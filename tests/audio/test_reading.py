@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from sonant.audio.reading import AudioSpan, audio_from_array, read_signal
+from sonant.audio.reading import AudioSpan, array_blocks, read_signal
 from sonant.audio.sources import AudioError
 
 
@@ -82,6 +82,11 @@ def test_each_fault_is_named(tmp_path, monkeypatch):
     ]:
         with pytest.raises(AudioError, match=reason):
             read_signal(span)
+
+
+def audio_from_array(array, rate):
+    [audio] = array_blocks(array, rate)
+    return audio
 
 
 def test_arrays_of_any_type_and_orientation():

@@ -41,7 +41,6 @@ def test_spellings_are_sampled_as_often_as_asked(tmp_path):
     units = PhoneSettings(lexicon=str(tmp_path / "lexicon"), sample=0.5).learn(["a"], POLICY)
     drawn = units.vary("a " * 4000, np.random.default_rng(0))
     assert (units.encode("a"), np.mean(drawn)) == ([0], pytest.approx(0.25, abs=0.02))
-    assert "lacks b" in units.objection("a b")
 
 
 def test_timits_61_phones_fold_to_39():

@@ -51,7 +51,7 @@ def test_a_model_learns_from_stored_features(corpus, tmp_path):
 def test_a_model_learns_phones_through_a_lexicon_that_it_keeps(corpus, tmp_path, monkeypatch):
     lines = [f"{word.upper()} {' '.join(f'{letter}x' for letter in word)}" for word in WORDS]
     lexicon = put(tmp_path / "lexicon", [*lines, "A(2) ax dx"])
-    units = {"kind": "phone", "lexicon": str(lexicon), "sample": 0.2}
+    units = {"kind": "phone", "lexicon": str(lexicon), "sample": 0.2, "writes": "phones"}
     seen = spy_on_targets(monkeypatch)
     run = train(corpus, tmp_path / "run", {"model.heads.ctc.units": units}, updates=200)
     lexicon.unlink()

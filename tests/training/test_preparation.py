@@ -91,7 +91,7 @@ def test_init_can_take_a_part(trained, corpus, tmp_path):
     settings = {"optimizer.lr": 0, "init.parts": ["encoder.layer1"]}
     ours = load_file(train(corpus, tmp_path, settings, init=trained, updates=1).model_path)
     theirs = load_file(trained.model_path)
-    same = {name for name in ours if ours[name].equal(theirs[name])}
+    same = {name for name in ours if name in theirs and ours[name].equal(theirs[name])}
     assert same == {name for name in ours if name.startswith("encoder.layer1.")}
 
 

@@ -17,7 +17,7 @@ def script_scores(monkeypatch, scores):
     """Give each set's successive validations these scores, and the last from then on."""
     calls = []
 
-    def validate(model, sets, heads):
+    def validate(model, sets, heads, decoder):
         calls.append(None)
         metrics = {}
         for tag in sets:
@@ -25,7 +25,7 @@ def script_scores(monkeypatch, scores):
             metrics[tag] = {head: {"cer": score, "wer": score, "loss": -score} for head in heads}
         return Result(metrics, {})
 
-    monkeypatch.setattr("sonant.training.trainer.validate", validate)
+    monkeypatch.setattr("sonant.training.preparation.validate", validate)
 
 
 def kept(run, update):

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -26,33 +26,52 @@ class Request:
     duration: float | None
     check: Callable[[int, int, int], None]
     """Given samples, channels and rate, raises if that is too much to hold."""
+    block: int = 1 << 62
+    """About the most samples, over all channels, to yield at a time."""
 
 
-def decode(file: BinaryIO, request: Request) -> Decoded | None:
-    """`None` if the file is not audio."""
+class NotAudioError(Exception):
+    pass
+
+
+def decode(file: BinaryIO, request: Request) -> Iterator[Decoded]:
+    """At least one block, which may be empty."""
+    done = None
     try:
-        if decoded := _with_libsndfile(file, request):
-            return decoded
+        for samples, rate in _with_libsndfile(file, request):
+            done = (done or 0) + len(samples) / rate
+            yield samples, rate
+        if done is not None:
+            return
     except soundfile.SoundFileError:
         pass
-    return _with_ffmpeg(file, request)
+    if done:
+        left = None if request.duration is None else request.duration - done
+        request = replace(request, offset=request.offset + done, duration=left)
+    yield from _with_ffmpeg(file, request)
 
 
-def _with_libsndfile(file: BinaryIO, request: Request) -> Decoded | None:
+def _with_libsndfile(file: BinaryIO, request: Request) -> Iterator[Decoded]:
+    """Nothing, for a file that it would not read whole."""
     with soundfile.SoundFile(_Mended(file)) as sound:
         if sound.frames >= _UNKNOWN_LENGTH:  # As when a FLAC file was written to a pipe.
-            return None
+            return
         rate = sound.samplerate
         start = min(round(request.offset * rate), sound.frames)
         count = sound.frames - start
         if request.duration is not None:
             count = min(count, round(request.duration * rate))
-        request.check(count, sound.channels, rate)
+        block = max(request.block // sound.channels, 1)
+        request.check(min(count, block), sound.channels, rate)
         if start + count >= sound.frames and _may_run_on(file, sound.format):
-            return None
+            return
         if start:
             sound.seek(start)
-        return sound.read(count, dtype="float32", always_2d=True), rate
+        for at in range(0, max(count, 1), block):
+            samples = sound.read(wanted := min(block, count - at), "float32", always_2d=True)
+            yield samples, rate
+            if len(samples) < wanted:
+                break
 
 
 def _may_run_on(file: BinaryIO, kind: str) -> bool:
@@ -132,11 +151,12 @@ def _frames(packets: Iterable[Any]) -> Iterator[Any]:
                 raise
 
 
-def _with_ffmpeg(file: BinaryIO, request: Request) -> Decoded | None:
+def _with_ffmpeg(file: BinaryIO, request: Request) -> Iterator[Decoded]:
     import av  # Slow to import, and most corpora never need it.
 
     file.seek(0)
-    pieces, rate, held, position = [], 0, 0, None
+    pieces: list[NDArray[Any]] = []
+    rate, held, position = 0, 0, None
     try:
         # With no protocol allowed, a playlist cannot lead to another file or an address.
         options = {"protocol_whitelist": "none"}
@@ -156,12 +176,15 @@ def _with_ffmpeg(file: BinaryIO, request: Request) -> Decoded | None:
                 start = round(request.offset * rate)
                 end = None if request.duration is None else start + round(request.duration * rate)
                 for frame in to_float.resample(decoded):
+                    if pieces and held * pieces[-1].shape[1] >= request.block:
+                        yield np.concatenate(pieces, dtype=np.float32), rate
+                        pieces, held = [], 0
                     stop = None if end is None else max(end - position, 0)
                     pieces.append(frame.to_ndarray().T[max(start - position, 0) : stop].copy())
                     position, held = position + frame.samples, held + len(pieces[-1])
                     request.check(held, pieces[-1].shape[1], rate)
                 if end is not None and position >= end:
                     break
-        return np.concatenate(pieces).astype(np.float32, copy=False), rate
+        yield np.concatenate(pieces, dtype=np.float32), rate
     except (av.FFmpegError, OSError, IndexError, ValueError):
-        return None
+        raise NotAudioError from None

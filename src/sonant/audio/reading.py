@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,7 +11,7 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from sonant.audio.decoders import Decoded, Request, decode
+from sonant.audio.decoders import Decoded, NotAudioError, Request, decode
 from sonant.audio.matrices import read_matrix
 from sonant.audio.sources import AudioError, Bytes, File, Member, Source
 
@@ -21,6 +22,7 @@ MAX_SECONDS = 1800.0
 MAX_SAMPLES = 400_000_000
 """The most samples in that stretch, over all its channels."""
 STORED_FRAME_SECONDS = 0.01
+_BLOCK_SAMPLES, _ALL_AT_ONCE = 1 << 20, 1 << 62  # The first is under the limit at any rate.
 _OVERSHOOT_SECONDS = 0.5  # A segment may end this far past its recording, as in Kaldi.
 _SILENCE = 1e-4  # From peak to peak: three steps of 16-bit audio.
 
@@ -90,44 +92,56 @@ def is_silent(signal: Signal) -> bool:
 
 def read_signal(span: AudioSpan) -> Signal:
     """Decode `span`. The type of file is told by its content, not its name."""
+    [signal] = read_blocks(span, _ALL_AT_ONCE)
+    return signal
+
+
+def read_blocks(span: AudioSpan, block: int = _BLOCK_SAMPLES) -> Iterator[Signal]:
+    """A span of any length, a part at a time."""
+    seconds = 0.0
     try:
         if isinstance(source := span.source, Member) and source.size is None:
             with source.archive.open() as file:
                 file.seek(source.offset)
                 if (matrix := read_matrix(file, span)) is not None:
-                    return _stored(matrix, span)
-        samples, rate = _decode(span)
+                    yield _stored(matrix, span)
+                    return
+        for samples, rate in _decode(span, block):
+            seconds += len(samples) / rate
+            if span.channel is not None:
+                if span.channel >= samples.shape[1]:
+                    raise AudioError(span, f"has no channel {span.channel}. Channels count from 0.")
+                samples = samples[:, span.channel, None]
+            yield _to_mono(samples, rate, span)
     except FileNotFoundError:
         raise AudioError(span, "is missing. Check the path.") from None
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise AudioError(span, f"cannot be opened ({reason}). Check the path.") from None
-    if (span.offset and not len(samples) and span.duration != 0) or (
-        span.duration and len(samples) / rate < span.duration - _OVERSHOOT_SECONDS
+    if (span.offset and not seconds and span.duration != 0) or (
+        span.duration and seconds < span.duration - _OVERSHOOT_SECONDS
     ):
         raise AudioError(span, "ends before this segment does. Check its times, in seconds.")
-    if span.channel is not None:
-        if span.channel >= samples.shape[1]:
-            raise AudioError(span, f"has no channel {span.channel}. Channels count from 0.")
-        samples = samples[:, span.channel, None]
-    return _to_mono(samples, rate, span)
 
 
 def count_channels(span: AudioSpan) -> int:
     """1 for what cannot be read, which is reported when it is used."""
     try:
-        return _decode(replace(span, offset=0, duration=0.01))[0].shape[1]
+        [(samples, _)] = _decode(replace(span, offset=0, duration=0.01), _ALL_AT_ONCE)
+        return int(samples.shape[1])
     except (AudioError, OSError, ValueError):
         return 1
 
 
-def _decode(span: AudioSpan) -> Decoded:
+def _decode(span: AudioSpan, block: int) -> Iterator[Decoded]:
     duration = None if span.duration is None else span.duration * span.speed
-    with span.source.open() as file:
-        decoded = decode(file, Request(span.offset * span.speed, duration, partial(_check, span)))
-    if decoded is None:
-        raise AudioError(span, "is not readable as audio. Check that it plays.")
-    return decoded[0], round(decoded[1] * span.speed)
+    request = Request(span.offset * span.speed, duration, partial(_check, span), block)
+    try:
+        with span.source.open() as file:
+            for samples, rate in decode(file, request):
+                yield samples, round(rate * span.speed)
+    except NotAudioError:
+        raise AudioError(span, "is not readable as audio. Check that it plays.") from None
 
 
 def _stored(matrix: NDArray[np.float32], span: AudioSpan) -> StoredFeatures:
@@ -140,7 +154,7 @@ def _stored(matrix: NDArray[np.float32], span: AudioSpan) -> StoredFeatures:
     return StoredFeatures(frames)
 
 
-def audio_from_array(array: object, rate: int) -> Audio:
+def array_blocks(array: object, rate: int) -> Iterator[Audio]:
     """Integer or float samples, shaped (samples), (samples, channels) or (channels, samples)."""
     samples = np.asarray(array)
     if samples.ndim not in (1, 2) or samples.dtype.kind not in "iuf":
@@ -158,8 +172,9 @@ def audio_from_array(array: object, rate: int) -> Audio:
         samples = samples.reshape(-1, 1)
     elif samples.shape[0] < samples.shape[1]:
         samples = samples.T
-    _check("the array", *samples.shape, rate)  # type: ignore[call-arg]
-    return _to_mono(samples.astype(np.float32), rate, "the array")
+    _check("the array", 0, 1, rate)
+    for at in range(0, max(len(samples), 1), _BLOCK_SAMPLES):
+        yield _to_mono(samples[at : at + _BLOCK_SAMPLES].astype(np.float32), rate, "the array")
 
 
 def _to_mono(samples: Samples, rate: int, name: object) -> Audio:
@@ -178,4 +193,6 @@ def _check(name: object, samples: int, channels: int, rate: int) -> None:
         raise AudioError(name, f"has a sample rate of {rate} Hz. Use 1,000 to 768,000 Hz.")
     if samples > MAX_SECONDS * rate or samples * channels > MAX_SAMPLES:
         limit = f"{MAX_SECONDS / 60:.0f} minutes or {MAX_SAMPLES:,} samples"
-        raise AudioError(name, f"is longer than the limit of {limit}. Cut it into pieces.")
+        raise AudioError(
+            name, f"is longer than the limit of {limit}. Cut it up, as sonant align --cut does."
+        )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 import sonant
-from sonant.cli import checking, data, demo, recognition, scoring, training
+from sonant.cli import checking, data, demo, lm, recognition, scoring, training, tuning
 from sonant.console import log, speaking
 from sonant.errors import SonantError
 
@@ -25,12 +25,17 @@ app.command(training.train, sort_key=0)
 app.command(training.resume, sort_key=1)
 app.command(scoring.evaluate, name="eval", sort_key=2)
 app.command(recognition.transcribe, sort_key=3)
-app.command(training.presets, sort_key=4)
-corpora = App(name="data", help="Check, convert, download and synthesise corpora.", sort_key=5)
+app.command(tuning.tune, sort_key=4)
+corpora = App(name="data", help="Check, convert, download and synthesise corpora.", sort_key=6)
 for command in (checking.check, data.export, data.get, data.synth):
     corpora.command(command)
 app.command(corpora)
-app.command(demo.demo, sort_key=6)
+language = App(name="lm", help="Train and score n-gram language models.", sort_key=7)
+language.command(lm.train)
+language.command(lm.score)
+app.command(language)
+app.command(demo.demo, sort_key=8)
+app.command(training.presets, sort_key=9)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -10,6 +10,7 @@ from sonant.errors import SonantError
 
 if TYPE_CHECKING:
     from sonant.corpus.options import Reading
+    from sonant.recognition.recognizer import Recognizer
 
 Plugins = Annotated[
     tuple[str, ...],
@@ -21,7 +22,10 @@ Overrides = Annotated[
 Threads = Annotated[int | None, Parameter(help="CPU threads. By default, one for each core.")]
 Quiet = Annotated[bool, Parameter(help="Show only warnings and errors.")]
 HeadName = Annotated[str | None, Parameter(help="Decode with this head, not the model's own.")]
-Greedy = Annotated[bool, Parameter(help="Search greedily, whatever search the model names.")]
+Lm = Annotated[Path | None, Parameter(help="An ARPA language model, in place of the model's own.")]
+LexiconFile = Annotated[
+    Path | None, Parameter(help="The words to decode, with their spellings or pronunciations.")
+]
 AsJson = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
 AllowCommands = Annotated[
     bool, Parameter(help="Run the shell commands that a corpus gives in place of audio files.")
@@ -93,4 +97,40 @@ class TextOptions:
             raise SonantError(f"A model brings its own text policy. Leave out --{key}.")
 
 
-READ_PLAINLY, USUAL_TEXT = ReadingOptions(), TextOptions()
+@Parameter(name="*", group="Decoding")
+@dataclass(frozen=True, kw_only=True)
+class DecodingOptions:
+    head: HeadName = None
+    greedy: Annotated[bool, Parameter(help="Decode without the language model.")] = False
+    beam: Annotated[int | None, Parameter(help="How many paths the search keeps.")] = None
+    lm: Lm = None
+    lexicon: LexiconFile = None
+    boost: Annotated[tuple[str, ...], Parameter(help="A word or phrase to favour.")] = ()
+    search: Annotated[
+        tuple[str, ...], Parameter(help="KEY=VALUE: a setting of the search, such as lm_weight=2.")
+    ] = ()
+    threads: Threads = None
+
+    def load(self, model: str, plugins: tuple[str, ...], **search: object) -> "Recognizer":
+        from sonant.recognition.recognizer import load
+
+        use_threads(self.threads)
+        for assignment in self.search:
+            key, equals, search[key] = assignment.partition("=")
+            if not equals:
+                raise SonantError(f"--search {assignment}: write KEY=VALUE, such as lm_weight=2.")
+        options: dict[str, Any] = vars(self) | {"search": search}
+        del options["threads"]
+        return load(model, plugins=plugins, **options)
+
+
+def use_threads(count: int | None) -> None:
+    import torch
+
+    if count is not None:
+        if not 1 <= count <= 1024:
+            raise SonantError(f"--threads {count}: give a number from 1 to 1,024.")
+        torch.set_num_threads(count)
+
+
+READ_PLAINLY, USUAL_TEXT, AS_THE_MODEL_SAYS = ReadingOptions(), TextOptions(), DecodingOptions()

@@ -4,7 +4,13 @@ import json
 from dataclasses import asdict
 from typing import Literal
 
-from sonant.cli.options import READ_PLAINLY, Greedy, HeadName, Plugins, ReadingOptions
+from sonant.cli.options import (
+    AS_THE_MODEL_SAYS,
+    READ_PLAINLY,
+    DecodingOptions,
+    Plugins,
+    ReadingOptions,
+)
 from sonant.errors import SonantError
 
 
@@ -13,9 +19,8 @@ def transcribe(
     /,
     *inputs: str,
     format: Literal["txt", "jsonl"] = "txt",
-    head: HeadName = None,
-    greedy: Greedy = False,
     plugins: Plugins = (),
+    decoding: DecodingOptions = AS_THE_MODEL_SAYS,
     reading: ReadingOptions = READ_PLAINLY,
 ) -> None:
     """Transcribe recordings, one line each, in the order given.
@@ -31,9 +36,8 @@ def transcribe(
     from sonant.console import log, printable
     from sonant.corpus.inputs import list_inputs
     from sonant.corpus.utterance import warn_of
-    from sonant.recognition.recognizer import load
 
-    recognizer = load(model, head=head, greedy=greedy, plugins=plugins)
+    recognizer = decoding.load(model, plugins)
     utterances, problems = list_inputs(inputs, reading.reading())
     warn_of(problems, "Entries that cannot be transcribed")
     is_one_file = len(inputs) == len(utterances) == 1 and str(utterances[0].where) == inputs[0]

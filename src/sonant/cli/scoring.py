@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter
 
 from sonant.cli.options import (
+    AS_THE_MODEL_SAYS,
     READ_PLAINLY,
     USUAL_TEXT,
     AsJson,
-    Greedy,
-    HeadName,
+    DecodingOptions,
     Plugins,
     ReadingOptions,
     TextOptions,
@@ -33,17 +33,16 @@ def evaluate(
     trn: Path | None = None,
     alignment: Literal["levenshtein", "sclite"] = "levenshtein",
     as_json: AsJson = False,
-    head: HeadName = None,
-    greedy: Greedy = False,
     plugins: Plugins = (),
+    decoding: DecodingOptions = AS_THE_MODEL_SAYS,
     reading: ReadingOptions = READ_PLAINLY,
     text: TextOptions = USUAL_TEXT,
 ) -> None:
     """Score a model, or another system's output: word and character error rates.
 
     Args:
-        paths: A run folder or .sonant file, then corpora. Without DATA:split, the test split, or
-            all of a corpus that has none. With --hyp, the model can be left out.
+        paths: A run folder, .sonant file or hf:NAME, then corpora. Without DATA:split, the test
+            split, or all of a corpus that has none. With --hyp, the model can be left out.
         hyp: Another system's output: JSONL, TRN, CTM, STM, or lines of id and text. Each system
             after the first is compared with the first.
         by: Also score each value of this label, such as speaker.
@@ -56,8 +55,8 @@ def evaluate(
         raise SonantError("There is nothing to score. Name a corpus after the model.")
     if hyp and len(data) > 1:
         raise SonantError("--hyp is the output for one corpus. Name only that.")
-    if not model and (head or greedy):
-        raise SonantError("--head and --greedy are about a model. Name one, or leave them out.")
+    if not model and decoding != AS_THE_MODEL_SAYS:
+        raise SonantError("Decoding options are about a model. Name one, or leave them out.")
     from sonant.corpus.reading import read_corpus
     from sonant.corpus.selection import check_label
     from sonant.plugins import load_plugins
@@ -68,10 +67,8 @@ def evaluate(
     load_plugins(plugins)
     recognizer = None
     if model:
-        from sonant.recognition.recognizer import load
-
         text.refuse_beside_a_model()
-        recognizer = load(model, head=head, greedy=greedy)
+        recognizer = decoding.load(model, plugins)
     spelling = recognizer._head.spelling if recognizer else TextPolicy.parse(text.settings())
     corpora = []
     for source in data:

@@ -36,6 +36,8 @@ def train(
     config: Path | None = None,
     overrides: Overrides = (),
     init: str | None = None,
+    lm_text: tuple[str, ...] = (),
+    lexicon: Path | None = None,
     seed: int | None = None,
     threads: Threads = None,
     plugins: Plugins = (),
@@ -58,6 +60,8 @@ def train(
         preset: A shipped recipe; see `sonant presets`.
         config: A recipe file.
         init: Start from this model's weights.
+        lm_text: Sentences for the language model, besides the training transcripts.
+        lexicon: Pronunciations. The model then learns phones, and decodes them to words.
         seed: Seeds the weights, the order of the data and its augmentation.
     """
     from sonant.training import launch
@@ -75,6 +79,8 @@ def train(
         config=config,
         overrides=overrides,
         init=init,
+        lm_text=lm_text,
+        lexicon=lexicon,
         minutes=minutes,
         updates=updates,
         epochs=epochs,

@@ -17,6 +17,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("valid", "validation", "val", "dev", "development"), "valid"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+USUAL_HOLD_OUT = 0.05
 _ENOUGH_SPEAKERS = 10
 _ENOUGH_RECORDINGS = 10
 _MOST_HELD_OUT = 1000

@@ -1,11 +1,12 @@
 """Frontends turn audio into frames."""
 
+import numpy as np
 from pydantic import Field
 from torch import nn
 
 from sonant.audio.augment import FeatureAxes
 from sonant.audio.features import Features, LogMel, standardise
-from sonant.audio.reading import STORED_FRAME_SECONDS, Audio, Signal, StoredFeatures
+from sonant.audio.reading import STORED_FRAME_SECONDS, Audio, Samples, Signal, StoredFeatures
 from sonant.audio.sources import AudioError
 from sonant.model.taps import Frames
 from sonant.settings import Component
@@ -54,9 +55,41 @@ class LogMelFrontend(Frontend):
         self.axes = FeatureAxes(hop_samples / rate, self._mel.centres_hz)
 
     def extract(self, signal: Signal) -> Features:
-        if not isinstance(signal, Audio):
-            raise AudioError("This input", "is stored features, but the model reads audio.")
-        return standardise(self._mel(signal.at_rate(self._rate)))
+        return standardise(self._mel(_samples(signal, self._rate)))
+
+
+def _samples(signal: Signal, rate: int) -> Samples:
+    if not isinstance(signal, Audio):
+        raise AudioError("This input", "is stored features, but the model reads audio.")
+    return signal.at_rate(rate)
+
+
+class WaveformSettings(FrontendSettings):
+    """The samples themselves, each a frame."""
+
+    kind: str = "waveform"
+    sample_rate: int = Field(16_000, ge=1000, le=192_000)
+    normalise: bool = True
+    """To zero mean and unit variance."""
+
+    def build(self) -> Frontend:
+        return WaveformFrontend(self)
+
+    def __str__(self) -> str:
+        return f"samples at {self.sample_rate / 1000:g} kHz"
+
+
+class WaveformFrontend(Frontend):
+    def __init__(self, settings: WaveformSettings) -> None:
+        super().__init__()
+        self._settings = settings
+        self.width, self.axes = 1, FeatureAxes(1 / settings.sample_rate, None)
+
+    def extract(self, signal: Signal) -> Features:
+        samples = _samples(signal, self._settings.sample_rate)[:, None]
+        if self._settings.normalise and len(samples):
+            return (samples - samples.mean()) / np.sqrt(samples.var() + np.float32(1e-7))
+        return samples if len(samples) else np.zeros((1, 1), np.float32)
 
 
 class StoredSettings(FrontendSettings):

@@ -8,12 +8,14 @@ from pydantic import AfterValidator, Field, model_validator
 from torch import Tensor, nn
 
 from sonant.errors import suggest
+from sonant.lm.ngram import NgramModel
 from sonant.model.encoders.base import EncoderSettings
 from sonant.model.frontends import FrontendSettings
 from sonant.model.heads.base import Head, HeadContext, HeadSettings, TextHead, TextHeadSettings
 from sonant.model.taps import Frames, Tap, Taps
 from sonant.search.base import Search
 from sonant.settings import Document, SettingError, Settings
+from sonant.text.lexicon import Lexicon
 from sonant.text.policy import TextPolicy
 
 
@@ -27,6 +29,8 @@ class DecodeSettings(Settings):
     head: str | None = None
     """The head that transcribes unless another is asked for. By default, the first that can."""
     search: Search = Search.parse("greedy")
+    piece_seconds: float = Field(default=20.0, ge=0.1, le=900)
+    """A recording over twice this long is cut at its pauses, into pieces of about this or less."""
 
 
 class ModelSettings(Settings):
@@ -56,6 +60,9 @@ class Model(nn.Module):
     def __init__(self, settings: ModelSettings, inventories: Mapping[str, Document]) -> None:
         super().__init__()
         self.settings, self.inventories = settings, dict(inventories)
+        self.lm: NgramModel | None = None
+        self.lexicon: Lexicon | None = None
+        """To decode with, in place of any that the units have."""
         self.frontend = settings.frontend.build()
         self.encoder = settings.encoder.build(self.frontend.width)
         layers = self.encoder.layer_taps

@@ -118,6 +118,9 @@ class References:
                 self._unreachable[name] = problem
             else:
                 unscored.append(problem)
+        if spelling.units.scored_as:
+            written = (one.transcript(spelling.transcript) or "" for one in candidates)
+            spelling.units.expect(map(spelling.normalise, written))
         self.utterances, self._texts = [], []
         for utterance in candidates:
             if (text := spelling.reference(utterance.transcript(spelling.transcript))) is None:

@@ -14,8 +14,10 @@ from sonant.corpus.cache import Example
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
 from sonant.model.heads.base import NoTargetError
-from sonant.recognition.decoding import decode
+from sonant.recognition.decoding import Decoder
 from sonant.recognition.recognizer import Recognizer
+from sonant.search.base import Greedy
+from sonant.search.language import Language
 
 _TOO_LONG_FOR_ITS_AUDIO = 99.0
 
@@ -41,6 +43,10 @@ def rank_transcripts(recognizer: Recognizer, utterances: Sequence[Utterance]) ->
 @torch.inference_mode()
 def _suspects(recognizer: Recognizer, utterances: Sequence[Utterance]) -> Iterator[Suspect]:
     model, head = recognizer._model, recognizer._head
+    # An LM that has learned the transcripts would hear them whether or not they were said.
+    literal = Language(head.units.literal(), head.spelling.policy)
+    decode, is_phones = Decoder(Greedy(), literal, 0.0), bool(literal.units.scored_as)
+    head.expect(utterances)
     with Progress("Listening") as progress:
         for done, utterance in enumerate(utterances, start=1):
             try:
@@ -52,8 +58,10 @@ def _suspects(recognizer: Recognizer, utterances: Sequence[Utterance]) -> Iterat
             example.targets[head.name] = target
             batch = Batch([example], *pad([features]))
             taps = model(batch.inputs, batch.lengths)
-            [heard] = decode(model, head, recognizer._search, taps, [signal.seconds])
-            length = max(len(target), len(head.units.encode(heard.text)), 1)
+            [heard] = decode(head.scorer(taps), [signal.seconds])
+            length = max(
+                len(target), len(heard.words if is_phones else head.units.encode(heard.text)), 1
+            )
             score = head.loss("", taps, batch).values.item() / length
             score = round(score, 3) if math.isfinite(score) else _TOO_LONG_FOR_ITS_AUDIO
             yield Suspect(utterance.id, utterance.where, score, utterance.text or "", heard.text)

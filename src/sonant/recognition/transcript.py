@@ -18,6 +18,10 @@ class Transcript:
     words: tuple[Word, ...]
     duration: float
     """Of the input, in seconds."""
+    alternatives: tuple["Transcript", ...] = ()
+    """The next best, if more than one was asked for."""
+    score: float = 0.0
+    """For an alternative, the search's score for it less that for the best."""
 
     @property
     def text(self) -> str:

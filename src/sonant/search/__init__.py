@@ -1,1 +1,5 @@
-"""Searches. They see arrays and scorers, never a model."""
+"""Searches. They see arrays and scorers, never a model. Importing one registers it."""
+
+from sonant.search import beam
+
+__all__ = ["beam"]

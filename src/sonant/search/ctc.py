@@ -1,11 +1,12 @@
 """Reading tokens off CTC posteriors."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sonant.search.base import Token
+from sonant.search.base import Emissions, Token
 
 
 @dataclass(frozen=True)
@@ -14,11 +15,19 @@ class CtcScorer:
     lengths: NDArray[np.int64]  # (B,)
 
     def best_path(self) -> list[list[Token]]:
+        return [collapse(one.frames) for one in self.emissions()]
+
+    @classmethod
+    def of(cls, emissions: Emissions) -> Self:
+        """A batch of one."""
+        return cls(emissions.frames[None], np.array([len(emissions.frames)]))
+
+    def emissions(self) -> list[Emissions]:
         pairs = zip(self.log_probs, self.lengths, strict=True)
-        return [_collapse(log_probs[:length]) for log_probs, length in pairs]
+        return [Emissions(log_probs[:length]) for log_probs, length in pairs]
 
 
-def _collapse(log_probs: NDArray[np.float32]) -> list[Token]:
+def collapse(log_probs: NDArray[np.float32]) -> list[Token]:
     """Merge runs of the likeliest class and drop blanks. A token's probability is its peak."""
     best = log_probs.argmax(axis=1)
     starts = np.flatnonzero(np.diff(best, prepend=-1))

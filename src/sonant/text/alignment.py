@@ -20,7 +20,7 @@ _SUBSTITUTION, _GAP = 4, 3  # sclite's costs.
 
 def tokens_of(text: str) -> list[str]:
     """Words, except that each character of a script without spaces stands alone."""
-    return _TOKEN.findall(text)
+    return text.split() if text.isascii() else _TOKEN.findall(text)
 
 
 def align(said: list[str], heard: list[str], method: Method = "levenshtein") -> list[Pair]:

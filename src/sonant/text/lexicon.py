@@ -15,15 +15,18 @@ _PROBABILITY = re.compile(r"[01]?\.\d+(e-?\d+)?|1")
 _STRESSED = re.compile(r"(A[AEHOWXY]|E[HRY]|I[HXY]|O[WY]|U[HW])[012]")
 
 
-def read_lexicon(path: Path, policy: TextPolicy, keep_stress: bool = False) -> Lexicon:
-    """Its words are normalised by `policy`, so that they match the transcripts."""
+def read_lexicon(
+    path: Path, policy: TextPolicy, keep_stress: bool = False, *, bare_words: bool = False
+) -> Lexicon:
+    """Its words are normalised by `policy`, so that they match the transcripts. With
+    `bare_words`, a word may stand alone on its line, and then has no pronunciations."""
     rows = []
     encoding = "latin-1" if peek(path).startswith(";;;") else None  # As CMUdict 0.7b is.
     for where, line in read_lines(path, encoding):
         if line.startswith(";;;"):
             continue
         word, *phones = line.partition(" # ")[0].split()
-        if not (phones := [phone for phone in phones if phone != "|"]):
+        if not (phones := [phone for phone in phones if phone != "|"]) and not bare_words:
             raise SonantError(f"{where}: '{word}' has no phones. Write them after the word.")
         rows.append((_VARIANT.sub("", word), phones))
     if not rows:
@@ -41,5 +44,7 @@ def read_lexicon(path: Path, policy: TextPolicy, keep_stress: bool = False) -> L
         if (key := policy.apply(word)) and " " not in key:
             known = (exact if len(key) == len(word) else changed).setdefault(key, [])
             if (spelling := " ".join(phone.rstrip(strip) for phone in phones)) not in known:
-                known.append(spelling)
+                known += [spelling] if spelling else []
+    if not exact and not changed:
+        raise SonantError(f"{path} has no words. Write a word and its phones on each line.")
     return changed | exact

@@ -1,13 +1,17 @@
 """Phones as units: from a lexicon, or from transcripts that are written in phones."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
+from sonant.errors import SonantError
+from sonant.text.alignment import tokens_of
+from sonant.text.guessing import guess_pronunciations
 from sonant.text.lexicon import Lexicon, read_lexicon
 from sonant.text.policy import TextPolicy
 from sonant.text.units import Units, UnitsSettings
@@ -38,22 +42,64 @@ def fold_timit(phones: Iterable[str]) -> list[str]:
 
 
 class Phones(Units):
-    """The model writes phones with spaces between them, so its word errors are phone errors."""
+    """A search can turn them into the lexicon's words. Otherwise the model writes phones with
+    spaces between them, and its word errors are phone errors."""
 
-    def __init__(self, symbols: Sequence[str], lexicon: Lexicon, settings: "PhoneSettings") -> None:
+    def __init__(
+        self,
+        symbols: Sequence[str],
+        settings: "PhoneSettings",
+        lexicon: Lexicon,
+        guessed: dict[str, str],
+    ) -> None:
         super().__init__(symbols)
-        self._lexicon, self._settings = lexicon, settings
-        self._is_timit = f" {_TIMIT_SILENCE}" in symbols
-        self.scored_as = TIMIT_SCORING if self._is_timit else "phones"
+        self._settings, self.lexicon, self.guessed = settings, lexicon, guessed
+        self.writes_words = bool(lexicon) and settings.writes == "words"
+        self._is_timit = f" {_TIMIT_SILENCE}" in symbols and not self.writes_words
+        if not self.writes_words:
+            self.scored_as = TIMIT_SCORING if self._is_timit else "phones"
         self.can_vary = settings.sample > 0
+
+    def guess(self, words: Iterable[str]) -> dict[str, str]:
+        """Give a pronunciation to those of `words` that have none, and return the new ones."""
+        new = [word for word in words if word not in self.lexicon and word not in self.guessed]
+        if not (new := list(dict.fromkeys(new))):
+            return {}
+        guessed = dict(zip(new, guess_pronunciations(self.lexicon, new), strict=True))
+        self.guessed |= guessed
+        return guessed
+
+    def pronunciations(self, word: str) -> list[str]:
+        if word in self.lexicon:
+            return self.lexicon[word]
+        self.guess([word])
+        return [self.guessed[word]]
+
+    def expect(self, texts: Iterable[str]) -> None:
+        if self.lexicon:
+            self.guess(word for text in texts for word in self.words_of(text))
+
+    def words_of(self, text: str) -> list[str]:
+        """In a script without spaces, what the lexicon lacks is read a character at a time."""
+        words = text.split()
+        return [
+            one for word in words for one in ([word] if word in self.lexicon else tokens_of(word))
+        ]
+
+    def read_lexicon(self, path: Path, policy: TextPolicy) -> Lexicon:
+        return read_lexicon(path, policy, self._settings.keep_stress, bare_words=True)
+
+    def literal(self) -> Units:
+        settings = self._settings.model_copy(update={"writes": "phones"})
+        return Phones(self.symbols, settings, self.lexicon, self.guessed)
 
     def normalise(self, text: str, policy: TextPolicy) -> str:
         return self._settings.normalise(text, policy)
 
     def split(self, text: str, rng: np.random.Generator | None = None) -> list[str]:
         phones = []
-        for word in text.split():
-            spellings = self._lexicon.get(word, [word])
+        for word in self.words_of(text) if self.lexicon else text.split():
+            spellings = self.pronunciations(word) if self.lexicon else [word]
             is_drawn = rng is not None and rng.random() < self._settings.sample
             phones += spellings[rng.integers(len(spellings)) if rng and is_drawn else 0].split()
         return [f" {phone}" for phone in (fold_timit(phones) if self._settings.fold else phones)]
@@ -62,27 +108,24 @@ class Phones(Units):
         return [self._ids[symbol] for symbol in self.split(text, rng)]
 
     def unknown(self, text: str) -> set[str]:
-        return set(text.split()) - self._lexicon.keys() if self._lexicon else super().unknown(text)
-
-    def objection(self, text: str) -> str | None:
-        if self._lexicon and (missing := self.unknown(text)):
-            return f"the lexicon lacks {', '.join(sorted(missing))}. Add that to it."
-        return None
+        return set() if self.lexicon else super().unknown(text)
 
     def written(self, text: str) -> str:
-        return "".join(self.split(text)).strip()
+        return text if self.writes_words else "".join(self.split(text)).strip()
 
     def for_scoring(self, text: str) -> str:
         return " ".join(fold_timit(text.split())) if self._is_timit else text
 
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "lexicon": self._lexicon}
+        return {**super().state(), "lexicon": self.lexicon, "guessed": self.guessed}
 
 
 class PhoneSettings(UnitsSettings):
     kind: str = "phone"
     lexicon: str | None = None
     """A file. Without one, the head's transcript is already in phones."""
+    writes: Literal["words", "phones"] = "words"
+    """What a head with a lexicon transcribes into."""
     sample: float = Field(default=0.0, ge=0, le=1)
     """How often a word's pronunciation is drawn from all of its own, instead of the first."""
     keep_stress: bool = False
@@ -97,13 +140,25 @@ class PhoneSettings(UnitsSettings):
         spellings = itertools.chain(*lexicon.values()) if lexicon else texts
         phones = {phone for spelling in spellings for phone in spelling.split()}
         phones = set(fold_timit(phones)) if self.fold else phones
-        return Phones([f" {phone}" for phone in sorted(phones)], lexicon, self)
+        # With no LM to choose among homophones the first wins, so the commonest go first.
+        counts = Counter(word for text in texts for word in text.split())
+        lexicon = dict(sorted(lexicon.items(), key=lambda entry: -counts[entry[0]]))
+        units = Phones([f" {phone}" for phone in sorted(phones)], self, lexicon, {})
+        if lexicon and not any(word in lexicon for text in texts for word in units.words_of(text)):
+            raise SonantError(
+                f"{self.lexicon} has no word of the transcripts. Check that it is for their "
+                "language and alphabet, or make one: sonant data lexicon DATA --language CODE"
+            )
+        units.expect(texts)
+        return units
 
     def restore(self, state: dict[str, Any], policy: TextPolicy) -> Units:
-        return Phones(state["symbols"], state["lexicon"], self)
+        return Phones(state["symbols"], self, state["lexicon"], dict(state.get("guessed", {})))
 
     @model_validator(mode="after")
     def _check_lexicon(self) -> Self:
         if not self.lexicon and (self.sample or self.keep_stress):
             raise ValueError("sample and keep_stress are about a lexicon. Name one too.")
+        if self.lexicon and self.fold and self.writes == "words":
+            raise ValueError("folded phones cannot be turned into words. Add writes: phones.")
         return self

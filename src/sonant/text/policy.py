@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
@@ -22,6 +23,12 @@ _JOINERS = "\u200c\u200d"  # Invisible, but part of the spelling in Persian and 
 _SPACES = "\u200b▁"  # The zero-width space, and SentencePiece's sign for a space.
 _SHELTERED = "\ud800"  # Stands in for protected text. It cannot be in the input by then.
 _MAX_LETTER_CHARACTERS = 8
+_ASCII_CASES: dict[str, Callable[[str], str]] = {
+    "lower": str.lower,
+    "upper": str.upper,
+    "keep": str,
+}
+_PLAIN = re.compile(r"[A-Za-z0-9' ]*+(?<!')")
 
 Letter = Annotated[str, StringConstraints(pattern=r"^\S+$", max_length=_MAX_LETTER_CHARACTERS)]
 
@@ -36,6 +43,8 @@ class TextPolicy(Settings):
 
     def apply(self, text: str) -> str:
         """Composed Unicode, with single spaces."""
+        if _is_plain(text):  # Most lines of a language model's text.
+            return " ".join(_ASCII_CASES[self.case](text).split())
         text = TAG.sub(_as_word if self.tags == "keep" else " ", self._fold(text))
         if self.punctuation == "drop":
             pattern = _letter_pattern(self, marks_only=True)
@@ -64,7 +73,9 @@ class TextPolicy(Settings):
         return letter in _folded_alphabet(self)
 
     def _fold(self, text: str) -> str:
-        text = unicodedata.normalize("NFC", "".join(map(_visible, text)))
+        if not text.isprintable() or "▁" in text:
+            text = "".join(map(_visible, text))
+        text = unicodedata.normalize("NFC", text)
         if self.case == "lower":
             text = text.replace("İ", "i").lower()  # `lower` would leave a loose dot above the i.
         elif self.case == "upper":
@@ -97,6 +108,24 @@ def read_alphabet(path: Path) -> list[str]:
     if not letters:
         raise SonantError(f"{path} is empty. List the letters, with spaces between them.")
     return list(dict.fromkeys(letters))
+
+
+def usual_case(texts: Sequence[str]) -> Literal["lower", "upper"]:
+    """Text that is written in capitals stays in capitals."""
+    return "upper" if sum(text.isupper() for text in texts) > 0.9 * len(texts) else "lower"
+
+
+def case_of(words: Sequence[str]) -> Literal["lower", "upper", "keep"]:
+    """The policy under which text would match a vocabulary that someone else has normalised."""
+    cased = [word for word in words if word.lower() != word.upper() and not TAG.fullmatch(word)]
+    if sum(map(str.islower, cased)) >= 0.99 * len(cased):
+        return "lower"
+    return "upper" if sum(map(str.isupper, cased)) >= 0.99 * len(cased) else "keep"
+
+
+def _is_plain(text: str) -> bool:
+    """Whether there is nothing to do but change its case: no apostrophe can close a quotation."""
+    return bool(_PLAIN.fullmatch(text)) and "' " not in text
 
 
 def without_tags(text: str) -> str:

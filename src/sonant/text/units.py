@@ -3,8 +3,9 @@
 import base64
 import io
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,8 @@ from pydantic import PositiveInt
 
 from sonant.errors import SonantError
 from sonant.settings import Component
+from sonant.text.alignment import tokens_of
+from sonant.text.lexicon import Lexicon, read_lexicon
 from sonant.text.policy import TextPolicy, without_tags
 
 
@@ -49,9 +52,19 @@ class Units:
         """One of the ways to encode `text`, at random."""
         return self.encode(text)
 
-    def objection(self, text: str) -> str | None:
-        """Why `text` cannot be learned from, and what to do."""
-        return None
+    def words_of(self, text: str) -> list[str]:
+        return tokens_of(text)
+
+    def expect(self, texts: Iterable[str]) -> None:
+        """Get ready for these texts, where that is quicker for all at once than one by one."""
+
+    def read_lexicon(self, path: Path, policy: TextPolicy) -> Lexicon:
+        """A lexicon, or a plain list of words, to decode with."""
+        return read_lexicon(path, policy, bare_words=True)
+
+    def literal(self) -> "Units":
+        """These units, writing the very symbols that they hear."""
+        return self
 
     def written(self, text: str) -> str:
         """Normalised text as a perfect model would write it."""
@@ -94,6 +107,16 @@ class Spelling:
     def scored(self, output: str) -> str:
         """A head's output, less what does not count: tags, and distinctions that are folded."""
         return self.units.for_scoring(without_tags(output))
+
+    def literal(self) -> "Spelling":
+        return replace(self, units=self.units.literal())
+
+    def sentences(self, lines: Iterable[str]) -> Iterator[list[str]]:
+        """Text as the words that a language model for this head would count."""
+        texts: Iterable[str] = map(self.normalise, lines)
+        if self.units.scored_as:
+            self.units.expect(texts := list(texts))
+        return map(self.units.words_of, map(self.units.written, texts))
 
     def reference(self, text: str | None) -> str | None:
         return None if text is None else self.scored(self.units.written(self.normalise(text)))

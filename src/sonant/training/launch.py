@@ -36,6 +36,8 @@ def train(
     config: Location | None = None,
     overrides: Overrides = (),
     init: Location | None = None,
+    lm_text: Location | Sequence[Location] = (),
+    lexicon: Location | None = None,
     minutes: float | None = None,
     updates: int | None = None,
     epochs: float | None = None,
@@ -56,6 +58,10 @@ def train(
     draft = Draft()
     draft.add_file(Path(config) if config else preset_path(preset or DEFAULT_PRESET))
     if init is not None:
+        if os.fspath(init).startswith("hf:"):
+            raise SonantError(
+                "--init cannot take a Hugging Face model. Name a run or a model file."
+            )
         draft.set(("init", "model"), os.fspath(init), "--init")
         if not (preset or config):
             _adopt_model(draft, init, plugins)
@@ -63,6 +69,10 @@ def train(
     _add_data(draft, corpora, weights, extra_data or {}, _tagged(valid), reading)
     for key, value in (text or {}).items():
         draft.set(("model", "text", key), value, f"--{key}")
+    if texts := [lm_text] if isinstance(lm_text, str | os.PathLike) else list(lm_text):
+        draft.set(("lm", "text"), [os.fspath(one) for one in texts], "--lm-text")
+    if lexicon is not None:
+        _train_on_phones(draft, lexicon, plugins)
     if split_by is not None:
         draft.set(("validation", "split_by"), split_by, "--split-by")
     if seed is not None:
@@ -173,6 +183,8 @@ def _apply_options(
         for source in sources.values():
             if isinstance(source, dict) and isinstance(source.get("path"), str):
                 source["path"] = absolute_source(source["path"])
+    if isinstance(lm := draft.document.get("lm"), dict) and isinstance(lm.get("text"), list):
+        lm["text"] = [absolute_source(str(source)) for source in lm["text"]]
     if isinstance(init := draft.document.get("init"), dict) and isinstance(init.get("model"), str):
         init["model"] = str(Path(init["model"]).expanduser().absolute())
 
@@ -185,4 +197,23 @@ def _adopt_model(draft: Draft, init: Location, plugins: Sequence[str | Path]) ->
     settings = load_model(init).settings
     if settings.heads.keys() != draft.document["model"]["heads"].keys():
         draft.document["losses"] = dict.fromkeys(settings.heads, 1 / len(settings.heads))
-    draft.document["model"] = settings.dump()
+    # Its search was tuned for an LM that the new run will not have.
+    draft.document["model"] = settings.dump() | {"decode": {"head": settings.decode.head}}
+
+
+def _train_on_phones(draft: Draft, lexicon: Location, plugins: Sequence[str | Path]) -> None:
+    """Every head that learns the main transcript gets the lexicon's phones as its units."""
+    from sonant.model.model import ModelSettings
+
+    load_plugins(plugins)
+    with draft.blame():
+        model = ModelSettings.parse(draft.document.get("model"), ("model",))
+    if not (
+        names := [
+            name for name in model.text_heads if model.heads[name].dump()["transcript"] == "text"
+        ]
+    ):
+        raise SonantError("--lexicon is for a head that learns the transcripts. Add one.")
+    units = {"kind": "phone", "lexicon": str(Path(lexicon).expanduser().absolute())}
+    for name in names:
+        draft.set(("model", "heads", name, "units"), units, "--lexicon")

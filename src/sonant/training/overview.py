@@ -28,6 +28,9 @@ def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
     ]
     rows += [("Model", shape), ("Heads", ", ".join(heads))]
 
+    if setup.language and (lm := setup.language.language.lm):
+        rows.append(("LM", f"{lm}, from {', '.join(['the transcripts', *recipe.lm.text])}"))
+
     lengths = trainer.timeline.lengths()
     for index, tasks in enumerate(recipe.tasks):
         label = f"Stage {index + 1}" if len(recipe.stages) > 1 else "Task"
@@ -40,6 +43,8 @@ def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
     if any(recipe.budget.dump().values()) and not any(recipe.shares):
         length = f"at most {length}, as the stages have fixed lengths"
     metric = "loss" if criterion.metric == "loss" else criterion.metric.upper()
+    if setup.language and setup.language.language.pronouncer and not recipe.validation.decoder:
+        metric = "loss" if metric == "loss" else "PER"
     return [*rows, ("Length", f"{length}; the best {metric} on '{criterion.tag}' is kept")]
 
 

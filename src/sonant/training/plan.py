@@ -18,8 +18,10 @@ from sonant.audio.reading import Audio, read_signal
 from sonant.audio.sources import AudioError
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance
+from sonant.model.model import DecodeSettings
 from sonant.schedules import Clock
 from sonant.settings import Document, Settings
+from sonant.text.policy import usual_case
 from sonant.training.recipe import Recipe
 
 
@@ -90,12 +92,11 @@ def from_listing(recipe: Recipe, utterances: Sequence[Utterance]) -> Document:
         bins = next(one.samples.shape[1] for one in signals if not isinstance(one, Audio))
         frontend = {"kind": "stored", "bins": bins}
     texts = [utterance.text for utterance in utterances if utterance.text]
-    is_upper = sum(text.isupper() for text in texts) > 0.9 * len(texts)
     proposal: Document = {
         "threads": torch.get_num_threads(),
         "model": {
             "frontend": frontend,
-            "text": {"case": "upper" if is_upper else "lower"},
+            "text": {"case": usual_case(texts)},
         },
     }
     if minutes := recipe.budget.minutes:
@@ -154,6 +155,8 @@ def from_amount(recipe: Recipe, seconds: Sequence[float], seconds_left: float | 
             "dropout": round(0.1 * _ramp(passes, 60, 600), 3),
         }
     }
+    longish = float(np.clip(np.percentile(seconds, 95), 0.5, DecodeSettings().piece_seconds))
+    proposal["model"]["decode"] = {"piece_seconds": round(longish, 1)}
     if "attention_every" in type(encoder).model_fields and size.width < 192:
         proposal["model"]["encoder"]["attention_every"] = 0
     proposal["schedule"] = {"warmup": int(min(heard(size) / per_update / 10, 0.6 * size.width))}

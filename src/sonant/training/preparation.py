@@ -4,7 +4,7 @@ import itertools
 import json
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -18,16 +18,18 @@ from sonant.errors import SonantError
 from sonant.files import write_atomically
 from sonant.model.heads.base import NoTargetError, TextHead
 from sonant.model.model import Model
+from sonant.recognition.decoding import Decoder
 from sonant.recognition.model_file import load_model
 from sonant.seeds import derive_seed
 from sonant.settings import Document, SettingError
 from sonant.training import plan, transfer
 from sonant.training.datasets import Datasets, fingerprint
+from sonant.training.language import RunLanguage
 from sonant.training.optimization import check_names
 from sonant.training.recipe import TRAINING_SAMPLE, Recipe, TaskSettings
 from sonant.training.run import Run
 from sonant.training.targets import attach_targets, widest_strides
-from sonant.training.validation import Criterion
+from sonant.training.validation import Criterion, Result, validate
 
 _SHARE_FOR_READING = 0.4  # Of a budget of minutes. Data not read by then is left out.
 
@@ -41,6 +43,8 @@ class Setup:
     on_disk: bool
     validation_sets: dict[str, list[Example]]
     fingerprint: dict[str, str]
+    language: RunLanguage | None = None
+    """`None` if no head transcribes."""
 
     @property
     def steering_tags(self) -> list[str]:
@@ -55,6 +59,11 @@ class Setup:
         settings = self.recipe.validation
         tag = settings.select or self.steering_tags[0]
         return Criterion(tag, self.recipe.model.main_head, settings.metric)
+
+    def validate(self, model: Model, decoder: Decoder | None = None) -> Result:
+        if self.language and self.recipe.validation.decoder:
+            decoder = decoder or self.language.decoder
+        return validate(model, self.validation_sets, self.validated_heads, decoder)
 
     def examples(self, task: TaskSettings, name: str) -> list[Example]:
         """Those of one data set that have every target the task needs."""
@@ -175,7 +184,16 @@ def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets) -> Setup:
     if setup.criterion.head not in recipe.trained_heads() and not recipe.init:
         reason = f"no task trains '{setup.criterion.head}', which decodes. Name another head here."
         raise SettingError(("model", "decode", "head"), reason)
-    return setup
+    if not recipe.model.text_heads:
+        if recipe.lm.text or recipe.validation.decoder:
+            raise SettingError(("lm",), "no head transcribes, so there is nothing to decode.")
+        return setup
+    head = setup.criterion.head
+    learned = [one for dataset in data.training.values() for one in dataset.examples]
+    texts = [one for one in learned if head in one.targets] or learned
+    language = RunLanguage(recipe, model, texts, sets[setup.criterion.tag])
+    language.list_guesses(run)
+    return replace(setup, language=language)
 
 
 def _check_validation(setup: Setup, tag: str, examples: Sequence[Example]) -> None:

@@ -17,8 +17,10 @@ from pydantic import (
 from sonant.audio.augment import Augmentation
 from sonant.corpus.batching import BatchSettings
 from sonant.corpus.options import Reading
+from sonant.corpus.splits import USUAL_HOLD_OUT
 from sonant.corpus.utterance import MAX_TRAINING_SECONDS
 from sonant.errors import suggest
+from sonant.lm.kneser_ney import NgramSettings
 from sonant.model.model import ModelSettings
 from sonant.schedules import Schedule, Scheduled, Span
 from sonant.settings import Document, Place, SettingError, Settings, merge
@@ -68,7 +70,7 @@ class ValidationSource(Source):
 
 class ValidationSettings(Settings):
     sets: dict[Name, ValidationSource] = Field(default_factory=dict)
-    hold_out: float = Field(default=0.05, gt=0, le=0.5)
+    hold_out: float = Field(default=USUAL_HOLD_OUT, gt=0, le=0.5)
     """The share of the training data to validate on, when there is nothing else."""
     split_by: str | None = None
     max_utterances: PositiveInt | None = None
@@ -81,6 +83,20 @@ class ValidationSettings(Settings):
     metric: Literal["cer", "wer", "loss"] = "cer"
     patience: PositiveInt | None = None
     """End a stage after this many validations without a new best."""
+    decoder: bool = False
+    """Score the main head through the beam search and the LM, and not by its own symbols."""
+
+
+class LmSettings(NgramSettings):
+    enabled: bool = True
+    text: tuple[str, ...] = ()
+    """Files of sentences, or corpora, to learn from besides the training transcripts."""
+
+    @model_validator(mode="after")
+    def _check_enabled(self) -> Self:
+        if not self.enabled and self.dump() | {"enabled": True} != LmSettings().dump():
+            raise ValueError("it is not enabled, so its other keys would do nothing. Drop them.")
+        return self
 
 
 class CheckpointSettings(Settings):
@@ -213,6 +229,7 @@ class Recipe(TaskDefaults):
     budget: Budget = Budget()
     data: dict[Name, TrainingSource] = Field(default_factory=dict)
     validation: ValidationSettings = ValidationSettings()
+    lm: LmSettings = LmSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
     watch: WatchSettings = WatchSettings()
     init: InitSettings | None = None

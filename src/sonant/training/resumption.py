@@ -16,6 +16,7 @@ SAFE_TO_CHANGE = (
     "batch.prefetch",
     "checkpoints.*",
     "watch.*",
+    "lm.*",
     "validation.start",
     "validation.every",
     "validation.patience",

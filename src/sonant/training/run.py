@@ -132,7 +132,7 @@ def new_run(run: Run, request: dict[str, Any], plugins: Sequence[str]) -> Iterat
                 run.path.rmdir()
 
 
-_SIDE_FILES = ("problems.jsonl", "heartbeat.json", _LOCK)
+_SIDE_FILES = ("problems.jsonl", "guessed.dict", "heartbeat.json", _LOCK)
 
 
 def _refuse_unless_empty(run: Run) -> None:

@@ -26,7 +26,7 @@ from sonant.training.report import write_report
 from sonant.training.resumption import check_changes, check_new_budget
 from sonant.training.run import Run, amend_record, describe_launch, read_record
 from sonant.training.trainer import Trainer
-from sonant.training.validation import Result, describe, validate
+from sonant.training.validation import Result, describe
 
 _SECONDS_BETWEEN_REPORTS = 600.0
 
@@ -90,8 +90,12 @@ def _train(trainer: Trainer) -> None:
 def _finish(trainer: Trainer) -> None:
     run, criterion = trainer.run, trainer.history.criterion
     model, result, name = _choose_model(trainer)
-    save_model(model, run.model_path)
     diagnosis = diagnose(trainer, result)
+    if trainer.setup.language and (decoder := trainer.setup.language.give_to(model)):
+        result = trainer.setup.validate(model, decoder)
+        trainer.monitor.validated(result.metrics, criterion, event="decoded")
+        name += ", with its LM" if model.lm else ""
+    save_model(model, run.model_path)
     write_report(trainer, model, result, name, diagnosis)
     trainer.save(finished=True)
     log.info(
@@ -107,7 +111,7 @@ def _choose_model(trainer: Trainer) -> tuple[Model, Result, str]:
     """The best model, or the average of several if that validates no worse."""
     setup, checkpoints, criterion = trainer.setup, trainer.checkpoints, trainer.history.criterion
     best = load_model(top[0] if (top := checkpoints.top()) else trainer.run.model_path)
-    result = validate(best, setup.validation_sets, setup.validated_heads)
+    result = setup.validate(best)
     chosen = best, result, f"the model of update {trainer.history.ranked()[0].update:,}"
     if not (which := trainer.recipe.checkpoints.average):
         return chosen
@@ -116,7 +120,7 @@ def _choose_model(trainer: Trainer) -> tuple[Model, Result, str]:
         return chosen
     mean = average(best, paths)
     save_model(mean, checkpoints.folder / "average.sonant")
-    mean_result = validate(mean, setup.validation_sets, setup.validated_heads)
+    mean_result = setup.validate(mean)
     trainer.monitor.validated(mean_result.metrics, criterion, event="average")
     if criterion.score(mean_result.metrics) > criterion.score(result.metrics):
         return chosen

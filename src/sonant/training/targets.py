@@ -1,6 +1,6 @@
 """Giving each example its heads' targets, and finding those that cannot have them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from sonant.corpus.cache import Example
 from sonant.corpus.utterance import Problem
@@ -9,10 +9,11 @@ from sonant.model.model import Model
 
 
 def attach_targets(
-    model: Model, examples: Iterable[Example], heads: Sequence[str]
+    model: Model, examples: Sequence[Example], heads: Sequence[str]
 ) -> list[Problem]:
     """An example gets no target for a head that cannot learn from it, and the reason is listed."""
     problems = []
+    _expect(model, examples, heads)
     for example in examples:
         example.targets, example.min_frames, reason = {}, 1, None
         for name in heads:
@@ -37,9 +38,10 @@ def attach_targets(
     return problems
 
 
-def widest_strides(model: Model, examples: Iterable[Example], heads: Sequence[str]) -> list[float]:
+def widest_strides(model: Model, examples: Sequence[Example], heads: Sequence[str]) -> list[float]:
     """For each example, the input frames that it has for each output frame that it needs."""
     strides = []
+    _expect(model, examples, heads)
     for example in examples:
         for head in map(model.head, heads):
             try:
@@ -48,3 +50,8 @@ def widest_strides(model: Model, examples: Iterable[Example], heads: Sequence[st
                 continue
             strides.append((example.frames - 1) / max(needed - 1, 1e-9))
     return strides
+
+
+def _expect(model: Model, examples: Sequence[Example], heads: Sequence[str]) -> None:
+    for name in heads:
+        model.head(name).expect(example.utterance for example in examples)

@@ -20,17 +20,19 @@ from sonant.training.signals import DeferredSignals
 from sonant.training.task import Task, TaskState
 from sonant.training.timeline import Timeline
 from sonant.training.updates import Outcome
-from sonant.training.validation import History, Result, Validation, validate
+from sonant.training.validation import History, Result, Validation
 
 _CLOSING_SECONDS = 2.5  # For the report, and for Python to exit.
-_VALIDATIONS_TO_CLOSE = 3  # The last model's, the best model's and the average's.
+_VALIDATIONS_TO_CLOSE = 4  # The last model's, the best model's, the average's and the LM's.
 
 
 class Trainer:
     def __init__(self, run: Run, setup: Setup, heartbeat: Heartbeat, started: float) -> None:
         self.run, self.setup, self.recipe, self.model = run, setup, setup.recipe, setup.model
         self.timeline = Timeline(self.recipe, setup.batches_per_epoch(), started)
-        self.timeline.reserved_seconds = _CLOSING_SECONDS
+        self._closing_seconds = _CLOSING_SECONDS
+        self._closing_seconds += setup.language.seconds_to_tune if setup.language else 0
+        self.timeline.reserved_seconds = self._closing_seconds
         self.history = History(setup.criterion, len(self.recipe.stages))
         self.checkpoints = Checkpoints(run, self.recipe.checkpoints, self.history)
         self.monitor = Monitor(run, self.recipe, self.timeline, heartbeat)
@@ -130,10 +132,10 @@ class Trainer:
 
     def _validate(self) -> Result:
         started = time.monotonic()
-        result = validate(self.model, self.setup.validation_sets, self.setup.validated_heads)
+        result = self.setup.validate(self.model)
         self._in_charge = None  # The model is now in evaluation mode.
         spent = time.monotonic() - started
-        self.timeline.reserved_seconds = _CLOSING_SECONDS + _VALIDATIONS_TO_CLOSE * spent
+        self.timeline.reserved_seconds = self._closing_seconds + _VALIDATIONS_TO_CLOSE * spent
         self.history.add(Validation(self.timeline.updates, self.timeline.stage, result.metrics))
         self.monitor.validated(result.metrics, self.history.criterion)
         self.checkpoints.keep_if_best(self.model, self.setup.steering_tags)

@@ -38,7 +38,7 @@ def copy_weights(donor: Model, model: Model, init: InitSettings) -> None:
     relabelled = tuple(
         f"heads.{name}."
         for name, inventory in model.inventories.items()
-        if donor.inventories.get(name, inventory) != inventory
+        if _classes(donor.inventories.get(name, inventory)) != _classes(inventory)
     )
     other_units = {name for name in asked if name.startswith(relabelled)}
     unused = asked - own.keys() - other_units
@@ -61,6 +61,11 @@ def copy_weights(donor: Model, model: Model, init: InitSettings) -> None:
     ):
         if names:
             log.warning("%s: %s", why, _parts(names))
+
+
+def _classes(inventory: Document) -> object:
+    """What a head's outputs stand for. Another lexicon with the same phones changes nothing."""
+    return inventory.get("symbols", inventory)
 
 
 def _parts(names: Iterable[str]) -> str:

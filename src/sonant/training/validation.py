@@ -11,8 +11,11 @@ from sonant.corpus.cache import Example
 from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
 from sonant.model.taps import Frames
-from sonant.recognition.decoding import decode
+from sonant.recognition.decoding import Decoder
+from sonant.search.base import Greedy
+from sonant.search.language import Language
 from sonant.text.scoring import Comparison, Scores
+from sonant.text.units import Spelling
 
 Metrics = dict[str, dict[str, dict[str, float]]]
 """By set, then head, then `loss`, `wer` or `cer`."""
@@ -73,21 +76,32 @@ class Result:
     """By set, then head."""
 
 
-def validate(model: Model, sets: Mapping[str, Sequence[Example]], heads: Sequence[str]) -> Result:
+def validate(
+    model: Model,
+    sets: Mapping[str, Sequence[Example]],
+    heads: Sequence[str],
+    decoder: Decoder | None = None,
+) -> Result:
+    """`decoder` is for the main head. Others are read greedily, and phones scored as phones."""
     model.eval()
     result = Result({}, {})
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # A loss that samples then samples alike each time.
         for tag, examples in sets.items():
-            result.metrics[tag], result.comparisons[tag] = _score_set(model, examples, heads)
+            result.metrics[tag], result.comparisons[tag] = _score_set(
+                model, examples, heads, decoder
+            )
     return result
 
 
 def _score_set(
-    model: Model, examples: Sequence[Example], heads: Sequence[str]
+    model: Model, examples: Sequence[Example], heads: Sequence[str], decoder: Decoder | None
 ) -> tuple[dict[str, dict[str, float]], dict[str, list[Comparison]]]:
     sums, counts = dict.fromkeys(heads, 0.0), dict.fromkeys(heads, 0)
     comparisons: dict[str, list[Comparison]] = {name: [] for name in heads}
+    readers = {name: _reader(model, name, decoder) for name in model.settings.text_heads}
+    for name in heads:
+        model.head(name).expect(example.utterance for example in examples)
     for indices in decoding_batches([example.seconds for example in examples]):
         chosen = [examples[index] for index in indices]
         inputs, lengths = pad([example.features() for example in chosen])
@@ -104,25 +118,32 @@ def _score_set(
                 sums[name] += loss.values.sum().item()
                 counts[name] += loss.count
             if isinstance(head, TextHead):
-                durations = [example.seconds for example in chosen]
-                transcripts = decode(model, head, model.settings.decode.search, taps, durations)
-                comparisons[name] += [
-                    Comparison(
-                        example.utterance.id, reference, head.spelling.scored(transcript.text)
-                    )
-                    for example, transcript in zip(chosen, transcripts, strict=True)
-                    if (reference := head.reference(example.utterance)) is not None
-                ]
+                decode, spelling = readers[name]
+                transcripts = decode(head.scorer(taps), [example.seconds for example in chosen])
+                for example, transcript in zip(chosen, transcripts, strict=True):
+                    written = example.utterance.transcript(spelling.transcript)
+                    if (reference := spelling.reference(written)) is not None:
+                        heard = spelling.scored(transcript.text)
+                        comparisons[name].append(Comparison(example.utterance.id, reference, heard))
     metrics: dict[str, dict[str, float]] = {}
     for name in heads:
         metrics[name] = {"loss": sums[name] / counts[name]} if counts[name] else {}
         if comparisons[name]:
             scores = Scores(comparisons[name])
             metrics[name] |= {"wer": scores.wer, "cer": scores.cer}
-            if "phones" in model.text_head(name).units.scored_as:
+            if "phones" in readers[name][1].units.scored_as:
                 # Phones are the characters of such a head, however many letters name them.
                 metrics[name] |= {"per": scores.wer, "cer": scores.wer}
     return metrics, comparisons
+
+
+def _reader(model: Model, name: str, decoder: Decoder | None) -> tuple[Decoder, Spelling]:
+    head = model.text_head(name)
+    if decoder and name == model.settings.main_head:
+        return decoder, head.spelling
+    spelling = head.spelling.literal()
+    language = Language(spelling.units, spelling.policy)
+    return Decoder(Greedy(), language, model.frame_seconds(head)), spelling
 
 
 def describe(metrics: Mapping[str, float]) -> str:

@@ -1,6 +1,6 @@
 """What a head provides: targets, losses and, if it transcribes, a scorer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -81,6 +81,9 @@ class Head(nn.Module):
         super().__init__()
         self.name, self.tap = context.name, settings.tap
 
+    def expect(self, utterances: Iterable[Utterance]) -> None:
+        """Get ready for their targets, where that is quicker for all at once than one by one."""
+
     def target(self, utterance: Utterance) -> Any:
         """What `loss` will find in `batch.targets(self.name)`. May raise `NoTargetError`."""
         return None
@@ -135,6 +138,9 @@ class TextHead(Head):
         """Its transcript for this head, normalised."""
         return self.spelling.normalise(utterance.transcript(self.spelling.transcript) or "")
 
+    def expect(self, utterances: Iterable[Utterance]) -> None:
+        self.units.expect(map(self.text, utterances))
+
     def reference(self, utterance: Utterance) -> str | None:
         """What this head's output is scored against, if the corpus has it."""
         return self.spelling.reference(utterance.transcript(self.spelling.transcript))
@@ -143,8 +149,6 @@ class TextHead(Head):
         if not (text := self.text(utterance)):
             name = self.spelling.transcript
             raise NoTargetError(f"its transcript ('{name}') has no words. Add them.")
-        if objection := self.units.objection(text):
-            raise NoTargetError(objection)
         return np.array(self.units.encode(text), dtype=np.int32)
 
     def tokens(self, taps: Taps, batch: Batch) -> list[NDArray[np.int32]]:

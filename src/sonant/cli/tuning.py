@@ -1,0 +1,68 @@
+"""`tune`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from sonant.cli.options import (
+    READ_PLAINLY,
+    AsJson,
+    HeadName,
+    LexiconFile,
+    Lm,
+    Plugins,
+    ReadingOptions,
+    Threads,
+    use_threads,
+)
+from sonant.console import log
+
+
+def tune(
+    model: str,
+    data: str,
+    /,
+    *,
+    lm: Lm = None,
+    lm_text: tuple[str, ...] = (),
+    lexicon: LexiconFile = None,
+    out: Path | None = None,
+    head: HeadName = None,
+    as_json: AsJson = False,
+    threads: Threads = None,
+    plugins: Plugins = (),
+    reading: ReadingOptions = READ_PLAINLY,
+) -> None:
+    """Find the decoding weights on validation data, and store them and the LM in the model.
+
+    Args:
+        model: A run folder, a .sonant file, or hf:NAME.
+        data: A corpus. Its validation split is used, or what training would hold out.
+        lm_text: Sentences to make the LM from, besides the corpus's training transcripts.
+        out: Write the tuned model to this new file, and leave the old one as it is.
+    """
+    from sonant.recognition import retuning
+    from sonant.recognition.tuning import describe_search
+    from sonant.search.beam import Beam
+
+    use_threads(threads)
+    result = retuning.tune(
+        *(model, data),
+        lm=lm,
+        lm_text=lm_text,
+        lexicon=lexicon,
+        head=head,
+        out=out,
+        reading=reading.reading(),
+        plugins=plugins,
+    )
+    if as_json:
+        print(json.dumps(asdict(result), default=str))
+    else:
+        print(
+            f"WER {result.greedy_wer:.2f}% with no LM, and {result.wer:.2f}% with it, on "
+            f"{result.utterances:,} utterances\n  {describe_search(Beam.parse(result.search))}"
+            + (f"\n  Stored in {result.model}" if result.model else "")
+        )
+    if not result.model:
+        log.warning("The LM does not help, so nothing was stored. Try text more like the speech.")

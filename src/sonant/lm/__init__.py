@@ -1,0 +1,1 @@
+"""N-gram language models. They see words, and know nothing of speech."""

@@ -1,0 +1,209 @@
+"""ARPA files, as they are found in the wild."""
+
+import gzip
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sonant import caching
+from sonant.console import log
+from sonant.errors import SonantError
+from sonant.files import writing_atomically
+from sonant.kernels import arpa_loops
+from sonant.lm.ngram import MARKERS, MAX_ORDER, NEVER, Floats, Ints, Level, NgramModel
+from sonant.textfiles import byte_blocks
+
+_SECTION = re.compile(rb"(?im)^[ \t]*\\(?:(\d{1,9})-grams:|end\\)[ \t]*\n")
+_UNIGRAMS = re.compile(rb"(?im)^[ \t]*\\(1)-grams:[ \t]*\n(?=\s*([-+.\d]|\Z))")
+_DECLARED = re.compile(rb"(?m)^[ \t]*ngram[ \t]+(\d{1,9})[ \t]*=[ \t]*(\d{1,18})[ \t]*$")
+_ABSENT = (-100.0, NEVER, 0.0)  # For a marker that the file lacks. The first is as in KenLM.
+_LINES_AT_ONCE = 200_000
+_BYTES_WORTH_CACHING = 200_000
+
+
+def load_arpa(path: Path) -> NgramModel:
+    """A large file is parsed once, and from then on mapped from the cache."""
+    if not (key := _cache_key(path)):
+        return read_arpa(path)
+    return caching.cached(key, lambda: read_arpa(path).arrays(), NgramModel.from_arrays)
+
+
+def _cache_key(path: Path) -> str | None:
+    if not path.is_file() or (stat := path.stat()).st_size < _BYTES_WORTH_CACHING:
+        return None
+    return f"arpa 1 {path.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
+def read_arpa(path: Path) -> NgramModel:
+    reader = _Reader(path)
+    for block in byte_blocks(path):
+        reader.take(block)
+        if reader.has_ended:
+            break
+    return reader.finish()
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self._path, self._line = path, 1
+        self._declared: dict[int, int] = {}
+        self._spellings: list[bytes] = []
+        self._words = list(MARKERS)
+        self._hashes, self._table = np.zeros(2, np.int64), np.full(2, -1, np.int32)
+        self._rows: list[list[tuple[Ints, Floats]]] = []  # For each order, ids and values.
+        self.has_ended = False
+
+    def take(self, block: bytes) -> None:
+        """Read some whole lines."""
+        at = 0
+        while at < len(block) and not self.has_ended:
+            if self._rows:
+                at = self._take_ngrams(block, at)
+                if not (header := _SECTION.match(block, at)) and at < len(block):
+                    raise self._fault(block, at)
+            else:  # Anything may come before the unigrams, even an account of the format.
+                header = _UNIGRAMS.search(block)
+                for order, count in _DECLARED.findall(
+                    block, 0, header.start() if header else len(block)
+                ):
+                    self._declared[int(order)] = int(count)
+            if not header:
+                break
+            self._begin(int(header[1]) if header[1] else None, block, header.start())
+            at = header.end()
+        self._line += block.count(b"\n")
+
+    def _where(self, block: bytes, at: int) -> str:
+        lines_before = block.count(b"\n", 0, at)
+        return f"{self._path}:{self._line + lines_before}"
+
+    def _fault(self, block: bytes, at: int) -> SonantError:
+        line, order = block[at : block.index(b"\n", at)].decode(errors="replace"), len(self._rows)
+        return SonantError(
+            f"{self._where(block, at)}: '{line[:60]}' is not a {order}-gram. Write a log "
+            f"probability, {order} word{'s' * (order > 1)} and perhaps a back-off, or remove it."
+        )
+
+    def _begin(self, order: int | None, block: bytes, at: int) -> None:
+        if order is not None and not len(self._rows) < order <= MAX_ORDER:
+            raise SonantError(
+                f"{self._where(block, at)}: the sections must rise from order 1 to at most "
+                f"{MAX_ORDER}, and this one is for order {order}. Mend the file, or make it again."
+            )
+        if len(self._rows) == 1:
+            self._index_words()
+        self.has_ended = order is None
+        while len(self._rows) < (order or 0):
+            empty = np.zeros((0, len(self._rows) + 1), np.int32), np.zeros((0, 2), np.float32)
+            self._rows.append([empty])
+
+    def _take_ngrams(self, block: bytes, at: int) -> int:
+        room, order = block.count(b"\n", at), len(self._rows)
+        ids, spans = np.empty((room, order), np.int32), np.empty((room, 2), np.int64)
+        values = np.empty((room, 2), np.float32)
+        text = np.frombuffer(block, np.uint8)
+        count, at = arpa_loops.parse_lines(text, at, self._hashes, self._table, ids, spans, values)
+        self._rows[-1].append((ids[:count], values[:count].clip(NEVER - 1, -NEVER)))
+        if order == 1:
+            self._spellings += [block[start:end] for start, end in spans[:count].tolist()]
+        return int(at)
+
+    def _index_words(self) -> None:
+        text = b"\n".join(self._spellings) + b"\n"
+        try:
+            words = text.decode().split("\n")[:-1]
+        except UnicodeError:
+            log.warning("%s is not UTF-8, so it was read as Latin-1.", self._path)
+            words = text.decode("latin-1").split("\n")[:-1]
+        known = {marker: index for index, marker in enumerate(MARKERS)}
+        words = [word.lower() if word.lower() in MARKERS else word for word in words]
+        ids = np.array([known.setdefault(one, len(known)) for one in words if one], np.int32)
+        self._words = list(known)
+        self._hashes = np.zeros(4 << len(ids).bit_length(), np.int64)
+        self._table = np.full(len(self._hashes), -1, np.int32)
+        arpa_loops.index_words(np.frombuffer(text, np.uint8), ids, self._hashes, self._table)
+        self._rows[0] = [(ids[:, None], np.concatenate([values for _, values in self._rows[0]]))]
+
+    def finish(self) -> NgramModel:
+        if not self._spellings:
+            raise SonantError(
+                f"{self._path} is not an ARPA language model: it has no \\1-grams: section with "
+                "words. KenLM's binaries cannot be read. To make one from text: sonant lm train"
+            )
+        if not self.has_ended and len(self._rows) == 1:
+            self._index_words()
+        orders = [tuple(map(np.concatenate, zip(*rows, strict=True))) for rows in self._rows]
+        found = {order: len(ids) for order, (ids, _) in enumerate(orders, start=1)}
+        if not self.has_ended and any(found.get(n, 0) < self._declared[n] for n in self._declared):
+            raise SonantError(f"{self._path}:{self._line - 1}: it is cut short. Copy it again.")
+        if strays := sum(int((ids < 0).any(axis=1).sum()) for ids, _ in orders):
+            log.warning("%s: n-grams left out, as a word is no unigram: %d", self._path, strays)
+            orders = [(ids[ok], values[ok]) for ids, values in orders for ok in [ids.min(1) >= 0]]
+        while not len(orders[-1][0]):
+            orders.pop()
+        # Where an n-gram is given twice the first counts, so these serve only if they are needed.
+        orders[0] = _with(orders[0], np.arange(len(MARKERS))[:, None], _ABSENT)
+        return NgramModel.from_levels(self._words, _levels(orders, len(self._words)))
+
+
+def _with(rows: tuple[Any, ...], ids: Ints, log10: Any) -> tuple[Ints, Floats]:
+    values = np.zeros((len(ids), 2), np.float32)
+    values[:, 0] = log10
+    return np.concatenate([rows[0], ids]), np.concatenate([rows[1], values])
+
+
+def _levels(orders: list[tuple[Any, ...]], size: int) -> list[Level]:
+    """Sort each order's rows of word ids, adding any context that pruning has removed."""
+    levels: list[Level] = []
+    keys: list[NDArray[np.int64]] = []
+    while len(levels) < len(orders):
+        ids, values = orders[len(levels)]
+        context, is_missing = np.zeros(len(ids), np.int64), np.zeros(len(ids), bool)
+        for known, column in zip(keys, ids.T, strict=False):
+            wanted = context * size + column
+            context = known.searchsorted(wanted)
+            is_missing |= np.append(known, -1)[context] != wanted
+        if is_missing.any():
+            levels.pop(), keys.pop()
+            orders[len(levels)] = _with(orders[len(levels)], ids[is_missing, :-1], np.nan)
+            continue
+        own, first = np.unique(context * size + ids[:, -1], return_index=True)
+        keys.append(own)
+        levels.append(Level(context[first], ids[first, -1], values[first, 0], values[first, 1]))
+    return levels
+
+
+def write_arpa(model: NgramModel, path: Path) -> None:
+    """A name that ends in .gz is compressed."""
+    with ExitStack() as stack:
+        file: IO[bytes] | gzip.GzipFile = stack.enter_context(writing_atomically(path))
+        if path.suffix == ".gz":
+            file = stack.enter_context(gzip.GzipFile("", "wb", 3, file, mtime=0))
+        for piece in _arpa_pieces(model):
+            file.write(piece)
+
+
+def _arpa_pieces(model: NgramModel) -> Iterator[bytes | memoryview]:
+    tables, spellings = model.tables, [word.encode() for word in model.words]
+    letters = np.frombuffer(b"".join(spellings), np.uint8)
+    starts = np.cumsum([0, *map(len, spellings)])
+    parents = np.repeat(np.arange(-1, len(tables.backoff)), np.diff(tables.children, prepend=0))
+    counts = (f"ngram {order}={len(one)}\n" for order, one in enumerate(model.orders, start=1))
+    yield f"\\data\\\n{''.join(counts)}".encode()
+    for order, nodes in enumerate(model.orders, start=1):
+        yield f"\n\\{order}-grams:\n".encode()
+        for first in nodes[::_LINES_AT_ONCE]:
+            part = slice(first, min(first + _LINES_AT_ONCE, nodes.stop))
+            chain = [np.arange(part.start, part.stop)]
+            while len(chain) < order:
+                chain.insert(0, parents[chain[0]])
+            ids = tables.word[np.stack(chain, axis=1)]
+            out = np.empty(np.diff(starts)[ids].sum() + (order + 40) * len(ids), np.uint8)
+            values = tables.log10[part], tables.backoff[part]
+            yield out[: arpa_loops.format_lines(ids, *values, letters, starts, out)].data
+    yield b"\n\\end\\\n"

@@ -1,0 +1,51 @@
+"""A head's scores for every frame of a recording, however long it is."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sonant.errors import SonantError
+from sonant.model.heads.base import TextHead
+from sonant.model.model import Model
+from sonant.model.taps import Taps
+from sonant.recognition.listening import Heard, Input, listen
+from sonant.search.base import Emissions, emissions_of
+
+
+@dataclass(frozen=True)
+class Emitted:
+    emissions: Emissions
+    times: NDArray[np.float64]
+    """When each frame starts. Long pauses have no frames."""
+    duration: float
+
+
+def emit(
+    model: Model, head: TextHead, inputs: Iterable[Input], sample_rate: int | None = None
+) -> Iterator[Emitted | SonantError]:
+    def read(taps: Taps, _: Sequence[float]) -> list[Emissions]:
+        return emissions_of(head.scorer(taps))
+
+    for heard in listen(model, inputs, sample_rate, read):
+        if isinstance(heard, SonantError):
+            yield heard
+        elif not heard.pieces:
+            yield SonantError("The audio is silent or empty. Check it, and the channel.")
+        else:
+            yield _joined(heard, model.frame_seconds(head))
+
+
+def _joined(heard: Heard[Emissions], frame_seconds: float) -> Emitted:
+    """Where pieces overlap, each gives its nearer half."""
+    frames, times = [], []
+    for at, ((start, end), piece) in enumerate(zip(heard.spans, heard.pieces, strict=True)):
+        low = (heard.spans[at - 1][1] + start) / 2 if at else -np.inf
+        high = (end + heard.spans[at + 1][0]) / 2 if at + 1 < len(heard.spans) else np.inf
+        own = start + frame_seconds * np.arange(len(piece.frames))
+        is_kept = (own >= low - 1e-9) & (own < high - 1e-9)
+        frames.append(piece.frames[is_kept])
+        times.append(own[is_kept])
+    emissions = replace(heard.pieces[0], frames=np.concatenate(frames))
+    return Emitted(emissions, np.concatenate(times), heard.duration)

@@ -1,0 +1,133 @@
+"""`sonant.tune`: giving a finished model a language model, and the weights for it."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sonant.console import Progress, log
+from sonant.corpus.options import Reading
+from sonant.corpus.reading import read_corpus
+from sonant.corpus.sentences import read_sentences
+from sonant.corpus.splits import USUAL_HOLD_OUT, hold_out, role_of, sample
+from sonant.corpus.utterance import Utterance, warn_of
+from sonant.errors import SonantError
+from sonant.files import parse_source, refuse_to_replace
+from sonant.lm.kneser_ney import NgramSettings, estimate
+from sonant.model.heads.base import TextHead
+from sonant.model.model import Model
+from sonant.plugins import load_plugins
+from sonant.recognition.decoding import Location, language_of
+from sonant.recognition.emitting import emit
+from sonant.recognition.model_file import load_model, model_path, save_model
+from sonant.recognition.tuning import MAX_TUNING_SECONDS, Case, Tuner, store
+from sonant.search.base import Greedy
+from sonant.search.beam import Beam
+from sonant.search.ctc import CtcScorer
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Rates are in percent, on the validation data."""
+
+    model: Path | None
+    """Where the LM and weights were stored. `None` if greedy decoding did better."""
+    greedy_wer: float
+    wer: float
+    utterances: int
+    search: dict[str, Any]
+
+
+def tune(
+    model: Location,
+    data: Location,
+    *,
+    lm: Location | None = None,
+    lm_text: Location | Sequence[Location] = (),
+    lexicon: Location | None = None,
+    head: str | None = None,
+    out: Location | None = None,
+    reading: Reading | None = None,
+    plugins: Sequence[str | Path] = (),
+) -> Tuning:
+    """Find the decoding weights on validation data, and store them and the LM in the model.
+
+    The LM is the ARPA file `lm`, or one made from `lm_text` and the training transcripts in
+    `data`, or the model's own, or one made from those transcripts alone.
+    """
+    texts = (
+        list(lm_text)
+        if isinstance(lm_text, Sequence) and not isinstance(lm_text, str)
+        else [lm_text]
+    )
+    if lm and texts:
+        raise SonantError("--lm and --lm-text each give the language model. Keep one.")
+    if not (path := model_path(model) if out is None else Path(out).expanduser()):
+        raise SonantError(f"{model} cannot be changed. Name a file for the tuned model with --out.")
+    if out is not None:
+        refuse_to_replace(path)
+    reading = reading or Reading()
+    load_plugins(plugins)
+    training, validation = _parted(data, reading)
+    loaded = load_model(model)
+    text_head = loaded.text_head(head)
+    language = language_of(loaded, text_head, lm, lexicon)
+    if texts or not language.lm:
+        if not texts and not training:
+            raise SonantError(
+                f"The model has no LM, and {data} has no training split to make one from. "
+                "Add --lm-text TEXT or --lm FILE."
+            )
+        written = (one.transcript(text_head.spelling.transcript) or "" for one in training)
+        extra = read_sentences(texts, "train", Reading(encoding=reading.encoding))
+        sentences = text_head.spelling.sentences(itertools.chain(written, extra))
+        language = replace(language, lm=estimate(sentences, NgramSettings()).model, is_quiet=False)
+    log.info("Language model: %s", language.lm)
+
+    cases = list(_cases(loaded, text_head, validation))
+    if not any(case.reference for case in cases):
+        raise SonantError(f"{data} has no audio with a transcript to tune on. Add some.")
+    tuner = Tuner(text_head, language, cases)
+    own = loaded.settings.decode.search
+    best = tuner.tune(own if isinstance(own, Beam) else Beam())
+    greedy = tuner.score(Greedy())
+    if is_kept := best.scores.wer <= greedy.scores.wer:
+        store(loaded, text_head, language, best.search)
+        save_model(loaded, path)
+    wers = greedy.scores.wer, best.scores.wer
+    return Tuning(path if is_kept else None, *wers, len(cases), best.search.dump())
+
+
+def _parted(data: Location, reading: Reading) -> tuple[list[Utterance], list[Utterance]]:
+    """Training and validation utterances. The latter are held out as in training, if need be."""
+    corpus = read_corpus(data, None, reading)
+    warn_of(corpus.problems, "Entries left out")
+    roles = {role_of(one.split) for one in corpus.utterances}
+    if roles == {"test"}:
+        raise SonantError(f"{data} is a test split, which must not steer tuning. Name another.")
+    if parse_source(data)[1] or not roles & {"train", "valid"}:
+        return [], [one for one in corpus.utterances if role_of(one.split) != "test"]
+    training = read_corpus(data, "train", reading).utterances if "train" in roles else []
+    if "valid" in roles:
+        return training, read_corpus(data, "valid", reading).utterances
+    training, validation, unit = hold_out(training, USUAL_HOLD_OUT)
+    log.info("There is no validation split, so some is held out by %s, as in training.", unit)
+    return training, validation
+
+
+def _cases(model: Model, head: TextHead, utterances: Sequence[Utterance]) -> Iterable[Case]:
+    head.expect(utterances)
+    chosen = [one for one in sample(utterances, None) if head.reference(one) is not None]
+    results = emit(model, head, (one.audio for one in chosen))
+    problems, seconds = [], 0.0
+    with Progress("Listening") as progress:
+        for count, (utterance, heard) in enumerate(zip(chosen, results, strict=True), start=1):
+            if isinstance(heard, SonantError):
+                problems.append(utterance.problem(heard))
+                continue
+            yield Case(utterance.id, head.reference(utterance) or "", CtcScorer.of(heard.emissions))
+            progress.show(max(count / len(chosen), seconds / MAX_TUNING_SECONDS))
+            if (seconds := seconds + heard.duration) >= MAX_TUNING_SECONDS:
+                break
+    warn_of(problems, "Utterances left out")

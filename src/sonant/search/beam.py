@@ -1,0 +1,185 @@
+"""Beam search over a lexicon and an n-gram LM, for CTC and for ASG."""
+
+import itertools
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from sonant.parallel import map_threaded
+from sonant.search.base import (
+    Emissions,
+    Hypothesis,
+    Scorer,
+    Search,
+    Spelt,
+    Token,
+    as_written,
+    emissions_of,
+)
+from sonant.search.language import Language
+
+MAX_BEAM = 100_000
+_LOWEST_SCORE = -1e20  # An impossible class stays finite, so that sums of it can be compared.
+_NO_TRANSITIONS = np.zeros((0, 0), np.float32)
+
+
+class Beam(Search):
+    """Maximises the acoustic score, plus the weighted LM's in log10, plus the three scores."""
+
+    kind: str = "beam"
+    size: int = Field(default=50, ge=1, le=MAX_BEAM)
+    threshold: PositiveFloat = 14.0
+    """Paths that fall this far below the best are dropped."""
+    lm_weight: float = Field(default=1.2, ge=0, le=1000)
+    word_score: float = Field(default=0.0, ge=-1000, le=1000)
+    """For each word that the LM knows."""
+    unknown_score: float = Field(default=0.0, ge=-1000, le=1000)
+    """For each word that it does not."""
+    silence_score: float = Field(default=0.0, ge=-1000, le=1000)
+    """For each frame of the unit that parts words."""
+    vocabulary: Literal["open", "closed"] = "open"
+    """Whether words that the LM lacks can be written."""
+    merge: Literal["max", "logadd"] = "max"
+    """How paths with the same future are joined."""
+    smearing: Literal["max", "logadd", "none"] = "max"
+    """How a word's beginning is scored from the words that it may become."""
+    force_silence: bool = False
+    """Whether the last word too must be followed by the unit that parts words."""
+    boost: NonNegativeFloat = Field(default=1.0, le=100)
+    """For each letter or phone of a boosted phrase."""
+    nbest: int = Field(default=1, ge=1, le=MAX_BEAM)
+
+    def prepare(self, language: Language) -> "BeamSearcher":
+        return BeamSearcher(self, language)
+
+
+class _Rules(NamedTuple):
+    blank: int
+    start: int
+    lm_weight: float
+    threshold: float
+    slack: float
+    """What a step may gain from words. A path that needs more to stay in the beam is not tried."""
+    reach: float
+    """The same for transitions."""
+    logadd: bool
+    force_silence: bool
+    distinct: bool
+
+
+class _Workspace(NamedTuple):
+    beam: NDArray[Any]
+    next: NDArray[Any]
+    draft: NDArray[Any]
+    tally: NDArray[Any]
+    table: NDArray[np.int32]
+    scores: NDArray[np.float64]
+    tokens: NDArray[np.int64]
+    heard: NDArray[np.float64]
+    links: NDArray[Any]
+
+
+class BeamSearcher:
+    def __init__(self, settings: Beam, language: Language) -> None:
+        from sonant.kernels import beam_loops  # Importing numba takes a while.
+
+        self._loops, self._settings, self._language = beam_loops, settings, language
+        self._trie = language.trie
+        self._weighted = self._trie.weigh(settings)
+
+    def __call__(self, scorer: Scorer) -> list[list[Hypothesis]]:
+        return map_threaded(self.search, emissions_of(scorer))
+
+    def search(self, emissions: Emissions) -> list[Hypothesis]:
+        loops, lm, blank = self._loops, self._trie.lm, emissions.blank
+        frames = _finite(emissions.frames)
+        transitions = _NO_TRANSITIONS if blank >= 0 else _finite(emissions.transitions)
+        units = len(self._language.units)
+        if frames.shape[1] != units + (blank >= 0) or (
+            blank < 0 and transitions.shape != (units,) * 2
+        ):
+            raise ValueError(f"Emissions of shape {frames.shape} do not fit {units} units.")
+        work, rules = self._workspace(*frames.shape), self._rules(blank, transitions)
+        count = loops.search(frames, transitions, self._weighted, lm.tables, rules, work)
+        if blank < 0:  # ASG's scores are not normalised, and confidences should be.
+            frames = frames - np.logaddexp.reduce(frames, axis=1, keepdims=True)
+        found: dict[tuple[str, ...], Hypothesis] = {}
+        steps = np.empty((len(frames) + 1, 6))
+        for path in work.beam[(-work.beam["score"][:count]).argsort(kind="stable")]:
+            first = loops.trace(frames, blank, work.links, int(path["link"]), steps)
+            words = self._words(steps[first:])
+            key = tuple(one.word for one in words)
+            found.setdefault(key, Hypothesis(words, float(path["score"])))
+            if len(found) == self._settings.nbest:
+                break
+        return list(found.values())
+
+    def _rules(self, blank: int, transitions: NDArray[np.float32]) -> _Rules:
+        own = self._settings
+        gain = max(own.word_score, own.unknown_score, 0) + own.boost * bool(self._language.phrases)
+        return _Rules(
+            *(blank, self._trie.lm.start, own.lm_weight, own.threshold),
+            slack=gain + own.lm_weight + own.threshold / 20,
+            reach=float(np.ptp(transitions) + np.abs(transitions).max()) if blank < 0 else 0.0,
+            logadd=own.merge == "logadd",
+            force_silence=own.force_silence,
+            distinct=own.nbest > 1,
+        )
+
+    def _workspace(self, frames: int, classes: int) -> _Workspace:
+        loops, size = self._loops, max(self._settings.size, self._settings.nbest)
+        room = 2 * size + 8
+        return _Workspace(
+            beam=np.zeros(size, loops.PATH),
+            next=np.zeros(room, loops.PATH),
+            draft=np.zeros(2, loops.PATH),
+            tally=np.zeros(1, loops.TALLY),
+            table=np.zeros(2 << room.bit_length(), np.int32),
+            scores=np.empty(room),
+            tokens=np.empty(classes + 1, np.int64),
+            heard=np.empty(classes),
+            links=np.empty((frames + 1) * size, loops.LINK),
+        )
+
+    def _words(self, steps: NDArray[np.float64]) -> list[Spelt]:
+        """From the rows that `trace` wrote."""
+        ids, starts, ends, _, before, after = steps.clip(min=-2).astype(int).T.tolist()
+        tokens = list(map(Token, ids, starts, ends, np.exp(steps[:, 3]).tolist()))
+        symbols, is_written = self._language.units.symbols, not self._language.pronouncer
+        words: list[Spelt] = []
+        first = 0
+        for row in np.flatnonzero((steps[:, 4:] != self._loops.NO_WORD).any(axis=1)).tolist():
+            for index, stop in ((before[row], row), (after[row], row + 1)):
+                if index == self._loops.NO_WORD:
+                    continue
+                own = tokens[first:stop]
+                is_joined = is_written and words and symbols[own[0].id][0] != " "
+                while symbols[own[0].id] == " ":
+                    own = own[1:]
+                new = self._spelt(index, own, len(words))
+                if is_joined and words[-1].phrase is None and new[0].phrase is None:
+                    last = words.pop()  # A script without spaces is written without them.
+                    new[0] = Spelt(last.word + new[0].word, [*last.tokens, *new[0].tokens])
+                words, first = words + new, stop
+        if is_written and self._settings.vocabulary == "open" and not self._settings.force_silence:
+            words += as_written(
+                self._language.units, [one for one in tokens[first:] if one.id >= 0]
+            )
+        return words
+
+    def _spelt(self, index: int, tokens: list[Token], number: int) -> list[Spelt]:
+        if index == self._loops.UNLISTED:
+            return as_written(self._language.units, tokens)
+        entry = self._trie.entries[index]
+        if not entry.boosted:
+            return [Spelt(entry.word, tokens)]
+        if not entry.parts:
+            return [one._replace(phrase=number) for one in as_written(self._language.units, tokens)]
+        rest = iter(tokens)
+        return [Spelt(word, list(itertools.islice(rest, n)), number) for word, n in entry.parts]
+
+
+def _finite(scores: Any) -> NDArray[np.float32]:
+    return np.ascontiguousarray(np.fmin(np.fmax(scores, _LOWEST_SCORE), -_LOWEST_SCORE), np.float32)
