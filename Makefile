@@ -28,9 +28,10 @@ benchmark-env: .venv-bench/.ready
 	.venv-test/bin/python $(INSTALL) --editable ".[dev,parquet,phones,pretrained,synth,track]"
 	touch $@
 
-# ESPnet's own requirements would replace PyTorch, so it gets only those that its models import.
+# The requirements of ESPnet and pyctcdecode would replace PyTorch and NumPy, so they get only
+# those that they import.
 .venv-bench/.ready: pyproject.toml constraints.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python $(INSTALL) --editable . --requirement benchmarks/requirements.txt
-	.venv-bench/bin/python $(INSTALL) --no-deps espnet
+	.venv-bench/bin/python $(INSTALL) --editable ".[pretrained]" --requirement benchmarks/requirements.txt
+	.venv-bench/bin/python $(INSTALL) --no-deps espnet pyctcdecode pygtrie
 	touch $@

@@ -6,6 +6,7 @@ import platform
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -37,3 +38,26 @@ def print_hardware():
         f"{processor}, {torch.backends.cpu.get_cpu_capability()}, "
         f"{torch.get_num_threads()} threads, PyTorch {torch.__version__}"
     )
+
+
+def books():
+    return corpus("text") / "books.txt.xz"
+
+
+def with_interval(result):
+    return "WER {wer:.2f}% ({wer_interval[0]:.1f} to {wer_interval[1]:.1f})".format(**result)
+
+
+def measured(*command, **options):
+    """A command's seconds, peak memory in GB and standard output (Unix only)."""
+    started = time.perf_counter()
+    # A fresh parent, since a child's peak counts that of the process that started it.
+    parent = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    command = [sys.executable, "-S", "-c", parent, *map(str, command)]
+    out = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+    out, _, peak = out.strip().rpartition("\n")
+    gigabytes = int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return time.perf_counter() - started, gigabytes, out

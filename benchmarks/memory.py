@@ -3,20 +3,14 @@
 python benchmarks/memory.py [--minutes 5]
 """
 
-import resource
 import sys
 import tempfile
 
-from common import corpus, evaluate, print_hardware, sonant
+from common import SONANT, corpus, evaluate, measured, print_hardware, with_interval
 
 print_hardware()
 with tempfile.TemporaryDirectory() as run:
-    sonant("train", corpus("librispeech"), "--out", run, *(sys.argv[1:] or ["--minutes", 5]))
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    options = sys.argv[1:] or ["--minutes", 5]
+    _, peak, _ = measured(*SONANT, "train", corpus("librispeech"), "--out", run, *options)
     result = evaluate(run, corpus("librispeech"))
-print(f"peak memory {peak * (1 if sys.platform == 'darwin' else 1024) / 1e9:.2f} GB")
-print(
-    "WER {wer:.1f}% ({wer_interval[0]:.1f} to {wer_interval[1]:.1f}), CER {cer:.1f}%".format(
-        **result
-    )
-)
+print(f"peak memory {peak:.2f} GB\n{with_interval(result)}, CER {result['cer']:.1f}%")

@@ -125,3 +125,39 @@ def real_data(name):
     if not os.environ.get("SONANT_DATA"):
         pytest.skip("SONANT_DATA does not name the folder of real corpora")
     return Path(os.environ["SONANT_DATA"], name)
+
+
+def write_text(path, *lines):
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return path
+
+
+def random_sentences(count, words=WORDS, seed=0, longest=3):
+    rng = np.random.default_rng(seed)
+    shares = 1 / np.arange(1, len(words) + 1)
+    sizes = rng.integers(1, longest + 1, count)
+    return [rng.choice(words, size, p=shares / shares.sum()).tolist() for size in sizes]
+
+
+def speak_long(sentences, pause=0.5):
+    """One recording, and when each word starts in it."""
+    parts, starts, time = [], [], 0.0
+    for seed, sentence in enumerate(sentences):
+        at = time + PAUSE_SECONDS
+        for word in sentence:
+            starts.append(at)
+            at += len(word) * LETTER_SECONDS + PAUSE_SECONDS
+        room = np.random.default_rng(seed).normal(0, 0.003, round(pause * 16_000))
+        parts += [speak(" ".join(sentence), seed=seed), room.astype("float32")]
+        time += (len(parts[-2]) + len(room)) / 16_000
+    return np.concatenate(parts), starts
+
+
+def posteriors(symbols, *frames, floor=1e-6):
+    """Log-probabilities with the blank, `_`, last. A frame is a symbol, or a share for each."""
+    classes = [*symbols, "_"]
+    table = np.full((len(frames), len(classes)), floor)
+    for row, frame in zip(table, frames, strict=True):
+        for symbol, share in ({frame: 1} if isinstance(frame, str) else frame).items():
+            row[classes.index(symbol)] += share
+    return np.log(table / table.sum(axis=1, keepdims=True)).astype("float32")

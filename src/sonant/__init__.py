@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from sonant.recognition.evaluation import Evaluation, evaluate
     from sonant.recognition.recognizer import Recognizer, load
     from sonant.recognition.retuning import Tuning, tune
-    from sonant.recognition.transcript import Transcript, Word
+    from sonant.recognition.transcript import AlignedWord, Alignment, Transcript, Word
     from sonant.training.launch import resume, train
     from sonant.training.run import Run
 
 __version__ = "0.1.0"
 __all__ = [
+    "AlignedWord",
+    "Alignment",
     "Evaluation",
     "Reading",
     "Recognizer",
@@ -35,6 +37,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AlignedWord": "recognition.transcript",
+    "Alignment": "recognition.transcript",
     "Evaluation": "recognition.evaluation",
     "Reading": "corpus.options",
     "Recognizer": "recognition.recognizer",

@@ -21,7 +21,7 @@ from sonant.model.heads.base import (
 )
 from sonant.model.model import Model
 from sonant.model.taps import Frames, Tap, Taps
-from sonant.search.base import Scorer, Token
+from sonant.search.base import Emissions, Scorer, Token
 from sonant.text.policy import TextPolicy
 from sonant.training.objectives import Objective
 
@@ -30,6 +30,7 @@ __all__ = [
     "Augmentation",
     "Batch",
     "CorpusFormat",
+    "Emissions",
     "Encoder",
     "EncoderSettings",
     "FeatureAxes",

@@ -15,20 +15,27 @@ _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 
 @contextmanager
-def writing_atomically(path: Path) -> Iterator[BinaryIO]:
-    """Replace `path` in one step: a crash leaves the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+def explaining_writes(path: Path) -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        yield
     except OSError as error:
         raise SonantError(
             f"Cannot write {path}: {error.strerror}. Check the folder's permissions and free space."
         ) from None
+
+
+@contextmanager
+def writing_atomically(path: Path) -> Iterator[BinaryIO]:
+    """Replace `path` in one step: a crash leaves the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        with explaining_writes(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
         if os.path.exists(partial):
             partial.unlink()
@@ -47,6 +54,22 @@ def refuse_to_overwrite(out: Path) -> None:
 def refuse_to_replace(out: Path) -> None:
     if os.path.lexists(out):
         raise SonantError(f"{out} exists. Choose another --out, or remove it.")
+
+
+class FileNames:
+    """Users' names as the stems of files in one folder: harmless, and distinct in any case."""
+
+    def __init__(self) -> None:
+        self._taken: dict[str, int] = {}
+
+    def new(self, name: str) -> str:
+        stem = re.sub(r'^[.-]|[\x00-\x1f\x7f/\\<>:"|?*\ud800-\udfff]', "_", name) or "_"
+        stem = free = stem.encode()[:200].decode(errors="ignore")
+        while free.casefold() in self._taken:
+            self._taken[stem.casefold()] += 1
+            free = f"{stem}-{self._taken[stem.casefold()]}"
+        self._taken[free.casefold()] = 1
+        return free
 
 
 def parse_source(source: str | os.PathLike[str]) -> tuple[Path, str | None]:

@@ -23,7 +23,7 @@ def script_scores(monkeypatch, scores):
         for tag in sets:
             score = scores[tag][min(len(calls), len(scores[tag])) - 1]
             metrics[tag] = {head: {"cer": score, "wer": score, "loss": -score} for head in heads}
-        return Result(metrics, {})
+        return Result(metrics, {tag: {head: [] for head in heads} for tag in sets})
 
     monkeypatch.setattr("sonant.training.preparation.validate", validate)
 
@@ -107,7 +107,7 @@ def test_only_the_selecting_set_chooses_and_tests_never_do(corpus, tmp_path, mon
     script_scores(monkeypatch, {"exam": [1, 2, 3, 4], "a": [5, 2, 3, 4], "b": [5, 4, 1, 2]})
     valid = {"exam": f"{corpus}:test", "a": tmp_path / "other", "b": tmp_path / "other"}
     settings = {"validation.every": 1, "checkpoints.every": 1, "checkpoints.top": 2}
-    run = train(corpus, tmp_path / "run", settings, valid=valid, updates=4)
+    run = train(corpus, tmp_path / "run", settings | {"lm.enabled": False}, valid=valid, updates=4)
     folder = run.path / "checkpoints"
     assert same_tensors(load_file(run.model_path), kept(run, 2))
     assert same_tensors(load_file(folder / "best-b-intermediate.sonant"), kept(run, 3))

@@ -1,12 +1,13 @@
-"""`data synth`, `data export` and `data get`."""
+"""`data synth`, `data export`, `data get` and `data lexicon`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from sonant.cli.options import READ_PLAINLY, Plugins, ReadingOptions
-from sonant.console import log
+from sonant.cli.options import READ_PLAINLY, USUAL_TEXT, Plugins, ReadingOptions, TextOptions, Texts
+from sonant.console import log, some_of
+from sonant.errors import SonantError
 
 
 def synth(
@@ -80,3 +81,38 @@ def get(
 
     get_corpus(name, out := out or Path("data", name), parts, mirror)
     print(out)
+
+
+def lexicon(
+    sources: Texts,
+    /,
+    *,
+    language: str,
+    out: Path | None = None,
+    reading: ReadingOptions = READ_PLAINLY,
+    text: TextOptions = USUAL_TEXT,
+) -> None:
+    """Write the pronunciation of each word of a text, with espeak-ng. Needs the phones extra.
+
+    Args:
+        sources: Text files, perhaps compressed, or corpora.
+        language: espeak-ng's code for it, such as en-us, de or ta.
+        out: A new file. By default, standard output.
+    """
+    from sonant.corpus.sentences import read_sentences, words_of
+    from sonant.files import refuse_to_replace, write_atomically
+    from sonant.text.espeak import Espeak
+
+    if out:
+        refuse_to_replace(out)
+    espeak, lines = Espeak(language), read_sentences(sources, None, reading.reading())
+    words = sorted({word for sentence in words_of(lines, text.settings()) for word in sentence})
+    entries = dict(zip(words, espeak.pronounce(words), strict=True))
+    if not (content := "".join(f"{word}\t{one}\n" for word, one in entries.items() if one)):
+        raise SonantError(f"espeak-ng can say no word of the text in '{language}'. Check both.")
+    if silent := [word for word in words if not entries[word]]:
+        log.warning("Words that espeak-ng cannot say (%d): %s", len(silent), some_of(silent))
+    if out:
+        write_atomically(out, content)
+        log.info("Wrote %s words.", f"{len(words) - len(silent):,}")
+    print(out or content.rstrip("\n"))

@@ -25,9 +25,12 @@ app.command(training.train, sort_key=0)
 app.command(training.resume, sort_key=1)
 app.command(scoring.evaluate, name="eval", sort_key=2)
 app.command(recognition.transcribe, sort_key=3)
-app.command(tuning.tune, sort_key=4)
-corpora = App(name="data", help="Check, convert, download and synthesise corpora.", sort_key=6)
-for command in (checking.check, data.export, data.get, data.synth):
+app.command(recognition.align, sort_key=4)
+app.command(tuning.tune, sort_key=5)
+corpora = App(
+    name="data", help="Check, convert, download and synthesise corpora; make a lexicon.", sort_key=6
+)
+for command in (checking.check, data.export, data.get, data.synth, data.lexicon):
     corpora.command(command)
 app.command(corpora)
 language = App(name="lm", help="Train and score n-gram language models.", sort_key=7)

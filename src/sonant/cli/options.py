@@ -26,6 +26,7 @@ Lm = Annotated[Path | None, Parameter(help="An ARPA language model, in place of 
 LexiconFile = Annotated[
     Path | None, Parameter(help="The words to decode, with their spellings or pronunciations.")
 ]
+Texts = Annotated[tuple[str, ...], Parameter(name="TEXT")]
 AsJson = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
 AllowCommands = Annotated[
     bool, Parameter(help="Run the shell commands that a corpus gives in place of audio files.")

@@ -1,68 +1,182 @@
-"""`transcribe`."""
+"""`transcribe` and `align`."""
 
-import json
-from dataclasses import asdict
-from typing import Literal
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar, get_args
 
+from cyclopts import Parameter
+
+from sonant.audio.sources import AudioError
 from sonant.cli.options import (
     AS_THE_MODEL_SAYS,
     READ_PLAINLY,
     DecodingOptions,
+    HeadName,
     Plugins,
     ReadingOptions,
+    Threads,
 )
+from sonant.console import Progress, log, some_of
 from sonant.errors import SonantError
+
+if TYPE_CHECKING:
+    from sonant.corpus.utterance import Problem, Utterance
+    from sonant.recognition.transcript import Alignment
+
+_T = TypeVar("_T")
+_SHARE_WORTH_TELLING = 0.2
+TranscriptFormat = Literal["txt", "jsonl", "json", "srt", "vtt", "ctm", "textgrid", "elan"]
+AlignmentFormat = Literal["jsonl", "json", "srt", "vtt", "ctm", "textgrid", "elan"]
+Out = Annotated[
+    Path | None,
+    Parameter(help="A new file, whose suffix gives the format, or a folder for a file each."),
+]
 
 
 def transcribe(
     model: str,
     /,
     *inputs: str,
-    format: Literal["txt", "jsonl"] = "txt",
+    format: TranscriptFormat | None = None,
+    out: Out = None,
+    nbest: int | None = None,
     plugins: Plugins = (),
     decoding: DecodingOptions = AS_THE_MODEL_SAYS,
     reading: ReadingOptions = READ_PLAINLY,
 ) -> None:
-    """Transcribe recordings, one line each, in the order given.
+    """Transcribe recordings of any length, in the order given.
 
     Args:
-        model: A run folder (its best model), or a .sonant file.
+        model: A run folder (its best model), a .sonant file, or hf:NAME.
         inputs: Audio files, folders of them, or corpora.
-        format: txt is the text, after the id and a tab unless one file was named. jsonl adds
-            word times and confidence.
+        format: txt, the default, is the text, after the id and a tab unless one file was named.
+            The others have times.
+        nbest: With jsonl, list this many transcripts in all, the others as alternatives.
     """
     if not inputs:
         raise SonantError("There is nothing to transcribe. Name an audio file after the model.")
-    from sonant.console import log, printable
     from sonant.corpus.inputs import list_inputs
-    from sonant.corpus.utterance import warn_of
+    from sonant.recognition.layouts import Style
+    from sonant.recognition.outputs import Output, choose_format
 
-    recognizer = decoding.load(model, plugins)
+    kind = choose_format(format, out, get_args(TranscriptFormat))
+    recognizer = decoding.load(model, plugins, **({} if nbest is None else {"nbest": nbest}))
+    if (nbest or any(one.startswith("nbest=") for one in decoding.search)) and "json" not in kind:
+        raise SonantError(f"--format {kind} has no place for --nbest. Add --format jsonl.")
     utterances, problems = list_inputs(inputs, reading.reading())
-    warn_of(problems, "Entries that cannot be transcribed")
-    is_one_file = len(inputs) == len(utterances) == 1 and str(utterances[0].where) == inputs[0]
-    failed = len(problems)
-    results = recognizer.transcribe_each(utterance.audio for utterance in utterances)
-    for utterance, result in zip(utterances, results, strict=True):
-        line: dict[str, object] = {"id": utterance.id, "audio": str(utterance.audio)}
-        if utterance.audio.offset:
-            line["offset"] = utterance.audio.offset
-        if utterance.audio.channel is not None:
-            line["channel"] = utterance.audio.channel
-        if isinstance(result, SonantError):
-            if is_one_file:
-                raise result
-            log.error("%s", result)
-            failed += 1
-            record = {**line, "duration": 0.0, "text": "", "words": [], "error": str(result)}
+    job = _Job("transcribed", utterances, problems, inputs)
+    output = Output(utterances, kind, out, Style(has_ids=not job.is_one_file))
+    results = recognizer.transcribe_each(one.audio for one in output.utterances)
+    output.write(job.watch(output.utterances, results, bool(out)))
+    job.finish()
+
+
+def align(
+    model: str,
+    data: Annotated[str, Parameter(name="AUDIO|DATA")],
+    text: str | None = None,
+    /,
+    *,
+    format: AlignmentFormat | None = None,
+    out: Out = None,
+    tokens: bool = False,
+    cut: Path | None = None,
+    head: HeadName = None,
+    threads: Threads = None,
+    plugins: Plugins = (),
+    reading: ReadingOptions = READ_PLAINLY,
+) -> None:
+    """Find when each word of a transcript is said, or cut long recordings into a corpus.
+
+    Args:
+        model: A run folder (its best model), a .sonant file, or hf:NAME.
+        data: A recording of any length, or a corpus.
+        text: For a recording, its transcript: a text file, or the words in quotes.
+        format: jsonl by default.
+        tokens: With ctm, a line for each letter or phone instead of each word.
+        cut: A new folder, for a corpus of the stretches in which the speech matches the text.
+    """
+    from sonant.corpus.inputs import list_transcribed
+    from sonant.recognition.clips import ClipWriter
+    from sonant.recognition.layouts import Style
+    from sonant.recognition.outputs import Output, choose_format
+
+    kind = choose_format(format, out, get_args(AlignmentFormat))
+    if tokens and kind != "ctm":
+        raise SonantError("--tokens is for --format ctm. JSON, TextGrid and ELAN always have them.")
+    clips = ClipWriter(cut) if cut else None
+    recognizer = DecodingOptions(head=head, greedy=True, threads=threads).load(model, plugins)
+    spelling = recognizer._head.spelling
+    utterances, problems = list_transcribed(data, text, spelling.transcript, reading.reading())
+    job = _Job("aligned", utterances, problems, [data])
+    style = Style(by_token=tokens, token_tier="phones" if spelling.units.are_phones else "tokens")
+    output = Output(utterances, kind, out, style)
+    if clips and len(output.utterances) < len(utterances):
+        raise SonantError(f"--cut needs every recording, and {out} has some. Choose another --out.")
+    recognizer._head.expect(utterances := output.utterances)
+    pairs = ((one.audio, one.transcript(spelling.transcript) or "") for one in utterances)
+
+    def results() -> Iterator["Alignment | SonantError"]:
+        aligned = job.watch(utterances, recognizer.align_each(pairs), bool(out or cut))
+        for utterance, result in zip(utterances, aligned, strict=True):
+            if clips and not isinstance(result, SonantError):
+                clips.add(utterance, result)
+            elif not isinstance(result, SonantError):
+                _tell_of_mismatches(utterance, result)
+            yield result
+
+    with clips or nullcontext():
+        if format or out or not cut:
+            output.write(results())
         else:
-            words = [asdict(word) for word in result.words]
-            record = {**line, "duration": result.duration, "text": result.text, "words": words}
-        if format == "jsonl":
-            print(json.dumps(record, ensure_ascii=False), flush=True)
-        else:
-            name = "" if is_one_file else " ".join(printable(utterance.id).split()) + "\t"
-            print(f"{name}{record['text']}", flush=True)
-    if failed:
-        total = len(utterances) + len(problems)
-        raise SonantError(f"{failed} of the {total} inputs could not be transcribed; see above.")
+            deque(results(), maxlen=0)
+    job.finish()
+
+
+def _tell_of_mismatches(utterance: "Utterance", alignment: "Alignment") -> None:
+    words = alignment.words
+    if (unmatched := sum(not word.matched for word in words)) > _SHARE_WORTH_TELLING * len(words):
+        message = "%s: words that the speech does not match, whose times are guesses: %d of %d"
+        log.warning(message, utterance.id, unmatched, len(words))
+    if untimed := [word.word for word in words if not word.tokens]:
+        message = "%s: words with no time, as they were not said or cannot be spelt (%d): %s"
+        log.warning(message, utterance.id, len(untimed), some_of(untimed))
+
+
+class _Job:
+    """Among many inputs, one that fails is reported and stops nothing."""
+
+    def __init__(
+        self,
+        done: str,
+        utterances: Sequence["Utterance"],
+        problems: Sequence["Problem"],
+        sources: Sequence[str],
+    ) -> None:
+        from sonant.corpus.utterance import warn_of
+
+        warn_of(problems, f"Entries that cannot be {done}")
+        self._done, self._failed, self._total = done, len(problems), len(utterances) + len(problems)
+        self.is_one_file = [one.where for one in utterances] == list(sources) and len(sources) == 1
+
+    def watch(
+        self, utterances: Sequence["Utterance"], results: Iterable[_T], shows_progress: bool
+    ) -> Iterator[_T]:
+        with Progress("Listening") if shows_progress else nullcontext() as progress:
+            for count, (utterance, result) in enumerate(zip(utterances, results, strict=True), 1):
+                if isinstance(result, SonantError):
+                    if self.is_one_file:
+                        raise result
+                    is_named = isinstance(result, AudioError)
+                    log.error("%s", result if is_named else utterance.problem(result))
+                    self._failed += 1
+                if progress:
+                    progress.show(count / len(utterances))
+                yield result
+
+    def finish(self) -> None:
+        if self._failed:
+            counts = f"{self._failed} of the {self._total}"
+            raise SonantError(f"{counts} inputs could not be {self._done}; see above.")

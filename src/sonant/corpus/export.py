@@ -38,10 +38,14 @@ class _Row:
 
     @property
     def labels(self) -> dict[str, str]:
-        """Named so that none can be taken for a field when they are read again."""
-        labels = self.utterance.labels.items()
-        own = {f"{k}_label" if column_key(k) in _RESERVED else k: value for k, value in labels}
-        return own | ({"split": self.utterance.split} if self.utterance.split else {})
+        return exported_labels(self.utterance)
+
+
+def exported_labels(utterance: Utterance) -> dict[str, str]:
+    """Named so that none can be taken for a field when they are read again."""
+    labels = utterance.labels.items()
+    own = {f"{k}_label" if column_key(k) in _RESERVED else k: value for k, value in labels}
+    return own | ({"split": utterance.split} if utterance.split else {})
 
 
 class _Placer:

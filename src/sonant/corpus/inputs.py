@@ -1,9 +1,13 @@
-"""The things that can be transcribed: audio files, folders of them, and corpora."""
+"""The things that can be transcribed or aligned: audio files, folders of them, and corpora."""
 
+import os
+import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from sonant.audio.reading import AudioSpan
+from sonant.corpus.annotations.tiers import choose_tiers, read_annotations, reader_of
 from sonant.corpus.discovery import find_parts
 from sonant.corpus.formats.pairing import is_audio, is_transcript
 from sonant.corpus.options import Reading
@@ -12,6 +16,7 @@ from sonant.corpus.selection import select
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.errors import SonantError
 from sonant.files import parse_source
+from sonant.textfiles import read_text
 
 
 def list_inputs(sources: Iterable[str], reading: Reading) -> tuple[list[Utterance], list[Problem]]:
@@ -35,3 +40,40 @@ def list_inputs(sources: Iterable[str], reading: Reading) -> tuple[list[Utteranc
             single = select([Utterance(file.stem, AudioSpan.of(file), where=source)], reading.where)
             utterances += choose_channels(single, reading)
     return utterances, problems
+
+
+def list_transcribed(
+    source: str, text: str | None, transcript: str, reading: Reading
+) -> tuple[list[Utterance], list[Problem]]:
+    """A corpus, or one recording with `text`, which is a file or else the words themselves."""
+    if text is not None:
+        if not (path := parse_source(source)[0]).is_file() or is_transcript(path):
+            raise SonantError(f"{source} is not a recording. Name one, or a corpus with no TEXT.")
+        said, file = _text_of(text, reading), Path(source).expanduser()
+        single = Utterance(file.stem, AudioSpan.of(file), said, where=source)
+        single = single if transcript == "text" else replace(single, labels={transcript: said})
+        return choose_channels(select([single], reading.where), reading), []
+    corpus = read_corpus(source, None, reading)
+    lacking = [one for one in corpus.utterances if one.transcript(transcript) is None]
+    if len(lacking) == len(corpus.utterances):
+        raise SonantError(f"{source} has no transcript. Name a text file after the recording.")
+    problems = [one.problem("it has no transcript. Add one.") for one in lacking]
+    usable = [one for one in corpus.utterances if one.transcript(transcript) is not None]
+    return usable, [*corpus.problems, *problems]
+
+
+def _text_of(text: str, reading: Reading) -> str:
+    """Of subtitles and other annotations, only the words are taken."""
+    if not os.path.exists(path := Path(os.path.expanduser(text))) or not text:
+        if re.fullmatch(r"\S*[/\\].*|.*\S\.[A-Za-z]{2,8}", text):
+            raise SonantError(f"{text} does not exist. Name a text file, or give the words.")
+        return text
+    if is_audio(path):
+        raise SonantError(f"{text} is a recording. Name the recording first, and then its text.")
+    if not reader_of(path):
+        return read_text(path, reading.encoding).strip()
+    segments = []
+    for annotation in read_annotations(path, reading.encoding):
+        for tier in choose_tiers(annotation.tiers, reading.tiers, path):
+            segments += annotation.tiers[tier]
+    return "\n".join(one.text for one in sorted(segments, key=lambda one: one.start) if one.text)

@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from sonant.corpus.discovery import find_parts
 from sonant.corpus.options import Reading
@@ -11,7 +12,11 @@ from sonant.corpus.splits import Role
 from sonant.corpus.utterance import warn_of
 from sonant.errors import SonantError
 from sonant.files import parse_source
+from sonant.text.alignment import tokens_of
+from sonant.text.policy import TextPolicy, usual_case
 from sonant.textfiles import numbered_lines
+
+_LINES_SAMPLED = 1000
 
 
 def read_sentences(
@@ -33,3 +38,10 @@ def read_sentences(
         if (first := next(sentences, None)) is None:
             raise SonantError(f"{source} has no text. Name transcripts, or a file of sentences.")
         yield from itertools.chain([first], sentences)
+
+
+def words_of(lines: Iterator[str], policy: Mapping[str, Any]) -> Iterator[list[str]]:
+    """Normalised by these keys of the text policy. Its case follows the text unless it is given."""
+    first = list(itertools.islice(lines, _LINES_SAMPLED))
+    apply = TextPolicy.parse({"case": usual_case(first), **policy}).apply
+    return map(tokens_of, map(apply, itertools.chain(first, lines)))

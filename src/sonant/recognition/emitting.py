@@ -19,7 +19,15 @@ class Emitted:
     emissions: Emissions
     times: NDArray[np.float64]
     """When each frame starts. Long pauses have no frames."""
+    frame_seconds: float
     duration: float
+
+    def span(self, first: int, last: int) -> tuple[float, float]:
+        """In seconds, the frames from `first` to before `last`."""
+        start, following = (self.times[min(at, len(self.times) - 1)] for at in (first, last))
+        end = self.times[last - 1] + self.frame_seconds if last > first else start
+        end = min(end, following) if last < len(self.times) else end
+        return min(round(float(start), 3), self.duration), min(round(float(end), 3), self.duration)
 
 
 def emit(
@@ -48,4 +56,4 @@ def _joined(heard: Heard[Emissions], frame_seconds: float) -> Emitted:
         frames.append(piece.frames[is_kept])
         times.append(own[is_kept])
     emissions = replace(heard.pieces[0], frames=np.concatenate(frames))
-    return Emitted(emissions, np.concatenate(times), heard.duration)
+    return Emitted(emissions, np.concatenate(times), frame_seconds, heard.duration)

@@ -132,7 +132,8 @@ class _Index:
         self._ids |= {one.id: one.id for one in utterances}
         self._by_recording: dict[str, list[Utterance]] = {}
         for one in utterances:
-            for name in {_steps(str(one.audio))[-1], _steps(one.id)[-1]}:
+            names = {_steps(str(one.audio))[-1], _steps(one.id)[-1]}
+            for name in names | set(map(as_key, names)):
                 self._by_recording.setdefault(name, []).append(one)
         self._recording = cache(self._recording_named)
 

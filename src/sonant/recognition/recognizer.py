@@ -8,11 +8,12 @@ from sonant.errors import SonantError
 from sonant.model.model import Model
 from sonant.model.taps import Taps
 from sonant.plugins import load_plugins
+from sonant.recognition.aligning import align_each
 from sonant.recognition.decoding import Decoder, Location
 from sonant.recognition.listening import Input, listen
 from sonant.recognition.model_file import load_model
 from sonant.recognition.stitching import stitch
-from sonant.recognition.transcript import Transcript
+from sonant.recognition.transcript import Alignment, Transcript
 
 
 def load(
@@ -74,6 +75,19 @@ class Recognizer:
         """Yield transcripts in order, in bounded memory. A bad input yields its error."""
         for heard in listen(self._model, inputs, sample_rate, self._decode):
             yield heard if isinstance(heard, SonantError) else stitch(heard)
+
+    def align(self, audio: Input, text: str, *, sample_rate: int | None = None) -> Alignment:
+        """Find when each word of `text` is said, and where the text and the speech differ."""
+        [result] = self.align_each([(audio, text)], sample_rate=sample_rate)
+        if isinstance(result, SonantError):
+            raise result
+        return result
+
+    def align_each(
+        self, inputs: Iterable[tuple[Input, str]], *, sample_rate: int | None = None
+    ) -> Iterator[Alignment | SonantError]:
+        """Yield the alignment of each recording with its text, in order, or else its error."""
+        return align_each(self._model, self._head, inputs, sample_rate)
 
     def _decode(self, taps: Taps, durations: Sequence[float]) -> list[Transcript]:
         return self._decoder(self._head.scorer(taps), durations)

@@ -29,3 +29,24 @@ class Transcript:
 
     def __str__(self) -> str:
         return self.text
+
+
+@dataclass(frozen=True)
+class AlignedWord(Word):
+    """A word as it is written. If it could be given no time, it ends where it starts."""
+
+    matched: bool
+    """Whether the speech agrees with it. If not, its times are a guess."""
+    place: tuple[int, int]
+    """Where it starts and ends in the text, in characters."""
+    tokens: tuple[Word, ...]
+    """Its letters, subwords or phones."""
+
+
+@dataclass(frozen=True)
+class Alignment:
+    words: tuple[AlignedWord, ...]
+    duration: float
+    text: str
+    mismatches: tuple[tuple[float, float], ...]
+    """The start and end of each stretch where the speech and the text differ."""

@@ -45,6 +45,8 @@ class Phones(Units):
     """A search can turn them into the lexicon's words. Otherwise the model writes phones with
     spaces between them, and its word errors are phone errors."""
 
+    are_phones = True
+
     def __init__(
         self,
         symbols: Sequence[str],
@@ -106,6 +108,11 @@ class Phones(Units):
 
     def vary(self, text: str, rng: np.random.Generator) -> list[int]:
         return [self._ids[symbol] for symbol in self.split(text, rng)]
+
+    def spellings(self, word: str) -> list[list[int]]:
+        if word not in self.lexicon or self._settings.fold:
+            return super().spellings(word)
+        return [[self._ids[f" {phone}"] for phone in one.split()] for one in self.lexicon[word]]
 
     def unknown(self, text: str) -> set[str]:
         return set() if self.lexicon else super().unknown(text)

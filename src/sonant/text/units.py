@@ -24,6 +24,7 @@ class Units:
 
     scored_as = ""
     """What the "words" of its output are, if they are not words."""
+    are_phones = False
     can_vary = False
     """Whether `vary` can give other ids than `encode`."""
 
@@ -44,6 +45,10 @@ class Units:
     def encode(self, text: str) -> list[int]:
         """The ids of the symbols of `text`, less any that `unknown` lists."""
         return [self._ids[symbol] for symbol in self.split(text) if symbol in self._ids]
+
+    def spellings(self, word: str) -> list[list[int]]:
+        """Every way to say it, the usual one first."""
+        return [self.encode(word)]
 
     def unknown(self, text: str) -> set[str]:
         return {symbol.strip() or symbol for symbol in self.split(text) if symbol not in self._ids}

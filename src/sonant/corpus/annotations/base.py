@@ -1,4 +1,4 @@
-"""What every annotation file is read into."""
+"""What every annotation file is read into, and written from."""
 
 from dataclasses import dataclass, field
 
@@ -10,9 +10,12 @@ class Segment:
     start: float
     end: float
     text: str
-    where: str
+    where: str = ""
     speaker: str = ""
     channel: int | None = None
+
+
+Tiers = dict[str, list[Segment]]
 
 
 @dataclass
@@ -21,5 +24,5 @@ class Annotation:
 
     recording: list[str]
     """Names that the recording may have, likeliest first, relative to the file."""
-    tiers: dict[str, list[Segment]] = field(default_factory=dict)
+    tiers: Tiers = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)

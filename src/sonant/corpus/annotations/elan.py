@@ -1,15 +1,20 @@
 """ELAN's `.eaf` files."""
 
+import mimetypes
+import os
 import re
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 from xml.etree import ElementTree
 
-from sonant.corpus.annotations.base import Annotation, Segment
+from sonant.corpus.annotations.base import Annotation, Segment, Tiers
 from sonant.corpus.utterance import Problem
 from sonant.errors import SonantError
 
 _Slots = tuple[str, str]
+_SCHEMA = "{http://www.w3.org/2001/XMLSchema-instance}noNamespaceSchemaLocation"
 
 
 def read_elan(path: Path, text: str) -> list[Annotation]:
@@ -73,3 +78,41 @@ def _slots(one: ElementTree.Element, by_id: dict[str, ElementTree.Element]) -> _
             return one.attrib["TIME_SLOT_REF1"], one.attrib["TIME_SLOT_REF2"]
         one = by_id[one.attrib["ANNOTATION_REF"]]
     raise ValueError("its annotations refer to each other in a circle")
+
+
+def write_elan(tiers: Tiers, media: Path | None, folder: Path) -> str:
+    """`folder` is where the file will be, from which it points to `media`."""
+    add, date = ElementTree.SubElement, datetime.now(UTC).isoformat(timespec="seconds")
+    about = {"AUTHOR": "", "DATE": date, "FORMAT": "3.0", "VERSION": "3.0"}
+    about[_SCHEMA] = "http://www.mpi.nl/tools/elan/EAFv3.0.xsd"
+    root = ElementTree.Element("ANNOTATION_DOCUMENT", about)
+    header = add(root, "HEADER", MEDIA_FILE="", TIME_UNITS="milliseconds")
+    if media:
+        kind = mimetypes.guess_type(media)[0] or "audio/*"
+        link = add(header, "MEDIA_DESCRIPTOR", MEDIA_URL=media.absolute().as_uri(), MIME_TYPE=kind)
+        with suppress(ValueError):  # On Windows, it may be on another drive.
+            relative = Path(os.path.relpath(media, folder)).as_posix()
+            link.set(
+                "RELATIVE_MEDIA_URL", f"./{quote(os.fsencode(relative))}".replace("./../", "../", 1)
+            )
+    order, count = add(root, "TIME_ORDER"), 0
+    times = sorted(
+        (time, place, at, is_end)
+        for place, segments in enumerate(tiers.values())
+        for at, segment in enumerate(segments)
+        for is_end, time in enumerate((segment.start, segment.end))
+    )
+    slots = {one[1:]: f"ts{number}" for number, one in enumerate(times, start=1)}
+    for one in times:
+        add(order, "TIME_SLOT", TIME_SLOT_ID=slots[one[1:]], TIME_VALUE=str(round(1000 * one[0])))
+    for place, (name, segments) in enumerate(tiers.items()):
+        tier = add(root, "TIER", LINGUISTIC_TYPE_REF="timed", TIER_ID=name)
+        for at, segment in enumerate(segments):
+            ends = {f"TIME_SLOT_REF{end + 1}": slots[place, at, end] for end in range(2)}
+            own = {"ANNOTATION_ID": f"a{(count := count + 1)}", **ends}
+            note = add(add(tier, "ANNOTATION"), "ALIGNABLE_ANNOTATION", own)
+            add(note, "ANNOTATION_VALUE").text = segment.text
+    add(header, "PROPERTY", NAME="lastUsedAnnotationId").text = str(count)
+    add(root, "LINGUISTIC_TYPE", LINGUISTIC_TYPE_ID="timed", TIME_ALIGNABLE="true")
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'

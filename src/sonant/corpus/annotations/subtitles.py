@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from sonant.corpus.annotations.base import Annotation, Segment
@@ -14,6 +15,7 @@ _MARKUP = re.compile(
     r"<rt>[^<]*</rt>|</?(?:[biucv]|font|lang|ruby|rt)(?:[.\s][^<>]*)?>|<[\d:.]+>|\{\\[^{}]*\}",
     re.IGNORECASE,
 )
+_LIKE_MARKUP, _JOINED = re.compile(r"[<{\\]|&(?=#?\w)|-(?=>)"), "\\g<0>\u2060"
 _NOT_CUES = re.compile(r"(WEBVTT|NOTE|STYLE|REGION)(\s|$)")
 _LANGUAGE = re.compile(r"(.+)\.([A-Za-z]{2,3}(?:[-_]\w{2,8})*)")
 
@@ -42,6 +44,29 @@ def read_subtitles(path: Path, text: str) -> list[Annotation]:
         speaker = html.unescape(voices.pop()).strip() if len(voices) == 1 else ""
         segments.append(Segment(start, end, said, where, speaker))
     return [annotation]
+
+
+def write_srt(cues: Sequence[Segment]) -> str:
+    """SRT has no escapes, so an invisible joiner keeps text from being read as markup."""
+    blocks = (
+        f"{number}\n{_times(cue, ',')}\n{_LIKE_MARKUP.sub(_JOINED, cue.text)}\n\n"
+        for number, cue in enumerate(cues, start=1)
+    )
+    return "".join(blocks)
+
+
+def write_vtt(cues: Sequence[Segment]) -> str:
+    blocks = (f"{_times(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in cues)
+    return "WEBVTT\n\n" + "".join(blocks)
+
+
+def _times(cue: Segment, point: str) -> str:
+    def stamp(time: float) -> str:
+        seconds, milliseconds = divmod(round(1000 * time), 1000)
+        clock = f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+        return f"{clock}{point}{milliseconds:03}"
+
+    return f"{stamp(cue.start)} --> {stamp(cue.end)}"
 
 
 def _cues(text: str) -> list[tuple[int, str, list[str]]]:

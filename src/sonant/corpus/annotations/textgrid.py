@@ -1,9 +1,10 @@
 """Praat's TextGrid, long or short. The long form only adds words that Praat itself skips."""
 
+import itertools
 import re
 from pathlib import Path
 
-from sonant.corpus.annotations.base import Annotation, Segment
+from sonant.corpus.annotations.base import Annotation, Segment, Tiers
 from sonant.errors import SonantError
 
 _TOKEN = re.compile(
@@ -63,3 +64,32 @@ def read_textgrid(path: Path, text: str) -> list[Annotation]:
             annotation.tiers.setdefault(name, []).append(segment)
     tokens.skip_to_end()
     return [annotation]
+
+
+def write_textgrid(tiers: Tiers, duration: float) -> str:
+    """In the long form. Each tier's segments are in order, and do not overlap."""
+
+    def quoted(text: str) -> str:
+        return '"{}"'.format(text.replace('"', '""'))
+
+    def extent(start: float, end: float, depth: int) -> list[str]:
+        return [
+            f"{'    ' * depth}{key} = {time:.3f}" for key, time in (("xmin", start), ("xmax", end))
+        ]
+
+    duration = max(round(duration, 3), 0.001)
+    lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', "", *extent(0, duration, 0)]
+    lines += ["tiers? <exists>", f"size = {len(tiers)}", "item []:"]
+    for number, (name, segments) in enumerate(tiers.items(), start=1):
+        marks = [(0.0, "")]  # Where each interval starts. Praat wants the gaps to be intervals too.
+        for segment in segments:
+            marks += [(segment.start, segment.text), (segment.end, "")]
+        pairs = itertools.pairwise([*marks, (duration, "")])
+        intervals = [(start, end, text) for (start, text), (end, _) in pairs if start < end]
+        lines += [f"    item [{number}]:", '        class = "IntervalTier"']
+        lines += [f"        name = {quoted(name)}", *extent(0, duration, 2)]
+        lines.append(f"        intervals: size = {len(intervals)}")
+        for place, (start, end, text) in enumerate(intervals, start=1):
+            lines += [f"        intervals [{place}]:", *extent(start, end, 3)]
+            lines.append(f"            text = {quoted(text)}")
+    return "\n".join(lines) + "\n"

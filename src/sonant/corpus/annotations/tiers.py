@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sonant.audio.reading import AudioSpan
 from sonant.audio.sources import File
-from sonant.corpus.annotations.base import Annotation, Segment
+from sonant.corpus.annotations.base import Annotation, Segment, Tiers
 from sonant.corpus.annotations.elan import read_elan
 from sonant.corpus.annotations.stm import read_stm
 from sonant.corpus.annotations.subtitles import read_subtitles
@@ -19,7 +19,6 @@ from sonant.errors import SonantError
 from sonant.textfiles import peek, read_text
 
 Reader = Callable[[Path, str], list[Annotation]]
-Tiers = dict[str, list[Segment]]
 
 READERS: dict[str, Reader] = {
     ".srt": read_subtitles,
@@ -33,7 +32,7 @@ _SIGNS: dict[str, Reader] = {
     r'\s*File type = "ooTextFile': read_textgrid,
     r"[^>]*>?\s*<ANNOTATION_DOCUMENT": read_elan,
 }
-_ALIGNED = re.compile(r"(.+ - )?(word|phone)s?", re.IGNORECASE)
+_ALIGNED = re.compile(r"(.+ - )?(word|phone|token)s?", re.IGNORECASE)
 _TRANSLATION = re.compile(r"transl|gloss|^(ft|fte|free)\b", re.IGNORECASE)
 _SILENCES = ("sil", "sp", "<sil>", "<eps>")
 _PAUSE_SECONDS = 0.25

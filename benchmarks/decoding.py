@@ -1,0 +1,132 @@
+"""The search against flashlight-text and pyctcdecode, on wav2vec2's emissions and one thread.
+
+python benchmarks/decoding.py [librispeech|speechocean762] [--keep FOLDER]
+
+Each peer is tried with several weights and prunings, on the test data itself. Its best is the
+fastest setting that comes within 0.05 points of its lowest WER. sonant has its defaults.
+"""
+
+import argparse
+import itertools
+import logging
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyctcdecode
+import torch
+from common import books, corpus, print_hardware, sonant
+from flashlight.lib.text import decoder as flashlight
+from flashlight.lib.text.decoder.kenlm import KenLM
+from flashlight.lib.text.dictionary import Dictionary
+
+from sonant.corpus.reading import read_corpus
+from sonant.recognition.decoding import language_of
+from sonant.recognition.emitting import emit
+from sonant.recognition.model_file import load_model
+from sonant.search.base import Emissions, Greedy
+from sonant.search.beam import Beam
+from sonant.search.ctc import CtcScorer
+from sonant.text.scoring import Comparison, Scores
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("corpus", nargs="?", default="librispeech")
+parser.add_argument("--keep", help="a folder for the LM and the emissions, which are slow to make")
+options = parser.parse_args()
+scratch = tempfile.TemporaryDirectory()
+folder = Path(options.keep or scratch.name)
+
+model = load_model("hf:facebook/wav2vec2-base-960h")
+head, arpa, saved = model.text_head(), folder / "books.arpa", folder / f"{options.corpus}.npz"
+utterances = read_corpus(corpus(options.corpus), "test").utterances
+if not arpa.exists():
+    sonant("lm", "train", books(), "--out", arpa)
+if not saved.exists():
+    emitted = emit(model, head, (one.audio for one in utterances))
+    np.savez(saved, *(one.emissions.frames for one in emitted))
+emissions, language = list(np.load(saved).values()), language_of(model, head, arpa)
+audio_seconds = sum(map(len, emissions)) * model.frame_seconds(head)
+torch.set_num_threads(1)
+print_hardware()
+
+
+def run(name, decode, rounds=1):
+    """Its WER, and its speed in the best round. Loading is not timed for anyone."""
+    decode(emissions[0])
+    seconds = []
+    for _ in range(rounds):
+        started, texts = time.perf_counter(), [decode(frames) for frames in emissions]
+        seconds.append(time.perf_counter() - started)
+    pairs = zip(utterances, texts, strict=True)
+    scores = Scores(Comparison(one.id, head.reference(one), text) for one, text in pairs)
+    speed, interval = audio_seconds / min(seconds), "{:.1f} to {:.1f}".format(*scores.wer_interval())
+    print(f"{name:<62} WER {scores.wer:5.2f}% ({interval}) {speed:7.0f}× real time", flush=True)
+    return scores.wer, speed
+
+
+def ours(search):
+    searcher = search.prepare(language)
+
+    def decode(frames):
+        [[best]] = searcher(CtcScorer.of(Emissions(frames)))
+        return " ".join(word.word for word in best.words)
+
+    return decode
+
+
+def flashlight_decoders():
+    words, blank = list(language.lm_words), len(head.units)
+    lm, trie = KenLM(str(arpa), Dictionary([*words, "<unk>"])), flashlight.Trie(blank + 1, 0)
+    for index, word in enumerate(words):
+        trie.insert(head.units.encode(f"{word} "), index, lm.score(lm.start(False), index)[1])
+    trie.smear(flashlight.SmearingMode.MAX)
+
+    def make(beam, weight, threshold, tokens):
+        settings = flashlight.LexiconDecoderOptions(
+            *(beam, tokens, threshold, weight, 0, -np.inf, 0, False, flashlight.CriterionType.CTC)
+        )
+        decoder = flashlight.LexiconDecoder(settings, trie, lm, 0, blank, len(words), [], False)
+
+        def decode(frames):
+            decoder.decode_begin()
+            decoder.decode_step(frames.ctypes.data, *frames.shape)
+            decoder.decode_end()
+            return " ".join(words[at] for at in decoder.get_best_hypothesis().words if at >= 0)
+
+        return decode
+
+    return make
+
+
+def pyctcdecode_decoders():
+    logging.getLogger("pyctcdecode").setLevel(logging.ERROR)
+    decoder = pyctcdecode.build_ctcdecoder([*head.units.symbols, ""], str(arpa), alpha=0.5, beta=1)
+
+    def make(beam, threshold, token_floor):
+        settings = {"beam_prune_logp": -threshold, "token_min_logp": -token_floor}
+        return partial(decoder.decode, beam_width=beam, **settings)
+
+    return make
+
+
+def race(peer, make, grid, beams):
+    """The peer's best, and then ours."""
+    tried = [dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values())]
+    results = [run(f"  {' '.join(f'{k} {v}' for k, v in one.items())}", make(**one)) for one in tried]
+    near = min(wer for wer, _ in results) + 0.05
+    best = tried[max((speed, at) for at, (wer, speed) in enumerate(results) if wer <= near)[1]]
+    _, their_speed = run(f"{peer}, {' '.join(f'{k} {v}' for k, v in best.items())}", make(**best), 3)
+    for beam in beams:
+        _, speed = run(f"sonant, beam {beam.size}, {beam.vocabulary}", ours(beam), 3)
+        print(f"  {speed / their_speed:.1f}× as fast as {peer}\n")
+
+
+run("greedy", ours(Greedy()))
+make = flashlight_decoders()
+for size in (50, 500):
+    grid = {"beam": [size], "weight": [1.2, 2], "threshold": [25, 18, 14], "tokens": [29, 10, 5]}
+    race("flashlight-text", make, grid, [Beam(size=size, vocabulary=one) for one in ("closed", "open")])
+grid = {"beam": [50], "threshold": [10, 7], "token_floor": [5, 3]}
+race("pyctcdecode", pyctcdecode_decoders(), grid, [Beam()])

@@ -1,0 +1,77 @@
+import itertools
+
+import numpy as np
+import pytest
+import soundfile
+
+import sonant
+from sonant.audio.pieces import Cutter
+from sonant.audio.reading import Audio, AudioSpan, read_blocks, read_signal
+from sonant.recognition.listening import Heard
+from sonant.recognition.stitching import stitch
+from sonant.recognition.transcript import Transcript, Word
+from tests.helpers import random_sentences, speak_long
+
+
+def assert_in_order(transcript):
+    times = [0, *(time for word in transcript.words for time in (word.start, word.end))]
+    assert [*times, transcript.duration] == sorted([*times, transcript.duration])
+
+
+@pytest.mark.parametrize("pause", [0, 1.5])
+def test_a_long_recording_loses_and_doubles_no_word(trained, tmp_path, pause):
+    samples, starts = speak_long(sentences := random_sentences(150), pause)
+    soundfile.write(tmp_path / "long.flac", samples, 16_000)
+    transcript = sonant.load(trained).transcribe(tmp_path / "long.flac")
+    assert transcript.text.split() == list(itertools.chain(*sentences))
+    assert [word.start for word in transcript.words] == pytest.approx(starts, abs=0.25)
+    assert transcript.duration == len(samples) / 16_000 > 140
+    assert_in_order(transcript)
+
+
+@pytest.mark.parametrize("suffix", ["wav", "ogg"])
+def test_blocks_join_up_to_the_whole(tmp_path, suffix):
+    soundfile.write(tmp_path / f"a.{suffix}", speak_long(random_sentences(4))[0], 16_000)
+    span = AudioSpan.of(tmp_path / f"a.{suffix}")
+    blocks = [block.samples for block in read_blocks(span, 9000)]
+    assert len(blocks) > 3
+    assert np.array_equal(np.concatenate(blocks), read_signal(span).samples)
+
+
+def test_sound_with_no_pause_is_covered_by_overlapping_windows_in_bounded_memory():
+    time, read = np.arange(80_000) / 8000, []
+    block = (np.sin(2000 * time) * (1.05 + np.sin(20 * np.pi * time))).astype("float32")
+    blocks = (read.append(1) or Audio(block, 8000) for _ in range(60))
+    spans = []
+    for piece in Cutter(blocks, piece_seconds=5):
+        spans.append((piece.start, piece.start + piece.signal.seconds))
+        assert 10 * len(read) - piece.start < 160
+    assert (spans[0][0], spans[-1][1]) == pytest.approx((0, 600), abs=0.1)
+    assert all(end - start <= 10.01 for start, end in spans)
+    assert all(left[1] - right[0] > 2 for left, right in itertools.pairwise(spans))
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("names", ["a", "abcdef"])
+def test_overlaps_are_stitched_though_edges_are_misheard_and_times_differ(seed, names):
+    rng = np.random.default_rng(seed)
+    truth = [(str(rng.choice(list(names))), 0.5 * at + 0.1) for at in range(60)]
+    heard = Heard(30.0, [(start, start + 10.0) for start in (0, 5, 10, 15, 20)])
+    for start, end in heard.spans:
+        words = []
+        for name, time in truth:
+            if start <= time < end - 0.3:
+                is_cut = (start and time - start < 0.6) or (end < 30 and end - time < 0.9)
+                time += rng.uniform(-0.06, 0.06) - start
+                words.append(Word("?" if is_cut else name, time, time + 0.3, 1))
+        heard.pieces.append(Transcript(tuple(words), 10))
+    assert stitch(heard).text.split() == [name for name, _ in truth]
+    assert_in_order(stitch(heard))
+
+
+def test_alternatives_of_a_long_recording_are_distinct_and_ranked(trained):
+    recognizer = sonant.load(trained, search={"nbest": 4, "threshold": 40})
+    best = recognizer.transcribe(speak_long(random_sentences(9))[0], sample_rate=16_000)
+    scores = [one.score for one in (best, *best.alternatives)]
+    assert len({one.text for one in (best, *best.alternatives)}) == 4
+    assert scores == sorted(scores, reverse=True)

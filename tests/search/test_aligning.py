@@ -1,0 +1,102 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from sonant.search import aligning
+from sonant.search.aligning import Aligner
+from sonant.search.anchors import find_anchors
+from tests.helpers import posteriors
+
+ALPHABET = " abcdefghijklmnop"
+
+
+def some_words(count, seed):
+    rng = np.random.default_rng(seed)
+    return ["".join(rng.choice(list(ALPHABET[1:]), rng.integers(3, 7))) for _ in range(count)]
+
+
+def said(words, wrong=0.0):
+    """Posteriors in which a share of the letters are misheard, and each word's first frame."""
+    rng, frames, starts = np.random.default_rng(0), ["_"], []
+    for word in words:
+        starts.append(len(frames))
+        for letter in word:
+            other = rng.choice(list(ALPHABET[1:]))
+            frames += [{other: 0.8} | {letter: 0.2} if rng.random() < wrong else letter, "_"]
+        frames += [" ", "_"]
+    return posteriors(ALPHABET, *frames), starts
+
+
+def place(frames, words):
+    return Aligner(frames, 0).place([[[ALPHABET.index(one) for one in word]] for word in words])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_forced_path_is_the_best_of_all_that_spell_the_text(seed, monkeypatch):
+    monkeypatch.setattr(aligning, "_GOING_ASTRAY", 1e6)
+    monkeypatch.setattr(aligning, "_PAUSE_IN_WORD", 0)
+    frames = np.log(np.random.default_rng(seed).dirichlet([1] * 3, 8)).astype("float32")
+    words = [[[0, 0]], [[0, 1], [1]]]
+    paths = [
+        path
+        for path in itertools.product(range(3), repeat=8)
+        if [one for one, _ in itertools.groupby(path) if one != 2] in ([0, 0, 0, 1], [0, 0, 1])
+    ]
+    path = [2] * 8
+    for token in itertools.chain(*Aligner(frames, None).place(words).tokens):
+        path[token.start : token.end] = [token.id] * (token.end - token.start)
+    assert tuple(path) == max(paths, key=lambda one: frames[range(8), one].sum())
+
+
+@pytest.mark.parametrize("cells", [0, 10**9], ids=["anchored", "whole"])
+def test_a_planted_path_is_found_through_a_weak_model(cells, monkeypatch):
+    monkeypatch.setattr(aligning, "_CELLS_WITHOUT_ANCHORS", cells)
+    frames, starts = said(words := some_words(300, 0), wrong=0.35)
+    placed = place(frames, words)
+    assert (all(placed.is_matched), placed.mismatches) == (True, [])
+    assert [tokens[0].start for tokens in placed.tokens] == starts
+
+
+def test_long_omissions_and_additions_disturb_nothing_else():
+    spoken = some_words(2500, 0)
+    frames, starts = said(spoken, wrong=0.2)
+    kept = [*range(100, 900), *range(1400, 2000), *range(2001, 2500)]
+    written = [spoken[at] for at in kept]
+    written[400:400] = extra = some_words(700, 1)
+    placed = place(frames, written)
+    assert not any(placed.is_matched[400 : 400 + len(extra)])
+    del placed.tokens[400 : 400 + len(extra)], placed.is_matched[400 : 400 + len(extra)]
+    right = [
+        own and own[0].start == starts[at] for own, at in zip(placed.tokens, kept, strict=True)
+    ]
+    assert min(sum(map(bool, right)), sum(placed.is_matched)) >= len(kept) - 4
+    expected = [
+        (1, starts[100]),
+        (starts[500],) * 2,
+        (starts[900], starts[1400]),
+        starts[2000:2002],
+    ]
+    assert np.abs(np.subtract(placed.mismatches, expected)).max() < 30
+
+
+def test_a_wrong_word_is_flagged_and_still_timed():
+    frames, starts = said(["abc", "defg", "hij"])
+    placed = place(frames, ["abc", "pon", "hij"])
+    assert placed.is_matched == [True, False, True]
+    assert placed.mismatches == [(starts[1], starts[2] - 3)]
+    assert starts[1] - 3 <= placed.tokens[1][0].start < placed.tokens[1][-1].end <= starts[2]
+
+
+def test_words_that_cannot_be_spelt_or_fitted_get_no_tokens():
+    frames, _ = said(["abc", "de"])
+    assert list(map(len, Aligner(frames, 0).place([[[1, 2, 3]], []]).tokens)) == [3, 0]
+    assert not all(place(frames[:1], some_words(5, 0)).tokens)
+
+
+def test_anchors_follow_a_text_that_repeats_itself():
+    text = np.tile(np.random.default_rng(0).integers(0, 20, 2000), 6)
+    heard = np.where(np.random.default_rng(1).random(len(text)) < 0.2, 20, text)
+    ours, theirs = find_anchors(heard, text)
+    assert (len(ours) > 1000, np.mean(ours == theirs) > 0.99) == (True, True)
+    assert [len(one) for one in find_anchors(text[:0], text)] == [0, 0]

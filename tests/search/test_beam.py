@@ -1,0 +1,170 @@
+import itertools
+import logging
+
+import numpy as np
+import pytest
+from flashlight.lib.text import decoder as flashlight
+from flashlight.lib.text.decoder.kenlm import KenLM
+from flashlight.lib.text.dictionary import Dictionary
+
+from sonant.errors import SonantError
+from sonant.lm.arpa import write_arpa
+from sonant.lm.kneser_ney import NgramSettings, estimate
+from sonant.search.base import Emissions
+from sonant.search.beam import Beam
+from sonant.search.language import Language
+from sonant.text.phones import Phones, PhoneSettings
+from sonant.text.policy import TextPolicy
+from sonant.text.units import Characters, Units
+from tests.helpers import posteriors, random_sentences
+
+POLICY = TextPolicy()
+LETTERS = Characters([" ", "a", "b"], POLICY)
+WORDS = ["a", "ab", "ba", "bb", "aba"]
+LM = estimate(random_sentences(30, WORDS), NgramSettings()).model
+UNPRUNED = {"size": 5000, "threshold": 1e6, "vocabulary": "closed", "lm_weight": 0.8}
+UNPRUNED |= {"word_score": 0.7}
+HOMOPHONES = {"a": ["x"], "ab": ["x y"], "ba": ["x y", "y x"], "bb": ["y y"], "aba": ["x y x"]}
+PHONES = Phones([" x", " y"], PhoneSettings(lexicon="given"), HOMOPHONES, {})
+
+
+def noise(frames, classes, seed):
+    logits = 2 * np.random.default_rng(seed).normal(size=(frames, classes))
+    return (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)).astype("float32")
+
+
+def decode(frames, units=LETTERS, lm=LM, transitions=None, lexicon=None, **settings):
+    searcher = Beam(**settings).prepare(Language(units, POLICY, lm, lexicon))
+    found = searcher.search(Emissions(frames, transitions))
+    return {" ".join(word.word for word in one.words): one.score for one in found}
+
+
+def readings(units, ids):
+    """Every sequence of known words that these tokens can be."""
+    if units is not PHONES:
+        words = "".join(units.symbols[index] for index in ids).split()
+        yield from [words] * set(WORDS).issuperset(words)
+    elif not ids:
+        yield []
+    else:
+        for word, spellings in HOMOPHONES.items():
+            for own in ([["x", "y"].index(phone) for phone in one.split()] for one in spellings):
+                if ids[: len(own)] == own:
+                    yield from ([word, *rest] for rest in readings(units, ids[len(own) :]))
+
+
+def enumerate_paths(frames, units, transitions=None, merge=max, silence_score=0.0):
+    scores = {}
+    for path in itertools.product(range(frames.shape[1]), repeat=len(frames)):
+        score = float(frames[range(len(frames)), path].sum()) + silence_score * path.count(0)
+        if transitions is not None:
+            score += float(transitions[path[1:], path[:-1]].sum())
+        ids = [index for index, _ in itertools.groupby(path) if index < len(units)]
+        for words in readings(units, ids):
+            total = score + 0.8 * LM.score(words).sum() + 0.7 * len(words)
+            scores[" ".join(words)] = merge(scores.get(" ".join(words), -np.inf), total)
+    return scores
+
+
+def assert_same_best(found, expected):
+    best = sorted(expected, key=expected.get, reverse=True)[: len(found)]
+    assert found == pytest.approx({text: expected[text] for text in best}, abs=1e-3)
+
+
+@pytest.mark.parametrize("smearing", ["max", "logadd", "none"])
+@pytest.mark.parametrize(
+    "units",
+    [LETTERS, Units([" a", " b", "a", "ba"]), PHONES],
+    ids=["letters", "subwords", "phones"],
+)
+def test_an_unpruned_ctc_search_equals_enumeration(units, smearing):
+    for seed in range(3):
+        frames = noise(8 - len(units) // 2 * 2 + (units is PHONES), len(units) + 1, seed)
+        expected = enumerate_paths(frames, units)
+        for nbest in (1, 5):
+            found = decode(frames, units, smearing=smearing, nbest=nbest, **UNPRUNED)
+            assert len(found) == nbest
+            assert_same_best(found, expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_unpruned_asg_search_equals_enumeration(seed):
+    frames, transitions = noise(7, 3, seed) + 3, noise(3, 3, seed + 9)
+    found = decode(frames, transitions=transitions, silence_score=-0.4, nbest=4, **UNPRUNED)
+    assert_same_best(found, enumerate_paths(frames, LETTERS, transitions, silence_score=-0.4))
+
+
+@pytest.mark.parametrize("units", [LETTERS, PHONES], ids=["letters", "phones"])
+def test_logadd_sums_every_path_of_a_sentence(units):
+    frames = noise(6, len(units) + 1, 0)
+    found = decode(frames, units, merge="logadd", nbest=4, **UNPRUNED)
+    assert_same_best(found, enumerate_paths(frames, units, merge=np.logaddexp))
+
+
+def test_it_agrees_with_flashlight(tmp_path):
+    write_arpa(LM, tmp_path / "lm.arpa")
+    dictionary = Dictionary([*WORDS, "<unk>"])
+    lm, trie = KenLM(str(tmp_path / "lm.arpa"), dictionary), flashlight.Trie(4, 0)
+    for index, word in enumerate(WORDS):
+        trie.insert(LETTERS.encode(f"{word} "), index, lm.score(lm.start(False), index)[1])
+    trie.smear(flashlight.SmearingMode.MAX)
+    options = flashlight.LexiconDecoderOptions(
+        *(5000, 4, 1e6, 0.8, 0.7, -np.inf, 0.0, False, flashlight.CriterionType.CTC)
+    )
+    oracle = flashlight.LexiconDecoder(options, trie, lm, 0, 3, len(WORDS), [], False)
+    for seed in range(10):
+        frames = noise(30, 4, seed)
+        best = max(oracle.decode(frames.ctypes.data, *frames.shape), key=lambda one: one.score)
+        text = " ".join(WORDS[index] for index in best.words if index >= 0)
+        found = decode(frames, force_silence=True, **UNPRUNED)
+        assert found == pytest.approx({text: best.score}, abs=1e-3)
+
+
+def test_the_lm_settles_what_the_sound_leaves_open():
+    frames = posteriors(" ab", "a", "_", {"a": 0.55, "b": 0.45}, "_")
+    assert [*decode(frames, lm=None), *decode(frames)] == ["aa", "ab"]
+
+
+def test_only_an_open_vocabulary_spells_a_new_word():
+    frames = posteriors(" ab", *"a bab_b ab")
+    assert list(decode(frames)) == ["a babb ab"]
+    for settings in ({"vocabulary": "closed"}, {"unknown_score": -100}):
+        [text] = decode(frames, **settings)
+        assert set(WORDS).issuperset(text.split())
+
+
+def test_a_lexicon_limits_and_respells_the_words():
+    lexicon = {"ab": ["a b"], "b": ["b"], "x": ["b a b"]}
+    frames = posteriors(" ab", *"bab ab")
+    assert list(decode(frames, lm=None, lexicon=lexicon, vocabulary="closed")) == ["x ab"]
+    lexicon = {"ab": ["AE B"], "bab": ["B AE B"]}
+    assert list(decode(frames, lm=None, lexicon=lexicon, vocabulary="closed")) == ["bab ab"]
+
+
+def test_a_script_without_spaces_is_written_without_them():
+    units = Characters([" ", "门", "们", "开", "新"], POLICY)
+    lm = estimate([["开", "门"]] * 5 + [["们"]], NgramSettings()).model
+    frames = posteriors(units.symbols, "开", {"门": 0.4, "们": 0.6}, "_", "新")
+    assert list(decode(frames, units, lm)) == ["开门新"]
+
+
+@pytest.mark.parametrize("units", [LETTERS, PHONES], ids=["letters", "phones"])
+@pytest.mark.parametrize("vocabulary", ["open", "closed"])
+@pytest.mark.parametrize("size", [1, 3, 50])
+def test_any_scores_give_a_result(units, vocabulary, size):
+    rng = np.random.default_rng(size)
+    for length in (0, 1, 2, 200):
+        frames = noise(length, len(units) + 1, size)
+        frames[rng.random(frames.shape) < 0.3] = rng.choice([np.nan, -np.inf, np.inf])
+        [text] = decode(frames, units, size=size, vocabulary=vocabulary, threshold=0.5)
+        assert vocabulary == "open" or set(WORDS).issuperset(text.split())
+
+
+def test_words_that_do_not_fit_are_listed(caplog):
+    lm = estimate([["AB", "café", "a-b", "b"]], NgramSettings()).model
+    with caplog.at_level(logging.WARNING):
+        assert list(decode(posteriors(" ab", *"ab"), lm=lm, vocabulary="closed")) == ["ab"]
+    assert "once normalised (1): a-b" in caplog.text
+    assert "cannot spell them (1): café" in caplog.text
+    with pytest.raises(SonantError, match="can spell no word"):
+        decode(posteriors(" ab", "a"), lm=estimate([["да"]], NgramSettings()).model)

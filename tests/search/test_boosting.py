@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from sonant.errors import SonantError
+from sonant.lm.kneser_ney import NgramSettings, estimate
+from sonant.recognition.decoding import Decoder
+from sonant.search.base import Emissions, Greedy
+from sonant.search.beam import Beam
+from sonant.search.ctc import CtcScorer
+from sonant.search.language import Language
+from sonant.text.policy import TextPolicy
+from sonant.text.units import Characters
+from tests.helpers import posteriors
+
+UNITS = Characters(list(" abcd"), TextPolicy())
+LM = estimate([["ab", "cad", "dc"], ["dc", "bad", "cad"]] * 3, NgramSettings()).model
+SEARCHES = pytest.mark.parametrize(
+    ("search", "lm"), [(Greedy(), None), (Beam(), LM), (Beam(vocabulary="closed"), LM)]
+)
+
+
+def hear(frames, search, lm, *phrases):
+    decoder = Decoder(search, Language(UNITS, TextPolicy(), lm), 0.1, phrases)
+    return decoder(CtcScorer.of(Emissions(frames)), [100.0])[0]
+
+
+@SEARCHES
+def test_a_phrase_wins_a_close_call_and_its_neighbours_stay(search, lm):
+    frames = posteriors(UNITS.symbols, *"ab ca", {"d": 0.6, "b": 0.4}, *" dc bad")
+    plain = hear(frames, search, lm)
+    assert plain.text == "ab cad dc bad"
+    for phrase in ("Cab", "cab dc"):
+        boosted = hear(frames, search, lm, phrase, "dad")
+        assert boosted.text == "ab cab dc bad"
+        assert (boosted.words[0], boosted.words[-1]) == (plain.words[0], plain.words[-1])
+
+
+@SEARCHES
+def test_a_phrase_that_was_not_said_changes_nothing(search, lm):
+    frames = posteriors(UNITS.symbols, *"ab cad dc")
+    assert hear(frames, search, lm, "ca", "cadd", "ab cad bad", "d").text == "ab cad dc"
+
+
+@pytest.mark.parametrize("boost", [1, 100])
+def test_no_boost_invents_words_in_silence(boost):
+    faint = [{"_": 0.7, letter: 0.3} for letter in "cab cab"]
+    beam = Beam(boost=boost)
+    assert hear(posteriors(UNITS.symbols, *faint), beam, LM, "cab").text == ""
+    frames = posteriors(UNITS.symbols, *"dc ", *"_" * 9, *faint[:3], *"_" * 9, *" bad")
+    assert len(hear(frames, beam, LM, "cab").words) == 2
+
+
+def test_on_any_input_only_phrases_are_new():
+    for seed in range(40):
+        logits = 4 * np.random.default_rng(seed).normal(size=(40, 6)).astype("float32")
+        frames = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        plain, boosted = (hear(frames, Beam(), LM, *given).words for given in ((), ("cab", "dad")))
+        assert {word.word for word in set(boosted) - set(plain)} <= {"cab", "dad"}
+
+
+@pytest.mark.parametrize(("phrase", "message"), [("zab", "cannot write z"), ("?", "1 to 200")])
+def test_a_phrase_that_cannot_be_written_is_refused(phrase, message):
+    with pytest.raises(SonantError, match=message):
+        hear(posteriors(UNITS.symbols, "a"), Greedy(), None, phrase)
