@@ -61,7 +61,10 @@ def run(name, decode, rounds=1):
         seconds.append(time.perf_counter() - started)
     pairs = zip(utterances, texts, strict=True)
     scores = Scores(Comparison(one.id, head.reference(one), text) for one, text in pairs)
-    speed, interval = audio_seconds / min(seconds), "{:.1f} to {:.1f}".format(*scores.wer_interval())
+    speed, interval = (
+        audio_seconds / min(seconds),
+        "{:.1f} to {:.1f}".format(*scores.wer_interval()),
+    )
     print(f"{name:<62} WER {scores.wer:5.2f}% ({interval}) {speed:7.0f}× real time", flush=True)
     return scores.wer, speed
 
@@ -114,10 +117,14 @@ def pyctcdecode_decoders():
 def race(peer, make, grid, beams):
     """The peer's best, and then ours."""
     tried = [dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values())]
-    results = [run(f"  {' '.join(f'{k} {v}' for k, v in one.items())}", make(**one)) for one in tried]
+    results = [
+        run(f"  {' '.join(f'{k} {v}' for k, v in one.items())}", make(**one)) for one in tried
+    ]
     near = min(wer for wer, _ in results) + 0.05
     best = tried[max((speed, at) for at, (wer, speed) in enumerate(results) if wer <= near)[1]]
-    _, their_speed = run(f"{peer}, {' '.join(f'{k} {v}' for k, v in best.items())}", make(**best), 3)
+    _, their_speed = run(
+        f"{peer}, {' '.join(f'{k} {v}' for k, v in best.items())}", make(**best), 3
+    )
     for beam in beams:
         _, speed = run(f"sonant, beam {beam.size}, {beam.vocabulary}", ours(beam), 3)
         print(f"  {speed / their_speed:.1f}× as fast as {peer}\n")
@@ -127,6 +134,11 @@ run("greedy", ours(Greedy()))
 make = flashlight_decoders()
 for size in (50, 500):
     grid = {"beam": [size], "weight": [1.2, 2], "threshold": [25, 18, 14], "tokens": [29, 10, 5]}
-    race("flashlight-text", make, grid, [Beam(size=size, vocabulary=one) for one in ("closed", "open")])
+    race(
+        "flashlight-text",
+        make,
+        grid,
+        [Beam(size=size, vocabulary=one) for one in ("closed", "open")],
+    )
 grid = {"beam": [50], "threshold": [10, 7], "token_floor": [5, 3]}
 race("pyctcdecode", pyctcdecode_decoders(), grid, [Beam()])

@@ -42,16 +42,22 @@ with tempfile.TemporaryDirectory() as scratch:
     print(f"{times[theirs] / times[ours]:.1f}× as fast")
 
     oracle, own = kenlm.Model(str(ours)), read_arpa(ours)
-    lines = [line for file in data.glob("test-clean/*/*/*.txt") for line in file.read_text().splitlines()]
+    lines = [
+        line for file in data.glob("test-clean/*/*/*.txt") for line in file.read_text().splitlines()
+    ]
     differences = [
         abs(mine - expected[0])
         for _, *words in map(str.split, lines)
-        for mine, expected in zip(own.score(words), oracle.full_scores(" ".join(words)), strict=True)
+        for mine, expected in zip(
+            own.score(words), oracle.full_scores(" ".join(words)), strict=True
+        )
     ]
-    print(f"largest difference from kenlm in {len(differences):,} log10 scores: {max(differences):.1e}")
+    print(f"of {len(differences):,} scores, the furthest from kenlm's: {max(differences):.1e}")
 
     decode = *SONANT, "transcribe", model, min(data.glob("test-clean/*/*/*.flac"))
     measured(*decode, "--lm", ours)
-    pairs = [(measured(*decode, "--greedy")[0], measured(*decode, "--lm", ours)[0]) for _ in range(7)]
+    pairs = [
+        (measured(*decode, "--greedy")[0], measured(*decode, "--lm", ours)[0]) for _ in range(7)
+    ]
     without, with_lm = map(statistics.median, zip(*pairs, strict=True))
     print(f"second start: {without:.2f} s greedy, {with_lm:.2f} s with the LM")

@@ -5,7 +5,6 @@ import json
 import pytest
 import soundfile
 
-from sonant import load
 from sonant.corpus.reading import read_corpus
 from tests.helpers import random_sentences, speak, speak_long, write_text
 
@@ -53,10 +52,18 @@ def test_cutting_leaves_out_what_does_not_match(sonant, trained, talk, tmp_path)
     status, out, err = sonant("align", trained.path, tmp_path, "--cut", "clips")
     assert (status, out, "Cut " in err) == (0, "", True)
     rows = list(csv.DictReader((tmp_path / "clips/metadata.csv").open()))
-    heard = load(trained).transcribe([tmp_path / "clips" / row["file_name"] for row in rows])
-    assert [one.text for one in heard] == [row["text"].lower().replace(".", "") for row in rows]
-    assert max(one.duration for one in heard) <= 15
-    assert sum(len(one.words) for one in heard) > 0.7 * len(talk[1])
+    whole, said = (
+        soundfile.read("talk.flac")[0],
+        list(zip(itertools.chain(*talk[0]), talk[1], strict=True)),
+    )
+    for row in rows:
+        samples, start = soundfile.read(f"clips/{row['file_name']}")[0], float(row["cut_at"])
+        inside = [
+            word for word, time in said if 0 < time + 0.06 - start < len(samples) / 16_000 <= 15
+        ]
+        assert row["text"].replace(".", "") == " ".join(inside).upper()
+        assert (samples == whole[round(start * 16_000) :][: len(samples)]).all()
+    assert sum(len(row["text"].split()) for row in rows) > 0.7 * len(said)
     assert json.loads(sonant("data", "check", "clips", "--json")[1])["utterances"] == len(rows)
 
 

@@ -42,7 +42,7 @@ def test_each_option_changes_the_decoding(sonant, trained, tmp_path, clip):
     assert heard("--lm", "lm.arpa", "--beam", 9, "--search", "lm_weight=0.1") == "cad ab"
     assert heard("--lm", "lm.arpa", *closed) == "cab ab"
     assert heard("--lexicon", write_text(tmp_path / "words", "AB", "CAB"), *closed) == "cab ab"
-    assert heard("--boost", "cab", "--search", "boost=9", "--search", "threshold=99") == "cab ab"
+    assert heard("--lm", "lm.arpa", *closed, "--boost", "cad") == "cad ab"
     record = json.loads(heard("--nbest", 3, "--format", "jsonl", "--search", "threshold=99"))
     assert [list(one) for one in record["alternatives"]] == [["text", "score"]] * 2
 

@@ -47,7 +47,8 @@ def test_no_boost_invents_words_in_silence(boost):
     beam = Beam(boost=boost)
     assert hear(posteriors(UNITS.symbols, *faint), beam, LM, "cab").text == ""
     frames = posteriors(UNITS.symbols, *"dc ", *"_" * 9, *faint[:3], *"_" * 9, *" bad")
-    assert len(hear(frames, beam, LM, "cab").words) == 2
+    for phrase in ("cab", "dc cab"):
+        assert len(hear(frames, beam, LM, phrase).words) == 2
 
 
 def test_on_any_input_only_phrases_are_new():

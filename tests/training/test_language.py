@@ -53,8 +53,10 @@ def test_new_words_are_guessed_for_boosting_and_aligning(phones, caplog):
 def test_the_lm_is_kept_only_if_it_helps(corpus, trained, tmp_path):
     assert events(trained, "valid", set="valid", head="ctc")[-1]["wer"] == 0
     assert load_model(trained).lm is None
-    weak = train(corpus, tmp_path, updates=12)
-    [plain], [decoded] = (events(weak, name, head="ctc") for name in ("valid", "decoded"))
+    weak = train(corpus, tmp_path, updates=35)
+    [plain], [decoded] = (
+        events(weak, name, head="ctc", set="valid") for name in ("valid", "decoded")
+    )
     assert decoded["wer"] < plain["wer"]
     with_lm, greedy = (
         sonant.evaluate(sonant.load(weak, greedy=one), corpus) for one in (False, True)

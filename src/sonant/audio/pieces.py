@@ -19,7 +19,8 @@ _HORIZON_SECONDS = 120.0  # How much is held while pauses are looked for.
 _SHORTEST_WHOLE_SECONDS = 4.0
 # These are in steps.
 _SURE_PAUSE, _LEAST_PAUSE = 80, 15  # One always parts two pieces, and the other if they are long.
-_MARGIN = 40  # Of a pause, kept on either side of speech.
+_MARGIN = 20  # Of a pause, kept on either side of speech.
+_PAUSE_SHARE = 0.1  # Neither of the last two is more of a piece, as short ones are tightly cut.
 _NEARBY, _CLOSE_BY = 150, 50
 _DIGITAL_SILENCE_DB = -100.0
 
@@ -68,12 +69,13 @@ class Cutter:
         usual, longest = (
             round(s / _STEP_SECONDS) for s in (self._piece_seconds, self._whole_seconds)
         )
-        groups = _grouped(_runs(_is_active(level)), usual)
+        least, margin = (min(one, round(_PAUSE_SHARE * usual)) for one in (_LEAST_PAUSE, _MARGIN))
+        groups = _grouped(_runs(_is_active(level)), usual, least)
         middles = [(left[1] + right[0]) // 2 for left, right in itertools.pairwise(groups)]
         spans = []
         for at, (start, end) in enumerate(groups):
-            low = max(start - _MARGIN, middles[at - 1] if at else 0)
-            high = min(end + _MARGIN, middles[at] if at < len(middles) else len(level))
+            low = max(start - margin, middles[at - 1] if at else 0)
+            high = min(end + margin, middles[at] if at < len(middles) else len(level))
             # Digital silence is unlike any room, and would skew the features' normalisation.
             sounding = low + np.flatnonzero(level[low:high] > _DIGITAL_SILENCE_DB)
             if len(sounding):
@@ -105,14 +107,14 @@ def _runs(flags: NDArray[np.bool_]) -> list[Span]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def _grouped(runs: list[Span], usual: int) -> list[Span]:
+def _grouped(runs: list[Span], usual: int, least_pause: int) -> list[Span]:
     """Join runs of sound, and part them again at the longest pauses until they are short enough."""
     groups, waiting = [], [runs] if runs else []
     while waiting:
         group = waiting.pop()
         pauses = [right[0] - left[1] for left, right in itertools.pairwise(group)]
         is_long = group[-1][1] - group[0][0] > usual
-        if max(pauses, default=0) >= (_LEAST_PAUSE if is_long else _SURE_PAUSE):
+        if max(pauses, default=0) >= (least_pause if is_long else _SURE_PAUSE):
             at = pauses.index(max(pauses)) + 1
             waiting += [group[at:], group[:at]]
         else:

@@ -15,6 +15,9 @@ NO_WORD, UNLISTED = -1, -2
 _ROOT, _NO_TOKEN, _THE_END = 0, -1, -2
 _UNKNOWN_WORD, _END_OF_SENTENCE = 0, 2
 
+Place = tuple[float, int, int, int]
+"""A score, a node of the trie, a state of the LM and a history."""
+
 PATH = np.dtype(
     [
         ("score", "f8"),  # With the smear of its node paid in advance.
@@ -36,7 +39,7 @@ LINK = np.dtype([(name, "i4") for name in ("previous", "token", "start", "before
 
 @inlined
 def _mix(key: int, value: int) -> int:
-    key = (key ^ value) * -0x61C8864680B583EB + 1
+    key = (key * 0x2545F4914F6CDD1D + value + 0x5BD1E995) * -0x61C8864680B583EB
     return key ^ key >> 31
 
 
@@ -94,27 +97,25 @@ def _prune(work: Any, kept: Array) -> int:
 
 
 @inlined
-def _offer(work: Any, rules: Any) -> None:
-    """Add the draft to the next beam, or merge it with the path that has the same future."""
-    path, tally = work.draft[0], work.tally[0]
-    if not (path.score >= tally.cutoff and np.isfinite(path.score)):
+def _offer(work: Any, rules: Any, place: Place, token: int, link: int, ends: Any) -> None:
+    """Add a path to the next beam, or merge it with the one that has the same future."""
+    (score, node, state, history), tally = place, work.tally[0]
+    if not (score >= tally.cutoff and np.isfinite(score)):
         return
-    past = path.history if rules.distinct else whole(path.state)
-    path.key = _mix(_mix(past, whole(path.node) << 32), whole(path.token))
-    path.slot, same = _slot(work, path.key, tally.count)
-    score = path.score
-    if same < 0:
-        work.table[path.slot], work.next[tally.count] = tally.count, path
-        tally.count += 1
-    else:
-        other = work.next[same].score
-        if score > other:
-            work.next[same] = path
-        if rules.logadd:
-            score = max(score, other) + math.log1p(math.exp(-abs(score - other)))
-            work.next[same].score = score
-    if score > tally.best:
-        tally.best, tally.cutoff = score, max(tally.cutoff, score - rules.threshold)
+    key = _mix(history if rules.distinct else state, node << 24 ^ token)
+    slot, at = _slot(work, key, tally.count)
+    other = work.next[at].score if at >= 0 else -np.inf
+    if at < 0:
+        work.table[slot], at, tally.count = tally.count, tally.count, tally.count + 1
+    path = work.next[at]
+    if score > other:
+        path.score, path.node, path.state, path.history = place
+        path.key, path.slot, path.token, path.link = key, slot, token, link
+        path.is_new, path.before, path.after = ends
+    if rules.logadd:
+        path.score = max(score, other) + math.log1p(math.exp(-abs(score - other)))
+    if path.score > tally.best:
+        tally.best, tally.cutoff = path.score, max(tally.cutoff, path.score - rules.threshold)
     if tally.count == len(work.next):
         tally.count = _prune(work, work.next)
         for at in range(tally.count):
@@ -123,118 +124,117 @@ def _offer(work: Any, rules: Any) -> None:
 
 
 @inlined
-def _end_word(draft: Any, trie: Any, lm: Any, rules: Any, node: int, entry: int) -> None:
+def _end_word(trie: Any, lm: Any, rules: Any, place: Place, entry: int) -> Place:
     """Trade the smear that was paid for the word's true score."""
+    score, node, state, history = place
     if entry == UNLISTED:
         word, name, bonus = _UNKNOWN_WORD, ~node, trie.spelt[node] + trie.unlisted_bonus
     else:
         word, name, bonus = trie.lm_word[entry], trie.word[entry], trie.bonus[entry]
-    log10, draft.state = step(lm, whole(draft.state), whole(word))
-    draft.score += rules.lm_weight * log10 + bonus - trie.smear[node]
-    draft.history, draft.node = _mix(draft.history, whole(name)), _ROOT
+    log10, state = step(lm, state, whole(word))
+    score += rules.lm_weight * log10 + bonus - trie.smear[node]
+    return score, whole(_ROOT), state, _mix(history, whole(name))
 
 
 @inlined
-def _spell(draft: Any, trie: Any, token: int) -> bool:
-    """Follow the token's letters, out of the trie if need be. False if that is not allowed."""
-    node, outside = whole(draft.node), len(trie.letter) - 1
+def _spell(trie: Any, place: Place, token: int) -> Place:
+    """Follow the token's letters, out of the trie if need be, which may cost everything."""
+    score, node, state, history = place
+    score -= trie.smear[node]
     for at in range(trie.starts[token], trie.starts[token + 1]):
         letter = whole(trie.letters[at])
         child = find(trie.letter, trie.children[node], trie.children[node + 1], letter)
         if child < 0:
-            draft.score += trie.spelt[node] + trie.letter_scores[letter]
-            if draft.score == -np.inf:
-                return False
-            draft.history, child = _mix(_mix(draft.history, node), letter), outside
+            score += trie.spelt[node] + trie.letter_scores[letter]
+            history, child = _mix(history, node << 24 ^ letter), len(trie.letter) - 1
         node = child
-    draft.score += trie.smear[node] - trie.smear[draft.node]
-    draft.node = node
-    return True
+    return score + trie.smear[node], node, state, history
 
 
 @inlined
-def _extend(work: Any, trie: Any, lm: Any, rules: Any, path: Any, token: int, score: float) -> None:
-    """Offer every way in which `path` can go on with `token`."""
-    draft, tally, node = work.draft[0], work.tally[0], whole(path.node)
-    is_new = token == _THE_END or (token != rules.blank and token != path.token)
-    has_gap = is_new and (token == _THE_END or trie.has_gap[token])
+def _enter(work: Any, trie: Any, lm: Any, rules: Any, path: Any, token: int, score: float) -> None:
+    """Offer every way in which `path` can go on into a new token."""
+    node = whole(path.node)
+    is_parted = (token == _THE_END or trie.has_gap[token]) and trie.letter[node] != GAP
     first = last = 0  # The words that can end here. Before them comes the way that ends none.
     may_be_unlisted = False
-    if has_gap and trie.letter[node] != GAP and not (token == _THE_END and rules.force_silence):
+    if is_parted and not (token == _THE_END and rules.force_silence):
         first, last = trie.entries[node], trie.entries[node + 1]
         may_be_unlisted = first == last and trie.spelt[node] > -np.inf
     for way in range(first - 1, last + may_be_unlisted):
-        work.draft[0] = path
-        draft.score, draft.token, draft.is_new = score, token, is_new
-        draft.before = draft.after = NO_WORD
+        place, before = (score, node, whole(path.state), path.history), whole(NO_WORD)
         if way >= first:
             if way < last and not trie.needs_gap[way]:
                 continue
-            draft.before = way if way < last else UNLISTED
-            _end_word(draft, trie, lm, rules, node, whole(draft.before))
-        elif has_gap and trie.letter[node] != GAP:  # Only a phrase goes on over a gap.
-            child = trie.children[node]
+            before = way if way < last else UNLISTED
+            place = _end_word(trie, lm, rules, place, before)
+        elif is_parted:  # Only a phrase goes on over a gap.
+            child = whole(trie.children[node])
             if child == trie.children[node + 1] or trie.letter[child] != GAP:
                 continue
-            draft.node, draft.score = child, score + trie.smear[child] - trie.smear[node]
+            place = score + trie.smear[child] - trie.smear[node], child, place[2], place[3]
         ending = stop = 0
         if token == _THE_END:
-            if draft.node != _ROOT:
+            if place[1] != _ROOT:
                 continue
-            draft.score += (
-                rules.lm_weight * step(lm, whole(draft.state), whole(_END_OF_SENTENCE))[0]
-            )
-        elif is_new:
-            if not _spell(draft, trie, token) or draft.score + rules.slack < tally.cutoff:
+            log10 = step(lm, place[2], whole(_END_OF_SENTENCE))[0]
+            place = place[0] + rules.lm_weight * log10, place[1], place[2], place[3]
+        else:
+            place = _spell(trie, place, token)
+            if not place[0] + rules.slack > work.tally[0].cutoff:
                 continue
-            ending, stop = trie.entries[draft.node], trie.entries[draft.node + 1]
-        work.draft[1] = draft
-        reached = whole(draft.node)
-        for entry in range(ending - 1, stop):  # Phones end a word with no gap after them.
-            if entry >= ending:
-                if trie.needs_gap[entry]:
-                    continue
-                work.draft[0] = work.draft[1]
-                draft.after = entry
-                _end_word(draft, trie, lm, rules, reached, whole(entry))
-            elif trie.is_dead_end[reached]:
+            if trie.ends_without_gap:  # As a word of phones does.
+                ending, stop = trie.entries[place[1]], trie.entries[place[1] + 1]
+        for entry in range(ending - 1, stop):
+            if trie.needs_gap[entry] if entry >= ending else trie.is_dead_end[place[1]]:
                 continue
-            _offer(work, rules)
+            after = entry if entry >= ending else NO_WORD
+            ended = _end_word(trie, lm, rules, place, entry) if entry >= ending else place
+            _offer(work, rules, ended, token, path.link, (1, before, after))
+
+
+@inlined
+def _rank_tokens(frame: Array, trie: Any, rules: Any, work: Any) -> int:
+    """List those that are worth trying, the likeliest first, and return their count."""
+    top, count = -np.inf, 0
+    for token in range(len(frame)):
+        work.heard[token] = frame[token] + trie.token_scores[token]
+        top = max(top, work.heard[token])
+    for token in range(len(frame)):
+        if work.heard[token] >= top - rules.token_threshold or token == rules.blank:
+            at, count = count, count + 1
+            while at and work.heard[work.tokens[at - 1]] < work.heard[token]:
+                work.tokens[at], at = work.tokens[at - 1], at - 1
+            work.tokens[at] = token
+    return count
 
 
 @compiled
 def search(frames: Array, transitions: Array, trie: Any, lm: Any, rules: Any, work: Any) -> int:
     """Leave the finished paths at the start of `work.beam`, and return their count."""
-    tally, beam, tokens = work.tally[0], work.beam, work.tokens
+    tally, beam = work.tally[0], work.beam
     beam[0].state, beam[0].token, beam[0].link = rules.start, _NO_TOKEN, -1
     count, links, best = 1, 0, 0.0
     for t in range(len(frames) + 1):
         tally.count, tally.best, tally.cutoff = 0, -np.inf, -np.inf
-        left, top = 0, -np.inf
-        for token in range(frames.shape[1] if t < len(frames) else 0):
-            work.heard[token] = frames[t, token] + trie.token_scores[token]
-            top = max(top, work.heard[token])
-        for token in range(frames.shape[1] if t < len(frames) else 0):
-            tokens[left] = token
-            left += work.heard[token] + rules.slack + rules.reach >= top - rules.threshold
-        # The likeliest tokens go first: they raise the cutoff, which then rules out the others.
-        for turn in range(left if t < len(frames) else 1):
-            token, heard = _THE_END, 0.0
-            if t < len(frames):
-                chosen = turn
-                for at in range(turn + 1, left):
-                    chosen = at if work.heard[tokens[at]] > work.heard[tokens[chosen]] else chosen
-                token, tokens[chosen] = tokens[chosen], tokens[turn]
-                heard = work.heard[token]
-            slack = rules.slack if token != rules.blank else 0.0
+        is_over = t == len(frames)
+        # The likeliest tokens raise the cutoff, which then rules out the others.
+        for turn in range(1 if is_over else _rank_tokens(frames[t], trie, rules, work)):
+            token = _THE_END if is_over else work.tokens[turn]
+            heard = 0.0 if is_over else work.heard[token]
             if best + heard + rules.slack + rules.reach < tally.cutoff:
                 break
+            may_gain = is_over or trie.has_gap[token] or trie.ends_without_gap
             for at in range(count):
-                score = beam[at].score + heard
+                path = beam[at]
+                score = path.score + heard
                 if len(transitions) and 0 < t < len(frames):
-                    score += transitions[token, beam[at].token]
-                if score + slack >= tally.cutoff:
-                    _extend(work, trie, lm, rules, beam[at], whole(token), score)
+                    score += transitions[token, path.token]
+                if token == rules.blank or token == path.token:
+                    place = score, whole(path.node), whole(path.state), path.history
+                    _offer(work, rules, place, token, path.link, (0, NO_WORD, NO_WORD))
+                elif score + (rules.slack if may_gain else rules.boost) >= tally.cutoff:
+                    _enter(work, trie, lm, rules, path, token, score)
         if tally.count:  # If no path can go on, the beam waits for the next frame.
             count, best = _prune(work, beam), tally.best
             for at in range(count):

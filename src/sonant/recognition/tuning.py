@@ -21,6 +21,7 @@ MAX_TUNING_SECONDS = 1800.0
 _FIRST = {"lm_weight": 1.6, "word_score": 0.0, "unknown_score": 0.0, "vocabulary": "open"}
 _FIRST |= {"size": Beam().size, "threshold": Beam().threshold}
 _WIDER = ((150, 18.0), (500, 22.0))  # Sizes and thresholds to try, once the weights are found.
+_TRIALS_TO_CLOSE = 3  # Its own, and about two for scoring the model that keeps it.
 _WORTH_WIDENING = 0.99  # The share of the errors that may remain.
 _MOVES = (
     {"lm_weight": 0.4, "word_score": 1.0, "unknown_score": 1.0},  # Every word then costs more.
@@ -114,7 +115,10 @@ class Tuner:
 
     def _better(self, best: Trial, **changes: Any) -> Trial:
         beam = Beam.parse(best.search.dump() | changes)
-        is_late = time.monotonic() + self._seconds_per_path * beam.size > self._deadline
+        is_late = (
+            time.monotonic() + _TRIALS_TO_CLOSE * self._seconds_per_path * beam.size
+            > self._deadline
+        )
         if not best.scores.cer or (is_late and beam not in self.trials):
             return best
         return min(best, self.score(beam), key=lambda trial: trial.errors)

@@ -22,6 +22,7 @@ from sonant.search.language import Language
 
 MAX_BEAM = 100_000
 _LOWEST_SCORE = -1e20  # An impossible class stays finite, so that sums of it can be compared.
+_TOKEN_SHARE = 0.6  # Of the threshold. A token that is further below a frame's best is not tried.
 _NO_TRANSITIONS = np.zeros((0, 0), np.float32)
 
 
@@ -60,10 +61,13 @@ class _Rules(NamedTuple):
     start: int
     lm_weight: float
     threshold: float
+    token_threshold: float
     slack: float
     """What a step may gain from words. A path that needs more to stay in the beam is not tried."""
+    boost: float
+    """The same inside a word,"""
     reach: float
-    """The same for transitions."""
+    """and from transitions."""
     logadd: bool
     force_silence: bool
     distinct: bool
@@ -72,7 +76,6 @@ class _Rules(NamedTuple):
 class _Workspace(NamedTuple):
     beam: NDArray[Any]
     next: NDArray[Any]
-    draft: NDArray[Any]
     tally: NDArray[Any]
     table: NDArray[np.int32]
     scores: NDArray[np.float64]
@@ -118,11 +121,15 @@ class BeamSearcher:
 
     def _rules(self, blank: int, transitions: NDArray[np.float32]) -> _Rules:
         own = self._settings
-        gain = max(own.word_score, own.unknown_score, 0) + own.boost * bool(self._language.phrases)
+        boost = own.boost * bool(self._language.phrases)
+        gain = max(own.word_score, own.unknown_score, 0) + boost
+        reach = float(np.ptp(transitions) + np.abs(transitions).max()) if blank < 0 else 0.0
         return _Rules(
             *(blank, self._trie.lm.start, own.lm_weight, own.threshold),
+            token_threshold=(1 if boost else _TOKEN_SHARE) * own.threshold + reach + boost,
             slack=gain + own.lm_weight + own.threshold / 20,
-            reach=float(np.ptp(transitions) + np.abs(transitions).max()) if blank < 0 else 0.0,
+            boost=boost + own.threshold / 20,
+            reach=reach,
             logadd=own.merge == "logadd",
             force_silence=own.force_silence,
             distinct=own.nbest > 1,
@@ -134,7 +141,6 @@ class BeamSearcher:
         return _Workspace(
             beam=np.zeros(size, loops.PATH),
             next=np.zeros(room, loops.PATH),
-            draft=np.zeros(2, loops.PATH),
             tally=np.zeros(1, loops.TALLY),
             table=np.zeros(2 << room.bit_length(), np.int32),
             scores=np.empty(room),
@@ -145,8 +151,8 @@ class BeamSearcher:
 
     def _words(self, steps: NDArray[np.float64]) -> list[Spelt]:
         """From the rows that `trace` wrote."""
-        ids, starts, ends, _, before, after = steps.clip(min=-2).astype(int).T.tolist()
-        tokens = list(map(Token, ids, starts, ends, np.exp(steps[:, 3]).tolist()))
+        ids, starts, ends, _, before, after = steps.clip(-2, 1e15).astype(int).T.tolist()
+        tokens = list(map(Token, ids, starts, ends, np.exp(steps[:, 3].clip(max=0)).tolist()))
         symbols, is_written = self._language.units.symbols, not self._language.pronouncer
         words: list[Spelt] = []
         first = 0

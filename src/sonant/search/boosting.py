@@ -26,7 +26,12 @@ def splice(plain: Hypothesis, boosted: Hypothesis) -> Hypothesis:
             continue
         place = slice(inside[0], inside[-1] + 1)
         is_there = f" {_text(phrase)} " in f" {_text(words[place])} "
-        if not is_there and all(_share_within(word, words[place]) < _INSIDE for word in others):
+        is_heard = all(_share_within(word, words[place]) for word in phrase)
+        if (
+            is_heard
+            and not is_there
+            and all(_share_within(word, words[place]) < _INSIDE for word in others)
+        ):
             words[place] = phrase
     return plain._replace(words=words)
 

@@ -111,7 +111,8 @@ class Language:
         known, given = self.lm_words, self.lexicon or {}
         if given:
             self._tell_of_unknown(given)
-        listed = self.pronouncer.lexicon if self.lexicon is None else given
+        own = self.pronouncer
+        listed = [*own.lexicon, *own.guessed] if self.lexicon is None else list(given)
         self._guess([word for word in (*known, *given) if not given.get(word)])
         return [
             Entry(

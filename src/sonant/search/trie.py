@@ -54,6 +54,7 @@ class WeightedTrie(NamedTuple):
     letters: NDArray[np.int32]
     letter_scores: NDArray[np.float32]
     unlisted_bonus: float
+    ends_without_gap: bool
 
 
 class Trie:
@@ -158,6 +159,7 @@ class Trie:
             letters=self._letters,
             letter_scores=letter_scores.astype(np.float32),
             unlisted_bonus=float(unlisted_bonus),
+            ends_without_gap=not self._needs_gap.all(),
         )
 
 

@@ -56,7 +56,10 @@ def write_srt(cues: Sequence[Segment]) -> str:
 
 
 def write_vtt(cues: Sequence[Segment]) -> str:
-    blocks = (f"{_times(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in cues)
+    def escaped(text: str) -> str:  # Some players take SRT's braces for markup here too.
+        return html.escape(text, quote=False).replace("{\\", "{\u2060\\")
+
+    blocks = (f"{_times(cue, '.')}\n{escaped(cue.text)}\n\n" for cue in cues)
     return "WEBVTT\n\n" + "".join(blocks)
 
 
