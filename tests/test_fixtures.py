@@ -23,3 +23,12 @@ def test_it_resumes(run, tmp_path):
     resumed = sonant.resume(copy, updates=305, overrides=data, quiet=True)
     assert [line["update"] for line in events(resumed, "valid", head="ctc")] == [300, 305]
     assert events(resumed, "valid", head="ctc")[-1]["wer"] == 0
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/fixtures/phones-v*")), ids=lambda one: one.name
+)
+def test_a_model_keeps_its_lexicon_its_guesses_and_its_lm(path):
+    recognizer = sonant.load(path)
+    assert recognizer.transcribe(speak("cad bad"), sample_rate=16_000).text == "cad bad"
+    assert str(recognizer._model.lm) == "3-gram, 5 words, 103 n-grams"

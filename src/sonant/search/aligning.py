@@ -20,7 +20,7 @@ Spellings = Sequence[Sequence[int]]
 """The ways to say one word, the usual one first. There are none if the units cannot spell it."""
 
 # Costs, against the log-probability that a frame loses by not being its likeliest class.
-_GOING_ASTRAY, _STRAY_FRAME, _SKIPPED_TOKEN = 5.0, 1.0, 1.0
+_GOING_ASTRAY, _STRAY_FRAME, _SKIPPED_TOKEN = 7.0, 1.5, 1.5
 _PAUSE_IN_WORD = 0.02  # For each frame. It keeps a token that was not heard beside its word.
 _FEWEST_TOKENS = 10  # Between two mismatches, fewer may have matched by chance.
 _MARGIN_FRAMES, _MARGIN_WORDS = 150, 8  # How far from its anchors the path may go.
