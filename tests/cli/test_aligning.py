@@ -38,6 +38,16 @@ def test_what_is_written_can_be_read_as_a_corpus(sonant, trained, talk, tmp_path
     assert sonant("align", trained.path, "talk.flac", text, "--out", f"talk.{suffix}")[0] == 2
 
 
+def test_subtitles_keep_a_word_that_cannot_be_spelt(sonant, trained):
+    soundfile.write("a.wav", speak("ab dc cad"), 16_000)
+    status, out, err = sonant("align", trained.path, "a.wav", "1 ab 23 cad", "--format", "srt")
+    assert (status, "\n1 ab 23 cad\n" in out, "cannot be spelt (2): 1, 23" in err) == (
+        0,
+        True,
+        True,
+    )
+
+
 def test_subtitles_can_be_the_text(sonant, trained, talk):
     sonant("transcribe", trained.path, "talk.flac", "--out", "talk.srt")
     out = sonant("align", trained.path, "talk.flac", "talk.srt", "--format", "ctm", "--tokens")[1]

@@ -6,7 +6,7 @@ import pytest
 import soundfile
 
 from sonant.recognition.model_file import load_model
-from tests.helpers import speak, write_table, write_text
+from tests.helpers import make_corpus, speak, train, write_table, write_text
 
 
 @pytest.fixture
@@ -65,6 +65,17 @@ def test_tuning_stores_the_lm_in_the_model(sonant, trained, corpus, tmp_path):
     assert "must not steer" in sonant("tune", "own.sonant", f"{corpus}:test")[2]
 
 
+def test_a_run_is_tuned_on_what_it_held_out_and_resuming_keeps_that(sonant, tmp_path):
+    make_corpus(tmp_path / "data", 48)
+    train(tmp_path / "data", "run", updates=60)
+    result = json.loads(
+        sonant("tune", "run", "data", "--lm-text", write_text(tmp_path / "t", "dab"), "--json")[1]
+    )
+    assert result["utterances"] == 4
+    assert "kept as run/tuned-60.sonant" in sonant("resume", "run", "--updates", 61)[2]
+    assert {"dab", "cad"} <= set(load_model("run/tuned-60.sonant").lm.words)
+
+
 def test_many_files_are_written_as_they_come_and_never_replaced(sonant, trained, tmp_path, clip):
     (tmp_path / "more").mkdir()
     shutil.copy(clip, "more/clip.wav")
@@ -72,7 +83,7 @@ def test_many_files_are_written_as_they_come_and_never_replaced(sonant, trained,
     command = "transcribe", trained.path, clip, "bad.wav", "more/clip.wav", "--format", "vtt"
     assert "--out FOLDER" in sonant(*command)[2]
     assert sonant(*command, "--out", "subs")[:2] == (2, "")
-    assert sorted(path.name for path in tmp_path.glob("subs/*")) == ["clip-2.vtt", "clip.vtt"]
+    assert sorted(path.name for path in tmp_path.glob("subs/*")) == ["clip.vtt", "more_clip.vtt"]
     write_text(tmp_path / "subs/clip.vtt", "corrected")
     shutil.copy(clip, "bad.wav")
     status, _, err = sonant(*command, "--out", "subs")

@@ -50,9 +50,10 @@ def test_what_is_written_scores_alike_in_kenlm_and_when_read_again(tmp_path, set
     text = random_sentences(500, VOCABULARY, longest=9)
     model = estimate(text, NgramSettings(**settings)).model
     write_arpa(model, tmp_path / "lm.arpa")
-    write_arpa(model, tmp_path / "lm.arpa.gz")
+    write_arpa(model, packed := tmp_path / ("lm.gz" if "prune" in settings else "lm.xz"))
+    assert b"ngram" not in packed.read_bytes()
     sentences = text[:20] + random_sentences(50, ["new", *VOCABULARY], seed=1, longest=9)
-    for one in (model, read_arpa(tmp_path / "lm.arpa.gz")):
+    for one in (model, read_arpa(packed)):
         assert_agrees_with_kenlm(one, tmp_path / "lm.arpa", sentences)
 
 

@@ -61,7 +61,7 @@ def test_it_agrees_with_the_textbook(order):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"order": 1}, {"order": 6}, {"prune": (0, 1, 2)}, {"prune": (2,)}, {"vocabulary": 20}],
+    [{"order": 1}, {"order": 6}, {"prune": (0, 1, 2)}, {"prune": (0, 2)}, {"vocabulary": 20}],
 )
 @pytest.mark.parametrize("count", [1, 4, 300])
 def test_every_context_sums_to_one(settings, count):
@@ -90,3 +90,5 @@ def test_too_little_text_is_remarked_on_and_none_is_refused():
     assert ["long enough" in remarks[0], "discounts" in remarks[1]] == [True, True]
     with pytest.raises(SonantError, match="no words"):
         estimate([[]], NgramSettings())
+    with pytest.raises(SonantError, match="leaves no word"):
+        estimate([["go"]], NgramSettings(prune=(1,)))

@@ -9,7 +9,7 @@ from sonant.search.beam import Beam
 from sonant.search.ctc import CtcScorer
 from sonant.search.language import Language
 from sonant.text.policy import TextPolicy
-from sonant.text.units import Characters
+from sonant.text.units import Characters, Units
 from tests.helpers import posteriors
 
 UNITS = Characters(list(" abcd"), TextPolicy())
@@ -49,6 +49,13 @@ def test_no_boost_invents_words_in_silence(boost):
     frames = posteriors(UNITS.symbols, *"dc ", *"_" * 9, *faint[:3], *"_" * 9, *" bad")
     for phrase in ("cab", "dc cab"):
         assert len(hear(frames, beam, LM, phrase).words) == 2
+
+
+def test_a_phrase_never_doubles_the_word_beside_it():
+    units, policy = Units([" ab", " dc", " cad"]), TextPolicy()
+    frames = posteriors(units.symbols, " ab", "_", " dc", " dc", "_", " cad", " cad", floor=0.02)
+    decoder = Decoder(Beam(boost=5), Language(units, policy), 0.1, ["dc cad"])
+    assert decoder(CtcScorer.of(Emissions(frames)), [9.0])[0].text == "ab dc cad"
 
 
 def test_on_any_input_only_phrases_are_new():

@@ -38,6 +38,11 @@ def test_espeak_gives_separate_phones_without_stress(language, word, phones):
     assert list(Espeak(language).pronounce([word, "x" * 999])) == [phones, ""]
 
 
+def test_espeak_keeps_to_its_language():
+    assert list(Espeak("tr").pronounce(["IŞIK"])) == list(Espeak("tr").pronounce(["ışık"]))
+    assert list(Espeak("ja").pronounce(["語"])) == [""]
+
+
 def test_a_language_that_espeak_lacks_is_refused():
     with pytest.raises(SonantError, match="en-us"):
         Espeak("en-zz")

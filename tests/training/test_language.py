@@ -50,6 +50,22 @@ def test_new_words_are_guessed_for_boosting_and_aligning(phones, caplog):
     assert [(word.matched, len(word.tokens)) for word in words] == [(True, 2), (True, 4)]
 
 
+def test_a_corrected_pronunciation_reaches_alignment_and_digits_are_never_guessed(
+    phones, corpus, tmp_path
+):
+    lexicon = write_text(tmp_path / "lexicon", "xyz D C B")
+    tuned = sonant.tune(phones, corpus, lexicon=lexicon, out=tmp_path / "new.sonant").model
+    words = sonant.load(tuned).align(speak("dcb a"), "xyz 7", sample_rate=16_000).words
+    assert [[token.word for token in word.tokens] for word in words] == [["D", "C", "B"], []]
+
+
+def test_the_case_of_phones_is_never_changed(corpus, tmp_path):
+    lexicon = write_text(tmp_path / "lexicon", "ab A B", "cad C A D")
+    settings = {"model.heads.ctc.units.writes": "phones", "model.decode.search": "beam"}
+    run = train(corpus, tmp_path / "run", settings, lexicon=lexicon, updates=150)
+    assert sonant.load(run).transcribe(speak("cad"), sample_rate=16_000).text == "C A D"
+
+
 def test_the_lm_is_kept_only_if_it_helps(corpus, trained, tmp_path):
     assert events(trained, "valid", set="valid", head="ctc")[-1]["wer"] == 0
     assert load_model(trained).lm is None

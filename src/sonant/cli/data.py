@@ -1,5 +1,6 @@
 """`data synth`, `data export`, `data get` and `data lexicon`."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -101,6 +102,7 @@ def lexicon(
     """
     from sonant.corpus.sentences import read_sentences, words_of
     from sonant.files import refuse_to_replace, write_atomically
+    from sonant.text.alignment import UNSPACED
     from sonant.text.espeak import Espeak
 
     if out:
@@ -112,6 +114,8 @@ def lexicon(
         raise SonantError(f"espeak-ng can say no word of the text in '{language}'. Check both.")
     if silent := [word for word in words if not entries[word]]:
         log.warning("Words that espeak-ng cannot say (%d): %s", len(silent), some_of(silent))
+    if re.search(f"[{UNSPACED}]", content):
+        log.warning("Each character was pronounced alone, which suits Chinese but few others.")
     if out:
         write_atomically(out, content)
         log.info("Wrote %s words.", f"{len(words) - len(silent):,}")

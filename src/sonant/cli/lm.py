@@ -27,7 +27,7 @@ def train(
 
     Args:
         sources: Files with a sentence on each line, perhaps compressed, or corpora.
-        out: A new file. It is compressed if its name ends in .gz.
+        out: A new file. It is compressed if its name ends in .gz, .xz or .bz2.
         order: The longest n-gram; 3 by default.
         prune: For each order, drop n-grams seen at most this often, such as: 0 0 1
         vocabulary: Keep this many of the commonest words.

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,8 +20,9 @@ from sonant.files import parse_source
 from sonant.textfiles import read_text
 
 
-def list_inputs(sources: Iterable[str], reading: Reading) -> tuple[list[Utterance], list[Problem]]:
+def list_inputs(sources: Sequence[str], reading: Reading) -> tuple[list[Utterance], list[Problem]]:
     utterances, problems = [], []
+    stems = Counter(Path(source).stem for source in set(sources))
     for source in sources:
         try:
             path, split = parse_source(source)
@@ -37,7 +39,8 @@ def list_inputs(sources: Iterable[str], reading: Reading) -> tuple[list[Utteranc
             problems += [one for one in corpus.problems if not is_transcript(Path(one.where))]
         else:
             file = Path(source).expanduser()
-            single = select([Utterance(file.stem, AudioSpan.of(file), where=source)], reading.where)
+            name = file.stem if stems[file.stem] == 1 else file.as_posix()
+            single = select([Utterance(name, AudioSpan.of(file), where=source)], reading.where)
             utterances += choose_channels(single, reading)
     return utterances, problems
 

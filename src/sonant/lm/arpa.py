@@ -1,11 +1,13 @@
 """ARPA files, as they are found in the wild."""
 
+import bz2
 import gzip
+import lzma
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -179,11 +181,13 @@ def _levels(orders: list[tuple[Any, ...]], size: int) -> list[Level]:
 
 
 def write_arpa(model: NgramModel, path: Path) -> None:
-    """A name that ends in .gz is compressed."""
+    """A name that ends in .gz, .xz or .bz2 is compressed."""
     with ExitStack() as stack:
-        file: IO[bytes] | gzip.GzipFile = stack.enter_context(writing_atomically(path))
+        file: Any = stack.enter_context(writing_atomically(path))
         if path.suffix == ".gz":
             file = stack.enter_context(gzip.GzipFile("", "wb", 3, file, mtime=0))
+        elif packer := {".xz": lzma, ".bz2": bz2}.get(path.suffix):
+            file = stack.enter_context(packer.open(file, "wb"))
         for piece in _arpa_pieces(model):
             file.write(piece)
 

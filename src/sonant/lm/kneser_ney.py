@@ -87,7 +87,8 @@ def _number_words(
         word for word in list(ids)[len(MARKERS) :] if counts[ids[word]] > settings.threshold(1)
     ]
     common.sort(key=lambda word: (-counts[ids[word]], word))
-    kept = sorted(common[: settings.vocabulary])
+    if not (kept := sorted(common[: settings.vocabulary])) and settings.threshold(1):
+        raise SonantError("Pruning leaves no word. Start it with 0, as in --prune 0 1.")
     renumbered = np.full(len(ids), UNKNOWN, np.int32)
     renumbered[[START, END, *map(id_of, kept)]] = np.arange(1, len(kept) + len(MARKERS))
     return [*MARKERS, *kept], renumbered[text]

@@ -40,6 +40,8 @@ def align_each(
 
 
 def _script(text: str, head: TextHead) -> list[Written]:
+    if not isinstance(text, str):
+        raise SonantError(f"The text is a {type(text).__name__}. Pass the words, as a string.")
     if len(text) > MAX_CHARACTERS:
         limit = f"{MAX_CHARACTERS:,} characters"
         raise SonantError(f"The text is longer than the limit of {limit}. Align it in parts.")

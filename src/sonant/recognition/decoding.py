@@ -122,6 +122,11 @@ def _changed(
         ("lm_weight", language.lm, "there is no LM. Add --lm FILE."),
         ("word_score", language.lm, "there is no LM. Add --lm FILE."),
         ("vocabulary", has_words, "there is no vocabulary. Add --lm FILE or --lexicon FILE."),
+        (
+            "unknown_score",
+            beam.vocabulary == "open" or language.lexicon,
+            "the vocabulary is closed.",
+        ),
         ("boost", is_boosted, "there is no phrase. Add --boost PHRASE."),
         ("silence_score", " " in language.units.symbols, "no unit parts this model's words."),
         ("force_silence", " " in language.units.symbols, "no unit parts this model's words."),

@@ -1,5 +1,6 @@
 """Transcripts and alignments as the text of each output format."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from sonant.recognition.transcript import Alignment, Transcript, Word
 Result = Transcript | Alignment | SonantError
 Results = Sequence[tuple[Utterance, Result]]
 
+_MOST_UNTIMED, _WORD_SECONDS = 8, 0.6  # A longer run of them was probably never said.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
@@ -114,8 +116,32 @@ def _ctm(results: Results, style: Style) -> str:
     return "".join(lines)
 
 
+def _readable(result: Result) -> Result:
+    """Subtitles need a few words with no time, such as a number, so those get some of the gap."""
+    if not isinstance(result, Alignment):
+        return result
+    words: list[Word] = []
+    groups = [list(run) for _, run in itertools.groupby(result.words, lambda word: not word.tokens)]
+    for at, run in enumerate(groups):
+        if run[0].tokens:
+            words += run
+        elif len(run) <= _MOST_UNTIMED:
+            start, end = (
+                run[0].start,
+                groups[at + 1][0].start if groups[at + 1 :] else result.duration,
+            )
+            start = start if at else max(end - _WORD_SECONDS * len(run), 0)
+            step = min((end - start) / len(run), _WORD_SECONDS)
+            words += [
+                Word(one.word, start + n * step, start + (n + 1) * step, 0)
+                for n, one in enumerate(run)
+            ]
+    return Transcript(tuple(words), result.duration)
+
+
 def _cues(results: Results) -> list[Segment]:
-    cues = [cue for pair in results for cue in make_cues(_timed(*pair), _end([pair]))]
+    pairs = [(utterance, _readable(result)) for utterance, result in results]
+    cues = [cue for pair in pairs for cue in make_cues(_timed(*pair), _end([pair]))]
     return sorted(cues, key=lambda cue: cue.start)
 
 

@@ -17,7 +17,7 @@ MODEL_FORMAT = FileFormat("model", version=1)
 _LM = "lm/"
 
 
-def save_model(model: Model, path: Path, head: str | None = None) -> None:
+def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bool = False) -> None:
     """`head`, if given, becomes the head that the saved model transcribes with."""
     settings = model.settings.dump()
     settings["decode"]["head"] = head or settings["decode"]["head"]
@@ -26,6 +26,8 @@ def save_model(model: Model, path: Path, head: str | None = None) -> None:
         "settings": settings,
         "inventories": model.inventories,
     }
+    if is_retuned:  # Its run could not make it again.
+        header["retuned"] = True
     tensors = dict(model.state_dict())
     if model.lexicon is not None:
         header["lexicon"] = model.lexicon

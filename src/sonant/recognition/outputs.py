@@ -81,12 +81,14 @@ class Output:
         pairs = zip(self.utterances, results, strict=True)
         for at, group in enumerate(self._groups):
             own = list(itertools.islice(pairs, len(group)))
-            has_failed = all(isinstance(result, SonantError) for _, result in own)
-            if has_failed and (self._paths or self._layout.is_document):
+            failures = sum(isinstance(result, SonantError) for _, result in own)
+            if failures == len(own) and (self._paths or self._layout.is_document):
                 continue
             if self._paths:
                 style = replace(self._style, has_ids=len(group) > 1)
                 write_atomically(self._paths[at], self._layout.write(own, style))
+                if failures:
+                    log.warning("%s is incomplete. Delete it before trying again.", self._paths[at])
             elif self._out:
                 with explaining_writes(self._out), self._out.open("ab") as file:
                     file.write(self._layout.write(own, self._style).encode(errors="replace"))

@@ -2,9 +2,12 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from sonant.console import Progress, log
 from sonant.corpus.options import Reading
@@ -13,7 +16,7 @@ from sonant.corpus.sentences import read_sentences
 from sonant.corpus.splits import USUAL_HOLD_OUT, hold_out, role_of, sample
 from sonant.corpus.utterance import Utterance, warn_of
 from sonant.errors import SonantError
-from sonant.files import parse_source, refuse_to_replace
+from sonant.files import absolute_source, parse_source, refuse_to_replace
 from sonant.lm.kneser_ney import NgramSettings, estimate
 from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
@@ -25,6 +28,7 @@ from sonant.recognition.tuning import MAX_TUNING_SECONDS, Case, Tuner, store
 from sonant.search.base import Greedy
 from sonant.search.beam import Beam
 from sonant.search.ctc import CtcScorer
+from sonant.textfiles import read_text
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ def tune(
         refuse_to_replace(path)
     reading = reading or Reading()
     load_plugins(plugins)
-    training, validation = _parted(data, reading)
+    training, validation = _parted(data, reading, _held_out_by(model, data))
     loaded = load_model(model)
     text_head = loaded.text_head(head)
     language = language_of(loaded, text_head, lm, lexicon)
@@ -94,24 +98,38 @@ def tune(
     greedy = tuner.score(Greedy())
     if is_kept := best.scores.wer <= greedy.scores.wer:
         store(loaded, text_head, language, best.search)
-        save_model(loaded, path)
+        save_model(loaded, path, is_retuned=True)
     wers = greedy.scores.wer, best.scores.wer
     return Tuning(path if is_kept else None, *wers, len(cases), best.search.dump())
 
 
-def _parted(data: Location, reading: Reading) -> tuple[list[Utterance], list[Utterance]]:
+def _held_out_by(model: Location, data: Location) -> tuple[float, str | None] | None:
+    """If `model` is a run that was trained on `data`: the share that it held out, and by what."""
+    with suppress(SonantError, yaml.YAMLError, LookupError, TypeError, AttributeError):
+        recipe = yaml.safe_load(read_text(Path(model).expanduser() / "recipe.yaml"))
+        if absolute_source(data) in [source["path"] for source in recipe["data"].values()]:
+            return float(recipe["validation"]["hold_out"]), recipe["validation"]["split_by"]
+    return None
+
+
+def _parted(
+    data: Location, reading: Reading, held_out: tuple[float, str | None] | None = None
+) -> tuple[list[Utterance], list[Utterance]]:
     """Training and validation utterances. The latter are held out as in training, if need be."""
     corpus = read_corpus(data, None, reading)
     warn_of(corpus.problems, "Entries left out")
     roles = {role_of(one.split) for one in corpus.utterances}
     if roles == {"test"}:
         raise SonantError(f"{data} is a test split, which must not steer tuning. Name another.")
-    if parse_source(data)[1] or not roles & {"train", "valid"}:
+    if not held_out and (parse_source(data)[1] or not roles & {"train", "valid"}):
+        log.info("Tuning on all of %s, which the model should not have been trained on.", data)
         return [], [one for one in corpus.utterances if role_of(one.split) != "test"]
-    training = read_corpus(data, "train", reading).utterances if "train" in roles else []
+    training = (
+        read_corpus(data, "train", reading).utterances if "train" in roles or held_out else []
+    )
     if "valid" in roles:
         return training, read_corpus(data, "valid", reading).utterances
-    training, validation, unit = hold_out(training, USUAL_HOLD_OUT)
+    training, validation, unit = hold_out(training, *held_out or (USUAL_HOLD_OUT, None))
     log.info("There is no validation split, so some is held out by %s, as in training.", unit)
     return training, validation
 

@@ -129,6 +129,8 @@ def store(model: Model, head: TextHead, language: Language, search: Search) -> N
     decode = model.settings.decode.model_copy(update={"head": head.name, "search": search})
     model.settings = model.settings.model_copy(update={"decode": decode})
     model.lm, model.lexicon = language.lm, language.lexicon
+    if language.pronouncer and language.lexicon:  # For `--greedy` and for aligning, too.
+        language.pronouncer.amend(language.lexicon)
     model.inventories[head.name] = language.units.state()  # With the pronunciations it guessed.
 
 

@@ -26,6 +26,8 @@ def splice(plain: Hypothesis, boosted: Hypothesis) -> Hypothesis:
             continue
         place = slice(inside[0], inside[-1] + 1)
         is_there = f" {_text(phrase)} " in f" {_text(words[place])} "
+        before, after = words[: place.start][-1:], words[place.stop :][:1]
+        is_there |= phrase[0].word == _text(before) or phrase[-1].word == _text(after)  # In part.
         is_heard = all(_share_within(word, words[place]) for word in phrase)
         if (
             is_heard

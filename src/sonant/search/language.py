@@ -45,7 +45,9 @@ class Language:
         ids: dict[str, int] = {}
         lost = []
         for index in ranked.tolist():
-            word = self.units.normalise(self.lm.words[index], self.policy)
+            word = self.lm.words[index]
+            if not self.units.scored_as:  # Phones are taken as they are written.
+                word = self.units.normalise(word, self.policy)
             if word and " " not in word:
                 ids.setdefault(word, index)
             else:

@@ -13,7 +13,8 @@ from sonant.errors import SonantError, import_extra, suggest
 
 _SYNCHRONOUS, _NEVER_EXIT, _UTF8 = 2, 0x8000, 1
 _IPA_WITH_SPACES = 0x02 | ord(" ") << 8
-_NOT_PHONES = re.compile(r"\([a-z][\w-]*\)|[ˈˌ_|‖-]")  # Changes of language, stress and pauses.
+_NOT_PHONES = re.compile(r"[ˈˌ_|‖-]")  # Stress and pauses.
+_OTHER_LANGUAGE = re.compile(r"\([a-z][\w-]*\)")  # It may then be naming the letters, in English.
 _LONGEST_WORD = 100
 
 
@@ -65,6 +66,7 @@ class Espeak:
             hint = f"Choose from: {', '.join(related)}." if related else suggest(code, voices)
             raise SonantError(f"--language {language}: espeak-ng has no such code. {hint}")
         self._voice = voices[code]
+        self._lower = str.maketrans("İI", "iı" if code[:2] in ("tr", "az") else "ii")
 
     def pronounce(self, words: list[str]) -> Iterator[str]:
         """Each word's phones with spaces between, and no stress. Some words have none."""
@@ -72,8 +74,12 @@ class Espeak:
         if library.espeak_SetVoiceByName(self._voice):
             raise SonantError(f"espeak-ng cannot load {self._voice.decode()}. Install it again.")
         for word in words:  # In capitals, some would be spelt out.
-            clauses, rest = [], ctypes.c_char_p(text := word.lower().encode())
+            clauses, rest = (
+                [],
+                ctypes.c_char_p(text := word.translate(self._lower).lower().encode()),
+            )
             while rest.value and len(text) <= _LONGEST_WORD:
-                ipa = library.espeak_TextToPhonemes(ctypes.byref(rest), _UTF8, _IPA_WITH_SPACES)
-                clauses.append((ipa or b"").decode(errors="ignore"))
-            yield " ".join(_NOT_PHONES.sub("", " ".join(clauses)).split())
+                said = library.espeak_TextToPhonemes(ctypes.byref(rest), _UTF8, _IPA_WITH_SPACES)
+                clauses.append((said or b"").decode(errors="ignore"))
+            ipa = " ".join(clauses)
+            yield "" if _OTHER_LANGUAGE.search(ipa) else " ".join(_NOT_PHONES.sub("", ipa).split())

@@ -1,8 +1,10 @@
 """Phones as units: from a lexicon, or from transcripts that are written in phones."""
 
 import itertools
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -41,6 +43,10 @@ def fold_timit(phones: Iterable[str]) -> list[str]:
     return [phone for phone, _ in itertools.groupby(folded)]
 
 
+def _letters_of(text: str) -> set[str]:
+    return set(filter(str.isalnum, set(unicodedata.normalize("NFD", text))))
+
+
 class Phones(Units):
     """A search can turn them into the lexicon's words. Otherwise the model writes phones with
     spaces between them, and its word errors are phone errors."""
@@ -77,6 +83,15 @@ class Phones(Units):
         self.guess([word])
         return [self.guessed[word]]
 
+    def amend(self, lexicon: Lexicon) -> None:
+        """Take these pronunciations from now on, where they are in its own phones."""
+        phones = {symbol.strip() for symbol in self.symbols}
+        usable = {
+            word: [one for one in own if phones >= set(one.split())]
+            for word, own in lexicon.items()
+        }
+        self.lexicon = self.lexicon | {word: own for word, own in usable.items() if own}
+
     def expect(self, texts: Iterable[str]) -> None:
         if self.lexicon:
             self.guess(word for text in texts for word in self.words_of(text))
@@ -110,9 +125,16 @@ class Phones(Units):
         return [self._ids[symbol] for symbol in self.split(text, rng)]
 
     def spellings(self, word: str) -> list[list[int]]:
+        """A guess at digits, or at another alphabet, would be nonsense."""
+        if self.lexicon and word not in self.lexicon and not self._letters >= _letters_of(word):
+            return []
         if word not in self.lexicon or self._settings.fold:
             return super().spellings(word)
         return [[self._ids[f" {phone}"] for phone in one.split()] for one in self.lexicon[word]]
+
+    @cached_property
+    def _letters(self) -> set[str]:
+        return {letter for letter in _letters_of("".join(self.lexicon)) if not letter.isdigit()}
 
     def unknown(self, text: str) -> set[str]:
         return set() if self.lexicon else super().unknown(text)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import torch
 
@@ -13,7 +13,7 @@ from sonant.errors import SonantError
 from sonant.files import write_atomically
 from sonant.model.model import Model
 from sonant.parallel import using_threads
-from sonant.recognition.model_file import load_model, save_model
+from sonant.recognition.model_file import MODEL_FORMAT, load_model, save_model
 from sonant.training.checkpoints import average, latest_checkpoint
 from sonant.training.datasets import Datasets
 from sonant.training.diagnosis import diagnose
@@ -67,6 +67,7 @@ def conduct(
             trainer.restore(checkpoint)
             if any(key.startswith("budget.") for key in changes):
                 check_new_budget(trainer)
+            _keep_retuned(run, trainer.timeline.updates)
             log.info("Resuming from update %s.", f"{trainer.timeline.updates:,}")
         write_atomically(run.recipe_path, to_yaml(setup.recipe.dump()))
         launches = read_record(run)["launches"] + [describe_launch()] * resuming
@@ -76,6 +77,15 @@ def conduct(
         with trainer.monitor.watching():
             _train(trainer)
             _finish(trainer)
+
+
+def _keep_retuned(run: Run, update: int) -> None:
+    """What `sonant tune` stored is not in the recipe, and the next best model would replace it."""
+    with suppress(SonantError):
+        if MODEL_FORMAT.read(run.model_path)[0].get("retuned"):
+            kept = run.path / f"tuned-{update}.sonant"
+            write_atomically(kept, run.model_path.read_bytes())
+            log.warning("The tuned model is kept as %s. Tune the new one afterwards.", kept)
 
 
 def _train(trainer: Trainer) -> None:
