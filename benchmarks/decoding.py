@@ -26,9 +26,9 @@ from sonant.corpus.reading import read_corpus
 from sonant.recognition.decoding import language_of
 from sonant.recognition.emitting import emit
 from sonant.recognition.model_file import load_model
-from sonant.search.base import Emissions, Greedy
+from sonant.search.base import Greedy
 from sonant.search.beam import Beam
-from sonant.search.ctc import CtcScorer
+from sonant.search.emissions import Emissions, FrameScores
 from sonant.text.scoring import Comparison, Scores
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -73,7 +73,7 @@ def ours(search):
     searcher = search.prepare(language)
 
     def decode(frames):
-        [[best]] = searcher(CtcScorer.of(Emissions(frames)))
+        [[best]] = searcher(FrameScores([Emissions(frames)]))
         return " ".join(word.word for word in best.words)
 
     return decode

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sonant.corpus.options import Reading
     from sonant.errors import SonantError
+    from sonant.model.asg import AsgLoss
     from sonant.recognition.evaluation import Evaluation, evaluate
     from sonant.recognition.recognizer import Recognizer, load
     from sonant.recognition.retuning import Tuning, tune
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AlignedWord",
     "Alignment",
+    "AsgLoss",
     "Evaluation",
     "Reading",
     "Recognizer",
@@ -39,6 +41,7 @@ __all__ = [
 _HOMES = {
     "AlignedWord": "recognition.transcript",
     "Alignment": "recognition.transcript",
+    "AsgLoss": "model.asg",
     "Evaluation": "recognition.evaluation",
     "Reading": "corpus.options",
     "Recognizer": "recognition.recognizer",

@@ -4,6 +4,7 @@ See docs/plugins.md.
 """
 
 from sonant.audio.augment import Augmentation, FeatureAxes
+from sonant.audio.effects import Effect
 from sonant.audio.reading import AudioSpan
 from sonant.corpus.batching import Batch
 from sonant.corpus.formats.base import CorpusFormat
@@ -21,7 +22,8 @@ from sonant.model.heads.base import (
 )
 from sonant.model.model import Model
 from sonant.model.taps import Frames, Tap, Taps
-from sonant.search.base import Emissions, Scorer, Token
+from sonant.search.base import Scorer
+from sonant.search.emissions import Emissions, FrameScores, Token
 from sonant.text.policy import TextPolicy
 from sonant.training.objectives import Objective
 
@@ -30,10 +32,12 @@ __all__ = [
     "Augmentation",
     "Batch",
     "CorpusFormat",
+    "Effect",
     "Emissions",
     "Encoder",
     "EncoderSettings",
     "FeatureAxes",
+    "FrameScores",
     "Frames",
     "Head",
     "HeadContext",

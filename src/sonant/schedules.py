@@ -191,6 +191,27 @@ class EpochDecay(Schedule):
         return self.factor ** max(finished - self.start_epoch + 1, 0)
 
 
+class Flashlight(Schedule):
+    """wav2letter's: a smooth fall by `factor` in each `every`, or a quarter of a cosine."""
+
+    kind: str = "flashlight"
+    factor: PositiveFloat = Field(default=1.0, le=1)
+    every: Span = "100%"
+    cosine: bool = False
+    halve_at: NonNegativeInt | None = None
+    """It is also halved in this epoch, counted from 1, and again each `halve_every`."""
+    halve_every: PositiveInt = 1
+
+    def shape(self, clock: Clock) -> float:
+        height: float = self.factor ** (clock.update / max(clock.updates_in(self.every), 1))
+        if self.cosine:
+            height *= math.cos(min(clock.update / clock.total, 1) * math.pi / 2)
+        epoch = math.floor((clock.update - 1) / clock.per_epoch + _ROUNDING) + 1
+        if self.halve_at is not None and epoch >= self.halve_at:
+            height *= 0.5 ** (1 + (epoch - self.halve_at) // self.halve_every)
+        return height
+
+
 class Plateau(Schedule):
     """Multiplied by `factor` whenever more than `patience` validations bring no new best."""
 

@@ -111,3 +111,17 @@ def test_the_demo_takes_a_corpus_of_ones_own(sonant, tmp_path, test, scored_on):
     status, out, _ = sonant("demo", "data", "--minutes", 0.01)
     assert status == 0
     assert all(text in out for text in (scored_on, "heard:", "Report: runs/demo/run/report.html"))
+
+
+def test_examples_of_effects_can_be_listened_to(sonant, corpus, tmp_path):
+    assert sonant("data", "augment", corpus / "u0.wav", "--out", "all")[:2] == (0, "all\n")
+    assert len({path.read_bytes() for path in tmp_path.glob("all/u0-*.flac")}) == 14
+    options = "--effect", "echo", "--set", "augment.resample.factor=2", "--count", 1
+    sonant("data", "augment", corpus, "--out", "some", *options)
+    echo, original, fast = (
+        soundfile.info(one).frames for one in sorted(tmp_path.glob("some/*.flac"))
+    )
+    assert (echo, 2 * fast) == (original, original)
+    assert (
+        "cannot be heard" in sonant("data", "augment", corpus, "--out", "x", "--effect", "speed")[2]
+    )

@@ -11,7 +11,7 @@ from sonant.model.model import select_names
 from sonant.settings import SettingError
 from tests.helpers import batch_of, example, tiny_model
 
-ENCODERS = ["lean", "conformer", "transformer"]  # Lean has attention in its second layer.
+ENCODERS = ["lean", "conformer", "transformer", "gated", "tds"]  # Lean attends in its second layer.
 
 
 @pytest.mark.parametrize("encoder", ENCODERS)
@@ -95,3 +95,24 @@ def test_names_select_whole_parts():
     assert select_names(names, ["encoder.layer1", "*.bias"], "") == {names[0], names[2]}
     with pytest.raises(SettingError, match="Did you mean 'encoder'"):
         select_names(names, ["encodr"], "freeze")
+
+
+@pytest.mark.parametrize(
+    ("normalise", "sizes"),
+    [
+        ("none", [1, 1]),
+        ("input", [9, 4]),
+        ("target", [4, 1]),
+        ("root_input", [3, 2]),
+        ("root_target", [2, 1]),
+    ],
+)
+def test_each_utterances_loss_is_divided_by_its_own_size(normalise, sizes):
+    model = tiny_model()
+    batch = batch_of([example("", 36, {"ctc": [1, 2, 1, 0]}), example("", 16, {"ctc": [1]})])
+    head, taps = model.head("ctc"), model(batch.inputs, batch.lengths)
+    plain = head.loss("", taps, batch).values
+    head._normalise = normalise
+    torch.testing.assert_close(
+        head.loss("", taps, batch).mean(), (plain / torch.tensor(sizes)).mean()
+    )

@@ -1,11 +1,14 @@
 import itertools
+import re
 
 import numpy as np
 import pytest
 
 from sonant.search import aligning
-from sonant.search.aligning import Aligner
+from sonant.search.aligning import Aligner, AsgAligner
 from sonant.search.anchors import find_anchors
+from sonant.search.asg import AsgEmissions, Labels
+from sonant.search.emissions import Emissions
 from tests.helpers import posteriors
 
 ALPHABET = " abcdefghijklmnop"
@@ -29,7 +32,9 @@ def said(words, wrong=0.0):
 
 
 def place(frames, words):
-    return Aligner(frames, 0).place([[[ALPHABET.index(one) for one in word]] for word in words])
+    return Aligner(Emissions(frames), 0).place(
+        [[[ALPHABET.index(one) for one in word]] for word in words]
+    )
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -44,7 +49,7 @@ def test_the_forced_path_is_the_best_of_all_that_spell_the_text(seed, monkeypatc
         if [one for one, _ in itertools.groupby(path) if one != 2] in ([0, 0, 0, 1], [0, 0, 1])
     ]
     path = [2] * 8
-    for token in itertools.chain(*Aligner(frames, None).place(words).tokens):
+    for token in itertools.chain(*Aligner(Emissions(frames), None).place(words).tokens):
         path[token.start : token.end] = [token.id] * (token.end - token.start)
     assert tuple(path) == max(paths, key=lambda one: frames[range(8), one].sum())
 
@@ -90,7 +95,7 @@ def test_a_wrong_word_is_flagged_and_still_timed():
 
 def test_words_that_cannot_be_spelt_or_fitted_get_no_tokens():
     frames, _ = said(["abc", "de"])
-    assert list(map(len, Aligner(frames, 0).place([[[1, 2, 3]], []]).tokens)) == [3, 0]
+    assert list(map(len, Aligner(Emissions(frames), 0).place([[[1, 2, 3]], []]).tokens)) == [3, 0]
     assert not all(place(frames[:1], some_words(5, 0)).tokens)
 
 
@@ -100,3 +105,23 @@ def test_anchors_follow_a_text_that_repeats_itself():
     ours, theirs = find_anchors(heard, text)
     assert (len(ours) > 1000, np.mean(ours == theirs) > 0.99) == (True, True)
     assert [len(one) for one in find_anchors(text[:0], text)] == [0, 0]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_with_transitions_too_the_forced_path_is_the_best(seed, monkeypatch):
+    monkeypatch.setattr(aligning, "_GOING_ASTRAY", 1e6)
+    rng = np.random.default_rng(seed)
+    frames, moves = (rng.normal(size=(rows, 4)).astype("float32") for rows in (7, 4))
+    paths = [
+        path
+        for path in itertools.product(range(4), repeat=7)
+        if re.fullmatch("0*1+3+0*2+0*", "".join(map(str, path)))
+    ]
+    # The path starts as if from silence.
+    best = max(
+        paths, key=lambda one: frames[range(7), one].sum() + moves[one, (0, *one[:-1])].sum()
+    )
+    placed = AsgAligner(AsgEmissions(frames, moves, Labels(3, 0, 1))).place([[[1, 1]], [[2]]])
+    assert [token.start for own in placed.tokens for token in own] == [
+        best.index(one) for one in (1, 3, 2)
+    ]

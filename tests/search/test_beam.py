@@ -10,8 +10,9 @@ from flashlight.lib.text.dictionary import Dictionary
 from sonant.errors import SonantError
 from sonant.lm.arpa import write_arpa
 from sonant.lm.kneser_ney import NgramSettings, estimate
-from sonant.search.base import Emissions
+from sonant.search.asg import AsgEmissions, Labels
 from sonant.search.beam import Beam
+from sonant.search.emissions import Emissions
 from sonant.search.language import Language
 from sonant.text.phones import Phones, PhoneSettings
 from sonant.text.policy import TextPolicy
@@ -33,9 +34,9 @@ def noise(frames, classes, seed):
     return (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)).astype("float32")
 
 
-def decode(frames, units=LETTERS, lm=LM, transitions=None, lexicon=None, **settings):
+def decode(frames, units=LETTERS, lm=LM, lexicon=None, **settings):
     searcher = Beam(**settings).prepare(Language(units, POLICY, lm, lexicon))
-    found = searcher.search(Emissions(frames, transitions))
+    found = searcher.search(frames if isinstance(frames, Emissions) else Emissions(frames))
     return {" ".join(word.word for word in one.words): one.score for one in found}
 
 
@@ -53,12 +54,10 @@ def readings(units, ids):
                     yield from ([word, *rest] for rest in readings(units, ids[len(own) :]))
 
 
-def enumerate_paths(frames, units, transitions=None, merge=max, silence_score=0.0):
+def enumerate_paths(frames, units, merge=max):
     scores = {}
     for path in itertools.product(range(frames.shape[1]), repeat=len(frames)):
-        score = float(frames[range(len(frames)), path].sum()) + silence_score * path.count(0)
-        if transitions is not None:
-            score += float(transitions[path[1:], path[:-1]].sum())
+        score = float(frames[range(len(frames)), path].sum())
         ids = [index for index, _ in itertools.groupby(path) if index < len(units)]
         for words in readings(units, ids):
             total = score + 0.8 * LM.score(words).sum() + 0.7 * len(words)
@@ -87,11 +86,41 @@ def test_an_unpruned_ctc_search_equals_enumeration(units, smearing):
             assert_same_best(found, expected)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_an_unpruned_asg_search_equals_enumeration(seed):
-    frames, transitions = noise(7, 3, seed) + 3, noise(3, 3, seed + 9)
-    found = decode(frames, transitions=transitions, silence_score=-0.4, nbest=4, **UNPRUNED)
-    assert_same_best(found, enumerate_paths(frames, LETTERS, transitions, silence_score=-0.4))
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("units", "labels", "length"),
+    [
+        (LETTERS, Labels(3, 0, 1), 6),
+        (PHONES, Labels(2, 2, 2), 5),
+        (LETTERS, Labels(3, 0, 1, garbage=True), 5),
+        (LETTERS, Labels(3, 0, 1, states=2), 5),
+    ],
+    ids=["letters", "phones", "garbage", "states"],
+)
+def test_an_unpruned_asg_search_equals_enumeration(units, labels, length, seed):
+    layout, scores = labels.layout, {}
+    size = len(layout.columns)
+    frames, moves = noise(length, size, seed) + 3, noise(size, size, seed + 9)
+    moves[~layout.may_move], frames[0, ~layout.may_start] = -1e9, -1e9
+    for path in itertools.product(range(size), repeat=length):
+        if not layout.may_start[path[0]] or not layout.may_move[path[1:], path[:-1]].all():
+            continue
+        score = frames[range(length), path].sum() + moves[path[1:], path[:-1]].sum()
+        score -= 0.4 * sum(state % layout.labels == 0 for state in path) * (units is LETTERS)
+        ids, last = [], None
+        for label in (state for state, _ in itertools.groupby(path) if state < layout.labels):
+            ids += [label] * (label < len(units)) + [last] * (label - 2) * (last is not None)
+            last = label if label < len(units) else None
+        for words in readings(units, ids):
+            total = score + 0.8 * LM.score(words).sum() + 0.7 * len(words)
+            scores[" ".join(words)] = max(scores.get(" ".join(words), -np.inf), total)
+    settings = UNPRUNED | {"silence_score": -0.4 * (units is LETTERS), "nbest": 3}
+    assert_same_best(decode(AsgEmissions(frames, moves, labels), units, **settings), scores)
+
+
+def test_without_replabels_the_vocabulary_restores_a_double_letter():
+    frames, moves = posteriors(" ab", *" bb a")[:, :3], np.zeros((3, 3), "float32")
+    assert list(decode(AsgEmissions(frames, moves, Labels(3, 0)), vocabulary="closed")) == ["bb a"]
 
 
 @pytest.mark.parametrize("units", [LETTERS, PHONES], ids=["letters", "phones"])

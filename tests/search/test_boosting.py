@@ -4,9 +4,9 @@ import pytest
 from sonant.errors import SonantError
 from sonant.lm.kneser_ney import NgramSettings, estimate
 from sonant.recognition.decoding import Decoder
-from sonant.search.base import Emissions, Greedy
+from sonant.search.base import Greedy
 from sonant.search.beam import Beam
-from sonant.search.ctc import CtcScorer
+from sonant.search.emissions import Emissions, FrameScores
 from sonant.search.language import Language
 from sonant.text.policy import TextPolicy
 from sonant.text.units import Characters, Units
@@ -21,7 +21,7 @@ SEARCHES = pytest.mark.parametrize(
 
 def hear(frames, search, lm, *phrases):
     decoder = Decoder(search, Language(UNITS, TextPolicy(), lm), 0.1, phrases)
-    return decoder(CtcScorer.of(Emissions(frames)), [100.0])[0]
+    return decoder(FrameScores([Emissions(frames)]), [100.0])[0]
 
 
 @SEARCHES
@@ -55,7 +55,7 @@ def test_a_phrase_never_doubles_the_word_beside_it():
     units, policy = Units([" ab", " dc", " cad"]), TextPolicy()
     frames = posteriors(units.symbols, " ab", "_", " dc", " dc", "_", " cad", " cad", floor=0.02)
     decoder = Decoder(Beam(boost=5), Language(units, policy), 0.1, ["dc cad"])
-    assert decoder(CtcScorer.of(Emissions(frames)), [9.0])[0].text == "ab dc cad"
+    assert decoder(FrameScores([Emissions(frames)]), [9.0])[0].text == "ab dc cad"
 
 
 def test_on_any_input_only_phrases_are_new():

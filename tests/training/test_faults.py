@@ -67,7 +67,7 @@ def test_many_non_finite_updates_in_a_row_stop_the_run(corpus, tmp_path, monkeyp
 def test_a_model_that_says_nothing_is_explained(
     corpus, tmp_path, monkeypatch, caplog, settings, reason
 ):
-    monkeypatch.setattr("sonant.search.ctc.collapse", lambda log_probs: [])
+    monkeypatch.setattr("sonant.search.emissions.Emissions.tokens_along", lambda *_: [])
     run = train(corpus, tmp_path, settings, updates=12)
     for text in (caplog.text, run.report_path.read_text()):
         assert "outputs only blanks" in text

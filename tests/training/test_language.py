@@ -4,9 +4,9 @@ import sonant
 from sonant.lm.kneser_ney import NgramSettings, estimate
 from sonant.recognition.model_file import load_model
 from sonant.recognition.tuning import Case, Tuner
-from sonant.search.base import Emissions, Greedy
+from sonant.search.base import Greedy
 from sonant.search.beam import Beam
-from sonant.search.ctc import CtcScorer
+from sonant.search.emissions import Emissions, FrameScores
 from sonant.search.language import Language
 from tests.helpers import (
     LETTER_SECONDS,
@@ -100,7 +100,7 @@ def test_the_tuner_moves_the_weight_the_way_that_helps(reference, is_heavier):
     gain = 1.6 * (lm.score(["a", "b"]).sum() - lm.score(["a", "a"]).sum())
     odds = 2.718 ** (gain * (1.2 if is_heavier else 0.8))
     frames = posteriors(" ab", *"a ", {"a": odds / (1 + odds), "b": 1 / (1 + odds)}, floor=1e-12)
-    cases = [Case("u", reference, CtcScorer.of(Emissions(frames)))]
+    cases = [Case("u", reference, FrameScores([Emissions(frames)]))]
     tuner = Tuner(head, Language(head.units, head.spelling.policy, lm), cases)
     best = tuner.tune(Beam())
     assert (best.scores.wer, best.search.lm_weight > 1.6) == (0, is_heavier)

@@ -117,3 +117,18 @@ def test_adadelta_can_decay_its_epsilon_instead_of_its_rate():
         task = TaskDefaults.parse({"optimizer": {"kind": "adadelta", "eps": value}})
         run(model, Optimization(model, task), [11])
     torch.testing.assert_close(*(model.state_dict() for model in models), atol=1e-7, rtol=0)
+
+
+def test_a_scaled_clamp_and_rates_by_fan_in_give_the_step_computed_by_hand():
+    model = network()
+    task = {"optimizer": {"kind": "sgd", "lr": 3, "per_fan_in": True}}
+    task |= {"clip_value": 0.001, "clip_scale": 0.02}
+    backward(model, 1)
+    expected = []
+    for parameter, inputs in zip(model.parameters(), (6, 6, 10, 10), strict=True):
+        limit = 0.001 + 0.02 * parameter.abs()
+        assert (parameter.grad.abs() > limit).any()
+        expected.append(parameter - 3 / inputs * parameter.grad.clamp(-limit, limit))
+    model.zero_grad()
+    run(model, Optimization(model, TaskDefaults.parse(task)), [1])
+    torch.testing.assert_close(list(model.parameters()), expected)

@@ -19,7 +19,7 @@ def from_file(path, text):
 
 @pytest.mark.parametrize("preset", list_presets())
 def test_a_written_recipe_reads_back_the_same(preset, tmp_path):
-    original = recipe({"losses.ctc": {"kind": "linear", "hold": "5%"}}, preset)
+    original = recipe({"augment.speed.probability": {"kind": "linear", "hold": "5%"}}, preset)
     assert from_file(tmp_path / "r.yaml", to_yaml(original.dump())).dump() == original.dump()
 
 

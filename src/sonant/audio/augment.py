@@ -16,7 +16,7 @@ class FeatureAxes:
     """What the rows and columns of a frontend's features mean."""
 
     frame_seconds: float
-    centres_hz: NDArray[np.float64] | None  # (F,), or `None` if the columns are not frequencies
+    centres_hz: NDArray[np.floating] | None  # (F,), or `None` if the columns are not frequencies
 
 
 class Augmentation(Component):
@@ -77,6 +77,8 @@ class SpecAugment(Augmentation):
     frequency_masks: NonNegativeInt = 2
     frequency_share: float = Field(0.1, ge=0, le=1)
     """The widest band, as a share of the bins."""
+    time_masks: NonNegativeInt = 0
+    """For any utterance, besides those for its length."""
     time_masks_per_second: NonNegativeFloat = 1.5
     time_seconds: NonNegativeFloat = 0.15
     """The longest stretch."""
@@ -89,7 +91,7 @@ class SpecAugment(Augmentation):
         _zero_rows(masked.T, self.frequency_masks, bins * self.frequency_share, rng)
         count = int(frames * axes.frame_seconds * self.time_masks_per_second + rng.random())
         widest = min(self.time_seconds / axes.frame_seconds, frames * self.time_share)
-        _zero_rows(masked, count, widest, rng)
+        _zero_rows(masked, self.time_masks + count, widest, rng)
         return masked
 
 

@@ -13,6 +13,17 @@ _LOWEST_HZ = 20.0
 _DYNAMIC_RANGE = 1e-8  # 80 dB.
 
 
+def mel_triangles(
+    hz: NDArray[np.floating], bins: int, low_hz: float, high_hz: float
+) -> tuple[torch.Tensor, NDArray[np.floating]]:
+    """Their heights at each of `hz`, (frequencies, bins), and their centres."""
+    low, high = 2595 * np.log10(1 + np.array([low_hz, high_hz]) / 700)
+    edges = 700 * (10 ** (np.linspace(low, high, bins + 2) / 2595) - 1)
+    rising = (hz[:, None] - edges[:-2]) / (edges[1:-1] - edges[:-2])
+    falling = (edges[2:] - hz[:, None]) / (edges[2:] - edges[1:-1])
+    return torch.tensor(np.minimum(rising, falling).clip(min=0), dtype=torch.float32), edges[1:-1]
+
+
 class LogMel:
     """Hann-windowed power in unit-height mel triangles. Frame t is centred on sample t · hop."""
 
@@ -20,13 +31,8 @@ class LogMel:
         self._hop = hop_samples
         self._window = torch.hann_window(window_samples)
         self._fft_size = 1 << (window_samples - 1).bit_length()
-        low, high = 2595 * np.log10(1 + np.array([_LOWEST_HZ, rate / 2]) / 700)
-        edges = 700 * (10 ** (np.linspace(low, high, bins + 2) / 2595) - 1)
-        self.centres_hz = edges[1:-1]
-        hz = np.fft.rfftfreq(self._fft_size, 1 / rate)[:, None]
-        rising = (hz - edges[:-2]) / (edges[1:-1] - edges[:-2])
-        falling = (edges[2:] - hz) / (edges[2:] - edges[1:-1])
-        self._filters = torch.tensor(np.minimum(rising, falling).clip(min=0), dtype=torch.float32)
+        hz = np.fft.rfftfreq(self._fft_size, 1 / rate)
+        self._filters, self.centres_hz = mel_triangles(hz, bins, _LOWEST_HZ, rate / 2)
 
     def __call__(self, samples: Samples) -> Features:
         """The result is relative to the peak sample, so gain makes no difference."""

@@ -35,20 +35,26 @@ class Piece:
 class Cutter:
     """Yields the pieces of the blocks that it is given, and counts their `seconds`."""
 
-    def __init__(self, blocks: Iterator[Signal], piece_seconds: float) -> None:
+    def __init__(
+        self, blocks: Iterator[Signal], piece_seconds: float, unmixed: bool = False
+    ) -> None:
+        """With `unmixed`, the pieces keep their channels."""
+        self._unmixed = unmixed
         self._blocks, self._piece_seconds = blocks, piece_seconds
         self._whole_seconds = max(2 * piece_seconds, _SHORTEST_WHOLE_SECONDS)
         self.seconds = 0.0
 
     def __iter__(self) -> Iterator[Piece]:
-        held, origin, rate = np.zeros(0, np.float32), 0, 0
+        held, origin, rate = np.zeros((0, 1), np.float32), 0, 0  # (N, channels)
         for block in self._blocks:
             if not isinstance(block, Audio):  # Stored features come whole.
                 self.seconds = block.seconds
                 yield Piece(0.0, block)
                 return
             rate = rate or block.rate
-            held = np.concatenate([held, block.at_rate(rate)])
+            channels = block.channels() if self._unmixed else [block]
+            new = np.stack([one.at_rate(rate) for one in channels], axis=1)
+            held = np.concatenate([held, new]) if len(held) else new
             self.seconds = (origin + len(held)) / rate
             if len(held) > (_HORIZON_SECONDS + 2 * self._whole_seconds) * rate:
                 settled = len(held) - round(self._whole_seconds * rate)
@@ -56,16 +62,16 @@ class Cutter:
                     if end > settled:
                         settled = min(start, settled)
                         break
-                    yield Piece((origin + start) / rate, Audio(held[start:end], rate))
+                    yield Piece((origin + start) / rate, Audio.of_channels(held[start:end].T, rate))
                 held, origin = held[settled:], origin + settled
         spans = self._spans(held, rate) if self.seconds > self._whole_seconds else [(0, len(held))]
         for start, end in spans:
-            yield Piece((origin + start) / rate, Audio(held[start:end], rate))
+            yield Piece((origin + start) / rate, Audio.of_channels(held[start:end].T, rate))
 
     def _spans(self, samples: Samples, rate: int) -> list[Span]:
         """In samples."""
         step = round(_STEP_SECONDS * rate)
-        level = _level(samples, step)
+        level = _level(Audio.of_channels(samples.T, rate).samples, step)
         usual, longest = (
             round(s / _STEP_SECONDS) for s in (self._piece_seconds, self._whole_seconds)
         )

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -53,10 +53,22 @@ class AudioSpan:
 class Audio:
     samples: Samples  # (N,)
     rate: int
+    unmixed: Samples | None = None  # (N, channels), if there are several
+
+    @classmethod
+    def of_channels(cls, channels: Sequence[Samples] | Samples, rate: int) -> "Audio":
+        if len(channels) == 1:
+            return cls(channels[0], rate)
+        return _to_mono(np.stack(list(channels), axis=1), rate, "the audio")
 
     @property
     def seconds(self) -> float:
         return len(self.samples) / self.rate
+
+    def channels(self) -> list["Audio"]:
+        if self.unmixed is None:
+            return [self]
+        return [Audio(np.ascontiguousarray(one), self.rate) for one in self.unmixed.T]
 
     def at_rate(self, rate: int) -> Samples:
         return self.samples if rate == self.rate else soxr.resample(self.samples, self.rate, rate)
@@ -185,7 +197,7 @@ def _to_mono(samples: Samples, rate: int, name: object) -> Audio:
         mono = samples.mean(axis=1)
         if np.ptp(mono) < 0.01 * np.ptp(samples[:, 0]):  # Channels in opposite phase cancel out.
             mono = samples[:, 0]
-    return Audio(np.ascontiguousarray(mono), rate)
+    return Audio(np.ascontiguousarray(mono), rate, samples if samples.shape[1] > 1 else None)
 
 
 def _check(name: object, samples: int, channels: int, rate: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 import sonant
-from sonant.cli import checking, data, demo, lm, recognition, scoring, training, tuning
+from sonant.cli import augmenting, checking, data, demo, lm, recognition, scoring, training, tuning
 from sonant.console import log, speaking
 from sonant.errors import SonantError
 
@@ -28,9 +28,18 @@ app.command(recognition.transcribe, sort_key=3)
 app.command(recognition.align, sort_key=4)
 app.command(tuning.tune, sort_key=5)
 corpora = App(
-    name="data", help="Check, convert, download and synthesise corpora; make a lexicon.", sort_key=6
+    name="data",
+    help="Check, convert, download and make corpora, lexicons and examples.",
+    sort_key=6,
 )
-for command in (checking.check, data.export, data.get, data.synth, data.lexicon):
+for command in (
+    checking.check,
+    data.export,
+    data.get,
+    data.synth,
+    data.lexicon,
+    augmenting.augment,
+):
     corpora.command(command)
 app.command(corpora)
 language = App(name="lm", help="Train and score n-gram language models.", sort_key=7)

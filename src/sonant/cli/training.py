@@ -34,6 +34,7 @@ def train(
     extra_data: Annotated[tuple[str, ...], Parameter(name="--data")] = (),
     preset: str | None = None,
     config: Path | None = None,
+    flagsfile: Path | None = None,
     overrides: Overrides = (),
     init: str | None = None,
     lm_text: tuple[str, ...] = (),
@@ -59,6 +60,7 @@ def train(
         extra_data: NAME=DATA: further data, for the recipe's tasks to name.
         preset: A shipped recipe; see `sonant presets`.
         config: A recipe file.
+        flagsfile: wav2letter's flags, in place of a recipe. They can name the data too.
         init: Start from this model's weights.
         lm_text: Sentences for the language model, besides the training transcripts.
         lexicon: Pronunciations. The model then learns phones, and decodes them to words.
@@ -77,6 +79,7 @@ def train(
         split_by=split_by,
         preset=preset,
         config=config,
+        flagsfile=flagsfile,
         overrides=overrides,
         init=init,
         lm_text=lm_text,

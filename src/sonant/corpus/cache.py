@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from sonant.audio.features import Features
-from sonant.audio.reading import Signal, read_signal
+from sonant.audio.reading import Audio, Signal, read_signal
 from sonant.audio.sources import AudioError, Spool
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.parallel import map_ahead, using_threads
@@ -31,6 +31,8 @@ class Example:
     """What each head is to learn from it."""
     min_frames: int = 1
     """The fewest frames in which all its targets fit."""
+    audio: Callable[[], Audio] | None = None
+    """If it is kept, for sound effects."""
 
 
 class FeatureCache:
@@ -53,6 +55,10 @@ class FeatureCache:
         fetch, shape = self._spool.add(stored.tobytes()), stored.shape
         return lambda: _widen(np.frombuffer(bytearray(fetch()), np.float16).reshape(shape))
 
+    def add_audio(self, audio: Audio) -> Callable[[], Audio]:
+        fetch, rate = self.add(np.stack([one.samples for one in audio.channels()])), audio.rate
+        return lambda: Audio.of_channels(list(fetch()), rate)
+
     def close(self) -> None:
         self._spool.close()
 
@@ -72,22 +78,32 @@ def load_examples(
     extract: Callable[[Signal], Features],
     cache: FeatureCache,
     objection: Callable[[Utterance, Signal], str | None],
+    keep: Callable[[Signal], Audio] | None = None,
 ) -> Generator[Example | Problem, None, None]:
-    """Decode and cache each utterance, in order, unless there is an objection to it."""
+    """Decode and cache each utterance, in order, unless there is an objection to it.
+    `keep` gives audio to cache beside the features."""
 
-    def decode(utterance: Utterance) -> tuple[Utterance, float, int, Features] | Problem:
+    def decode(utterance: Utterance) -> tuple[Example, Features, Audio | None] | Problem:
         try:
             signal = read_signal(utterance.audio)
             if reason := objection(utterance, signal):
                 return utterance.problem(reason)
-            return utterance, signal.seconds, _checksum(signal), extract(signal)
+            features = extract(signal)
+            example = Example(
+                utterance, signal.seconds, len(features), features.copy, _checksum(signal)
+            )
+            return example, features, keep(signal) if keep else None
         except AudioError as error:
             return utterance.problem(error)
 
     with using_threads(1) as threads:  # Each worker takes a whole utterance instead.
         for result in map_ahead(decode, utterances, workers=threads):
             if isinstance(result, tuple):
-                utterance, seconds, checksum, features = result
-                yield Example(utterance, seconds, len(features), cache.add(features), checksum)
+                example, features, audio = result
+                yield replace(
+                    example,
+                    features=cache.add(features),
+                    audio=cache.add_audio(audio) if audio else None,
+                )
             else:
                 yield result

@@ -1,10 +1,14 @@
 """An endless supply of augmented training batches."""
 
 import itertools
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+
+import numpy as np
 
 from sonant.audio.augment import Augmentation, FeatureAxes
+from sonant.audio.effects import Effect
 from sonant.audio.features import Features
+from sonant.audio.reading import Audio
 from sonant.corpus.batching import Batch, Mixture, Sampler, pad
 from sonant.corpus.cache import Example
 from sonant.parallel import map_ahead
@@ -23,10 +27,11 @@ class Stream:
         axes: FeatureAxes,
         seed: int,
         prefetch: int = 0,
+        extract: Callable[[Audio], Features] | None = None,
     ) -> None:
         self._examples, self._augmentations = examples, augmentations
         self._axes, self._seed = axes, seed
-        self._ahead = prefetch
+        self._ahead, self._extract = prefetch, extract
         self._fetched: Generator[_Fetched, None, None] | None = None
         self.sampler = sampler
         self.position = 0
@@ -39,14 +44,30 @@ class Stream:
         seeds = [derive_seed(self._seed, number, example.utterance.id) for example in examples]
         self.position += 1
         chosen = [(one, current(one.probability, clocks)) for one in self._augmentations.values()]
+        effects = [(one, share) for one, share in chosen if isinstance(one, Effect)]
         for index, example in enumerate(examples if chosen else ()):
             rng = derive_rng(seeds[index], "augment")
+            if (heard := self._through(effects, example, rng)) is not None:
+                features[index] = heard
             for augmentation, probability in chosen:
-                if rng.random() < probability:
+                if not isinstance(augmentation, Effect) and rng.random() < probability:
                     changed = augmentation.apply(features[index], self._axes, rng)
                     if len(changed) >= example.min_frames:  # Too fast, and the text no longer fits.
                         features[index] = changed
         return Batch(examples, *pad(features), clocks, seeds)
+
+    def _through(
+        self, effects: Sequence[tuple[Effect, float]], example: Example, rng: np.random.Generator
+    ) -> Features | None:
+        """Its features after the effects that are drawn, if any is and its text still fits."""
+        if not (drawn := [effect for effect, probability in effects if rng.random() < probability]):
+            return None
+        assert example.audio and self._extract, "audio is kept whenever a recipe has effects"
+        audio = example.audio()
+        for effect in drawn:
+            audio = effect.play(audio, rng)
+        features = self._extract(audio)
+        return features if len(features) >= example.min_frames else None
 
     def close(self) -> None:
         if self._fetched:

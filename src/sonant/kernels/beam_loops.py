@@ -154,8 +154,14 @@ def _spell(trie: Any, place: Place, token: int) -> Place:
 @inlined
 def _enter(work: Any, trie: Any, lm: Any, rules: Any, path: Any, token: int, score: float) -> None:
     """Offer every way in which `path` can go on into a new token."""
-    node = whole(path.node)
-    is_parted = (token == _THE_END or trie.has_gap[token]) and trie.letter[node] != GAP
+    node, nothing = whole(path.node), len(trie.has_gap) - 1
+    unit, copies = (nothing, 0) if token == _THE_END else (rules.units[token], rules.copies[token])
+    if unit < 0:  # A replabel.
+        unit = rules.units[path.token] if path.token >= 0 else nothing
+        unit = nothing if unit < 0 else unit
+        if copies > 1 and trie.has_gap[unit]:  # Words cannot end between its copies.
+            return
+    is_parted = (token == _THE_END or trie.has_gap[unit]) and trie.letter[node] != GAP
     first = last = 0  # The words that can end here. Before them comes the way that ends none.
     may_be_unlisted = False
     if is_parted and not (token == _THE_END and rules.force_silence):
@@ -180,10 +186,11 @@ def _enter(work: Any, trie: Any, lm: Any, rules: Any, path: Any, token: int, sco
             log10 = step(lm, place[2], whole(_END_OF_SENTENCE))[0]
             place = place[0] + rules.lm_weight * log10, place[1], place[2], place[3]
         else:
-            place = _spell(trie, place, token)
+            for _ in range(copies):
+                place = _spell(trie, place, whole(unit))
             if not place[0] + rules.slack > work.tally[0].cutoff:
                 continue
-            if trie.ends_without_gap:  # As a word of phones does.
+            if trie.ends_without_gap and unit != nothing:  # As a word of phones does.
                 ending, stop = trie.entries[place[1]], trie.entries[place[1] + 1]
         for entry in range(ending - 1, stop):
             if trie.needs_gap[entry] if entry >= ending else trie.is_dead_end[place[1]]:
@@ -198,7 +205,7 @@ def _rank_tokens(frame: Array, trie: Any, rules: Any, work: Any) -> int:
     """List those that are worth trying, the likeliest first, and return their count."""
     top, count = -np.inf, 0
     for token in range(len(frame)):
-        work.heard[token] = frame[token] + trie.token_scores[token]
+        work.heard[token] = frame[token] + trie.token_scores[rules.units[token]]
         top = max(top, work.heard[token])
     for token in range(len(frame)):
         if work.heard[token] >= top - rules.token_threshold or token == rules.blank:
@@ -224,16 +231,19 @@ def search(frames: Array, transitions: Array, trie: Any, lm: Any, rules: Any, wo
             heard = 0.0 if is_over else work.heard[token]
             if best + heard + rules.slack + rules.reach < tally.cutoff:
                 break
-            may_gain = is_over or trie.has_gap[token] or trie.ends_without_gap
+            may_gain = is_over or trie.has_gap[rules.units[token]] or trie.ends_without_gap
+            is_silent = not is_over and not rules.copies[token]
             for at in range(count):
                 path = beam[at]
                 score = path.score + heard
                 if len(transitions) and 0 < t < len(frames):
                     score += transitions[token, path.token]
-                if token == rules.blank or token == path.token:
+                if is_silent or token == path.token:
                     place = score, whole(path.node), whole(path.state), path.history
                     _offer(work, rules, place, token, path.link, (0, NO_WORD, NO_WORD))
-                elif score + (rules.slack if may_gain else rules.boost) >= tally.cutoff:
+                    if is_silent or not rules.may_double:
+                        continue
+                if score + (rules.slack if may_gain else rules.boost) >= tally.cutoff:
                     _enter(work, trie, lm, rules, path, token, score)
         if tally.count:  # If no path can go on, the beam waits for the next frame.
             count, best = _prune(work, beam), tally.best

@@ -1,6 +1,7 @@
 """The model: frontend → encoder → named heads."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Annotated, Self
 
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 from sonant.errors import suggest
 from sonant.lm.ngram import NgramModel
 from sonant.model.encoders.base import EncoderSettings
-from sonant.model.frontends import FrontendSettings
+from sonant.model.encoders.shifting import run_shifted, shifted_taps
+from sonant.model.frontends.base import FrontendSettings
 from sonant.model.heads.base import Head, HeadContext, HeadSettings, TextHead, TextHeadSettings
+from sonant.model.heads.frames import FrameHeadSettings
 from sonant.model.taps import Frames, Tap, Taps
 from sonant.search.base import Search
 from sonant.settings import Document, SettingError, Settings
@@ -37,6 +40,8 @@ class ModelSettings(Settings):
     text: TextPolicy = TextPolicy()
     frontend: FrontendSettings = FrontendSettings.parse("logmel")
     encoder: EncoderSettings = EncoderSettings.parse("lean")
+    shifts: int = Field(default=1, ge=1, le=1000)
+    """Run the encoder on this many advanced copies of its input, for as many times the frames."""
     heads: dict[Annotated[str, AfterValidator(_check_name)], HeadSettings] = Field(min_length=1)
     decode: DecodeSettings = DecodeSettings()
 
@@ -64,8 +69,11 @@ class Model(nn.Module):
         self.lexicon: Lexicon | None = None
         """To decode with, in place of any that the units have."""
         self.frontend = settings.frontend.build()
-        self.encoder = settings.encoder.build(self.frontend.width)
-        layers = self.encoder.layer_taps
+        self.encoder = settings.encoder.build_for(self.frontend.width, self._outputs())
+        if (stride := self.encoder.layer_taps[-1].stride) % settings.shifts:
+            reason = f"it must divide the encoder's stride, which is {stride}. Change one of them."
+            raise SettingError(("model", "shifts"), reason)
+        layers = shifted_taps(self.encoder, settings.shifts)
         # Where each tap lies in the frontend's output followed by the layers' outputs.
         self._tap_index = {
             "frontend": 0,
@@ -74,6 +82,7 @@ class Model(nn.Module):
             "encoder": len(layers),
         }
         shapes = [Tap(self.frontend.width, 1), *layers]
+        shapes = [replace(tap, stride=tap.stride * self.frontend.stride) for tap in shapes]
         self.taps = {name: shapes[index] for name, index in self._tap_index.items()}
         self.heads = nn.ModuleDict()
         for name, head in settings.heads.items():
@@ -83,9 +92,15 @@ class Model(nn.Module):
             context = HeadContext(name, self.taps, settings.text, inventories[name])
             self.heads[name] = head.build(context)
 
+    def _outputs(self) -> int:
+        name = self.settings.main_head
+        if not isinstance(head := self.settings.heads[name], FrameHeadSettings):
+            return self.settings.encoder.width
+        return head.outputs(head.units.restore(self.inventories[name], self.settings.text))
+
     def forward(self, inputs: Tensor, lengths: Tensor) -> Taps:  # (B, T, F), (B,)
         features = self.frontend(Frames(inputs, lengths))
-        outputs = [features, *self.encoder(features)]
+        outputs = [features, *run_shifted(self.encoder, features, self.settings.shifts)]
         return {name: outputs[index] for name, index in self._tap_index.items()}
 
     def head(self, name: str) -> Head:

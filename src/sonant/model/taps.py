@@ -11,6 +11,8 @@ class Tap:
     width: int
     stride: int
     """Frontend frames to each of its own: T of those give ⌈T / stride⌉."""
+    is_scores: bool = False
+    """Whether it is already a head's outputs, as an architecture file's last layer is."""
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from sonant.model.model import Model
 from sonant.recognition.emitting import Emitted, emit
 from sonant.recognition.listening import Input
 from sonant.recognition.transcript import AlignedWord, Alignment, Word
-from sonant.search.aligning import Aligner
-from sonant.search.base import Token
+from sonant.search.aligning import aligner_for
+from sonant.search.emissions import Token
 from sonant.text.script import Written, read_script
 
 MAX_CHARACTERS = 2_000_000
@@ -53,10 +53,8 @@ def _script(text: str, head: TextHead) -> list[Written]:
 
 
 def _align(emitted: Emitted, text: str, script: Sequence[Written], head: TextHead) -> Alignment:
-    if emitted.emissions.blank < 0:
-        raise SonantError(f"The head '{head.name}' has no blank, which this needs. Use a CTC head.")
     symbols = head.units.symbols
-    aligner = Aligner(emitted.emissions.frames, symbols.index(" ") if " " in symbols else None)
+    aligner = aligner_for(emitted.emissions, symbols.index(" ") if " " in symbols else None)
     placed = aligner.place([word.spellings for word in script])
 
     def timed(own: Sequence[Token]) -> tuple[Word, ...]:

@@ -10,9 +10,10 @@ from sonant.errors import SonantError
 from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
 from sonant.recognition.transcript import Transcript, Word
-from sonant.search.base import Greedy, Hypothesis, Scorer, Search, Token
+from sonant.search.base import Greedy, Hypothesis, Scorer, Search
 from sonant.search.beam import Beam
 from sonant.search.boosting import splice
+from sonant.search.emissions import Token
 from sonant.search.language import Language
 from sonant.settings import SettingError
 

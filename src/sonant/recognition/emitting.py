@@ -11,7 +11,8 @@ from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
 from sonant.model.taps import Taps
 from sonant.recognition.listening import Heard, Input, listen
-from sonant.search.base import Emissions, emissions_of
+from sonant.search.base import emissions_of
+from sonant.search.emissions import Emissions
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Emitted:
 def emit(
     model: Model, head: TextHead, inputs: Iterable[Input], sample_rate: int | None = None
 ) -> Iterator[Emitted | SonantError]:
-    def read(taps: Taps, _: Sequence[float]) -> list[Emissions]:
+    def read(taps: Taps, _: Sequence[float]) -> Sequence[Emissions]:
         return emissions_of(head.scorer(taps))
 
     for heard in listen(model, inputs, sample_rate, read):

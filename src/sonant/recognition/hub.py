@@ -35,7 +35,7 @@ def load_from_hub(name: str) -> Model:
         "frontend": {
             "kind": "waveform",
             "sample_rate": extractor.sampling_rate,
-            "normalise": extractor.do_normalize,
+            "normalise": "utterance" if extractor.do_normalize else "none",
         },
         "encoder": {
             "kind": "pretrained",

@@ -9,16 +9,16 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
-from sonant.corpus.annotations.stm import first_alternatives, parse_channel, read_stm
-from sonant.corpus.formats.base import parse_seconds, split_key
+from sonant.corpus.annotations.stm import first_alternatives, read_stm
+from sonant.corpus.formats.base import split_key
 from sonant.corpus.formats.columns import is_audio_heading, without_suffix
 from sonant.corpus.formats.records import looks_like_json, read_records, text_fields
+from sonant.corpus.timings import read_ctm
 from sonant.corpus.utterance import Problem, Utterance, warn_of
 from sonant.errors import SonantError
 from sonant.textfiles import peek, read_lines, read_text
 
 _TRN = re.compile(r"(.*?)\s*\(([^()]+)\)")
-_CTM = re.compile(r"(\S+)\s+(\S+)\s+([\d.]+)\s+([\d.]+)\s+(\S+)(\s+\S+)*")
 _TEXT_KEYS = (
     "pred_text",
     "hypothesis",
@@ -79,16 +79,15 @@ def _lines(path: Path, encoding: str | None) -> Iterator[_Line]:
                 time, name = (one.start + one.end) / 2, annotation.recording[0]
                 yield _Line(one.where, name, one.text, time, one.channel, one.speaker)
         return
+    if path.suffix.lower() == ".ctm":
+        for where, name, channel, timed in read_ctm(path, encoding):
+            yield _Line(where, name, timed.label, (timed.start + timed.end) / 2, channel)
+        return
     lines = [(where, line) for where, line in read_lines(path, encoding) if line[:2] != ";;"]
     is_trn = path.suffix.lower() == ".trn" or all(line[-1] == ")" for _, line in lines)
     for where, line in lines:
         try:
-            if path.suffix.lower() == ".ctm":
-                if not (match := _CTM.fullmatch(line)):
-                    raise ValueError("write it as: file channel start duration word")
-                time = parse_seconds(match[3], "start") + parse_seconds(match[4], "duration") / 2
-                yield _Line(where, match[1], match[5], time, parse_channel(match[2]))
-            elif is_trn:
+            if is_trn:
                 if not (match := _TRN.fullmatch(line)):
                     raise ValueError("write it as: text (id)")
                 yield _Line(where, match[2].strip(), first_alternatives(match[1]))

@@ -62,7 +62,11 @@ def listen(
     for source in inputs:
         heard: Heard[_T] = Heard()
         try:
-            cutter = Cutter(_blocks(source, sample_rate), model.settings.decode.piece_seconds)
+            cutter = Cutter(
+                _blocks(source, sample_rate),
+                model.settings.decode.piece_seconds,
+                model.frontend.channels > 1,
+            )
             for piece in cutter:
                 if is_silent(piece.signal):
                     continue

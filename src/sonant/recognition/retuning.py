@@ -27,7 +27,7 @@ from sonant.recognition.model_file import load_model, model_path, save_model
 from sonant.recognition.tuning import MAX_TUNING_SECONDS, Case, Tuner, store
 from sonant.search.base import Greedy
 from sonant.search.beam import Beam
-from sonant.search.ctc import CtcScorer
+from sonant.search.emissions import FrameScores
 from sonant.textfiles import read_text
 
 
@@ -144,7 +144,9 @@ def _cases(model: Model, head: TextHead, utterances: Sequence[Utterance]) -> Ite
             if isinstance(heard, SonantError):
                 problems.append(utterance.problem(heard))
                 continue
-            yield Case(utterance.id, head.reference(utterance) or "", CtcScorer.of(heard.emissions))
+            yield Case(
+                utterance.id, head.reference(utterance) or "", FrameScores([heard.emissions])
+            )
             progress.show(max(count / len(chosen), seconds / MAX_TUNING_SECONDS))
             if (seconds := seconds + heard.duration) >= MAX_TUNING_SECONDS:
                 break

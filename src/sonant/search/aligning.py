@@ -1,4 +1,4 @@
-"""Forced alignment of CTC posteriors with a text that may be long, and wrong in places.
+"""Forced alignment of a head's scores with a text that may be long, and wrong in places.
 
 A first pass may go astray: pass over words that were not said, and speech that is not written.
 A second pass gives the words that were passed over their likeliest place all the same.
@@ -6,21 +6,22 @@ A second pass gives the words that were passed over their likeliest place all th
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sonant.search.anchors import find_anchors
-from sonant.search.base import Token
-from sonant.search.ctc import collapse
+from sonant.search.asg import AsgEmissions
+from sonant.search.emissions import Emissions, Path, Token
 from sonant.search.graph import NO_FRAME, Arc, Band, Graph
 
 Spellings = Sequence[Sequence[int]]
 """The ways to say one word, the usual one first. There are none if the units cannot spell it."""
 
-# Costs, against the log-probability that a frame loses by not being its likeliest class.
-_GOING_ASTRAY, _STRAY_FRAME, _SKIPPED_TOKEN = 7.0, 1.5, 1.5
+# Costs, against the log-probability that a path loses to the best of all.
+_GOING_ASTRAY, _STRAY_TOKEN, _SKIPPED_TOKEN = 7.0, 1.5, 1.5
 _PAUSE_IN_WORD = 0.02  # For each frame. It keeps a token that was not heard beside its word.
 _FEWEST_TOKENS = 10  # Between two mismatches, fewer may have matched by chance.
 _MARGIN_FRAMES, _MARGIN_WORDS = 150, 8  # How far from its anchors the path may go.
@@ -44,17 +45,41 @@ class _Layout(NamedTuple):
 
 
 class Aligner:
-    def __init__(self, log_probs: NDArray[np.float32], gap: int | None) -> None:
-        """The blank is the last class, and `gap` the unit that parts words, if there is one."""
-        self._log_probs, self._gap = np.fmax(log_probs, _LOWEST), gap
-        self._blank, self._pause, self._stray = range(
-            log_probs.shape[1] - 1, log_probs.shape[1] + 2
+    """For CTC. Two classes are added to its own: a pause, and speech that is not written."""
+
+    def __init__(self, emissions: Emissions, gap: int | None) -> None:
+        """`gap` is the unit that parts words, if there is one."""
+        self._emissions, self._gap = (
+            replace(emissions, frames=np.fmax(emissions.frames, _LOWEST)),
+            gap,
         )
-        regrets = self._log_probs - self._log_probs.max(axis=1, keepdims=True)
-        pause = regrets[:, [self._blank, self._blank if gap is None else gap]].max(axis=1)
-        self._is_speech = pause < 0
-        stray = np.float32(-_STRAY_FRAME) * self._is_speech
-        self._frames = np.column_stack([regrets, pause, stray])
+        frames, best = self._emissions.frames, self._emissions.best_path()
+        self._pause, self._stray = frames.shape[1], frames.shape[1] + 1
+        self._heard = [token for token in self._emissions.tokens_along(best) if token.id != gap]
+        self._is_speech, stray = np.zeros(len(frames), bool), np.zeros(len(frames), np.float32)
+        for token in self._heard:
+            self._is_speech[token.start : token.end], stray[token.start] = True, -_STRAY_TOKEN
+        regrets = frames - self._gains(best)[:, None]
+        self._frames = np.column_stack([regrets, regrets[:, self._silent()].max(axis=1), stray])
+
+    def _gains(self, path: Path) -> NDArray[np.float32]:
+        """What each frame adds to the score of a path."""
+        return self._emissions.frames[np.arange(len(path)), path]
+
+    def _silent(self) -> list[int]:
+        """The classes that a pause can be."""
+        return [self._pause - 1, *([] if self._gap is None else [self._gap])]
+
+    def _graph(self) -> Graph:
+        return Graph()
+
+    def _add_word(self, graph: Graph, spelling: Sequence[int], arcs: list[Arc]) -> int:
+        """Returns its last state."""
+        state = graph.add(spelling[0], arcs)
+        for last, token in itertools.pairwise(spelling):
+            blank = graph.add(self._pause - 1, [(state, -_PAUSE_IN_WORD)], -_PAUSE_IN_WORD)
+            state = graph.add(token, [(blank, 0.0), *[(state, 0.0)] * (token != last)])
+        return state
 
     def place(self, words: Sequence[Spellings]) -> Placed:
         words = [spellings[:_MAX_SPELLINGS] for spellings in words]
@@ -71,7 +96,7 @@ class Aligner:
 
     def _lay_out(self, words: Sequence[Spellings], may_skip: bool) -> _Layout:
         """Before each word is a pause, from which the path may go astray and come back."""
-        graph, pauses = Graph(), []
+        graph, pauses = self._graph(), []
         ends: list[Arc] = []  # Out of the word before,
         skip: list[Arc] = []  # and over it.
         for spellings in [*words, ()]:
@@ -83,12 +108,8 @@ class Aligner:
             before, ends = ends, []
             for spelling in spellings:
                 touching = [arc for arc in before if graph.classes[arc[0]] != spelling[0]]
-                arcs = [(pause, 0.0), (astray, 0.0), *(touching if self._gap is None else ())]
-                state = graph.add(spelling[0], arcs)
-                for last, token in itertools.pairwise(spelling):
-                    blank = graph.add(self._blank, [(state, -_PAUSE_IN_WORD)], -_PAUSE_IN_WORD)
-                    state = graph.add(token, [(blank, 0.0), *[(state, 0.0)] * (token != last)])
-                ends.append((state, 0.0))
+                arcs = [(pause, 0.0), (astray, 0.0), *touching]
+                ends.append((self._add_word(graph, spelling, arcs), 0.0))
             cost = _SKIPPED_TOKEN * min(map(len, spellings), default=0)
             skip = [(astray, -cost)] if may_skip or not spellings else []
         graph.add(NO_FRAME, [(pause, 0.0), (astray, 0.0), *before])
@@ -97,7 +118,7 @@ class Aligner:
     def _band(self, words: Sequence[Spellings], layout: _Layout) -> Band | None:
         if len(self._frames) * len(layout.graph) <= _CELLS_WITHOUT_ANCHORS:
             return None
-        heard = [token for token in collapse(self._log_probs) if token.id != self._gap]
+        heard = self._heard
         written = [
             (token, number)
             for number, spellings in enumerate(words)
@@ -117,17 +138,13 @@ class Aligner:
     def _tokens(self, layout: _Layout, path: NDArray[np.int64], origin: int) -> list[list[Token]]:
         """Each word's, for a path that starts at the frame `origin`."""
         classes = np.array(layout.graph.classes)[path]
-        starts = np.flatnonzero(np.diff(path, prepend=-1))
-        scores = self._log_probs[origin + np.arange(len(path)), classes.clip(max=self._blank)]
-        columns = (
-            layout.pauses.searchsorted(path[starts], "right") - 1,
-            *(classes[starts], origin + starts, origin + np.append(starts[1:], len(path))),
-            np.exp(np.maximum.reduceat(scores, starts)),
-        )
+        owners = np.where(classes < self._pause, layout.pauses.searchsorted(path, "right") - 1, -1)
+        edges = np.flatnonzero(np.diff(owners, prepend=-1, append=-1)).tolist()
         tokens: list[list[Token]] = [[] for _ in layout.pauses[1:]]
-        for word, *token in zip(*(column.tolist() for column in columns), strict=True):
-            if token[0] < self._blank and token[0] != self._gap:
-                tokens[word].append(Token(*token))
+        for start, end in itertools.pairwise(edges):
+            if owners[start] >= 0:
+                own = self._emissions.tokens_along(classes[start:end], origin + start)
+                tokens[owners[start]] = [token for token in own if token.id != self._gap]
         return tokens
 
     def _judge(
@@ -167,3 +184,31 @@ class Aligner:
                 if score > -np.inf:
                     tokens[low:high] = self._tokens(layout, path, start)
                     return
+
+
+class AsgAligner(Aligner):
+    def __init__(self, emissions: AsgEmissions) -> None:
+        self._labels, self._moves = emissions.labels, emissions.moves
+        super().__init__(emissions, emissions.labels.gap)
+        silent, size = self._silent(), len(self._moves)
+        self._moves = np.pad(self._moves, (0, 2))  # A pause moves as silence does.
+        self._moves[size], self._moves[:, size] = self._moves[silent[0]], self._moves[:, silent[-1]]
+        self._moves[size, size] = self._moves[silent, silent].max()
+
+    def _gains(self, path: Path) -> NDArray[np.float32]:
+        return super()._gains(path) + np.pad(self._moves[path[1:], path[:-1]], (1, 0))
+
+    def _silent(self) -> list[int]:
+        return list(self._labels.layout.chain(np.array([self._gap])))
+
+    def _graph(self) -> Graph:
+        return Graph(self._moves)
+
+    def _add_word(self, graph: Graph, spelling: Sequence[int], arcs: list[Arc]) -> int:
+        for state in self._labels.layout.chain(self._labels.pack(spelling)[0]).tolist():
+            arcs = [(graph.add(state, arcs), 0.0)]
+        return arcs[0][0]
+
+
+def aligner_for(emissions: Emissions, gap: int | None) -> Aligner:
+    return AsgAligner(emissions) if isinstance(emissions, AsgEmissions) else Aligner(emissions, gap)

@@ -1,26 +1,14 @@
 """What a search is given, and what it finds."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol, runtime_checkable
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple, Protocol
 
 from sonant.errors import SonantError
+from sonant.search.emissions import Emissions, FrameScores, Token
 from sonant.search.language import Language
 from sonant.settings import Component
 from sonant.text.units import Units
-
-
-class Token(NamedTuple):
-    id: int
-    start: int
-    """Its first frame."""
-    end: int
-    """One past its last frame."""
-    probability: float
 
 
 class Spelt(NamedTuple):
@@ -37,19 +25,6 @@ class Hypothesis(NamedTuple):
     score: float = 0.0
 
 
-@dataclass(frozen=True)
-class Emissions:
-    """A score for each class in each frame of one utterance."""
-
-    frames: NDArray[np.float32]  # (T, V), or with CTC's blank last, (T, V + 1)
-    transitions: NDArray[np.float32] | None = None  # (V to, V from): ASG's, in place of a blank
-
-    @property
-    def blank(self) -> int:
-        """-1 if there is none."""
-        return self.frames.shape[1] - 1 if self.transitions is None else -1
-
-
 class Scorer(Protocol):
     """One head's view of a batch."""
 
@@ -57,17 +32,10 @@ class Scorer(Protocol):
         """For each utterance, the tokens got by taking the likeliest step every time."""
 
 
-@runtime_checkable
-class FrameScorer(Scorer, Protocol):
-    """A scorer whose frames do not depend on what was written before them."""
-
-    def emissions(self) -> list[Emissions]: ...
-
-
-def emissions_of(scorer: Scorer) -> list[Emissions]:
-    if not isinstance(scorer, FrameScorer):
-        raise SonantError("This head gives no scores by frame, which this needs. Use a CTC head.")
-    return scorer.emissions()
+def emissions_of(scorer: Scorer) -> Sequence[Emissions]:
+    if not isinstance(scorer, FrameScores):
+        raise SonantError("This head gives no scores by frame. Use a CTC or ASG head.")
+    return scorer.emissions
 
 
 Searcher = Callable[[Scorer], list[list[Hypothesis]]]

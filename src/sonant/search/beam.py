@@ -1,6 +1,7 @@
 """Beam search over a lexicon and an n-gram LM, for CTC and for ASG."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -8,16 +9,8 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from sonant.parallel import map_threaded
-from sonant.search.base import (
-    Emissions,
-    Hypothesis,
-    Scorer,
-    Search,
-    Spelt,
-    Token,
-    as_written,
-    emissions_of,
-)
+from sonant.search.base import Hypothesis, Scorer, Search, Spelt, as_written, emissions_of
+from sonant.search.emissions import Emissions, Token, Writing
 from sonant.search.language import Language
 
 MAX_BEAM = 100_000
@@ -58,6 +51,9 @@ class Beam(Search):
 
 class _Rules(NamedTuple):
     blank: int
+    units: NDArray[np.int32]
+    copies: NDArray[np.int32]
+    may_double: bool
     start: int
     lm_weight: float
     threshold: float
@@ -96,36 +92,35 @@ class BeamSearcher:
         return map_threaded(self.search, emissions_of(scorer))
 
     def search(self, emissions: Emissions) -> list[Hypothesis]:
-        loops, lm, blank = self._loops, self._trie.lm, emissions.blank
-        frames = _finite(emissions.frames)
-        transitions = _NO_TRANSITIONS if blank >= 0 else _finite(emissions.transitions)
-        units = len(self._language.units)
-        if frames.shape[1] != units + (blank >= 0) or (
-            blank < 0 and transitions.shape != (units,) * 2
-        ):
-            raise ValueError(f"Emissions of shape {frames.shape} do not fit {units} units.")
-        work, rules = self._workspace(*frames.shape), self._rules(blank, transitions)
+        loops, lm, writing = self._loops, self._trie.lm, emissions.writing
+        frames, classes = _finite(emissions.frames), len(writing.units)
+        is_ctc = emissions.transitions is None
+        blank = classes - 1 if is_ctc else -1
+        transitions = _NO_TRANSITIONS if is_ctc else _finite(emissions.transitions)
+        shapes = writing.size, frames.shape[1], *(transitions.shape * (not is_ctc))
+        if shapes != (len(self._language.units), *[classes] * (1 if is_ctc else 3)):
+            raise ValueError(f"Emissions of shape {frames.shape} do not fit the units.")
+        work, rules = self._workspace(*frames.shape), self._rules(blank, writing, transitions)
         count = loops.search(frames, transitions, self._weighted, lm.tables, rules, work)
-        if blank < 0:  # ASG's scores are not normalised, and confidences should be.
-            frames = frames - np.logaddexp.reduce(frames, axis=1, keepdims=True)
         found: dict[tuple[str, ...], Hypothesis] = {}
         steps = np.empty((len(frames) + 1, 6))
         for path in work.beam[(-work.beam["score"][:count]).argsort(kind="stable")]:
             first = loops.trace(frames, blank, work.links, int(path["link"]), steps)
-            words = self._words(steps[first:])
+            words = self._words(steps[first:], None if is_ctc else writing)
             key = tuple(one.word for one in words)
             found.setdefault(key, Hypothesis(words, float(path["score"])))
             if len(found) == self._settings.nbest:
                 break
         return list(found.values())
 
-    def _rules(self, blank: int, transitions: NDArray[np.float32]) -> _Rules:
+    def _rules(self, blank: int, writing: Writing, transitions: NDArray[np.float32]) -> _Rules:
         own = self._settings
         boost = own.boost * bool(self._language.phrases)
         gain = max(own.word_score, own.unknown_score, 0) + boost
         reach = float(np.ptp(transitions) + np.abs(transitions).max()) if blank < 0 else 0.0
         return _Rules(
-            *(blank, self._trie.lm.start, own.lm_weight, own.threshold),
+            *(blank, writing.units, writing.copies, writing.may_double),
+            *(self._trie.lm.start, own.lm_weight, own.threshold),
             token_threshold=(1 if boost else _TOKEN_SHARE) * own.threshold + reach + boost,
             slack=gain + own.lm_weight + own.threshold / 20,
             boost=boost + own.threshold / 20,
@@ -149,15 +144,20 @@ class BeamSearcher:
             links=np.empty((frames + 1) * size, loops.LINK),
         )
 
-    def _words(self, steps: NDArray[np.float64]) -> list[Spelt]:
+    def _words(self, steps: NDArray[np.float64], writing: Writing | None) -> list[Spelt]:
         """From the rows that `trace` wrote."""
         ids, starts, ends, _, before, after = steps.clip(-2, 1e15).astype(int).T.tolist()
         tokens = list(map(Token, ids, starts, ends, np.exp(steps[:, 3].clip(max=0)).tolist()))
+        places: Sequence[int] = range(len(tokens) + 1)  # Where each row's tokens begin.
+        if writing:
+            unpacked = list(writing.unpack([token for token in tokens if token.id >= 0]))
+            places = np.searchsorted([row for row, _ in unpacked], places).tolist()
+            tokens = [token for _, token in unpacked]
         symbols, is_written = self._language.units.symbols, not self._language.pronouncer
         words: list[Spelt] = []
         first = 0
         for row in np.flatnonzero((steps[:, 4:] != self._loops.NO_WORD).any(axis=1)).tolist():
-            for index, stop in ((before[row], row), (after[row], row + 1)):
+            for index, stop in ((before[row], places[row]), (after[row], places[row + 1])):
                 if index == self._loops.NO_WORD:
                     continue
                 own = tokens[first:stop]

@@ -29,7 +29,9 @@ class _Arrays(NamedTuple):
 class Graph:
     """Paths start in the first state, and end in the last."""
 
-    def __init__(self) -> None:
+    def __init__(self, transitions: NDArray[np.float32] | None = None) -> None:
+        """`transitions[to, from]` adds to every arc between two classes."""
+        self._transitions = transitions
         self.classes: list[int] = []
         self._starts = [0]
         self._arcs: list[Arc] = []
@@ -61,6 +63,10 @@ class Graph:
             )
         sources, weights = np.array(self._arcs).T
         numbers = (np.array(one, np.int32) for one in (self.classes, self._starts, sources))
+        if self._transitions is not None:
+            classes = np.array(self.classes)
+            to, start = classes.repeat(np.diff(self._starts)), classes[sources.astype(int)]
+            weights = weights + self._transitions[to, start] * (np.minimum(to, start) != NO_FRAME)
         graph = _Arrays._make([*numbers, weights.astype(np.float32)])
         came_by, columns = np.empty(rows[-1], np.uint8), np.full((2, len(self)), -np.inf)
         return viterbi(np.ascontiguousarray(frames), graph, low, rows, came_by, columns, path), path

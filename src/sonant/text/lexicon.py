@@ -16,7 +16,12 @@ _STRESSED = re.compile(r"(A[AEHOWXY]|E[HRY]|I[HXY]|O[WY]|U[HW])[012]")
 
 
 def read_lexicon(
-    path: Path, policy: TextPolicy, keep_stress: bool = False, *, bare_words: bool = False
+    path: Path,
+    policy: TextPolicy,
+    keep_stress: bool = False,
+    *,
+    bare_words: bool = False,
+    separator: str = "|",
 ) -> Lexicon:
     """Its words are normalised by `policy`, so that they match the transcripts. With
     `bare_words`, a word may stand alone on its line, and then has no pronunciations."""
@@ -26,7 +31,7 @@ def read_lexicon(
         if line.startswith(";;;"):
             continue
         word, *phones = line.partition(" # ")[0].split()
-        if not (phones := [phone for phone in phones if phone != "|"]) and not bare_words:
+        if not (phones := [phone for phone in phones if phone != separator]) and not bare_words:
             raise SonantError(f"{where}: '{word}' has no phones. Write them after the word.")
         rows.append((_VARIANT.sub("", word), phones))
     if not rows:

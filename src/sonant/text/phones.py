@@ -104,7 +104,13 @@ class Phones(Units):
         ]
 
     def read_lexicon(self, path: Path, policy: TextPolicy) -> Lexicon:
-        return read_lexicon(path, policy, self._settings.keep_stress, bare_words=True)
+        return read_lexicon(
+            path,
+            policy,
+            self._settings.keep_stress,
+            bare_words=True,
+            separator=self._settings.separator,
+        )
 
     def literal(self) -> Units:
         settings = self._settings.model_copy(update={"writes": "phones"})
@@ -158,6 +164,8 @@ class PhoneSettings(UnitsSettings):
     sample: float = Field(default=0.0, ge=0, le=1)
     """How often a word's pronunciation is drawn from all of its own, instead of the first."""
     keep_stress: bool = False
+    separator: str = "|"
+    """A token of the lexicon that only parts words, and is no phone."""
     fold: bool = False
     """Train on TIMIT's 39 classes. Scoring is folded either way."""
 
@@ -165,7 +173,11 @@ class PhoneSettings(UnitsSettings):
         return policy.apply(text) if self.lexicon else " ".join(text.split())
 
     def learn(self, texts: Sequence[str], policy: TextPolicy) -> Units:
-        lexicon = read_lexicon(Path(self.lexicon), policy, self.keep_stress) if self.lexicon else {}
+        lexicon: Lexicon = {}
+        if self.lexicon:
+            lexicon = read_lexicon(
+                Path(self.lexicon), policy, self.keep_stress, separator=self.separator
+            )
         spellings = itertools.chain(*lexicon.values()) if lexicon else texts
         phones = {phone for spelling in spellings for phone in spelling.split()}
         phones = set(fold_timit(phones)) if self.fold else phones

@@ -3,17 +3,18 @@
 import hashlib
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 
-from sonant.audio.reading import Signal, is_silent
+from sonant.audio.reading import Audio, Signal, is_silent
 from sonant.console import Progress
 from sonant.corpus.cache import Example, FeatureCache, load_examples
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Problem, Utterance, list_problems
 from sonant.errors import SonantError
-from sonant.model.frontends import Frontend
+from sonant.model.frontends.base import AudioFrontend, Frontend
+from sonant.settings import SettingError
 from sonant.training.heartbeat import Heartbeat
 from sonant.training.listing import Dataset, Listing
 from sonant.training.recipe import Recipe, Source
@@ -30,14 +31,21 @@ class Datasets(Listing):
 
     def load(self, recipe: Recipe, deadline: float | None) -> dict[str, int]:
         """Decode everything. Returns how much was read of each set that `deadline` cut short."""
-        load = partial(self._load, recipe.model.frontend.build())
+        frontend, keep = recipe.model.frontend.build(), None
+        if recipe.effects:
+            if not isinstance(frontend, AudioFrontend):
+                raise SettingError(("augment",), "sound effects need audio, not stored features.")
+            keep = frontend.heard
+        for effect in recipe.effects:
+            effect.check()
+        load = partial(self._load, frontend)
         for dataset in self.validation.values():
-            load(dataset, dataset.limits.max_utterances or recipe.validation.max_utterances, None)
+            load(dataset, dataset.limits.max_utterances or recipe.validation.max_utterances)
         cut_short = {}
         for index, (name, dataset) in enumerate(self.training.items()):
             now = time.monotonic()  # The sets still to come share the time that is left.
             stop_at = deadline and now + (deadline - now) / (len(self.training) - index)
-            if not load(dataset, dataset.limits.max_utterances, stop_at):
+            if not load(dataset, dataset.limits.max_utterances, stop_at, keep):
                 cut_short[name] = len(dataset.examples)
         return cut_short
 
@@ -46,13 +54,16 @@ class Datasets(Listing):
         frontend: Frontend,
         dataset: Dataset,
         cap: int | None,
-        stop_at: float | None,
+        stop_at: float | None = None,
+        keep: Callable[[Signal], Audio] | None = None,
     ) -> bool:
         """Reads in a fixed random order, so stopping early gives a fair, repeatable sample."""
         utterances, in_time = dataset.utterances, True
         wanted = min(cap or len(utterances), len(utterances))
         objection = partial(_objection, dataset.limits)
-        results = load_examples(sample(utterances, None), frontend.extract, self.cache, objection)
+        results = load_examples(
+            sample(utterances, None), frontend.extract, self.cache, objection, keep
+        )
         problems = []
         with Progress("Reading audio") as progress, closing(results):
             for seen, result in enumerate(results, start=1):

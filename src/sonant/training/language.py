@@ -4,8 +4,8 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-import numpy as np
 import torch
 
 from sonant.console import log, some_of
@@ -19,9 +19,9 @@ from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
 from sonant.recognition.decoding import Decoder
 from sonant.recognition.tuning import MAX_TUNING_SECONDS, Case, Tuner, describe_search, store
-from sonant.search.base import Emissions, FrameScorer, Greedy, emissions_of
+from sonant.search.base import Greedy, Scorer, emissions_of
 from sonant.search.beam import Beam
-from sonant.search.ctc import CtcScorer
+from sonant.search.emissions import FrameScores
 from sonant.search.language import Language
 from sonant.seeds import derive_seed
 from sonant.settings import SettingError
@@ -41,14 +41,23 @@ class RunLanguage:
         self._recipe, self._head = recipe, model.text_head()
         self._valid = _at_most(valid, MAX_TUNING_SECONDS)
         self._frame_seconds, lm = model.frame_seconds(self._head), None
-        if recipe.lm.enabled and self._emits(model):
+        example = self._scorer(model)
+        can_search = recipe.lm.enabled and isinstance(example, FrameScores)
+        if can_search and recipe.lm.file:
+            from sonant.lm.arpa import load_arpa  # It imports numba, which takes a while.
+
+            lm = load_arpa(Path(recipe.lm.file))
+        elif can_search:
             name = self._head.spelling.transcript
             written = (example.utterance.transcript(name) or "" for example in training)
             lines = itertools.chain(written, read_sentences(recipe.lm.text, "train", Reading()))
             lm = estimate(self._head.spelling.sentences(lines), recipe.lm).model
         elif recipe.lm.enabled and recipe.lm != LmSettings():
             raise SettingError(("lm",), f"the head '{self._head.name}' cannot use an n-gram LM.")
-        self.language = Language(self._head.units, recipe.model.text, lm)
+        units, policy, listed = self._head.units, recipe.model.text, recipe.lm.lexicon
+        self.language = Language(
+            units, policy, lm, units.read_lexicon(Path(listed), policy) if listed else None
+        )
         self._head.units.expect(self.language.lm_words)  # Guesses are listed in a file instead.
         search = recipe.model.decode.search
         self._is_tuned = lm is not None and isinstance(search, Greedy)
@@ -56,13 +65,12 @@ class RunLanguage:
             Beam() if self._is_tuned else search, self.language, self._frame_seconds
         )
         if lm:  # The search is compiled on first use, which must not come after the deadline.
-            nothing = Emissions(np.zeros((1, len(self._head.units) + 1), np.float32))
-            self.decoder(CtcScorer.of(nothing), [0.0])
+            self.decoder(example, [0.0])
 
-    def _emits(self, model: Model) -> bool:
+    def _scorer(self, model: Model) -> Scorer:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             taps = model.eval()(*pad([self._valid[0].features()]))
-            return isinstance(self._head.scorer(taps), FrameScorer)
+            return self._head.scorer(taps)
 
     @property
     def seconds_to_tune(self) -> float:
@@ -116,5 +124,5 @@ def _cases(model: Model, head: TextHead, examples: Sequence[Example]) -> list[Ca
         scorer = head.scorer(model(*pad([example.features() for example in chosen])))
         for example, emissions in zip(chosen, emissions_of(scorer), strict=True):
             if (reference := head.reference(example.utterance)) is not None:
-                cases.append(Case(example.utterance.id, reference, CtcScorer.of(emissions)))
+                cases.append(Case(example.utterance.id, reference, FrameScores([emissions])))
     return cases

@@ -34,6 +34,7 @@ def train(
     split_by: str | None = None,
     preset: str | None = None,
     config: Location | None = None,
+    flagsfile: Location | None = None,
     overrides: Overrides = (),
     init: Location | None = None,
     lm_text: Location | Sequence[Location] = (),
@@ -55,18 +56,30 @@ def train(
     plugins = [plugins] if isinstance(plugins, str | Path) else plugins
     if preset and config:
         raise SonantError(f"Give --preset or --config, not both. Put 'extends: {preset}' in it.")
-    draft = Draft()
-    draft.add_file(Path(config) if config else preset_path(preset or DEFAULT_PRESET))
+    corpora = [data] if isinstance(data, str | os.PathLike) else list(data or ())
+    draft, limits = Draft(), {}
+    if flagsfile is None:
+        draft.add_file(Path(config) if config else preset_path(preset or DEFAULT_PRESET))
+    elif preset or config:
+        raise SonantError("--flagsfile is the recipe. Leave out --preset and --config; use --set.")
+    else:
+        from sonant.training.wav2letter.translation import translate
+
+        with speaking(quiet):
+            flags = translate(Path(flagsfile), not corpora, not valid, out is None)
+        draft, limits, out = flags.draft, flags.limits, flags.out or out
+        corpora, valid = corpora or [*flags.train], valid or flags.valid
     if init is not None:
         if os.fspath(init).startswith("hf:"):
             raise SonantError(
                 "--init cannot take a Hugging Face model. Name a run or a model file."
             )
         draft.set(("init", "model"), os.fspath(init), "--init")
-        if not (preset or config):
+        if not (preset or config or flagsfile):
             _adopt_model(draft, init, plugins)
-    corpora = [data] if isinstance(data, str | os.PathLike) else list(data or ())
     _add_data(draft, corpora, weights, extra_data or {}, _tagged(valid), reading)
+    for name in draft.document.get("data", ()) if limits else ():
+        draft.set(("data", name), limits, os.fspath(flagsfile or ""))
     for key, value in (text or {}).items():
         draft.set(("model", "text", key), value, f"--{key}")
     if texts := [lm_text] if isinstance(lm_text, str | os.PathLike) else list(lm_text):
@@ -183,8 +196,13 @@ def _apply_options(
         for source in sources.values():
             if isinstance(source, dict) and isinstance(source.get("path"), str):
                 source["path"] = absolute_source(source["path"])
+                if isinstance(timings := source.get("timings"), dict):
+                    timings |= {key: absolute_source(str(one)) for key, one in timings.items()}
     if isinstance(lm := draft.document.get("lm"), dict) and isinstance(lm.get("text"), list):
         lm["text"] = [absolute_source(str(source)) for source in lm["text"]]
+    for key in ("file", "lexicon"):
+        if isinstance(lm, dict) and isinstance(lm.get(key), str):
+            lm[key] = absolute_source(lm[key])
     if isinstance(init := draft.document.get("init"), dict) and isinstance(init.get("model"), str):
         init["model"] = str(Path(init["model"]).expanduser().absolute())
 

@@ -9,6 +9,7 @@ from sonant.corpus.cache import Example
 from sonant.corpus.reading import Corpus, read_corpus
 from sonant.corpus.selection import NothingSelectedError
 from sonant.corpus.splits import Role, hold_out, role_of
+from sonant.corpus.timings import with_timings
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.errors import SonantError, suggest
 from sonant.settings import SettingError
@@ -89,6 +90,11 @@ class Listing:
     def _read(self, path: str | Path, role: Role, source: Source) -> Corpus:
         corpus = read_corpus(path, role, source.reading(self._allow_commands))
         self.problems += corpus.problems
+        for name, file in source.timings.items():
+            timed = with_timings(corpus.utterances, name, Path(file), source.encoding)
+            if role == "train" and not any(name in one.timings for one in timed):
+                raise SonantError(f"{file} names no utterance or recording of {path}. Check both.")
+            corpus = replace(corpus, utterances=timed)
         return corpus
 
     def _find_validation(self, corpus: Corpus, training: Dataset) -> Dataset:

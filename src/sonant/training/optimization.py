@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
@@ -36,7 +37,7 @@ def check_names(model: nn.Module, task: TaskDefaults) -> None:
 
 class Optimization:
     def __init__(self, model: nn.Module, task: TaskDefaults) -> None:
-        self._task = task
+        self._model, self._task = model, task
         parameters = dict(model.named_parameters())
         self._names: dict[Tensor, str] = {one: name for name, one in parameters.items()}
         self._groups: list[_Group] = []
@@ -54,15 +55,32 @@ class Optimization:
         schedule: Schedule,
         parameters: Mapping[str, nn.Parameter],
     ) -> None:
-        if parameters:
-            self._groups.append(_Group(name, settings, schedule, settings.build(parameters)))
+        parts: dict[int, dict[str, nn.Parameter]] = {}
+        for key, parameter in parameters.items():
+            parts.setdefault(self._fan_in(key) if settings.per_fan_in else 1, {})[key] = parameter
+        optimizers = []
+        for fan_in, own in parts.items():
+            optimizers += (built := settings.build(own))
+            for options in (options for one in built for options in one.param_groups):
+                options["lr_scale"] = options.get("lr_scale", 1.0) / fan_in
+        if optimizers:
+            self._groups.append(_Group(name, settings, schedule, optimizers))
+
+    def _fan_in(self, name: str) -> int:
+        """That of the weight of the layer that has this parameter, or 1."""
+        weight = getattr(self._model.get_submodule(name.rpartition(".")[0]), "weight", None)
+        return weight[0].numel() if isinstance(weight, Tensor) else 1
 
     def clip(self) -> float:
         """Clip the gradients, and return the norm that they had before."""
         moving = [parameter for parameter in self._names if parameter.grad is not None]
         norm = nn.utils.get_total_norm([one.grad for one in moving], foreach=True)  # type: ignore[misc]
-        if moving and self._task.clip_value:
-            nn.utils.clip_grad_value_(moving, self._task.clip_value, foreach=True)
+        if moving and (self._task.clip_value or self._task.clip_scale):
+            for parameter in moving:
+                limit: Any = self._task.clip_value or 0.0
+                if self._task.clip_scale:
+                    limit = self._task.clip_scale * parameter.detach().abs() + limit
+                parameter.grad.clamp_(-limit, limit)  # type: ignore[union-attr]
             if self._task.clip_norm:
                 nn.utils.clip_grad_norm_(moving, self._task.clip_norm, foreach=True)
         elif self._task.clip_norm and norm > self._task.clip_norm:

@@ -19,6 +19,8 @@ class OptimizerSettings(Component):
 
     lr: Rate = 1e-3
     weight_decay: Scheduled = 0.0
+    per_fan_in: bool = False
+    """Divide each layer's rate by the number of inputs to one of its outputs."""
 
     def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
         """Optimisers that cover `parameters` between them. A parameter group may hold
@@ -47,9 +49,10 @@ class Adam(OptimizerSettings):
     lr: Rate = 3e-3
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
     eps: Scheduled = 1e-8
+    amsgrad: bool = False
 
     def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
-        return [optim.Adam(parameters.values(), betas=self.betas, fused=True)]
+        return [optim.Adam(parameters.values(), betas=self.betas, amsgrad=self.amsgrad, fused=True)]
 
 
 class AdamW(Adam):
@@ -57,7 +60,9 @@ class AdamW(Adam):
     weight_decay: Scheduled = 0.01
 
     def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
-        return [optim.AdamW(parameters.values(), betas=self.betas, fused=True)]
+        return [
+            optim.AdamW(parameters.values(), betas=self.betas, amsgrad=self.amsgrad, fused=True)
+        ]
 
 
 class Adadelta(OptimizerSettings):

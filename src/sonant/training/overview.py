@@ -29,7 +29,12 @@ def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
     rows += [("Model", shape), ("Heads", ", ".join(heads))]
 
     if setup.language and (lm := setup.language.language.lm):
-        rows.append(("LM", f"{lm}, from {', '.join(['the transcripts', *recipe.lm.text])}"))
+        rows.append(
+            (
+                "LM",
+                f"{lm}, from {recipe.lm.file or ', '.join(['the transcripts', *recipe.lm.text])}",
+            )
+        )
 
     lengths = trainer.timeline.lengths()
     for index, tasks in enumerate(recipe.tasks):

@@ -88,6 +88,7 @@ def from_listing(recipe: Recipe, utterances: Sequence[Utterance]) -> Document:
             signals.append(read_signal(replace(utterance.audio, duration=0.01)))
     rates = [signal.rate for signal in signals if isinstance(signal, Audio)]
     frontend: Document = {"sample_rate": 8000 if rates and np.median(rates) <= 8000 else 16_000}
+    frontend["filters"] = 0 if recipe.model.encoder.reads_samples else 40
     if len(rates) < len(signals) / 2:
         bins = next(one.samples.shape[1] for one in signals if not isinstance(one, Audio))
         frontend = {"kind": "stored", "bins": bins}
@@ -179,14 +180,14 @@ def _ramp(value: float, start: float, end: float) -> float:
     return round(min(max(math.log(value / start) / math.log(end / start), 0.0), 1.0), 2)
 
 
-def from_speaking_rate(widest_strides: Sequence[float]) -> Document:
+def from_speaking_rate(widest_strides: Sequence[float], shifts: int) -> Document:
     """The cheapest stride in which nearly all the transcripts fit."""
     strides = np.array(widest_strides)
     # What does not fit even the narrowest is a wrong transcript, and should not decide.
-    strides = strides[strides >= _STRIDES[-1]]
+    strides = strides[strides >= _STRIDES[-1]] if np.median([0, *strides]) >= 3 else strides
     limit = np.percentile(strides, 0.5) if len(strides) else 0
-    stride = next((stride for stride in _STRIDES if stride <= limit), _STRIDES[-1])
-    return {"model": {"encoder": {"stride": stride}}}
+    stride = next((stride for stride in _STRIDES if stride <= limit), 1 if len(strides) else 2)
+    return {"model": {"encoder": {"stride": stride * shifts}}}
 
 
 def matrix_rate() -> float:

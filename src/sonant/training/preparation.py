@@ -83,7 +83,9 @@ class Setup:
         # Features in memory are not waited for, and a thread would only take a core from the model.
         prefetch = task.batch.prefetch if self.on_disk else 0
         examples, axes = list(itertools.chain(*parts)), self.model.frontend.axes
-        return Stream(examples, sampler, task.augment, axes, seed, prefetch)
+        return Stream(
+            examples, sampler, task.augment, axes, seed, prefetch, self.model.frontend.extract
+        )
 
     def batches_per_epoch(self) -> list[dict[str, int]]:
         """For each stage, by task."""
@@ -115,11 +117,13 @@ def prepare_new(run: Run, recipe: Recipe, data: Datasets, started: float) -> Set
     recipe = plan.fill(recipe, plan.from_amount(recipe, seconds, left))
 
     inventories = {name: _inventory(recipe, name, data, donor) for name in recipe.model.heads}
-    model, strides = Model(recipe.model, inventories), []
+    model, strides = Model(recipe.model.model_copy(update={"shifts": 1}), inventories), []
     for name, dataset in data.training.items():
         some = dataset.examples[:: 1 + len(dataset.examples) // 5000]
         strides += widest_strides(model, some, recipe.trained_heads(name))
-    recipe = Recipe.parse(plan.fill(recipe, plan.from_speaking_rate(strides)).dump())
+    recipe = Recipe.parse(
+        plan.fill(recipe, plan.from_speaking_rate(strides, recipe.model.shifts)).dump()
+    )
 
     torch.default_generator.manual_seed(derive_seed(recipe.seed, "weights"))
     model = Model(recipe.model, inventories)
@@ -185,7 +189,7 @@ def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets) -> Setup:
         reason = f"no task trains '{setup.criterion.head}', which decodes. Name another head here."
         raise SettingError(("model", "decode", "head"), reason)
     if not recipe.model.text_heads:
-        if recipe.lm.text or recipe.validation.decoder:
+        if recipe.lm.text or recipe.lm.file or recipe.lm.lexicon or recipe.validation.decoder:
             raise SettingError(("lm",), "no head transcribes, so there is nothing to decode.")
         return setup
     head = setup.criterion.head

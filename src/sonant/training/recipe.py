@@ -14,7 +14,9 @@ from pydantic import (
     model_validator,
 )
 
+from sonant.audio import background  # noqa: F401 (registers its effect)
 from sonant.audio.augment import Augmentation
+from sonant.audio.effects import Effect
 from sonant.corpus.batching import BatchSettings
 from sonant.corpus.options import Reading
 from sonant.corpus.splits import USUAL_HOLD_OUT
@@ -44,6 +46,8 @@ class Source(Settings):
     columns: dict[str, str] = Field(default_factory=dict)
     encoding: str | None = None
     channel: NonNegativeInt | Literal["mix", "each"] = "mix"
+    timings: dict[Name, str] = Field(default_factory=dict)
+    """CTM files with its segmentations, by the names that they are to have."""
     min_seconds: NonNegativeFloat = 0.0
     max_seconds: PositiveFloat = MAX_TRAINING_SECONDS
     min_characters: NonNegativeInt = 0
@@ -92,8 +96,15 @@ class LmSettings(NgramSettings):
     text: tuple[str, ...] = ()
     """Files of sentences, or corpora, to learn from besides the training transcripts."""
 
+    file: str | None = None
+    """An ARPA file, in place of an LM that is made."""
+    lexicon: str | None = None
+    """The words to decode, as `--lexicon` is when decoding."""
+
     @model_validator(mode="after")
     def _check_enabled(self) -> Self:
+        if self.file and self.dump() | {"file": None, "lexicon": None} != LmSettings().dump():
+            raise ValueError("with a file, its other keys would do nothing. Drop it, or them.")
         if not self.enabled and self.dump() | {"enabled": True} != LmSettings().dump():
             raise ValueError("it is not enabled, so its other keys would do nothing. Drop them.")
         return self
@@ -178,6 +189,8 @@ class TaskDefaults(Settings):
     freeze: tuple[str, ...] = ()
     clip_norm: PositiveFloat | None = None
     clip_value: PositiveFloat | None = None
+    clip_scale: PositiveFloat | None = None
+    """Each gradient may pass `clip_value` by this many times the size of its parameter."""
     accumulate: PositiveInt = 1
     """Batches to each update."""
 
@@ -272,6 +285,13 @@ class Recipe(TaskDefaults):
             raise SettingError(("stages",), "the shares leave nothing for a stage that has none.")
         return [0 if stage.is_fixed else stage.share or left / open_ended for stage in self.stages]
 
+    @property
+    def effects(self) -> list[Effect]:
+        every = (
+            one for stage in self.tasks for task in stage.values() for one in task.augment.values()
+        )
+        return [one for one in every if isinstance(one, Effect)]
+
     def heads_of(self, task: TaskDefaults) -> list[str]:
         """The heads whose targets `task` needs."""
         heads: list[str] = []
@@ -336,6 +356,10 @@ class Recipe(TaskDefaults):
         for loss in task.losses.keys() - known:
             reason = f"no head or objective offers this loss. {suggest(loss, known)}"
             raise SettingError((*place_of("losses"), "losses", loss), reason)
+        for loss in task.losses.keys() - self.objectives.keys():
+            name, _, own = loss.partition(".")
+            if objection := self.model.heads[name].check_loss(own):
+                raise SettingError((*place_of("losses"), "losses", loss), objection)
         if not any(task.losses.values()):
             reason = f"there is nothing to learn from. Add a weight, such as {known[0]}: 1."
             raise SettingError((*place_of("losses"), "losses"), reason)

@@ -48,7 +48,7 @@ def widest_strides(model: Model, examples: Sequence[Example], heads: Sequence[st
                 needed = head.min_frames(head.target(example.utterance))
             except NoTargetError:
                 continue
-            strides.append((example.frames - 1) / max(needed - 1, 1e-9))
+            strides.append((example.frames - 1) / model.frontend.stride / max(needed - 1, 1e-9))
     return strides
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from sonant.console import log
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
+from sonant.model.heads.base import HeadSettings, TextHeadSettings
 from sonant.model.model import Model, ModelSettings, select_names
 from sonant.settings import Document
 from sonant.training.recipe import InitSettings
@@ -25,9 +26,14 @@ def inventory_of(
 ) -> Document | None:
     """The units of the donor's head of this name, if they can spell the new transcripts."""
     head, inventory = wanted.heads[name], donor.inventories.get(name)
-    if inventory is None or donor.settings.heads[name] != head:
+    if inventory is None or _meaning(donor.settings.heads[name]) != _meaning(head):
         return None
     return inventory if head.covers(inventory, utterances, wanted.text) else None
+
+
+def _meaning(head: HeadSettings) -> object:
+    """The settings that its inventory depends on."""
+    return (head.units, head.transcript) if isinstance(head, TextHeadSettings) else head
 
 
 def copy_weights(donor: Model, model: Model, init: InitSettings) -> None:

@@ -97,7 +97,7 @@ def validate(
 def _score_set(
     model: Model, examples: Sequence[Example], heads: Sequence[str], decoder: Decoder | None
 ) -> tuple[dict[str, dict[str, float]], dict[str, list[Comparison]]]:
-    sums, counts = dict.fromkeys(heads, 0.0), dict.fromkeys(heads, 0)
+    totals: dict[str, dict[str, tuple[float, int]]] = {name: {} for name in heads}
     comparisons: dict[str, list[Comparison]] = {name: [] for name in heads}
     readers = {name: _reader(model, name, decoder) for name in model.settings.text_heads}
     for name in heads:
@@ -114,9 +114,12 @@ def _score_set(
                 if len(rows) < len(chosen):
                     own = {tap: Frames(x.values[rows], x.lengths[rows]) for tap, x in taps.items()}
                 batch = Batch([chosen[row] for row in rows], inputs[rows], lengths[rows])
-                loss = head.loss("", own, batch)
-                sums[name] += loss.values.sum().item()
-                counts[name] += loss.count
+                for key, one in {
+                    "loss": head.loss("", own, batch),
+                    **head.measures(own, batch),
+                }.items():
+                    total, count = totals[name].get(key, (0.0, 0))
+                    totals[name][key] = total + one.values.sum().item(), count + one.count
             if isinstance(head, TextHead):
                 decode, spelling = readers[name]
                 transcripts = decode(head.scorer(taps), [example.seconds for example in chosen])
@@ -127,7 +130,9 @@ def _score_set(
                         comparisons[name].append(Comparison(example.utterance.id, reference, heard))
     metrics: dict[str, dict[str, float]] = {}
     for name in heads:
-        metrics[name] = {"loss": sums[name] / counts[name]} if counts[name] else {}
+        metrics[name] = {
+            key: total / count for key, (total, count) in totals[name].items() if count
+        }
         if comparisons[name]:
             scores = Scores(comparisons[name])
             metrics[name] |= {"wer": scores.wer, "cer": scores.cer}
@@ -147,6 +152,6 @@ def _reader(model: Model, name: str, decoder: Decoder | None) -> tuple[Decoder, 
 
 
 def describe(metrics: Mapping[str, float]) -> str:
-    keys = ("per",) if "per" in metrics else ("wer", "cer")
+    keys = ("per", "fer") if "per" in metrics else ("wer", "cer", "fer")
     parts = [f"{key.upper()} {metrics[key]:.1f}%" for key in keys if key in metrics]
     return ", ".join(parts + ([f"loss {metrics['loss']:.3f}"] if "loss" in metrics else []))

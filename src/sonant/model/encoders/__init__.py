@@ -1,5 +1,5 @@
 """The encoders. Importing one registers it."""
 
-from sonant.model.encoders import conformer, lean, pretrained, transformer
+from sonant.model.encoders import conformer, convolutional, lean, pretrained, transformer
 
-__all__ = ["conformer", "lean", "pretrained", "transformer"]
+__all__ = ["conformer", "convolutional", "lean", "pretrained", "transformer"]

@@ -1,5 +1,7 @@
 """What an encoder provides."""
 
+from typing import ClassVar
+
 from pydantic import PositiveInt
 from torch import nn
 
@@ -19,6 +21,9 @@ class Encoder(nn.Module):
 class EncoderSettings(Component):
     """Where a recipe leaves these three out, they are planned from the data and the budget."""
 
+    reads_samples: ClassVar[bool] = False
+    """Whether it can take a waveform as it is."""
+
     width: PositiveInt = 96
     layers: PositiveInt = 4
     stride: PositiveInt = 4
@@ -26,3 +31,7 @@ class EncoderSettings(Component):
 
     def build(self, input_width: int) -> Encoder:
         raise NotImplementedError
+
+    def build_for(self, input_width: int, outputs: int) -> Encoder:
+        """For an encoder that needs to know how many scores the main head gives for a frame."""
+        return self.build(input_width)

@@ -1,6 +1,6 @@
 """Waveform encoders of the wav2vec 2.0 family, as `transformers` builds them."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -26,6 +26,7 @@ class PretrainedSettings(EncoderSettings):
     """Made by opening `hf:NAME`. The three sizes only describe what `config` says."""
 
     kind: str = "pretrained"
+    reads_samples: ClassVar[bool] = True
     family: Family
     config: dict[str, Any] = Field(min_length=1)
 

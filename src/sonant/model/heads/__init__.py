@@ -1,5 +1,5 @@
 """The heads. Importing one registers it."""
 
-from sonant.model.heads import ctc
+from sonant.model.heads import asg, ctc
 
-__all__ = ["ctc"]
+__all__ = ["asg", "ctc"]

@@ -14,7 +14,7 @@ from sonant.model.taps import Tap, Taps
 from sonant.search.base import Scorer
 from sonant.seeds import derive_rng
 from sonant.settings import Component, Document
-from sonant.text import phones  # noqa: F401 (registers its kind of units)
+from sonant.text import phones, tokens  # noqa: F401 (they register their kinds of units)
 from sonant.text.policy import TextPolicy
 from sonant.text.units import Spelling, UnitsSettings
 
@@ -72,6 +72,10 @@ class HeadSettings(Component):
         """Whether an earlier model's inventory can serve for these utterances."""
         return inventory == self.learn(utterances, policy)
 
+    def check_loss(self, name: str) -> str | None:
+        """Why one of its losses cannot be used with these settings, if it cannot."""
+        return None
+
     def build(self, context: HeadContext) -> "Head":
         raise NotImplementedError
 
@@ -95,6 +99,10 @@ class Head(nn.Module):
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
         """The loss called `name`, which is empty for the main one."""
         raise NotImplementedError
+
+    def measures(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
+        """Further figures for validation to report, by name."""
+        return {}
 
     def picture(self, taps: Taps) -> Picture | None:
         """Of the one utterance in `taps`."""
@@ -145,18 +153,22 @@ class TextHead(Head):
         """What this head's output is scored against, if the corpus has it."""
         return self.spelling.reference(utterance.transcript(self.spelling.transcript))
 
-    def target(self, utterance: Utterance) -> NDArray[np.int32]:
+    def spell(self, text: str, rng: np.random.Generator | None = None) -> Any:
+        """The target for normalised text. With `rng`, it may be any of the ways to spell it."""
+        return np.array(self.units.vary(text, rng) if rng else self.units.encode(text), np.int32)
+
+    def target(self, utterance: Utterance) -> Any:
         if not (text := self.text(utterance)):
             name = self.spelling.transcript
             raise NoTargetError(f"its transcript ('{name}') has no words. Add them.")
-        return np.array(self.units.encode(text), dtype=np.int32)
+        return self.spell(text)
 
-    def tokens(self, taps: Taps, batch: Batch) -> list[NDArray[np.int32]]:
+    def tokens(self, taps: Taps, batch: Batch) -> list[Any]:
         """The batch's targets. In training, units that can vary are drawn afresh each pass."""
         targets = batch.targets(self.name)
         for row, seed in enumerate(batch.seeds if self.units.can_vary else ()):
             text = self.text(batch.examples[row].utterance)
-            drawn = np.array(self.units.vary(text, derive_rng(seed, self.name)), dtype=np.int32)
+            drawn = self.spell(text, derive_rng(seed, self.name))
             if self.min_frames(drawn) <= taps[self.tap].lengths[row]:
                 targets[row] = drawn
         return targets

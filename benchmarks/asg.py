@@ -1,0 +1,40 @@
+"""ASG's loss and gradient, against the same in plain PyTorch and against PyTorch's CTC."""
+
+import statistics
+import time
+
+import torch
+from common import print_hardware
+from torch.nn import functional as F
+
+from sonant import AsgLoss
+from sonant.kernels.asg import force_align_tensor, full_connect_tensor
+
+BATCH, FRAMES, CLASSES, TOKENS = 16, 500, 30, 150
+torch.manual_seed(0)
+emissions = torch.randn(BATCH, FRAMES, CLASSES, requires_grad=True)
+targets = 1 + torch.randint(1, CLASSES - 1, (BATCH, TOKENS)).cumsum(1) % (CLASSES - 1)
+lengths, counts = torch.full((BATCH,), FRAMES), torch.full((BATCH,), TOKENS)
+criterion = AsgLoss(CLASSES, reduction="sum")
+moves = torch.nn.init.normal_(criterion.transitions)
+LOSSES = {
+    "compiled": lambda: criterion(emissions, targets, lengths, counts),
+    "plain PyTorch": lambda: (
+        full_connect_tensor(emissions, lengths, moves, False)
+        - force_align_tensor(emissions, lengths, moves, targets, counts, False)
+    ).sum(),
+    "CTC": lambda: F.ctc_loss(emissions.log_softmax(2).transpose(0, 1), targets, lengths, counts),
+}
+
+for threads in sorted({1, torch.get_num_threads()}):
+    torch.set_num_threads(threads)
+    print_hardware()
+    seconds = {name: [] for name in LOSSES}
+    for _ in range(15):
+        for name, loss in LOSSES.items():
+            started = time.perf_counter()
+            loss().backward()
+            seconds[name].append(time.perf_counter() - started)
+    medians = {name: statistics.median(own) for name, own in seconds.items()}
+    for name, median in medians.items():
+        print(f"  {name}: {1000 * median:.1f} ms, {median / medians['compiled']:.1f}× as long")

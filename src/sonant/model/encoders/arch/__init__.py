@@ -1,0 +1,1 @@
+"""Networks that are written as wav2letter's architecture files."""

@@ -1,0 +1,338 @@
+"""The layers that work on all four axes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sonant.model.encoders.arch.tensors import Flow
+
+SAME = -1
+"""In place of a padding: whatever gives ⌈T / stride⌉ frames."""
+_EPSILON = 1e-5
+
+
+class Layer(nn.Module):
+    stride = 1
+    shrink = 0
+    """T frames become ⌈(T - shrink) / stride⌉."""
+
+    def forward(self, flow: Flow) -> Flow:
+        raise NotImplementedError
+
+
+class Apply(Layer):
+    def __init__(self, function: Callable[[Flow], Flow]) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, flow: Flow) -> Flow:
+        return self._function(flow)
+
+
+class Each(Layer):
+    """A function of each value, or of the values along one axis of features."""
+
+    def __init__(self, function: Callable[..., Tensor], axis: int | None = None) -> None:
+        super().__init__()
+        self.function, self._axis = function, axis
+
+    def forward(self, flow: Flow) -> Flow:
+        if self._axis is None:
+            return flow.holding(self.function(flow.values))
+        flow.need_features(self._axis)
+        return flow.holding(self.function(flow.values, 3 - self._axis))
+
+
+class Learned(Layer):
+    """A function of each value and a parameter that lies along axis 0."""
+
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor], size: int, start: float):
+        super().__init__()
+        self._function, self.value = function, nn.Parameter(torch.full((size,), start))
+
+    def forward(self, flow: Flow) -> Flow:
+        return flow.holding(self._function(flow.values, self.value))
+
+
+class Pad(Layer):
+    def __init__(self, value: float, *widths: int) -> None:
+        super().__init__()
+        self._value, self._widths = value, [*widths, *[0] * (8 - len(widths))]
+        self.shrink = -sum(widths[:2])
+
+    def forward(self, flow: Flow) -> Flow:
+        added = [sum(self._widths[2 * axis :][:2]) for axis in range(4)]
+        if added[flow.batch] or added[flow.time] != -self.shrink:
+            raise ValueError("it can pad time only on axis 0, and never the batch")
+        values = F.pad(flow.filled(self._value), self._widths, value=self._value)
+        return replace(flow, values=values, lengths=flow.lengths - self.shrink)
+
+
+class Weighted(Layer):
+    """The weight is a matrix with a row for each output, so that Muon can take it."""
+
+    def __init__(self, shape: Sequence[int], has_bias: bool) -> None:
+        super().__init__()
+        self._shape, bound = tuple(shape), math.sqrt(3 / math.prod(shape[1:]))
+        self.weight = nn.Parameter(torch.empty(shape).uniform_(-bound, bound).flatten(1))
+        self.bias = nn.Parameter(torch.zeros(shape[0])) if has_bias else None
+        self.gain: nn.Parameter | None = None
+
+    def normalise(self, axis: int) -> None:
+        """Learn the length of each slice along `axis` apart from its direction."""
+        if axis >= len(self._shape):
+            raise ValueError(f"this layer's weight has no axis {axis}")
+        kept = axis if len(self._shape) == 2 else 3 - axis
+        self._summed = [at for at in range(len(self._shape)) if at != kept]
+        self.gain = nn.Parameter(self._norms().detach())
+
+    def _norms(self) -> Tensor:
+        return torch.linalg.vector_norm(self.weight.view(self._shape), 2, self._summed, True)
+
+    def kernel(self) -> Tensor:
+        weight = self.weight.view(self._shape)
+        return weight if self.gain is None else weight * (self.gain / self._norms())
+
+
+class Linear(Weighted):
+    def __init__(self, inputs: int, outputs: int, has_bias: bool = True) -> None:
+        super().__init__((outputs, inputs), has_bias)
+
+    def forward(self, flow: Flow) -> Flow:
+        flow.need_features(0)
+        if flow.sizes[0] != self._shape[1]:
+            raise ValueError(f"it takes {self._shape[1]} features on axis 0")
+        return flow.holding(F.linear(flow.values, self.kernel(), self.bias))
+
+
+class Window:
+    """How a convolution or a pooling slides. Each pair is for time, and then for height."""
+
+    def __init__(
+        self,
+        kernel: tuple[int, int],
+        stride: tuple[int, int] = (1, 1),
+        pad: tuple[int, int] = (0, 0),
+        dilation: tuple[int, int] = (1, 1),
+        future: float = 0.5,
+    ) -> None:
+        self.kernel, self.stride, self.dilation = kernel[::-1], stride[::-1], dilation[::-1]
+        reach = [(size - 1) * gap for size, gap in zip(kernel, dilation, strict=True)]
+        time, height = (
+            own if one == SAME else 2 * one for own, one in zip(reach, pad, strict=True)
+        )
+        after = math.ceil(time * future)
+        self._widths = time - after, after, height // 2, height - height // 2
+        self.shrink = reach[0] - time
+
+    def slide(self, flow: Flow, fill: float, function: Callable[[Tensor], Tensor]) -> Flow:
+        if (flow.time, flow.batch) != (0, 3):
+            raise ValueError(
+                "it needs the axes (time, height, channels, batch). Put an RO before it"
+            )
+        values = function(F.pad(flow.filled(fill), self._widths, value=fill))
+        return Flow(values, -((self.shrink - flow.lengths) // self.stride[1]))
+
+
+class Convolution(Weighted):
+    def __init__(
+        self, inputs: int, outputs: int, window: Window, has_bias: bool = True, groups: int = 1
+    ) -> None:
+        if inputs % groups or outputs % groups:
+            raise ValueError(f"its channels do not divide into {groups} groups")
+        super().__init__((outputs, inputs // groups, *window.kernel), has_bias)
+        self._inputs, self._window, self._groups = inputs, window, groups
+        self.stride, self.shrink = window.stride[1], window.shrink
+
+    def forward(self, flow: Flow) -> Flow:
+        window = self._window
+
+        def convolve(x: Tensor) -> Tensor:
+            if x.size(1) != self._inputs:
+                raise ValueError(f"it takes {self._inputs} channels on axis 2")
+            return F.conv2d(
+                x, self.kernel(), self.bias, window.stride, 0, window.dilation, self._groups
+            )
+
+        return window.slide(flow, 0.0, convolve)
+
+
+class Pool(Layer):
+    def __init__(self, is_max: bool, window: Window) -> None:
+        super().__init__()
+        self._is_max, self._window = is_max, window
+        self.stride, self.shrink = window.stride[1], window.shrink
+
+    def forward(self, flow: Flow) -> Flow:
+        window = self._window
+        pool, fill = (F.max_pool2d, -1e4) if self._is_max else (F.avg_pool2d, 0.0)
+        return window.slide(flow, fill, lambda x: pool(x, window.kernel, window.stride))
+
+
+def _moments(flow: Flow, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and variance of the real values."""
+    dims = [3 - axis for axis in axes]
+    count = flow.is_real().expand_as(flow.values).sum(dims, keepdim=True).clamp(min=1)
+    mean = flow.filled().sum(dims, keepdim=True) / count
+    squares = flow.holding(flow.values - mean).filled().square()
+    return mean, squares.sum(dims, keepdim=True) / count
+
+
+class LayerNorm(Layer):
+    """As in flashlight, one gain and one bias serve every value."""
+
+    def __init__(self, *axes: int) -> None:
+        super().__init__()
+        self._axes = axes
+        self.gain, self.bias = nn.Parameter(torch.ones(1)), nn.Parameter(torch.zeros(1))
+
+    def forward(self, flow: Flow) -> Flow:
+        axes = [axis for axis in self._axes if axis != flow.batch]
+        if not axes:
+            raise ValueError("it would normalise over the batch alone. Write LN 0 1 2")
+        mean, variance = _moments(flow, axes)
+        return flow.holding(
+            (flow.values - mean) * (self.gain * (variance + _EPSILON).rsqrt()) + self.bias
+        )
+
+
+class BatchNorm(Layer):
+    def __init__(self, size: int, *axes: int) -> None:
+        super().__init__()
+        self._axes = axes
+        self.gain, self.bias = nn.Parameter(torch.ones(size)), nn.Parameter(torch.zeros(size))
+        self.running = nn.Buffer(torch.stack([torch.zeros(size), torch.ones(size)]))
+
+    def forward(self, flow: Flow) -> Flow:
+        flow.need_features(*self._axes)
+        shape = [size if axis in self._axes else 1 for axis, size in enumerate(flow.sizes)][::-1]
+        mean, variance = self.running.view(2, *shape)
+        if self.training:
+            mean, variance = _moments(flow, [axis for axis in range(4) if axis not in self._axes])
+            now = torch.stack([mean, variance]).detach().flatten(1)
+            self.running.copy_(self.running.lerp(now, 0.1).where(now.isfinite(), self.running))
+        scale = self.gain.view(shape) * (variance + _EPSILON).rsqrt()
+        return flow.holding((flow.values - mean) * scale + self.bias.view(shape))
+
+
+class Masks(Layer):
+    """SpecAugment, on the axes (time, frequency)."""
+
+    def __init__(self, band: int, bands: int, span: int, share: float, spans: int) -> None:
+        super().__init__()
+        self._band, self._bands, self._span, self._share, self._spans = (
+            band,
+            bands,
+            span,
+            share,
+            spans,
+        )
+
+    def forward(self, flow: Flow) -> Flow:
+        if (flow.time, flow.batch) != (0, 3):
+            raise ValueError("it needs the axes (time, frequency, channels, batch)")
+        if not self.training:
+            return flow
+        bins = torch.full_like(flow.lengths, flow.sizes[1])
+        widest = (self._share * flow.lengths).clamp(max=self._span)
+        times = _masked(flow.lengths, widest, self._spans, flow.sizes[0])
+        bands = _masked(bins, bins.clamp(max=self._band), self._bands, flow.sizes[1])
+        return flow.holding(
+            flow.values.masked_fill(times[:, None, None] | bands[:, None, :, None], 0)
+        )
+
+
+def _masked(sizes: Tensor, widest: Tensor, count: int, room: int) -> Tensor:  # (B, room)
+    draws = torch.rand(2, count, len(sizes), device=sizes.device)
+    widths = (draws[0] * widest).floor()
+    starts = (draws[1] * (sizes - widths + 1)).floor()[..., None]
+    places = torch.arange(room, device=sizes.device)
+    return ((places >= starts) & (places < starts + widths[..., None])).any(dim=0)
+
+
+class TimeDepthSeparable(Layer):
+    """Hannun et al., 2019: a convolution over time, then two layers over all the features."""
+
+    def __init__(
+        self,
+        channels: int,
+        kernel: int,
+        height: int,
+        dropout: float = 0.0,
+        inner: int = 0,
+        ahead: int = SAME,
+        norm_has_time: bool = True,
+    ) -> None:
+        super().__init__()
+        if ahead >= kernel:
+            raise ValueError("its right padding must be less than its kernel")
+        future = 0.5 if ahead == SAME else (ahead - 0.5) / max(kernel - 1, 1)
+        window, width = Window((kernel, 1), pad=(SAME, 0), future=future), channels * height
+        self.convolution, self.dropout = (
+            Convolution(channels, channels, window),
+            nn.Dropout(dropout),
+        )
+        self.expand, self.project = (
+            nn.Linear(width, inner or width),
+            nn.Linear(inner or width, width),
+        )
+        axes = (0, 1, 2) if norm_has_time else (1, 2)
+        self.first_norm, self.second_norm = LayerNorm(*axes), LayerNorm(*axes)
+
+    def forward(self, flow: Flow) -> Flow:
+        change = self.dropout(self.convolution(flow).values.relu())
+        flow = self.first_norm(flow.holding(flow.values + change))
+        inner = self.dropout(self.expand(flow.values.flatten(1, 2).mT).relu())  # (B, T, inner)
+        change = self.dropout(self.project(inner)).mT.reshape(flow.values.shape)
+        return self.second_norm(flow.holding(flow.values + change))
+
+
+class Chain(Layer):
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+        self.stride, self.shrink = geometry(layers)
+
+    def forward(self, flow: Flow) -> Flow:
+        for layer in self.layers:
+            flow = layer(flow)
+        return flow
+
+
+class Residual(Chain):
+    """`skips` has, for each, the layer that it comes from, the one that it goes to, and a scale."""
+
+    def __init__(self, layers: Sequence[Layer], skips: Sequence[tuple[int, int, float, Chain]]):
+        super().__init__(layers)
+        if any(not 0 <= start < end - 1 <= len(layers) for start, end, _, _ in skips):
+            raise ValueError(
+                f"a skip must go forward over a layer, from 0 to {len(layers) + 1} at most"
+            )
+        self._skips = [skip[:3] for skip in skips]
+        self.projections = nn.ModuleList(skip[3] for skip in skips)
+
+    def forward(self, flow: Flow) -> Flow:
+        outputs = [flow]
+        for number, layer in enumerate([*self.layers, nn.Identity()], start=1):
+            values, scale = outputs[-1].values, 1.0
+            for (start, end, factor), projection in zip(self._skips, self.projections, strict=True):
+                if end == number:
+                    if (added := projection(outputs[start]).values).shape != values.shape:
+                        raise ValueError(
+                            "a skip joins two shapes that differ. Project it, with SKIPL"
+                        )
+                    values, scale = values + added, scale * factor
+            outputs.append(layer(outputs[-1].holding(values * scale if scale != 1 else values)))
+        return outputs[-1]
+
+
+def geometry(layers: Sequence[Layer]) -> tuple[int, int]:
+    """The stride and the shrink of the layers in a row."""
+    stride, shrink = 1, 0
+    for layer in layers:
+        stride, shrink = stride * layer.stride, shrink + stride * layer.shrink
+    return stride, shrink

@@ -1,0 +1,120 @@
+"""What a frontend provides, and what those that read audio share."""
+
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, model_validator
+from torch import nn
+
+from sonant.audio import spectra
+from sonant.audio.augment import FeatureAxes
+from sonant.audio.features import Features, standardise
+from sonant.audio.reading import Audio, Samples, Signal
+from sonant.audio.sources import AudioError
+from sonant.model.taps import Frames
+from sonant.settings import Component
+
+Normalisation = Literal["bins", "utterance", "peak", "local", "windows", "none"]
+
+
+class Frontend(nn.Module):
+    """Works in two halves: `extract` is fixed and can be cached, and `forward` may learn."""
+
+    width: int
+    axes: FeatureAxes
+    """Of what `extract` gives."""
+    channels = 1
+    stride = 1
+    """How many of those frames `forward` makes into one."""
+
+    def extract(self, signal: Signal) -> Features:
+        """Raises `AudioError` for an input of the wrong kind."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Frames) -> Frames:
+        return inputs
+
+
+class FrontendSettings(Component):
+    def build(self) -> Frontend:
+        raise NotImplementedError
+
+
+class AudioSettings(FrontendSettings):
+    sample_rate: int = Field(default=16_000, ge=1000, le=192_000)
+    channels: int = Field(default=1, ge=1, le=64)
+    """With 1, a recording's channels are mixed. With more, their features lie side by side."""
+    normalise: Normalisation = "utterance"
+    context_seconds: tuple[NonNegativeFloat, NonNegativeFloat] | None = None
+    """For `local`, how far back and ahead it looks; for `windows`, their length and their hop."""
+
+    @model_validator(mode="after")
+    def _check_context(self) -> Self:
+        if self.context_seconds and self.normalise not in ("local", "windows"):
+            raise ValueError("context_seconds is for normalise: local or windows. Choose one.")
+        return self
+
+    def __str__(self) -> str:
+        channels = f", {self.channels} channels" * (self.channels > 1)
+        return f"{self.kind} at {self.sample_rate / 1000:g} kHz{channels}"
+
+
+class WindowedSettings(AudioSettings):
+    window_seconds: float = Field(default=0.025, ge=0.002, le=1)
+    hop_seconds: float = Field(default=0.01, ge=0.001, le=1)
+
+    @property
+    def window(self) -> int:
+        return round(self.window_seconds * self.sample_rate)
+
+    @property
+    def hop(self) -> int:
+        return round(self.hop_seconds * self.sample_rate)
+
+
+class AudioFrontend(Frontend):
+    _QUIET = 0.01  # What varies by less is not scaled up.
+
+    def __init__(self, settings: AudioSettings, width: int, axes: FeatureAxes) -> None:
+        """`width` and `axes` are those of one channel."""
+        super().__init__()
+        self._settings, self.width = settings, width * settings.channels
+        self.channels = settings.channels
+        self.axes = axes if settings.channels == 1 else FeatureAxes(axes.frame_seconds, None)
+
+    def features(self, samples: Samples) -> Features:
+        """Of one channel, and at least one frame."""
+        raise NotImplementedError
+
+    def heard(self, signal: Signal) -> Audio:
+        """At its own rate, and with its own number of channels."""
+        if not isinstance(signal, Audio):
+            raise AudioError("This input", "is stored features, but the model reads audio.")
+        rate, wanted = self._settings.sample_rate, self._settings.channels
+        if (count := len(channels := signal.channels() if wanted > 1 else [signal])) != wanted:
+            reason = f"has {count} channel{'s' * (count > 1)}, but the model reads {wanted}."
+            raise AudioError("This input", reason)
+        return Audio.of_channels([one.at_rate(rate) for one in channels], rate)
+
+    def extract(self, signal: Signal) -> Features:
+        channels = self.heard(signal).channels()
+        return self._normalised(np.hstack([self.features(one.samples) for one in channels]))
+
+    def _normalised(self, features: Features) -> Features:
+        def frames(usual: tuple[float, float]) -> list[int]:
+            context = self._settings.context_seconds or usual
+            return [round(min(seconds, 1e4) / self.axes.frame_seconds) for seconds in context]
+
+        match self._settings.normalise:
+            case "bins":
+                return standardise(features)
+            case "utterance":
+                return spectra.by_utterance(features)
+            case "peak":
+                return spectra.by_peak(features, self._QUIET)
+            case "local":
+                return spectra.by_context(features, *frames((1.5, 1.5)))
+            case "windows":
+                size, hop = (max(one, 1) for one in frames((0.5, 1 / 6)))
+                return spectra.by_windows(features, size, min(hop, size), self._QUIET)
+        return features

@@ -1,0 +1,28 @@
+"""The default frontend."""
+
+from pydantic import Field
+
+from sonant.audio.augment import FeatureAxes
+from sonant.audio.features import Features, LogMel
+from sonant.audio.reading import Samples
+from sonant.model.frontends.base import AudioFrontend, Frontend, Normalisation, WindowedSettings
+
+
+class LogMelSettings(WindowedSettings):
+    kind: str = "logmel"
+    bins: int = Field(default=40, ge=8, le=512)
+    normalise: Normalisation = "bins"
+
+    def build(self) -> Frontend:
+        return LogMelFrontend(self)
+
+
+class LogMelFrontend(AudioFrontend):
+    def __init__(self, settings: LogMelSettings) -> None:
+        mel = LogMel(settings.sample_rate, settings.bins, settings.window, settings.hop)
+        axes = FeatureAxes(settings.hop / settings.sample_rate, mel.centres_hz)
+        super().__init__(settings, settings.bins, axes)
+        self._mel = mel
+
+    def features(self, samples: Samples) -> Features:
+        return self._mel(samples)
