@@ -38,7 +38,9 @@ _CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1256", "cp932", "gbk",
 _WESTERN_SIGNS = "€£¥§©®°¿¡«»‘’“”„–—…•·\xa0´ºªµ½¼×™"
 
 
-def numbered_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+def numbered_lines(
+    path: Path, encoding: str | None = None, longest: int = MAX_LINE_CHARACTERS
+) -> Iterator[tuple[int, str]]:
     """Every line, without its ending. `encoding` is for a file that is not in Unicode."""
     number = 0
     with _opened(path) as file:
@@ -46,12 +48,12 @@ def numbered_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[in
         file.seek(0)
         text = io.TextIOWrapper(file, codec, errors="surrogateescape")
         try:
-            while line := text.readline(MAX_LINE_CHARACTERS + 1):
+            while line := text.readline(longest + 1):
                 number += 1
-                if len(line) > MAX_LINE_CHARACTERS:
+                if len(line) > longest:
                     raise SonantError(
                         f"{path}:{number}: this line is longer than the limit of "
-                        f"{MAX_LINE_CHARACTERS:,} characters. Put one entry on each line."
+                        f"{longest:,} characters. Put one entry on each line."
                     )
                 if "\0" in line or not line.isascii():
                     line = _checked(line)
@@ -70,10 +72,12 @@ def _checked(line: str) -> str:
     return line.lstrip("\ufeff")  # Joining files leaves their byte-order marks inside.
 
 
-def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[str, str]]:
+def read_lines(
+    path: Path, encoding: str | None = None, longest: int = MAX_LINE_CHARACTERS
+) -> Iterator[tuple[str, str]]:
     """Each line that is not blank, stripped, after its place as `file:line`."""
     name = str(path)
-    for number, line in numbered_lines(path, encoding):
+    for number, line in numbered_lines(path, encoding, longest):
         if line := line.strip():
             yield f"{name}:{number}", line
 

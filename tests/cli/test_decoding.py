@@ -98,6 +98,15 @@ def test_an_id_cannot_lead_out_of_the_folder(sonant, trained, tmp_path, clip):
     assert [path.read_text() for path in tmp_path.glob("texts/*.txt")] == ["cad ab\n"]
 
 
+def test_the_line_that_hours_of_speech_give_can_be_scored(sonant, tmp_path, clip):
+    record = {"id": "clip", "text": "ab", "words": [{"word": "ab", "start": 0.0}] * 50_000}
+    (
+        write_text(tmp_path / "clip.txt", "ab"),
+        write_text(tmp_path / "heard.jsonl", json.dumps(record)),
+    )
+    assert json.loads(sonant("eval", clip, "--hyp", "heard.jsonl", "--json")[1])["wer"] == 0
+
+
 def test_ctm_can_be_scored(sonant, trained, corpus):
     sonant("transcribe", trained.path, f"{corpus}:test", "--out", "heard.ctm")
     assert json.loads(sonant("eval", corpus, "--hyp", "heard.ctm", "--json")[1])["wer"] == 0

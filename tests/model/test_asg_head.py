@@ -91,9 +91,9 @@ def test_a_segmentation_gives_each_frame_its_label_and_loses_none(frames, path):
     head = head_of(segmentation="words")
     taps, batch = case(head, frames, words=WORDS)
     batch.examples[0].seconds = 0.1
-    given = head._paths(batch.targets("asg"), torch.tensor([frames]), batch, is_even=False)
+    given = head._given_paths(batch, torch.tensor([frames]))
     assert "".join(map(str, given[0].tolist())) == path
-    wrong = head.scorer(taps).emissions[0].best_path() != given[0].numpy()
+    wrong = head.scorer(taps).emissions[0].best_path() != given[0]
     assert head.measures(taps, batch)["fer"].mean().item() == pytest.approx(100 * wrong.mean())
     with pytest.raises(NoTargetError, match="no timings called 'words'"):
         case(head, frames, phones=WORDS)

@@ -16,7 +16,7 @@ from sonant.corpus.formats.records import looks_like_json, read_records, text_fi
 from sonant.corpus.timings import read_ctm
 from sonant.corpus.utterance import Problem, Utterance, warn_of
 from sonant.errors import SonantError
-from sonant.textfiles import peek, read_lines, read_text
+from sonant.textfiles import MAX_DOCUMENT_CHARACTERS, peek, read_lines, read_text
 
 _TRN = re.compile(r"(.*?)\s*\(([^()]+)\)")
 _TEXT_KEYS = (
@@ -99,7 +99,7 @@ def _lines(path: Path, encoding: str | None) -> Iterator[_Line]:
 
 
 def _json_lines(path: Path, encoding: str | None) -> Iterator[_Line]:
-    for item in read_records(path, encoding):
+    for item in read_records(path, encoding, MAX_DOCUMENT_CHARACTERS):  # A line may hold hours.
         if isinstance(item, Problem):
             raise SonantError(str(item))
         where, fields = item[0], text_fields(item[1])

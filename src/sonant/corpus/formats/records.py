@@ -8,7 +8,7 @@ from typing import Any
 
 from sonant.corpus.utterance import Problem
 from sonant.errors import SonantError
-from sonant.textfiles import peek, read_lines, read_text
+from sonant.textfiles import MAX_LINE_CHARACTERS, peek, read_lines, read_text
 
 Record = dict[str, Any]
 
@@ -22,12 +22,14 @@ def looks_like_json(start: str) -> bool:
     return bool(re.match(r'\s*((#|//|```).*\s+){0,5}(\[\s*)?\{\s*"', start[:5000]))
 
 
-def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Record] | Problem]:
+def read_records(
+    path: Path, encoding: str | None, longest: int = MAX_LINE_CHARACTERS
+) -> Iterator[tuple[str, Record] | Problem]:
     start = peek(path).lstrip()
     if start.startswith("[") or start.partition("\n")[0].strip() == "{":
         yield from _spread_out(path, read_text(path, encoding))
         return
-    for where, line in read_lines(path, encoding):
+    for where, line in read_lines(path, encoding, longest):
         try:
             record, end = _DECODER.raw_decode(line)
         except (ValueError, RecursionError):
