@@ -40,6 +40,25 @@ def test_blocks_join_up_to_the_whole(tmp_path, suffix):
     assert np.array_equal(np.concatenate(blocks), read_signal(span).samples)
 
 
+def test_of_equal_pauses_the_one_where_the_voice_changes_is_cut():
+    noise = np.random.default_rng(0).normal(0, 0.1, (30, 8000))
+    noise[11:] = np.diff(noise[11:], prepend=0)
+    noise[:, 5000:] *= 0.001
+    pieces = list(
+        Cutter(iter([Audio(noise.reshape(-1).astype("float32"), 8000)]), piece_seconds=14)
+    )
+    assert any(abs(piece.start - 10.85) < 0.1 for piece in pieces)
+    assert len(pieces) < 8
+
+
+@pytest.mark.parametrize("sound", [0, 0.001, 0.5])
+def test_a_long_recording_may_have_one_sound_or_none(sound):
+    samples = (sound * np.sin(np.arange(8000 * 50))).astype("float32")
+    samples[8000:16_000] *= 100
+    pieces = list(Cutter(iter([Audio(samples, 8000)]), piece_seconds=20))
+    assert len(pieces) == bool(sound)
+
+
 def test_sound_with_no_pause_is_covered_by_overlapping_windows_in_bounded_memory():
     time, read = np.arange(80_000) / 8000, []
     block = (np.sin(2000 * time) * (1.05 + np.sin(20 * np.pi * time))).astype("float32")

@@ -22,6 +22,8 @@ _SURE_PAUSE, _LEAST_PAUSE = 80, 15  # One always parts two pieces, and the other
 _MARGIN = 20  # Of a pause, kept on either side of speech.
 _PAUSE_SHARE = 0.1  # Neither of the last two is more of a piece, as short ones are tightly cut.
 _NEARBY, _CLOSE_BY = 150, 50
+_VOICE = 200  # Of speech, whose spectrum stands for the speaker and the channel.
+_BANDS, _SAME_VOICE_DB, _DB_TO_DOUBLE = 20, 3.0, 1.0
 _DIGITAL_SILENCE_DB = -100.0
 
 
@@ -71,12 +73,15 @@ class Cutter:
     def _spans(self, samples: Samples, rate: int) -> list[Span]:
         """In samples."""
         step = round(_STEP_SECONDS * rate)
-        level = _level(Audio.of_channels(samples.T, rate).samples, step)
+        level = _level(mixed := Audio.of_channels(samples.T, rate).samples, step)
         usual, longest = (
             round(s / _STEP_SECONDS) for s in (self._piece_seconds, self._whole_seconds)
         )
         least, margin = (min(one, round(_PAUSE_SHARE * usual)) for one in (_LEAST_PAUSE, _MARGIN))
-        groups = _grouped(_runs(_is_active(level)), usual, least)
+        runs = _runs(is_active := _is_active(level))
+        # In short utterances, the speech beside a pause is too little to tell a voice by.
+        changes = _changes(mixed, step, is_active, runs) if usual >= 4 * _VOICE else np.zeros(1)
+        groups = _grouped(runs, changes, usual, least)
         middles = [(left[1] + right[0]) // 2 for left, right in itertools.pairwise(groups)]
         spans = []
         for at, (start, end) in enumerate(groups):
@@ -113,18 +118,42 @@ def _runs(flags: NDArray[np.bool_]) -> list[Span]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def _grouped(runs: list[Span], usual: int, least_pause: int) -> list[Span]:
-    """Join runs of sound, and part them again at the longest pauses until they are short enough."""
-    groups, waiting = [], [runs] if runs else []
+def _changes(
+    samples: Samples, step: int, is_active: NDArray[np.bool_], runs: list[Span]
+) -> NDArray[np.float64]:
+    """For each pause, by how many dB the spectra of the speech on its two sides differ."""
+    steps = np.pad(samples, (0, -len(samples) % step)).reshape(-1, step)[is_active]
+    power = np.abs(np.fft.rfft(steps * np.hanning(step).astype(np.float32))) ** 2
+    edges = np.unique(np.geomspace(1, step // 2, _BANDS + 1).astype(int))[:-1]
+    bands = 10 * np.log10(np.add.reduceat(power, edges, axis=1) + 1e-12)
+    sums = np.pad(bands.cumsum(axis=0, dtype=float), ((1, 0), (0, 0)))
+    at = np.cumsum([end - start for start, end in runs[:-1]], dtype=int)
+    low, high = (at - _VOICE).clip(min=0), (at + _VOICE).clip(max=len(bands))
+    before = (sums[at] - sums[low]) / (at - low)[:, None]
+    after = (sums[high] - sums[at]) / (high - at)[:, None]
+    return np.sqrt(np.square(after - before).mean(axis=1))
+
+
+def _grouped(
+    runs: list[Span], changes: NDArray[np.float64], usual: int, least_pause: int
+) -> list[Span]:
+    """Join runs of sound, and part them again at the longest pauses until they are short enough.
+
+    A pause counts for more where the voice changes, since a piece is normalised as a whole.
+    """
+    pauses = np.array([right[0] - left[1] for left, right in itertools.pairwise(runs)])
+    merits = pauses * (1.0 + (changes - _SAME_VOICE_DB).clip(min=0) / _DB_TO_DOUBLE)
+    merits[pauses < least_pause] = 0
+    sure = max(_SURE_PAUSE, _PAUSE_SHARE * usual)  # A model of long utterances has heard pauses.
+    groups, waiting = [], [(0, len(runs) - 1)] if runs else []
     while waiting:
-        group = waiting.pop()
-        pauses = [right[0] - left[1] for left, right in itertools.pairwise(group)]
-        is_long = group[-1][1] - group[0][0] > usual
-        if max(pauses, default=0) >= (least_pause if is_long else _SURE_PAUSE):
-            at = pauses.index(max(pauses)) + 1
-            waiting += [group[at:], group[:at]]
+        first, last = waiting.pop()
+        best = merits[first:last].max(initial=0)
+        if best and (best >= sure or runs[last][1] - runs[first][0] > usual):
+            at = first + int(merits[first:last].argmax())
+            waiting += [(at + 1, last), (first, at)]
         else:
-            groups.append((group[0][0], group[-1][1]))
+            groups.append((runs[first][0], runs[last][1]))
     return groups
 
 
