@@ -1,6 +1,6 @@
 """The search against flashlight-text and pyctcdecode, on wav2vec2's emissions and one thread.
 
-python benchmarks/decoding.py [librispeech|speechocean762] [--keep FOLDER]
+python benchmarks/decoding.py [CORPUS] [--keep FOLDER]
 
 Each peer is tried with several weights and prunings, on the test data itself. Its best is the
 fastest setting that comes within 0.05 points of its lowest WER. sonant has its defaults.
