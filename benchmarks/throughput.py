@@ -23,7 +23,7 @@ import sonant
 from sonant.audio.reading import read_signal
 from sonant.corpus.batching import BatchSettings, Sampler, pad
 from sonant.corpus.reading import read_corpus
-from sonant.model.frontends import LogMelSettings
+from sonant.model.frontends.logmel import LogMelSettings
 from sonant.text.policy import TextPolicy
 from sonant.text.units import CharacterSettings
 
