@@ -15,7 +15,7 @@ Span = tuple[int, int]
 """In steps."""
 
 _STEP_SECONDS = 0.01
-_HORIZON_SECONDS = 120.0  # How much is held while pauses are looked for.
+_HORIZON_SECONDS = 30.0  # Held beyond two whole pieces. Larger buffers fragment the heap.
 _SHORTEST_WHOLE_SECONDS = 4.0
 # These are in steps.
 _SURE_PAUSE, _LEAST_PAUSE = 80, 15  # One always parts two pieces, and the other if they are long.

@@ -22,7 +22,7 @@ MAX_SECONDS = 1800.0
 MAX_SAMPLES = 400_000_000
 """The most samples in that stretch, over all its channels."""
 STORED_FRAME_SECONDS = 0.01
-_BLOCK_SAMPLES, _ALL_AT_ONCE = 1 << 20, 1 << 62  # The first is under the limit at any rate.
+_BLOCK_SAMPLES, _ALL_AT_ONCE = 1 << 19, 1 << 62  # The first is under the limit at any rate.
 _OVERSHOOT_SECONDS = 0.5  # A segment may end this far past its recording, as in Kaldi.
 _SILENCE = 1e-4  # From peak to peak: three steps of 16-bit audio.
 
