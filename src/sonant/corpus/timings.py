@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sonant.corpus.annotations.stm import parse_channel
 from sonant.corpus.formats.base import parse_seconds
 from sonant.corpus.formats.columns import without_suffix
-from sonant.corpus.utterance import Timed, Utterance
+from sonant.corpus.utterance import Timed, Utterance, as_key
 from sonant.errors import SonantError
 from sonant.textfiles import read_lines
 
@@ -48,7 +48,7 @@ def with_timings(
     changed = []
     for one in utterances:
         span, recording = one.audio, without_suffix(Path(str(one.audio)).name)
-        key = next((key for key in (re.sub(r"[\s()]", "_", one.id), recording) if key in lines), "")
+        key = next((key for key in (as_key(one.id), recording) if key in lines), "")
         origin = span.offset if key == recording else 0.0
         timings = tuple(
             Timed(max(own.start - origin, 0), own.end - origin, _POSITION.sub("", own.label))

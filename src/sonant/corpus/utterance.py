@@ -1,5 +1,6 @@
 """What every corpus format is read into."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -71,6 +72,11 @@ def list_problems(problems: Sequence[Problem]) -> str:
     if more := len(problems) - len(lines):
         lines.append(f"… and {more:,} more")
     return "".join(f"\n  {line}" for line in lines)
+
+
+def as_key(name: str) -> str:
+    """An id as one word without brackets, for formats that allow no other."""
+    return re.sub(r"[\s()]", "_", name)
 
 
 def warn_of(problems: Sequence[Problem], heading: str) -> None:

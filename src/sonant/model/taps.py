@@ -26,5 +26,8 @@ class Frames:
         frames = torch.arange(self.values.size(1), device=self.values.device)
         return frames < self.lengths[:, None]
 
+    def zeroed(self) -> Tensor:  # (B, T, D), 0 on padding
+        return self.values.where(self.is_real()[..., None], 0)
+
 
 Taps = dict[str, Frames]

@@ -14,7 +14,7 @@ from sonant.corpus.formats.base import split_key
 from sonant.corpus.formats.columns import is_audio_heading, without_suffix
 from sonant.corpus.formats.records import looks_like_json, read_records, text_fields
 from sonant.corpus.timings import read_ctm
-from sonant.corpus.utterance import Problem, Utterance, warn_of
+from sonant.corpus.utterance import Problem, Utterance, as_key, warn_of
 from sonant.errors import SonantError
 from sonant.textfiles import MAX_DOCUMENT_CHARACTERS, peek, read_lines, read_text
 
@@ -118,11 +118,6 @@ def _json_lines(path: Path, encoding: str | None) -> Iterator[_Line]:
 
 def _steps(name: str) -> list[str]:
     return re.split(r"[/\\]", without_suffix(name))
-
-
-def as_key(name: str) -> str:
-    """An id as one word without brackets, for formats that allow no other."""
-    return re.sub(r"[\s()]", "_", name)
 
 
 class _Index:

@@ -13,10 +13,9 @@ from sonant.corpus.annotations.elan import write_elan
 from sonant.corpus.annotations.subtitles import write_srt, write_vtt
 from sonant.corpus.annotations.textgrid import write_textgrid
 from sonant.corpus.formats.columns import without_suffix
-from sonant.corpus.utterance import Utterance
+from sonant.corpus.utterance import Utterance, as_key
 from sonant.errors import SonantError
 from sonant.recognition.cues import make_cues
-from sonant.recognition.hypotheses import as_key
 from sonant.recognition.transcript import Alignment, Transcript, Word
 
 Result = Transcript | Alignment | SonantError
@@ -148,14 +147,15 @@ def _cues(results: Results) -> list[Segment]:
 def _tiers(results: Results, style: Style) -> Tiers:
     """Several speakers' are named as the Montreal Forced Aligner names them."""
     voices = [_voice(utterance) for utterance, _ in results]
+    are_several, end = len(set(voices)) > 1, _end(results)
     tiers: Tiers = {}
     for voice, (utterance, result) in zip(voices, results, strict=True):
-        prefix = f"{voice} - " if len(set(voices)) > 1 else ""
+        prefix = f"{voice} - " if are_several else ""
         for name in ("words", style.token_tier)[: 1 + isinstance(result, Alignment)]:
             words = _timed(utterance, result, name != "words")
             own = tiers.setdefault(prefix + name, [])
             own += [Segment(word.start, word.end, word.word) for word in words]
-    return {name: _apart(segments, _end(results)) for name, segments in tiers.items()}
+    return {name: _apart(segments, end) for name, segments in tiers.items()}
 
 
 def _voice(utterance: Utterance) -> str:

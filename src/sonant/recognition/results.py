@@ -8,11 +8,10 @@ from typing import Any
 
 from sonant.audio.reading import Audio, read_signal
 from sonant.audio.sources import AudioError
-from sonant.corpus.utterance import Utterance
+from sonant.corpus.utterance import Utterance, as_key
 from sonant.files import write_atomically
 from sonant.pages import render
 from sonant.recognition.evaluation import Scored
-from sonant.recognition.hypotheses import as_key
 from sonant.text.alignment import tokens_of
 
 _WORST_SHOWN = 200

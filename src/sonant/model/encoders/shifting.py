@@ -23,7 +23,7 @@ def run_shifted(encoder: Encoder, inputs: Frames, shifts: int) -> list[Frames]:
         return encoder(inputs)
     full, (batch, length, _) = encoder.layer_taps[-1].stride, inputs.values.shape
     step = full // shifts
-    values = F.pad(inputs.values.where(inputs.is_real()[..., None], 0), (0, 0, 0, full))
+    values = F.pad(inputs.zeroed(), (0, 0, 0, full))
     copies = torch.cat([values[:, start : start + length] for start in range(0, full, step)])
     lengths = torch.cat([(inputs.lengths - start).clamp(min=1) for start in range(0, full, step)])
     outputs = []

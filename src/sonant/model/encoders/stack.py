@@ -79,7 +79,7 @@ class PatchFront(nn.Module):
 
     def forward(self, inputs: Frames) -> tuple[Tensor, Packing]:
         stride = self._stride
-        x = inputs.values.masked_fill(~inputs.is_real()[..., None], 0)  # (B, T, F)
+        x = inputs.zeroed()  # (B, T, F)
         x = F.pad(x, (0, 0, stride // 2, stride - stride // 2 + -x.size(1) % stride))
         windows = x.unfold(1, 2 * stride, stride).transpose(2, 3)  # (B, T / s, 2s, F)
         packing = Packing((inputs.lengths + stride - 1) // stride, windows.size(1))

@@ -50,11 +50,11 @@ class Filterbank(Waveform):
         self.filters = nn.Parameter(torch.tensor(pairs, dtype=torch.float32))  # (2F, C, window)
 
     def forward(self, inputs: Frames) -> Frames:
-        samples = inputs.values.where(inputs.is_real()[..., None], 0)  # (B, N, C)
+        samples = inputs.zeroed()  # (B, N, C)
         samples = F.pad(samples, (0, 0, self._size // 2, (self._size - 1) // 2))
         windows = samples.unfold(1, self._size, self.stride).flatten(2)
         energies = F.linear(windows, self.filters.flatten(1)).square().unflatten(2, (2, -1)).sum(2)
         logs = Frames((energies + _FLOOR).log(), -(-inputs.lengths // self.stride))
-        values = logs.values.where(logs.is_real()[..., None], 0)
+        values = logs.zeroed()
         mean = values.sum(dim=1, keepdim=True) / logs.lengths[:, None, None]
         return Frames((values - mean) / 3, logs.lengths)  # That leaves a deviation of about 1.

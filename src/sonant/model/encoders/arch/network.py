@@ -100,7 +100,7 @@ class Network(Encoder):
         self.train()
 
     def forward(self, inputs: Frames) -> list[Frames]:
-        values, lost = inputs.values.where(inputs.is_real()[..., None], 0), max(self._shrink, 0)
+        values, lost = inputs.zeroed(), max(self._shrink, 0)
         values = F.pad(values.mT[:, None], (lost // 2, lost - lost // 2))  # (B, 1, F, T)
         flow, outputs = Flow(values, inputs.lengths + lost), list[Frames]()
         for at, (line, layer) in enumerate(self._built):

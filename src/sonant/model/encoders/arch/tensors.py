@@ -73,7 +73,7 @@ class Flow:
         self.need_features(0)
         if (frames := self.frames()).values.size(2) != self.sizes[0]:
             raise ValueError("it needs all its features on axis 0. Put a V or RO before it")
-        frames = replace(frames, values=frames.values.where(frames.is_real()[..., None], 0))
+        frames = replace(frames, values=frames.zeroed())
         return self.holding(
             layer(frames)[:, :, None].movedim((0, 1), (3 - self.batch, 3 - self.time))
         )
