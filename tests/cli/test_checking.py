@@ -3,7 +3,10 @@ import json
 import numpy as np
 import pytest
 import soundfile
+import torch
 
+from sonant import load
+from sonant.model.heads.base import Loss
 from tests.corpus.writers import put
 from tests.helpers import make_corpus, speak, write_table
 
@@ -68,6 +71,25 @@ def test_a_model_ranks_wrong_transcripts_first(sonant, trained, tmp_path):
     write_table(tmp_path / "d/metadata.csv", rows)
     result = json.loads(sonant("data", "check", "d", "--model", trained.path, "--json")[1])
     assert {one["id"] for one in result["suspects"][:2]} == {"u5", "u11"}
+
+
+def test_an_asg_models_scores_are_per_unit_too(sonant, tmp_path, monkeypatch):
+    make_corpus(tmp_path / "d", 24, seed=4)
+    sonant("train", "d", "--preset", "wav2letter", "--updates", 1, "--out", "run")
+    loss = Loss(torch.tensor([400.0]), 1)
+    monkeypatch.setattr(type(load("run")._head), "loss", lambda *_: loss)
+    result = json.loads(sonant("data", "check", "d", "--model", "run", "--json")[1])
+    sizes = [(len(one["text"]), len(one["heard"]), one["score"]) for one in result["suspects"]]
+    assert any(written > max(heard, 2) for written, heard, _ in sizes)
+    assert all(score == round(400 / max(written, heard), 3) for written, heard, score in sizes)
+
+
+def test_augmenting_reports_the_entries_left_out(sonant, tmp_path):
+    rows = make_corpus(tmp_path / "d", 3)
+    write_table(tmp_path / "d/metadata.csv", [*rows, dict.fromkeys(rows[0], "") | {"text": "a"}])
+    status, _, err = sonant("data", "augment", "d", "--out", "x", "--effect", "echo")
+    assert status == 0
+    assert "Entries left out" in err
 
 
 def test_export_takes_a_split_and_conditions(sonant, corpus, tmp_path):

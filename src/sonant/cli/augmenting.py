@@ -38,15 +38,15 @@ def augment(
     """
     from sonant.corpus.audition import write_examples
     from sonant.corpus.inputs import list_inputs
+    from sonant.corpus.utterance import warn_of
     from sonant.plugins import load_plugins
 
     if count < 1:
         raise SonantError("--count must be at least 1.")
     load_plugins(plugins)
-    chosen, (utterances, _) = (
-        _effects(effects, config, overrides),
-        list_inputs([data], reading.reading()),
-    )
+    chosen = _effects(effects, config, overrides)
+    utterances, problems = list_inputs([data], reading.reading())
+    warn_of(problems, "Entries left out")
     log.info("Wrote %d files.", write_examples(utterances, chosen, out, count, seed))
     print(out)
 

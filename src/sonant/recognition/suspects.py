@@ -59,9 +59,9 @@ def _suspects(recognizer: Recognizer, utterances: Sequence[Utterance]) -> Iterat
             batch = Batch([example], *pad([features]))
             taps = model(batch.inputs, batch.lengths)
             [heard] = decode(head.scorer(taps), [signal.seconds])
-            length = max(
-                len(target), len(heard.words if is_phones else head.units.encode(heard.text)), 1
-            )
+            written = head.units.encode(head.text(utterance))
+            said = heard.words if is_phones else head.units.encode(heard.text)
+            length = max(len(written), len(said), 1)
             score = head.loss("", taps, batch).values.item() / length
             score = round(score, 3) if math.isfinite(score) else _TOO_LONG_FOR_ITS_AUDIO
             yield Suspect(utterance.id, utterance.where, score, utterance.text or "", heard.text)
