@@ -16,6 +16,7 @@ from sonant.corpus.batching import Batch, pad
 from sonant.corpus.cache import Example
 from sonant.corpus.utterance import Utterance
 from sonant.model.model import Model, ModelSettings
+from sonant.recognition.model_file import save_model
 from sonant.schedules import Clock, Clocks
 from sonant.training.documents import Draft, preset_path
 from sonant.training.recipe import Recipe
@@ -92,6 +93,55 @@ def tiny_model(encoder="lean", **settings):
     }
     inventories = dict.fromkeys(document["heads"], {"symbols": [" ", "a", "b"]})  # noqa: RUF024
     return Model(ModelSettings.parse(document), inventories)
+
+
+def tiny_hybrid(symbols=" ab", **attention):
+    """With heads `attention`, `backward` and `ctc`, whose untrained scores are far from even."""
+    torch.manual_seed(0)
+    decoder = {"kind": "lstm", "width": 16, "dropout": 0} | attention.pop("decoder", {})
+    heads = {
+        "attention": {"kind": "attention", "decoder": decoder, **attention},
+        "backward": {"kind": "attention", "decoder": decoder, "backward": True},
+        "ctc": "ctc",
+    }
+    document = {"encoder": {"width": 16, "layers": 1, "dropout": 0}, "heads": heads}
+    model = Model(
+        ModelSettings.parse(document), {name: {"symbols": list(symbols)} for name in heads}
+    )
+    for head in model.heads.values():
+        head.output.weight.data *= 5
+    return model.eval()
+
+
+def tiny_lm(path, symbols=" ab", **settings):
+    """Write an untrained neural LM, and return its head."""
+    torch.manual_seed(1)
+    decoder = {"kind": "lstm", "width": 16} | settings.pop("decoder", {})
+    head = {"kind": "lm", "decoder": decoder, **settings}
+    document = {"frontend": "text", "encoder": "none", "heads": {"lm": head}}
+    model = Model(ModelSettings.parse(document), {"lm": {"symbols": list(symbols)}}).eval()
+    model.head("lm").output.weight.data *= 5
+    save_model(model, path)
+    return model.head("lm")
+
+
+def tiny_text_encoder(folder):
+    """Write a BERT with random weights, whose pieces are the tones' letters."""
+    import transformers
+
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *TONES, *(f"##{one}" for one in TONES)]
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = transformers.BertConfig(vocab_size=len(pieces), num_attention_heads=1, **sizes)
+    transformers.BertModel(config).save_pretrained(folder)
+    transformers.BertTokenizer(dict(zip(pieces, range(99), strict=False))).save_pretrained(folder)
+    return f"hf:{folder}"
+
+
+def hear(model, *frames, targets=None):
+    """The taps and the batch of random utterances of these lengths."""
+    rows = zip(frames, targets or [None] * len(frames), strict=True)
+    batch = batch_of([example("", n, ids and dict.fromkeys(model.heads, ids)) for n, ids in rows])
+    return model(batch.inputs.to(next(model.parameters()).dtype), batch.lengths), batch
 
 
 def utterance(name, text="a", audio=None, **labels):

@@ -102,3 +102,12 @@ def absolute_source(source: str | os.PathLike[str]) -> str:
 
 def _absolute(path: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))  # Unlike `resolve`, this keeps links.
+
+
+def holds_tensors(source: str | os.PathLike[str]) -> bool:
+    """Whether it starts as a model file does, or is a folder, as a run is."""
+    try:
+        with Path(source).expanduser().open("rb") as file:
+            return file.read(9)[6:] == b"\0\0{"
+    except (OSError, ValueError):
+        return os.path.isdir(os.path.expanduser(source))

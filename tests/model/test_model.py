@@ -4,21 +4,33 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from sonant.model.encoders.branches import FeedForward, rotate
 from sonant.model.encoders.packing import Packing
 from sonant.model.model import select_names
+from sonant.model.taps import Frames
 from sonant.settings import SettingError
 from tests.helpers import batch_of, example, tiny_model
 
-ENCODERS = ["lean", "conformer", "transformer", "gated", "tds"]  # Lean attends in its second layer.
+ENCODERS = ["lean", "conformer", "transformer", "gated", "tds", "lstm", "gru"]
+VARIANTS = [
+    *((kind, {}) for kind in ENCODERS),  # Lean attends in its second layer.
+    *(("lean", {"front": front}) for front in ("vgg", "convolutional", "linear")),
+    ("lstm", {"bidirectional": False, "projection": 10, "residual": False}),
+]
+PYRAMIDS = [("gru", {"pyramid": [1, 2], "halving": how}) for how in ("concatenate", "drop")]
 
 
-@pytest.mark.parametrize("encoder", ENCODERS)
-@pytest.mark.parametrize("stride", [1, 3, 4])
+@pytest.mark.parametrize(
+    ("variant", "stride"),
+    [*itertools.product(VARIANTS, [1, 3, 4]), *zip(PYRAMIDS, [4, 12], strict=True)],
+    ids=str,
+)
 @pytest.mark.parametrize("learning", [False, True])
-def test_padding_changes_no_tap(encoder, stride, learning):
-    model, examples = tiny_model(encoder, stride=stride), [example("", n) for n in (37, 14, 1)]
+def test_padding_changes_no_tap(variant, stride, learning):
+    model = tiny_model(variant[0], stride=stride, **variant[1])
+    examples = [example("", n) for n in (37, 14, 1)]
     batch = batch_of(examples)
     batch.inputs[1, 14:] = 1e6
     with torch.set_grad_enabled(learning):
@@ -32,9 +44,9 @@ def test_padding_changes_no_tap(encoder, stride, learning):
                 torch.testing.assert_close(together[name].values[row, :length], alone.values[0])
 
 
-@pytest.mark.parametrize("encoder", ENCODERS)
-def test_gradients_match_finite_differences(encoder):
-    model = tiny_model(encoder).double()
+@pytest.mark.parametrize(("encoder", "settings"), VARIANTS + PYRAMIDS, ids=str)
+def test_gradients_match_finite_differences(encoder, settings):
+    model = tiny_model(encoder, **settings).double()
     batch = batch_of([example("", 20, {"ctc": [1, 2]}), example("", 9, {"ctc": [1]})])
 
     def loss(inputs):
@@ -73,6 +85,24 @@ def test_an_intermediate_head_trains_nothing_above_its_tap():
     reached = {name for name, one in model.named_parameters() if one.grad is not None}
     below = ["encoder.front", "encoder.layer1", "heads.low"]
     assert reached == select_names(dict(model.named_parameters()), below, "")
+
+
+def test_a_bidirectional_layer_equals_pytorchs_on_packed_sequences():
+    layer = tiny_model("lstm", residual=False).encoder.layer1
+    oracle = torch.nn.LSTM(32, 16, batch_first=True, bidirectional=True)
+    reverse = {f"{key}_reverse": one for key, one in layer.reverse.state_dict().items()}
+    oracle.load_state_dict(layer.onward.state_dict() | reverse)
+    frames = Frames(torch.randn(3, 9, 32), torch.tensor([9, 4, 1]))
+    packed = pack_padded_sequence(frames.values, frames.lengths, batch_first=True)
+    wanted, _ = pad_packed_sequence(oracle(packed)[0], batch_first=True)
+    torch.testing.assert_close(layer(frames).zeroed(), wanted)
+
+
+def test_each_layer_of_a_pyramid_has_its_own_stride():
+    model = tiny_model("lstm", pyramid=[2], stride=6)
+    assert [model.taps[name].stride for name in ("layer1", "encoder")] == [3, 6]
+    with pytest.raises(SettingError, match="multiple"):
+        tiny_model("lstm", pyramid=[2], stride=3)
 
 
 def test_rotary_products_depend_on_distance_alone():

@@ -9,7 +9,7 @@ import soundfile
 import torch
 
 import sonant
-from sonant.recognition.model_file import MODEL_FORMAT
+from sonant.model.files import MODEL_FORMAT
 from sonant.storage import FileFormat
 from tests.helpers import LETTER_SECONDS, PAUSE_SECONDS, make_corpus, speak, write_table
 

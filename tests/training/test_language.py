@@ -2,6 +2,7 @@ import pytest
 
 import sonant
 from sonant.lm.kneser_ney import NgramSettings, estimate
+from sonant.recognition.listening import Heard
 from sonant.recognition.model_file import load_model
 from sonant.recognition.tuning import Case, Tuner
 from sonant.search.base import Greedy
@@ -95,13 +96,14 @@ def test_a_bad_text_is_refused_before_any_training(corpus, tmp_path):
 
 @pytest.mark.parametrize(("reference", "is_heavier"), [("a b", True), ("a a", False)])
 def test_the_tuner_moves_the_weight_the_way_that_helps(reference, is_heavier):
-    head = tiny_model().text_head()
+    head = (model := tiny_model()).text_head()
     lm = estimate([["a", "b"]] * 9 + [["b", "a"]], NgramSettings()).model
     gain = 1.6 * (lm.score(["a", "b"]).sum() - lm.score(["a", "a"]).sum())
     odds = 2.718 ** (gain * (1.2 if is_heavier else 0.8))
     frames = posteriors(" ab", *"a ", {"a": odds / (1 + odds), "b": 1 / (1 + odds)}, floor=1e-12)
-    cases = [Case("u", reference, FrameScores([Emissions(frames)]))]
-    tuner = Tuner(head, Language(head.units, head.spelling.policy, lm), cases)
+    head.scorer = lambda taps: FrameScores([Emissions(frames)])
+    tuner = Tuner(model, head, Language(head.units, head.spelling.policy, lm))
+    tuner.cases.append(Case("u", reference, Heard(1.0, [(0.0, 1.0)], [*tuner.hear({}, [1.0])])))
     best = tuner.tune(Beam())
     assert (best.scores.wer, best.search.lm_weight > 1.6) == (0, is_heavier)
     assert tuner.score(Greedy()).scores.wer == 50 * is_heavier

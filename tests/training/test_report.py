@@ -2,6 +2,8 @@ import base64
 import re
 from html.parser import HTMLParser
 
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
 from tests.helpers import make_corpus, train, write_table
 
 
@@ -35,3 +37,12 @@ def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
     assert all(source.startswith("data:image/svg+xml") for source in images.values())
     posteriors = next(source for alt, source in images.items() if alt.startswith("CTC posteriors"))
     assert b"(blank)" in base64.b64decode(posteriors.partition(",")[2])
+
+
+def test_attention_is_drawn_in_the_report_and_for_tensorboard(corpus, tmp_path):
+    settings = {"watch.trackers": ["tensorboard"], "validation.max_utterances": 2}
+    run = train(corpus, tmp_path, settings, preset="hybrid", updates=2)
+    images = {one["alt"] for tag, one in Tags(run.report_path.read_text()).found if tag == "img"}
+    assert {"Attention", "CTC posteriors"} < {alt.partition(" of ")[0] for alt in images}
+    [image] = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Images("valid/attention")
+    assert (image.step, image.width) == (2, 940)

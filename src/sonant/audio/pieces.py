@@ -49,7 +49,7 @@ class Cutter:
     def __iter__(self) -> Iterator[Piece]:
         held, origin, rate = np.zeros((0, 1), np.float32), 0, 0  # (N, channels)
         for block in self._blocks:
-            if not isinstance(block, Audio):  # Stored features come whole.
+            if not isinstance(block, Audio):  # Stored features and text come whole.
                 self.seconds = block.seconds
                 yield Piece(0.0, block)
                 return

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from sonant.audio.decoders import Decoded, NotAudioError, Request, decode
 from sonant.audio.matrices import read_matrix
-from sonant.audio.sources import AudioError, Bytes, File, Member, Source
+from sonant.audio.sources import AudioError, Bytes, File, Member, Source, Text
 
 Samples = NDArray[np.float32]
 
@@ -22,6 +22,9 @@ MAX_SECONDS = 1800.0
 MAX_SAMPLES = 400_000_000
 """The most samples in that stretch, over all its channels."""
 STORED_FRAME_SECONDS = 0.01
+CHARACTER_SECONDS = 0.0625
+"""Text is batched and limited as if it were spoken at this pace."""
+MAX_CHARACTERS = 5000
 _BLOCK_SAMPLES, _ALL_AT_ONCE = 1 << 19, 1 << 62  # The first is under the limit at any rate.
 _OVERSHOOT_SECONDS = 0.5  # A segment may end this far past its recording, as in Kaldi.
 _SILENCE = 1e-4  # From peak to peak: three steps of 16-bit audio.
@@ -95,10 +98,27 @@ class StoredFeatures:
         return len(self.samples) * STORED_FRAME_SECONDS
 
 
-Signal = Audio | StoredFeatures
+@dataclass(frozen=True)
+class Sentence:
+    """What others have."""
+
+    text: str
+
+    @property
+    def samples(self) -> Samples:
+        return np.array(list(map(ord, self.text)), np.float32)
+
+    @property
+    def seconds(self) -> float:
+        return len(self.text) * CHARACTER_SECONDS
+
+
+Signal = Audio | StoredFeatures | Sentence
 
 
 def is_silent(signal: Signal) -> bool:
+    if isinstance(signal, Sentence):
+        return not signal.text.strip()
     return not signal.samples.size or bool(np.ptp(signal.samples) < _SILENCE)
 
 
@@ -110,6 +130,11 @@ def read_signal(span: AudioSpan) -> Signal:
 
 def read_blocks(span: AudioSpan, block: int = _BLOCK_SAMPLES) -> Iterator[Signal]:
     """A span of any length, a part at a time."""
+    if isinstance(span.source, Text):
+        if len(span.source.content) > MAX_CHARACTERS:
+            raise AudioError(span, f"is over the limit of {MAX_CHARACTERS:,} characters. Split it.")
+        yield Sentence(span.source.content)
+        return
     seconds = 0.0
     try:
         if isinstance(source := span.source, Member) and source.size is None:

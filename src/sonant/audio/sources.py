@@ -88,6 +88,19 @@ class Bytes(Source):
 
 
 @dataclass(frozen=True, slots=True)
+class Text(Source):
+    """What a model that reads text has in place of a recording."""
+
+    content: str
+
+    def __str__(self) -> str:
+        return f"the text '{self.content[:30]}{'…' * (len(self.content) > 30)}'"
+
+    def open(self) -> BinaryIO:
+        raise AudioError(self, "is not a recording. Name a corpus of audio.")
+
+
+@dataclass(frozen=True, slots=True)
 class Member(Source):
     """A stretch of a larger file."""
 

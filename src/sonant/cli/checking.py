@@ -103,7 +103,9 @@ def _describe(findings: "Findings") -> Iterator[str]:
 
     yield f"Format: {findings.format}"
     rates = Counter(measured.rate for _, measured in findings.usable).most_common()
-    kinds = [f"{f'{rate:,} Hz' if rate else 'stored features'} ({n:,})" for rate, n in rates]
+    kinds = [
+        f"{f'{rate:,} Hz' if rate else 'stored features or text'} ({n:,})" for rate, n in rates
+    ]
     yield f"Audio:  {', '.join(kinds) or 'none'}"
     if labels := sorted({label for one, _ in findings.usable for label in one.labels}):
         yield f"Labels: {', '.join(labels)}"

@@ -42,7 +42,7 @@ for command in (
 ):
     corpora.command(command)
 app.command(corpora)
-language = App(name="lm", help="Train and score n-gram language models.", sort_key=7)
+language = App(name="lm", help="Train and score language models.", sort_key=7)
 language.command(lm.train)
 language.command(lm.score)
 app.command(language)

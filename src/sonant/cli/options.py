@@ -22,7 +22,10 @@ Overrides = Annotated[
 Threads = Annotated[int | None, Parameter(help="CPU threads. By default, one for each core.")]
 Quiet = Annotated[bool, Parameter(help="Show only warnings and errors.")]
 HeadName = Annotated[str | None, Parameter(help="Decode with this head, not the model's own.")]
-Lm = Annotated[Path | None, Parameter(help="An ARPA language model, in place of the model's own.")]
+Lm = Annotated[
+    tuple[Path, ...], Parameter(help="An ARPA file or a neural LM, in place of the model's own.")
+]
+UnitsOf = Annotated[str | None, Parameter(help="Write in the same units as this model or LM.")]
 LexiconFile = Annotated[
     Path | None, Parameter(help="The words to decode, with their spellings or pronunciations.")
 ]
@@ -102,9 +105,9 @@ class TextOptions:
 @dataclass(frozen=True, kw_only=True)
 class DecodingOptions:
     head: HeadName = None
-    greedy: Annotated[bool, Parameter(help="Decode without the language model.")] = False
+    greedy: Annotated[bool, Parameter(help="Decode with no search and no language model.")] = False
     beam: Annotated[int | None, Parameter(help="How many paths the search keeps.")] = None
-    lm: Lm = None
+    lm: Lm = ()
     lexicon: LexiconFile = None
     boost: Annotated[tuple[str, ...], Parameter(help="A word or phrase to favour.")] = ()
     search: Annotated[

@@ -68,7 +68,7 @@ def transcribe(
     utterances, problems = list_inputs(inputs, reading.reading())
     job = _Job("transcribed", utterances, problems, inputs)
     output = Output(utterances, kind, out, Style(has_ids=not job.is_one_file))
-    results = recognizer.transcribe_each(one.audio for one in output.utterances)
+    results = recognizer._transcribe_corpus(output.utterances)
     output.write(job.watch(output.utterances, results, bool(out)))
     job.finish()
 

@@ -2,11 +2,13 @@
 
 import json
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
+from sonant.audio.sources import Text
 from sonant.cli.options import (
     AS_THE_MODEL_SAYS,
     READ_PLAINLY,
@@ -79,8 +81,9 @@ def evaluate(
         own = {str(model): references.score_recognizer(recognizer)} if recognizer else {}
         corpora.append(systems := own | others)
         differences = results.differences(systems)
+        is_text = isinstance(references.utterances[0].audio.source, Text)
         for name, scored in systems.items():
-            show = _as_json if as_json else _as_text
+            show = _as_json if as_json else partial(_as_text, is_text=is_text)
             print(
                 show(scored.summary(by), name if hyp else None, differences.get(name)), flush=True
             )
@@ -102,8 +105,14 @@ def _as_json(result: "Evaluation", system: str | None, versus: "Difference | Non
     return json.dumps({key: value for key, value in line.items() if value or key not in extra})
 
 
-def _as_text(result: "Evaluation", system: str | None, versus: "Difference | None") -> str:
+def _as_text(
+    result: "Evaluation", system: str | None, versus: "Difference | None", is_text: bool
+) -> str:
     lines = [f"{result.data}{f' by {system}' if system else ''}: {summarise(result)}"]
+    if is_text:
+        lines.append(
+            f"  BLEU {result.bleu:.1f}; {result.accuracy:.1f}% of the utterances are right"
+        )
     if versus:
         low, high = versus.interval
         lines.append(

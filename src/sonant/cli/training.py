@@ -18,6 +18,7 @@ from sonant.cli.options import (
     ReadingOptions,
     TextOptions,
     Threads,
+    UnitsOf,
 )
 from sonant.errors import SonantError
 
@@ -37,6 +38,7 @@ def train(
     flagsfile: Path | None = None,
     overrides: Overrides = (),
     init: str | None = None,
+    units_of: UnitsOf = None,
     lm_text: tuple[str, ...] = (),
     lexicon: Path | None = None,
     seed: int | None = None,
@@ -82,6 +84,7 @@ def train(
         flagsfile=flagsfile,
         overrides=overrides,
         init=init,
+        units_of=units_of,
         lm_text=lm_text,
         lexicon=lexicon,
         minutes=minutes,

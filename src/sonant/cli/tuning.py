@@ -23,7 +23,7 @@ def tune(
     data: str,
     /,
     *,
-    lm: Lm = None,
+    lm: Lm = (),
     lm_text: tuple[str, ...] = (),
     lexicon: LexiconFile = None,
     out: Path | None = None,
@@ -42,8 +42,6 @@ def tune(
         out: Write the tuned model to this new file, and leave the old one as it is.
     """
     from sonant.recognition import retuning
-    from sonant.recognition.tuning import describe_search
-    from sonant.search.beam import Beam
 
     use_threads(threads)
     result = retuning.tune(
@@ -60,8 +58,8 @@ def tune(
         print(json.dumps(asdict(result), default=str))
     else:
         print(
-            f"WER {result.greedy_wer:.2f}% with no LM, and {result.wer:.2f}% with it, on "
-            f"{result.utterances:,} utterances\n  {describe_search(Beam.parse(result.search))}"
+            f"WER {result.greedy_wer:.2f}% with no LM, and {result.wer:.2f}% as tuned, on "
+            f"{result.utterances:,} utterances\n  {result.summary}"
             + (f"\n  Stored in {result.model}" if result.model else "")
         )
     if not result.model:

@@ -1,8 +1,9 @@
 """Which utterances share a batch, and in what order batches come."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -51,6 +52,8 @@ class Batch:
     """For whatever follows a schedule. `None` outside training."""
     seeds: Sequence[int] = ()
     """In training, one for each example, which changes with every pass over the data."""
+    shared: dict[str, Any] = field(default_factory=dict, compare=False)
+    """Where a head keeps work that several losses need."""
 
     def targets(self, head: str) -> list[Any]:
         return [example.targets[head] for example in self.examples]
@@ -66,10 +69,31 @@ def pad(features: Sequence[Features]) -> tuple[Tensor, Tensor]:
     return inputs, torch.tensor(lengths)
 
 
-def decoding_batches(seconds: Sequence[float]) -> list[Indices]:
-    """Batches for inference, where only the padding matters."""
-    settings = BatchSettings(seconds=_MAX_SECONDS_DECODED)
-    return _cut_in_order(np.argsort(seconds, kind="stable"), np.array(seconds), settings)
+def decoding_batches(
+    seconds: Sequence[float], conversations: Sequence[Hashable] | None = None
+) -> list[Indices]:
+    """Batches for inference, where only the padding matters. Utterances of the same conversation
+    are in different batches, in the order given."""
+    settings, counts = BatchSettings(seconds=_MAX_SECONDS_DECODED), Counter[Hashable]()
+    turns = np.zeros(len(seconds), int)
+    for at, name in enumerate(conversations or ()):
+        turns[at], counts[name] = counts[name], counts[name] + 1
+    order = np.lexsort((np.array(seconds), turns))
+    rounds = np.split(order, np.flatnonzero(np.diff(turns[order])) + 1)
+    return [
+        one for members in rounds for one in _cut_in_order(members, np.array(seconds), settings)
+    ]
+
+
+class BatchOrder(Protocol):
+    """Which examples are in the batch at each position."""
+
+    per_pass: int
+    per_epoch: int
+
+    def __getitem__(self, position: int) -> Indices: ...
+
+    def pass_at(self, position: int) -> int: ...
 
 
 class Sampler:
@@ -93,9 +117,9 @@ class Sampler:
 
     def __getitem__(self, position: int) -> Indices:
         number, index = divmod(position, self.per_pass)
-        if self._latest[0] != number:
-            self._latest = number, self._arrange(number)
-        return self._latest[1][index]
+        if (latest := self._latest)[0] != number:  # A thread that fetches ahead may change it.
+            self._latest = latest = number, self._arrange(number)
+        return latest[1][index]
 
     def pass_at(self, position: int) -> int:
         """How many times the utterances of this batch have been seen before."""

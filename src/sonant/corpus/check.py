@@ -13,7 +13,7 @@ from functools import lru_cache
 import numpy as np
 
 from sonant.audio.reading import Audio, AudioSpan, is_silent, read_signal
-from sonant.audio.sources import AudioError, has_audio_suffix
+from sonant.audio.sources import AudioError, Text, has_audio_suffix
 from sonant.console import Progress
 from sonant.corpus.formats.pairing import walk
 from sonant.corpus.reading import Corpus
@@ -34,7 +34,7 @@ _RARE_COUNT, _RARE_SHARE = 10, 1e-3
 class Measurement:
     seconds: float
     rate: int | None
-    """`None` for stored features."""
+    """`None` for stored features and text."""
     is_silent: bool
     clipped: float
     """The share of the samples that are at full scale."""
@@ -150,7 +150,8 @@ def _error(utterance: Utterance, measured: Measurement, text: str | None) -> str
         return f"{utterance.audio} is silent. Check it, and the channel."
     if text == "":
         return "its transcript is empty or missing. Add one."
-    if text and len(text) > _TOO_FAST_TO_LEARN * measured.seconds + 1:
+    is_speech = not isinstance(utterance.audio.source, Text)
+    if text and is_speech and len(text) > _TOO_FAST_TO_LEARN * measured.seconds + 1:
         return f"{_rate_of(text, measured)} Its audio is too short for its text; check both."
     return None
 
@@ -176,9 +177,10 @@ def _check_each(findings: Findings, texts: list[str], policy: TextPolicy) -> Non
                 f"it is {measured.seconds:.0f} s long, and training takes up to "
                 f"{MAX_TRAINING_SECONDS:.0f} s. Cut it up, or raise the data's max_seconds."
             )
-        if rate > _TOO_FAST_TO_SAY and len(text) > 10:
+        is_speech = not isinstance(utterance.audio.source, Text)
+        if is_speech and rate > _TOO_FAST_TO_SAY and len(text) > 10:
             reasons.append(f"{_rate_of(text, measured)} Check that the text is this audio's.")
-        elif rate < usual / _SLOWER_THAN_USUAL and measured.seconds > 4:
+        elif is_speech and rate < usual / _SLOWER_THAN_USUAL and measured.seconds > 4:
             reasons.append(f"{_rate_of(text, measured)} Check that the transcript is whole.")
         if any(map(str.isdigit, undeclared)):
             reasons.append("its text has digits. Spell them out, or declare them in --alphabet.")

@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from sonant.audio.reading import Audio, AudioSpan, read_signal
+from sonant.audio.reading import Audio, AudioSpan, Sentence, read_signal
 from sonant.audio.sources import AudioError, File, Member, Source
 from sonant.console import log
 from sonant.corpus.check import Measurement, measure_all
@@ -80,7 +80,8 @@ def _name_of(source: Source) -> str | None:
 def _flac(row: _Row) -> bytes:
     signal = read_signal(row.utterance.audio)
     if not isinstance(signal, Audio):
-        raise SonantError(f"{row.utterance.audio} is features, not audio. Use --format jsonl.")
+        cure = "Keep it as it is." if isinstance(signal, Sentence) else "Use --format jsonl."
+        raise SonantError(f"{row.utterance.audio} is not audio. {cure}")
     return signal.encode()
 
 

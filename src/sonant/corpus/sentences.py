@@ -3,18 +3,21 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
+from sonant.audio.reading import AudioSpan
+from sonant.audio.sources import Text
 from sonant.corpus.discovery import find_parts
 from sonant.corpus.options import Reading
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.reading import Corpus, read_corpus
 from sonant.corpus.splits import Role
-from sonant.corpus.utterance import warn_of
+from sonant.corpus.utterance import Utterance, warn_of
 from sonant.errors import SonantError
 from sonant.files import parse_source
 from sonant.text.alignment import tokens_of
 from sonant.text.policy import TextPolicy, usual_case
-from sonant.textfiles import numbered_lines
+from sonant.textfiles import numbered_lines, read_lines
 
 _LINES_SAMPLED = 1000
 
@@ -23,21 +26,50 @@ def read_sentences(
     sources: Iterable[str | os.PathLike[str]], role: Role | None, reading: Reading
 ) -> Iterator[str]:
     """As they are written. A source that does not exist is refused before any is read."""
-    places = [(source, *parse_source(source)) for source in sources]
-    for source, path, split in places:
+    for source in [source for source in sources if parse_source(source)]:
         lines: Iterable[str | None]
-        if split or path.is_dir() or find_parts(path, split, reading):
-            corpus = read_corpus(source, role, reading)
+        if corpus := _as_corpus(source, role, reading):
             warn_of([one for one in corpus.problems if not one.text], "Entries left out")
             lines = [one.text for one in corpus.utterances] + [one.text for one in corpus.problems]
-        elif reading.where:
-            raise SonantError(f"{source} is plain text, with no labels. Leave out --where.")
         else:
+            path = parse_source(source)[0]
             lines = (line.strip() for _, line in numbered_lines(path, reading.encoding))
         sentences = filter(None, lines)
         if (first := next(sentences, None)) is None:
-            raise SonantError(f"{source} has no text. Name transcripts, or a file of sentences.")
+            raise _no_text(source)
         yield from itertools.chain([first], sentences)
+
+
+def read_text_corpus(source: str | os.PathLike[str], role: Role | None, reading: Reading) -> Corpus:
+    """The same as a corpus, in which each utterance's input is its text."""
+    if corpus := _as_corpus(source, role, reading):
+        written = [one for one in corpus.utterances if one.text]
+        utterances = [replace(one, audio=AudioSpan(Text(one.text or ""))) for one in written]
+    else:
+        lines = read_lines(path := parse_source(source)[0], reading.encoding)
+        utterances = [
+            Utterance(where.rpartition(":")[2], AudioSpan(Text(line)), line, where=where)
+            for where, line in lines
+        ]
+        corpus = Corpus(os.fspath(source), path, "sentences", (), [], [], (path,))
+    if not utterances:
+        raise _no_text(source)
+    return replace(corpus, utterances=utterances)
+
+
+def _as_corpus(
+    source: str | os.PathLike[str], role: Role | None, reading: Reading
+) -> Corpus | None:
+    path, split = parse_source(source)
+    if split or path.is_dir() or find_parts(path, split, reading):
+        return read_corpus(source, role, reading)
+    if reading.where:
+        raise SonantError(f"{source} is plain text, with no labels. Leave out --where.")
+    return None
+
+
+def _no_text(source: object) -> SonantError:
+    return SonantError(f"{source} has no text. Name transcripts, or a file of sentences.")
 
 
 def words_of(lines: Iterator[str], policy: Mapping[str, Any]) -> Iterator[list[str]]:

@@ -9,7 +9,7 @@ from sonant.audio.augment import Augmentation, FeatureAxes
 from sonant.audio.effects import Effect
 from sonant.audio.features import Features
 from sonant.audio.reading import Audio
-from sonant.corpus.batching import Batch, Mixture, Sampler, pad
+from sonant.corpus.batching import Batch, BatchOrder, pad
 from sonant.corpus.cache import Example
 from sonant.parallel import map_ahead
 from sonant.schedules import Clocks, current
@@ -22,7 +22,7 @@ class Stream:
     def __init__(
         self,
         examples: Sequence[Example],
-        sampler: Sampler | Mixture,
+        sampler: BatchOrder,
         augmentations: Mapping[str, Augmentation],
         axes: FeatureAxes,
         seed: int,
@@ -39,10 +39,13 @@ class Stream:
 
     def take(self, clocks: Clocks) -> Batch:
         self._fetched = self._fetched or self._fetch_from(self.position)
-        examples, features = next(self._fetched)
-        number = self.sampler.pass_at(self.position)
-        seeds = [derive_seed(self._seed, number, example.utterance.id) for example in examples]
         self.position += 1
+        return self.batch_at(self.position - 1, clocks, next(self._fetched))
+
+    def batch_at(self, position: int, clocks: Clocks, fetched: _Fetched | None = None) -> Batch:
+        examples, features = fetched or self._fetch(position)
+        number = self.sampler.pass_at(position)
+        seeds = [derive_seed(self._seed, number, example.utterance.id) for example in examples]
         chosen = [(one, current(one.probability, clocks)) for one in self._augmentations.values()]
         effects = [(one, share) for one, share in chosen if isinstance(one, Effect)]
         for index, example in enumerate(examples if chosen else ()):
@@ -74,12 +77,29 @@ class Stream:
             self._fetched.close()
         self._fetched = None
 
-    def _fetch_from(self, position: int) -> Generator[_Fetched, None, None]:
-        def fetch(position: int) -> _Fetched:
-            examples = [self._examples[index] for index in self.sampler[position]]
-            return examples, [example.features() for example in examples]
+    def _fetch(self, position: int) -> _Fetched:
+        examples = [self._examples[index] for index in self.sampler[position]]
+        return examples, [example.features() for example in examples]
 
+    def _fetch_from(self, position: int) -> Generator[_Fetched, None, None]:
         positions = itertools.count(position)
         if self._ahead:
-            return map_ahead(fetch, positions, workers=1, ahead=self._ahead)
-        return (fetch(position) for position in positions)
+            return map_ahead(self._fetch, positions, workers=1, ahead=self._ahead)
+        return (self._fetch(position) for position in positions)
+
+
+class Echo:
+    """Gives again the last few batches of another stream. They are made afresh, so that it does
+    not matter if the run was resumed in between."""
+
+    def __init__(self, leader: Stream, count: int) -> None:
+        self._leader, self._offsets = leader, itertools.cycle(range(-count, 0))
+        self.sampler, self.position = leader.sampler, 0
+
+    def take(self, clocks: Clocks) -> Batch:
+        batch = self._leader.batch_at(self._leader.position + next(self._offsets), clocks)
+        self.position = self._leader.position
+        return batch
+
+    def close(self) -> None:
+        pass

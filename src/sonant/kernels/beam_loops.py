@@ -12,7 +12,9 @@ GAP = 0
 """The letter that parts words."""
 NO_WORD, UNLISTED = -1, -2
 """In place of an entry of the trie: no word ends here, or one that was spelt freely does."""
-_ROOT, _NO_TOKEN, _THE_END = 0, -1, -2
+THE_END = -2
+"""In place of a token."""
+_ROOT, _NO_TOKEN = 0, -1
 _UNKNOWN_WORD, _END_OF_SENTENCE = 0, 2
 
 Place = tuple[float, int, int, int]
@@ -74,7 +76,7 @@ def _largest(values: Array, count: int, rank: int) -> float:
 
 
 @compiled
-def _prune(work: Any, kept: Array) -> int:
+def prune(work: Any, kept: Array) -> int:
     """Copy the paths that are in the beam to `kept`, which may be where they are."""
     tally, size = work.tally[0], len(work.beam)
     ties = tally.count
@@ -117,7 +119,7 @@ def _offer(work: Any, rules: Any, place: Place, token: int, link: int, ends: Any
     if path.score > tally.best:
         tally.best, tally.cutoff = path.score, max(tally.cutoff, path.score - rules.threshold)
     if tally.count == len(work.next):
-        tally.count = _prune(work, work.next)
+        tally.count = prune(work, work.next)
         for at in range(tally.count):
             work.next[at].slot = _slot(work, work.next[at].key, at)[0]
             work.table[work.next[at].slot] = at
@@ -152,19 +154,19 @@ def _spell(trie: Any, place: Place, token: int) -> Place:
 
 
 @inlined
-def _enter(work: Any, trie: Any, lm: Any, rules: Any, path: Any, token: int, score: float) -> None:
+def enter(work: Any, trie: Any, lm: Any, rules: Any, path: Any, token: int, score: float) -> None:
     """Offer every way in which `path` can go on into a new token."""
     node, nothing = whole(path.node), len(trie.has_gap) - 1
-    unit, copies = (nothing, 0) if token == _THE_END else (rules.units[token], rules.copies[token])
+    unit, copies = (nothing, 0) if token == THE_END else (rules.units[token], rules.copies[token])
     if unit < 0:  # A replabel.
         unit = rules.units[path.token] if path.token >= 0 else nothing
         unit = nothing if unit < 0 else unit
         if copies > 1 and trie.has_gap[unit]:  # Words cannot end between its copies.
             return
-    is_parted = (token == _THE_END or trie.has_gap[unit]) and trie.letter[node] != GAP
+    is_parted = (token == THE_END or trie.has_gap[unit]) and trie.letter[node] != GAP
     first = last = 0  # The words that can end here. Before them comes the way that ends none.
     may_be_unlisted = False
-    if is_parted and not (token == _THE_END and rules.force_silence):
+    if is_parted and not (token == THE_END and rules.force_silence):
         first, last = trie.entries[node], trie.entries[node + 1]
         may_be_unlisted = first == last and trie.spelt[node] > -np.inf
     for way in range(first - 1, last + may_be_unlisted):
@@ -180,7 +182,7 @@ def _enter(work: Any, trie: Any, lm: Any, rules: Any, path: Any, token: int, sco
                 continue
             place = score + trie.smear[child] - trie.smear[node], child, place[2], place[3]
         ending = stop = 0
-        if token == _THE_END:
+        if token == THE_END:
             if place[1] != _ROOT:
                 continue
             log10 = step(lm, place[2], whole(_END_OF_SENTENCE))[0]
@@ -227,7 +229,7 @@ def search(frames: Array, transitions: Array, trie: Any, lm: Any, rules: Any, wo
         is_over = t == len(frames)
         # The likeliest tokens raise the cutoff, which then rules out the others.
         for turn in range(1 if is_over else _rank_tokens(frames[t], trie, rules, work)):
-            token = _THE_END if is_over else work.tokens[turn]
+            token = THE_END if is_over else work.tokens[turn]
             heard = 0.0 if is_over else work.heard[token]
             if best + heard + rules.slack + rules.reach < tally.cutoff:
                 break
@@ -244,9 +246,9 @@ def search(frames: Array, transitions: Array, trie: Any, lm: Any, rules: Any, wo
                     if is_silent or not rules.may_double:
                         continue
                 if score + (rules.slack if may_gain else rules.boost) >= tally.cutoff:
-                    _enter(work, trie, lm, rules, path, token, score)
+                    enter(work, trie, lm, rules, path, token, score)
         if tally.count:  # If no path can go on, the beam waits for the next frame.
-            count, best = _prune(work, beam), tally.best
+            count, best = prune(work, beam), tally.best
             for at in range(count):
                 path = beam[at]
                 if path.is_new:

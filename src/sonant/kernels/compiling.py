@@ -9,9 +9,9 @@ Array = NDArray[Any]
 
 # These loops allocate nothing, so numba's reference counting, which would take most of the time
 # of a small function that is passed arrays, can be left out. Threads run them side by side.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-compiled = njit(cache=True, **_OPTIONS)
-inlined = njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+compiled = njit(cache=True, **OPTIONS)
+inlined = njit(forceinline=True, no_cpython_wrapper=True, **OPTIONS)
 """For a function that only compiled code calls."""
 whole = int64
 """Widens an integer, so that the function that it is passed to is compiled only once."""

@@ -50,6 +50,11 @@ class Perplexity:
     words: int
     unknown: int
 
+    @classmethod
+    def of(cls, log10: float, sentences: int, words: int, unknown: int) -> Self:
+        perplexity = 10 ** min(-log10 / max(words - unknown + sentences, 1), 300)
+        return cls(perplexity, 100 * unknown / max(words, 1), sentences, words, unknown)
+
 
 @dataclass(frozen=True, eq=False)
 class NgramModel:
@@ -134,8 +139,7 @@ class NgramModel:
                 words + len(sentence),
                 unknown + is_known.count(False),
             )
-        perplexity = 10 ** min(-total / max(words - unknown + count, 1), 300)
-        return Perplexity(perplexity, 100 * unknown / max(words, 1), count, words, unknown)
+        return Perplexity.of(total, count, words, unknown)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         words = np.frombuffer(bytearray("\n".join(self.words).encode()), np.uint8)

@@ -3,20 +3,21 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, model_validator
 from torch import Tensor, nn
 
-from sonant.errors import suggest
+from sonant.errors import SonantError, suggest
 from sonant.lm.ngram import NgramModel
 from sonant.model.encoders.base import EncoderSettings
 from sonant.model.encoders.shifting import run_shifted, shifted_taps
 from sonant.model.frontends.base import FrontendSettings
 from sonant.model.heads.base import Head, HeadContext, HeadSettings, TextHead, TextHeadSettings
 from sonant.model.heads.frames import FrameHeadSettings
+from sonant.model.heads.lm import LmHead
 from sonant.model.taps import Frames, Tap, Taps
-from sonant.search.base import Search
+from sonant.search.base import Greedy, Panel, Role, Scorer, Search
 from sonant.settings import Document, SettingError, Settings
 from sonant.text.lexicon import Lexicon
 from sonant.text.policy import TextPolicy
@@ -32,6 +33,8 @@ class DecodeSettings(Settings):
     head: str | None = None
     """The head that transcribes unless another is asked for. By default, the first that can."""
     search: Search = Search.parse("greedy")
+    partners: tuple[str, ...] | None = None
+    """The heads that may join another's search. By default, all that write the same units."""
     piece_seconds: float = Field(default=20.0, ge=0.1, le=900)
     """A recording over twice this long is cut at its pauses, into pieces of about this or less."""
 
@@ -47,17 +50,32 @@ class ModelSettings(Settings):
 
     @property
     def text_heads(self) -> list[str]:
-        return [name for name, head in self.heads.items() if isinstance(head, TextHeadSettings)]
+        """Those that transcribe."""
+        heads = self.heads.items()
+        return [n for n, head in heads if isinstance(head, TextHeadSettings) and head.transcribes]
+
+    @property
+    def conversation(self) -> str | None:
+        """The label that parts conversations, if a head follows them."""
+        return next(filter(None, (head.follows() for head in self.heads.values())), None)
+
+    def search_for(self, name: str) -> Search:
+        """The stored search is for heads that, like the main one, go by frames or by tokens."""
+        kinds = {isinstance(self.heads[one], FrameHeadSettings) for one in (name, self.main_head)}
+        return self.decode.search if len(kinds) == 1 else Greedy()
 
     @property
     def main_head(self) -> str:
         return self.decode.head or (self.text_heads or list(self.heads))[0]
 
     @model_validator(mode="after")
-    def _check_decoding_head(self) -> Self:
-        if (head := self.decode.head) and head not in self.text_heads:
-            hint = suggest(head, self.text_heads)
-            raise ValueError(f"decode.head is '{head}', but no such head transcribes. {hint}")
+    def _check_heads(self) -> Self:
+        for key, names in (("head", [self.decode.head]), ("partners", self.decode.partners or ())):
+            for name in set(filter(None, names)).difference(self.text_heads):
+                hint = suggest(name, self.text_heads)
+                raise ValueError(f"decode.{key} is '{name}', but no such head transcribes. {hint}")
+        if len({head.follows() for head in self.heads.values()} - {None}) > 1:
+            raise ValueError("its heads follow different conversations. Give them one label.")
         return self
 
 
@@ -66,6 +84,8 @@ class Model(nn.Module):
         super().__init__()
         self.settings, self.inventories = settings, dict(inventories)
         self.lm: NgramModel | None = None
+        self.neural_lms: list[LmHead] = []
+        """In the main head's units. They are no part of the network that is trained."""
         self.lexicon: Lexicon | None = None
         """To decode with, in place of any that the units have."""
         self.frontend = settings.frontend.build()
@@ -84,12 +104,12 @@ class Model(nn.Module):
         shapes = [Tap(self.frontend.width, 1), *layers]
         shapes = [replace(tap, stride=tap.stride * self.frontend.stride) for tap in shapes]
         self.taps = {name: shapes[index] for name, index in self._tap_index.items()}
-        self.heads = nn.ModuleDict()
+        self.heads, hop = nn.ModuleDict(), self.frontend.axes.frame_seconds
         for name, head in settings.heads.items():
             if head.tap not in self.taps:
                 reason = f"there is no tap '{head.tap}'. {suggest('', self.taps)}"
                 raise SettingError(("model", "heads", name, "tap"), reason)
-            context = HeadContext(name, self.taps, settings.text, inventories[name])
+            context = HeadContext(name, self.taps, settings.text, inventories[name], hop)
             self.heads[name] = head.build(context)
 
     def _outputs(self) -> int:
@@ -112,9 +132,36 @@ class Model(nn.Module):
         """The head of this name, or the main one, which must be able to transcribe."""
         name = name or self.settings.main_head
         head = self.heads[name] if name in self.heads else None  # noqa: SIM401 (it has no `get`)
-        if not isinstance(head, TextHead):
-            hint = suggest(name, self.settings.text_heads)
+        if not isinstance(head, TextHead) or not head.settings.transcribes:
+            is_lm = isinstance(head, LmHead)
+            hint = "It is an LM, for --lm." if is_lm else suggest(name, self.settings.text_heads)
             raise SettingError((), f"The model has no head '{name}' that transcribes. {hint}")
+        return head
+
+    def panel(self, lead: TextHead) -> dict[Role, TextHead]:
+        """The heads that can search with `lead`: itself, and the highest one of each other role."""
+
+        def writes(head: TextHead) -> object:
+            return head.units.symbols, head.spelling.transcript, self.taps[head.tap].stride
+
+        names, panel = self.settings.decode.partners, {lead.settings.role: lead}
+        heads = map(self.text_head, self.settings.text_heads if names is None else names)
+        barred = {"other", "ctc"} if "other" in panel else {"other"}  # One head gives the frames.
+        for head in sorted(heads, key=lambda head: -self._tap_index[head.tap]):
+            if writes(head) == writes(lead) and head.settings.role not in barred:
+                panel.setdefault(head.settings.role, head)
+        return panel
+
+    def scorer(self, lead: TextHead, taps: Taps) -> Scorer:
+        scorers: dict[str, Any] = {role: one.scorer(taps) for role, one in self.panel(lead).items()}
+        own: Scorer = scorers[lead.settings.role]
+        scorers.pop("other", None)
+        return Panel(own, **scorers)
+
+    def frame_head(self, lead: TextHead) -> TextHead:
+        """The head that scores frames for `lead`, which aligning needs."""
+        if not (head := (panel := self.panel(lead)).get("other", panel.get("ctc"))):
+            raise SonantError(f"The head '{lead.name}' cannot align. Use a model with a CTC head.")
         return head
 
     def frame_seconds(self, head: Head) -> float:

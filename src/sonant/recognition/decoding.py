@@ -7,30 +7,62 @@ from pathlib import Path
 from typing import Any, Self
 
 from sonant.errors import SonantError
+from sonant.files import holds_tensors
 from sonant.model.heads.base import TextHead
+from sonant.model.heads.lm import StoredLm
 from sonant.model.model import Model
 from sonant.recognition.transcript import Transcript, Word
-from sonant.search.base import Greedy, Hypothesis, Scorer, Search
-from sonant.search.beam import Beam
+from sonant.search.base import Greedy, Hypothesis, Role, Scorer, Search
+from sonant.search.beam import Beam, WordSearch
 from sonant.search.boosting import splice
 from sonant.search.emissions import Token
+from sonant.search.joint import Joint
 from sonant.search.language import Language
+from sonant.search.rescoring import Rescore
 from sonant.settings import SettingError
 
 Location = str | os.PathLike[str]
+Locations = Location | Sequence[Location]
 
 
 class Decoder:
     def __init__(
-        self, search: Search, language: Language, frame_seconds: float, phrases: Sequence[str] = ()
+        self,
+        search: Search,
+        language: Language,
+        frame_seconds: float,
+        phrases: Sequence[str] = (),
+        role: Role = "other",
     ) -> None:
+        """`role` is that of the head, which decides how to search where greedy will not do."""
         self._frame_seconds = frame_seconds
         if isinstance(search, Greedy) and language.pronouncer:  # Phones need a search to be words.
-            search, language = Beam(), replace(language, lm=None)
+            search = search_like(search, role, language := language.without_lms())
         self._search, self._boosted_search = search.prepare(language), None
         if phrases:
-            beam = search.model_copy(update={"nbest": 1}) if isinstance(search, Beam) else Beam()
-            self._boosted_search = beam.prepare(replace(language, phrases=phrases, is_quiet=True))
+            wide = search_like(search, role, language)
+            boosted = replace(language, phrases=phrases, is_quiet=True)
+            self._boosted_search = wide.model_copy(update={"nbest": 1}).prepare(boosted)
+
+    @classmethod
+    def for_head(
+        cls,
+        model: Model,
+        head: TextHead,
+        search: Search,
+        language: Language,
+        phrases: Sequence[str] = (),
+    ) -> Self:
+        if objection := search.objection(model.panel(head), language):
+            raise SettingError(("search",), objection)
+        return cls(search, language, model.frame_seconds(head), phrases, head.settings.role)
+
+    @classmethod
+    def literal(cls, model: Model, head: TextHead) -> Self:
+        """Greedy, and writing the very symbols that the head hears."""
+        return cls.for_head(
+            model, head, Greedy(), Language(head.units.literal(), model.settings.text)
+        )
 
     @classmethod
     def of(
@@ -40,7 +72,7 @@ class Decoder:
         *,
         greedy: bool = False,
         beam: int | None = None,
-        lm: Location | None = None,
+        lm: Locations | None = None,
         lexicon: Location | None = None,
         boost: Sequence[str] = (),
         search: Mapping[str, Any] | None = None,
@@ -52,15 +84,21 @@ class Decoder:
         if greedy:
             if changes or lm or (lexicon and not language.pronouncer):
                 raise SonantError("--greedy has no beam, LM or lexicon. Leave out it, or those.")
-            language = replace(language, lm=None, lexicon=language.lexicon if lexicon else None)
-        chosen = (
-            Greedy()
-            if greedy or not _shares_language(model, head)
-            else model.settings.decode.search
-        )
+            language = replace(
+                language.without_lms(), lexicon=language.lexicon if lexicon else None
+            )
+        is_own = not greedy and _shares_language(model, head)
+        chosen = model.settings.search_for(head.name) if is_own else Greedy()
         if changes or (not greedy and (lm or lexicon)):
-            chosen = _changed(chosen, changes, language, bool(lexicon), bool(phrases))
-        return cls(chosen, language, model.frame_seconds(head), phrases)
+            chosen = _changed(chosen, changes, head.settings.role, language, bool(lexicon))
+            idle = chosen.idle(model.panel(head), replace(language, phrases=phrases))
+            for key in idle.keys() & changes.keys():
+                raise SettingError(("search", key), f"it would do nothing, as {idle[key]}")
+            if any(map(holds_tensors, listed(lm))) and "neural_weight" not in chosen.dump():
+                raise SettingError(
+                    ("search", "kind"), "it has no use for a neural LM. Try rescore."
+                )
+        return cls.for_head(model, head, chosen, language, phrases)
 
     def __call__(self, scorer: Scorer, durations: Sequence[float]) -> list[Transcript]:
         found = self._search(scorer)
@@ -85,17 +123,37 @@ def timed_word(word: str, tokens: Sequence[Token], frame_seconds: float, duratio
     return Word(word, start, end, round(min(token.probability for token in tokens), 4))
 
 
+def search_like(search: Search, role: Role, language: Language) -> WordSearch:
+    """`search`, or if that has no use for the language, the usual one for a head of this role."""
+    if type(search) is Beam and language.neural:
+        return Rescore.parse(search.dump() | {"kind": "rescore"})
+    if isinstance(search, WordSearch):
+        return search
+    if role in ("forward", "backward"):
+        return Joint()
+    return Rescore() if language.neural else Beam()
+
+
+def listed(locations: Locations | None) -> list[Location]:
+    return [locations] if isinstance(locations, str | os.PathLike) else list(locations or ())
+
+
 def language_of(
-    model: Model, head: TextHead, lm: Location | None = None, lexicon: Location | None = None
+    model: Model, head: TextHead, lm: Locations | None = None, lexicon: Location | None = None
 ) -> Language:
-    """With the model's own LM and lexicon, where no file is named for them."""
+    """With the model's own n-gram LM, neural LMs and lexicon, where no file is named for them."""
     language = Language(head.units, model.settings.text, is_quiet=not (lm or lexicon))
     if _shares_language(model, head):
-        language = replace(language, lm=model.lm, lexicon=model.lexicon)
-    if lm:
+        own = [one for one in model.neural_lms if one.units.symbols == head.units.symbols]
+        language = replace(language, lm=model.lm, lexicon=model.lexicon, neural=own)
+    if neural := [StoredLm(one).for_head(head) for one in listed(lm) if holds_tensors(one)]:
+        language = replace(language, neural=neural)
+    if ngrams := [one for one in listed(lm) if not holds_tensors(one)]:
         from sonant.lm.arpa import load_arpa  # It imports numba, which takes a while.
 
-        language = replace(language, lm=load_arpa(Path(lm).expanduser()))
+        if len(ngrams) > 1:
+            raise SonantError("Only one n-gram LM can be used. Make one from all the texts.")
+        language = replace(language, lm=load_arpa(Path(ngrams[0]).expanduser()))
     if lexicon:
         words = head.units.read_lexicon(Path(lexicon).expanduser(), model.settings.text)
         language = replace(language, lexicon=words)
@@ -112,26 +170,14 @@ def _shares_language(model: Model, head: TextHead) -> bool:
 
 
 def _changed(
-    search: Search, changes: dict[str, Any], language: Language, is_listed: bool, is_boosted: bool
-) -> Beam:
-    usual = search.dump() if isinstance(search, Beam) else {}
+    search: Search, changes: dict[str, Any], role: Role, language: Language, is_listed: bool
+) -> Search:
+    """Settings carry over from `search` into another kind, if that too goes by frames."""
+    search = search_like(search, role, language)
+    kind = changes.get("kind", search.kind)
+    new = Search.parse({"kind": kind}, ("search",))
+    own = search.dump() if isinstance(search, Joint) == isinstance(new, Joint) else {}
     if is_listed and not language.pronouncer:
-        usual["vocabulary"] = "closed"
-    beam = Beam.parse(usual | changes, ("search",))
-    has_words = language.lm or language.lexicon or language.pronouncer
-    for key, is_used, cure in (
-        ("lm_weight", language.lm, "there is no LM. Add --lm FILE."),
-        ("word_score", language.lm, "there is no LM. Add --lm FILE."),
-        ("vocabulary", has_words, "there is no vocabulary. Add --lm FILE or --lexicon FILE."),
-        (
-            "unknown_score",
-            beam.vocabulary == "open" or language.lexicon,
-            "the vocabulary is closed.",
-        ),
-        ("boost", is_boosted, "there is no phrase. Add --boost PHRASE."),
-        ("silence_score", " " in language.units.symbols, "no unit parts this model's words."),
-        ("force_silence", " " in language.units.symbols, "no unit parts this model's words."),
-    ):
-        if key in changes and not is_used:
-            raise SettingError(("search", key), f"it would do nothing, as {cure}")
-    return beam
+        own["vocabulary"] = "closed"
+    kept = {key: value for key, value in own.items() if key in new.dump()}
+    return Search.parse(kept | changes | {"kind": kind}, ("search",))

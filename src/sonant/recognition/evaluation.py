@@ -42,6 +42,9 @@ class Evaluation:
     substitutions: int
     deletions: int
     insertions: int
+    accuracy: float
+    """The share of the utterances that have no error."""
+    bleu: float
     scored_as: str
     """What the "words" are: words, characters, or phones, whose WER is the PER."""
     by: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
@@ -95,7 +98,7 @@ class Scored:
 
 
 def _figures(scores: Scores) -> dict[str, Any]:
-    names = ("wer", "cer", "words", "substitutions", "deletions", "insertions")
+    names = ("wer", "cer", "words", "substitutions", "deletions", "insertions", "accuracy", "bleu")
     figures = {name: getattr(scores, name) for name in names}
     return figures | {"utterances": len(scores.comparisons), "wer_interval": scores.wer_interval()}
 
@@ -143,7 +146,7 @@ class References:
     def score_recognizer(self, recognizer: "Recognizer") -> Scored:
         started, audio_seconds = time.monotonic(), 0.0
         heard: list[str | Problem] = []
-        results = recognizer.transcribe_each(utterance.audio for utterance in self.utterances)
+        results = recognizer._transcribe_corpus(self.utterances)
         with Progress("Scoring") as progress:
             for utterance, result in zip(self.utterances, results, strict=True):
                 if isinstance(result, SonantError):

@@ -2,19 +2,16 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, get_args
 
 import torch
 
-from sonant.errors import SonantError, import_extra
+from sonant.errors import SonantError
 from sonant.model.encoders.pretrained import Family, shaping_keys
+from sonant.model.files import HUB_PREFIX
+from sonant.model.hub import fetching, safely
 from sonant.model.model import Model, ModelSettings
 from sonant.text.policy import case_of
-
-PREFIX = "hf:"
-_ALLOW_PICKLE = "SONANT_ALLOW_PICKLE"
 
 
 def load_from_hub(name: str) -> Model:
@@ -58,9 +55,7 @@ def load_from_hub(name: str) -> Model:
 
 
 def _fetch(name: str) -> tuple[Any, Any, Any]:
-    transformers = import_extra("transformers", "pretrained")
-    may_unpickle = os.environ.get(_ALLOW_PICKLE) == "1"
-    with _explaining(name, transformers):
+    with fetching(name) as transformers:
         config = transformers.PretrainedConfig.get_config_dict(name)[0]
         is_ctc = any(one.endswith("ForCTC") for one in config.get("architectures") or ())
         if (
@@ -69,40 +64,14 @@ def _fetch(name: str) -> tuple[Any, Any, Any]:
             or config.get("add_adapter")
         ):
             raise SonantError(
-                f"{PREFIX}{name} is not a CTC model that sonant can open. Name one that was "
+                f"{HUB_PREFIX}{name} is not a CTC model that sonant can open. Name one that was "
                 f"fine-tuned for CTC, of one of these families: {', '.join(get_args(Family))}."
             )
         family = config["model_type"]
         network = transformers.AutoModelForCTC.from_pretrained(
             name,
             config=transformers.AutoConfig.for_model(family, **shaping_keys(family, config)),
-            dtype=torch.float32,
-            use_safetensors=None if may_unpickle else True,
-            weights_only=True,
-            trust_remote_code=False,
+            **safely(),
         )
         tokenizer = transformers.Wav2Vec2CTCTokenizer.from_pretrained(name)
         return network, tokenizer, transformers.Wav2Vec2FeatureExtractor.from_pretrained(name)
-
-
-@contextmanager
-def _explaining(name: str, transformers: Any) -> Iterator[None]:
-    logs = transformers.logging
-    verbosity, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
-    logs.set_verbosity_error()
-    logs.disable_progress_bar()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    except SonantError:
-        raise
-    except Exception as error:  # They come from the hub's client, and from its HTTP library.
-        reason = str(error).strip().partition("\n")[0][:300]
-        cure = "Check the name or the folder, and the connection."
-        if "safetensors" in reason:
-            cure = f"If it has only pickled weights and you trust it, set {_ALLOW_PICKLE}=1."
-        raise SonantError(f"Cannot open {PREFIX}{name} ({reason}). {cure}") from None
-    finally:
-        logs.set_verbosity(verbosity)
-        if had_bars:
-            logs.enable_progress_bar()

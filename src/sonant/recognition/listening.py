@@ -1,9 +1,10 @@
 """Running a model over any number of inputs, each of any length, in bounded memory."""
 
+import itertools
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -13,10 +14,11 @@ from numpy.typing import NDArray
 from sonant.audio.features import Features
 from sonant.audio.pieces import Cutter
 from sonant.audio.reading import AudioSpan, Signal, array_blocks, is_silent, read_blocks
-from sonant.audio.sources import AudioError
+from sonant.audio.sources import AudioError, Text
 from sonant.console import SECONDS_BETWEEN_LINES, format_seconds, log
-from sonant.corpus.batching import decoding_batches, pad
 from sonant.errors import SonantError
+from sonant.model.conversations import Conversations
+from sonant.model.frontends.text import TextFrontend
 from sonant.model.model import Model
 from sonant.model.taps import Taps
 
@@ -38,32 +40,41 @@ class Heard(Generic[_T]):
     pieces: list[_T] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _Piece(Generic[_T]):
+    owner: Heard[_T]
+    features: Features
+    seconds: float
+    conversation: int
+
+
 def listen(
     model: Model,
     inputs: Iterable[Input],
     sample_rate: int | None,
     read: Callable[[Taps, Sequence[float]], Sequence[_T]],
+    conversations: Iterable[Hashable] | None = None,
 ) -> Iterator[Heard[_T] | AudioError]:
-    """`read` is given a batch's taps and durations, and returns something for each piece."""
+    """`read` is given a batch's taps and durations, and returns something for each piece.
+    Inputs in a row are one conversation if they have the same item of `conversations`."""
     finished: deque[Heard[_T] | AudioError] = deque()
-    waiting: list[tuple[Heard[_T], Features, float]] = []
+    waiting: list[_Piece[_T]] = []
+    carried, reads_text = Conversations(model), isinstance(model.frontend, TextFrontend)
     seconds, limit, told = 0.0, _FIRST_CHUNK_SECONDS, time.monotonic()
 
     def catch_up() -> Iterator[Heard[_T] | AudioError]:
         nonlocal seconds, limit
-        results = _run(model, [one[1] for one in waiting], [one[2] for one in waiting], read)
-        for (owner, _, _), result in zip(waiting, results, strict=True):
-            owner.pieces.append(result)
+        _run(carried, waiting, read)
         waiting.clear()
         seconds, limit = 0.0, min(2 * limit, _CHUNK_SECONDS)
         while finished:
             yield finished.popleft()
 
-    for source in inputs:
+    for source, number in _numbered(inputs, conversations):
         heard: Heard[_T] = Heard()
         try:
             cutter = Cutter(
-                _blocks(source, sample_rate),
+                _blocks(source, sample_rate, reads_text),
                 model.settings.decode.piece_seconds,
                 model.frontend.channels > 1,
             )
@@ -71,7 +82,8 @@ def listen(
                 if is_silent(piece.signal):
                     continue
                 heard.spans.append((piece.start, piece.start + piece.signal.seconds))
-                waiting.append((heard, model.frontend.extract(piece.signal), piece.signal.seconds))
+                features = model.frontend.extract(piece.signal)
+                waiting.append(_Piece(heard, features, piece.signal.seconds, number))
                 if (seconds := seconds + piece.signal.seconds) >= limit:
                     yield from catch_up()
                 if piece.start > _LONG_SECONDS and time.monotonic() > told + SECONDS_BETWEEN_LINES:
@@ -86,7 +98,17 @@ def listen(
     yield from catch_up()
 
 
-def _blocks(source: Input, rate: int | None) -> Iterator[Signal]:
+def _numbered(
+    inputs: Iterable[Input], names: Iterable[Hashable] | None
+) -> Iterator[tuple[Input, int]]:
+    pairs = zip(inputs, itertools.count() if names is None else names, strict=names is not None)
+    for number, (_, run) in enumerate(itertools.groupby(pairs, lambda pair: pair[1])):
+        yield from ((source, number) for source, _ in run)
+
+
+def _blocks(source: Input, rate: int | None, reads_text: bool) -> Iterator[Signal]:
+    if reads_text and isinstance(source, str):
+        source = AudioSpan(Text(source))
     if isinstance(source, str | os.PathLike | bytes):
         source = AudioSpan.of(source)
     if isinstance(source, AudioSpan):
@@ -100,13 +122,15 @@ def _blocks(source: Input, rate: int | None) -> Iterator[Signal]:
 
 @torch.inference_mode()
 def _run(
-    model: Model,
-    features: Sequence[Features],
-    durations: Sequence[float],
+    carried: Conversations,
+    pieces: Sequence[_Piece[_T]],
     read: Callable[[Taps, Sequence[float]], Sequence[_T]],
-) -> list[_T]:
+) -> None:
+    """Add its result to each piece's owner. Only the last conversation can go on afterwards."""
     results: dict[int, _T] = {}
-    for indices in decoding_batches(durations):
-        taps = model(*pad([features[at] for at in indices]))
+    durations, names = [one.seconds for one in pieces], [one.conversation for one in pieces]
+    for indices, _, _, taps in carried.run(lambda at: pieces[at].features, durations, names):
         results.update(zip(indices, read(taps, [durations[at] for at in indices]), strict=True))
-    return [results[at] for at in range(len(features))]
+    for at, piece in enumerate(pieces):
+        piece.owner.pieces.append(results[at])
+    carried.forget(set(names) - set(names[-1:]))

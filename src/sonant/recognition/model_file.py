@@ -8,19 +8,20 @@ import torch
 import sonant
 from sonant.errors import SonantError
 from sonant.lm.ngram import NgramModel
+from sonant.model.files import HUB_PREFIX, MODEL_FORMAT, model_path
+from sonant.model.heads.lm import lm_for
 from sonant.model.model import Model, ModelSettings
 from sonant.recognition import hub
 from sonant.settings import Document, SettingError
-from sonant.storage import FileFormat
 
-MODEL_FORMAT = FileFormat("model", version=1)
-_LM = "lm/"
+_LM, _NEURAL_LM = "lm/", "neural_lm{}/"
 
 
 def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bool = False) -> None:
     """`head`, if given, becomes the head that the saved model transcribes with."""
     settings = model.settings.dump()
-    settings["decode"]["head"] = head or settings["decode"]["head"]
+    if head:
+        settings["decode"] |= {"head": head, "search": model.settings.search_for(head).dump()}
     header: Document = {
         "written_by": sonant.__version__,
         "settings": settings,
@@ -33,34 +34,29 @@ def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bo
         header["lexicon"] = model.lexicon
     if model.lm:
         tensors |= {_LM + key: torch.from_numpy(one) for key, one in model.lm.arrays().items()}
+    for number, neural in enumerate(model.neural_lms):
+        header.setdefault("neural_lms", []).append(neural.settings.dump())
+        tensors |= neural.state_dict(prefix=_NEURAL_LM.format(number))
     MODEL_FORMAT.write(path, header, tensors)
-
-
-def model_path(source: str | os.PathLike[str]) -> Path | None:
-    """The file that `source` means, or `None` for a Hugging Face model."""
-    if os.fspath(source).startswith(hub.PREFIX):
-        return None
-    path = Path(source).expanduser()
-    if path.is_dir():
-        if not (path / "model.sonant").exists():
-            is_run = (path / "run.json").exists()
-            cure = f"Train further: sonant resume {path}" if is_run else "Name a run folder."
-            raise SonantError(f"{path} holds no model.sonant. {cure}")
-        path /= "model.sonant"
-    elif not path.exists():
-        raise SonantError(f"{path} does not exist. Name a run folder or a .sonant file.")
-    return path
 
 
 def load_model(source: str | os.PathLike[str]) -> Model:
     """Open a model file, a run folder's best model or `hf:NAME`, in evaluation mode."""
     if not (path := model_path(source)):
-        return hub.load_from_hub(os.fspath(source).removeprefix(hub.PREFIX))
+        return hub.load_from_hub(os.fspath(source).removeprefix(HUB_PREFIX))
     header, weights = MODEL_FORMAT.read(path)
-    lm = {key[len(_LM) :]: weights.pop(key) for key in list(weights) if key.startswith(_LM)}
+
+    def take(prefix: str) -> dict[str, torch.Tensor]:
+        keys = [key for key in weights if key.startswith(prefix)]
+        return {key.removeprefix(prefix): weights.pop(key) for key in keys}
+
+    lm = take(_LM)
     try:
         with torch.random.fork_rng(devices=[]):
             model = Model(ModelSettings.parse(header["settings"]), header["inventories"])
+        for number, settings in enumerate(header.get("neural_lms", ())):
+            model.neural_lms.append(lm_for(model.text_head(), settings))
+            model.neural_lms[-1].load_state_dict(take(_NEURAL_LM.format(number)))
         model.load_state_dict(weights)
     except SettingError as error:
         raise SonantError(f"{path}: {error}") from None

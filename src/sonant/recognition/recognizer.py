@@ -1,15 +1,17 @@
 """Transcribing with a trained model."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
+from sonant.corpus.conversations import in_conversation
+from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
 from sonant.model.model import Model
 from sonant.model.taps import Taps
 from sonant.plugins import load_plugins
 from sonant.recognition.aligning import align_each
-from sonant.recognition.decoding import Decoder, Location
+from sonant.recognition.decoding import Decoder, Location, Locations
 from sonant.recognition.listening import Input, listen
 from sonant.recognition.model_file import load_model
 from sonant.recognition.stitching import stitch
@@ -22,7 +24,7 @@ def load(
     head: str | None = None,
     greedy: bool = False,
     beam: int | None = None,
-    lm: Location | None = None,
+    lm: Locations | None = None,
     lexicon: Location | None = None,
     boost: Sequence[str] = (),
     search: Mapping[str, Any] | None = None,
@@ -31,9 +33,9 @@ def load(
     """Open a run folder, a model file or `hf:NAME`.
 
     The model names its own head, search and LM, and the other arguments change them: `greedy`
-    decodes with no LM, `lm` is an ARPA file, `boost` has phrases to favour, and `search` has
-    settings of the beam search, such as `lm_weight` or `nbest`. `plugins` are the files or
-    entry points that define its components, if it has any of a user's own.
+    decodes with no LM, `lm` is an ARPA file or a neural LM or a list of them, `boost` has phrases
+    to favour, and `search` has settings of the search, such as `lm_weight` or `nbest`. `plugins`
+    are the files or entry points that define its components, if it has any of a user's own.
     """
     load_plugins(plugins)
     options = {"beam": beam, "lm": lm, "lexicon": lexicon, "boost": boost, "search": search}
@@ -70,11 +72,35 @@ class Recognizer:
         return transcripts
 
     def transcribe_each(
-        self, inputs: Iterable[Input], *, sample_rate: int | None = None
+        self,
+        inputs: Iterable[Input],
+        *,
+        sample_rate: int | None = None,
+        conversations: Iterable[Hashable] | None = None,
     ) -> Iterator[Transcript | SonantError]:
-        """Yield transcripts in order, in bounded memory. A bad input yields its error."""
-        for heard in listen(self._model, inputs, sample_rate, self._decode):
+        """Yield transcripts in order, in bounded memory. A bad input yields its error.
+
+        For a model that follows conversations, `conversations` has a name for each input, and
+        inputs in a row with the same name are heard as one.
+        """
+        if conversations is not None and not self._model.settings.conversation:
+            raise SonantError("This model does not follow conversations. Leave them out.")
+        for heard in listen(self._model, inputs, sample_rate, self._decode, conversations):
             yield heard if isinstance(heard, SonantError) else stitch(heard)
+
+    def _transcribe_corpus(
+        self, utterances: Sequence[Utterance]
+    ) -> Iterator[Transcript | SonantError]:
+        """In their own order, though a conversation is heard in the order of time."""
+        order, names = in_conversation(utterances, self._model.settings.conversation)
+        inputs, ready, wanted = (utterances[at].audio for at in order), {}, 0
+        for at, heard in zip(
+            order, listen(self._model, inputs, None, self._decode, names), strict=True
+        ):
+            ready[at] = heard
+            while wanted in ready:
+                heard, wanted = ready.pop(wanted), wanted + 1
+                yield heard if isinstance(heard, SonantError) else stitch(heard)
 
     def align(self, audio: Input, text: str, *, sample_rate: int | None = None) -> Alignment:
         """Find when each word of `text` is said, and where the text and the speech differ."""
@@ -87,7 +113,7 @@ class Recognizer:
         self, inputs: Iterable[tuple[Input, str]], *, sample_rate: int | None = None
     ) -> Iterator[Alignment | SonantError]:
         """Yield the alignment of each recording with its text, in order, or else its error."""
-        return align_each(self._model, self._head, inputs, sample_rate)
+        return align_each(self._model, self._model.frame_head(self._head), inputs, sample_rate)
 
     def _decode(self, taps: Taps, durations: Sequence[float]) -> list[Transcript]:
-        return self._decoder(self._head.scorer(taps), durations)
+        return self._decoder(self._model.scorer(self._head, taps), durations)

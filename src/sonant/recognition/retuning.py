@@ -10,24 +10,24 @@ from typing import Any
 import yaml
 
 from sonant.console import Progress, log
+from sonant.corpus.conversations import in_conversation
 from sonant.corpus.options import Reading
 from sonant.corpus.reading import read_corpus
 from sonant.corpus.sentences import read_sentences
 from sonant.corpus.splits import USUAL_HOLD_OUT, hold_out, role_of, sample
 from sonant.corpus.utterance import Utterance, warn_of
 from sonant.errors import SonantError
-from sonant.files import absolute_source, parse_source, refuse_to_replace
+from sonant.files import absolute_source, holds_tensors, parse_source, refuse_to_replace
 from sonant.lm.kneser_ney import NgramSettings, estimate
+from sonant.model.files import model_path
 from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
 from sonant.plugins import load_plugins
-from sonant.recognition.decoding import Location, language_of
-from sonant.recognition.emitting import emit
-from sonant.recognition.model_file import load_model, model_path, save_model
+from sonant.recognition.decoding import Location, Locations, language_of, listed, search_like
+from sonant.recognition.listening import listen
+from sonant.recognition.model_file import load_model, save_model
 from sonant.recognition.tuning import MAX_TUNING_SECONDS, Case, Tuner, store
 from sonant.search.base import Greedy
-from sonant.search.beam import Beam
-from sonant.search.emissions import FrameScores
 from sonant.textfiles import read_text
 
 
@@ -41,13 +41,15 @@ class Tuning:
     wer: float
     utterances: int
     search: dict[str, Any]
+    summary: str
+    """The settings that were tuned, in a line."""
 
 
 def tune(
     model: Location,
     data: Location,
     *,
-    lm: Location | None = None,
+    lm: Locations | None = None,
     lm_text: Location | Sequence[Location] = (),
     lexicon: Location | None = None,
     head: str | None = None,
@@ -58,14 +60,11 @@ def tune(
     """Find the decoding weights on validation data, and store them and the LM in the model.
 
     The LM is the ARPA file `lm`, or one made from `lm_text` and the training transcripts in
-    `data`, or the model's own, or one made from those transcripts alone.
+    `data`, or the model's own, or one made from those transcripts alone. `lm` may also
+    name neural LMs.
     """
-    texts = (
-        list(lm_text)
-        if isinstance(lm_text, Sequence) and not isinstance(lm_text, str)
-        else [lm_text]
-    )
-    if lm and texts:
+    texts = listed(lm_text)
+    if texts and not all(map(holds_tensors, listed(lm))):
         raise SonantError("--lm and --lm-text each give the language model. Keep one.")
     if not (path := model_path(model) if out is None else Path(out).expanduser()):
         raise SonantError(f"{model} cannot be changed. Name a file for the tuned model with --out.")
@@ -77,30 +76,38 @@ def tune(
     loaded = load_model(model)
     text_head = loaded.text_head(head)
     language = language_of(loaded, text_head, lm, lexicon)
-    if texts or not language.lm:
-        if not texts and not training:
-            raise SonantError(
-                f"The model has no LM, and {data} has no training split to make one from. "
-                "Add --lm-text TEXT or --lm FILE."
-            )
+    start = search_like(
+        loaded.settings.search_for(text_head.name), text_head.settings.role, language
+    )
+    if not (texts or training or language.lm or start.kind != "beam"):
+        raise SonantError(
+            f"The model has no LM, and {data} has no training split to make one from. "
+            "Add --lm-text TEXT or --lm FILE."
+        )
+    if texts or (training and not language.lm):
         written = (one.transcript(text_head.spelling.transcript) or "" for one in training)
         extra = read_sentences(texts, "train", Reading(encoding=reading.encoding))
         sentences = text_head.spelling.sentences(itertools.chain(written, extra))
         language = replace(language, lm=estimate(sentences, NgramSettings()).model, is_quiet=False)
-    log.info("Language model: %s", language.lm)
+    log.info("N-gram language model: %s", language.lm or "none")
 
-    cases = list(_cases(loaded, text_head, validation))
-    if not any(case.reference for case in cases):
+    tuner = Tuner(loaded, text_head, language)
+    tuner.cases += _cases(loaded, text_head, tuner, validation)
+    if not any(case.reference for case in tuner.cases):
         raise SonantError(f"{data} has no audio with a transcript to tune on. Add some.")
-    tuner = Tuner(text_head, language, cases)
-    own = loaded.settings.decode.search
-    best = tuner.tune(own if isinstance(own, Beam) else Beam())
+    best = tuner.tune(start)
     greedy = tuner.score(Greedy())
     if is_kept := best.scores.wer <= greedy.scores.wer:
         store(loaded, text_head, language, best.search)
         save_model(loaded, path, is_retuned=True)
     wers = greedy.scores.wer, best.scores.wer
-    return Tuning(path if is_kept else None, *wers, len(cases), best.search.dump())
+    return Tuning(
+        path if is_kept else None,
+        *wers,
+        len(tuner.cases),
+        best.search.dump(),
+        tuner.describe(best.search),
+    )
 
 
 def _held_out_by(model: Location, data: Location) -> tuple[float, str | None] | None:
@@ -134,19 +141,22 @@ def _parted(
     return training, validation
 
 
-def _cases(model: Model, head: TextHead, utterances: Sequence[Utterance]) -> Iterable[Case]:
+def _cases(
+    model: Model, head: TextHead, tuner: Tuner, utterances: Sequence[Utterance]
+) -> Iterable[Case]:
     head.expect(utterances)
-    chosen = [one for one in sample(utterances, None) if head.reference(one) is not None]
-    results = emit(model, head, (one.audio for one in chosen))
+    mixed = utterances if model.settings.conversation else sample(utterances, None)
+    chosen = [one for one in mixed if head.reference(one) is not None]
+    order, names = in_conversation(chosen, model.settings.conversation)
+    chosen = [chosen[at] for at in order]
+    results = listen(model, (one.audio for one in chosen), None, tuner.hear, names)
     problems, seconds = [], 0.0
     with Progress("Listening") as progress:
         for count, (utterance, heard) in enumerate(zip(chosen, results, strict=True), start=1):
             if isinstance(heard, SonantError):
                 problems.append(utterance.problem(heard))
                 continue
-            yield Case(
-                utterance.id, head.reference(utterance) or "", FrameScores([heard.emissions])
-            )
+            yield Case(utterance.id, head.reference(utterance) or "", heard)
             progress.show(max(count / len(chosen), seconds / MAX_TUNING_SECONDS))
             if (seconds := seconds + heard.duration) >= MAX_TUNING_SECONDS:
                 break

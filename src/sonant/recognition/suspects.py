@@ -16,8 +16,6 @@ from sonant.errors import SonantError
 from sonant.model.heads.base import NoTargetError
 from sonant.recognition.decoding import Decoder
 from sonant.recognition.recognizer import Recognizer
-from sonant.search.base import Greedy
-from sonant.search.language import Language
 
 _TOO_LONG_FOR_ITS_AUDIO = 99.0
 
@@ -44,8 +42,7 @@ def rank_transcripts(recognizer: Recognizer, utterances: Sequence[Utterance]) ->
 def _suspects(recognizer: Recognizer, utterances: Sequence[Utterance]) -> Iterator[Suspect]:
     model, head = recognizer._model, recognizer._head
     # An LM that has learned the transcripts would hear them whether or not they were said.
-    literal = Language(head.units.literal(), head.spelling.policy)
-    decode, is_phones = Decoder(Greedy(), literal, 0.0), bool(literal.units.scored_as)
+    decode, is_phones = Decoder.literal(model, head), bool(head.units.literal().scored_as)
     head.expect(utterances)
     with Progress("Listening") as progress:
         for done, utterance in enumerate(utterances, start=1):

@@ -1,34 +1,45 @@
-"""Finding the weights of the beam search, by decoding the same emissions again and again."""
+"""Finding the weights of a search, by decoding the same scores again and again."""
 
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sonant.console import log
 from sonant.model.heads.base import TextHead
+from sonant.model.heads.lm import LmHead
 from sonant.model.model import Model
-from sonant.parallel import map_threaded
+from sonant.model.taps import Taps
 from sonant.recognition.decoding import Decoder
+from sonant.recognition.listening import Heard
+from sonant.recognition.stitching import stitch
 from sonant.search.base import Greedy, Scorer, Search
-from sonant.search.beam import Beam
+from sonant.search.beam import WordSearch
+from sonant.search.joint import Joint
 from sonant.search.language import Language
+from sonant.settings import SettingError
 from sonant.text.scoring import Comparison, Scores
 
 MAX_TUNING_SECONDS = 1800.0
 """Of validation audio. More would hardly change the weights."""
-_FIRST = {"lm_weight": 1.6, "word_score": 0.0, "unknown_score": 0.0, "vocabulary": "open"}
-_FIRST |= {"size": Beam().size, "threshold": Beam().threshold}
-_WIDER = ((150, 18.0), (500, 22.0))  # Sizes and thresholds to try, once the weights are found.
+_RESET = {"size", "threshold", "word_score", "unknown_score", "vocabulary"}
+_FIRST_LM_WEIGHT = 1.6  # For a search by frames. A decoder knows something of the words already.
+_WIDENINGS = (3, 10)  # Of the beam, once the weights are found. Each adds 4 to the threshold.
 _TRIALS_TO_CLOSE = 3  # Its own, and about two for scoring the model that keeps it.
 _WORTH_WIDENING = 0.99  # The share of the errors that may remain.
 _MOVES = (
+    {"ctc_weight": 0.2},
+    {"attention_weight": 0.5},
+    {"neural_weight": 0.2},
+    {"backward_weight": 0.2},
     {"lm_weight": 0.4, "word_score": 1.0, "unknown_score": 1.0},  # Every word then costs more.
     {"word_score": 1.0, "unknown_score": 1.0},
     {"unknown_score": 4.0},
     {"lm_weight": 0.4},
+    {"token_score": 0.5},
 )
+_WEIGHTS = ("ctc_weight", "attention_weight", "backward_weight", "neural_weight", "lm_weight")
 
 
 class Case(NamedTuple):
@@ -36,8 +47,8 @@ class Case(NamedTuple):
 
     id: str
     reference: str
-    scorer: Scorer
-    """Of a batch of one."""
+    heard: Heard[int]
+    """Its pieces, by the numbers that `Tuner.hear` gave them."""
 
 
 @dataclass(frozen=True)
@@ -52,46 +63,56 @@ class Trial:
 
 class Tuner:
     def __init__(
-        self, head: TextHead, language: Language, cases: Sequence[Case], deadline: float = math.inf
+        self, model: Model, head: TextHead, language: Language, deadline: float = math.inf
     ) -> None:
         """No trial but the first is begun that would end after `deadline`."""
-        self._head, self._language, self._cases = head, language, cases
+        self._model, self._head, self._language = model, head, language
         self._deadline, self._seconds_per_path = deadline, 0.0
+        self._batches: list[tuple[Scorer, Sequence[float]]] = []
+        self.cases: list[Case] = []
         self.trials: dict[Search, Trial] = {}
+
+    def hear(self, taps: Taps, durations: Sequence[float]) -> range:
+        """Keep a batch's scores, and return a number for each of its rows."""
+        first = sum(len(one) for _, one in self._batches)
+        self._batches.append((self._model.scorer(self._head, taps), durations))
+        return range(first, first + len(durations))
 
     def score(self, search: Search) -> Trial:
         if search not in self.trials:
             started = time.monotonic()
-            language = replace(self._language, lm=None) if search == Greedy() else self._language
-            decoder = Decoder(search, language, frame_seconds=0.0)
-
-            def compare(case: Case) -> Comparison:
-                [transcript] = decoder(case.scorer, [0.0])
-                return Comparison(
-                    case.id, case.reference, self._head.spelling.scored(transcript.text)
+            language = self._language.without_lms() if search == Greedy() else self._language
+            decode = Decoder.for_head(self._model, self._head, search, language)
+            pieces = [one for batch in self._batches for one in decode(*batch)]
+            comparisons = []
+            for name, reference, heard in self.cases:
+                whole = stitch(
+                    Heard(heard.duration, heard.spans, [pieces[n] for n in heard.pieces])
                 )
-
-            self.trials[search] = Trial(search, Scores(map_threaded(compare, self._cases)))
+                comparisons.append(
+                    Comparison(name, reference, self._head.spelling.scored(whole.text))
+                )
+            self.trials[search] = Trial(search, Scores(comparisons))
             log.debug("%s: WER %.2f%%", search, self.trials[search].scores.wer)
-            if isinstance(search, Beam):
+            if isinstance(search, WordSearch):
                 self._seconds_per_path = (time.monotonic() - started) / search.size
         return self.trials[search]
 
-    def tune(self, start: Beam) -> Trial:
+    def tune(self, start: WordSearch) -> Trial:
         """The steps are coarse, and taken only while errors fall, so as not to fit the noise."""
         is_listed = bool(self._language.lexicon) and not self._language.pronouncer
-        best = self.score(
-            Beam.parse(start.dump() | _FIRST | ({"vocabulary": "closed"} if is_listed else {}))
-        )
-        vocabularies = () if is_listed else ("open", "closed")
-        before = None
+        first = {key: value for key, value in start.dump().items() if key not in _RESET}
+        first["lm_weight"] = Joint().lm_weight if isinstance(start, Joint) else _FIRST_LM_WEIGHT
+        start = type(start).parse(first | ({"vocabulary": "closed"} if is_listed else {}))
+        best, before = self.score(start), None
         while best is not before:
             before = best
-            for vocabulary in vocabularies:
+            for vocabulary in () if is_listed else ("open", "closed"):
                 best = self._better(best, vocabulary=vocabulary)
             for move in _MOVES:
                 best = self._follow(best, move)
-        for size, threshold in _WIDER:
+        for number, factor in enumerate(_WIDENINGS, start=1):
+            size, threshold = factor * start.size, start.threshold + 4 * number
             wider = self._better(best, size=size, threshold=threshold)
             if wider.scores.wer >= _WORTH_WIDENING * best.scores.wer:
                 break
@@ -101,27 +122,41 @@ class Tuner:
     def _follow(self, best: Trial, move: dict[str, float]) -> Trial:
         """Repeat the move, forwards or else backwards, for as long as it helps."""
         first = best
-        for sign in (1, -1):
+        for sign in (1, -1) if move.keys() <= best.search.dump().keys() else ():
             before = None
             while best is not before:
                 before, now = best, best.search.dump()
                 changes = {key: round(now[key] + sign * size, 2) for key, size in move.items()}
-                is_idle = changes.keys() == {"unknown_score"} and now["vocabulary"] == "closed"
-                if changes.get("lm_weight", 0) >= 0 and not is_idle:
-                    best = self._better(best, **changes)
+                best = self._better(best, **changes)
             if best is not first:
                 break
         return best
 
     def _better(self, best: Trial, **changes: Any) -> Trial:
-        beam = Beam.parse(best.search.dump() | changes)
-        is_late = (
-            time.monotonic() + _TRIALS_TO_CLOSE * self._seconds_per_path * beam.size
-            > self._deadline
-        )
-        if not best.scores.cer or (is_late and beam not in self.trials):
+        if next(iter(changes)) in self._idle(best.search) or not best.scores.cer:
             return best
-        return min(best, self.score(beam), key=lambda trial: trial.errors)
+        try:
+            search = type(best.search).parse(best.search.dump() | changes)
+        except SettingError:  # The move has left the setting's range.
+            return best
+        cost = _TRIALS_TO_CLOSE * self._seconds_per_path * search.dump()["size"]
+        if time.monotonic() + cost > self._deadline and search not in self.trials:
+            return best
+        return min(best, self.score(search), key=lambda trial: trial.errors)
+
+    def _idle(self, search: Search) -> set[str]:
+        idle = set(search.idle(self._model.panel(self._head), self._language))
+        return idle if self._language.lm else idle | {"unknown_score"}
+
+    def describe(self, search: Search) -> str:
+        own = {key: one for key, one in search.dump().items() if key not in self._idle(search)}
+        numbers = [key for key in (*_WEIGHTS, "word_score", "unknown_score") if key in own]
+        parts = [
+            f"{key} {own[key]:g}"
+            for key in numbers + ["token_score"] * bool(own.get("token_score"))
+        ]
+        vocabulary = [f"{own['vocabulary']} vocabulary"] if "vocabulary" in own else []
+        return ", ".join([f"{search.kind} {own['size']}", *parts, *vocabulary])
 
 
 def store(model: Model, head: TextHead, language: Language, search: Search) -> None:
@@ -129,15 +164,7 @@ def store(model: Model, head: TextHead, language: Language, search: Search) -> N
     decode = model.settings.decode.model_copy(update={"head": head.name, "search": search})
     model.settings = model.settings.model_copy(update={"decode": decode})
     model.lm, model.lexicon = language.lm, language.lexicon
+    model.neural_lms = [lm for lm in language.neural if isinstance(lm, LmHead)]
     if language.pronouncer and language.lexicon:  # For `--greedy` and for aligning, too.
         language.pronouncer.amend(language.lexicon)
     model.inventories[head.name] = language.units.state()  # With the pronunciations it guessed.
-
-
-def describe_search(beam: Search) -> str:
-    assert isinstance(beam, Beam)
-    unknown = f", unknown_score {beam.unknown_score:g}" * (beam.vocabulary == "open")
-    return (
-        f"beam {beam.size}, lm_weight {beam.lm_weight:g}, word_score {beam.word_score:g}, "
-        f"{beam.vocabulary} vocabulary{unknown}"
-    )

@@ -1,5 +1,5 @@
 """Searches. They see arrays and scorers, never a model. Importing one registers it."""
 
-from sonant.search import beam
+from sonant.search import beam, joint, rescoring
 
-__all__ = ["beam"]
+__all__ = ["beam", "joint", "rescoring"]

@@ -212,3 +212,15 @@ class AsgAligner(Aligner):
 
 def aligner_for(emissions: Emissions, gap: int | None) -> Aligner:
     return AsgAligner(emissions) if isinstance(emissions, AsgEmissions) else Aligner(emissions, gap)
+
+
+def align_tokens(emissions: Emissions, ids: Sequence[int]) -> list[Token] | None:
+    """CTC's best path for exactly these tokens, if they fit."""
+    graph, blank = Graph(), emissions.frames.shape[1] - 1
+    arcs: list[Arc] = [(graph.add(blank, []), 0.0)]
+    for token in ids:
+        state = graph.add(token, [arc for arc in arcs if graph.classes[arc[0]] != token])
+        arcs = [(state, 0.0), (graph.add(blank, [(state, 0.0)]), 0.0)]
+    graph.add(NO_FRAME, arcs)
+    score, path = graph.best_path(np.fmax(emissions.frames, _LOWEST))
+    return emissions.tokens_along(np.array(graph.classes)[path]) if score > -np.inf else None

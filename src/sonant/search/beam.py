@@ -1,7 +1,7 @@
 """Beam search over a lexicon and an n-gram LM, for CTC and for ASG."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,20 +9,29 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from sonant.parallel import map_threaded
-from sonant.search.base import Hypothesis, Scorer, Search, Spelt, as_written, emissions_of
-from sonant.search.emissions import Emissions, Token, Writing
+from sonant.search.base import (
+    Hypothesis,
+    Role,
+    Scorer,
+    Search,
+    Searcher,
+    Spelt,
+    as_written,
+    emissions_of,
+)
+from sonant.search.emissions import Emissions, Token, Writing, ctc_writing
 from sonant.search.language import Language
 
 MAX_BEAM = 100_000
 _LOWEST_SCORE = -1e20  # An impossible class stays finite, so that sums of it can be compared.
 _TOKEN_SHARE = 0.6  # Of the threshold. A token that is further below a frame's best is not tried.
+_UNPARSED = -1000.0  # For a token that `parse` has to leave out.
 _NO_TRANSITIONS = np.zeros((0, 0), np.float32)
 
 
-class Beam(Search):
-    """Maximises the acoustic score, plus the weighted LM's in log10, plus the three scores."""
+class WordSearch(Search):
+    """Maximises the acoustic score, plus the weighted LM's in log10, plus the words' scores."""
 
-    kind: str = "beam"
     size: int = Field(default=50, ge=1, le=MAX_BEAM)
     threshold: PositiveFloat = 14.0
     """Paths that fall this far below the best are dropped."""
@@ -31,21 +40,46 @@ class Beam(Search):
     """For each word that the LM knows."""
     unknown_score: float = Field(default=0.0, ge=-1000, le=1000)
     """For each word that it does not."""
-    silence_score: float = Field(default=0.0, ge=-1000, le=1000)
-    """For each frame of the unit that parts words."""
     vocabulary: Literal["open", "closed"] = "open"
     """Whether words that the LM lacks can be written."""
-    merge: Literal["max", "logadd"] = "max"
-    """How paths with the same future are joined."""
     smearing: Literal["max", "logadd", "none"] = "max"
     """How a word's beginning is scored from the words that it may become."""
-    force_silence: bool = False
-    """Whether the last word too must be followed by the unit that parts words."""
     boost: NonNegativeFloat = Field(default=1.0, le=100)
     """For each letter or phone of a boosted phrase."""
     nbest: int = Field(default=1, ge=1, le=MAX_BEAM)
 
-    def prepare(self, language: Language) -> "BeamSearcher":
+    def idle(self, roles: Collection[Role], language: Language) -> dict[str, str]:
+        idle: dict[str, str] = {}
+        if not language.lm:
+            idle |= dict.fromkeys(("lm_weight", "word_score"), "there is no LM. Add --lm FILE.")
+        if not (language.lm or language.lexicon or language.pronouncer):
+            idle["vocabulary"] = "there is no vocabulary. Add --lm FILE or --lexicon FILE."
+        if self.vocabulary == "closed" and not language.lexicon:
+            idle["unknown_score"] = "the vocabulary is closed."
+        if not language.phrases:
+            idle["boost"] = "there is no phrase. Add --boost PHRASE."
+        if not language.neural:
+            idle["neural_weight"] = "there is no neural LM. Add --lm FILE."
+        if " " not in language.units.symbols:
+            idle |= dict.fromkeys(("silence_score", "force_silence"), "no unit parts its words.")
+        return idle
+
+
+class Beam(WordSearch):
+    kind: str = "beam"
+    silence_score: float = Field(default=0.0, ge=-1000, le=1000)
+    """For each frame of the unit that parts words."""
+    merge: Literal["max", "logadd"] = "max"
+    """How paths with the same future are joined."""
+    force_silence: bool = False
+    """Whether the last word too must be followed by the unit that parts words."""
+
+    def objection(self, roles: Collection[Role], language: Language) -> str | None:
+        if not {"ctc", "other"} & set(roles):
+            return f"the search '{self.kind}' needs a CTC or ASG head. Use kind=joint."
+        return None
+
+    def prepare(self, language: Language) -> Searcher:
         return BeamSearcher(self, language)
 
 
@@ -100,7 +134,9 @@ class BeamSearcher:
         shapes = writing.size, frames.shape[1], *(transitions.shape * (not is_ctc))
         if shapes != (len(self._language.units), *[classes] * (1 if is_ctc else 3)):
             raise ValueError(f"Emissions of shape {frames.shape} do not fit the units.")
-        work, rules = self._workspace(*frames.shape), self._rules(blank, writing, transitions)
+        size = max(self._settings.size, self._settings.nbest)
+        work = self._workspace(len(frames), classes, size)
+        rules = self._rules(blank, writing, transitions)
         count = loops.search(frames, transitions, self._weighted, lm.tables, rules, work)
         found: dict[tuple[str, ...], Hypothesis] = {}
         steps = np.empty((len(frames) + 1, 6))
@@ -112,6 +148,21 @@ class BeamSearcher:
             if len(found) == self._settings.nbest:
                 break
         return list(found.values())
+
+    def parse(self, ids: Sequence[int]) -> Hypothesis:
+        """The best words for exactly these tokens, each of which starts at its place in `ids`."""
+        frames = np.full((2 * len(ids) + 1, len(self._language.units) + 1), -np.inf, np.float32)
+        frames[::2, -1], frames[1::2, -1], frames[range(1, len(frames), 2), ids] = 0, _UNPARSED, 0
+        [(words, score)] = self.search(Emissions(frames))
+        placed = ([one._replace(start=one.start // 2) for one in word.tokens] for word in words)
+        return Hypothesis([w._replace(tokens=t) for w, t in zip(words, placed, strict=True)], score)
+
+    def for_steps(self, size: int, threshold: float) -> tuple[Any, Any, _Rules, _Workspace]:
+        """What compiled code needs to follow words in a search that goes a token at a time."""
+        count = len(self._language.units)
+        rules = self._rules(count, ctc_writing(count), _NO_TRANSITIONS)
+        rules = rules._replace(threshold=threshold, distinct=True)
+        return self._weighted, self._trie.lm.tables, rules, self._workspace(0, count + 1, size)
 
     def _rules(self, blank: int, writing: Writing, transitions: NDArray[np.float32]) -> _Rules:
         own = self._settings
@@ -130,9 +181,8 @@ class BeamSearcher:
             distinct=own.nbest > 1,
         )
 
-    def _workspace(self, frames: int, classes: int) -> _Workspace:
-        loops, size = self._loops, max(self._settings.size, self._settings.nbest)
-        room = 2 * size + 8
+    def _workspace(self, frames: int, classes: int, size: int) -> _Workspace:
+        loops, room = self._loops, 2 * size + 8
         return _Workspace(
             beam=np.zeros(size, loops.PATH),
             next=np.zeros(room, loops.PATH),

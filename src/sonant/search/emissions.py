@@ -56,7 +56,7 @@ class Emissions:
 
     @property
     def writing(self) -> Writing:
-        return _ctc_writing(self.frames.shape[1] - 1)
+        return ctc_writing(self.frames.shape[1] - 1)
 
     def best_path(self) -> Path:
         return self.frames.argmax(axis=1)
@@ -76,7 +76,7 @@ class Emissions:
 
 
 @cache
-def _ctc_writing(size: int) -> Writing:
+def ctc_writing(size: int) -> Writing:
     units = np.arange(size + 1, dtype=np.int32)
     return Writing(size, units, (units < size).astype(np.int32))
 

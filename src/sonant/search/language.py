@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from sonant.console import log, some_of
 from sonant.errors import SonantError
 from sonant.lm.ngram import MARKERS, UNKNOWN, NgramModel
+from sonant.search.sequences import NeuralLm
 from sonant.search.trie import Entry, Trie
 from sonant.text.alignment import UNSPACED, tokens_of
 from sonant.text.lexicon import Lexicon
@@ -28,6 +29,7 @@ class Language:
     """In place of the units' own. For units that are letters, it is the whole vocabulary."""
     phrases: Sequence[str] = ()
     """To boost, as the user wrote them."""
+    neural: Sequence[NeuralLm] = field(default=(), kw_only=True)
     is_quiet: bool = field(default=False, kw_only=True)
     """Whether the user has been told already what does not fit."""
 
@@ -35,6 +37,9 @@ class Language:
     def pronouncer(self) -> Phones | None:
         """The units, if they are phones that stand for words."""
         return self.units if isinstance(self.units, Phones) and self.units.writes_words else None
+
+    def without_lms(self) -> "Language":
+        return replace(self, lm=None, neural=())
 
     @cached_property
     def lm_words(self) -> dict[str, int]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 
 from sonant.text.alignment import UNSPACED, Method, Pair, align, tokens_of
+from sonant.text.bleu import bleu
 
 _IDLE_SPACE = re.compile(f" (?=[{UNSPACED}])|(?<=[{UNSPACED}]) ")
 _DRAWS = 2000
@@ -68,6 +69,15 @@ class Scores:
         ]
         edits = sum(Levenshtein.distance(said, heard) for said, heard in texts)
         self.cer = 100 * edits / max(sum(len(said) for said, _ in texts), 1)
+
+    @property
+    def accuracy(self) -> float:
+        """Of whole utterances."""
+        return 100 * int((self._errors == 0).sum()) / max(len(self._errors), 1)
+
+    @property
+    def bleu(self) -> float:
+        return bleu((one.reference, one.hypothesis) for one in self.comparisons)
 
     @property
     def is_by_character(self) -> bool:

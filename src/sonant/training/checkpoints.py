@@ -10,8 +10,9 @@ from torch import Tensor
 from sonant.console import log
 from sonant.errors import SonantError
 from sonant.files import PARTIAL
+from sonant.model.files import MODEL_FORMAT
 from sonant.model.model import Model
-from sonant.recognition.model_file import MODEL_FORMAT, save_model
+from sonant.recognition.model_file import save_model
 from sonant.settings import Document
 from sonant.storage import FileFormat
 from sonant.training.recipe import CheckpointSettings

@@ -9,20 +9,23 @@ from pathlib import Path
 import torch
 
 from sonant.console import log, some_of
-from sonant.corpus.batching import decoding_batches, pad
+from sonant.corpus.batching import pad
 from sonant.corpus.cache import Example
 from sonant.corpus.options import Reading
 from sonant.corpus.sentences import read_sentences
 from sonant.files import write_atomically
 from sonant.lm.kneser_ney import estimate
+from sonant.model.conversations import run_over
 from sonant.model.heads.base import TextHead
+from sonant.model.heads.lm import StoredLm
 from sonant.model.model import Model
-from sonant.recognition.decoding import Decoder
-from sonant.recognition.tuning import MAX_TUNING_SECONDS, Case, Tuner, describe_search, store
-from sonant.search.base import Greedy, Scorer, emissions_of
-from sonant.search.beam import Beam
+from sonant.recognition.decoding import Decoder, search_like
+from sonant.recognition.listening import Heard
+from sonant.recognition.tuning import MAX_TUNING_SECONDS, Case, Tuner, store
+from sonant.search.base import Greedy, Panel, Scorer, Search
 from sonant.search.emissions import FrameScores
 from sonant.search.language import Language
+from sonant.search.sequences import Sequences
 from sonant.seeds import derive_seed
 from sonant.settings import SettingError
 from sonant.training.recipe import LmSettings, Recipe
@@ -30,6 +33,7 @@ from sonant.training.run import Run
 
 _TUNING_PER_AUDIO_SECOND = 0.03  # The seconds that tuning may take, with a budget of minutes,
 _TUNING_SHARE = 0.05  # and its most, as a share of them.
+_DEARER_WITH_NETWORKS = 4
 
 
 class RunLanguage:
@@ -40,9 +44,10 @@ class RunLanguage:
     ) -> None:
         self._recipe, self._head = recipe, model.text_head()
         self._valid = _at_most(valid, MAX_TUNING_SECONDS)
-        self._frame_seconds, lm = model.frame_seconds(self._head), None
+        lm = None
         example = self._scorer(model)
-        can_search = recipe.lm.enabled and isinstance(example, FrameScores)
+        is_searchable = isinstance(Panel.of(example).lead, FrameScores | Sequences)
+        can_search = recipe.lm.enabled and is_searchable
         if can_search and recipe.lm.file:
             from sonant.lm.arpa import load_arpa  # It imports numba, which takes a while.
 
@@ -52,25 +57,32 @@ class RunLanguage:
             written = (example.utterance.transcript(name) or "" for example in training)
             lines = itertools.chain(written, read_sentences(recipe.lm.text, "train", Reading()))
             lm = estimate(self._head.spelling.sentences(lines), recipe.lm).model
-        elif recipe.lm.enabled and recipe.lm != LmSettings():
-            raise SettingError(("lm",), f"the head '{self._head.name}' cannot use an n-gram LM.")
+        if not is_searchable and recipe.lm not in (LmSettings(), LmSettings(enabled=False)):
+            raise SettingError(("lm",), f"the head '{self._head.name}' cannot use an LM.")
         units, policy, listed = self._head.units, recipe.model.text, recipe.lm.lexicon
-        self.language = Language(
-            units, policy, lm, units.read_lexicon(Path(listed), policy) if listed else None
-        )
+        lexicon = units.read_lexicon(Path(listed), policy) if listed else None
+        neural = [StoredLm(source).for_head(self._head) for source in recipe.lm.neural]
+        self.language = Language(units, policy, lm, lexicon, neural=neural)
         self._head.units.expect(self.language.lm_words)  # Guesses are listed in a file instead.
         search = recipe.model.decode.search
-        self._is_tuned = lm is not None and isinstance(search, Greedy)
-        self.decoder = Decoder(
-            Beam() if self._is_tuned else search, self.language, self._frame_seconds
-        )
-        if lm:  # The search is compiled on first use, which must not come after the deadline.
+        self._start = search_like(search, self._head.settings.role, self.language)
+        self._is_tuned = isinstance(search, Greedy) and bool(lm or self._start.kind != "beam")
+        if neural and not self._is_tuned and "neural_weight" not in search.dump():
+            raise SettingError(("lm", "neural"), "the search has no use for it. Use kind: rescore.")
+        self.decoder = self._decoder(model, self._start if self._is_tuned else search)
+        if self._is_tuned or lm:  # It is compiled on first use, and that must precede the deadline.
             self.decoder(example, [0.0])
+
+    def _decoder(self, model: Model, search: Search) -> Decoder:
+        try:
+            return Decoder.for_head(model, model.text_head(), search, self.language)
+        except SettingError as error:
+            raise SettingError(("model", "decode", *error.place), error.reason) from None
 
     def _scorer(self, model: Model) -> Scorer:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             taps = model.eval()(*pad([self._valid[0].features()]))
-            return self._head.scorer(taps)
+            return model.scorer(self._head, taps)
 
     @property
     def seconds_to_tune(self) -> float:
@@ -78,6 +90,7 @@ class RunLanguage:
         if not self._is_tuned or not (minutes := self._recipe.budget.minutes):
             return 0.0
         audio = sum(example.seconds for example in self._valid)
+        audio *= 1 if self._start.kind == "beam" else _DEARER_WITH_NETWORKS
         return min(_TUNING_PER_AUDIO_SECOND * audio, _TUNING_SHARE * 60 * minutes)
 
     def list_guesses(self, run: Run) -> None:
@@ -94,35 +107,42 @@ class RunLanguage:
         head, search = model.text_head(), self._recipe.model.decode.search
         if self._is_tuned:
             deadline = time.monotonic() + (self.seconds_to_tune or math.inf)
-            tuner = Tuner(head, self.language, _cases(model, head, self._valid), deadline)
-            plain, best = tuner.score(Greedy()), tuner.tune(Beam())
-            is_better = best.scores.wer < plain.scores.wer
+            tuner = Tuner(model, head, self.language, deadline)
+            tuner.cases += _cases(model, head, tuner, self._valid)
+            plain, best = tuner.score(Greedy()), tuner.tune(self._start)
+            # A decoder on its own can lose its place, which a little validation may not show.
+            is_better = best.scores.wer < plain.scores.wer or self._start.kind == "joint"
             log.info(
-                "The LM takes the validation WER from %.1f%% to %.1f%%, and is %s.",
-                *(plain.scores.wer, best.scores.wer),
-                f"kept ({describe_search(best.search)})" if is_better else "left out",
+                "The %s takes the validation WER from %.1f%% to %.1f%%, and is %s.",
+                *(
+                    "LM" if self._start.kind == "beam" else "search",
+                    plain.scores.wer,
+                    best.scores.wer,
+                ),
+                f"kept ({tuner.describe(best.search)})" if is_better else "left out",
             )
             search = best.search if is_better else search
         if not isinstance(search, Greedy):
             store(model, head, self.language, search)
         elif not self.language.pronouncer:
             return None
-        return Decoder(search, self.language, self._frame_seconds)
+        return self._decoder(model, search)
 
 
 def _at_most(examples: Sequence[Example], seconds: float) -> list[Example]:
     shuffled = sorted(examples, key=lambda one: derive_seed("sample", one.utterance.id))
     totals = itertools.accumulate((one.seconds for one in shuffled), initial=0.0)
-    return [one for one, before in zip(shuffled, totals, strict=False) if before < seconds]
+    kept = {id(one) for one, before in zip(shuffled, totals, strict=False) if before < seconds}
+    return [one for one in examples if id(one) in kept]
 
 
 @torch.no_grad()
-def _cases(model: Model, head: TextHead, examples: Sequence[Example]) -> list[Case]:
+def _cases(model: Model, head: TextHead, tuner: Tuner, examples: Sequence[Example]) -> list[Case]:
     cases = []
-    for indices in decoding_batches([example.seconds for example in examples]):
-        chosen = [examples[index] for index in indices]
-        scorer = head.scorer(model(*pad([example.features() for example in chosen])))
-        for example, emissions in zip(chosen, emissions_of(scorer), strict=True):
-            if (reference := head.reference(example.utterance)) is not None:
-                cases.append(Case(example.utterance.id, reference, FrameScores([emissions])))
+    for batch, taps in run_over(model, examples):
+        numbers = tuner.hear(taps, [example.seconds for example in batch.examples])
+        for one, number in zip(batch.examples, numbers, strict=True):
+            if (reference := head.reference(one.utterance)) is not None:
+                heard = Heard(one.seconds, [(0.0, one.seconds)], [number])
+                cases.append(Case(one.utterance.id, reference, heard))
     return cases

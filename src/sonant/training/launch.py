@@ -37,6 +37,7 @@ def train(
     flagsfile: Location | None = None,
     overrides: Overrides = (),
     init: Location | None = None,
+    units_of: Location | None = None,
     lm_text: Location | Sequence[Location] = (),
     lexicon: Location | None = None,
     minutes: float | None = None,
@@ -86,6 +87,8 @@ def train(
         draft.set(("lm", "text"), [os.fspath(one) for one in texts], "--lm-text")
     if lexicon is not None:
         _train_on_phones(draft, lexicon, plugins)
+    if units_of is not None:
+        draft.set(("units_of",), os.fspath(units_of), "--units-of")
     if split_by is not None:
         draft.set(("validation", "split_by"), split_by, "--split-by")
     if seed is not None:

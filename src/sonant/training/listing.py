@@ -8,6 +8,7 @@ from sonant.console import log
 from sonant.corpus.cache import Example
 from sonant.corpus.reading import Corpus, read_corpus
 from sonant.corpus.selection import NothingSelectedError
+from sonant.corpus.sentences import read_text_corpus
 from sonant.corpus.splits import Role, hold_out, role_of
 from sonant.corpus.timings import with_timings
 from sonant.corpus.utterance import Problem, Utterance
@@ -39,6 +40,7 @@ class Listing:
     def __init__(self, recipe: Recipe, allow_commands: bool = False) -> None:
         self._settings = settings = recipe.validation
         self._allow_commands = allow_commands
+        self._reader = read_corpus if recipe.model.encoder.layers else read_text_corpus
         self.problems: list[Problem] = []
         self.training: dict[str, Dataset] = {}
         self.validation: dict[str, Dataset] = {}
@@ -88,7 +90,7 @@ class Listing:
                 log.warning("%d utterances of '%s' are also trained on.", count, tag)
 
     def _read(self, path: str | Path, role: Role, source: Source) -> Corpus:
-        corpus = read_corpus(path, role, source.reading(self._allow_commands))
+        corpus = self._reader(path, role, source.reading(self._allow_commands))
         self.problems += corpus.problems
         for name, file in source.timings.items():
             timed = with_timings(corpus.utterances, name, Path(file), source.encoding)

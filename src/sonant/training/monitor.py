@@ -16,7 +16,7 @@ from sonant.training.heartbeat import Heartbeat
 from sonant.training.recipe import TRAINING_SAMPLE, Recipe
 from sonant.training.run import Run, read_record
 from sonant.training.timeline import Timeline
-from sonant.training.trackers import Record
+from sonant.training.trackers import Image, Record
 from sonant.training.updates import PHASES, Outcome
 from sonant.training.validation import Criterion, Metrics, describe
 
@@ -93,11 +93,29 @@ class Monitor:
         main = {tag: heads[criterion.head] for tag, heads in metrics.items()}
         if "wer" in main[criterion.tag]:
             self._latest_score = describe(main[criterion.tag]).partition(",")[0]
-        parts = [f"{tag} {describe(one)}" for tag, one in main.items() if tag != TRAINING_SAMPLE]
+        also = (
+            ("bleu", "accuracy")
+            if self._recipe.model.frontend.kind == "text"
+            else [criterion.metric]
+        )
+        parts = [
+            f"{tag} {describe(one, also)}" for tag, one in main.items() if tag != TRAINING_SAMPLE
+        ]
         if "wer" in main.get(TRAINING_SAMPLE, {}):
             parts.append("train " + describe(main[TRAINING_SAMPLE]).partition(",")[0])
+        others = {name: one for name, one in metrics[criterion.tag].items() if "wer" in one}
+        if len({self._recipe.model.heads[name].kind for name in others}) > 1:
+            parts += [
+                f"{name} {describe(others[name]).partition(',')[0]}"
+                for name in others
+                if name != criterion.head
+            ]
         when = f"update {self._timeline.updates:,}" if event == "valid" else event
         log.info("%s  %s: %s", format_seconds(self._timeline.elapsed), when, "; ".join(parts))
+
+    def pictured(self, images: Mapping[str, Image]) -> None:
+        for record in self._trackers:
+            record(self._timeline.updates, images)
 
     def _write(self, labels: Document, values: Mapping[str, Any], prefix: str) -> None:
         timeline = self._timeline

@@ -1,7 +1,9 @@
 """The plan in a few lines, for the console and the report."""
 
+from sonant.audio.reading import CHARACTER_SECONDS
+from sonant.audio.sources import Text
 from sonant.console import format_amount
-from sonant.model.heads.base import TextHeadSettings
+from sonant.model.heads.base import TextHead
 from sonant.training.listing import Dataset
 from sonant.training.recipe import TaskSettings
 from sonant.training.trainer import Trainer
@@ -20,9 +22,11 @@ def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
         f"{encoder.kind} {encoder.width} × {encoder.layers}, {parameters / 1e6:.2f}M parameters, "
         f"{recipe.model.frontend}, {1000 * frame_seconds:.0f} ms frames"
     )
+    if not encoder.layers:
+        shape = f"{parameters / 1e6:.2f}M parameters, and no encoder"
     heads = [
-        f"{name} ({len(model.text_head(name).units)} {settings.units.kind} units)"
-        if isinstance(settings, TextHeadSettings)
+        f"{name} ({len(head.units)} {head.settings.units.kind} units{_decoder(head)})"
+        if isinstance(head := model.head(name), TextHead)
         else f"{name} ({settings.kind})"
         for name, settings in recipe.model.heads.items()
     ]
@@ -47,14 +51,22 @@ def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
         length += f" ({sum(lengths):,} updates)"
     if any(recipe.budget.dump().values()) and not any(recipe.shares):
         length = f"at most {length}, as the stages have fixed lengths"
-    metric = "loss" if criterion.metric == "loss" else criterion.metric.upper()
+    metric = criterion.metric if setup.language or criterion.metric == "accuracy" else "loss"
     if setup.language and setup.language.language.pronouncer and not recipe.validation.decoder:
-        metric = "loss" if metric == "loss" else "PER"
+        metric = "per" if metric in ("wer", "cer") else metric
+    metric = metric if metric in ("loss", "accuracy") else metric.upper()
     return [*rows, ("Length", f"{length}; the best {metric} on '{criterion.tag}' is kept")]
+
+
+def _decoder(head: TextHead) -> str:
+    own = head.settings.dump().get("decoder")
+    return f", {own['kind']} {own['width']} × {own['layers']}" if own else ""
 
 
 def _dataset(name: str, dataset: Dataset) -> str:
     parts = [f"{len(dataset.examples):,} utterances", format_amount(dataset.seconds)]
+    if isinstance(dataset.examples[0].utterance.audio.source, Text):
+        parts[1] = f"{dataset.seconds / CHARACTER_SECONDS:,.0f} characters"
     if speakers := {one.utterance.labels.get("speaker") for one in dataset.examples} - {None}:
         parts.append(f"{len(speakers):,} speaker{'s' * (len(speakers) > 1)}")
     if weight := getattr(dataset.limits, "weight", None):
@@ -72,11 +84,12 @@ def _task(task: TaskSettings) -> str:
         for name, weight in task.losses.items()
     }
     limits = [(task.batch.seconds, "s"), (task.batch.utterances, "utterances")]
+    sizes = " or ".join(f"{limit:g} {unit}" for limit, unit in limits if limit)
     return "; ".join(
         [
             " + ".join(f"{weight} × {name}" for name, weight in weights.items()),
             f"{task.optimizer.kind} at {task.optimizer.lr:g}",
-            "batches of " + " or ".join(f"{limit:g} {unit}" for limit, unit in limits if limit),
+            f"batches of {task.batch_of or sizes}",
             *([f"frozen: {', '.join(task.freeze)}"] if task.freeze else []),
         ]
     )

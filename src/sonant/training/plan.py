@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from sonant.audio.reading import Audio, read_signal
-from sonant.audio.sources import AudioError
+from sonant.audio.reading import Audio, Sentence, read_signal
+from sonant.audio.sources import AudioError, Text
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance
+from sonant.model.frontends.text import TextSettings
 from sonant.model.model import DecodeSettings
 from sonant.schedules import Clock
-from sonant.settings import Document, Settings
+from sonant.settings import Document, SettingError, Settings
 from sonant.text.policy import usual_case
 from sonant.training.recipe import Recipe
 
@@ -89,7 +90,9 @@ def from_listing(recipe: Recipe, utterances: Sequence[Utterance]) -> Document:
     rates = [signal.rate for signal in signals if isinstance(signal, Audio)]
     frontend: Document = {"sample_rate": 8000 if rates and np.median(rates) <= 8000 else 16_000}
     frontend["filters"] = 0 if recipe.model.encoder.reads_samples else 40
-    if len(rates) < len(signals) / 2:
+    if any(isinstance(signal, Sentence) for signal in signals):
+        frontend = {"kind": "text"}
+    elif len(rates) < len(signals) / 2:
         bins = next(one.samples.shape[1] for one in signals if not isinstance(one, Audio))
         frontend = {"kind": "stored", "bins": bins}
     texts = [utterance.text for utterance in utterances if utterance.text]
@@ -100,9 +103,27 @@ def from_listing(recipe: Recipe, utterances: Sequence[Utterance]) -> Document:
             "text": {"case": usual_case(texts)},
         },
     }
+    if (fresh := recipe.fresh_heads()) != list(recipe.model.heads):
+        partners = [name for name in fresh if name in recipe.model.text_heads]
+        proposal["model"]["decode"] = {"partners": partners}
     if minutes := recipe.budget.minutes:
         proposal["validation"] = {"max_utterances": max(200, round(50 * minutes))}
     return proposal
+
+
+def for_text(recipe: Recipe, utterances: Sequence[Utterance]) -> Recipe:
+    """If the input is text: its symbols, a frame for each, and nothing that is meant for sound."""
+    if not isinstance(frontend := recipe.model.frontend, TextSettings):
+        return recipe
+    texts = (one.audio.source.content for one in utterances if isinstance(one.audio.source, Text))
+    model = {
+        "frontend": {"symbols": frontend.commonest(texts)},
+        "encoder": {"stride": 1, "front": "linear"},
+    }
+    recipe = fill(recipe, {"model": model}).changed({"augment": None})
+    if any(task.augment for tasks in recipe.tasks for task in tasks.values()):
+        raise SettingError(("stages",), "a task augments its input, which is text. Leave that out.")
+    return recipe
 
 
 def from_amount(recipe: Recipe, seconds: Sequence[float], seconds_left: float | None) -> Document:
@@ -143,7 +164,7 @@ def from_amount(recipe: Recipe, seconds: Sequence[float], seconds_left: float | 
         size = larger if is_fed and hours >= larger.min_hours else size
     encoder = recipe.model.encoder
     given = {key: getattr(encoder, key) for key in {"width", "layers"} & encoder.model_fields_set}
-    size = replace(size, **given)
+    size = replace(size, **given) if encoder.layers else size
 
     # Until the data has been seen several times over, regularisation only slows learning.
     passes = max(heard(size) / total, 1)
@@ -156,6 +177,12 @@ def from_amount(recipe: Recipe, seconds: Sequence[float], seconds_left: float | 
             "dropout": round(0.1 * _ramp(passes, 60, 600), 3),
         }
     }
+    proposal["model"]["heads"] = {
+        name: {"decoder": {"width": size.width + 48}} for name in recipe.model.heads
+    }
+    if not encoder.layers:  # A language model is all decoder.
+        decoder = {"width": 2 * size.width, "dropout": round(0.3 * _ramp(passes, 2, 30), 2)}
+        proposal["model"] = {"heads": {name: {"decoder": decoder} for name in recipe.model.heads}}
     longish = float(np.clip(np.percentile(seconds, 95), 0.5, DecodeSettings().piece_seconds))
     proposal["model"]["decode"] = {"piece_seconds": round(longish, 1)}
     if "attention_every" in type(encoder).model_fields and size.width < 192:

@@ -7,9 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
+from numpy.typing import NDArray
 
 from sonant.model.heads.base import Picture
 
@@ -52,6 +55,18 @@ def curves(series: Series, logarithmic: bool = False) -> str:
 
 
 def heat_map(picture: Picture, frame_seconds: float) -> str:
+    with _heat_map(picture, frame_seconds) as figure:
+        return _address(figure)
+
+
+def heat_map_pixels(picture: Picture, frame_seconds: float) -> NDArray[np.uint8]:
+    with _heat_map(picture, frame_seconds) as figure:
+        (canvas := FigureCanvasAgg(figure)).draw()
+        return np.array(canvas.buffer_rgba())[..., :3]
+
+
+@contextmanager
+def _heat_map(picture: Picture, frame_seconds: float) -> Iterator[Figure]:
     rows, frames = picture.values.shape
     with _drawing(9.4, 0.6 + 0.17 * rows) as (figure, axes):
         extent = (0, frames * frame_seconds, rows - 0.5, -0.5)
@@ -60,7 +75,7 @@ def heat_map(picture: Picture, frame_seconds: float) -> str:
         )
         axes.set_yticks(range(rows), picture.rows)
         axes.set_xlabel("seconds")
-        return _address(figure)
+        yield figure
 
 
 @contextmanager

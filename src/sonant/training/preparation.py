@@ -1,6 +1,5 @@
 """From a recipe with gaps to all that the trainer needs: plan, data and model."""
 
-import itertools
 import json
 import time
 from collections.abc import Iterable, Sequence
@@ -9,14 +8,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from sonant.console import log
-from sonant.corpus.batching import Mixture, Sampler
 from sonant.corpus.cache import Example
 from sonant.corpus.splits import sample
-from sonant.corpus.stream import Stream
-from sonant.corpus.utterance import Problem, list_problems, warn_of
+from sonant.corpus.utterance import Problem, warn_of
 from sonant.errors import SonantError
 from sonant.files import write_atomically
-from sonant.model.heads.base import NoTargetError, TextHead
+from sonant.model.heads.base import Head, NoTargetError, TextHead
 from sonant.model.model import Model
 from sonant.recognition.decoding import Decoder
 from sonant.recognition.model_file import load_model
@@ -24,9 +21,10 @@ from sonant.seeds import derive_seed
 from sonant.settings import Document, SettingError
 from sonant.training import plan, transfer
 from sonant.training.datasets import Datasets, fingerprint
+from sonant.training.feeding import Feed, feeds
 from sonant.training.language import RunLanguage
 from sonant.training.optimization import check_names
-from sonant.training.recipe import TRAINING_SAMPLE, Recipe, TaskSettings
+from sonant.training.recipe import TRAINING_SAMPLE, Recipe
 from sonant.training.run import Run
 from sonant.training.targets import attach_targets, widest_strides
 from sonant.training.validation import Criterion, Result, validate
@@ -40,7 +38,6 @@ class Setup:
     """With nothing left open."""
     model: Model
     data: Datasets
-    on_disk: bool
     validation_sets: dict[str, list[Example]]
     fingerprint: dict[str, str]
     language: RunLanguage | None = None
@@ -65,43 +62,29 @@ class Setup:
             decoder = decoder or self.language.decoder
         return validate(model, self.validation_sets, self.validated_heads, decoder)
 
-    def examples(self, task: TaskSettings, name: str) -> list[Example]:
-        """Those of one data set that have every target the task needs."""
-        heads = set(self.recipe.heads_of(task))
-        return [one for one in self.data.training[name].examples if heads <= set(one.targets)]
-
-    def stream(self, name: str, task: TaskSettings) -> Stream:
-        seed, members = derive_seed(self.recipe.seed, name), self.recipe.members(task.data)
-        parts = [self.examples(task, member) for member in members]
-        seconds = [[example.seconds for example in part] for part in parts]
-        weights = [source.weight for source in members.values() if source.weight]
-        sampler = (
-            Mixture(seconds, weights, task.batch, seed)
-            if weights
-            else Sampler(list(itertools.chain(*seconds)), task.batch, seed)
-        )
-        # Features in memory are not waited for, and a thread would only take a core from the model.
-        prefetch = task.batch.prefetch if self.on_disk else 0
-        examples, axes = list(itertools.chain(*parts)), self.model.frontend.axes
-        return Stream(
-            examples, sampler, task.augment, axes, seed, prefetch, self.model.frontend.extract
-        )
+    def feeds(self, stage: int) -> dict[str, Feed]:
+        return feeds(self.recipe, self.model, self.data, stage)
 
     def batches_per_epoch(self) -> list[dict[str, int]]:
         """For each stage, by task."""
-        return [
-            {name: self.stream(name, task).sampler.per_epoch for name, task in tasks.items()}
-            for tasks in self.recipe.tasks
-        ]
+        stages = map(self.feeds, range(len(self.recipe.stages)))
+        return [{name: own[name].stream.sampler.per_epoch for name in own} for own in stages]
 
 
 def prepare_new(run: Run, recipe: Recipe, data: Datasets, started: float) -> Setup:
     """Read the data, and plan whatever the recipe leaves open."""
     donor = load_model(recipe.init.model) if recipe.init else None
+    lent: dict[str, Document] = {}
+    if recipe.units_of:
+        recipe, lent = transfer.borrow_units(recipe, load_model(recipe.units_of))
+    inherited = transfer.whole_heads(donor, recipe) if donor else set()
+    implied = {n: head.implied() for n, head in recipe.model.heads.items() if n not in inherited}
+    recipe = plan.fill(recipe, {"model": {"heads": implied}})
     if donor:
         recipe = plan.fill(recipe, transfer.settings_of(donor, recipe.model))
     listed = [utterance for one in data.training.values() for utterance in one.utterances]
     recipe = plan.fill(recipe, plan.from_listing(recipe, listed))
+    recipe = plan.for_text(recipe, listed)
 
     allowed = 60 * recipe.budget.minutes if recipe.budget.minutes else None
     deadline = started + _SHARE_FOR_READING * allowed if allowed else None
@@ -116,7 +99,7 @@ def prepare_new(run: Run, recipe: Recipe, data: Datasets, started: float) -> Set
     left = max(started + allowed - time.monotonic(), 0) if allowed else None
     recipe = plan.fill(recipe, plan.from_amount(recipe, seconds, left))
 
-    inventories = {name: _inventory(recipe, name, data, donor) for name in recipe.model.heads}
+    inventories = {n: lent.get(n) or _inventory(recipe, n, data, donor) for n in recipe.model.heads}
     model, strides = Model(recipe.model.model_copy(update={"shifts": 1}), inventories), []
     for name, dataset in data.training.items():
         some = dataset.examples[:: 1 + len(dataset.examples) // 5000]
@@ -127,6 +110,11 @@ def prepare_new(run: Run, recipe: Recipe, data: Datasets, started: float) -> Set
 
     torch.default_generator.manual_seed(derive_seed(recipe.seed, "weights"))
     model = Model(recipe.model, inventories)
+    for name in model.heads:
+        if name not in inherited or inventories[name] != (donor and donor.inventories[name]):
+            model.head(name).read_files()
+    for name in lent:
+        _warn_of_unknown(model.head(name), data.main.examples, "The training data")
     if donor and recipe.init:
         transfer.copy_weights(donor, model, recipe.init)
     return _screen(run, recipe, model, data)
@@ -169,27 +157,29 @@ def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets) -> Setup:
         {f"data.{name}": dataset.examples for name, dataset in data.training.items()}
         | {f"validation.{tag}": examples for tag, examples in sets.items()}
     )
-    setup = Setup(recipe, model, data, data.cache.disk_bytes > 0, sets, prints)
+    setup = Setup(recipe, model, data, sets, prints)
     for tag, examples in sets.items():
         attach_targets(model, examples, setup.validated_heads)
         _check_validation(setup, tag, examples)
     if count := recipe.validation.train_sample:
         sets[TRAINING_SAMPLE] = _sample(data.main.examples, count)
 
-    problems = list(dict.fromkeys(data.problems))
-    for tasks in recipe.tasks:
+    for stage, tasks in enumerate(recipe.tasks):
         for task in tasks.values():
             check_names(model, task)
-            for name, source in recipe.members(task.data).items():
-                if not setup.examples(task, name):
-                    listed = list_problems(problems)
-                    raise SonantError(f"No utterance of {source.path} can be used:{listed}")
-    _report(run, problems)
+        setup.feeds(stage)
+    for name, objective in recipe.objectives.items():
+        try:
+            objective.check(model)
+        except SonantError as error:
+            raise SettingError(("objectives", name), str(error)) from None
+    _report(run, list(dict.fromkeys(data.problems)))
     if setup.criterion.head not in recipe.trained_heads() and not recipe.init:
         reason = f"no task trains '{setup.criterion.head}', which decodes. Name another head here."
         raise SettingError(("model", "decode", "head"), reason)
     if not recipe.model.text_heads:
-        if recipe.lm.text or recipe.lm.file or recipe.lm.lexicon or recipe.validation.decoder:
+        lm = recipe.lm
+        if lm.text or lm.file or lm.lexicon or lm.neural or recipe.validation.decoder:
             raise SettingError(("lm",), "no head transcribes, so there is nothing to decode.")
         return setup
     head = setup.criterion.head
@@ -202,6 +192,9 @@ def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets) -> Setup:
 
 def _check_validation(setup: Setup, tag: str, examples: Sequence[Example]) -> None:
     head = setup.model.head(setup.criterion.head)
+    metric, own = setup.criterion.metric, setup.recipe.model.heads[head.name]
+    if metric == "accuracy" and metric not in own.measured:
+        raise SettingError(("validation", "metric"), f"'{head.name}' has no accuracy. Use cer.")
     if not isinstance(head, TextHead):
         return
     references = [head.reference(example.utterance) for example in examples]
@@ -212,9 +205,14 @@ def _check_validation(setup: Setup, tag: str, examples: Sequence[Example]) -> No
         for example, reference in zip(examples, references, strict=True)
         if reference is None
     ]
+    _warn_of_unknown(head, examples, f"'{tag}'")
+
+
+def _warn_of_unknown(head: Head, examples: Sequence[Example], what: str) -> None:
+    assert isinstance(head, TextHead)
     if unknown := set().union(*(head.units.unknown(head.text(one.utterance)) for one in examples)):
         shown = " ".join(sorted(unknown)[:20])
-        log.warning("'%s' has units that training lacks, which count as errors: %s", tag, shown)
+        log.warning("%s has units that '%s' lacks, and so cannot write: %s", what, head.name, shown)
 
 
 def _sample(examples: Iterable[Example], count: int) -> list[Example]:

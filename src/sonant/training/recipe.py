@@ -1,5 +1,6 @@
 """The recipe: a model, its data, and stages of tasks."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -23,9 +24,11 @@ from sonant.corpus.splits import USUAL_HOLD_OUT
 from sonant.corpus.utterance import MAX_TRAINING_SECONDS
 from sonant.errors import suggest
 from sonant.lm.kneser_ney import NgramSettings
+from sonant.model.files import FileSetting
 from sonant.model.model import ModelSettings
 from sonant.schedules import Schedule, Scheduled, Span
 from sonant.settings import Document, Place, SettingError, Settings, merge
+from sonant.training import distillation, risk  # noqa: F401 (they register their objectives)
 from sonant.training.objectives import Objective
 from sonant.training.optimizers import OptimizerSettings
 from sonant.training.trackers import Tracker
@@ -33,6 +36,7 @@ from sonant.training.updates import UpdateRule
 
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w-]*$", max_length=60)]
 _LIMITS = {"seconds", "utterances"}  # A task that gives either inherits neither.
+_OF_THE_BATCH = ("data", "batch", "augment", "accumulate")
 TRAINING_SAMPLE = "train"
 """The tag under which a sample of the training data is scored."""
 
@@ -84,7 +88,7 @@ class ValidationSettings(Settings):
     every: Span = "10%"
     select: Name | None = None
     """The tag of the set that selects. By default, the first that may."""
-    metric: Literal["cer", "wer", "loss"] = "cer"
+    metric: Literal["cer", "wer", "loss", "accuracy", "bleu"] = "cer"
     patience: PositiveInt | None = None
     """End a stage after this many validations without a new best."""
     decoder: bool = False
@@ -100,12 +104,16 @@ class LmSettings(NgramSettings):
     """An ARPA file, in place of an LM that is made."""
     lexicon: str | None = None
     """The words to decode, as `--lexicon` is when decoding."""
+    neural: tuple[FileSetting, ...] = ()
+    """Neural LMs for the search to consult, with or without the n-gram LM."""
 
     @model_validator(mode="after")
     def _check_enabled(self) -> Self:
-        if self.file and self.dump() | {"file": None, "lexicon": None} != LmSettings().dump():
+        fields = type(self).model_fields
+        changed = {key for key in fields if getattr(self, key) != fields[key].default} - {"neural"}
+        if self.file and changed - {"file", "lexicon"}:
             raise ValueError("with a file, its other keys would do nothing. Drop it, or them.")
-        if not self.enabled and self.dump() | {"enabled": True} != LmSettings().dump():
+        if not self.enabled and changed - {"enabled"}:
             raise ValueError("it is not enabled, so its other keys would do nothing. Drop them.")
         return self
 
@@ -219,6 +227,8 @@ class TaskSettings(TaskDefaults):
     data: str = "train"
     repeat: PositiveInt = 1
     """Updates in a row, each time its turn comes."""
+    batch_of: str | None = None
+    """An earlier task of the stage, whose last batch it learns from in place of a new one."""
 
 
 class Stage(_OneOf):
@@ -246,6 +256,8 @@ class Recipe(TaskDefaults):
     checkpoints: CheckpointSettings = CheckpointSettings()
     watch: WatchSettings = WatchSettings()
     init: InitSettings | None = None
+    units_of: FileSetting | None = None
+    """A model whose units and text policy are taken, in place of ones learned from the data."""
     seed: NonNegativeInt = 0
     threads: PositiveInt | None = Field(None, le=1024)
     cache_megabytes: NonNegativeInt = 1024
@@ -262,7 +274,7 @@ class Recipe(TaskDefaults):
         latest: dict[str, Document] = {}
         stages = []
         for number, stage in enumerate(self.stages):
-            tasks = {}
+            tasks: dict[str, TaskSettings] = {}
             for name, changes in stage.tasks.items():
                 place, changes = ("stages", number, "tasks", name), changes or {}
                 inherited = dict(latest.get(name, defaults))
@@ -270,7 +282,8 @@ class Recipe(TaskDefaults):
                     inherited["losses"] = {}
                 if isinstance(batch := changes.get("batch"), dict) and batch.keys() & _LIMITS:
                     inherited["batch"] = merge(inherited["batch"], dict.fromkeys(_LIMITS))
-                tasks[name] = task = TaskSettings.parse(merge(inherited, changes), place)
+                task = TaskSettings.parse(merge(inherited, changes), place)
+                tasks[name] = task = _following(task, tasks, changes, place)
                 latest[name] = task.dump()
                 self._check_task(task, place, changes)
             stages.append(tasks)
@@ -311,6 +324,14 @@ class Recipe(TaskDefaults):
             task for stage in self.tasks for task in stage.values() if data in (None, task.data)
         ]
         return list(dict.fromkeys(head for task in tasks for head in self.heads_of(task)))
+
+    def fresh_heads(self) -> list[str]:
+        """Those that the last stage trains, and those that come trained and are left alone."""
+        last = {head for task in self.tasks[-1].values() for head in self.heads_of(task)}
+        trained = self.trained_heads()
+        return [
+            one for one in self.model.heads if one in last or (self.init and one not in trained)
+        ]
 
     def changed(self, changes: Document) -> "Recipe":
         """A copy with `changes`, in which what was left open is still open."""
@@ -368,3 +389,22 @@ class Recipe(TaskDefaults):
             raise SettingError(place, f"there is no data called '{task.data}'. Pass {option}.")
         for index in range(len(task.groups)):
             task.optimization(index, place_of("groups"))
+
+
+def _following(
+    task: TaskSettings, earlier: Mapping[str, TaskSettings], changes: Document, place: Place
+) -> TaskSettings:
+    """With the settings that make the batches, from the task whose batches it takes."""
+    if not task.batch_of:
+        return task
+    leaders = [name for name, one in earlier.items() if not one.batch_of]
+    if task.batch_of not in leaders:
+        reason = f"it must name an earlier task with batches of its own. {suggest('', leaders)}"
+        raise SettingError((*place, "batch_of"), reason)
+    for key in changes.keys() & _OF_THE_BATCH:
+        raise SettingError(
+            (*place, key), f"its batches are those of '{task.batch_of}'. Set it there."
+        )
+    return task.model_copy(
+        update={key: getattr(earlier[task.batch_of], key) for key in _OF_THE_BATCH}
+    )

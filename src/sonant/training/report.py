@@ -9,6 +9,7 @@ from sonant.console import format_seconds
 from sonant.corpus.batching import pad
 from sonant.corpus.cache import Example
 from sonant.files import write_atomically
+from sonant.model.heads.base import Picture
 from sonant.model.model import Model
 from sonant.pages import render
 from sonant.settings import Document
@@ -27,6 +28,8 @@ def write_report(
     trainer: Trainer, model: Model, result: Result, name: str, diagnosis: str | None = None
 ) -> None:
     """Report on `model`, whose validation gave `result`, and which the page calls `name`."""
+    from sonant.training import plots  # Matplotlib is slow to import.
+
     criterion, lines = trainer.history.criterion, trainer.run.metrics()
     updates = [line for line in lines if line["event"] == "train"]
     seconds = {phase: sum(line["seconds"][phase] for line in updates) for phase in PHASES}
@@ -51,9 +54,9 @@ def write_report(
         curves=list(_curves(lines, criterion.head)),
         worst=[one for one in ranked[:_WORST_SHOWN] if one.word_errors],
         pictures=[
-            (one, *picture)
+            (one, picture.title, plots.heat_map(picture, frame_seconds))
             for one in pictured
-            if (picture := _picture(model, criterion.head, examples[one.id]))
+            for _, picture, frame_seconds in _pictures(model, examples[one.id])
         ],
         problems=list(dict.fromkeys(trainer.setup.data.problems)),
         recipe=to_yaml(trainer.recipe.dump()),
@@ -62,7 +65,7 @@ def write_report(
 
 
 def _curves(lines: Sequence[Document], head: str) -> Iterator[tuple[str, str]]:
-    from sonant.training import plots  # Matplotlib is slow to import.
+    from sonant.training import plots
 
     charts: dict[str, dict[str, list[tuple[float, float]]]] = {
         title: {} for title in ("Error rate (%)", "Loss", "Learning rate", "Gradient norm")
@@ -70,14 +73,19 @@ def _curves(lines: Sequence[Document], head: str) -> Iterator[tuple[str, str]]:
 
     def add(title: str, name: str, line: Document, value: float | None) -> None:
         if value is not None:
-            charts[title].setdefault(name, []).append((line["update"], value))
+            charts.setdefault(title, {}).setdefault(name, []).append((line["update"], value))
 
     for line in lines:
+        if line["event"] == "valid" and line["set"] != TRAINING_SAMPLE:
+            for key in filter(lambda key: key.startswith("embedding_"), line):
+                add("Fusion weights", f"{line['head']}: {key}", line, line[key])
         if line["event"] == "valid" and line["head"] == head:
             add("Error rate (%)", f"{line['set']} WER", line, line.get("wer"))
             if line["set"] != TRAINING_SAMPLE:
                 add("Error rate (%)", f"{line['set']} CER", line, line.get("cer"))
                 add("Loss", f"{line['set']}: {head}", line, line.get("loss"))
+        elif line["event"] == "valid" and line["set"] != TRAINING_SAMPLE:
+            add("Error rate (%)", f"{line['set']} WER: {line['head']}", line, line.get("wer"))
         elif line["event"] == "train":
             for name, value in line.get("losses", {}).items():
                 add("Loss", f"{line['task']}: {name}", line, None if name == "total" else value)
@@ -97,9 +105,20 @@ def _thin(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
 
 
 @torch.no_grad()
-def _picture(model: Model, name: str, example: Example) -> tuple[str, str] | None:
+def _pictures(model: Model, example: Example) -> Iterator[tuple[str, Picture, float]]:
+    """The name, the picture and the frame's length of the main head, and of each other sort."""
+    taps, titles = model(*pad([example.features()])), set()
+    for head in map(model.head, dict.fromkeys([model.settings.main_head, *model.heads])):
+        if (picture := head.picture(taps)) and picture.title not in titles:
+            titles.add(picture.title)
+            yield head.name, picture, model.frame_seconds(head)
+
+
+def send_pictures(trainer: Trainer) -> None:
+    """To the trackers: the same utterance each time, as the model just validated hears it."""
     from sonant.training import plots
 
-    head = model.head(name)
-    picture = head.picture(model(*pad([example.features()])))
-    return (picture.title, plots.heat_map(picture, model.frame_seconds(head))) if picture else None
+    tag = trainer.history.criterion.tag
+    pictures = _pictures(trainer.model, trainer.setup.validation_sets[tag][0])
+    images = {f"{tag}/{name}": plots.heat_map_pixels(one, hop) for name, one, hop in pictures}
+    trainer.monitor.pictured(images)

@@ -11,9 +11,10 @@ from sonant.console import format_seconds, log, logging_to
 from sonant.corpus.cache import FeatureCache
 from sonant.errors import SonantError
 from sonant.files import write_atomically
+from sonant.model.files import MODEL_FORMAT
 from sonant.model.model import Model
 from sonant.parallel import using_threads
-from sonant.recognition.model_file import MODEL_FORMAT, load_model, save_model
+from sonant.recognition.model_file import load_model, save_model
 from sonant.training.checkpoints import average, latest_checkpoint
 from sonant.training.datasets import Datasets
 from sonant.training.diagnosis import diagnose
@@ -22,7 +23,7 @@ from sonant.training.heartbeat import Heartbeat
 from sonant.training.overview import describe_plan
 from sonant.training.preparation import prepare_again, prepare_new
 from sonant.training.recipe import Recipe
-from sonant.training.report import write_report
+from sonant.training.report import send_pictures, write_report
 from sonant.training.resumption import check_changes, check_new_budget
 from sonant.training.run import Run, amend_record, describe_launch, read_record
 from sonant.training.trainer import Trainer
@@ -92,6 +93,8 @@ def _train(trainer: Trainer) -> None:
     reported = time.monotonic()
     with closing(trainer.train()) as results:
         for result in results:
+            if trainer.recipe.watch.trackers:
+                send_pictures(trainer)
             if time.monotonic() - reported >= _SECONDS_BETWEEN_REPORTS:
                 write_report(trainer, trainer.model, result, "the latest model, still training")
                 reported = time.monotonic()
@@ -104,7 +107,7 @@ def _finish(trainer: Trainer) -> None:
     if trainer.setup.language and (decoder := trainer.setup.language.give_to(model)):
         result = trainer.setup.validate(model, decoder)
         trainer.monitor.validated(result.metrics, criterion, event="decoded")
-        name += ", with its LM" if model.lm else ""
+        name += ", with its LM" if model.lm or model.neural_lms else ""
     save_model(model, run.model_path)
     write_report(trainer, model, result, name, diagnosis)
     trainer.save(finished=True)

@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from sonant.corpus.batching import Batch
-from sonant.corpus.stream import Stream
+from sonant.model.conversations import Conversations
 from sonant.model.heads.base import Loss
 from sonant.model.model import Model, select_names
 from sonant.model.taps import Taps
 from sonant.schedules import Clocks, current
 from sonant.settings import SettingError
+from sonant.training.feeding import Feed
 from sonant.training.objectives import Objective
 from sonant.training.optimization import Optimization
 from sonant.training.recipe import TaskSettings
 from sonant.training.updates import Outcome
+
+_CARRIED = "carried/"
 
 
 @dataclass(frozen=True)
@@ -35,21 +38,25 @@ class Task:
         settings: TaskSettings,
         model: Model,
         objectives: Mapping[str, Objective],
-        stream: Stream,
+        feed: Feed,
         state: TaskState,
     ) -> None:
         self._weights, self._model, self._objectives = settings.losses, model, objectives
         self._frozen = select_names(dict(model.named_parameters()), settings.freeze, "freeze")
         self.accumulate = settings.accumulate
-        self.stream = stream
+        self.stream = stream = feed.stream
+        self._turns, self._carried = feed.turns, Conversations(model, feed.heads)
         # With another batch size, the same place in the data is another number of batches.
         stream.position = state.position * stream.sampler.per_pass // state.per_pass
         self.optimization = Optimization(model, settings)
         self.optimization.restore(state.tensors)
+        carried = [key for key in state.tensors if key.startswith(_CARRIED)]
+        self._carried.states = {key.removeprefix(_CARRIED): state.tensors[key] for key in carried}
 
     def state(self) -> TaskState:
-        stream = self.stream
-        return TaskState(stream.position, stream.sampler.per_pass, self.optimization.state())
+        stream, carried = self.stream, self._carried.states
+        tensors = self.optimization.state() | {_CARRIED + key: carried[key] for key in carried}
+        return TaskState(stream.position, stream.sampler.per_pass, tensors)
 
     def take_over(self) -> None:
         """Set the model up for this task's updates."""
@@ -72,8 +79,10 @@ class Task:
     def loss(self, batch: Batch, outcome: Outcome, share: float) -> Tensor:
         """`share` of the weighted sum of the losses."""
         assert batch.clocks
+        turns = [self._turns[one.utterance.id] for one in batch.examples] if self._turns else []
+        names = [turn.conversation for turn in turns]
         with outcome.timing("forward"):
-            taps = self._model(batch.inputs, batch.lengths)
+            taps = self._carried.recall(self._model(batch.inputs, batch.lengths), names)
         total = torch.zeros(())
         with outcome.timing("loss"):
             for name, scheduled in self._weights.items():
@@ -88,6 +97,8 @@ class Task:
                     ids = [example.utterance.id for example in batch.examples]
                     rows = (~loss.values.isfinite()).nonzero()[:, 0].tolist()
                     outcome.not_finite += [ids[row] for row in rows] or ids
+            self._carried.keep(taps, names, batch)
+            self._carried.forget(turn.conversation for turn in turns if turn.is_last)
         if outcome.losses and not total.requires_grad:
             reason = "all that these losses depend on is frozen. Leave something to learn."
             raise SettingError(("freeze",), reason)

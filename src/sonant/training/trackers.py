@@ -5,10 +5,14 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import ClassVar, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sonant.errors import SonantError, import_extra
 from sonant.settings import Component, Document
 
-Record = Callable[[int, Mapping[str, float]], None]
+Image = NDArray[np.uint8]  # (height, width, 3)
+Record = Callable[[int, Mapping[str, float | Image]], None]
 """Takes an update's number and its named values."""
 
 
@@ -36,9 +40,12 @@ class TensorBoard(Tracker):
     ) -> Iterator[Record]:
         from torch.utils.tensorboard import SummaryWriter
 
-        def record(update: int, values: Mapping[str, float]) -> None:
+        def record(update: int, values: Mapping[str, float | Image]) -> None:
             for name, value in values.items():
-                writer.add_scalar(name, value, update)
+                if isinstance(value, np.ndarray):
+                    writer.add_image(name, value, update, dataformats="HWC")
+                else:
+                    writer.add_scalar(name, value, update)
 
         # Purging hides what a killed run logged after its last checkpoint.
         with SummaryWriter(
@@ -74,8 +81,13 @@ class WeightsAndBiases(Tracker):
                 f"Weights & Biases did not start ({error}). "
                 "Run 'wandb login', or set WANDB_MODE=offline."
             ) from None
+
+        def record(update: int, values: Mapping[str, float | Image]) -> None:
+            images = {k: wandb.Image(v) for k, v in values.items() if isinstance(v, np.ndarray)}
+            run.log({"update": update, **values, **images})
+
         with run:
             run.config.update(recipe, allow_val_change=True)
             # Its own step can never go back, as a resumed run's updates do.
             run.define_metric("*", step_metric="update")
-            yield lambda update, values: run.log({"update": update, **values})
+            yield record

@@ -56,9 +56,11 @@ class Trainer:
         stage, settings = self.timeline.stage, self.recipe.tasks[self.timeline.stage]
         if len(self.recipe.stages) > 1:
             log.info("Stage %d of %d: %s", stage + 1, len(self.recipe.stages), ", ".join(settings))
-        for name, task in settings.items():
-            stream, state = self.setup.stream(name, task), self._resting.pop(name, TaskState())
-            self._tasks[name] = Task(task, self.model, self.recipe.objectives, stream, state)
+        for name, feed in self.setup.feeds(stage).items():
+            state = self._resting.pop(name, TaskState())
+            self._tasks[name] = Task(
+                settings[name], self.model, self.recipe.objectives, feed, state
+            )
         try:
             while not self.timeline.stage_is_over() and not self.has_stalled():
                 clocks = self.timeline.clocks(self.history.scores)

@@ -7,8 +7,9 @@ from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
 from sonant.model.heads.base import HeadSettings, TextHeadSettings
 from sonant.model.model import Model, ModelSettings, select_names
-from sonant.settings import Document
-from sonant.training.recipe import InitSettings
+from sonant.settings import Document, SettingError
+from sonant.training.plan import fill
+from sonant.training.recipe import InitSettings, Recipe
 
 
 def settings_of(donor: Model, wanted: ModelSettings) -> Document:
@@ -18,7 +19,37 @@ def settings_of(donor: Model, wanted: ModelSettings) -> Document:
         settings["encoder"] = {
             key: settings["encoder"][key] for key in ("width", "layers", "stride")
         }
-    return {"model": {part: settings[part] for part in ("text", "frontend", "encoder")}}
+    heads = {name: {"decoder": one.get("decoder", {})} for name, one in settings["heads"].items()}
+    parts = {part: settings[part] for part in ("text", "frontend", "encoder")}
+    return {"model": parts | {"heads": heads}}
+
+
+def whole_heads(donor: Model, recipe: Recipe) -> set[str]:
+    """The heads that are to be taken just as they are, and so need no file that they name."""
+    assert recipe.init
+    offered = donor.state_dict().keys()
+    left = offered - select_names(offered, recipe.init.parts, "init")
+    return {
+        name
+        for name, head in recipe.model.heads.items()
+        if name in donor.heads
+        and head.dump() == donor.settings.heads[name].dump()
+        and not any(one.startswith(f"heads.{name}.") for one in left)
+    }
+
+
+def borrow_units(recipe: Recipe, lender: Model) -> tuple[Recipe, dict[str, Document]]:
+    """The recipe with the lender's text policy, and with its units for the heads that write as
+    the main one does. Also those heads' inventories."""
+    name, heads = lender.settings.main_head, recipe.model.heads
+    theirs, main = lender.settings.heads[name], heads[recipe.model.main_head]
+    if not isinstance(theirs, TextHeadSettings) or not isinstance(main, TextHeadSettings):
+        raise SettingError(("units_of",), "a main head has no units. Leave this out.")
+    names = [one for one in heads if _meaning(heads[one]) == _meaning(main)]
+    for units in (None, theirs.units.dump()):  # Its own settings must not mix with theirs.
+        recipe = recipe.changed({"model": {"heads": {one: {"units": units} for one in names}}})
+    recipe = fill(recipe, {"model": {"text": lender.settings.text.dump()}})
+    return recipe, dict.fromkeys(names, lender.inventories[name])
 
 
 def inventory_of(

@@ -1,24 +1,24 @@
 """Scoring the model during training, and what follows from the scores."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from sonant.corpus.batching import Batch, decoding_batches, pad
+from sonant.corpus.batching import Batch
 from sonant.corpus.cache import Example
+from sonant.model.conversations import run_over
 from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
 from sonant.model.taps import Frames
 from sonant.recognition.decoding import Decoder
-from sonant.search.base import Greedy
-from sonant.search.language import Language
 from sonant.text.scoring import Comparison, Scores
 from sonant.text.units import Spelling
 
 Metrics = dict[str, dict[str, dict[str, float]]]
-"""By set, then head, then `loss`, `wer` or `cer`."""
+"""By set, then head, then `loss`, `wer`, `cer` and so on."""
+_HIGHER_IS_BETTER = ("accuracy", "bleu")
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Criterion:
         found = metrics.get(self.tag, {}).get(self.head, {})
         # A head that does not transcribe has only its loss to go by.
         score = found.get(self.metric, found.get("loss", math.inf))
+        score *= -1 if self.metric in found and self.metric in _HIGHER_IS_BETTER else 1
         return score if math.isfinite(score) else math.inf
 
 
@@ -102,10 +103,8 @@ def _score_set(
     readers = {name: _reader(model, name, decoder) for name in model.settings.text_heads}
     for name in heads:
         model.head(name).expect(example.utterance for example in examples)
-    for indices in decoding_batches([example.seconds for example in examples]):
-        chosen = [examples[index] for index in indices]
-        inputs, lengths = pad([example.features() for example in chosen])
-        taps = model(inputs, lengths)
+    for whole, taps in run_over(model, examples):
+        chosen, inputs, lengths = whole.examples, whole.inputs, whole.lengths
         for name in heads:
             head = model.head(name)
             # An utterance that is too short for its text has no loss, but its errors count.
@@ -120,9 +119,9 @@ def _score_set(
                 }.items():
                     total, count = totals[name].get(key, (0.0, 0))
                     totals[name][key] = total + one.values.sum().item(), count + one.count
-            if isinstance(head, TextHead):
+            if isinstance(head, TextHead) and name in readers:
                 decode, spelling = readers[name]
-                transcripts = decode(head.scorer(taps), [example.seconds for example in chosen])
+                transcripts = decode(model.scorer(head, taps), [one.seconds for one in chosen])
                 for example, transcript in zip(chosen, transcripts, strict=True):
                     written = example.utterance.transcript(spelling.transcript)
                     if (reference := spelling.reference(written)) is not None:
@@ -133,9 +132,11 @@ def _score_set(
         metrics[name] = {
             key: total / count for key, (total, count) in totals[name].items() if count
         }
+        if isinstance(model.head(name), TextHead) and name not in readers and metrics[name]:
+            metrics[name]["perplexity"] = math.exp(min(metrics[name]["loss"], 100))
         if comparisons[name]:
             scores = Scores(comparisons[name])
-            metrics[name] |= {"wer": scores.wer, "cer": scores.cer}
+            metrics[name] |= {"wer": scores.wer, "cer": scores.cer, "bleu": scores.bleu}
             if "phones" in readers[name][1].units.scored_as:
                 # Phones are the characters of such a head, however many letters name them.
                 metrics[name] |= {"per": scores.wer, "cer": scores.wer}
@@ -146,12 +147,21 @@ def _reader(model: Model, name: str, decoder: Decoder | None) -> tuple[Decoder, 
     head = model.text_head(name)
     if decoder and name == model.settings.main_head:
         return decoder, head.spelling
-    spelling = head.spelling.literal()
-    language = Language(spelling.units, spelling.policy)
-    return Decoder(Greedy(), language, model.frame_seconds(head)), spelling
+    return Decoder.literal(model, head), head.spelling.literal()
 
 
-def describe(metrics: Mapping[str, float]) -> str:
+def describe(metrics: Mapping[str, float], also: Collection[str] = ()) -> str:
+    """`also` names figures that are usually left out."""
     keys = ("per", "fer") if "per" in metrics else ("wer", "cer", "fer")
     parts = [f"{key.upper()} {metrics[key]:.1f}%" for key in keys if key in metrics]
+    styles = {
+        "perplexity": "perplexity {:.2f}",
+        "bleu": "BLEU {:.1f}",
+        "accuracy": "accuracy {:.1f}%",
+    }
+    parts += [
+        style.format(metrics[k])
+        for k, style in styles.items()
+        if k in metrics and k in (*also, "perplexity")
+    ]
     return ", ".join(parts + ([f"loss {metrics['loss']:.3f}"] if "loss" in metrics else []))

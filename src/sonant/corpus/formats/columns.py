@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from sonant.audio.reading import AudioSpan
-from sonant.audio.sources import File, Source, has_audio_suffix
+from sonant.audio.sources import File, Source, Text, has_audio_suffix
 from sonant.console import log
 from sonant.corpus.formats.base import Entry, Folders, parse_seconds, seconds_between, source_named
 from sonant.corpus.options import Reading
@@ -24,7 +24,9 @@ NAMES = {
         "audiofilepath audiofilename audiofile audiopath filename wavfilename wavpath wavfile "
         "featpath audio filepath path file wav soundfile recording clip"
     ).split(),
-    "text": "text transcription transcript sentence normalizedtext normalisedtext txt wrd".split(),
+    "text": (
+        "text transcription transcript sentence normalizedtext normalisedtext txt wrd targettext"
+    ).split(),
     "id": "id uttid utteranceid".split(),
     "speaker": "speaker speakerid speakername spkid spk clientid".split(),
     "split": "split subset set partition".split(),
@@ -33,6 +35,8 @@ NAMES = {
     "duration": _in_any_unit("duration"),
     "channel": ["channel"],
 }
+SOURCE_TEXT = "sourcetext"
+"""The input of a table that names no audio. Beside audio, it is a label."""
 _RIVALS = NAMES["text"][:4]  # No convention says which of these is the transcript.
 _LIKELY_TRANSCRIPTS = ("label", "words", "phrase", "utterance", "rawtext", "normalized")
 _RENAMED = {"accents": "accent"}
@@ -59,7 +63,8 @@ def label_name(heading: str) -> str:
 
 
 def is_audio_heading(heading: str) -> bool:
-    return column_key(heading) in NAMES["audio"] or heading.endswith("_file_name")
+    """Whether it names the model's input, which may also be text."""
+    return column_key(heading) in (*NAMES["audio"], SOURCE_TEXT) or heading.endswith("_file_name")
 
 
 class _Meaning:
@@ -71,6 +76,7 @@ class _Meaning:
         self.audio, self.text, self.id, self.split = (
             fields.get(field, "") for field in ("audio", "text", "id", "split")
         )
+        self.is_text = column_key(self.audio) == SOURCE_TEXT
         self.placing = {field: fields[field] for field in _PLACING if fields.get(field)}
         self.is_whole = self.placing.keys() <= {"duration"}
         self._shared: dict[tuple[str, ...], Mapping[str, str]] = {}
@@ -150,8 +156,8 @@ class Columns:
             free = (by_key[key] for key in keys if key in by_key)
             if heading := next((one for one in free if one not in fields.values()), None):
                 fields.setdefault(field, heading)
-        if heading := next(filter(is_audio_heading, headings), None):
-            fields.setdefault("audio", heading)
+        if inputs := list(filter(is_audio_heading, headings)):
+            fields.setdefault("audio", min(inputs, key=lambda one: column_key(one) == SOURCE_TEXT))
         labels = [(label_name(one), one) for one in headings if one not in fields.values()]
         if fields.get("speaker"):
             labels.append(("speaker", fields["speaker"]))
@@ -173,6 +179,8 @@ class Columns:
                 self._meanings[headings] = meaning
         file, split = cells.get(meaning.audio, ""), cells.get(meaning.split, "")
         text, own_name = cells.get(meaning.text) if text is None else text, cells.get(meaning.id)
+        if meaning.is_text and not source:
+            source, name = Text(file), re.sub(r".*[:/\\]", "", where)  # Its line's number.
         name = own_name or name or without_suffix(file.replace("\\", "/"))
         try:
             if not (file or source):

@@ -10,7 +10,14 @@ from pathlib import Path
 
 from sonant.audio.sources import File, has_audio_suffix
 from sonant.corpus.formats.base import Entry, Folders
-from sonant.corpus.formats.columns import NAMES, Columns, column_key, is_audio_heading, label_name
+from sonant.corpus.formats.columns import (
+    NAMES,
+    SOURCE_TEXT,
+    Columns,
+    column_key,
+    is_audio_heading,
+    label_name,
+)
 from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem
 from sonant.errors import SonantError
@@ -24,7 +31,7 @@ TOP_ROWS = 40
 _LINES_IN_A_CELL = 20
 _DELIMITERS = "\t,;|"
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-_KNOWN = {key for keys in NAMES.values() for key in keys}
+_KNOWN = {key for keys in NAMES.values() for key in keys} | {SOURCE_TEXT}
 
 
 @dataclass(frozen=True)

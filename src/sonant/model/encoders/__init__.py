@@ -1,5 +1,13 @@
 """The encoders. Importing one registers it."""
 
-from sonant.model.encoders import conformer, convolutional, lean, pretrained, transformer
+from sonant.model.encoders import (
+    absent,
+    conformer,
+    convolutional,
+    lean,
+    pretrained,
+    recurrent,
+    transformer,
+)
 
-__all__ = ["conformer", "convolutional", "lean", "pretrained", "transformer"]
+__all__ = ["absent", "conformer", "convolutional", "lean", "pretrained", "recurrent", "transformer"]

@@ -70,11 +70,19 @@ class SelfAttention(Branch):
         return self.project(packing.pack(attended.transpose(1, 2).flatten(2)))
 
 
-def rotate(x: Tensor) -> Tensor:  # (..., T, D), D even
+def check_heads(width: int, heads: int) -> None:
+    if width % (2 * heads):
+        raise ValueError(
+            f"a width of {width} cannot be shared by {heads} attention heads. "
+            f"Make it a multiple of {2 * heads}."
+        )
+
+
+def rotate(x: Tensor, first: int = 0) -> Tensor:  # (..., T, D), D even
     """Rotary positions (Su et al., 2021): products then depend on distance, not on place."""
     frames, half = x.size(-2), x.size(-1) // 2
     rates = 10_000 ** -(torch.arange(half, device=x.device, dtype=x.dtype) / half)
-    angles = torch.arange(frames, device=x.device)[:, None] * rates  # (T, D / 2)
+    angles = torch.arange(first, first + frames, device=x.device)[:, None] * rates  # (T, D / 2)
     cos, sin = angles.cos(), angles.sin()
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
+    left, right = x.chunk(2, dim=-1)
+    return torch.cat([left * cos - right * sin, left * sin + right * cos], dim=-1)

@@ -89,7 +89,7 @@ class AudioFrontend(Frontend):
     def heard(self, signal: Signal) -> Audio:
         """At its own rate, and with its own number of channels."""
         if not isinstance(signal, Audio):
-            raise AudioError("This input", "is stored features, but the model reads audio.")
+            raise AudioError("This input", "is stored features or text, but the model reads audio.")
         rate, wanted = self._settings.sample_rate, self._settings.channels
         if (count := len(channels := signal.channels() if wanted > 1 else [signal])) != wanted:
             reason = f"has {count} channel{'s' * (count > 1)}, but the model reads {wanted}."

@@ -1,5 +1,6 @@
 """The heads. Importing one registers it."""
 
-from sonant.model.heads import asg, ctc
+from sonant.model import decoders  # noqa: F401 (they register their kinds)
+from sonant.model.heads import asg, attention, ctc, lm
 
-__all__ = ["asg", "ctc"]
+__all__ = ["asg", "attention", "ctc", "lm"]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sonant.corpus.batching import Batch
 from sonant.corpus.utterance import Utterance
 from sonant.model.taps import Tap, Taps
-from sonant.search.base import Scorer
+from sonant.search.base import Role, Scorer
 from sonant.seeds import derive_rng
 from sonant.settings import Component, Document
 from sonant.text import phones, tokens  # noqa: F401 (they register their kinds of units)
@@ -53,11 +53,15 @@ class HeadContext:
     policy: TextPolicy
     inventory: Document
     """What `HeadSettings.learn` found in the training data."""
+    hop_seconds: float
+    """The length of the frames that strides count."""
 
 
 class HeadSettings(Component):
     losses: ClassVar[tuple[str, ...]] = ()
     """Further losses, which recipes call `HEAD.LOSS`. The main one is just `HEAD`."""
+    measured: ClassVar[tuple[str, ...]] = ()
+    """Those of its `measures` that can select a model."""
 
     tap: str = "encoder"
     """What it reads: `encoder`, `middle`, `layerN` or `frontend`."""
@@ -76,6 +80,14 @@ class HeadSettings(Component):
         """Why one of its losses cannot be used with these settings, if it cannot."""
         return None
 
+    def implied(self) -> Document:
+        """Settings that follow from the files that it names, for those that a recipe leaves out."""
+        return {}
+
+    def follows(self) -> str | None:
+        """The label whose utterances are a conversation, if it carries a state through those."""
+        return None
+
     def build(self, context: HeadContext) -> "Head":
         raise NotImplementedError
 
@@ -84,6 +96,11 @@ class Head(nn.Module):
     def __init__(self, settings: HeadSettings, context: HeadContext) -> None:
         super().__init__()
         self.name, self.tap = context.name, settings.tap
+        self.carried_tap = f"carried/{self.name}"
+        """Where the state that it carries is found, unless every conversation is just starting."""
+
+    def read_files(self) -> None:
+        """Take whatever weights it starts a new run with from the files that it names."""
 
     def expect(self, utterances: Iterable[Utterance]) -> None:
         """Get ready for their targets, where that is quicker for all at once than one by one."""
@@ -104,15 +121,26 @@ class Head(nn.Module):
         """Further figures for validation to report, by name."""
         return {}
 
+    def carried(self, taps: Taps, batch: Batch | None) -> Tensor:  # (B, S)
+        """Its state after the batch's transcripts, or with no batch, after what it hears."""
+        raise NotImplementedError
+
     def picture(self, taps: Taps) -> Picture | None:
         """Of the one utterance in `taps`."""
         return None
 
 
 class TextHeadSettings(HeadSettings):
+    transcribes: ClassVar[bool] = True
+    """A language model only predicts text."""
+
     units: UnitsSettings = UnitsSettings.parse("char")
     transcript: str = "text"
     """Which transcript it learns: the main one, or any other column or label."""
+
+    @property
+    def role(self) -> Role:
+        return "other"
 
     def learn(self, utterances: Sequence[Utterance], policy: TextPolicy) -> Document:
         texts = self._texts(utterances, policy)
@@ -135,10 +163,11 @@ class TextHeadSettings(HeadSettings):
 
 
 class TextHead(Head):
-    """A head that transcribes."""
+    """A head that writes text."""
 
     def __init__(self, settings: TextHeadSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
+        self.settings, self.context = settings, context
         self.units = settings.units.restore(context.inventory, context.policy)
         self.spelling = Spelling(context.policy, self.units, settings.transcript)
 

@@ -13,6 +13,7 @@ from sonant.corpus.batching import Batch
 from sonant.model.heads.base import HeadContext, Loss
 from sonant.model.heads.frames import FrameHead, FrameHeadSettings
 from sonant.model.taps import Taps
+from sonant.search.base import Role
 from sonant.search.emissions import Emissions, FrameScores
 from sonant.text.units import Units
 
@@ -20,6 +21,10 @@ from sonant.text.units import Units
 class CtcSettings(FrameHeadSettings):
     kind: str = "ctc"
     losses: ClassVar[tuple[str, ...]] = ("smoothing",)
+
+    @property
+    def role(self) -> Role:
+        return "ctc"
 
     def outputs(self, units: Units) -> int:
         return len(units) + 1

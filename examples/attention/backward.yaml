@@ -1,0 +1,6 @@
+# A second decoder writes from the end, and rescores the first. Try also: --search splice=true
+extends: hybrid
+model:
+  heads:
+    backward: {kind: attention, backward: true}
+losses: {backward: 0.3}

@@ -1,0 +1,7 @@
+# A lower layer learns whole words, with CTC and a decoder of its own.
+extends: hybrid
+model:
+  heads:
+    word_ctc: {kind: ctc, units: word, tap: middle}
+    word_attention: {kind: attention, units: word, tap: middle}
+losses: {intermediate: 0.1, word_ctc: 0.1, word_attention: 0.1}

@@ -1,0 +1,8 @@
+# The last quarter is plain SGD, whose rate halves with each epoch.
+extends: hybrid
+stages:
+  - share: 0.75
+  - tasks:
+      main:
+        optimizer: {kind: sgd, lr: 0.05}
+        schedule: {kind: epoch_decay, factor: 0.5, clock: stage}

@@ -1,0 +1,7 @@
+# Each batch gives every head its own pass and update, from the lowest head up.
+extends: hybrid
+stages:
+  - tasks:
+      lower: {losses: {intermediate: 1}}
+      ctc: {losses: {ctc: 1}, batch_of: lower}
+      attention: {losses: {attention: 1}, batch_of: lower}

@@ -1,0 +1,5 @@
+"""Networks that predict each token from those before it. Importing one registers it."""
+
+from sonant.model.decoders import lstm, transformer
+
+__all__ = ["lstm", "transformer"]

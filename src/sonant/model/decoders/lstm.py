@@ -1,0 +1,76 @@
+"""The LSTM decoder of Listen, Attend and Spell (Chan et al., 2016), and the LSTM language model."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from sonant.model.decoders.attending import AttentionSettings
+from sonant.model.decoders.base import Decoded, DecoderNetwork, DecoderSettings, Memory, State
+from sonant.model.taps import Frames
+
+
+class LstmDecoderSettings(DecoderSettings):
+    kind: str = "lstm"
+    can_carry: ClassVar[bool] = True
+    attention: AttentionSettings = AttentionSettings.parse("location")
+
+    def build(self, tokens: int, frame_width: int | None) -> DecoderNetwork:
+        return AttendingLstm(self, tokens, frame_width) if frame_width else Lstm(self, tokens)
+
+
+class Lstm(DecoderNetwork):
+    """Its state is the hidden and the cell values, each (N, layers, D)."""
+
+    def __init__(self, settings: LstmDecoderSettings, tokens: int, context_width: int = 0) -> None:
+        super().__init__()
+        width, layers = settings.width, settings.layers
+        self.embedding, self.dropout = nn.Embedding(tokens, width), nn.Dropout(settings.dropout)
+        between = settings.dropout if layers > 1 else 0
+        self.lstm = nn.LSTM(width + context_width, width, layers, batch_first=True, dropout=between)
+
+    def start(self, count: int, memory: Memory, carried: Tensor | None = None) -> State:
+        shape = count, 2, self.lstm.num_layers, self.lstm.hidden_size
+        both = self.embedding.weight.new_zeros(shape) if carried is None else carried.view(shape)
+        return both.unbind(1)
+
+    def forward(self, tokens: Tensor, state: State, memory: Memory) -> Decoded:
+        before = tuple(part.transpose(0, 1).contiguous() for part in state)
+        outputs, after = self.lstm(self.dropout(self.embedding(tokens)), before)
+        return Decoded(self.dropout(outputs), tuple(part.transpose(0, 1) for part in after))
+
+
+class AttendingLstm(Lstm):
+    """Each step reads the last token and context, and then attends. Its state also has the
+    context, and the attention's weights."""
+
+    def __init__(self, settings: LstmDecoderSettings, tokens: int, frame_width: int) -> None:
+        super().__init__(settings, tokens, frame_width)
+        self._frame_width = frame_width
+        self.attention = settings.attention.build(settings.width, frame_width)
+        self.project = nn.Linear(settings.width + frame_width, settings.width)
+
+    def remember(self, frames: Frames) -> Memory:
+        return self.attention.remember(frames)
+
+    def start(self, count: int, memory: Memory, carried: Tensor | None = None) -> State:
+        context = self.embedding.weight.new_zeros(count, self._frame_width)
+        return *super().start(count, memory, carried), context, self.attention.start(memory)
+
+    def forward(self, tokens: Tensor, state: State, memory: Memory) -> Decoded:
+        hidden, cells, (context, weights) = [*state[0].unbind(1)], [*state[1].unbind(1)], state[2:]
+        layers, steps = self.lstm.all_weights, []
+        for embedded in self.dropout(self.embedding(tokens)).unbind(1):
+            x = torch.cat([embedded, context], dim=1)
+            for at, parameters in enumerate(layers):
+                x = self.dropout(x) if at else x
+                hidden[at], cells[at] = torch.lstm_cell(x, (hidden[at], cells[at]), *parameters)
+                x = hidden[at]
+            context, weights = self.attention(x, weights, memory)
+            steps.append((x, context, weights, torch.cat(hidden + cells, dim=1).detach()))
+        outputs, contexts, attended, carried = (
+            torch.stack(one, 1) for one in zip(*steps, strict=True)
+        )
+        features = self.project(self.dropout(torch.cat([outputs, contexts], dim=2))).tanh()
+        after = torch.stack(hidden, 1), torch.stack(cells, 1), context, weights
+        return Decoded(features, after, attended.mean(dim=2), carried)

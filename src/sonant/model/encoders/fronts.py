@@ -1,0 +1,110 @@
+"""Fronts: what lowers the frame rate, and sets the width, before an encoder's layers."""
+
+import math
+from typing import Literal
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sonant.model.encoders.base import EncoderSettings
+from sonant.model.encoders.packing import Packing
+from sonant.model.taps import Frames
+
+_PATCH_BINS = 8
+
+
+class FrontedSettings(EncoderSettings):
+    front: Literal["patch", "convolutional", "vgg", "linear"] = "patch"
+    front_channels: PositiveInt = 16
+
+    def build_front(self, bins: int, width: int, stride: int) -> nn.Module:
+        """It gives the frames packed end to end, and their packing."""
+        if self.front == "patch":
+            return PatchFront(bins, self.front_channels, width, stride)
+        if self.front == "linear":
+            return LinearFront(bins, width, stride)
+        return ImageFront(bins, self.front_channels, width, stride, is_vgg=self.front == "vgg")
+
+
+def stacked(inputs: Frames, count: int) -> Frames:
+    """Each `count` frames side by side, as one."""
+    x = F.pad(inputs.zeroed(), (0, 0, 0, -inputs.values.size(1) % count))
+    return Frames(x.reshape(len(x), -1, count * x.size(2)), -(-inputs.lengths // count))
+
+
+class LinearFront(nn.Module):
+    def __init__(self, bins: int, width: int, stride: int) -> None:
+        super().__init__()
+        self._stride, self.project = stride, nn.Linear(bins * stride, width)
+
+    def forward(self, inputs: Frames) -> tuple[Tensor, Packing]:
+        frames = stacked(inputs, self._stride)
+        packing = Packing(frames.lengths, frames.values.size(1))
+        return self.project(packing.pack(frames.values)), packing
+
+
+class PatchFront(nn.Module):
+    """One strided convolution over time and frequency, done as a matrix product.
+
+    The usual pair of 3×3 convolutions is no more accurate on little data, and its backward
+    pass can cost as much as the rest of a small encoder.
+    """
+
+    def __init__(self, bins: int, channels: int, width: int, stride: int) -> None:
+        super().__init__()
+        self._stride, self._bins = stride, min(_PATCH_BINS, bins)
+        self.patch = nn.Linear(2 * stride * self._bins, channels)
+        self.project = nn.Linear(channels * ((bins - self._bins) // 2 + 1), width)
+
+    def forward(self, inputs: Frames) -> tuple[Tensor, Packing]:
+        stride = self._stride
+        x = inputs.zeroed()  # (B, T, F)
+        x = F.pad(x, (0, 0, stride // 2, stride - stride // 2 + -x.size(1) % stride))
+        windows = x.unfold(1, 2 * stride, stride).transpose(2, 3)  # (B, T / s, 2s, F)
+        packing = Packing((inputs.lengths + stride - 1) // stride, windows.size(1))
+        patches = (
+            packing.pack(windows).unfold(2, self._bins, 2).transpose(1, 2)
+        )  # (N, F', 2s, bins)
+        return self.project(self.patch(patches.flatten(2)).relu().flatten(1)), packing
+
+
+class ImageFront(nn.Module):
+    """Two blocks that each halve the bins, and share the stride between them. A block is one
+    strided convolution, or as in VGG, two plain ones and max pooling."""
+
+    def __init__(self, bins: int, channels: int, width: int, stride: int, is_vgg: bool) -> None:
+        super().__init__()
+        second = max(one for one in range(1, math.isqrt(stride) + 1) if stride % one == 0)
+        self.convolutions = nn.ModuleList()
+        self._pools: list[tuple[int, int] | None] = []
+        inputs = 1
+        for step, outputs in ((stride // second, channels), (second, channels * (1 + is_vgg))):
+            if is_vgg:
+                self.convolutions += [nn.Conv2d(n, outputs, 3, 1, 1) for n in (inputs, outputs)]
+                self._pools += [None, (step, 2)]
+            else:
+                half = max(step // 2, 1)
+                kernel = 2 * half + 1, 3
+                self.convolutions += [nn.Conv2d(inputs, outputs, kernel, (step, 2), (half, 1))]
+                self._pools += [None]
+            inputs = outputs
+        for convolution in self.convolutions:
+            nn.init.kaiming_normal_(convolution.get_parameter("weight"))
+        self.project = nn.Linear(inputs * -(-bins // 4), width)
+
+    def forward(self, inputs: Frames) -> tuple[Tensor, Packing]:
+        x, lengths = inputs.zeroed()[..., None].permute(0, 3, 1, 2), inputs.lengths  # (B, C, T, F)
+        for convolution, pool in zip(self.convolutions, self._pools, strict=True):
+            assert isinstance(convolution, nn.Conv2d)
+            x = convolution(x).contiguous(memory_format=torch.channels_last)
+            lengths = -(-lengths // convolution.stride[0])
+            for row, length in enumerate(lengths.tolist()):
+                # The ReLU then passes no gradient there. A mask would cost two more passes.
+                x.detach()[row, :, length:] = 0
+            if pool:
+                x, lengths = F.max_pool2d(x, pool, ceil_mode=True), -(-lengths // pool[0])
+            x = x.relu()
+        packing = Packing(lengths, x.size(2))
+        return self.project(packing.pack(x.permute(0, 2, 3, 1).flatten(2))), packing

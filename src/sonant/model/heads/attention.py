@@ -1,0 +1,147 @@
+"""A decoder that attends to the encoder's frames, and writes one token at a time."""
+
+from typing import ClassVar, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from sonant.corpus.batching import Batch
+from sonant.errors import SonantError
+from sonant.model.decoders.base import Decoded, Memory, State
+from sonant.model.files import FileSetting
+from sonant.model.heads.base import HeadContext, Loss, Picture
+from sonant.model.heads.embedding import Embedding, EmbeddingSettings
+from sonant.model.heads.fusion import Fusion, FusionSettings
+from sonant.model.heads.lm import LmHead, StoredLm, lm_for
+from sonant.model.heads.sequences import SequenceHead, SequenceHeadSettings
+from sonant.model.taps import Frames, Taps
+from sonant.search.base import Role
+from sonant.settings import Document
+
+_ROWS_PICTURED = 80
+
+
+class AttentionHeadSettings(SequenceHeadSettings):
+    kind: str = "attention"
+    losses: ClassVar[tuple[str, ...]] = ("embedding",)
+
+    smoothing: float = Field(default=0.1, ge=0, lt=1)
+    conversation: str | None = None
+    """A label, or `recording`. The decoder goes on from each utterance that has it to the next."""
+    init_lm: FileSetting | None = None
+    """A neural LM whose weights the decoder starts with."""
+    fusion: FusionSettings | None = None
+    embedding: EmbeddingSettings | None = None
+
+    @model_validator(mode="after")
+    def _check_conversation(self) -> Self:
+        if self.conversation and (self.backward or not self.decoder.can_carry):
+            raise ValueError("only a forward LSTM decoder can follow a conversation. Use one.")
+        return self
+
+    @property
+    def role(self) -> Role:
+        return "backward" if self.backward else "forward"
+
+    def follows(self) -> str | None:
+        return self.conversation
+
+    def check_loss(self, name: str) -> str | None:
+        if name == "embedding" and not self.embedding:
+            return "it needs word vectors. Give the head embedding: {vectors: FILE}."
+        return None
+
+    def implied(self) -> Document:
+        implied: Document = {}
+        if self.init_lm:
+            implied["decoder"] = StoredLm(self.init_lm).settings.decoder.shape()
+        if self.fusion:
+            implied["fusion"] = {"decoder": StoredLm(self.fusion.lm).settings.decoder.shape()}
+        if self.embedding:
+            implied["embedding"] = {"width": self.embedding.find_width()}
+        return implied
+
+    def build(self, context: HeadContext) -> "AttentionHead":
+        return AttentionHead(self, context)
+
+
+class AttentionHead(SequenceHead):
+    settings: AttentionHeadSettings
+
+    def __init__(self, settings: AttentionHeadSettings, context: HeadContext) -> None:
+        frame_width, width = context.taps[settings.tap].width, settings.decoder.width
+        super().__init__(settings, context, frame_width)
+        self.norm = (
+            torch.nn.Identity() if self.tap == "encoder" else torch.nn.LayerNorm(frame_width)
+        )
+        self.fusion: Fusion | None = None
+        self.embedding: Embedding | None = None
+        if fusion := settings.fusion:
+            self.fusion = Fusion(fusion, lm_for(self, {"decoder": fusion.decoder}), width)
+        if settings.embedding:
+            self.embedding = Embedding(settings.embedding, self.units.symbols, width)
+
+    def read_files(self) -> None:
+        if source := self.settings.init_lm:
+            self.decoder.start_as(self._lm(source, self.settings, "decoder").decoder)
+        if self.fusion and (fusion := self.settings.fusion):
+            lm = self._lm(fusion.lm, fusion, "fusion.decoder")
+            self.fusion.lm.load_state_dict(lm.state_dict())
+        if self.embedding:
+            self.embedding.read_table()
+
+    def _lm(self, source: str, like: AttentionHeadSettings | FusionSettings, key: str) -> LmHead:
+        lm = StoredLm(source).for_head(self)
+        if lm.is_backward != self.settings.backward:
+            raise SonantError(f"{source} reads in the other direction. Use an LM like the head.")
+        if (shape := lm.settings.decoder.shape()) != like.decoder.shape():
+            raise SonantError(f"{source} is {shape}, unlike the head's {key}. Leave that out.")
+        return lm
+
+    def begin(self, taps: Taps) -> tuple[State, Memory]:
+        frames, before = taps[self.tap], taps.get(self.carried_tap)
+        memory = self.decoder.remember(Frames(self.norm(frames.values), frames.lengths))
+        carried = before.values[:, 0] if before else None
+        state = self.decoder.start(len(frames.lengths), memory, carried)
+        if self.fusion:
+            state += self.fusion.lm.decoder.start(len(frames.lengths), ())
+        return state, memory
+
+    def forward(self, tokens: Tensor, state: State, memory: Memory) -> tuple[Tensor, Decoded]:
+        own = len(state) - (self.fusion.lm.decoder.state_parts if self.fusion else 0)
+        decoded = self.decoder(tokens, state[:own], memory)
+        if self.fusion:
+            features, lm_state = self.fusion(decoded.features, tokens, state[own:])
+            decoded = decoded._replace(features=features, state=decoded.state + lm_state)
+        log_probs = self.output(decoded.features).log_softmax(dim=-1)
+        if self.embedding:
+            log_probs = self.embedding.fused(log_probs, decoded.features)
+        return log_probs, decoded
+
+    def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
+        if name == "embedding" and self.embedding:
+            return self.embedding.loss(self.taught(taps, batch), self.settings.backward)
+        return super().loss(name, taps, batch)
+
+    def measures(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
+        weights = self.embedding.weights() if self.embedding else {}
+        return super().measures(taps, batch) | {name: Loss(weights[name], 1) for name in weights}
+
+    def carried(self, taps: Taps, batch: Batch | None) -> Tensor:
+        taught = self.taught(taps, batch) if batch else self.teach(taps, self._heard(taps))
+        assert taught.decoded.carried is not None
+        return taught.decoded.carried[range(len(taught.targets)), taught.is_real.sum(dim=1) - 1]
+
+    def picture(self, taps: Taps) -> Picture:
+        [ids] = self._heard(taps)
+        attention = self.teach(taps, [ids]).decoded.attention
+        assert attention is not None
+        names = [self.units.symbols[at].strip() or "(space)" for at in ids]
+        rows = [*names[:: -1 if self.settings.backward else 1], "(end)"][:_ROWS_PICTURED]
+        weights = attention[0, : len(rows)]
+        weights = weights / weights.amax(dim=1, keepdim=True)
+        return Picture("Attention", rows, weights.numpy(force=True))
+
+    def _heard(self, taps: Taps) -> list[list[int]]:
+        return [[token.id for token in tokens] for tokens in self.scorer(taps).best_path()]

@@ -1,0 +1,169 @@
+"""What the heads that predict one token after another have in common."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor, nn
+
+from sonant.corpus.batching import Batch
+from sonant.model.decoders.base import Decoded, DecoderSettings, Memory, State
+from sonant.model.heads.base import HeadContext, Loss, TextHead, TextHeadSettings
+from sonant.model.taps import Taps
+from sonant.schedules import Scheduled, current
+from sonant.search.sequences import Ids, Ints, Sequences, Step, Steps
+
+
+class SequenceHeadSettings(TextHeadSettings):
+    measured: ClassVar[tuple[str, ...]] = ("accuracy",)
+
+    decoder: DecoderSettings = DecoderSettings.parse("lstm")
+    backward: bool = False
+    """Whether it writes from the last token to the first."""
+    smoothing: float = Field(default=0.0, ge=0, lt=1)
+    """The share of each target that is spread over the other tokens, in training."""
+    sampling: Scheduled = 0.0
+    """The probability, in training, of reading its own last token and not the transcript's."""
+    feed: Literal["sample", "argmax"] = "sample"
+    """How it chooses that token."""
+
+
+class Taught(NamedTuple):
+    """A pass over known sequences, each in the head's own direction and followed by the end."""
+
+    log_probs: Tensor  # (N, U, V + 1)
+    targets: Tensor  # (N, U)
+    is_real: Tensor  # (N, U)
+    decoded: Decoded
+
+    def chosen(self) -> Tensor:  # (N, U), the log-probability of each target
+        return self.log_probs.gather(2, self.targets[..., None])[..., 0]
+
+    def summed(self, values: Tensor) -> Loss:  # (N, U)
+        return Loss(values.where(self.is_real, 0).sum(dim=1), int(self.is_real.sum()))
+
+
+class SequenceHead(TextHead):
+    settings: SequenceHeadSettings
+
+    def __init__(
+        self, settings: SequenceHeadSettings, context: HeadContext, frame_width: int | None
+    ) -> None:
+        super().__init__(settings, context)
+        self.end = len(self.units)
+        """The token that ends a sequence, and that is read before its first."""
+        self.decoder = settings.decoder.build(self.end + 1, frame_width)
+        self.output = nn.Linear(settings.decoder.width, self.end + 1)
+
+    def begin(self, taps: Taps) -> tuple[State, Memory]:
+        """Of each utterance, before its first token."""
+        raise NotImplementedError
+
+    def forward(self, tokens: Tensor, state: State, memory: Memory) -> tuple[Tensor, Decoded]:
+        """The log-probabilities (N, U, V + 1) of what follows each of `tokens` (N, U)."""
+        decoded = self.decoder(tokens, state, memory)
+        return self.output(decoded.features).log_softmax(dim=-1), decoded
+
+    def teach(self, taps: Taps, sequences: Sequence[Ids], sampling: float = 0.0) -> Taught:
+        """Each utterance has equally many of `sequences`, together and in reading order."""
+        lengths = np.array([len(one) + 1 for one in sequences])
+        padded = np.full((len(sequences), lengths.max() + 1), self.end)
+        for row, one in zip(padded, sequences, strict=True):
+            row[1 : len(one) + 1] = one[::-1] if self.settings.backward else one
+        tokens = torch.from_numpy(padded).to(self.output.weight.device)
+        is_real = tokens.new_tensor(np.arange(lengths.max()) < lengths[:, None]).bool()
+        state, memory = self.begin(taps)
+        if (copies := len(sequences) // len(state[0])) > 1:
+            state = tuple(part.repeat_interleave(copies, dim=0) for part in state)
+        if sampling:
+            log_probs, decoded = self._sampled(tokens[:, :-1], state, memory, sampling)
+        else:
+            log_probs, decoded = self(tokens[:, :-1], state, memory)
+        return Taught(log_probs, tokens[:, 1:], is_real, decoded)
+
+    def _sampled(
+        self, tokens: Tensor, state: State, memory: Memory, share: float
+    ) -> tuple[Tensor, Decoded]:
+        steps: list[tuple[Tensor, Decoded]] = []
+        for token in tokens.split(1, dim=1):
+            if steps:
+                last, state = steps[-1][0][:, 0].detach(), steps[-1][1].state
+                if self.settings.feed == "sample":  # Unlike `multinomial`, this bears a NaN.
+                    last = last - torch.empty_like(last).exponential_().log()
+                is_own = torch.rand(token.shape, device=token.device) < share
+                token = last.argmax(dim=1, keepdim=True).where(is_own, token)
+            steps.append(self(token, state, memory))
+        log_probs, decoded = zip(*steps, strict=True)
+        features, states, *others = zip(*decoded, strict=True)
+        joined = (None if one[0] is None else torch.cat(one, dim=1) for one in others)
+        return torch.cat(log_probs, 1), Decoded(torch.cat(features, 1), states[-1], *joined)
+
+    def score(self, taps: Taps, candidates: Sequence[Sequence[Ids]]) -> Tensor:  # (B, most)
+        """The log-probability of each of each utterance's sequences, and -inf past its last."""
+        most = max(map(len, candidates))
+        taught = self.teach(taps, [own[at % len(own)] for own in candidates for at in range(most)])
+        totals = taught.summed(taught.chosen()).values.view(-1, most)
+        counts = totals.new_tensor([[len(own)] for own in candidates])
+        return totals.masked_fill(torch.arange(most, device=totals.device) >= counts, -torch.inf)
+
+    def taught(self, taps: Taps, batch: Batch) -> Taught:
+        """The pass over the batch's transcripts, which all of its losses share."""
+        if batch.shared.get(self.name, [None])[0] is not taps:
+            sampling = current(self.settings.sampling, batch.clocks) if batch.clocks else 0.0
+            batch.shared[self.name] = taps, self.teach(taps, self.tokens(taps, batch), sampling)
+        taught: Taught = batch.shared[self.name][1]
+        return taught
+
+    def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
+        taught, smoothing = self.taught(taps, batch), self.settings.smoothing * self.training
+        chosen = taught.chosen()
+        others = (taught.log_probs.sum(dim=2) - chosen) / self.end
+        return taught.summed(-chosen.lerp(others, smoothing))
+
+    def measures(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
+        taught = self.taught(taps, batch)
+        return {"accuracy": taught.summed(100.0 * (taught.log_probs.argmax(2) == taught.targets))}
+
+    def scorer(self, taps: Taps) -> "HeadSequences":
+        return HeadSequences(self, taps)
+
+
+class HeadSequences(Sequences):
+    def __init__(self, head: SequenceHead, taps: Taps) -> None:
+        context, self._head = head.context, head
+        self._taps = {name: taps[name] for name in (head.tap, head.carried_tap) if name in taps}
+        frame_seconds = context.hop_seconds * context.taps[head.tap].stride
+        frames = taps[head.tap].lengths.numpy(force=True)
+        super().__init__(head.end, head.settings.backward, frames, frame_seconds)
+
+    @torch.no_grad()
+    def steps(self) -> Steps:
+        head, device = self._head, self._head.output.weight.device
+        state, memory = head.begin(self._taps)
+        count, rows = len(self.frames), 1
+
+        @torch.no_grad()
+        def step(going: Ints, parents: Ints, tokens: Ints) -> Step:
+            nonlocal state, memory, count, rows
+            if len(going) < count:
+                memory = tuple(part[torch.from_numpy(going)] for part in memory)
+            chosen = torch.from_numpy(parents + rows * going[:, None]).to(device).flatten()
+            state = tuple(part.index_select(0, chosen) for part in state)
+            log_probs, decoded = head(
+                torch.tensor(tokens, device=device).view(-1, 1), state, memory
+            )
+            state, (count, rows) = decoded.state, tokens.shape
+            peaks = chosen * 0 if decoded.attention is None else decoded.attention.argmax(dim=2)
+            return Step(
+                *(one.view(count, rows, -1).numpy(force=True) for one in (log_probs, peaks))
+            )
+
+        return step
+
+    @torch.no_grad()
+    def score(self, candidates: Sequence[Sequence[Ids]]) -> list[NDArray[np.float32]]:
+        totals = self._head.score(self._taps, candidates).numpy(force=True)
+        return [row[: len(own)] for row, own in zip(totals, candidates, strict=True)]

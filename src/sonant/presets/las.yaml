@@ -1,0 +1,13 @@
+# Listen, Attend and Spell: a VGG front, bidirectional LSTMs, location-aware attention and CTC.
+model:
+  encoder: {kind: lstm, front: vgg, front_channels: 8, layers: 3}
+  heads:
+    attention: {kind: attention, units: char, decoder: {kind: lstm, attention: location}}
+    ctc: {kind: ctc, units: char}
+losses: {attention: 0.5, ctc: 0.5}
+augment:
+  speed: {}
+  specaugment: {}
+optimizer: {kind: muon}
+schedule: {kind: linear, hold: 40%, final: 0.01}
+clip_norm: 2

@@ -1,0 +1,148 @@
+"""Joint CTC/attention beam search (Watanabe et al., 2017)."""
+
+from collections.abc import Collection, Sequence
+from typing import Self
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from sonant.search.aligning import align_tokens
+from sonant.search.base import Hypothesis, Panel, Role, Scorer
+from sonant.search.beam import Beam, BeamSearcher, WordSearch
+from sonant.search.emissions import Emissions, Token
+from sonant.search.language import Language
+from sonant.search.sequences import USUAL_MAX_RATE, Floats, Sequences, by_attention, with_opinions
+from sonant.search.splicing import splices
+from sonant.search.stepping import TOKEN, Found, search_tokens
+
+MAX_SIZE = 1000
+_PARSING = {"size": 20, "threshold": 100.0, "nbest": 1}
+
+
+class Joint(WordSearch):
+    kind: str = "joint"
+    size: int = Field(default=10, ge=1, le=MAX_SIZE)
+    nbest: int = Field(default=1, ge=1, le=MAX_SIZE)
+    threshold: PositiveFloat = 10.0
+    lm_weight: float = Field(default=0.6, ge=0, le=1000)
+    ctc_weight: float = Field(default=0.5, ge=0, le=1)
+    """CTC's share of the acoustic score. The decoders have the rest,"""
+    backward_weight: float = Field(default=0.3, ge=0, le=1)
+    """and of that, the one that goes the other way has this share when it rescores."""
+    splice: bool = False
+    """Search in both directions and join their hypotheses, in place of rescoring."""
+    neural_weight: float = Field(default=0.3, ge=0, le=1000)
+    token_score: float = Field(default=0.0, ge=-1000, le=1000)
+    length_power: float = Field(default=0.0, ge=0, le=1)
+    """Finished hypotheses are ranked by their score over their length to this power."""
+    min_rate: NonNegativeFloat = 0.0
+    max_rate: float = Field(default=USUAL_MAX_RATE, ge=0, le=1000)
+    """In tokens a second."""
+    end_threshold: NonNegativeFloat = 0.0
+    """A hypothesis ends only if that has at least this times the log-probability of any token."""
+
+    @model_validator(mode="after")
+    def _check_rates(self) -> Self:
+        if self.min_rate > self.max_rate:
+            raise ValueError("min_rate is above max_rate. Change one.")
+        return self
+
+    def objection(self, roles: Collection[Role], language: Language) -> str | None:
+        if not {"forward", "backward"} & set(roles):
+            return "the joint search needs an attention head. Use kind=beam."
+        if self.splice and not {"forward", "backward"} <= set(roles):
+            return "splicing needs a forward and a backward attention head. Leave out splice."
+        return None
+
+    def idle(self, roles: Collection[Role], language: Language) -> dict[str, str]:
+        idle = super().idle(roles, language)
+        if "ctc" not in roles:
+            idle["ctc_weight"] = "no CTC head joins the search."
+        if self.splice or not {"forward", "backward"} <= set(roles):
+            idle["backward_weight"] = "no decoder of the other direction rescores."
+        return idle
+
+    def prepare(self, language: Language) -> "JointSearcher":
+        return JointSearcher(self, language)
+
+
+class JointSearcher:
+    def __init__(self, settings: Joint, language: Language) -> None:
+        shared = settings.model_dump(include=WordSearch.model_fields.keys() - {"kind"})
+        self._settings, self._language = settings, language
+        self._words = BeamSearcher(Beam.parse(shared | _PARSING), language)
+        # Words can be followed only forwards. A backward search is told of them afterwards.
+        self._no_words = BeamSearcher(Beam(), Language(language.units.literal(), language.policy))
+
+    def __call__(self, scorer: Scorer) -> list[list[Hypothesis]]:
+        panel = Panel.of(scorer)
+        emissions = panel.ctc.emissions if panel.ctc else None
+        candidates = self.tokens(panel)
+        parsed = [[self._words.parse(one.ids) for one in own] for own in candidates]
+        seconds = self._second_opinions(panel, candidates)
+        results = []
+        for row, own in enumerate(candidates):
+            totals = np.array([one.score for one in own]) + seconds[row]
+            totals += [one.score for one in parsed[row]]
+            totals /= np.array([len(one.trail) + 1 for one in own]) ** self._settings.length_power
+            best: dict[tuple[str, ...], Hypothesis] = {}
+            for at in (-totals).argsort(kind="stable").tolist():
+                text = tuple(one.word for one in parsed[row][at].words)
+                if text not in best and len(best) < self._settings.nbest:
+                    frames = int(panel.decoders[0].frames[row])
+                    tokens = _timed(own[at], frames, emissions[row] if emissions else None)
+                    words = [
+                        one._replace(tokens=[tokens[token.start] for token in one.tokens])
+                        for one in parsed[row][at].words
+                    ]
+                    best[text] = Hypothesis(words, float(totals[at]))
+            results.append(list(best.values()))
+        return results
+
+    def tokens(self, panel: Panel) -> list[list[Found]]:
+        """For each utterance, distinct sequences in reading order."""
+        if not self._settings.splice:
+            return self._search(panel, panel.decoders[0])
+        assert panel.forward and panel.backward
+        pairs = zip(
+            self._search(panel, panel.forward), self._search(panel, panel.backward), strict=True
+        )
+        return [self._best([*one, *other, *splices(one, other)]) for one, other in pairs]
+
+    def _search(self, panel: Panel, decoder: Sequences) -> list[list[Found]]:
+        backward, emissions = decoder.is_backward, panel.ctc.emissions if panel.ctc else None
+        lms = self._lms(len(decoder.frames), backward)
+        words = self._no_words if backward else self._words
+        found = search_tokens(self._settings, words, decoder, lms, emissions)
+        step = -1 if backward else 1
+        return [self._best([Found(trail[::step], score) for trail, score in own]) for own in found]
+
+    def _best(self, found: Sequence[Found]) -> list[Found]:
+        settings, best = self._settings, dict[bytes, Found]()
+        for one in sorted(
+            found, key=lambda one: -one.score / (len(one.trail) + 1) ** settings.length_power
+        ):
+            best.setdefault(one.trail[:, TOKEN].tobytes(), one)
+        return list(best.values())[: 3 * max(settings.size, settings.nbest)]
+
+    def _lms(self, count: int, is_backward: bool) -> list[Sequences]:
+        lms = self._language.neural if self._settings.neural_weight else ()
+        return [lm.sequences(count) for lm in lms if lm.is_backward == is_backward]
+
+    def _second_opinions(self, panel: Panel, candidates: list[list[Found]]) -> list[Floats]:
+        """What the decoder and the LM of the other direction add to each score."""
+        settings, (lead, *others) = self._settings, panel.decoders
+        sequences = [[one.ids for one in own] for own in candidates]
+        judges = [
+            (settings.neural_weight, lm) for lm in self._lms(len(sequences), not lead.is_backward)
+        ]
+        share = settings.backward_weight * (1 - settings.ctc_weight * bool(panel.ctc))
+        judges += [(share, others[0]), (-share, lead)] if others and share else []
+        zeros = [np.zeros(len(own)) for own in sequences]
+        return zeros if settings.splice else with_opinions(zeros, sequences, judges)
+
+
+def _timed(found: Found, frames: int, emissions: Emissions | None) -> list[Token]:
+    """CTC knows better than attention when a token is said."""
+    aligned = align_tokens(emissions, found.ids) if emissions else None
+    return aligned or by_attention(found.trail, frames)

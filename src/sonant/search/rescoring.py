@@ -1,0 +1,77 @@
+"""The fast route: the frame-by-frame search's best few, judged again by networks in one pass."""
+
+from collections.abc import Collection
+
+import numpy as np
+from pydantic import Field
+
+from sonant.search.base import Hypothesis, Panel, Role, Scorer, Searcher
+from sonant.search.beam import Beam, BeamSearcher
+from sonant.search.joint import MAX_SIZE
+from sonant.search.language import Language
+from sonant.search.sequences import with_opinions
+
+
+class Rescore(Beam):
+    """Adds the weighted log-probabilities of the attention heads and neural LMs."""
+
+    kind: str = "rescore"
+    candidates: int = Field(default=10, ge=1, le=MAX_SIZE)
+    nbest: int = Field(default=1, ge=1, le=MAX_SIZE)
+    attention_weight: float = Field(default=1.0, ge=0, le=1000)
+    backward_weight: float = Field(default=0.3, ge=0, le=1)
+    """The backward head's share of that, where there is one of each direction."""
+    neural_weight: float = Field(default=0.3, ge=0, le=1000)
+
+    def objection(self, roles: Collection[Role], language: Language) -> str | None:
+        if not (language.neural or {"forward", "backward"} & set(roles)):
+            return "there is no attention head or neural LM to rescore with. Use kind=beam."
+        return super().objection(roles, language)
+
+    def idle(self, roles: Collection[Role], language: Language) -> dict[str, str]:
+        idle, directions = super().idle(roles, language), {"forward", "backward"} & set(roles)
+        if not directions:
+            idle["attention_weight"] = "no attention head joins the search."
+        if len(directions) < 2:
+            idle["backward_weight"] = "there is not a decoder of each direction."
+        return idle
+
+    def prepare(self, language: Language) -> Searcher:
+        return _Rescorer(self, language)
+
+
+class _Rescorer:
+    def __init__(self, settings: Rescore, language: Language) -> None:
+        wider = settings.model_copy(update={"nbest": max(settings.candidates, settings.nbest)})
+        self._settings, self._language = settings, language
+        self._first_pass = BeamSearcher(wider, language)
+
+    def __call__(self, scorer: Scorer) -> list[list[Hypothesis]]:
+        settings, panel, found = self._settings, Panel.of(scorer), self._first_pass(scorer)
+        judges = [
+            (settings.neural_weight, lm.sequences(len(found))) for lm in self._language.neural
+        ]
+        for decoder in panel.decoders:
+            share = (
+                settings.backward_weight if decoder.is_backward else 1 - settings.backward_weight
+            )
+            judges.append(
+                (settings.attention_weight * (share if panel.decoders[1:] else 1), decoder)
+            )
+        totals = [np.array([one.score for one in own]) for own in found]
+        sequences = [list(map(self._ids, own)) for own in found]
+        return [
+            [own[at]._replace(score=float(total[at])) for at in (-total).argsort(kind="stable")][
+                : settings.nbest
+            ]
+            for own, total in zip(found, with_opinions(totals, sequences, judges), strict=True)
+        ]
+
+    def _ids(self, hypothesis: Hypothesis) -> list[int]:
+        """Spelt as in training, however the frames divided it."""
+        units = self._language.units
+        if not self._language.pronouncer:
+            return units.encode(" ".join(one.word for one in hypothesis.words))
+        gap = [units.symbols.index(" ")] if " " in units.symbols else []
+        ids = [at for one in hypothesis.words for at in [*gap, *(token.id for token in one.tokens)]]
+        return ids[len(gap) :]

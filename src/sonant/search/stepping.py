@@ -1,0 +1,154 @@
+"""Beam search a token at a time, over a whole batch: decoders, neural LMs, CTC and the words."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sonant.search.beam import BeamSearcher
+from sonant.search.emissions import Emissions
+from sonant.search.sequences import Ints, Sequences
+
+if TYPE_CHECKING:
+    from sonant.search.joint import Joint
+
+Trail = NDArray[np.float64]
+"""A row for each token: its id, the attention's peak, the decoder's probability, and its score."""
+TOKEN, PEAK, PROBABILITY, SCORE = range(4)
+
+_FEWEST_TRIED = 32  # Of a path's next tokens. A lexicon may rule out most of the likeliest.
+_RULED_OUT = -1e6  # Yet a path that must end still can.
+
+
+class Found(NamedTuple):
+    trail: Trail
+    """In the order written, without the end."""
+    score: float
+    """With that of the end, and without that of the words."""
+
+    @property
+    def ids(self) -> list[int]:
+        return [int(token) for token in self.trail[:, TOKEN]]
+
+
+class _Ctc(NamedTuple):
+    weight: float
+    heard: NDArray[np.float32]  # (B, V + 1, T) probabilities
+    frames: Ints  # (B,)
+    states: NDArray[np.float64]  # (2, B, size, 2, T + 1), before and after a step by turns
+
+
+class _Beams(NamedTuple):
+    paths: NDArray[Any]  # (B, size)
+    gains: NDArray[np.float64]  # (B, size), what each path's last token scored
+    counts: Ints  # (B,) how many paths there are,
+    going: Ints  # (B,) and how many of them have not ended.
+    floors: NDArray[np.float64]  # (B,) the least score worth keeping
+    longest: Ints  # (B,)
+    last: Ints  # (size,) room for the parents' tokens
+
+
+def search_tokens(
+    settings: "Joint",
+    words: BeamSearcher,
+    decoder: Sequences,
+    lms: Sequence[Sequences],
+    emissions: Sequence[Emissions] | None,
+) -> list[list[Found]]:
+    """For each utterance, one hypothesis or more, in no order."""
+    from sonant.kernels import beam_loops, joint_loops  # Importing numba takes a while.
+
+    count, size, end = len(decoder.frames), max(settings.size, settings.nbest), decoder.size
+    ctc = _start_ctc(settings.ctc_weight, emissions, decoder, size)
+    beams = _Beams(
+        np.zeros((count, size), beam_loops.PATH),
+        np.zeros((count, size)),
+        np.ones(count, np.int64),
+        np.ones(count, np.int64),
+        np.full(count, -np.inf),
+        decoder.longest(settings.max_rate),
+        np.zeros(size, np.int64),
+    )
+    tables = words.for_steps(size, settings.threshold)
+    beams.paths["state"], beams.paths["token"] = tables[2].start, -1
+    step, lm_steps = decoder.steps(), [lm.steps() for lm in lms]
+    shortest, found = settings.min_rate * decoder.seconds, [list[Found]() for _ in range(count)]
+    going = owners = np.arange(count)
+    parents, tokens, trails = (
+        np.zeros((count, 1), int),
+        np.full((count, 1), end),
+        np.zeros((count, 1, 0, 4)),
+    )
+    while len(owners):
+        length = trails.shape[2]
+        log_probs, peaks = step(going, parents, tokens)
+        log_probs = np.fmax(log_probs, _RULED_OUT)
+        scores = (1 - ctc.weight) * log_probs.astype(float)
+        for lm_step in lm_steps:
+            scores += settings.neural_weight * lm_step(going, parents, tokens).log_probs
+        scores[..., :end] += settings.token_score
+        is_early = length < shortest[owners, None]
+        if settings.end_threshold:
+            rival = log_probs[..., :end].max(axis=2)
+            is_early = is_early | (log_probs[..., end] < settings.end_threshold * rival)
+        scores[..., end] += _RULED_OUT * is_early
+        joint_loops.extend(
+            length, owners, scores, _candidates(scores, size), trails, ctc, beams, tables
+        )
+
+        width, rows = max(beams.counts[owners].max(), 1), np.arange(len(owners))[:, None]
+        paths = beams.paths[owners, :width]
+        is_path = np.arange(width) < beams.counts[owners, None]
+        parents = (paths["link"] * is_path).astype(int)
+        tokens = np.where(is_path & (paths["token"] >= 0), paths["token"], end).astype(int)
+        own = np.exp(log_probs[rows, parents, tokens])
+        added = np.stack(
+            [tokens, peaks[rows, parents, 0], own, beams.gains[owners, :width]], axis=2
+        )
+        trails = np.concatenate([trails[rows, parents], added[:, :, None]], axis=2)
+        for at, place in np.argwhere(is_path & (tokens == end)).tolist():
+            trail, row = trails[at, place], owners[at]
+            found[row].append(Found(trail[:-1].copy(), float(trail[:, SCORE].sum())))
+            beams.floors[row] = max(
+                beams.floors[row], paths["score"][at, place] - settings.threshold
+            )
+        for at in np.flatnonzero(beams.going[owners] == 0).tolist():
+            if not found[
+                owners[at]
+            ]:  # No path could go on or end, as a closed vocabulary may have it.
+                found[owners[at]].append(Found(trails[at, 0, :-1], 0.0))
+        going = np.flatnonzero(beams.going[owners])
+        owners = owners[going]
+        width = beams.going[owners].max(initial=0)
+        parents, tokens, trails = (
+            np.ascontiguousarray(one[going, :width]) for one in (parents, tokens, trails)
+        )
+    return found
+
+
+def _candidates(scores: NDArray[np.float64], size: int) -> Ints:
+    """Each path's likeliest tokens, the best first, since those raise the cutoff."""
+    tried = max(3 * size // 2, _FEWEST_TRIED)
+    if scores.shape[2] <= 2 * tried:
+        return (-scores).argsort(axis=2)
+    best = (-scores).argpartition(tried, axis=2)[..., :tried]
+    return np.take_along_axis(best, (-np.take_along_axis(scores, best, 2)).argsort(axis=2), 2)
+
+
+def _start_ctc(
+    weight: float, emissions: Sequence[Emissions] | None, decoder: Sequences, size: int
+) -> _Ctc:
+    from sonant.kernels.prefix_loops import LOWEST_LOG, start
+
+    if not (weight and emissions):
+        unused = np.empty((2, len(decoder.frames), size, 2, 0))
+        return _Ctc(0.0, np.empty((0, 0, 0), np.float32), decoder.frames, unused)
+    frames = decoder.frames
+    heard = np.zeros((len(frames), emissions[0].frames.shape[1], frames.max()), np.float32)
+    states = np.empty((2, len(frames), size, 2, frames.max() + 1))
+    for row, one in enumerate(emissions):
+        ordered = one.frames[::-1] if decoder.is_backward else one.frames
+        heard[row, :, : len(ordered)] = np.exp(np.fmax(ordered.T, LOWEST_LOG))
+        start(heard[row, -1], len(ordered), states[0, row, 0])
+    return _Ctc(weight, heard, frames, states)

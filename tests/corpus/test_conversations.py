@@ -1,0 +1,41 @@
+from dataclasses import replace
+
+import numpy as np
+
+from sonant.audio.reading import AudioSpan
+from sonant.corpus.batching import BatchSettings, decoding_batches
+from sonant.corpus.conversations import ConversationSampler, conversations_in
+from tests.helpers import utterance
+
+
+def test_a_recordings_segments_are_put_in_the_order_of_time():
+    spans = [("a", 9), ("b", 0), ("a", 2), ("c", 0), ("a", 5)]
+    utterances = [
+        replace(
+            utterance(str(n), speaker="s" * (name != "b")),
+            audio=replace(AudioSpan.of(name), offset=at),
+        )
+        for n, (name, at) in enumerate(spans)
+    ]
+    assert conversations_in(utterances, "recording") == [[2, 4, 0], [1], [3]]
+    assert conversations_in(utterances, "speaker") == [[2, 4, 0, 3], [1]]
+    assert conversations_in(utterances, None) == [[0], [1], [2], [3], [4]]
+
+
+def test_each_pass_has_every_conversation_once_and_in_order():
+    conversations = [one.tolist() for one in np.split(np.arange(40), [1, 4, 9, 20, 22, 30, 33])]
+    sampler = ConversationSampler(conversations, [1.0] * 40, BatchSettings(utterances=3), seed=0)
+    passes = []
+    for first in (0, sampler.per_pass):
+        batches = [sampler[first + at].tolist() for at in range(sampler.per_pass)]
+        when = {index: at for at, batch in enumerate(batches) for index in batch}
+        assert sum(map(len, batches)) == len(when) == 40
+        assert max(map(len, batches)) == 3
+        assert all((np.diff([when[at] for at in one]) == 1).all() for one in conversations)
+        passes.append(batches)
+    assert passes[0] != passes[1]
+
+
+def test_decoding_hears_each_utterance_after_the_one_before_it():
+    batches = decoding_batches([5, 1, 3, 2, 4], "aabab")
+    assert [one.tolist() for one in batches] == [[2, 0], [1, 4], [3]]

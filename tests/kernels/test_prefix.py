@@ -1,0 +1,62 @@
+import itertools
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from sonant.kernels import prefix_loops
+from sonant.kernels.repeating_loops import is_looping
+
+
+def follow(heard, tokens):
+    """The log of the prefix's probability, and of that of its being the whole text."""
+    frames, total = heard.shape[1], 0.0
+    prefix_loops.start(heard[-1], frames, state := np.empty((2, frames + 1)))
+    for last, token in itertools.pairwise([-1, *tokens]):
+        if not prefix_loops.gain(state, heard[token], frames, token == last):
+            return -np.inf, -np.inf
+        arguments = heard[token], heard[-1], frames, token == last
+        total += np.log(prefix_loops.advance(state.copy(), *arguments, state))
+    return total, total + np.log(prefix_loops.ending(state, frames))
+
+
+def test_prefix_scores_equal_the_enumerated_paths():
+    heard = np.random.default_rng(0).dirichlet(np.ones(3), 6).T.astype("float32").copy()
+    begun, whole = defaultdict(float), defaultdict(float)
+    for path in itertools.product(range(3), repeat=6):
+        text = tuple(token for token, _ in itertools.groupby(path) if token != 2)
+        whole[text] += (mass := heard[path, range(6)].astype(float).prod())
+        for length in range(len(text) + 1):
+            begun[text[:length]] += mass
+    for length in range(8):
+        for text in itertools.product(range(2), repeat=length):
+            wanted = begun[text], whole[text]
+            assert np.exp(follow(heard, text)) == pytest.approx(wanted, rel=1e-5, abs=1e-30)
+
+
+def test_a_long_text_scores_as_the_ctc_loss_does_far_below_the_range_of_a_float():
+    torch.manual_seed(0)
+    text = torch.randint(20, (1, 900))
+    path = torch.stack([text[0], *[torch.full((900,), 20)] * 2], dim=1).flatten()
+    log_probs = (torch.randn(2700, 21) + 3 * F.one_hot(path)).log_softmax(dim=1)
+    wanted = -F.ctc_loss(log_probs.double(), text, [2700], [900], 20, reduction="sum").item()
+    assert wanted < -1000
+    assert follow(log_probs.exp().T.numpy().copy(), text[0].tolist())[1] == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize(
+    ("text", "peaks", "is_stuck"),
+    [
+        ("xone one one ", [0, *[5, 6, 7, 8] * 3], True),
+        ("xone one one ", range(0, 26, 2), False),  # It was said three times.
+        ("xone one one ", range(26, 0, -2), False),  # And heard backwards.
+        ("xone one two ", [5] * 13, False),
+        ("xaaaaaaaa", [3] * 9, True),
+        ("xaaa", [3] * 4, False),
+    ],
+)
+def test_a_loop_is_a_repeat_that_listens_to_the_same_frames(text, peaks, is_stuck):
+    trail = np.array([list(map(ord, text)), peaks], float).T.copy()
+    assert is_looping(trail, len(text)) == is_stuck

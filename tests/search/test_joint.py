@@ -1,0 +1,204 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from sonant.lm.kneser_ney import NgramSettings, estimate
+from sonant.model.heads.lm import StoredLm
+from sonant.search.base import Greedy, Panel
+from sonant.search.beam import Beam
+from sonant.search.joint import Joint
+from sonant.search.language import Language
+from sonant.search.rescoring import Rescore
+from sonant.search.splicing import splices
+from sonant.search.stepping import Found
+from tests.helpers import hear, tiny_hybrid, tiny_lm
+
+LONGEST = 4
+UNPRUNED = {"size": 200, "nbest": 200, "threshold": 1e4, "max_rate": 0, "backward_weight": 0}
+EVERY = [ids for n in range(LONGEST + 1) for ids in itertools.product(range(3), repeat=n)]
+DECODERS = [{"kind": "lstm"}, {"kind": "transformer"}]
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def short(monkeypatch):
+    monkeypatch.setattr("sonant.search.sequences._SPARE_TOKENS", LONGEST)
+
+
+def search(model, taps, settings, lead="attention", **language):
+    head = model.text_head(lead)
+    searcher = settings.prepare(Language(head.units, model.settings.text, **language))
+    return searcher(model.scorer(head, taps))
+
+
+def text_of(hypothesis):
+    return " ".join(one.word for one in hypothesis.words)
+
+
+def alone(head, taps, ids):
+    """By teacher forcing, with no search."""
+    return head.teach(taps, [list(ids)]).chosen().sum().item()
+
+
+def by_ctc(model, taps, ids):
+    log_probs, target = model.head("ctc")(taps)[0].double(), torch.tensor(ids, dtype=int)
+    return -F.ctc_loss(log_probs, target, [len(log_probs)], [len(ids)], 3, reduction="sum").item()
+
+
+def best_by_text(score):
+    best = {}
+    for ids in EVERY:
+        text = " ".join("".join(" ab"[at] for at in ids).split())
+        best[text] = max(best.get(text, -np.inf), score(ids, text.split()))
+    return {text: one for text, one in best.items() if one > -np.inf}
+
+
+@pytest.mark.parametrize("decoder", DECODERS, ids=str)
+@pytest.mark.parametrize("lead", ["attention", "backward"])
+@pytest.mark.parametrize(("ctc_weight", "length_power"), [(0, 0), (0.3, 1), (1, 0)])
+def test_an_unpruned_search_equals_enumeration(
+    short, tmp_path, decoder, lead, ctc_weight, length_power
+):
+    model = tiny_hybrid(decoder=decoder)
+    tiny_lm(tmp_path / "lm", decoder=decoder, backward=lead == "backward")
+    lm, (taps, _) = StoredLm(tmp_path / "lm").for_head(model.text_head()), hear(model, 22)
+
+    def score(ids, _):
+        total = (1 - ctc_weight) * alone(model.head(lead), taps, ids) + 0.2 * len(ids)
+        total += 0.5 * alone(lm, taps, ids) + (ctc_weight and ctc_weight * by_ctc(model, taps, ids))
+        return total / (len(ids) + 1) ** length_power
+
+    weights = {"ctc_weight": ctc_weight, "length_power": length_power, "neural_weight": 0.5}
+    settings = Joint(**UNPRUNED, **weights, token_score=0.2)
+    [found] = search(model, taps, settings, lead, neural=[lm])
+    assert {text_of(one): one.score for one in found} == pytest.approx(
+        best_by_text(score), abs=1e-4
+    )
+    assert [one.score for one in found] == sorted((one.score for one in found), reverse=True)
+
+
+@pytest.mark.parametrize("lead", ["attention", "backward"])
+def test_with_an_n_gram_lm_and_a_closed_vocabulary_it_equals_enumeration(short, lead):
+    model, sentences = tiny_hybrid(), [["a", "b"], ["ab"], ["b", "ba", "a"], ["a", "ab"]]
+    lm, (taps, _) = estimate(sentences, NgramSettings()).model, hear(model, 22)
+
+    def score(ids, words):
+        if not set(words) <= set(lm.words):
+            return -np.inf
+        acoustic = (alone(model.head(lead), taps, ids) + by_ctc(model, taps, ids)) / 2
+        return acoustic + 2 * lm.score(words).sum() + 0.5 * len(words)
+
+    settings = Joint(**UNPRUNED, lm_weight=2, word_score=0.5, vocabulary="closed")
+    [found] = search(model, taps, settings, lead, lm=lm)
+    assert {text_of(one): one.score for one in found} == pytest.approx(
+        best_by_text(score), abs=1e-4
+    )
+
+
+def test_the_other_direction_rescores_with_its_decoder_and_its_lm(short, tmp_path):
+    model, _ = tiny_hybrid(), tiny_lm(tmp_path / "lm", backward=True)
+    lm, (taps, _) = StoredLm(tmp_path / "lm").for_head(model.text_head()), hear(model, 22)
+
+    def score(ids, _):
+        judges = {model.head("attention"): 0.6, model.head("backward"): 0.4, lm: 0.3}
+        return sum(weight * alone(head, taps, ids) for head, weight in judges.items())
+
+    settings = Joint(**UNPRUNED | {"backward_weight": 0.4}, ctc_weight=0)
+    [found] = search(model, taps, settings, neural=[lm])
+    assert {text_of(one): one.score for one in found} == pytest.approx(
+        best_by_text(score), abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("decoder", DECODERS, ids=str)
+@pytest.mark.parametrize("lead", ["attention", "backward"])
+def test_a_beam_of_one_is_greedy(decoder, lead):
+    model = tiny_hybrid(" abcdefg", decoder=decoder)
+    taps, _ = hear(model, 90, 40, 7, 61)
+    head = model.text_head(lead)
+    head.output.bias[-1] -= 2
+    language, scorer = Language(head.units, model.settings.text), head.scorer(taps)
+    greedy, narrow = (one.prepare(language)(scorer) for one in (Greedy(), Joint(size=1)))
+    assert [one[0].words for one in narrow] == [one[0].words for one in greedy]
+    assert any(one[0].words for one in greedy)
+
+
+@pytest.mark.parametrize("decoder", DECODERS, ids=str)
+@pytest.mark.parametrize(
+    "settings", [Joint(nbest=3), Joint(splice=True), Rescore(nbest=3)], ids=str
+)
+def test_a_batch_finds_what_each_utterance_does_alone(decoder, settings):
+    model, frames = tiny_hybrid(decoder=decoder), (60, 9, 33, 1)
+    together = search(model, hear(model, *frames)[0], settings)
+    for count, found in zip(frames, together, strict=True):
+        [wanted] = search(model, hear(model, count)[0], settings)
+        assert list(map(text_of, found)) == list(map(text_of, wanted))
+        assert [one.score for one in found] == pytest.approx(
+            [one.score for one in wanted], abs=1e-3
+        )
+
+
+def test_a_neural_lm_with_no_weight_changes_nothing(tmp_path):
+    model, _ = tiny_hybrid(), tiny_lm(tmp_path / "lm")
+    lm, (taps, _) = StoredLm(tmp_path / "lm").for_head(model.text_head()), hear(model, 50)
+    plain = search(model, taps, Joint(nbest=5))
+    assert search(model, taps, Joint(nbest=5, neural_weight=0), neural=[lm]) == plain
+    assert search(model, taps, Joint(nbest=5, neural_weight=2), neural=[lm]) != plain
+
+
+def test_rescoring_adds_the_decoders_scores_to_the_first_passs():
+    model = tiny_hybrid()
+    taps, _ = hear(model, 30)
+    [first], wanted = search(model, taps, Beam(nbest=10), "ctc"), {}
+    for one in first:
+        ids = model.text_head().units.encode(text_of(one))
+        both = [alone(model.head(name), taps, ids) for name in ("attention", "backward")]
+        wanted[text_of(one)] = one.score + 2 * np.dot(both, [0.7, 0.3])
+    [found] = search(model, taps, Rescore(nbest=10, attention_weight=2))
+    assert {text_of(one): one.score for one in found} == pytest.approx(wanted, abs=1e-4)
+    assert text_of(found[0]) == max(wanted, key=wanted.get)
+
+
+def lengths(model, settings):
+    head, (taps, _) = model.text_head(), hear(model, 100)  # A second.
+    searcher = settings.prepare(Language(head.units, model.settings.text))
+    return [len(one.ids) for one in searcher.tokens(Panel.of(head.scorer(taps)))[0]]
+
+
+def test_the_length_and_the_end_can_be_controlled(monkeypatch):
+    monkeypatch.setattr("sonant.search.sequences._SPARE_TOKENS", 0)
+    model = tiny_hybrid(" abcdefghijklmnop")
+    assert lengths(model, Joint())[0] < 2
+    assert set(lengths(model, Joint(min_rate=6, max_rate=6))) == {6}
+    assert lengths(model, Joint(token_score=9, max_rate=7))[0] == 7
+    assert lengths(model, Joint(end_threshold=1.01, max_rate=7))[0] >= 2
+
+
+@pytest.mark.parametrize("settings", [Greedy(), Joint(size=1, ctc_weight=0), Joint()], ids=str)
+def test_a_decoder_that_is_stuck_does_not_run_away(settings):
+    model = tiny_hybrid()
+    model.head("attention").output.bias[1] += 12  # It would write "a" for ever,
+    model.head("ctc").output.bias[3] += 50  # though nothing is said.
+    [[found]] = search(model, hear(model, 1500)[0], settings)
+    assert len(text_of(found)) <= (0 if settings == Joint() else 12)
+
+
+def found(text, peaks, scores):
+    return Found(np.array([list(map(ord, text)), peaks, scores, scores], float).T, sum(scores))
+
+
+def test_the_best_answer_can_be_a_splice():
+    forward = found("abcxy", [0, 2, 4, 6, 8], [-1, -1, -2, -9, -9])
+    backward = found("zzcde", [0, 2, 5, 6, 8], [-9, -9, -1, -1, -1])
+    [joined] = splices([forward], [backward])
+    assert ("".join(map(chr, joined.ids)), joined.score) == ("abcde", -5)
+    elsewhere = found("zzcde", [0, 5, 6, 7, 8], [-9, -9, -1, -1, -1])  # It is another "c".
+    assert not list(splices([forward], [elsewhere]))
