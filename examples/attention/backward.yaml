@@ -3,4 +3,4 @@ extends: hybrid
 model:
   heads:
     backward: {kind: attention, backward: true}
-losses: {backward: 0.3}
+losses: {attention: 0.3, backward: 0.2}

@@ -2,4 +2,4 @@
 extends: hybrid
 objectives:
   taught: {kind: distillation, teacher: lm.sonant}
-losses: {attention: 0.27, taught: 0.03}
+losses: {attention: 0.45, taught: 0.05}

@@ -5,4 +5,4 @@ model:
     attention: {smoothing: 0}
 objectives:
   taught: {kind: distillation, teacher: runs/teacher}
-losses: {attention: 0.27, taught: 0.03}
+losses: {attention: 0.45, taught: 0.05}

@@ -24,7 +24,7 @@ def test_eval_prints_a_json_line_for_each_set(sonant, trained, corpus):
     status, out, _ = sonant("eval", trained.path, corpus, f"{corpus}:train", "--json", "--greedy")
     test, training = map(json.loads, out.splitlines())
     fields = "data wer cer utterances words failed audio_seconds decode_seconds wer_interval"
-    fields += " substitutions deletions insertions scored_as"
+    fields += " substitutions deletions insertions scored_as bleu sentence_accuracy"
     assert (status, set(test)) == (0, set(fields.split()))
     assert (test["utterances"], test["wer"], training["utterances"]) == (12, 0, 60)
     assert "WER 0.00% (95% interval" in sonant("eval", trained.path, corpus)[1]

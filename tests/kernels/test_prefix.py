@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from sonant.kernels import prefix_loops
-from sonant.kernels.repeating_loops import is_looping
+from sonant.kernels.repeating_loops import looped
 
 
 def follow(heard, tokens):
@@ -47,16 +47,16 @@ def test_a_long_text_scores_as_the_ctc_loss_does_far_below_the_range_of_a_float(
 
 
 @pytest.mark.parametrize(
-    ("text", "peaks", "is_stuck"),
+    ("text", "peaks", "surplus"),
     [
-        ("xone one one ", [0, *[5, 6, 7, 8] * 3], True),
-        ("xone one one ", range(0, 26, 2), False),  # It was said three times.
-        ("xone one one ", range(26, 0, -2), False),  # And heard backwards.
-        ("xone one two ", [5] * 13, False),
-        ("xaaaaaaaa", [3] * 9, True),
-        ("xaaa", [3] * 4, False),
+        ("xone one one ", [0, *[5, 6, 7, 8] * 3], 8),
+        ("xone one one ", range(0, 26, 2), 0),  # It was said three times.
+        ("xone one one ", range(26, 0, -2), 0),  # And heard backwards.
+        ("xone one two ", [5] * 13, 0),
+        ("xaaaaaaaa", [3] * 9, 7),
+        ("xaaa", [3] * 4, 0),
     ],
 )
-def test_a_loop_is_a_repeat_that_listens_to_the_same_frames(text, peaks, is_stuck):
+def test_a_loop_is_a_repeat_that_listens_to_the_same_frames(text, peaks, surplus):
     trail = np.array([list(map(ord, text)), peaks], float).T.copy()
-    assert is_looping(trail, len(text)) == is_stuck
+    assert looped(trail, len(text)) == surplus

@@ -49,7 +49,7 @@ def folder(tmp_path_factory):
     """With all that the examples name."""
     folder = tmp_path_factory.mktemp("attention")
     make_corpus(folder / "data", 200, test=12)
-    run = train(folder / "data", folder / "runs/hybrid", SMALL, preset="hybrid", updates=300)
+    run = train(folder / "data", folder / "runs/hybrid", SMALL, preset="hybrid", updates=500)
     for name in ("teacher", "other"):
         shutil.copytree(run, folder / "runs" / name)
     text = write_text(folder / "text.txt", *map(" ".join, random_sentences(300)))
@@ -147,8 +147,8 @@ def test_alternatives_boosting_a_lexicon_and_aligning_work_as_for_ctc(tmp_path):
 
     listed = heard("cad ab", search={"nbest": 3, "threshold": 50})
     assert (listed.text, len(listed.alternatives)) == ("cad ab", 2)
-    boosted = heard("ab cad dc", boost=["cab"], search={"boost": 9, "threshold": 50})
-    assert boosted.text == "ab cab dc"
+    boosted = heard("cad dc", boost=["cab"], search={"boost": 5, "threshold": 50})
+    assert boosted.text == "cab dc"
     lexicon = write_text(tmp_path / "words", "cab", "dc")
     assert heard("cad dc", lexicon=lexicon).text == "cab dc"
     aligned = sonant.load("runs/hybrid").align(speak("cad ab"), "cad ab", **RATE)
@@ -257,7 +257,7 @@ def test_a_neural_lm_nears_the_texts_own_perplexity(options, tmp_path, capsys):
     text = str(write_text(tmp_path / "text", *map(" ".join, words)))
     own = [
         "--updates",
-        "100",
+        "300",
         "--set",
         "model.heads.lm.decoder.width=32",
         "--units-of",

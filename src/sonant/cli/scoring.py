@@ -111,7 +111,7 @@ def _as_text(
     lines = [f"{result.data}{f' by {system}' if system else ''}: {summarise(result)}"]
     if is_text:
         lines.append(
-            f"  BLEU {result.bleu:.1f}; {result.accuracy:.1f}% of the utterances are right"
+            f"  BLEU {result.bleu:.1f}; {result.sentence_accuracy:.1f}% of the sentences are right"
         )
     if versus:
         low, high = versus.interval

@@ -11,7 +11,7 @@ import numpy as np
 from sonant.kernels import prefix_loops
 from sonant.kernels.beam_loops import THE_END, enter, prune
 from sonant.kernels.compiling import Array, compiled, inlined, whole
-from sonant.kernels.repeating_loops import is_looping
+from sonant.kernels.repeating_loops import looped
 
 
 @inlined
@@ -31,7 +31,7 @@ def extend(
     owners: Array,  # (A,) the utterances that are still going
     scores: Array,  # (A, K, V + 1) from the networks
     candidates: Array,  # (A, K, C) the tokens to try
-    trails: Array,  # (A, K, length or more, 2 or more), for `is_looping`
+    trails: Array,  # (A, K, length or more, 2 or more), for `looped`
     ctc: Any,
     beams: Any,
     words: Any,
@@ -52,7 +52,7 @@ def extend(
             path = paths[k]
             path.link, path.history, beams.last[k] = k, k, path.token  # No two paths are merged.
             must_end = length >= beams.longest[row] or (
-                not ctc.weight and is_looping(trails[a, k], length)
+                not ctc.weight and looped(trails[a, k], length) > 0
             )
             for turn in range(1 if must_end else candidates.shape[2]):
                 token = whole(end if must_end else candidates[a, k, turn])

@@ -7,9 +7,9 @@ _FRAMES_A_TOKEN = 0.25
 
 
 @compiled
-def is_looping(trail: Array, length: int) -> bool:
-    """Whether the last tokens are the same few three times over, while the attention has not moved
-    on. Each of the first `length` rows of `trail` begins with a token and its peak."""
+def looped(trail: Array, length: int) -> int:
+    """If the last tokens are the same few three times over, while the attention has not moved on,
+    how many come after the first copy. Each row of `trail` begins with a token and its peak."""
     for period in range(1, length // _COPIES + 1):
         span = max(_COPIES, -(-_FEWEST_TOKENS // period)) * period
         first = at = length - span
@@ -20,5 +20,5 @@ def is_looping(trail: Array, length: int) -> bool:
             for offset in range(period):
                 moved += trail[at + offset, 1] - trail[first + offset, 1]
             if abs(moved) < _FRAMES_A_TOKEN * (span - period) * period:
-                return True
-    return False
+                return span - period
+    return 0

@@ -4,4 +4,4 @@ model:
   heads:
     attention: {kind: attention, units: char}
   decode: {head: attention}
-losses: {attention: 0.3, ctc: 0.5, intermediate: 0.2}
+losses: {attention: 0.5, ctc: 0.35, intermediate: 0.15}

@@ -42,7 +42,7 @@ class Evaluation:
     substitutions: int
     deletions: int
     insertions: int
-    accuracy: float
+    sentence_accuracy: float
     """The share of the utterances that have no error."""
     bleu: float
     scored_as: str
@@ -98,7 +98,16 @@ class Scored:
 
 
 def _figures(scores: Scores) -> dict[str, Any]:
-    names = ("wer", "cer", "words", "substitutions", "deletions", "insertions", "accuracy", "bleu")
+    names = (
+        "wer",
+        "cer",
+        "words",
+        "substitutions",
+        "deletions",
+        "insertions",
+        "sentence_accuracy",
+        "bleu",
+    )
     figures = {name: getattr(scores, name) for name in names}
     return figures | {"utterances": len(scores.comparisons), "wer_interval": scores.wer_interval()}
 

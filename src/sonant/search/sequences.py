@@ -45,7 +45,7 @@ class Sequences:
         return (max_rate * self.seconds).astype(np.int64) + _SPARE_TOKENS
 
     def best_path(self) -> list[list[Token]]:
-        from sonant.kernels.repeating_loops import is_looping  # Importing numba takes a while.
+        from sonant.kernels.repeating_loops import looped  # Importing numba takes a while.
 
         step, longest = self.steps(), self.longest(USUAL_MAX_RATE)
         trails = np.zeros((len(longest), longest.max() + 1, 3))  # Token, peak and probability.
@@ -56,8 +56,9 @@ class Sequences:
             tokens = log_probs.argmax(axis=2)
             trails[owners, at] = np.hstack([tokens, peaks[:, 0], np.exp(log_probs.max(axis=2))])
             for row, token in zip(owners.tolist(), tokens[:, 0].tolist(), strict=True):
-                if token == self.size or at == longest[row] or is_looping(trails[row], at):
-                    found[row] = self.timed(row, trails[row, :at])
+                surplus = looped(trails[row], at)
+                if token == self.size or at == longest[row] or surplus:
+                    found[row] = self.timed(row, trails[row, : at - surplus])
             if not len(going := np.flatnonzero([row not in found for row in owners.tolist()])):
                 break
             owners, tokens = owners[going], tokens[going]

@@ -58,6 +58,7 @@ def search_tokens(
 ) -> list[list[Found]]:
     """For each utterance, one hypothesis or more, in no order."""
     from sonant.kernels import beam_loops, joint_loops  # Importing numba takes a while.
+    from sonant.kernels.repeating_loops import looped
 
     count, size, end = len(decoder.frames), max(settings.size, settings.nbest), decoder.size
     ctc = _start_ctc(settings.ctc_weight, emissions, decoder, size)
@@ -109,7 +110,8 @@ def search_tokens(
         trails = np.concatenate([trails[rows, parents], added[:, :, None]], axis=2)
         for at, place in np.argwhere(is_path & (tokens == end)).tolist():
             trail, row = trails[at, place], owners[at]
-            found[row].append(Found(trail[:-1].copy(), float(trail[:, SCORE].sum())))
+            kept = length - (0 if ctc.weight else looped(trail, length))
+            found[row].append(Found(trail[:kept].copy(), float(trail[:, SCORE].sum())))
             beams.floors[row] = max(
                 beams.floors[row], paths["score"][at, place] - settings.threshold
             )

@@ -71,8 +71,7 @@ class Scores:
         self.cer = 100 * edits / max(sum(len(said) for said, _ in texts), 1)
 
     @property
-    def accuracy(self) -> float:
-        """Of whole utterances."""
+    def sentence_accuracy(self) -> float:
         return 100 * int((self._errors == 0).sum()) / max(len(self._errors), 1)
 
     @property
