@@ -12,12 +12,14 @@ from sonant.search.beam import Beam
 from sonant.search.joint import Joint
 from sonant.search.language import Language
 from sonant.search.rescoring import Rescore
+from sonant.search.sequences import Sequences, Step
 from sonant.search.splicing import splices
 from sonant.search.stepping import Found
 from tests.helpers import hear, tiny_hybrid, tiny_lm
 
 LONGEST = 4
 UNPRUNED = {"size": 200, "nbest": 200, "threshold": 1e4, "max_rate": 0, "backward_weight": 0}
+UNPRUNED["length_power"] = 0
 EVERY = [ids for n in range(LONGEST + 1) for ids in itertools.product(range(3), repeat=n)]
 DECODERS = [{"kind": "lstm"}, {"kind": "transformer"}]
 
@@ -77,7 +79,7 @@ def test_an_unpruned_search_equals_enumeration(
         return total / (len(ids) + 1) ** length_power
 
     weights = {"ctc_weight": ctc_weight, "length_power": length_power, "neural_weight": 0.5}
-    settings = Joint(**UNPRUNED, **weights, token_score=0.2)
+    settings = Joint(**UNPRUNED | weights, token_score=0.2)
     [found] = search(model, taps, settings, lead, neural=[lm])
     assert {text_of(one): one.score for one in found} == pytest.approx(
         best_by_text(score), abs=1e-4
@@ -162,12 +164,13 @@ def test_rescoring_adds_the_decoders_scores_to_the_first_passs():
         ids = model.text_head().units.encode(text_of(one))
         both = [alone(model.head(name), taps, ids) for name in ("attention", "backward")]
         wanted[text_of(one)] = one.score + 2 * np.dot(both, [0.7, 0.3])
-    [found] = search(model, taps, Rescore(nbest=10, attention_weight=2))
+    [found] = search(model, taps, Rescore(nbest=10, attention_weight=2, margin=99))
     assert {text_of(one): one.score for one in found} == pytest.approx(wanted, abs=1e-4)
     assert text_of(found[0]) == max(wanted, key=wanted.get)
 
 
-def lengths(model, settings):
+def lengths(model, **settings):
+    settings = Joint(**{"length_power": 0} | settings)
     head, (taps, _) = model.text_head(), hear(model, 100)  # A second.
     searcher = settings.prepare(Language(head.units, model.settings.text))
     return [len(one.ids) for one in searcher.tokens(Panel.of(head.scorer(taps)))[0]]
@@ -176,10 +179,10 @@ def lengths(model, settings):
 def test_the_length_and_the_end_can_be_controlled(monkeypatch):
     monkeypatch.setattr("sonant.search.sequences._SPARE_TOKENS", 0)
     model = tiny_hybrid(" abcdefghijklmnop")
-    assert lengths(model, Joint())[0] < 2
-    assert set(lengths(model, Joint(min_rate=6, max_rate=6))) == {6}
-    assert lengths(model, Joint(token_score=9, max_rate=7))[0] == 7
-    assert lengths(model, Joint(end_threshold=1.01, max_rate=7))[0] >= 2
+    assert lengths(model)[0] < 2
+    assert set(lengths(model, min_rate=6, max_rate=6)) == {6}
+    assert lengths(model, token_score=9, max_rate=7)[0] == 7
+    assert lengths(model, end_threshold=1.01, max_rate=7)[0] >= 2
 
 
 @pytest.mark.parametrize("settings", [Greedy(), Joint(size=1, ctc_weight=0), Joint()], ids=str)
@@ -202,3 +205,23 @@ def test_the_best_answer_can_be_a_splice():
     assert ("".join(map(chr, joined.ids)), joined.score) == ("abcde", -5)
     elsewhere = found("zzcde", [0, 5, 6, 7, 8], [-9, -9, -1, -1, -1])  # It is another "c".
     assert not list(splices([forward], [elsewhere]))
+
+
+def test_an_early_end_does_not_prune_a_long_text_that_is_better_for_each_token():
+    class Unsure(Sequences):
+        def steps(self):
+            count = itertools.count()
+
+            def step(going, parents, tokens):
+                at = next(count)
+                shares = np.array([0.15, 0.15, 0.15, 0.01] if at < 100 else [0, 0, 0, 1]) + 1e-9
+                shares[1 + at % 2] += 0.54 * (at < 100)
+                peaks = np.full((*tokens.shape, 1), at)
+                return Step(np.tile(np.log(shares, dtype="f4"), (*tokens.shape, 1)), peaks)
+
+            return step
+
+    model = tiny_hybrid()
+    searcher = Joint().prepare(Language(model.text_head().units, model.settings.text))
+    [[best]] = searcher(Unsure(3, False, np.array([200]), 0.04))
+    assert text_of(best) == "ab" * 50

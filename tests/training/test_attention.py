@@ -159,8 +159,9 @@ def test_long_audio_and_noise_do_not_run_away():
     recognizer, sentences = sonant.load("runs/hybrid"), random_sentences(40)
     heard = recognizer.transcribe(speak_long(sentences)[0], **RATE).words
     assert len(heard) == pytest.approx(sum(map(len, sentences)), rel=0.1)
-    noise = np.random.default_rng(0).normal(0, 0.003, 16_000 * 20)
-    assert len(recognizer.transcribe(noise, **RATE).words) <= 20
+    for seconds in (0.6, 3, 20):
+        noise = np.random.default_rng(0).normal(0, 0.003, round(16_000 * seconds))
+        assert recognizer.transcribe(noise, **RATE).text == ""
 
 
 def test_each_head_is_scored_and_has_its_best_model(folder):

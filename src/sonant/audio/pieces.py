@@ -17,6 +17,7 @@ Span = tuple[int, int]
 _STEP_SECONDS = 0.01
 _HORIZON_SECONDS = 30.0  # Held beyond two whole pieces. Larger buffers fragment the heap.
 _SHORTEST_WHOLE_SECONDS = 4.0
+_STEADY_SECONDS = 0.5  # No speech stays at one level for so long.
 # These are in steps.
 _SURE_PAUSE, _LEAST_PAUSE = 80, 15  # One always parts two pieces, and the other if they are long.
 _MARGIN = 20  # Of a pause, kept on either side of speech.
@@ -66,7 +67,11 @@ class Cutter:
                         break
                     yield Piece((origin + start) / rate, Audio.of_channels(held[start:end].T, rate))
                 held, origin = held[settled:], origin + settled
-        spans = self._spans(held, rate) if self.seconds > self._whole_seconds else [(0, len(held))]
+        spans = [(0, len(held))]
+        if self.seconds > self._whole_seconds:
+            spans = self._spans(held, rate)
+        elif self.seconds >= _STEADY_SECONDS and _is_steady(held, rate):
+            spans = []
         for start, end in spans:
             yield Piece((origin + start) / rate, Audio.of_channels(held[start:end].T, rate))
 
@@ -111,6 +116,12 @@ def _is_active(level: NDArray[np.float32]) -> NDArray[np.bool_]:
     floor, peak = around(smooth, _NEARBY).min(axis=1), around(smooth, _NEARBY).max(axis=1)
     stands_out = smooth > floor + np.clip(0.3 * (peak - floor), 3, 12)
     return stands_out & (smooth > around(smooth, _CLOSE_BY).max(axis=1) - 35)
+
+
+def _is_steady(samples: Samples, rate: int) -> bool:
+    """Whether it is all one pause. Normalising would make that as loud as speech."""
+    levels = (_level(channel, round(_STEP_SECONDS * rate)) for channel in samples.T)
+    return not any(_is_active(level[:-1]).any() for level in levels)  # The last step is padded.
 
 
 def _runs(flags: NDArray[np.bool_]) -> list[Span]:

@@ -37,7 +37,6 @@ _MOVES = (
     {"word_score": 1.0, "unknown_score": 1.0},
     {"unknown_score": 4.0},
     {"lm_weight": 0.4},
-    {"token_score": 0.5},
 )
 _WEIGHTS = ("ctc_weight", "attention_weight", "backward_weight", "neural_weight", "lm_weight")
 
@@ -151,10 +150,7 @@ class Tuner:
     def describe(self, search: Search) -> str:
         own = {key: one for key, one in search.dump().items() if key not in self._idle(search)}
         numbers = [key for key in (*_WEIGHTS, "word_score", "unknown_score") if key in own]
-        parts = [
-            f"{key} {own[key]:g}"
-            for key in numbers + ["token_score"] * bool(own.get("token_score"))
-        ]
+        parts = [f"{key} {own[key]:g}" for key in numbers]
         vocabulary = [f"{own['vocabulary']} vocabulary"] if "vocabulary" in own else []
         return ", ".join([f"{search.kind} {own['size']}", *parts, *vocabulary])
 

@@ -33,7 +33,7 @@ class Joint(WordSearch):
     """Search in both directions and join their hypotheses, in place of rescoring."""
     neural_weight: float = Field(default=0.3, ge=0, le=1000)
     token_score: float = Field(default=0.0, ge=-1000, le=1000)
-    length_power: float = Field(default=0.0, ge=0, le=1)
+    length_power: float = Field(default=1.0, ge=0, le=1)
     """Finished hypotheses are ranked by their score over their length to this power."""
     min_rate: NonNegativeFloat = 0.0
     max_rate: float = Field(default=USUAL_MAX_RATE, ge=0, le=1000)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from sonant.search.base import Hypothesis, Panel, Role, Scorer, Searcher
 from sonant.search.beam import Beam, BeamSearcher
@@ -16,7 +16,9 @@ class Rescore(Beam):
     """Adds the weighted log-probabilities of the attention heads and neural LMs."""
 
     kind: str = "rescore"
-    candidates: int = Field(default=10, ge=1, le=MAX_SIZE)
+    candidates: int = Field(default=5, ge=1, le=MAX_SIZE)
+    margin: PositiveFloat = 6.0
+    """A candidate that is this far behind the best is not rescored."""
     nbest: int = Field(default=1, ge=1, le=MAX_SIZE)
     attention_weight: float = Field(default=1.0, ge=0, le=1000)
     backward_weight: float = Field(default=0.3, ge=0, le=1)
@@ -47,7 +49,11 @@ class _Rescorer:
         self._first_pass = BeamSearcher(wider, language)
 
     def __call__(self, scorer: Scorer) -> list[list[Hypothesis]]:
-        settings, panel, found = self._settings, Panel.of(scorer), self._first_pass(scorer)
+        settings, panel = self._settings, Panel.of(scorer)
+        found = [
+            [one for one in own if one.score >= own[0].score - settings.margin]
+            for own in self._first_pass(scorer)
+        ]
         judges = [
             (settings.neural_weight, lm.sequences(len(found))) for lm in self._language.neural
         ]

@@ -81,6 +81,7 @@ def search_tokens(
         np.full((count, 1), end),
         np.zeros((count, 1, 0, 4)),
     )
+    best, power = np.full(count, -np.inf), settings.length_power  # Of those that have ended.
     while len(owners):
         length = trails.shape[2]
         log_probs, peaks = step(going, parents, tokens)
@@ -112,9 +113,8 @@ def search_tokens(
             trail, row = trails[at, place], owners[at]
             kept = length - (0 if ctc.weight else looped(trail, length))
             found[row].append(Found(trail[:kept].copy(), float(trail[:, SCORE].sum())))
-            beams.floors[row] = max(
-                beams.floors[row], paths["score"][at, place] - settings.threshold
-            )
+            best[row] = max(best[row], paths["score"][at, place] / (length + 1) ** power)
+        beams.floors[:] = best * (length + 2) ** power - settings.threshold
         for at in np.flatnonzero(beams.going[owners] == 0).tolist():
             if not found[
                 owners[at]

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from pydantic import Field, PositiveFloat
-from torch import Tensor, nn
+from torch import nn
 
 from sonant.corpus.batching import Batch
 from sonant.model.heads.base import Loss
@@ -43,16 +43,13 @@ class MinimumRisk(DecoderObjective):
         def text(ids: Ids) -> str:
             return " ".join(word for word, _ in head.units.words(list(ids)))
 
-        scores = head.score(taps, lists)  # (B, N), with a gradient
-        errors = scores.new_zeros(scores.shape)
-        for row, (target, own) in enumerate(zip(batch.targets(head.name), lists, strict=True)):
-            counts = [Comparison("", text(target), text(ids)).word_errors for ids in own]
-            errors[row, : len(own)] = torch.tensor(counts)
-        return Loss(expected(scores * self.scale, errors), len(lists))
-
-
-def expected(scores: Tensor, errors: Tensor) -> Tensor:  # (B, N) each → (B,)
-    return (scores.softmax(dim=1) * errors).sum(dim=1)
+        risks = []
+        for target, own, scores in zip(
+            batch.targets(head.name), lists, head.score(taps, lists), strict=True
+        ):
+            errors = [Comparison("", text(target), text(ids)).word_errors for ids in own]
+            risks.append((self.scale * scores).softmax(dim=0) @ scores.new_tensor(errors))
+        return Loss(torch.stack(risks), len(risks))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What the heads that predict one token after another have in common."""
 
+import itertools
 from collections.abc import Sequence
 from typing import ClassVar, Literal, NamedTuple
 
@@ -67,8 +68,14 @@ class SequenceHead(TextHead):
         decoded = self.decoder(tokens, state, memory)
         return self.output(decoded.features).log_softmax(dim=-1), decoded
 
-    def teach(self, taps: Taps, sequences: Sequence[Ids], sampling: float = 0.0) -> Taught:
-        """Each utterance has equally many of `sequences`, together and in reading order."""
+    def teach(
+        self,
+        taps: Taps,
+        sequences: Sequence[Ids],
+        sampling: float = 0.0,
+        owners: Tensor | None = None,
+    ) -> Taught:
+        """`sequences` are in reading order, one for each utterance unless `owners` says whose."""
         lengths = np.array([len(one) + 1 for one in sequences])
         padded = np.full((len(sequences), lengths.max() + 1), self.end)
         for row, one in zip(padded, sequences, strict=True):
@@ -76,8 +83,8 @@ class SequenceHead(TextHead):
         tokens = torch.from_numpy(padded).to(self.output.weight.device)
         is_real = tokens.new_tensor(np.arange(lengths.max()) < lengths[:, None]).bool()
         state, memory = self.begin(taps)
-        if (copies := len(sequences) // len(state[0])) > 1:
-            state = tuple(part.repeat_interleave(copies, dim=0) for part in state)
+        if owners is not None:
+            state, memory = (tuple(part[owners] for part in one) for one in (state, memory))
         if sampling:
             log_probs, decoded = self._sampled(tokens[:, :-1], state, memory, sampling)
         else:
@@ -101,13 +108,12 @@ class SequenceHead(TextHead):
         joined = (None if one[0] is None else torch.cat(one, dim=1) for one in others)
         return torch.cat(log_probs, 1), Decoded(torch.cat(features, 1), states[-1], *joined)
 
-    def score(self, taps: Taps, candidates: Sequence[Sequence[Ids]]) -> Tensor:  # (B, most)
-        """The log-probability of each of each utterance's sequences, and -inf past its last."""
-        most = max(map(len, candidates))
-        taught = self.teach(taps, [own[at % len(own)] for own in candidates for at in range(most)])
-        totals = taught.summed(taught.chosen()).values.view(-1, most)
-        counts = totals.new_tensor([[len(own)] for own in candidates])
-        return totals.masked_fill(torch.arange(most, device=totals.device) >= counts, -torch.inf)
+    def score(self, taps: Taps, candidates: Sequence[Sequence[Ids]]) -> Sequence[Tensor]:
+        """The log-probability of each of each utterance's sequences."""
+        counts = torch.tensor(list(map(len, candidates)), device=self.output.weight.device)
+        owners = torch.repeat_interleave(counts)
+        taught = self.teach(taps, list(itertools.chain(*candidates)), owners=owners)
+        return taught.summed(taught.chosen()).values.split(counts.tolist())
 
     def taught(self, taps: Taps, batch: Batch) -> Taught:
         """The pass over the batch's transcripts, which all of its losses share."""
@@ -165,5 +171,4 @@ class HeadSequences(Sequences):
 
     @torch.no_grad()
     def score(self, candidates: Sequence[Sequence[Ids]]) -> list[NDArray[np.float32]]:
-        totals = self._head.score(self._taps, candidates).numpy(force=True)
-        return [row[: len(own)] for row, own in zip(totals, candidates, strict=True)]
+        return [one.numpy(force=True) for one in self._head.score(self._taps, candidates)]
