@@ -10,7 +10,7 @@ from sonant.audio.reading import Audio, AudioSpan, read_blocks, read_signal
 from sonant.recognition.listening import Heard
 from sonant.recognition.stitching import stitch
 from sonant.recognition.transcript import Transcript, Word
-from tests.helpers import random_sentences, speak_long
+from tests.helpers import random_sentences, speak, speak_long
 
 
 def assert_in_order(transcript):
@@ -96,3 +96,10 @@ def test_alternatives_of_a_long_recording_are_distinct_and_ranked(trained):
     scores = [one.score for one in (best, *best.alternatives)]
     assert len({one.text for one in (best, *best.alternatives)}) == 4
     assert scores == sorted(scores, reverse=True)
+
+
+@pytest.mark.parametrize(("loudness", "pieces"), [(0, 0), (0.3, 1)])
+def test_steady_hiss_is_silence_unless_something_is_said_in_it(loudness, pieces):
+    said = loudness * speak("a a")
+    hiss = np.random.default_rng(0).normal(0, 0.03, len(said)).astype("float32")
+    assert len(list(Cutter(iter([Audio(said + hiss, 16_000)]), piece_seconds=5))) == pieces

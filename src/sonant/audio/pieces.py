@@ -101,8 +101,11 @@ class Cutter:
 
 def _level(samples: Samples, step: int) -> NDArray[np.float32]:
     """Each step's power in dB. Taking differences leaves out rumble, which is not speech."""
-    rise = np.diff(samples, prepend=samples[:1])
-    steps = np.pad(rise, (0, -len(rise) % step)).reshape(-1, step)
+    return _power(np.diff(samples, prepend=samples[:1]), step)
+
+
+def _power(samples: Samples, step: int) -> NDArray[np.float32]:
+    steps = np.pad(samples, (0, -len(samples) % step)).reshape(-1, step)
     return 10 * np.log10(np.einsum("ij,ij->i", steps, steps) / step + 1e-12)
 
 
@@ -120,8 +123,11 @@ def _is_active(level: NDArray[np.float32]) -> NDArray[np.bool_]:
 
 def _is_steady(samples: Samples, rate: int) -> bool:
     """Whether it is all one pause. Normalising would make that as loud as speech."""
-    levels = (_level(channel, round(_STEP_SECONDS * rate)) for channel in samples.T)
-    return not any(_is_active(level[:-1]).any() for level in levels)  # The last step is padded.
+    step = round(_STEP_SECONDS * rate)
+    whole = samples[: len(samples) - len(samples) % step].T
+    # In hiss, speech stands out only before the differences are taken.
+    levels = (one for x in whole for one in (_level(x, step), _power(x - x.mean(), step)))
+    return not any(_is_active(level).any() for level in levels)
 
 
 def _runs(flags: NDArray[np.bool_]) -> list[Span]:
