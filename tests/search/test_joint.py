@@ -223,5 +223,19 @@ def test_an_early_end_does_not_prune_a_long_text_that_is_better_for_each_token()
 
     model = tiny_hybrid()
     searcher = Joint().prepare(Language(model.text_head().units, model.settings.text))
-    [[best]] = searcher(Unsure(3, False, np.array([200]), 0.04))
+    [[best]] = searcher(Unsure(3, False, np.array([200]), 0.04, 40))
     assert text_of(best) == "ab" * 50
+
+
+def test_spliced_hypotheses_are_scored_as_any_other():
+    model = tiny_hybrid()
+    taps, _ = hear(model, 60)
+    head, settings = model.text_head(), Joint(splice=True, token_score=1.5)
+    [found] = settings.prepare(Language(head.units, model.settings.text)).tokens(
+        model.scorer(head, taps)
+    )
+    wanted = [
+        (alone(head, taps, one.ids) + by_ctc(model, taps, one.ids)) / 2 + 1.5 * len(one.ids)
+        for one in found
+    ]
+    assert [one.score for one in found] == pytest.approx(wanted, abs=1e-3)

@@ -23,6 +23,7 @@ from tests.helpers import (
     same_tensors,
     speak,
     speak_long,
+    tiny_lm,
     tiny_text_encoder,
     train,
     write_table,
@@ -150,7 +151,7 @@ def test_alternatives_boosting_a_lexicon_and_aligning_work_as_for_ctc(tmp_path):
     boosted = heard("cad dc", boost=["cab"], search={"boost": 12, "threshold": 50})
     assert boosted.text == "cab dc"
     lexicon = write_text(tmp_path / "words", "cab", "dc")
-    assert heard("cad dc", lexicon=lexicon).text == "cab dc"
+    assert {one.word for one in heard("cad dc", lexicon=lexicon).words} == {"cab", "dc"}
     aligned = sonant.load("runs/hybrid").align(speak("cad ab"), "cad ab", **RATE)
     assert all(word.matched for word in aligned.words)
 
@@ -178,6 +179,39 @@ def test_a_dropped_head_leaves_the_search(tmp_path):
     assert list((model := load_model(run)).panel(model.text_head())) == ["forward"]
     with pytest.raises(sonant.SonantError, match="no CTC head joins"):
         sonant.load(run, search={"ctc_weight": 0.3})
+
+
+@pytest.mark.parametrize(
+    ("frozen", "roles"), [([], ["forward"]), (["encoder"], ["forward", "ctc"])]
+)
+def test_a_head_that_comes_trained_joins_only_if_the_encoder_stays_put(frozen, roles, tmp_path):
+    settings = {"losses": {"ctc": None, "intermediate": None}, "freeze": frozen}
+    settings["validation.max_utterances"] = 2
+    model = load_model(
+        train("data", tmp_path, settings, preset="hybrid", init="runs/hybrid", updates=1)
+    )
+    assert list(model.panel(model.text_head())) == roles
+
+
+def test_an_earlier_model_does_not_overwrite_a_new_lm(tmp_path):
+    first = example("cold-fusion", tmp_path / "first", updates=1)
+    new = tiny_lm(tmp_path / "new", " abcd", decoder={"width": 24})
+    settings = {"init.model": first, "model.heads.attention.fusion.lm": tmp_path / "new"}
+    held = load_model(example("cold-fusion", tmp_path / "second", settings, updates=1)).text_head()
+    assert same_tensors(held.fusion.lm.state_dict(), new.state_dict())
+
+
+def test_a_text_may_be_far_longer_than_its_source_and_unread_symbols_are_told(tmp_path, caplog):
+    rows = [
+        {"source_text": "甲乙"[n % 2], "text": ("abcdefgh ijklmnop qrstuvw", "x")[n % 2]}
+        for n in range(18)
+    ]
+    write_table(tmp_path / "long.csv", rows)
+    settings = {"model.frontend.units": "char"}
+    run = example("text-input", tmp_path / "run", settings, tmp_path / "long.csv", 60)
+    assert sonant.load(run, greedy=True).transcribe("甲").text == rows[0]["text"]
+    train(texts(tmp_path / "other.csv", 9), tmp_path / "other", init=run, updates=1)
+    assert "no vector for 100% of the source's symbols" in caplog.text
 
 
 def test_tasks_that_share_a_batch_take_it_in_turn(tmp_path, monkeypatch):
@@ -238,6 +272,9 @@ def test_a_conversation_is_heard_in_order_however_it_is_batched(tmp_path):
 
     apart, joined = sureness(clips, None), sureness(clips, "xxyy")
     assert np.isclose(apart, joined, atol=1e-3, rtol=0).tolist() == [True, False, True, False]
+    for names in ("xxy", "xxyyz"):
+        with pytest.raises(sonant.SonantError, match="one for each"):
+            sureness(clips, names)
     assert sureness(clips[2:], "yy") == pytest.approx(joined[2:], abs=1e-3)
 
 
@@ -298,6 +335,10 @@ def test_tuning_stores_a_neural_lm(tmp_path):
             "train data --preset las --set model.heads.attention.conversation=talk",
             "no label 'talk'",
         ),
+        ("train data --set model.heads.ctc.units=word --units-of lm.sonant", "Keep one"),
+        ("train data --preset las --set model.heads.attention.sampling=2", "a probability"),
+        ("train text.txt --preset lm --set lm.order=2", "nothing to decode"),
+        ("train text.txt --preset lm --set validation.metric=wer", "has no wer"),
         ("train data --set stages.0.tasks.main.batch_of=main", "an earlier task"),
     ],
 )

@@ -73,6 +73,8 @@ def train(
         raise SonantError(f"--{next(iter(counting))} is for n-grams. Leave out it, or --neural.")
     if not neural and network != NO_NETWORK:
         raise SonantError("Some of these options are for a neural LM. Add --neural.")
+    if neural and ".arpa" in out.suffixes:
+        raise SonantError(f"{out}: a neural LM is no ARPA file. Name it as in lm.sonant.")
     refuse_to_replace(out)
     if neural:
         _train_network(sources, out, network, reading, text)

@@ -42,9 +42,9 @@ def ending(state: Array, frames: int) -> float:
 def advance(
     state: Array, heard: Array, blanks: Array, frames: int, is_repeat: bool, new: Array
 ) -> float:
-    """Write the state of prefix + token in `new`, and return its `gain`, which must not be 0."""
+    """Write the state of prefix + token in `new`, and return its `gain`."""
     gained = gain(state, heard, frames, is_repeat)
-    share, scale = 0.0 if is_repeat else 1.0, 1 / gained
+    share, scale = 0.0 if is_repeat else 1.0, 1 / gained if gained > 0 else 0.0
     token = blank = new[0, 0] = new[1, 0] = 0.0
     for t in range(frames):
         entering = (state[1, t] + share * state[0, t]) * scale

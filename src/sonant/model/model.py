@@ -161,7 +161,7 @@ class Model(nn.Module):
     def frame_head(self, lead: TextHead) -> TextHead:
         """The head that scores frames for `lead`, which aligning needs."""
         if not (head := (panel := self.panel(lead)).get("other", panel.get("ctc"))):
-            raise SonantError(f"The head '{lead.name}' cannot align. Use a model with a CTC head.")
+            raise SonantError(f"The head '{lead.name}' cannot align. Name a CTC or ASG --head.")
         return head
 
     def frame_seconds(self, head: Head) -> float:

@@ -29,6 +29,7 @@ _T = TypeVar("_T")
 _FIRST_CHUNK_SECONDS, _CHUNK_SECONDS = 15.0, 300.0
 _CHUNK_INPUTS = 1000
 _LONG_SECONDS = 600.0
+_NO_NAME = object()
 
 
 @dataclass
@@ -101,7 +102,15 @@ def listen(
 def _numbered(
     inputs: Iterable[Input], names: Iterable[Hashable] | None
 ) -> Iterator[tuple[Input, int]]:
-    pairs = zip(inputs, itertools.count() if names is None else names, strict=names is not None)
+    def paired(names: Iterator[Hashable], ends: bool) -> Iterator[tuple[Input, Hashable]]:
+        for source in inputs:
+            if (name := next(names, _NO_NAME)) is _NO_NAME:
+                raise SonantError("There are fewer conversations than inputs. Name one for each.")
+            yield source, name
+        if ends and next(names, _NO_NAME) is not _NO_NAME:
+            raise SonantError("There are more conversations than inputs. Name one for each.")
+
+    pairs = paired(itertools.count() if names is None else iter(names), names is not None)
     for number, (_, run) in enumerate(itertools.groupby(pairs, lambda pair: pair[1])):
         yield from ((source, number) for source, _ in run)
 

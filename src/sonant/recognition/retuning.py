@@ -26,7 +26,7 @@ from sonant.plugins import load_plugins
 from sonant.recognition.decoding import Location, Locations, language_of, listed, search_like
 from sonant.recognition.listening import listen
 from sonant.recognition.model_file import load_model, save_model
-from sonant.recognition.tuning import MAX_TUNING_SECONDS, Case, Tuner, store
+from sonant.recognition.tuning import MAX_TUNING_SECONDS, Case, Tuner, is_needed, store
 from sonant.search.base import Greedy
 from sonant.textfiles import read_text
 
@@ -97,7 +97,7 @@ def tune(
         raise SonantError(f"{data} has no audio with a transcript to tune on. Add some.")
     best = tuner.tune(start)
     greedy = tuner.score(Greedy())
-    if is_kept := best.scores.wer <= greedy.scores.wer:
+    if is_kept := best.scores.wer <= greedy.scores.wer or is_needed(best.search):
         store(loaded, text_head, language, best.search)
         save_model(loaded, path, is_retuned=True)
     wers = greedy.scores.wer, best.scores.wer

@@ -155,6 +155,11 @@ class Tuner:
         return ", ".join([f"{search.kind} {own['size']}", *parts, *vocabulary])
 
 
+def is_needed(search: Search) -> bool:
+    """A decoder on its own can lose its place, which a little validation may not show."""
+    return isinstance(search, Joint)
+
+
 def store(model: Model, head: TextHead, language: Language, search: Search) -> None:
     """Make this the way that the model decodes."""
     decode = model.settings.decode.model_copy(update={"head": head.name, "search": search})

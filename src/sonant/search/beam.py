@@ -76,7 +76,7 @@ class Beam(WordSearch):
 
     def objection(self, roles: Collection[Role], language: Language) -> str | None:
         if not {"ctc", "other"} & set(roles):
-            return f"the search '{self.kind}' needs a CTC or ASG head. Use kind=joint."
+            return f"the search '{self.kind}' needs a CTC or ASG head. Name one with --head."
         return None
 
     def prepare(self, language: Language) -> Searcher:

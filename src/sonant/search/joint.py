@@ -11,9 +11,9 @@ from sonant.search.base import Hypothesis, Panel, Role, Scorer
 from sonant.search.beam import Beam, BeamSearcher, WordSearch
 from sonant.search.emissions import Emissions, Token
 from sonant.search.language import Language
-from sonant.search.sequences import USUAL_MAX_RATE, Floats, Sequences, by_attention, with_opinions
+from sonant.search.sequences import MAX_RATE, Floats, Sequences, by_attention, with_opinions
 from sonant.search.splicing import splices
-from sonant.search.stepping import TOKEN, Found, search_tokens
+from sonant.search.stepping import TOKEN, Found, score_by_ctc, search_tokens
 
 MAX_SIZE = 1000
 _PARSING = {"size": 20, "threshold": 100.0, "nbest": 1}
@@ -30,20 +30,24 @@ class Joint(WordSearch):
     backward_weight: float = Field(default=0.3, ge=0, le=1)
     """and of that, the one that goes the other way has this share when it rescores."""
     splice: bool = False
-    """Search in both directions and join their hypotheses, in place of rescoring."""
+    """Search in both directions, and rescore the joins of their hypotheses too."""
     neural_weight: float = Field(default=0.3, ge=0, le=1000)
     token_score: float = Field(default=0.0, ge=-1000, le=1000)
     length_power: float = Field(default=1.0, ge=0, le=1)
     """Finished hypotheses are ranked by their score over their length to this power."""
     min_rate: NonNegativeFloat = 0.0
-    max_rate: float = Field(default=USUAL_MAX_RATE, ge=0, le=1000)
-    """In tokens a second."""
+    max_rate: float | None = Field(default=None, ge=0, le=MAX_RATE)
+    """In tokens a second. By default, the head's."""
     end_threshold: NonNegativeFloat = 0.0
     """A hypothesis ends only if that has at least this times the log-probability of any token."""
 
     @model_validator(mode="after")
     def _check_rates(self) -> Self:
-        if self.min_rate > self.max_rate:
+        if 0 < self.end_threshold < 1:
+            raise ValueError(
+                "with an end_threshold below 1, nothing could end. Use 0, or 1 or more."
+            )
+        if self.max_rate is not None and self.min_rate > self.max_rate:
             raise ValueError("min_rate is above max_rate. Change one.")
         return self
 
@@ -58,7 +62,7 @@ class Joint(WordSearch):
         idle = super().idle(roles, language)
         if "ctc" not in roles:
             idle["ctc_weight"] = "no CTC head joins the search."
-        if self.splice or not {"forward", "backward"} <= set(roles):
+        if not {"forward", "backward"} <= set(roles):
             idle["backward_weight"] = "no decoder of the other direction rescores."
         return idle
 
@@ -107,7 +111,29 @@ class JointSearcher:
         pairs = zip(
             self._search(panel, panel.forward), self._search(panel, panel.backward), strict=True
         )
-        return [self._best([*one, *other, *splices(one, other)]) for one, other in pairs]
+        pooled = [
+            self._best(
+                [*one, *other, *self._best(list(splices(one, other)))[: self._settings.size]]
+            )
+            for one, other in pairs
+        ]
+        return self._scored_afresh(panel, pooled)
+
+    def _scored_afresh(self, panel: Panel, pooled: list[list[Found]]) -> list[list[Found]]:
+        """As the lead's own search would. A join that leaves out some speech sums too well."""
+        settings, lead = self._settings, panel.decoders[0]
+        sequences = [[one.ids for one in own] for own in pooled]
+        totals = [
+            settings.token_score * np.array([len(ids) for ids in own], float) for own in sequences
+        ]
+        for row, emissions in enumerate(panel.ctc.emissions if panel.ctc else ()):
+            totals[row] += settings.ctc_weight * score_by_ctc(emissions, sequences[row])
+        judges = [(settings.neural_weight, lm) for lm in self._lms(len(pooled), lead.is_backward)]
+        judges.append((1 - settings.ctc_weight * bool(panel.ctc), lead))
+        return [
+            [Found(one.trail, score) for one, score in zip(own, scores.tolist(), strict=True)]
+            for own, scores in zip(pooled, with_opinions(totals, sequences, judges), strict=True)
+        ]
 
     def _search(self, panel: Panel, decoder: Sequences) -> list[list[Found]]:
         backward, emissions = decoder.is_backward, panel.ctc.emissions if panel.ctc else None
@@ -138,8 +164,7 @@ class JointSearcher:
         ]
         share = settings.backward_weight * (1 - settings.ctc_weight * bool(panel.ctc))
         judges += [(share, others[0]), (-share, lead)] if others and share else []
-        zeros = [np.zeros(len(own)) for own in sequences]
-        return zeros if settings.splice else with_opinions(zeros, sequences, judges)
+        return with_opinions([np.zeros(len(own)) for own in sequences], sequences, judges)
 
 
 def _timed(found: Found, frames: int, emissions: Emissions | None) -> list[Token]:

@@ -18,7 +18,7 @@ class Rescore(Beam):
     kind: str = "rescore"
     candidates: int = Field(default=5, ge=1, le=MAX_SIZE)
     margin: PositiveFloat = 6.0
-    """A candidate that is this far behind the best is not rescored."""
+    """A candidate that is this far behind the best is dropped, unless `nbest` needs it."""
     nbest: int = Field(default=1, ge=1, le=MAX_SIZE)
     attention_weight: float = Field(default=1.0, ge=0, le=1000)
     backward_weight: float = Field(default=0.3, ge=0, le=1)
@@ -51,7 +51,8 @@ class _Rescorer:
     def __call__(self, scorer: Scorer) -> list[list[Hypothesis]]:
         settings, panel = self._settings, Panel.of(scorer)
         found = [
-            [one for one in own if one.score >= own[0].score - settings.margin]
+            own[: settings.nbest]
+            + [one for one in own[settings.nbest :] if one.score >= own[0].score - settings.margin]
             for own in self._first_pass(scorer)
         ]
         judges = [

@@ -12,8 +12,8 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Ids = Sequence[int] | NDArray[np.int32]
 
-USUAL_MAX_RATE = 40.0
-"""Tokens a second. Quick speech has about 20 letters."""
+MAX_RATE = 1000.0
+"""Tokens a second."""
 _SPARE_TOKENS = 10
 
 
@@ -29,10 +29,12 @@ utterance has one hypothesis, and the token to give it is the end."""
 
 
 class Sequences:
-    def __init__(self, size: int, is_backward: bool, frames: Ints, frame_seconds: float) -> None:
+    def __init__(
+        self, size: int, is_backward: bool, frames: Ints, frame_seconds: float, max_rate: float
+    ) -> None:
         """`size` is the number of units, and so the token that is the end."""
         self.size, self.is_backward, self.frames = size, is_backward, frames
-        self.seconds = frames * frame_seconds
+        self.seconds, self._max_rate = frames * frame_seconds, max_rate
 
     def steps(self) -> Steps:
         raise NotImplementedError
@@ -41,13 +43,14 @@ class Sequences:
         """The log-probability of each of each utterance's sequences, given in reading order."""
         raise NotImplementedError
 
-    def longest(self, max_rate: float) -> Ints:
-        return (max_rate * self.seconds).astype(np.int64) + _SPARE_TOKENS
+    def longest(self, max_rate: float | None = None) -> Ints:
+        rate = self._max_rate if max_rate is None else max_rate
+        return (rate * self.seconds).astype(np.int64) + _SPARE_TOKENS
 
     def best_path(self) -> list[list[Token]]:
         from sonant.kernels.repeating_loops import looped  # Importing numba takes a while.
 
-        step, longest = self.steps(), self.longest(USUAL_MAX_RATE)
+        step, longest = self.steps(), self.longest()
         trails = np.zeros((len(longest), longest.max() + 1, 3))  # Token, peak and probability.
         going = owners = np.arange(len(longest))
         tokens, found = np.full((len(going), 1), self.size), {}

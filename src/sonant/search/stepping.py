@@ -1,5 +1,7 @@
 """Beam search a token at a time, over a whole batch: decoders, neural LMs, CTC and the words."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -129,6 +131,28 @@ def search_tokens(
     return found
 
 
+def score_by_ctc(emissions: Emissions, sequences: Sequence[Sequence[int]]) -> NDArray[np.float64]:
+    """The log-probability of each, over all its paths."""
+    from sonant.kernels import prefix_loops as loops
+
+    heard, frames = _heard(emissions.frames), len(emissions.frames)
+    states, totals = np.empty((2, 2, frames + 1)), np.zeros(len(sequences))
+    for at, ids in enumerate(sequences):
+        loops.start(heard[-1], frames, states[0])
+        for turn, (last, token) in enumerate(itertools.pairwise([-1, *ids])):
+            state, new = states[turn & 1], states[~turn & 1]
+            gained = loops.advance(state, heard[token], heard[-1], frames, token == last, new)
+            totals[at] += math.log(gained) if gained > 0 else _RULED_OUT
+        totals[at] += math.log(loops.ending(states[len(ids) & 1], frames))
+    return totals
+
+
+def _heard(log_probs: NDArray[np.float32]) -> NDArray[np.float32]:  # (T, V + 1) → (V + 1, T)
+    from sonant.kernels.prefix_loops import LOWEST_LOG
+
+    return np.exp(np.fmax(log_probs.T, LOWEST_LOG), order="C", dtype=np.float32)
+
+
 def _candidates(scores: NDArray[np.float64], size: int) -> Ints:
     """Each path's likeliest tokens, the best first, since those raise the cutoff."""
     tried = max(3 * size // 2, _FEWEST_TRIED)
@@ -141,7 +165,7 @@ def _candidates(scores: NDArray[np.float64], size: int) -> Ints:
 def _start_ctc(
     weight: float, emissions: Sequence[Emissions] | None, decoder: Sequences, size: int
 ) -> _Ctc:
-    from sonant.kernels.prefix_loops import LOWEST_LOG, start
+    from sonant.kernels.prefix_loops import start
 
     if not (weight and emissions):
         unused = np.empty((2, len(decoder.frames), size, 2, 0))
@@ -151,6 +175,6 @@ def _start_ctc(
     states = np.empty((2, len(frames), size, 2, frames.max() + 1))
     for row, one in enumerate(emissions):
         ordered = one.frames[::-1] if decoder.is_backward else one.frames
-        heard[row, :, : len(ordered)] = np.exp(np.fmax(ordered.T, LOWEST_LOG))
+        heard[row, :, : len(ordered)] = _heard(ordered)
         start(heard[row, -1], len(ordered), states[0, row, 0])
     return _Ctc(weight, heard, frames, states)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 
-from sonant.audio.reading import Audio, Signal, is_silent
+from sonant.audio.reading import Audio, Sentence, Signal, is_silent
 from sonant.console import Progress
 from sonant.corpus.cache import Example, FeatureCache, load_examples
 from sonant.corpus.splits import sample
@@ -101,6 +101,8 @@ def _objection(limits: Source, utterance: Utterance, signal: Signal) -> str | No
     for unit, amount, least, most in measures:
         if not least <= amount <= most:
             key, limit = (f"min_{unit}", least) if amount < least else (f"max_{unit}", most)
+            if isinstance(signal, Sentence) and unit == "seconds":
+                unit = f"seconds, as its {len(signal.text):,} characters count"
             return f"it has {amount:g} {unit}, and the data's {key} is {limit:g}."
     return None
 

@@ -21,14 +21,14 @@ from sonant.model.heads.lm import StoredLm
 from sonant.model.model import Model
 from sonant.recognition.decoding import Decoder, search_like
 from sonant.recognition.listening import Heard
-from sonant.recognition.tuning import MAX_TUNING_SECONDS, Case, Tuner, store
+from sonant.recognition.tuning import MAX_TUNING_SECONDS, Case, Tuner, is_needed, store
 from sonant.search.base import Greedy, Panel, Scorer, Search
 from sonant.search.emissions import FrameScores
 from sonant.search.language import Language
 from sonant.search.sequences import Sequences
 from sonant.seeds import derive_seed
 from sonant.settings import SettingError
-from sonant.training.recipe import LmSettings, Recipe
+from sonant.training.recipe import Recipe
 from sonant.training.run import Run
 
 _TUNING_PER_AUDIO_SECOND = 0.03  # The seconds that tuning may take, with a budget of minutes,
@@ -57,13 +57,14 @@ class RunLanguage:
             written = (example.utterance.transcript(name) or "" for example in training)
             lines = itertools.chain(written, read_sentences(recipe.lm.text, "train", Reading()))
             lm = estimate(self._head.spelling.sentences(lines), recipe.lm).model
-        if not is_searchable and recipe.lm not in (LmSettings(), LmSettings(enabled=False)):
+        if not is_searchable and not recipe.lm.is_plain:
             raise SettingError(("lm",), f"the head '{self._head.name}' cannot use an LM.")
         units, policy, listed = self._head.units, recipe.model.text, recipe.lm.lexicon
         lexicon = units.read_lexicon(Path(listed), policy) if listed else None
         neural = [StoredLm(source).for_head(self._head) for source in recipe.lm.neural]
         self.language = Language(units, policy, lm, lexicon, neural=neural)
         self._head.units.expect(self.language.lm_words)  # Guesses are listed in a file instead.
+        _warn_if_parted(model, self._head)
         search = recipe.model.decode.search
         self._start = search_like(search, self._head.settings.role, self.language)
         self._is_tuned = isinstance(search, Greedy) and bool(lm or self._start.kind != "beam")
@@ -110,8 +111,7 @@ class RunLanguage:
             tuner = Tuner(model, head, self.language, deadline)
             tuner.cases += _cases(model, head, tuner, self._valid)
             plain, best = tuner.score(Greedy()), tuner.tune(self._start)
-            # A decoder on its own can lose its place, which a little validation may not show.
-            is_better = best.scores.wer < plain.scores.wer or self._start.kind == "joint"
+            is_better = best.scores.wer < plain.scores.wer or is_needed(best.search)
             log.info(
                 "The %s takes the validation WER from %.1f%% to %.1f%%, and is %s.",
                 *(
@@ -121,12 +121,24 @@ class RunLanguage:
                 ),
                 f"kept ({tuner.describe(best.search)})" if is_better else "left out",
             )
+            if is_better and best.scores.wer > plain.scores.wer:
+                log.info("Without it, a decoder can lose its place in a longer utterance.")
             search = best.search if is_better else search
         if not isinstance(search, Greedy):
             store(model, head, self.language, search)
         elif not self.language.pronouncer:
             return None
         return self._decoder(model, search)
+
+
+def _warn_if_parted(model: Model, lead: TextHead) -> None:
+    if lead.settings.role not in ("forward", "backward") or "ctc" in model.panel(lead):
+        return
+    for head in map(model.text_head, model.settings.text_heads):
+        is_alike = (head.tap, head.spelling.transcript) == (lead.tap, lead.spelling.transcript)
+        if head.settings.role == "ctc" and is_alike and head.units.symbols != lead.units.symbols:
+            message = "'%s' cannot join the search of '%s', as their units differ."
+            log.warning(message, head.name, lead.name)
 
 
 def _at_most(examples: Sequence[Example], seconds: float) -> list[Example]:

@@ -6,7 +6,7 @@ docs/performance.md gives the reasons for the numbers.
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +21,7 @@ from sonant.corpus.utterance import Utterance
 from sonant.model.frontends.text import TextSettings
 from sonant.model.model import DecodeSettings
 from sonant.schedules import Clock
+from sonant.search.sequences import MAX_RATE
 from sonant.settings import Document, SettingError, Settings
 from sonant.text.policy import usual_case
 from sonant.training.recipe import Recipe
@@ -51,6 +52,9 @@ _AUDIO_SECONDS_PER_PARAMETER = 0.15  # A model is worth its size only if it hear
 _FLOPS_PER_PARAMETER_SECOND = 6 * 30  # Forward and backward, at about 30 frames a second.
 _SHARE_OF_PEAK = 0.25  # Of the matrix-multiply rate, which a whole training step reaches.
 _MIN_UPDATES = 500
+_RATE_TO_SPARE = (
+    2  # A text may be this much longer, for its source, than the longer ones in training.
+)
 _STRIDES = (3, 2)
 
 
@@ -103,22 +107,35 @@ def from_listing(recipe: Recipe, utterances: Sequence[Utterance]) -> Document:
             "text": {"case": usual_case(texts)},
         },
     }
-    if (fresh := recipe.fresh_heads()) != list(recipe.model.heads):
-        partners = [name for name in fresh if name in recipe.model.text_heads]
-        proposal["model"]["decode"] = {"partners": partners}
     if minutes := recipe.budget.minutes:
         proposal["validation"] = {"max_utterances": max(200, round(50 * minutes))}
     return proposal
 
 
+def from_stages(recipe: Recipe, trained_before: Collection[str]) -> Document:
+    """A head that the encoder has moved on from stays out of the search."""
+    heads = recipe.model.text_heads
+    fresh = [name for name in recipe.fresh_heads(trained_before) if name in heads]
+    return {"model": {"decode": {"partners": fresh}}} if fresh != heads else {}
+
+
 def for_text(recipe: Recipe, utterances: Sequence[Utterance]) -> Recipe:
-    """If the input is text: its symbols, a frame for each, and nothing that is meant for sound."""
+    """If the input is text: its symbols, a frame for each, room to answer, and no augmentation."""
     if not isinstance(frontend := recipe.model.frontend, TextSettings):
         return recipe
-    texts = (one.audio.source.content for one in utterances if isinstance(one.audio.source, Text))
+    pairs = [
+        (one.audio.source.content, one.text or "")
+        for one in utterances
+        if isinstance(one.audio.source, Text)
+    ]
+    rates = [len(text) / max(len(frontend.split(source)), 1) for source, text in pairs]
+    rate = _RATE_TO_SPARE * np.percentile([1, *rates], 99) / frontend.symbol_seconds
     model = {
-        "frontend": {"symbols": frontend.commonest(texts)},
+        "frontend": {"symbols": frontend.commonest(source for source, _ in pairs)},
         "encoder": {"stride": 1, "front": "linear"},
+        "heads": {
+            name: {"max_rate": min(math.ceil(rate), MAX_RATE)} for name in recipe.model.heads
+        },
     }
     recipe = fill(recipe, {"model": model}).changed({"augment": None})
     if any(task.augment for tasks in recipe.tasks for task in tasks.values()):

@@ -7,19 +7,20 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from sonant.console import log
+from sonant.audio.sources import Text
+from sonant.console import log, some_of
 from sonant.corpus.cache import Example
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Problem, warn_of
 from sonant.errors import SonantError
 from sonant.files import write_atomically
+from sonant.model.frontends.text import TextSettings
 from sonant.model.heads.base import Head, NoTargetError, TextHead
 from sonant.model.model import Model
 from sonant.recognition.decoding import Decoder
-from sonant.recognition.model_file import load_model
 from sonant.seeds import derive_seed
 from sonant.settings import Document, SettingError
-from sonant.training import plan, transfer
+from sonant.training import plan
 from sonant.training.datasets import Datasets, fingerprint
 from sonant.training.feeding import Feed, feeds
 from sonant.training.language import RunLanguage
@@ -27,8 +28,10 @@ from sonant.training.optimization import check_names
 from sonant.training.recipe import TRAINING_SAMPLE, Recipe
 from sonant.training.run import Run
 from sonant.training.targets import attach_targets, widest_strides
+from sonant.training.transfer import Inheritance
 from sonant.training.validation import Criterion, Result, validate
 
+_SHARE_UNREAD = 0.05  # Of a text input's symbols. More that are unknown get a warning.
 _SHARE_FOR_READING = 0.4  # Of a budget of minutes. Data not read by then is left out.
 
 
@@ -73,15 +76,8 @@ class Setup:
 
 def prepare_new(run: Run, recipe: Recipe, data: Datasets, started: float) -> Setup:
     """Read the data, and plan whatever the recipe leaves open."""
-    donor = load_model(recipe.init.model) if recipe.init else None
-    lent: dict[str, Document] = {}
-    if recipe.units_of:
-        recipe, lent = transfer.borrow_units(recipe, load_model(recipe.units_of))
-    inherited = transfer.whole_heads(donor, recipe) if donor else set()
-    implied = {n: head.implied() for n, head in recipe.model.heads.items() if n not in inherited}
-    recipe = plan.fill(recipe, {"model": {"heads": implied}})
-    if donor:
-        recipe = plan.fill(recipe, transfer.settings_of(donor, recipe.model))
+    inheritance = Inheritance(recipe)
+    recipe = inheritance.settle(recipe)
     listed = [utterance for one in data.training.values() for utterance in one.utterances]
     recipe = plan.fill(recipe, plan.from_listing(recipe, listed))
     recipe = plan.for_text(recipe, listed)
@@ -99,24 +95,21 @@ def prepare_new(run: Run, recipe: Recipe, data: Datasets, started: float) -> Set
     left = max(started + allowed - time.monotonic(), 0) if allowed else None
     recipe = plan.fill(recipe, plan.from_amount(recipe, seconds, left))
 
-    inventories = {n: lent.get(n) or _inventory(recipe, n, data, donor) for n in recipe.model.heads}
+    inventories = {name: _inventory(recipe, name, data, inheritance) for name in recipe.model.heads}
     model, strides = Model(recipe.model.model_copy(update={"shifts": 1}), inventories), []
     for name, dataset in data.training.items():
         some = dataset.examples[:: 1 + len(dataset.examples) // 5000]
         strides += widest_strides(model, some, recipe.trained_heads(name))
+    recipe = plan.fill(recipe, plan.from_stages(recipe, inheritance.searching_heads(inventories)))
     recipe = Recipe.parse(
         plan.fill(recipe, plan.from_speaking_rate(strides, recipe.model.shifts)).dump()
     )
 
     torch.default_generator.manual_seed(derive_seed(recipe.seed, "weights"))
     model = Model(recipe.model, inventories)
-    for name in model.heads:
-        if name not in inherited or inventories[name] != (donor and donor.inventories[name]):
-            model.head(name).read_files()
-    for name in lent:
+    inheritance.give_weights(model)
+    for name in inheritance.lent:
         _warn_of_unknown(model.head(name), data.main.examples, "The training data")
-    if donor and recipe.init:
-        transfer.copy_weights(donor, model, recipe.init)
     return _screen(run, recipe, model, data)
 
 
@@ -133,7 +126,7 @@ def prepare_again(run: Run, recipe: Recipe, data: Datasets, header: Document) ->
     return setup
 
 
-def _inventory(recipe: Recipe, head: str, data: Datasets, donor: Model | None) -> Document:
+def _inventory(recipe: Recipe, head: str, data: Datasets, inheritance: Inheritance) -> Document:
     names = [name for name in data.training if head in recipe.trained_heads(name)]
     utterances = [
         example.utterance
@@ -141,7 +134,7 @@ def _inventory(recipe: Recipe, head: str, data: Datasets, donor: Model | None) -
         for example in data.training[name].examples
     ]
     try:
-        inherited = transfer.inventory_of(donor, head, recipe.model, utterances) if donor else None
+        inherited = inheritance.inventory(head, recipe.model, utterances)
         return inherited or recipe.model.heads[head].learn(utterances, recipe.model.text)
     except NoTargetError as error:
         paths = ", ".join(recipe.data[name].path for name in names or data.training)
@@ -161,6 +154,9 @@ def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets) -> Setup:
     for tag, examples in sets.items():
         attach_targets(model, examples, setup.validated_heads)
         _check_validation(setup, tag, examples)
+    if isinstance(frontend := recipe.model.frontend, TextSettings) and recipe.model.encoder.layers:
+        for what, examples in {"The training data": data.main.examples, **sets}.items():
+            _warn_of_unread(frontend, examples, what)
     if count := recipe.validation.train_sample:
         sets[TRAINING_SAMPLE] = _sample(data.main.examples, count)
 
@@ -178,8 +174,7 @@ def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets) -> Setup:
         reason = f"no task trains '{setup.criterion.head}', which decodes. Name another head here."
         raise SettingError(("model", "decode", "head"), reason)
     if not recipe.model.text_heads:
-        lm = recipe.lm
-        if lm.text or lm.file or lm.lexicon or lm.neural or recipe.validation.decoder:
+        if not recipe.lm.is_plain or recipe.validation.decoder:
             raise SettingError(("lm",), "no head transcribes, so there is nothing to decode.")
         return setup
     head = setup.criterion.head
@@ -193,8 +188,9 @@ def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets) -> Setup:
 def _check_validation(setup: Setup, tag: str, examples: Sequence[Example]) -> None:
     head = setup.model.head(setup.criterion.head)
     metric, own = setup.criterion.metric, setup.recipe.model.heads[head.name]
-    if metric == "accuracy" and metric not in own.measured:
-        raise SettingError(("validation", "metric"), f"'{head.name}' has no accuracy. Use cer.")
+    rates = ("wer", "bleu") if head.name in setup.recipe.model.text_heads else ()
+    if metric not in ("cer", "loss", *rates, *own.measured):
+        raise SettingError(("validation", "metric"), f"'{head.name}' has no {metric}. Change it.")
     if not isinstance(head, TextHead):
         return
     references = [head.reference(example.utterance) for example in examples]
@@ -213,6 +209,18 @@ def _warn_of_unknown(head: Head, examples: Sequence[Example], what: str) -> None
     if unknown := set().union(*(head.units.unknown(head.text(one.utterance)) for one in examples)):
         shown = " ".join(sorted(unknown)[:20])
         log.warning("%s has units that '%s' lacks, and so cannot write: %s", what, head.name, shown)
+
+
+def _warn_of_unread(frontend: TextSettings, examples: Sequence[Example], what: str) -> None:
+    sources = (one.utterance.audio.source for one in examples)
+    symbols = [x for one in sources if isinstance(one, Text) for x in frontend.split(one.content)]
+    known = set(frontend.symbols)
+    if len(unknown := [one for one in symbols if one not in known]) > _SHARE_UNREAD * len(symbols):
+        log.warning(
+            "%s: the model has no vector for %.0f%% of the source's symbols, such as: %s. Check "
+            "model.frontend.units, and any --init.",
+            *(what, 100 * len(unknown) / len(symbols), some_of(list(dict.fromkeys(unknown)))),
+        )
 
 
 def _sample(examples: Iterable[Example], count: int) -> list[Example]:

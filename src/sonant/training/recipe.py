@@ -1,6 +1,6 @@
 """The recipe: a model, its data, and stages of tasks."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -106,6 +106,11 @@ class LmSettings(NgramSettings):
     """The words to decode, as `--lexicon` is when decoding."""
     neural: tuple[FileSetting, ...] = ()
     """Neural LMs for the search to consult, with or without the n-gram LM."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it asks for nothing."""
+        return self.dump() | {"enabled": True} == LmSettings().dump()
 
     @model_validator(mode="after")
     def _check_enabled(self) -> Self:
@@ -325,13 +330,13 @@ class Recipe(TaskDefaults):
         ]
         return list(dict.fromkeys(head for task in tasks for head in self.heads_of(task)))
 
-    def fresh_heads(self) -> list[str]:
-        """Those that the last stage trains, and those that come trained and are left alone."""
-        last = {head for task in self.tasks[-1].values() for head in self.heads_of(task)}
-        trained = self.trained_heads()
-        return [
-            one for one in self.model.heads if one in last or (self.init and one not in trained)
-        ]
+    def fresh_heads(self, trained_before: Collection[str]) -> list[str]:
+        """Those that fit the encoder when the run ends: the last stage trains them, or they come
+        trained and it never moves."""
+        fresh = {head for task in self.tasks[-1].values() for head in self.heads_of(task)}
+        if all("encoder" in task.freeze for tasks in self.tasks for task in tasks.values()):
+            fresh |= {*trained_before, *self.trained_heads()}
+        return [name for name in self.model.heads if name in fresh]
 
     def changed(self, changes: Document) -> "Recipe":
         """A copy with `changes`, in which what was left open is still open."""

@@ -28,10 +28,11 @@ def attach_targets(
                 example.targets[name] = target
                 example.min_frames = max(example.min_frames, input_frames)
             else:
+                cure = "lower model.encoder.stride" if stride > 1 else "leave out that head"
                 reason = reason or (
                     f"it is too short for its text: {example.seconds:.2f} s gives "
                     f"{-(-example.frames // stride)} frames, and '{name}' needs {needed}. "
-                    "Check the transcript, or lower model.encoder.stride."
+                    f"Check the transcript, or {cure}."
                 )
         if reason:
             problems.append(example.utterance.problem(reason))

@@ -1,18 +1,78 @@
-"""Starting a run from all or part of an earlier model."""
+"""Starting a run from all or part of earlier models."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from sonant.console import log
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
 from sonant.model.heads.base import HeadSettings, TextHeadSettings
 from sonant.model.model import Model, ModelSettings, select_names
+from sonant.recognition.model_file import load_model
 from sonant.settings import Document, SettingError
+from sonant.text.units import CharacterSettings
 from sonant.training.plan import fill
 from sonant.training.recipe import InitSettings, Recipe
 
 
-def settings_of(donor: Model, wanted: ModelSettings) -> Document:
+class Inheritance:
+    """What a new run takes from its `init`, from its `units_of`, and from the files heads name."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._init, self._donor = (
+            recipe.init,
+            load_model(recipe.init.model) if recipe.init else None,
+        )
+        self._taken = _heads_taken(self._donor, self._init) if self._donor and self._init else {}
+        self.lent: dict[str, Document] = {}
+        """The inventories that come from `units_of`, by head."""
+
+    def settle(self, recipe: Recipe) -> Recipe:
+        """With the settings that follow from all those."""
+        if recipe.units_of:
+            recipe, self.lent = _borrow_units(recipe, load_model(recipe.units_of))
+        implied = {
+            name: head.implied()
+            for name, head in recipe.model.heads.items()
+            # A head that is taken just as it is needs no file, and they may be gone.
+            if name not in self._taken or head.dump() != self._taken[name].dump()
+        }
+        recipe = fill(recipe, {"model": {"heads": implied}})
+        return fill(recipe, _settings_of(self._donor, recipe.model)) if self._donor else recipe
+
+    def inventory(
+        self, name: str, wanted: ModelSettings, utterances: Sequence[Utterance]
+    ) -> Document | None:
+        """Lent units, or those of the donor's head of this name if they can spell the new text."""
+        donor, head = self._donor, wanted.heads[name]
+        if name in self.lent or not donor or name not in donor.heads:
+            return self.lent.get(name)
+        inventory, is_alike = (
+            donor.inventories[name],
+            _meaning(donor.settings.heads[name]) == _meaning(head),
+        )
+        return inventory if is_alike and head.covers(inventory, utterances, wanted.text) else None
+
+    def searching_heads(self, inventories: Mapping[str, Document]) -> list[str]:
+        """The heads that come trained, and that took part in the donor's search."""
+        partners = self._donor.settings.decode.partners if self._donor else None
+        return [name for name in self._whole(inventories) if partners is None or name in partners]
+
+    def give_weights(self, model: Model) -> None:
+        if self._donor and self._init:
+            _copy_weights(self._donor, model, self._init)
+        whole = self._whole(model.inventories)
+        for name in model.heads:
+            model.head(name).read_files(whole.get(name))
+
+    def _whole(self, inventories: Mapping[str, Document]) -> dict[str, HeadSettings]:
+        return {
+            name: head
+            for name, head in self._taken.items()
+            if self._donor and _has_same_classes(self._donor, name, inventories)
+        }
+
+
+def _settings_of(donor: Model, wanted: ModelSettings) -> Document:
     """The donor's settings, as a proposal for what a recipe leaves open."""
     settings = donor.settings.dump()
     if wanted.encoder.kind != donor.settings.encoder.kind:
@@ -24,27 +84,28 @@ def settings_of(donor: Model, wanted: ModelSettings) -> Document:
     return {"model": parts | {"heads": heads}}
 
 
-def whole_heads(donor: Model, recipe: Recipe) -> set[str]:
-    """The heads that are to be taken just as they are, and so need no file that they name."""
-    assert recipe.init
+def _heads_taken(donor: Model, init: InitSettings) -> dict[str, HeadSettings]:
+    """The donor's heads of which every weight is asked for."""
     offered = donor.state_dict().keys()
-    left = offered - select_names(offered, recipe.init.parts, "init")
+    left = offered - select_names(offered, init.parts, "init")
+    heads = donor.settings.heads
     return {
-        name
-        for name, head in recipe.model.heads.items()
-        if name in donor.heads
-        and head.dump() == donor.settings.heads[name].dump()
-        and not any(one.startswith(f"heads.{name}.") for one in left)
+        name: heads[name]
+        for name in heads
+        if not any(one.startswith(f"heads.{name}.") for one in left)
     }
 
 
-def borrow_units(recipe: Recipe, lender: Model) -> tuple[Recipe, dict[str, Document]]:
+def _borrow_units(recipe: Recipe, lender: Model) -> tuple[Recipe, dict[str, Document]]:
     """The recipe with the lender's text policy, and with its units for the heads that write as
     the main one does. Also those heads' inventories."""
     name, heads = lender.settings.main_head, recipe.model.heads
     theirs, main = lender.settings.heads[name], heads[recipe.model.main_head]
     if not isinstance(theirs, TextHeadSettings) or not isinstance(main, TextHeadSettings):
         raise SettingError(("units_of",), "a main head has no units. Leave this out.")
+    if main.units.dump() not in (CharacterSettings().dump(), theirs.units.dump()):
+        reason = f"the recipe or --lexicon gives {main.units.kind} units already. Keep one of them."
+        raise SettingError(("units_of",), reason)
     names = [one for one in heads if _meaning(heads[one]) == _meaning(main)]
     for units in (None, theirs.units.dump()):  # Its own settings must not mix with theirs.
         recipe = recipe.changed({"model": {"heads": {one: {"units": units} for one in names}}})
@@ -52,30 +113,18 @@ def borrow_units(recipe: Recipe, lender: Model) -> tuple[Recipe, dict[str, Docum
     return recipe, dict.fromkeys(names, lender.inventories[name])
 
 
-def inventory_of(
-    donor: Model, name: str, wanted: ModelSettings, utterances: Sequence[Utterance]
-) -> Document | None:
-    """The units of the donor's head of this name, if they can spell the new transcripts."""
-    head, inventory = wanted.heads[name], donor.inventories.get(name)
-    if inventory is None or _meaning(donor.settings.heads[name]) != _meaning(head):
-        return None
-    return inventory if head.covers(inventory, utterances, wanted.text) else None
-
-
 def _meaning(head: HeadSettings) -> object:
     """The settings that its inventory depends on."""
     return (head.units, head.transcript) if isinstance(head, TextHeadSettings) else head
 
 
-def copy_weights(donor: Model, model: Model, init: InitSettings) -> None:
+def _copy_weights(donor: Model, model: Model, init: InitSettings) -> None:
     """Copy what fits by name and shape, and say what did not."""
     offered, own = donor.state_dict(), model.state_dict()
     asked = select_names(offered, init.parts, "init")
     # Rows that stand for other symbols must not be copied, even where their number agrees.
     relabelled = tuple(
-        f"heads.{name}."
-        for name, inventory in model.inventories.items()
-        if _classes(donor.inventories.get(name, inventory)) != _classes(inventory)
+        f"heads.{n}." for n in model.heads if not _has_same_classes(donor, n, model.inventories)
     )
     other_units = {name for name in asked if name.startswith(relabelled)}
     unused = asked - own.keys() - other_units
@@ -100,9 +149,11 @@ def copy_weights(donor: Model, model: Model, init: InitSettings) -> None:
             log.warning("%s: %s", why, _parts(names))
 
 
-def _classes(inventory: Document) -> object:
-    """What a head's outputs stand for. Another lexicon with the same phones changes nothing."""
-    return inventory.get("symbols", inventory)
+def _has_same_classes(donor: Model, head: str, inventories: Mapping[str, Document]) -> bool:
+    """Whether the head's outputs stand for the same in both models, if both have it. Another
+    lexicon with the same phones changes nothing."""
+    both = [one[head] for one in (donor.inventories, inventories) if head in one]
+    return both[0].get("symbols", both[0]) == both[-1].get("symbols", both[-1])
 
 
 def _parts(names: Iterable[str]) -> str:

@@ -28,6 +28,10 @@ class TextSettings(FrontendSettings):
     symbols: tuple[str, ...] = ()
     """Those of the training data. All others share one vector."""
 
+    @property
+    def symbol_seconds(self) -> float:
+        return CHARACTER_SECONDS * (_WORD_CHARACTERS if self.units == "word" else 1)
+
     def split(self, text: str) -> list[str]:
         words = unicodedata.normalize("NFC", text).split()
         return words if self.units == "word" else list(" ".join(words))
@@ -47,8 +51,7 @@ class TextFrontend(Frontend):
     def __init__(self, settings: TextSettings) -> None:
         super().__init__()
         self._settings, self.width = settings, settings.width
-        characters = _WORD_CHARACTERS if settings.units == "word" else 1
-        self.axes = FeatureAxes(characters * CHARACTER_SECONDS, None)
+        self.axes = FeatureAxes(settings.symbol_seconds, None)
         self._ids = {symbol: index for index, symbol in enumerate(settings.symbols, start=1)}
         self.embedding = nn.Embedding(len(settings.symbols) + 1, settings.width, padding_idx=0)
 

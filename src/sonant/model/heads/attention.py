@@ -10,13 +10,14 @@ from sonant.corpus.batching import Batch
 from sonant.errors import SonantError
 from sonant.model.decoders.base import Decoded, Memory, State
 from sonant.model.files import FileSetting
-from sonant.model.heads.base import HeadContext, Loss, Picture
+from sonant.model.heads.base import HeadContext, HeadSettings, Loss, Picture
 from sonant.model.heads.embedding import Embedding, EmbeddingSettings
 from sonant.model.heads.fusion import Fusion, FusionSettings
 from sonant.model.heads.lm import LmHead, StoredLm, lm_for
-from sonant.model.heads.sequences import SequenceHead, SequenceHeadSettings
+from sonant.model.heads.sequences import HeadSequences, SequenceHead, SequenceHeadSettings
 from sonant.model.taps import Frames, Taps
 from sonant.search.base import Role
+from sonant.search.sequences import MAX_RATE
 from sonant.settings import Document
 
 _ROWS_PICTURED = 80
@@ -27,6 +28,8 @@ class AttentionHeadSettings(SequenceHeadSettings):
     losses: ClassVar[tuple[str, ...]] = ("embedding",)
 
     smoothing: float = Field(default=0.1, ge=0, lt=1)
+    max_rate: float = Field(default=40.0, gt=0, le=MAX_RATE)
+    """The most tokens that it writes for a second. Quick speech has about 20 letters."""
     conversation: str | None = None
     """A label, or `recording`. The decoder goes on from each utterance that has it to the next."""
     init_lm: FileSetting | None = None
@@ -82,13 +85,16 @@ class AttentionHead(SequenceHead):
         if settings.embedding:
             self.embedding = Embedding(settings.embedding, self.units.symbols, width)
 
-    def read_files(self) -> None:
-        if source := self.settings.init_lm:
-            self.decoder.start_as(self._lm(source, self.settings, "decoder").decoder)
-        if self.fusion and (fusion := self.settings.fusion):
-            lm = self._lm(fusion.lm, fusion, "fusion.decoder")
+    def read_files(self, taken: HeadSettings | None = None) -> None:
+        own = self.settings
+        before = taken if isinstance(taken, AttentionHeadSettings) else AttentionHeadSettings()
+        if own.init_lm and own.init_lm != before.init_lm:
+            self.decoder.start_as(self._lm(own.init_lm, own, "decoder").decoder)
+        if self.fusion and own.fusion and own.fusion.lm != (before.fusion and before.fusion.lm):
+            lm = self._lm(own.fusion.lm, own.fusion, "fusion.decoder")
             self.fusion.lm.load_state_dict(lm.state_dict())
-        if self.embedding:
+        vectors = [one.embedding and one.embedding.vectors for one in (own, before)]
+        if self.embedding and vectors[0] != vectors[1]:
             self.embedding.read_table()
 
     def _lm(self, source: str, like: AttentionHeadSettings | FusionSettings, key: str) -> LmHead:
@@ -127,6 +133,9 @@ class AttentionHead(SequenceHead):
     def measures(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
         weights = self.embedding.weights() if self.embedding else {}
         return super().measures(taps, batch) | {name: Loss(weights[name], 1) for name in weights}
+
+    def scorer(self, taps: Taps) -> HeadSequences:
+        return HeadSequences(self, taps, self.settings.max_rate)
 
     def carried(self, taps: Taps, batch: Batch | None) -> Tensor:
         taught = self.taught(taps, batch) if batch else self.teach(taps, self._heard(taps))

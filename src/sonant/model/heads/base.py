@@ -99,8 +99,9 @@ class Head(nn.Module):
         self.carried_tap = f"carried/{self.name}"
         """Where the state that it carries is found, unless every conversation is just starting."""
 
-    def read_files(self) -> None:
-        """Take whatever weights it starts a new run with from the files that it names."""
+    def read_files(self, taken: HeadSettings | None = None) -> None:
+        """Take whatever weights it starts a new run with from the files that it names. If it has
+        the weights of an earlier head, it leaves out the files that that one named too."""
 
     def expect(self, utterances: Iterable[Utterance]) -> None:
         """Get ready for their targets, where that is quicker for all at once than one by one."""

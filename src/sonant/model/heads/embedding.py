@@ -92,7 +92,7 @@ class Embedding(nn.Module):
             return
         names = [[one.replace(" ", "▁"), one.strip()] for one in self._symbols] + [["</s>"]]
         found = read_vectors(Path(settings.vectors), {name for own in names for name in own})
-        for row, own in zip(self.table, names, strict=True):
+        for row, own in zip(self.table.zero_(), names, strict=True):
             if name := next((name for name in own if name in found), None):
                 row.copy_(torch.from_numpy(found[name]))
         lacking = [own[0] for row, own in zip(self.table, names, strict=True) if not row.any()]

@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from sonant.corpus.batching import Batch
@@ -30,6 +30,14 @@ class SequenceHeadSettings(TextHeadSettings):
     """The probability, in training, of reading its own last token and not the transcript's."""
     feed: Literal["sample", "argmax"] = "sample"
     """How it chooses that token."""
+
+    @model_validator(mode="after")
+    def _check_sampling(self) -> Self:
+        if isinstance(self.sampling, float) and self.sampling > 1:
+            raise ValueError("sampling is a probability. Give one from 0 to 1.")
+        if self.feed != "sample" and not self.sampling:
+            raise ValueError("it never reads its own tokens. Add sampling, or leave out feed.")
+        return self
 
 
 class Taught(NamedTuple):
@@ -138,12 +146,12 @@ class SequenceHead(TextHead):
 
 
 class HeadSequences(Sequences):
-    def __init__(self, head: SequenceHead, taps: Taps) -> None:
+    def __init__(self, head: SequenceHead, taps: Taps, max_rate: float = 0.0) -> None:
         context, self._head = head.context, head
         self._taps = {name: taps[name] for name in (head.tap, head.carried_tap) if name in taps}
         frame_seconds = context.hop_seconds * context.taps[head.tap].stride
         frames = taps[head.tap].lengths.numpy(force=True)
-        super().__init__(head.end, head.settings.backward, frames, frame_seconds)
+        super().__init__(head.end, head.settings.backward, frames, frame_seconds, max_rate)
 
     @torch.no_grad()
     def steps(self) -> Steps:
