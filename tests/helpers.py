@@ -1,6 +1,7 @@
 """A synthetic language in which each letter is a tone, which a tiny model learns in seconds."""
 
 import csv
+import itertools
 import os
 from pathlib import Path
 
@@ -111,6 +112,32 @@ def tiny_hybrid(symbols=" ab", **attention):
     for head in model.heads.values():
         head.output.weight.data *= 5
     return model.eval()
+
+
+def tiny_transducer(decoder="stateless", **settings):
+    torch.manual_seed(0)
+    head = {"kind": "transducer", "decoder": {"kind": decoder, "width": 16, "dropout": 0}}
+    document = {
+        "encoder": {"width": 16, "layers": 1, "dropout": 0},
+        "heads": {"own": head | settings},
+    }
+    model = Model(ModelSettings.parse(document), {"own": {"symbols": list(" ab")}})
+    model.text_head().joiner.output.weight.data *= 5
+    return model.eval()
+
+
+@torch.no_grad()
+def transducer_score(head, taps, ids, most=99):
+    """The log of the sum over each way to share the tokens among the frames, `most` to a frame."""
+    read, joiner = torch.tensor([[head.blank, *ids]]), head.joiner
+    predicted = head.decoder(read, head.decoder.start(1, ()), ()).features[0]
+    summed = joiner.hear(taps["encoder"].values[0])[:, None] + joiner.recall(predicted)
+    table, totals = joiner.output(summed.tanh()).log_softmax(2).numpy(), []
+    for times in itertools.combinations_with_replacement(range(len(table)), len(ids)):
+        if all(times.count(at) <= most for at in times):
+            blanks = (table[t, sum(at <= t for at in times), -1] for t in range(len(table)))
+            totals.append(sum(blanks) + sum(table[t, u, ids[u]] for u, t in enumerate(times)))
+    return float(np.logaddexp.reduce(totals))
 
 
 def tiny_lm(path, symbols=" ab", **settings):

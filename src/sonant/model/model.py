@@ -17,7 +17,7 @@ from sonant.model.heads.base import Head, HeadContext, HeadSettings, TextHead, T
 from sonant.model.heads.frames import FrameHeadSettings
 from sonant.model.heads.lm import LmHead
 from sonant.model.taps import Frames, Tap, Taps
-from sonant.search.base import Greedy, Panel, Role, Scorer, Search
+from sonant.search.base import USUAL_SEARCH, Greedy, Panel, Role, Scorer, Search
 from sonant.settings import Document, SettingError, Settings
 from sonant.text.lexicon import Lexicon
 from sonant.text.policy import TextPolicy
@@ -60,8 +60,9 @@ class ModelSettings(Settings):
         return next(filter(None, (head.follows() for head in self.heads.values())), None)
 
     def search_for(self, name: str) -> Search:
-        """The stored search is for heads that, like the main one, go by frames or by tokens."""
-        kinds = {isinstance(self.heads[one], FrameHeadSettings) for one in (name, self.main_head)}
+        """The stored search is for heads that are searched in the same way as the main one."""
+        heads = [self.heads[one] for one in (name, self.main_head)]
+        kinds = {USUAL_SEARCH[one.role] for one in heads if isinstance(one, TextHeadSettings)}
         return self.decode.search if len(kinds) == 1 else Greedy()
 
     @property
@@ -146,17 +147,16 @@ class Model(nn.Module):
 
         names, panel = self.settings.decode.partners, {lead.settings.role: lead}
         heads = map(self.text_head, self.settings.text_heads if names is None else names)
-        barred = {"other", "ctc"} if "other" in panel else {"other"}  # One head gives the frames.
+        able = {"forward", "backward", *["ctc"] * ("other" not in panel)}  # One gives the frames.
         for head in sorted(heads, key=lambda head: -self._tap_index[head.tap]):
-            if writes(head) == writes(lead) and head.settings.role not in barred:
+            if writes(head) == writes(lead) and head.settings.role in able:
                 panel.setdefault(head.settings.role, head)
         return panel
 
     def scorer(self, lead: TextHead, taps: Taps) -> Scorer:
         scorers: dict[str, Any] = {role: one.scorer(taps) for role, one in self.panel(lead).items()}
         own: Scorer = scorers[lead.settings.role]
-        scorers.pop("other", None)
-        return Panel(own, **scorers)
+        return Panel(own, *map(scorers.get, ("ctc", "forward", "backward")))
 
     def frame_head(self, lead: TextHead) -> TextHead:
         """The head that scores frames for `lead`, which aligning needs."""

@@ -1,5 +1,6 @@
 """Taps: the named outputs of the frontend and each encoder layer, which heads read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +26,9 @@ class Frames:
     def is_real(self) -> Tensor:  # (B, T), False on padding
         frames = torch.arange(self.values.size(1), device=self.values.device)
         return frames < self.lengths[:, None]
+
+    def through(self, layer: Callable[[Tensor], Tensor]) -> "Frames":
+        return Frames(layer(self.values), self.lengths)
 
     def zeroed(self) -> Tensor:  # (B, T, D), 0 on padding
         return self.values.where(self.is_real()[..., None], 0)

@@ -12,11 +12,10 @@ from sonant.model.heads.base import TextHead
 from sonant.model.heads.lm import StoredLm
 from sonant.model.model import Model
 from sonant.recognition.transcript import Transcript, Word
-from sonant.search.base import Greedy, Hypothesis, Role, Scorer, Search
+from sonant.search.base import USUAL_SEARCH, Greedy, Hypothesis, Role, Scorer, Search
 from sonant.search.beam import Beam, WordSearch
 from sonant.search.boosting import splice
 from sonant.search.emissions import Token
-from sonant.search.joint import Joint
 from sonant.search.language import Language
 from sonant.search.rescoring import Rescore
 from sonant.settings import SettingError
@@ -125,13 +124,12 @@ def timed_word(word: str, tokens: Sequence[Token], frame_seconds: float, duratio
 
 def search_like(search: Search, role: Role, language: Language) -> WordSearch:
     """`search`, or if that has no use for the language, the usual one for a head of this role."""
+    if not isinstance(search, WordSearch):
+        search = Search.parse(USUAL_SEARCH[role])
     if type(search) is Beam and language.neural:
         return Rescore.parse(search.dump() | {"kind": "rescore"})
-    if isinstance(search, WordSearch):
-        return search
-    if role in ("forward", "backward"):
-        return Joint()
-    return Rescore() if language.neural else Beam()
+    assert isinstance(search, WordSearch)
+    return search
 
 
 def listed(locations: Locations | None) -> list[Location]:
@@ -172,11 +170,15 @@ def _shares_language(model: Model, head: TextHead) -> bool:
 def _changed(
     search: Search, changes: dict[str, Any], role: Role, language: Language, is_listed: bool
 ) -> Search:
-    """Settings carry over from `search` into another kind, if that too goes by frames."""
+    """Settings carry over from `search` into another kind, if both go by frames."""
     search = search_like(search, role, language)
     kind = changes.get("kind", search.kind)
     new = Search.parse({"kind": kind}, ("search",))
-    own = search.dump() if isinstance(search, Joint) == isinstance(new, Joint) else {}
+    own = (
+        search.dump()
+        if (isinstance(search, Beam) and isinstance(new, Beam)) or kind == search.kind
+        else {}
+    )
     if is_listed and not language.pronouncer:
         own["vocabulary"] = "closed"
     kept = {key: value for key, value in own.items() if key in new.dump()}

@@ -15,8 +15,7 @@ from sonant.recognition.decoding import Decoder
 from sonant.recognition.listening import Heard
 from sonant.recognition.stitching import stitch
 from sonant.search.base import Greedy, Scorer, Search
-from sonant.search.beam import WordSearch
-from sonant.search.joint import Joint
+from sonant.search.beam import Beam, WordSearch
 from sonant.search.language import Language
 from sonant.settings import SettingError
 from sonant.text.scoring import Comparison, Scores
@@ -101,7 +100,11 @@ class Tuner:
         """The steps are coarse, and taken only while errors fall, so as not to fit the noise."""
         is_listed = bool(self._language.lexicon) and not self._language.pronouncer
         first = {key: value for key, value in start.dump().items() if key not in _RESET}
-        first["lm_weight"] = Joint().lm_weight if isinstance(start, Joint) else _FIRST_LM_WEIGHT
+        first["lm_weight"] = (
+            _FIRST_LM_WEIGHT
+            if isinstance(start, Beam)
+            else type(start).model_fields["lm_weight"].default
+        )
         start = type(start).parse(first | ({"vocabulary": "closed"} if is_listed else {}))
         best, before = self.score(start), None
         while best is not before:
@@ -157,7 +160,7 @@ class Tuner:
 
 def is_needed(search: Search) -> bool:
     """A decoder on its own can lose its place, which a little validation may not show."""
-    return isinstance(search, Joint)
+    return search.kind == "joint"
 
 
 def store(model: Model, head: TextHead, language: Language, search: Search) -> None:

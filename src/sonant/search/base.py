@@ -34,8 +34,15 @@ class Scorer(Protocol):
         """For each utterance, the tokens got by taking the likeliest step every time."""
 
 
-Role = Literal["ctc", "forward", "backward", "other"]
+Role = Literal["ctc", "forward", "backward", "transducer", "other"]
 """The part that a head can play in a search."""
+USUAL_SEARCH: dict[Role, str] = {
+    "ctc": "beam",
+    "other": "beam",
+    "forward": "joint",
+    "backward": "joint",
+    "transducer": "transducer",
+}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Joint CTC/attention beam search (Watanabe et al., 2017)."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -8,31 +9,24 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from sonant.search.aligning import align_tokens
 from sonant.search.base import Hypothesis, Panel, Role, Scorer
-from sonant.search.beam import Beam, BeamSearcher, WordSearch
-from sonant.search.emissions import Emissions, Token
+from sonant.search.beam import Beam, BeamSearcher
+from sonant.search.emissions import Token
 from sonant.search.language import Language
+from sonant.search.parsing import Parser, TokenSearch
 from sonant.search.sequences import MAX_RATE, Floats, Sequences, by_attention, with_opinions
 from sonant.search.splicing import splices
 from sonant.search.stepping import TOKEN, Found, score_by_ctc, search_tokens
 
-MAX_SIZE = 1000
-_PARSING = {"size": 20, "threshold": 100.0, "nbest": 1}
 
-
-class Joint(WordSearch):
+class Joint(TokenSearch):
     kind: str = "joint"
-    size: int = Field(default=10, ge=1, le=MAX_SIZE)
-    nbest: int = Field(default=1, ge=1, le=MAX_SIZE)
     threshold: PositiveFloat = 10.0
-    lm_weight: float = Field(default=0.6, ge=0, le=1000)
     ctc_weight: float = Field(default=0.5, ge=0, le=1)
     """CTC's share of the acoustic score. The decoders have the rest,"""
     backward_weight: float = Field(default=0.3, ge=0, le=1)
     """and of that, the one that goes the other way has this share when it rescores."""
     splice: bool = False
     """Search in both directions, and rescore the joins of their hypotheses too."""
-    neural_weight: float = Field(default=0.3, ge=0, le=1000)
-    token_score: float = Field(default=0.0, ge=-1000, le=1000)
     length_power: float = Field(default=1.0, ge=0, le=1)
     """Finished hypotheses are ranked by their score over their length to this power."""
     min_rate: NonNegativeFloat = 0.0
@@ -72,35 +66,18 @@ class Joint(WordSearch):
 
 class JointSearcher:
     def __init__(self, settings: Joint, language: Language) -> None:
-        shared = settings.model_dump(include=WordSearch.model_fields.keys() - {"kind"})
         self._settings, self._language = settings, language
-        self._words = BeamSearcher(Beam.parse(shared | _PARSING), language)
+        self._parser = Parser(settings, language)
         # Words can be followed only forwards. A backward search is told of them afterwards.
         self._no_words = BeamSearcher(Beam(), Language(language.units.literal(), language.policy))
 
     def __call__(self, scorer: Scorer) -> list[list[Hypothesis]]:
         panel = Panel.of(scorer)
-        emissions = panel.ctc.emissions if panel.ctc else None
-        candidates = self.tokens(panel)
-        parsed = [[self._words.parse(one.ids) for one in own] for own in candidates]
-        seconds = self._second_opinions(panel, candidates)
-        results = []
-        for row, own in enumerate(candidates):
-            totals = np.array([one.score for one in own]) + seconds[row]
-            totals += [one.score for one in parsed[row]]
-            totals /= np.array([len(one.trail) + 1 for one in own]) ** self._settings.length_power
-            best: dict[tuple[str, ...], Hypothesis] = {}
-            for at in (-totals).argsort(kind="stable").tolist():
-                text = tuple(one.word for one in parsed[row][at].words)
-                if text not in best and len(best) < self._settings.nbest:
-                    frames = int(panel.decoders[0].frames[row])
-                    tokens = _timed(own[at], frames, emissions[row] if emissions else None)
-                    words = [
-                        one._replace(tokens=[tokens[token.start] for token in one.tokens])
-                        for one in parsed[row][at].words
-                    ]
-                    best[text] = Hypothesis(words, float(totals[at]))
-            results.append(list(best.values()))
+        candidates, results = self.tokens(panel), []
+        for row, added in enumerate(self._second_opinions(panel, candidates)):
+            own, timed = candidates[row], partial(_timed, panel, row, candidates[row])
+            scores, power = added + [one.score for one in own], self._settings.length_power
+            results.append(self._parser.best([one.ids for one in own], scores, timed, power))
         return results
 
     def tokens(self, panel: Panel) -> list[list[Found]]:
@@ -138,7 +115,7 @@ class JointSearcher:
     def _search(self, panel: Panel, decoder: Sequences) -> list[list[Found]]:
         backward, emissions = decoder.is_backward, panel.ctc.emissions if panel.ctc else None
         lms = self._lms(len(decoder.frames), backward)
-        words = self._no_words if backward else self._words
+        words = self._no_words if backward else self._parser.words
         found = search_tokens(self._settings, words, decoder, lms, emissions)
         step = -1 if backward else 1
         return [self._best([Found(trail[::step], score) for trail, score in own]) for own in found]
@@ -167,7 +144,7 @@ class JointSearcher:
         return with_opinions([np.zeros(len(own)) for own in sequences], sequences, judges)
 
 
-def _timed(found: Found, frames: int, emissions: Emissions | None) -> list[Token]:
+def _timed(panel: Panel, row: int, candidates: Sequence[Found], at: int) -> list[Token]:
     """CTC knows better than attention when a token is said."""
-    aligned = align_tokens(emissions, found.ids) if emissions else None
-    return aligned or by_attention(found.trail, frames)
+    aligned = align_tokens(panel.ctc.emissions[row], candidates[at].ids) if panel.ctc else None
+    return aligned or by_attention(candidates[at].trail, int(panel.decoders[0].frames[row]))

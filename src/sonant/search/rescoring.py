@@ -7,8 +7,8 @@ from pydantic import Field, PositiveFloat
 
 from sonant.search.base import Hypothesis, Panel, Role, Scorer, Searcher
 from sonant.search.beam import Beam, BeamSearcher
-from sonant.search.joint import MAX_SIZE
 from sonant.search.language import Language
+from sonant.search.parsing import MAX_SIZE
 from sonant.search.sequences import with_opinions
 
 

@@ -1,7 +1,7 @@
 """The scorer of a head, or a language model, that predicts each token from those before it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,6 +91,16 @@ def with_opinions(
     return scores
 
 
+Rows = tuple[NDArray[Any], ...]
+"""A predictor's state for N hypotheses. The first part is its prediction."""
+
+
+class Predictor(Protocol):
+    def start(self, count: int) -> Rows: ...
+
+    def advance(self, rows: Rows, tokens: Ints) -> Rows: ...
+
+
 class NeuralLm(Protocol):
     """In the units of the head that it helps."""
 
@@ -98,3 +108,6 @@ class NeuralLm(Protocol):
     def is_backward(self) -> bool: ...
 
     def sequences(self, count: int) -> Sequences: ...
+
+    def predictor(self) -> Predictor | None:
+        """Of log-probabilities, if it reads forwards and its state does not grow."""

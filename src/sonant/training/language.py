@@ -25,6 +25,7 @@ from sonant.recognition.tuning import MAX_TUNING_SECONDS, Case, Tuner, is_needed
 from sonant.search.base import Greedy, Panel, Scorer, Search
 from sonant.search.emissions import FrameScores
 from sonant.search.language import Language
+from sonant.search.lattices import Lattices
 from sonant.search.sequences import Sequences
 from sonant.seeds import derive_seed
 from sonant.settings import SettingError
@@ -46,7 +47,7 @@ class RunLanguage:
         self._valid = _at_most(valid, MAX_TUNING_SECONDS)
         lm = None
         example = self._scorer(model)
-        is_searchable = isinstance(Panel.of(example).lead, FrameScores | Sequences)
+        is_searchable = isinstance(Panel.of(example).lead, FrameScores | Sequences | Lattices)
         can_search = recipe.lm.enabled and is_searchable
         if can_search and recipe.lm.file:
             from sonant.lm.arpa import load_arpa  # It imports numba, which takes a while.

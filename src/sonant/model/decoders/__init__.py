@@ -1,5 +1,5 @@
 """Networks that predict each token from those before it. Importing one registers it."""
 
-from sonant.model.decoders import lstm, transformer
+from sonant.model.decoders import lstm, stateless, transformer
 
-__all__ = ["lstm", "transformer"]
+__all__ = ["lstm", "stateless", "transformer"]

@@ -54,12 +54,16 @@ class DecoderNetwork(nn.Module):
 
 
 class DecoderSettings(Component):
-    can_carry: ClassVar[bool] = False
-    """Whether it can go on from one utterance into the next."""
+    can_attend: ClassVar[bool] = True
+    is_recurrent: ClassVar[bool] = False
+    """Whether its state has one size, however many tokens it has read."""
 
     width: PositiveInt = 96
     layers: PositiveInt = 1
     dropout: float = Field(default=0.1, ge=0, lt=1)
+
+    def check_alone(self) -> None:
+        """Raise `ValueError` for settings that are idle with no frames to attend to."""
 
     def shape(self) -> dict[str, object]:
         """The settings that it must share with a language model whose weights it takes."""

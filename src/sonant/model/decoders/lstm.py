@@ -12,8 +12,12 @@ from sonant.model.taps import Frames
 
 class LstmDecoderSettings(DecoderSettings):
     kind: str = "lstm"
-    can_carry: ClassVar[bool] = True
+    is_recurrent: ClassVar[bool] = True
     attention: AttentionSettings = AttentionSettings.parse("location")
+
+    def check_alone(self) -> None:
+        if self.attention.dump() != LstmDecoderSettings().attention.dump():
+            raise ValueError("its decoder has nothing to attend to. Leave out decoder.attention.")
 
     def build(self, tokens: int, frame_width: int | None) -> DecoderNetwork:
         return AttendingLstm(self, tokens, frame_width) if frame_width else Lstm(self, tokens)

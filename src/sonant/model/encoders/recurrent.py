@@ -117,4 +117,4 @@ class Recurrent(Encoder):
         outputs = [Frames(packing.unpack(packed), packing.lengths)]
         for layer in self._layers:
             outputs.append(layer(outputs[-1]))
-        return [*outputs[1:-1], Frames(self.norm(outputs[-1].values), outputs[-1].lengths)]
+        return [*outputs[1:-1], outputs[-1].through(self.norm)]

@@ -15,7 +15,7 @@ from sonant.model.heads.embedding import Embedding, EmbeddingSettings
 from sonant.model.heads.fusion import Fusion, FusionSettings
 from sonant.model.heads.lm import LmHead, StoredLm, lm_for
 from sonant.model.heads.sequences import HeadSequences, SequenceHead, SequenceHeadSettings
-from sonant.model.taps import Frames, Taps
+from sonant.model.taps import Taps
 from sonant.search.base import Role
 from sonant.search.sequences import MAX_RATE
 from sonant.settings import Document
@@ -38,8 +38,12 @@ class AttentionHeadSettings(SequenceHeadSettings):
     embedding: EmbeddingSettings | None = None
 
     @model_validator(mode="after")
-    def _check_conversation(self) -> Self:
-        if self.conversation and (self.backward or not self.decoder.can_carry):
+    def _check_decoder(self) -> Self:
+        if not self.decoder.can_attend:
+            raise ValueError(
+                f"a {self.decoder.kind} decoder cannot attend. Use lstm or transformer."
+            )
+        if self.conversation and (self.backward or not self.decoder.is_recurrent):
             raise ValueError("only a forward LSTM decoder can follow a conversation. Use one.")
         return self
 
@@ -107,7 +111,7 @@ class AttentionHead(SequenceHead):
 
     def begin(self, taps: Taps) -> tuple[State, Memory]:
         frames, before = taps[self.tap], taps.get(self.carried_tap)
-        memory = self.decoder.remember(Frames(self.norm(frames.values), frames.lengths))
+        memory = self.decoder.remember(frames.through(self.norm))
         carried = before.values[:, 0] if before else None
         state = self.decoder.start(len(frames.lengths), memory, carried)
         if self.fusion:

@@ -14,9 +14,9 @@ from sonant.console import some_of
 from sonant.errors import SonantError
 from sonant.lm.ngram import Perplexity
 from sonant.model.decoders.base import Memory, State
-from sonant.model.decoders.lstm import LstmDecoderSettings
 from sonant.model.files import MODEL_FORMAT, model_path
 from sonant.model.heads.base import HeadContext, TextHead
+from sonant.model.heads.predicting import NetworkPredictor
 from sonant.model.heads.sequences import HeadSequences, SequenceHead, SequenceHeadSettings
 from sonant.model.taps import Frames, Taps
 from sonant.settings import Document, SettingError
@@ -31,9 +31,7 @@ class LmHeadSettings(SequenceHeadSettings):
 
     @model_validator(mode="after")
     def _check_decoder(self) -> Self:
-        own = self.decoder.dump().get("attention")
-        if own not in (None, LstmDecoderSettings().attention.dump()):
-            raise ValueError("an LM has nothing to attend to. Leave out decoder.attention.")
+        self.decoder.check_alone()
         return self
 
     def build(self, context: HeadContext) -> "LmHead":
@@ -51,6 +49,11 @@ class LmHead(SequenceHead):
     def sequences(self, count: int) -> HeadSequences:
         """Its view of any batch of `count` utterances."""
         return self.scorer({self.tap: Frames(torch.empty(count, 0, 0), torch.zeros(count))})
+
+    def predictor(self) -> NetworkPredictor | None:
+        if self.is_backward or not self.settings.decoder.is_recurrent:
+            return None
+        return NetworkPredictor(self.decoder, lambda features: self.output(features).log_softmax(1))
 
     @torch.no_grad()
     def perplexity(self, lines: Iterable[str]) -> Perplexity:

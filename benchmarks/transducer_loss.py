@@ -1,0 +1,73 @@
+"""A transducer's joint, loss and gradient, against scoring the whole lattice in PyTorch.
+
+The peer is given its best: the same layers, no more than a log-softmax and one gather over the
+lattice, and our own compiled sum over the paths. Each runs in a fresh process, whose growth in peak
+memory is reported (Linux only).
+"""
+
+import argparse
+import re
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from common import print_hardware
+
+from sonant.kernels.lattice import sum_paths
+from sonant.model.joiner import Joiner
+from sonant.model.taps import Frames
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--width", type=int, default=256)
+parser.add_argument("--only", choices=["whole", "pruned"])
+options = parser.parse_args()
+
+BATCH, FRAMES, TOKENS, CLASSES = 8, 250, 60, 500
+
+
+def whole(joiner, frames, predicted, targets, counts):
+    summed = joiner.hear(frames.values)[:, :, None] + joiner.recall(predicted)[:, None]
+    log_probs = joiner.output(summed.tanh_()).log_softmax(dim=3)
+    following = torch.nn.functional.pad(targets, (0, 1))
+    classes = torch.stack([torch.full_like(following, CLASSES - 1), following], dim=2)
+    moves = log_probs.gather(3, classes[:, None].expand(-1, log_probs.size(1), -1, -1))
+    return -sum_paths(moves, frames.lengths, counts)[0]
+
+
+def pruned(joiner, *batch):
+    own, simple = joiner.losses(*batch)
+    return own + 0.5 * simple
+
+
+def step(loss, joiner, frames, tokens):
+    values = torch.randn(BATCH, frames, options.width, requires_grad=True)
+    predicted = torch.randn(BATCH, tokens + 1, options.width, requires_grad=True)
+    targets, counts = torch.randint(CLASSES - 1, (BATCH, tokens)), torch.full([BATCH], tokens)
+    started = time.perf_counter()
+    heard = Frames(values, torch.full([BATCH], frames))
+    loss(joiner, heard, predicted, targets, counts).sum().backward()
+    return time.perf_counter() - started
+
+
+def megabytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+
+
+if options.only:
+    run = globals()[options.only], Joiner(*[options.width] * 3, CLASSES, band=5)
+    step(*run, 8, 6)
+    Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
+    before = megabytes("VmRSS")
+    seconds = [step(*run, FRAMES, TOKENS) for _ in range(6)]
+    print(statistics.median(seconds[1:]), megabytes("VmHWM") - before)
+else:
+    print_hardware()
+    results = {}
+    for name in ("whole", "pruned"):
+        out = subprocess.check_output([sys.executable, *sys.argv, "--only", name], text=True)
+        seconds, memory = results[name] = [float(one) for one in out.split()]
+        speed, share = results["whole"][0] / seconds, memory / results["whole"][1]
+        print(f"{name}: {1000 * seconds:.0f} ms ({speed:.1f}×), {memory:.0f} MB ({share:.0%})")

@@ -1,0 +1,39 @@
+"""A network that sees only the last few tokens, so has little to overfit (Ghodsi et al., 2020)."""
+
+from typing import ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from sonant.model.decoders.base import Decoded, DecoderNetwork, DecoderSettings, Memory, State
+
+
+class StatelessSettings(DecoderSettings):
+    kind: str = "stateless"
+    can_attend: ClassVar[bool] = False
+    is_recurrent: ClassVar[bool] = True
+    context: int = Field(default=2, ge=1, le=100)
+
+    def build(self, tokens: int, frame_width: int | None) -> DecoderNetwork:
+        return Stateless(self, tokens)
+
+
+class Stateless(DecoderNetwork):
+    """Its state is the tokens that it will still see."""
+
+    def __init__(self, settings: StatelessSettings, tokens: int) -> None:
+        super().__init__()
+        self._context, width = settings.context, settings.width
+        self.embedding, self.layers = nn.Embedding(tokens, width), nn.Sequential()
+        for inputs in [settings.context * width] + [width] * (settings.layers - 1):
+            self.layers.extend([nn.Dropout(settings.dropout), nn.Linear(inputs, width), nn.ReLU()])
+
+    def start(self, count: int, memory: Memory, carried: Tensor | None = None) -> State:
+        weight = self.embedding.weight
+        return (weight.new_full((count, self._context - 1), len(weight) - 1, dtype=torch.long),)
+
+    def forward(self, tokens: Tensor, state: State, memory: Memory) -> Decoded:
+        seen = torch.cat([state[0], tokens], dim=1)
+        features = self.layers(self.embedding(seen.unfold(1, self._context, 1)).flatten(2))
+        return Decoded(features, (seen[:, tokens.size(1) :],))

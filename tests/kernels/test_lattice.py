@@ -1,0 +1,42 @@
+import itertools
+
+import pytest
+import torch
+
+from sonant.kernels.lattice import sum_paths, sum_paths_tensor
+
+SIZES = [(4, 2), (1, 3), (2, 5), (3, 0), (1, 0)]
+FRAMES, TOKENS = torch.tensor(SIZES).T
+
+
+def enumerated(moves, frames, tokens):
+    totals = []
+    for writes in itertools.combinations(range(frames - 1 + tokens), tokens):
+        t = u = total = 0
+        for step in range(frames + tokens):
+            total += moves[t, u, int(step in writes)]
+            t, u = t + (step not in writes), u + (step in writes)
+        totals.append(total)
+    return torch.stack(totals).logsumexp(0)
+
+
+@pytest.fixture
+def moves():
+    torch.manual_seed(0)
+    return torch.randn(len(SIZES), 4, 6, 2, dtype=torch.float64, requires_grad=True)
+
+
+@pytest.mark.parametrize("version", [sum_paths, sum_paths_tensor])
+def test_the_sum_and_the_shares_equal_the_enumerated_alignments(version, moves):
+    wanted = torch.stack([enumerated(own, *size) for own, size in zip(moves, SIZES, strict=True)])
+    padded = moves.detach().clone()
+    for own, (frames, tokens) in zip(padded, SIZES, strict=True):
+        own[frames:] = own[:, tokens + 1 :] = torch.nan
+    totals, shares = version(padded, FRAMES, TOKENS)
+    torch.testing.assert_close(totals, wanted)
+    torch.testing.assert_close(shares, torch.autograd.grad(wanted.sum(), moves)[0])
+
+
+@pytest.mark.parametrize("version", [sum_paths, sum_paths_tensor])
+def test_gradients_match_finite_differences(version, moves):
+    assert torch.autograd.gradcheck(lambda x: version(x, FRAMES, TOKENS)[0], moves, fast_mode=True)

@@ -1,0 +1,97 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from sonant.lm.kneser_ney import NgramSettings, estimate
+from sonant.model.heads.lm import StoredLm
+from sonant.search.base import Greedy
+from sonant.search.language import Language
+from sonant.search.transducer import TransducerSearch
+from tests.helpers import hear, tiny_lm, tiny_transducer, transducer_score
+
+UNPRUNED = {"size": 1000, "nbest": 1000, "threshold": 1e4, "max_tokens": 2}
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def search(model, frames, settings, **language):
+    searcher = settings.prepare(
+        Language((head := model.text_head()).units, model.settings.text, **language)
+    )
+    found = searcher(model.scorer(head, hear(model, *frames)[0]))
+    return [{" ".join(one.word for one in words): score for words, score in own} for own in found]
+
+
+def enumerated(model, added):
+    best, (taps, _) = {}, hear(model, 8)  # Two frames.
+    for ids in (ids for count in range(5) for ids in itertools.product(range(3), repeat=count)):
+        words = "".join(" ab"[at] for at in ids).split()
+        score = transducer_score(model.text_head(), taps, ids, most=2) + added(ids, words)
+        best[" ".join(words)] = max(best.get(" ".join(words), -np.inf), score)
+    return {text: score for text, score in best.items() if score > -np.inf}
+
+
+@pytest.mark.parametrize("decoder", ["stateless", "lstm"])
+@pytest.mark.parametrize(
+    "own", [{}, {"backward": True}, {"decoder": {"kind": "transformer"}}], ids=str
+)
+def test_an_unpruned_search_with_a_neural_lm_equals_enumeration(tmp_path, decoder, own):
+    model, _ = tiny_transducer(decoder), tiny_lm(tmp_path / "lm", **own)
+    lm = StoredLm(tmp_path / "lm").for_head(model.text_head())
+    wanted = enumerated(model, lambda ids, _: 0.3 * lm.sequences(1).score([[ids]])[0][0] + len(ids))
+    [found] = search(model, [8], TransducerSearch(**UNPRUNED, token_score=1), neural=[lm])
+    assert found == pytest.approx(wanted, abs=1e-4)
+
+
+def test_with_an_n_gram_lm_and_a_closed_vocabulary_it_equals_enumeration():
+    model, lm = (
+        tiny_transducer(),
+        estimate([["a", "b"], ["ab"], ["ba", "a"]], NgramSettings()).model,
+    )
+    wanted = enumerated(
+        model, lambda _, words: 2 * lm.score(words).sum() if {*words} <= {*lm.words} else -np.inf
+    )
+    settings = TransducerSearch(**UNPRUNED, lm_weight=2, vocabulary="closed")
+    [found] = search(model, [8], settings, lm=lm)
+    assert {text: score for text, score in found.items() if score > -500} == pytest.approx(
+        wanted, abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("decoder", ["stateless", "lstm"])
+@pytest.mark.parametrize("blank", [-9, 0, 2])
+def test_greedy_takes_the_likeliest_move_at_each_node(decoder, blank):
+    head = (model := tiny_transducer(decoder)).text_head()
+    head.joiner.output.bias[-1] += blank
+    taps, _ = hear(model, 150, 30, 1)
+    for row, found in enumerate(head.scorer(taps).best_path()):
+        wanted, read = [], [3]
+        for t, frame in enumerate(taps["encoder"].values[row, : taps["encoder"].lengths[row]]):
+            for _ in range(4):
+                features = head.decoder(
+                    torch.tensor([read]), head.decoder.start(1, ()), ()
+                ).features
+                token = int(
+                    head.joiner(
+                        head.joiner.hear(frame), head.joiner.recall(features[0, -1])
+                    ).argmax()
+                )
+                if token == 3:
+                    break
+                read.append(token)
+                wanted.append((token, t))
+        assert [(one.id, one.start) for one in found] == wanted
+        assert wanted or row or blank > 0
+
+
+@pytest.mark.parametrize("settings", [Greedy(), TransducerSearch(nbest=3)], ids=str)
+def test_a_batch_finds_what_each_utterance_does_alone(settings):
+    model, frames = tiny_transducer("lstm"), (60, 9, 33, 1)
+    for count, found in zip(frames, search(model, frames, settings), strict=True):
+        assert [found] == [pytest.approx(one, abs=1e-3) for one in search(model, [count], settings)]
