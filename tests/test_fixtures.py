@@ -32,3 +32,13 @@ def test_a_model_keeps_its_lexicon_its_guesses_and_its_lm(path):
     recognizer = sonant.load(path)
     assert recognizer.transcribe(speak("cad bad"), sample_rate=16_000).text == "cad bad"
     assert str(recognizer._model.lm) == "3-gram, 5 words, 103 n-grams"
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/fixtures/decoders-v*")), ids=lambda one: one.name
+)
+@pytest.mark.parametrize("head", ["attention", "backward", "transducer"])
+def test_a_model_keeps_its_decoders_and_its_neural_lms(path, head):
+    for options in ({}, {"search": {"neural_weight": 0.1}}):
+        recognizer = sonant.load(path, head=head, **options)
+        assert recognizer.transcribe(speak("cad ab"), sample_rate=16_000).text == "cad ab"

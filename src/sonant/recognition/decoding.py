@@ -59,9 +59,8 @@ class Decoder:
     @classmethod
     def literal(cls, model: Model, head: TextHead) -> Self:
         """Greedy, and writing the very symbols that the head hears."""
-        return cls.for_head(
-            model, head, Greedy(), Language(head.units.literal(), model.settings.text)
-        )
+        language = Language(head.units.literal(), model.settings.text)
+        return cls.for_head(model, head, Greedy(), language)
 
     @classmethod
     def of(
@@ -94,9 +93,7 @@ class Decoder:
             for key in idle.keys() & changes.keys():
                 raise SettingError(("search", key), f"it would do nothing, as {idle[key]}")
             if any(map(holds_tensors, listed(lm))) and "neural_weight" not in chosen.dump():
-                raise SettingError(
-                    ("search", "kind"), "it has no use for a neural LM. Try rescore."
-                )
+                raise SettingError(("search", "kind"), "it takes no neural LM. Try rescore.")
         return cls.for_head(model, head, chosen, language, phrases)
 
     def __call__(self, scorer: Scorer, durations: Sequence[float]) -> list[Transcript]:
@@ -174,11 +171,8 @@ def _changed(
     search = search_like(search, role, language)
     kind = changes.get("kind", search.kind)
     new = Search.parse({"kind": kind}, ("search",))
-    own = (
-        search.dump()
-        if (isinstance(search, Beam) and isinstance(new, Beam)) or kind == search.kind
-        else {}
-    )
+    is_alike = kind == search.kind or (isinstance(search, Beam) and isinstance(new, Beam))
+    own = search.dump() if is_alike else {}
     if is_listed and not language.pronouncer:
         own["vocabulary"] = "closed"
     kept = {key: value for key, value in own.items() if key in new.dump()}

@@ -79,7 +79,7 @@ def tune(
     start = search_like(
         loaded.settings.search_for(text_head.name), text_head.settings.role, language
     )
-    if not (texts or training or language.lm or start.kind != "beam"):
+    if not (texts or training or language.lm or start.runs_networks):
         raise SonantError(
             f"The model has no LM, and {data} has no training split to make one from. "
             "Add --lm-text TEXT or --lm FILE."
@@ -100,13 +100,13 @@ def tune(
     if is_kept := best.scores.wer <= greedy.scores.wer or is_needed(best.search):
         store(loaded, text_head, language, best.search)
         save_model(loaded, path, is_retuned=True)
-    wers = greedy.scores.wer, best.scores.wer
     return Tuning(
-        path if is_kept else None,
-        *wers,
-        len(tuner.cases),
-        best.search.dump(),
-        tuner.describe(best.search),
+        model=path if is_kept else None,
+        greedy_wer=greedy.scores.wer,
+        wer=best.scores.wer,
+        utterances=len(tuner.cases),
+        search=best.search.dump(),
+        summary=tuner.describe(best.search),
     )
 
 

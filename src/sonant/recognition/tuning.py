@@ -22,7 +22,7 @@ from sonant.text.scoring import Comparison, Scores
 
 MAX_TUNING_SECONDS = 1800.0
 """Of validation audio. More would hardly change the weights."""
-_RESET = {"size", "threshold", "word_score", "unknown_score", "vocabulary"}
+_RESET = {"lm_weight", "size", "threshold", "word_score", "unknown_score", "vocabulary"}
 _FIRST_LM_WEIGHT = 1.6  # For a search by frames. A decoder knows something of the words already.
 _WIDENINGS = (3, 10)  # Of the beam, once the weights are found. Each adds 4 to the threshold.
 _TRIALS_TO_CLOSE = 3  # Its own, and about two for scoring the model that keeps it.
@@ -84,12 +84,9 @@ class Tuner:
             pieces = [one for batch in self._batches for one in decode(*batch)]
             comparisons = []
             for name, reference, heard in self.cases:
-                whole = stitch(
-                    Heard(heard.duration, heard.spans, [pieces[n] for n in heard.pieces])
-                )
-                comparisons.append(
-                    Comparison(name, reference, self._head.spelling.scored(whole.text))
-                )
+                own = [pieces[number] for number in heard.pieces]
+                text = stitch(Heard(heard.duration, heard.spans, own)).text
+                comparisons.append(Comparison(name, reference, self._head.spelling.scored(text)))
             self.trials[search] = Trial(search, Scores(comparisons))
             log.debug("%s: WER %.2f%%", search, self.trials[search].scores.wer)
             if isinstance(search, WordSearch):
@@ -100,11 +97,7 @@ class Tuner:
         """The steps are coarse, and taken only while errors fall, so as not to fit the noise."""
         is_listed = bool(self._language.lexicon) and not self._language.pronouncer
         first = {key: value for key, value in start.dump().items() if key not in _RESET}
-        first["lm_weight"] = (
-            _FIRST_LM_WEIGHT
-            if isinstance(start, Beam)
-            else type(start).model_fields["lm_weight"].default
-        )
+        first |= {"lm_weight": _FIRST_LM_WEIGHT} if isinstance(start, Beam) else {}
         start = type(start).parse(first | ({"vocabulary": "closed"} if is_listed else {}))
         best, before = self.score(start), None
         while best is not before:

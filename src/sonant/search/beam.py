@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,9 @@ _NO_TRANSITIONS = np.zeros((0, 0), np.float32)
 
 class WordSearch(Search):
     """Maximises the acoustic score, plus the weighted LM's in log10, plus the words' scores."""
+
+    runs_networks: ClassVar[bool] = True
+    """Whether it consults any, and so is dearer, and has something to tune with no n-gram LM."""
 
     size: int = Field(default=50, ge=1, le=MAX_BEAM)
     threshold: PositiveFloat = 14.0
@@ -67,6 +70,7 @@ class WordSearch(Search):
 
 class Beam(WordSearch):
     kind: str = "beam"
+    runs_networks: ClassVar[bool] = False
     silence_score: float = Field(default=0.0, ge=-1000, le=1000)
     """For each frame of the unit that parts words."""
     merge: Literal["max", "logadd"] = "max"
@@ -163,6 +167,12 @@ class BeamSearcher:
         rules = self._rules(count, ctc_writing(count), _NO_TRANSITIONS)
         rules = rules._replace(threshold=threshold, distinct=True)
         return self._weighted, self._trie.lm.tables, rules, self._workspace(0, count + 1, size)
+
+    def starting_paths(self, *shape: int) -> NDArray[Any]:
+        """For such a search, paths that have written nothing."""
+        paths = np.zeros(shape, self._loops.PATH)
+        paths["state"], paths["token"] = self._trie.lm.start, -1
+        return paths
 
     def _rules(self, blank: int, writing: Writing, transitions: NDArray[np.float32]) -> _Rules:
         own = self._settings

@@ -1,6 +1,6 @@
 """Joint CTC/attention beam search (Watanabe et al., 2017)."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Self
 
@@ -13,9 +13,10 @@ from sonant.search.beam import Beam, BeamSearcher
 from sonant.search.emissions import Token
 from sonant.search.language import Language
 from sonant.search.parsing import Parser, TokenSearch
+from sonant.search.prefixes import score_by_ctc
 from sonant.search.sequences import MAX_RATE, Floats, Sequences, by_attention, with_opinions
 from sonant.search.splicing import splices
-from sonant.search.stepping import TOKEN, Found, score_by_ctc, search_tokens
+from sonant.search.stepping import TOKEN, Found, Stepper
 
 
 class Joint(TokenSearch):
@@ -38,9 +39,7 @@ class Joint(TokenSearch):
     @model_validator(mode="after")
     def _check_rates(self) -> Self:
         if 0 < self.end_threshold < 1:
-            raise ValueError(
-                "with an end_threshold below 1, nothing could end. Use 0, or 1 or more."
-            )
+            raise ValueError("below 1, end_threshold lets nothing end. Use 0, or 1 or more.")
         if self.max_rate is not None and self.min_rate > self.max_rate:
             raise ValueError("min_rate is above max_rate. Change one.")
         return self
@@ -85,15 +84,10 @@ class JointSearcher:
         if not self._settings.splice:
             return self._search(panel, panel.decoders[0])
         assert panel.forward and panel.backward
-        pairs = zip(
-            self._search(panel, panel.forward), self._search(panel, panel.backward), strict=True
-        )
-        pooled = [
-            self._best(
-                [*one, *other, *self._best(list(splices(one, other)))[: self._settings.size]]
-            )
-            for one, other in pairs
-        ]
+        pooled, both = [], (self._search(panel, one) for one in (panel.forward, panel.backward))
+        for forward, backward in zip(*both, strict=True):
+            joined = self._best(splices(forward, backward))[: self._settings.size]
+            pooled.append(self._best([*forward, *backward, *joined]))
         return self._scored_afresh(panel, pooled)
 
     def _scored_afresh(self, panel: Panel, pooled: list[list[Found]]) -> list[list[Found]]:
@@ -113,18 +107,18 @@ class JointSearcher:
         ]
 
     def _search(self, panel: Panel, decoder: Sequences) -> list[list[Found]]:
-        backward, emissions = decoder.is_backward, panel.ctc.emissions if panel.ctc else None
+        backward, emissions = decoder.is_backward, panel.ctc.emissions if panel.ctc else ()
         lms = self._lms(len(decoder.frames), backward)
         words = self._no_words if backward else self._parser.words
-        found = search_tokens(self._settings, words, decoder, lms, emissions)
+        found = Stepper(self._settings, words, decoder, lms, emissions).run()
         step = -1 if backward else 1
         return [self._best([Found(trail[::step], score) for trail, score in own]) for own in found]
 
-    def _best(self, found: Sequence[Found]) -> list[Found]:
+    def _best(self, found: Iterable[Found]) -> list[Found]:
+        """Distinct, and the best first."""
         settings, best = self._settings, dict[bytes, Found]()
-        for one in sorted(
-            found, key=lambda one: -one.score / (len(one.trail) + 1) ** settings.length_power
-        ):
+        power = settings.length_power
+        for one in sorted(found, key=lambda one: -one.score / (len(one.trail) + 1) ** power):
             best.setdefault(one.trail[:, TOKEN].tobytes(), one)
         return list(best.values())[: 3 * max(settings.size, settings.nbest)]
 

@@ -1,6 +1,7 @@
 """The fast route: the frame-by-frame search's best few, judged again by networks in one pass."""
 
 from collections.abc import Collection
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field, PositiveFloat
@@ -16,6 +17,7 @@ class Rescore(Beam):
     """Adds the weighted log-probabilities of the attention heads and neural LMs."""
 
     kind: str = "rescore"
+    runs_networks: ClassVar[bool] = True
     candidates: int = Field(default=5, ge=1, le=MAX_SIZE)
     margin: PositiveFloat = 6.0
     """A candidate that is this far behind the best is dropped, unless `nbest` needs it."""

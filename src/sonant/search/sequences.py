@@ -14,6 +14,8 @@ Ids = Sequence[int] | NDArray[np.int32]
 
 MAX_RATE = 1000.0
 """Tokens a second."""
+RULED_OUT = -1e6
+"""In place of a score of -inf, so that a path with no other way can still take this one."""
 _SPARE_TOKENS = 10
 
 

@@ -1,7 +1,5 @@
 """Beam search a token at a time, over a whole batch: decoders, neural LMs, CTC and the words."""
 
-import itertools
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,7 +8,8 @@ from numpy.typing import NDArray
 
 from sonant.search.beam import BeamSearcher
 from sonant.search.emissions import Emissions
-from sonant.search.sequences import Ints, Sequences
+from sonant.search.prefixes import start_prefixes
+from sonant.search.sequences import RULED_OUT, Floats, Ints, Sequences
 
 if TYPE_CHECKING:
     from sonant.search.joint import Joint
@@ -20,7 +19,6 @@ Trail = NDArray[np.float64]
 TOKEN, PEAK, PROBABILITY, SCORE = range(4)
 
 _FEWEST_TRIED = 32  # Of a path's next tokens. A lexicon may rule out most of the likeliest.
-_RULED_OUT = -1e6  # Yet a path that must end still can.
 
 
 class Found(NamedTuple):
@@ -34,13 +32,6 @@ class Found(NamedTuple):
         return [int(token) for token in self.trail[:, TOKEN]]
 
 
-class _Ctc(NamedTuple):
-    weight: float
-    heard: NDArray[np.float32]  # (B, V + 1, T) probabilities
-    frames: Ints  # (B,)
-    states: NDArray[np.float64]  # (2, B, size, 2, T + 1), before and after a step by turns
-
-
 class _Beams(NamedTuple):
     paths: NDArray[Any]  # (B, size)
     gains: NDArray[np.float64]  # (B, size), what each path's last token scored
@@ -51,106 +42,100 @@ class _Beams(NamedTuple):
     last: Ints  # (size,) room for the parents' tokens
 
 
-def search_tokens(
-    settings: "Joint",
-    words: BeamSearcher,
-    decoder: Sequences,
-    lms: Sequence[Sequences],
-    emissions: Sequence[Emissions] | None,
-) -> list[list[Found]]:
-    """For each utterance, one hypothesis or more, in no order."""
-    from sonant.kernels import beam_loops, joint_loops  # Importing numba takes a while.
-    from sonant.kernels.repeating_loops import looped
+class Stepper:
+    """One search of one batch. Below, A utterances are still going, with K paths each at most."""
 
-    count, size, end = len(decoder.frames), max(settings.size, settings.nbest), decoder.size
-    ctc = _start_ctc(settings.ctc_weight, emissions, decoder, size)
-    beams = _Beams(
-        np.zeros((count, size), beam_loops.PATH),
-        np.zeros((count, size)),
-        np.ones(count, np.int64),
-        np.ones(count, np.int64),
-        np.full(count, -np.inf),
-        decoder.longest(settings.max_rate),
-        np.zeros(size, np.int64),
-    )
-    tables = words.for_steps(size, settings.threshold)
-    beams.paths["state"], beams.paths["token"] = tables[2].start, -1
-    step, lm_steps = decoder.steps(), [lm.steps() for lm in lms]
-    shortest, found = settings.min_rate * decoder.seconds, [list[Found]() for _ in range(count)]
-    going = owners = np.arange(count)
-    parents, tokens, trails = (
-        np.zeros((count, 1), int),
-        np.full((count, 1), end),
-        np.zeros((count, 1, 0, 4)),
-    )
-    best, power = np.full(count, -np.inf), settings.length_power  # Of those that have ended.
-    while len(owners):
-        length = trails.shape[2]
-        log_probs, peaks = step(going, parents, tokens)
-        log_probs = np.fmax(log_probs, _RULED_OUT)
-        scores = (1 - ctc.weight) * log_probs.astype(float)
-        for lm_step in lm_steps:
-            scores += settings.neural_weight * lm_step(going, parents, tokens).log_probs
-        scores[..., :end] += settings.token_score
-        is_early = length < shortest[owners, None]
+    def __init__(
+        self,
+        settings: "Joint",
+        words: BeamSearcher,
+        decoder: Sequences,
+        lms: Sequence[Sequences],
+        emissions: Sequence[Emissions],
+    ) -> None:
+        count, size = len(decoder.frames), max(settings.size, settings.nbest)
+        self._settings, self._size, self._end = settings, size, decoder.size
+        self._step, self._lm_steps = decoder.steps(), [lm.steps() for lm in lms]
+        self._ctc = start_prefixes(settings.ctc_weight, emissions, decoder, size)
+        self._words = words.for_steps(size, settings.threshold)
+        self._shortest = settings.min_rate * decoder.seconds
+        self._beams = _Beams(
+            paths=words.starting_paths(count, size),
+            gains=np.zeros((count, size)),
+            counts=np.ones(count, np.int64),
+            going=np.ones(count, np.int64),
+            floors=np.full(count, -np.inf),
+            longest=decoder.longest(settings.max_rate),
+            last=np.zeros(size, np.int64),
+        )
+        self._found = [list[Found]() for _ in range(count)]
+        self._best = np.full(count, -np.inf)  # Of the paths that have ended, as they are ranked.
+
+    def run(self) -> list[list[Found]]:
+        """For each utterance, one hypothesis or more, in no order."""
+        from sonant.kernels.joint_loops import extend  # Importing numba takes a while.
+
+        beams, count = self._beams, len(self._found)
+        going = owners = np.arange(count)
+        parents, tokens = np.zeros((count, 1), np.int64), np.full((count, 1), self._end)
+        trails = np.zeros((count, 1, 0, 4))  # (A, K, tokens so far, 4)
+        while len(owners):
+            length, (log_probs, peaks) = trails.shape[2], self._step(going, parents, tokens)
+            log_probs = np.fmax(log_probs, RULED_OUT)
+            others = self._others(log_probs, length < self._shortest[owners, None])
+            for step in self._lm_steps:
+                others += self._settings.neural_weight * step(going, parents, tokens).log_probs
+            candidates = _candidates(log_probs + others, self._size)
+            scores = others + (1 - self._ctc.weight) * log_probs
+            extend(length, owners, scores, candidates, trails, self._ctc, beams, self._words)
+
+            parents, tokens = self._links(owners)
+            rows = np.arange(len(owners))[:, None]
+            sureness, gains = np.exp(log_probs[rows, parents, tokens]), beams.gains[owners]
+            added = [tokens, peaks[rows, parents, 0], sureness, gains[:, : tokens.shape[1]]]
+            trails = np.concatenate([trails[rows, parents], np.stack(added, 2)[:, :, None]], 2)
+            self._collect(owners, trails)
+
+            going = np.flatnonzero(beams.going[owners])
+            owners = owners[going]
+            kept = going, slice(beams.going[owners].max(initial=0))
+            parents, tokens, trails = parents[kept], tokens[kept], trails[kept].copy()
+        return self._found
+
+    def _others(self, log_probs: NDArray[np.float32], is_early: NDArray[np.bool_]) -> Floats:
+        """The score of each token (A, K, V + 1) from the controls of the length."""
+        settings, scores = (
+            self._settings,
+            np.full(log_probs.shape, self._settings.token_score, float),
+        )
         if settings.end_threshold:
-            rival = log_probs[..., :end].max(axis=2)
-            is_early = is_early | (log_probs[..., end] < settings.end_threshold * rival)
-        scores[..., end] += _RULED_OUT * is_early
-        joint_loops.extend(
-            length, owners, scores, _candidates(scores, size), trails, ctc, beams, tables
-        )
+            rival = log_probs[..., :-1].max(axis=2)
+            is_early = is_early | (log_probs[..., -1] < settings.end_threshold * rival)
+        scores[..., -1] = RULED_OUT * is_early
+        return scores
 
-        width, rows = max(beams.counts[owners].max(), 1), np.arange(len(owners))[:, None]
-        paths = beams.paths[owners, :width]
-        is_path = np.arange(width) < beams.counts[owners, None]
-        parents = (paths["link"] * is_path).astype(int)
-        tokens = np.where(is_path & (paths["token"] >= 0), paths["token"], end).astype(int)
-        own = np.exp(log_probs[rows, parents, tokens])
-        added = np.stack(
-            [tokens, peaks[rows, parents, 0], own, beams.gains[owners, :width]], axis=2
-        )
-        trails = np.concatenate([trails[rows, parents], added[:, :, None]], axis=2)
-        for at, place in np.argwhere(is_path & (tokens == end)).tolist():
-            trail, row = trails[at, place], owners[at]
-            kept = length - (0 if ctc.weight else looped(trail, length))
-            found[row].append(Found(trail[:kept].copy(), float(trail[:, SCORE].sum())))
-            best[row] = max(best[row], paths["score"][at, place] / (length + 1) ** power)
-        beams.floors[:] = best * (length + 2) ** power - settings.threshold
-        for at in np.flatnonzero(beams.going[owners] == 0).tolist():
-            if not found[
-                owners[at]
-            ]:  # No path could go on or end, as a closed vocabulary may have it.
-                found[owners[at]].append(Found(trails[at, 0, :-1], 0.0))
-        going = np.flatnonzero(beams.going[owners])
-        owners = owners[going]
-        width = beams.going[owners].max(initial=0)
-        parents, tokens, trails = (
-            np.ascontiguousarray(one[going, :width]) for one in (parents, tokens, trails)
-        )
-    return found
+    def _links(self, owners: Ints) -> tuple[Ints, Ints]:
+        """The parent and the token (A, K) of each new path, and harmless ones past the last."""
+        counts = self._beams.counts[owners]
+        paths = self._beams.paths[owners, : max(counts.max(), 1)]
+        is_path = np.arange(paths.shape[1]) < counts[:, None]
+        tokens = np.where(is_path & (paths["token"] >= 0), paths["token"], self._end)
+        return (paths["link"] * is_path).astype(np.int64), tokens.astype(np.int64)
 
+    def _collect(self, owners: Ints, trails: Floats) -> None:
+        """Keep the paths that have just ended, and raise the floor for those that have not."""
+        from sonant.kernels.repeating_loops import looped
 
-def score_by_ctc(emissions: Emissions, sequences: Sequence[Sequence[int]]) -> NDArray[np.float64]:
-    """The log-probability of each, over all its paths."""
-    from sonant.kernels import prefix_loops as loops
-
-    heard, frames = _heard(emissions.frames), len(emissions.frames)
-    states, totals = np.empty((2, 2, frames + 1)), np.zeros(len(sequences))
-    for at, ids in enumerate(sequences):
-        loops.start(heard[-1], frames, states[0])
-        for turn, (last, token) in enumerate(itertools.pairwise([-1, *ids])):
-            state, new = states[turn & 1], states[~turn & 1]
-            gained = loops.advance(state, heard[token], heard[-1], frames, token == last, new)
-            totals[at] += math.log(gained) if gained > 0 else _RULED_OUT
-        totals[at] += math.log(loops.ending(states[len(ids) & 1], frames))
-    return totals
-
-
-def _heard(log_probs: NDArray[np.float32]) -> NDArray[np.float32]:  # (T, V + 1) → (V + 1, T)
-    from sonant.kernels.prefix_loops import LOWEST_LOG
-
-    return np.exp(np.fmax(log_probs.T, LOWEST_LOG), order="C", dtype=np.float32)
+        beams, length, power = self._beams, trails.shape[2], self._settings.length_power
+        for row, own in zip(owners.tolist(), trails, strict=True):
+            for place in range(beams.going[row], beams.counts[row]):
+                kept = length - 1 - (0 if self._ctc.weight else looped(own[place], length - 1))
+                self._found[row].append(Found(own[place, :kept].copy(), own[place, :, SCORE].sum()))
+                ranked = beams.paths["score"][row, place] / length**power
+                self._best[row] = max(self._best[row], ranked)
+            if not (beams.going[row] or self._found[row]):  # A closed vocabulary left no way on.
+                self._found[row].append(Found(own[0, :-1], 0.0))
+        beams.floors[:] = self._best * (length + 1) ** power - self._settings.threshold
 
 
 def _candidates(scores: NDArray[np.float64], size: int) -> Ints:
@@ -160,21 +145,3 @@ def _candidates(scores: NDArray[np.float64], size: int) -> Ints:
         return (-scores).argsort(axis=2)
     best = (-scores).argpartition(tried, axis=2)[..., :tried]
     return np.take_along_axis(best, (-np.take_along_axis(scores, best, 2)).argsort(axis=2), 2)
-
-
-def _start_ctc(
-    weight: float, emissions: Sequence[Emissions] | None, decoder: Sequences, size: int
-) -> _Ctc:
-    from sonant.kernels.prefix_loops import start
-
-    if not (weight and emissions):
-        unused = np.empty((2, len(decoder.frames), size, 2, 0))
-        return _Ctc(0.0, np.empty((0, 0, 0), np.float32), decoder.frames, unused)
-    frames = decoder.frames
-    heard = np.zeros((len(frames), emissions[0].frames.shape[1], frames.max()), np.float32)
-    states = np.empty((2, len(frames), size, 2, frames.max() + 1))
-    for row, one in enumerate(emissions):
-        ordered = one.frames[::-1] if decoder.is_backward else one.frames
-        heard[row, :, : len(ordered)] = _heard(ordered)
-        start(heard[row, -1], len(ordered), states[0, row, 0])
-    return _Ctc(weight, heard, frames, states)

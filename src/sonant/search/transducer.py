@@ -13,7 +13,7 @@ from sonant.search.emissions import Token
 from sonant.search.language import Language
 from sonant.search.lattices import USUAL_MAX_TOKENS, Lattices
 from sonant.search.parsing import Parser, TokenSearch
-from sonant.search.sequences import Floats, Ints, Predictor, Rows, with_opinions
+from sonant.search.sequences import RULED_OUT, Floats, Ints, Predictor, Rows, with_opinions
 
 _MIX = np.int64(0x2545F4914F6CDD1D)
 
@@ -91,12 +91,9 @@ class TransducerSearcher:
         return [self._parser.best(own, totals, tokens.__getitem__) for own, totals, tokens in rows]
 
     def _search(self, lattices: Lattices, written: list[tuple[int, Token]]) -> _Paths:
-        from sonant.kernels.beam_loops import PATH  # Importing numba takes a while.
-
         count, predictors = len(lattices.frames), [lattices.predictor, *self._fused]
         tables = self._parser.words.for_steps(self._size, self._settings.threshold)
-        words, zeros = np.zeros(count, PATH), np.zeros(count, np.int64)
-        words["state"], words["token"] = tables[2].start, -1
+        words, zeros = self._parser.words.starting_paths(count), np.zeros(count, np.int64)
         states = tuple(predictor.start(count) for predictor in predictors)
         paths = _Paths(np.arange(count), words, np.zeros(count), zeros, zeros - 1, states)
         ended = paths.take(zeros[:0])
@@ -115,13 +112,13 @@ class TransducerSearcher:
         tables: Any,
         written: list[tuple[int, Token]],
     ) -> _Paths:
-        from sonant.kernels.transducer_loops import expand
+        from sonant.kernels.transducer_loops import expand  # Importing numba takes a while.
 
         settings, closed = self._settings, None
         for count in itertools.count():
             frames = np.full((len(paths.owner), 1), frame)
             log_probs = lattices.log_probs(paths.owner, frames, paths.states[0][0])[:, 0]
-            log_probs = np.fmax(log_probs, -1e6)
+            log_probs = np.fmax(log_probs, RULED_OUT)
             waited = paths.plus(log_probs[:, -1])
             closed, floors = self._pruned(closed.join(waited) if closed else waited, lattices)
             if count == settings.max_tokens:

@@ -68,7 +68,8 @@ class RunLanguage:
         _warn_if_parted(model, self._head)
         search = recipe.model.decode.search
         self._start = search_like(search, self._head.settings.role, self.language)
-        self._is_tuned = isinstance(search, Greedy) and bool(lm or self._start.kind != "beam")
+        self.runs_networks = self._start.runs_networks
+        self._is_tuned = isinstance(search, Greedy) and bool(lm or self.runs_networks)
         if neural and not self._is_tuned and "neural_weight" not in search.dump():
             raise SettingError(("lm", "neural"), "the search has no use for it. Use kind: rescore.")
         self.decoder = self._decoder(model, self._start if self._is_tuned else search)
@@ -92,7 +93,7 @@ class RunLanguage:
         if not self._is_tuned or not (minutes := self._recipe.budget.minutes):
             return 0.0
         audio = sum(example.seconds for example in self._valid)
-        audio *= 1 if self._start.kind == "beam" else _DEARER_WITH_NETWORKS
+        audio *= _DEARER_WITH_NETWORKS if self.runs_networks else 1
         return min(_TUNING_PER_AUDIO_SECOND * audio, _TUNING_SHARE * 60 * minutes)
 
     def list_guesses(self, run: Run) -> None:
@@ -115,11 +116,8 @@ class RunLanguage:
             is_better = best.scores.wer < plain.scores.wer or is_needed(best.search)
             log.info(
                 "The %s takes the validation WER from %.1f%% to %.1f%%, and is %s.",
-                *(
-                    "LM" if self._start.kind == "beam" else "search",
-                    plain.scores.wer,
-                    best.scores.wer,
-                ),
+                "search" if self.runs_networks else "LM",
+                *(plain.scores.wer, best.scores.wer),
                 f"kept ({tuner.describe(best.search)})" if is_better else "left out",
             )
             if is_better and best.scores.wer > plain.scores.wer:

@@ -92,24 +92,16 @@ class Monitor:
                 self._write(labels, values, f"{event}/{tag}/{head}")
         main = {tag: heads[criterion.head] for tag, heads in metrics.items()}
         if "wer" in main[criterion.tag]:
-            self._latest_score = describe(main[criterion.tag]).partition(",")[0]
-        also = (
-            ("bleu", "accuracy")
-            if self._recipe.model.frontend.kind == "text"
-            else [criterion.metric]
-        )
-        parts = [
-            f"{tag} {describe(one, also)}" for tag, one in main.items() if tag != TRAINING_SAMPLE
-        ]
+            self._latest_score = _error_rate(main[criterion.tag])
+        is_text = self._recipe.model.frontend.kind == "text"
+        also = ("bleu", "accuracy") if is_text else [criterion.metric]
+        parts = [f"{tag} {describe(main[tag], also)}" for tag in main if tag != TRAINING_SAMPLE]
         if "wer" in main.get(TRAINING_SAMPLE, {}):
-            parts.append("train " + describe(main[TRAINING_SAMPLE]).partition(",")[0])
-        others = {name: one for name, one in metrics[criterion.tag].items() if "wer" in one}
-        if len({self._recipe.model.heads[name].kind for name in others}) > 1:
-            parts += [
-                f"{name} {describe(others[name]).partition(',')[0]}"
-                for name in others
-                if name != criterion.head
-            ]
+            parts.append(f"train {_error_rate(main[TRAINING_SAMPLE])}")
+        own = self._recipe.model.heads
+        for name, values in metrics[criterion.tag].items():
+            if "wer" in values and own[name].kind != own[criterion.head].kind:
+                parts.append(f"{name} {_error_rate(values)}")
         when = f"update {self._timeline.updates:,}" if event == "valid" else event
         log.info("%s  %s: %s", format_seconds(self._timeline.elapsed), when, "; ".join(parts))
 
@@ -136,6 +128,10 @@ class Monitor:
                 f"Cannot write {self._run.metrics_path}: {error.strerror}. "
                 f"Mend that, then: sonant resume {self._run.path}"
             ) from None
+
+
+def _error_rate(metrics: Mapping[str, float]) -> str:
+    return describe(metrics).partition(",")[0]
 
 
 def _means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:

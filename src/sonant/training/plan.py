@@ -52,9 +52,7 @@ _AUDIO_SECONDS_PER_PARAMETER = 0.15  # A model is worth its size only if it hear
 _FLOPS_PER_PARAMETER_SECOND = 6 * 30  # Forward and backward, at about 30 frames a second.
 _SHARE_OF_PEAK = 0.25  # Of the matrix-multiply rate, which a whole training step reaches.
 _MIN_UPDATES = 500
-_RATE_TO_SPARE = (
-    2  # A text may be this much longer, for its source, than the longer ones in training.
-)
+_RATE_TO_SPARE = 2  # Times the most text for its source that training has, but for outliers.
 _STRIDES = (3, 2)
 
 

@@ -31,6 +31,8 @@ from sonant.training.targets import attach_targets, widest_strides
 from sonant.training.transfer import Inheritance
 from sonant.training.validation import Criterion, Result, validate
 
+_VALIDATIONS_TO_CLOSE = 4  # The last model's, the best model's, the average's and the LM's.
+_DEARER_TO_CLOSE = 3  # With a search that runs networks on a whole beam.
 _SHARE_UNREAD = 0.05  # Of a text input's symbols. More that are unknown get a warning.
 _SHARE_FOR_READING = 0.4  # Of a budget of minutes. Data not read by then is left out.
 
@@ -59,6 +61,13 @@ class Setup:
         settings = self.recipe.validation
         tag = settings.select or self.steering_tags[0]
         return Criterion(tag, self.recipe.model.main_head, settings.metric)
+
+    @property
+    def validations_to_close(self) -> int:
+        """The work that follows the last update, apart from tuning, in the time of a validation."""
+        is_dearer = self.language and self.language.runs_networks
+        is_counted = self.recipe.validation.decoder
+        return _VALIDATIONS_TO_CLOSE * (_DEARER_TO_CLOSE if is_dearer and not is_counted else 1)
 
     def validate(self, model: Model, decoder: Decoder | None = None) -> Result:
         if self.language and self.recipe.validation.decoder:

@@ -407,9 +407,7 @@ def _following(
         reason = f"it must name an earlier task with batches of its own. {suggest('', leaders)}"
         raise SettingError((*place, "batch_of"), reason)
     for key in changes.keys() & _OF_THE_BATCH:
-        raise SettingError(
-            (*place, key), f"its batches are those of '{task.batch_of}'. Set it there."
-        )
-    return task.model_copy(
-        update={key: getattr(earlier[task.batch_of], key) for key in _OF_THE_BATCH}
-    )
+        reason = f"its batches are those of '{task.batch_of}'. Set it there."
+        raise SettingError((*place, key), reason)
+    leader = earlier[task.batch_of]
+    return task.model_copy(update={key: getattr(leader, key) for key in _OF_THE_BATCH})

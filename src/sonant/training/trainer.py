@@ -23,7 +23,6 @@ from sonant.training.updates import Outcome
 from sonant.training.validation import History, Result, Validation
 
 _CLOSING_SECONDS = 2.5  # For the report, and for Python to exit.
-_VALIDATIONS_TO_CLOSE = 4  # The last model's, the best model's, the average's and the LM's.
 
 
 class Trainer:
@@ -137,7 +136,8 @@ class Trainer:
         result = self.setup.validate(self.model)
         self._in_charge = None  # The model is now in evaluation mode.
         spent = time.monotonic() - started
-        self.timeline.reserved_seconds = self._closing_seconds + _VALIDATIONS_TO_CLOSE * spent
+        closing = self.setup.validations_to_close * spent
+        self.timeline.reserved_seconds = self._closing_seconds + closing
         self.history.add(Validation(self.timeline.updates, self.timeline.stage, result.metrics))
         self.monitor.validated(result.metrics, self.history.criterion)
         self.checkpoints.keep_if_best(self.model, self.setup.steering_tags)

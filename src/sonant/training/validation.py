@@ -19,6 +19,12 @@ from sonant.text.units import Spelling
 Metrics = dict[str, dict[str, dict[str, float]]]
 """By set, then head, then `loss`, `wer`, `cer` and so on."""
 _HIGHER_IS_BETTER = ("accuracy", "bleu")
+_STYLES = {key: key.upper() + " {:.1f}%" for key in ("per", "wer", "cer", "fer")} | {
+    "perplexity": "perplexity {:.2f}",
+    "bleu": "BLEU {:.1f}",
+    "accuracy": "accuracy {:.1f}%",
+    "loss": "loss {:.3f}",
+}
 
 
 @dataclass(frozen=True)
@@ -152,16 +158,6 @@ def _reader(model: Model, name: str, decoder: Decoder | None) -> tuple[Decoder, 
 
 def describe(metrics: Mapping[str, float], also: Collection[str] = ()) -> str:
     """`also` names figures that are usually left out."""
-    keys = ("per", "fer") if "per" in metrics else ("wer", "cer", "fer")
-    parts = [f"{key.upper()} {metrics[key]:.1f}%" for key in keys if key in metrics]
-    styles = {
-        "perplexity": "perplexity {:.2f}",
-        "bleu": "BLEU {:.1f}",
-        "accuracy": "accuracy {:.1f}%",
-    }
-    parts += [
-        style.format(metrics[k])
-        for k, style in styles.items()
-        if k in metrics and k in (*also, "perplexity")
-    ]
-    return ", ".join(parts + ([f"loss {metrics['loss']:.3f}"] if "loss" in metrics else []))
+    hidden = {*_HIGHER_IS_BETTER}.difference(also) | ({"wer", "cer"} if "per" in metrics else set())
+    shown = metrics.keys() - hidden
+    return ", ".join(style.format(metrics[key]) for key, style in _STYLES.items() if key in shown)
