@@ -49,12 +49,12 @@ def test_a_long_text_scores_as_the_ctc_loss_does_far_below_the_range_of_a_float(
 @pytest.mark.parametrize(
     ("text", "peaks", "surplus"),
     [
-        ("xone one one ", [0, *[5, 6, 7, 8] * 3], 8),
-        ("xone one one ", range(0, 26, 2), 0),  # It was said three times.
-        ("xone one one ", range(26, 0, -2), 0),  # And heard backwards.
-        ("xone one two ", [5] * 13, 0),
-        ("xaaaaaaaa", [3] * 9, 7),
-        ("xaaa", [3] * 4, 0),
+        ("x" + "one " * 5 + "on", [0, *[5, 6, 7, 8] * 5, 5, 6], 16),
+        ("x" + "one " * 5 + "on", range(23), 0),  # It was said five times.
+        ("x" + "one " * 3, [5] * 13, 0),
+        ("one two one one two two one two one one one two", [5] * 47, 20),  # It has no period.
+        ("the attention says nothing of where the speech is", [5] * 49, 0),
+        ("x" + "a" * 19, [3] * 20, 16),
     ],
 )
 def test_a_loop_is_a_repeat_that_listens_to_the_same_frames(text, peaks, surplus):

@@ -193,6 +193,17 @@ def test_a_head_that_comes_trained_joins_only_if_the_encoder_stays_put(frozen, r
     assert list(model.panel(model.text_head())) == roles
 
 
+def test_a_new_decoder_takes_the_units_of_the_earlier_models_ctc(tmp_path):
+    rows = make_corpus(tmp_path / "wider", 6)
+    write_table(tmp_path / "wider/metadata.csv", [row | {"text": "abcdz"} for row in rows])
+    first = train(tmp_path / "wider", tmp_path / "first", updates=1)
+    settings = {"validation.max_utterances": 2}
+    model = load_model(
+        train("data", tmp_path / "run", settings, preset="hybrid", init=first, updates=1)
+    )
+    assert list(model.panel(model.text_head())) == ["forward", "ctc"]
+
+
 def test_an_earlier_model_does_not_overwrite_a_new_lm(tmp_path):
     first = example("cold-fusion", tmp_path / "first", updates=1)
     new = tiny_lm(tmp_path / "new", " abcd", decoder={"width": 24})

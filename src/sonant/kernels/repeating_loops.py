@@ -1,24 +1,33 @@
-"""Telling a decoder that is stuck from speech that repeats itself."""
+"""Telling a decoder that is stuck from speech that repeats itself.
 
-from sonant.kernels.compiling import Array, compiled
+A token is stale if it was written before, after the same two tokens and with the attention's peak
+on the same frame. A search can steer round any test for an exact period, but not round this.
+"""
 
-_COPIES, _FEWEST_TOKENS = 3, 8
-_FRAMES_A_TOKEN = 0.25
+from sonant.kernels.compiling import Array, compiled, inlined
+
+_RECENT, _FEWEST_FRESH = 20, 5
+
+
+@inlined
+def _is_stale(trail: Array, at: int) -> bool:
+    for before in range(2, at):
+        is_same = trail[before, 1] == trail[at, 1]
+        for back in range(3 * is_same):
+            is_same &= trail[before - back, 0] == trail[at - back, 0]
+        if is_same:
+            return True
+    return False
 
 
 @compiled
 def looped(trail: Array, length: int) -> int:
-    """If the last tokens are the same few three times over, while the attention has not moved on,
-    how many come after the first copy. Each row of `trail` begins with a token and its peak."""
-    for period in range(1, length // _COPIES + 1):
-        span = max(_COPIES, -(-_FEWEST_TOKENS // period)) * period
-        first = at = length - span
-        while 0 <= at < length - period and trail[at, 0] == trail[at + period, 0]:
-            at += 1
-        if at == length - period:
-            moved = 0.0  # From the first copy to the last, summed over a copy's tokens.
-            for offset in range(period):
-                moved += trail[at + offset, 1] - trail[first + offset, 1]
-            if abs(moved) < _FRAMES_A_TOKEN * (span - period) * period:
-                return span - period
-    return 0
+    """If nearly all the recent tokens are stale, how many to drop to be rid of those; or else 0.
+    Each of the first `length` rows of `trail` begins with a token and its peak."""
+    fresh = surplus = 0
+    for back in range(1, _RECENT + 1):
+        if back <= length and _is_stale(trail, length - back):
+            surplus = back
+        elif (fresh := fresh + 1) == _FEWEST_FRESH:
+            return 0
+    return surplus

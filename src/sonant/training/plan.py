@@ -19,10 +19,11 @@ from sonant.audio.sources import AudioError, Text
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance
 from sonant.model.frontends.text import TextSettings
+from sonant.model.heads.attention import AttentionHeadSettings
 from sonant.model.model import DecodeSettings
 from sonant.schedules import Clock
 from sonant.search.sequences import MAX_RATE
-from sonant.settings import Document, SettingError, Settings
+from sonant.settings import Document, SettingError, Settings, merge
 from sonant.text.policy import usual_case
 from sonant.training.recipe import Recipe
 
@@ -53,6 +54,8 @@ _FLOPS_PER_PARAMETER_SECOND = 6 * 30  # Forward and backward, at about 30 frames
 _SHARE_OF_PEAK = 0.25  # Of the matrix-multiply rate, which a whole training step reaches.
 _MIN_UPDATES = 500
 _RATE_TO_SPARE = 2  # Times the most text for its source that training has, but for outliers.
+_LONG_TEXT = 60  # Characters. Past this, an LSTM decoder's steps take most of the training time.
+_VALIDATED_A_MINUTE = 500  # Characters of validation data, for each minute of the budget.
 _STRIDES = (3, 2)
 
 
@@ -107,7 +110,21 @@ def from_listing(recipe: Recipe, utterances: Sequence[Utterance]) -> Document:
     }
     if minutes := recipe.budget.minutes:
         proposal["validation"] = {"max_utterances": max(200, round(50 * minutes))}
-    return proposal
+    return merge(proposal, _for_decoders(recipe, float(np.median([1, *map(len, texts)]))))
+
+
+def _for_decoders(recipe: Recipe, characters: float) -> Document:
+    """For attention, whose cost grows with the product of a typical utterance's text and audio."""
+    heads = recipe.model.heads
+    if not (own := [name for name in heads if isinstance(heads[name], AttentionHeadSettings)]):
+        return {}
+    validation: Document = {"metric": "accuracy"} if recipe.model.main_head in own else {}
+    if minutes := recipe.budget.minutes:
+        count = int(np.clip(_VALIDATED_A_MINUTE * minutes / characters, 20, max(200, 50 * minutes)))
+        validation |= {"max_utterances": count, "train_sample": min(count // 2, 50)}
+    parallel = [name for name in own if characters > _LONG_TEXT and not heads[name].follows()]
+    decoders = {name: {"decoder": {"kind": "transformer"}} for name in parallel}
+    return {"validation": validation, "model": {"heads": decoders}}
 
 
 def from_stages(recipe: Recipe, trained_before: Collection[str]) -> Document:

@@ -1,6 +1,6 @@
 """Starting a run from all or part of earlier models."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from sonant.console import log
 from sonant.corpus.utterance import Utterance
@@ -42,15 +42,16 @@ class Inheritance:
     def inventory(
         self, name: str, wanted: ModelSettings, utterances: Sequence[Utterance]
     ) -> Document | None:
-        """Lent units, or those of the donor's head of this name if they can spell the new text."""
+        """Lent units, or the donor's if they can spell the new text: those of its head of this
+        name, or else of one like it, so that the two can search together."""
         donor, head = self._donor, wanted.heads[name]
-        if name in self.lent or not donor or name not in donor.heads:
+        if name in self.lent or not donor:
             return self.lent.get(name)
-        inventory, is_alike = (
-            donor.inventories[name],
-            _meaning(donor.settings.heads[name]) == _meaning(head),
-        )
-        return inventory if is_alike and head.covers(inventory, utterances, wanted.text) else None
+        for other in sorted(donor.heads, key=lambda other: other != name):
+            inventory, meaning = donor.inventories[other], _meaning(donor.settings.heads[other])
+            if meaning == _meaning(head) and head.covers(inventory, utterances, wanted.text):
+                return inventory
+        return None
 
     def searching_heads(self, inventories: Mapping[str, Document]) -> list[str]:
         """The heads that come trained, and that took part in the donor's search."""
@@ -146,7 +147,7 @@ def _copy_weights(donor: Model, model: Model, init: InitSettings) -> None:
         (unused, "Left behind, because the new model has no place for them"),
     ):
         if names:
-            log.warning("%s: %s", why, _parts(names))
+            log.warning("%s: %s", why, _parts(names, copied))
 
 
 def _has_same_classes(donor: Model, head: str, inventories: Mapping[str, Document]) -> bool:
@@ -156,5 +157,11 @@ def _has_same_classes(donor: Model, head: str, inventories: Mapping[str, Documen
     return both[0].get("symbols", both[0]) == both[-1].get("symbols", both[-1])
 
 
-def _parts(names: Iterable[str]) -> str:
-    return ", ".join(sorted({".".join(name.split(".")[:2]) for name in names}))
+def _parts(names: Iterable[str], copied: Collection[str]) -> str:
+    """Each by the shortest name, of two words or more, under which nothing was copied."""
+
+    def part(words: list[str]) -> str:
+        prefixes = (".".join(words[:depth]) for depth in range(min(2, len(words)), len(words) + 1))
+        return next(one for one in prefixes if not any(x.startswith(f"{one}.") for x in copied))
+
+    return ", ".join(sorted({part(name.split(".")) for name in names}))

@@ -37,9 +37,9 @@ class Criterion:
 
     def score(self, metrics: Metrics) -> float:
         found = metrics.get(self.tag, {}).get(self.head, {})
-        # A head that does not transcribe has only its loss to go by.
-        score = found.get(self.metric, found.get("loss", math.inf))
-        score *= -1 if self.metric in found and self.metric in _HIGHER_IS_BETTER else 1
+        # Not every head has every figure, and one that does not transcribe has only its loss.
+        metric = next((key for key in (self.metric, "cer") if key in found), "loss")
+        score = found.get(metric, math.inf) * (-1 if metric in _HIGHER_IS_BETTER else 1)
         return score if math.isfinite(score) else math.inf
 
 
