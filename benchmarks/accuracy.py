@@ -1,4 +1,4 @@
-"""Test WER after a run, greedily and with its LM. Other options are passed to `sonant train`.
+"""Test WER after a run, greedily and as tuned. Other options are passed to `sonant train`.
 
 python benchmarks/accuracy.py an4 --minutes 5 --seeds 3
 """
@@ -22,4 +22,4 @@ for seed in range(options.seeds):
         sonant("train", data, "--out", run, "--seed", seed, *passed_on)
         seconds = time.monotonic() - started
         greedy, tuned = (with_interval(evaluate(run, data, *one)) for one in (["--greedy"], []))
-    print(f"seed {seed}, {seconds:.0f} s: greedy {greedy}; with its LM {tuned}", flush=True)
+    print(f"seed {seed}, {seconds:.0f} s: greedy {greedy}; as tuned {tuned}", flush=True)

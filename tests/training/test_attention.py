@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import sonant
 from sonant.cli.main import run as command
-from sonant.recognition.model_file import load_model
+from sonant.recognition.model_file import load_model, save_model
 from sonant.training.task import Task
 from tests.helpers import (
     LETTER_SECONDS,
@@ -362,3 +362,11 @@ def test_the_trainer_knows_nothing_of_attention():
     for name in ("trainer", "task", "updates", "optimization", "timeline", "feeding", "session"):
         source = (ROOT / f"src/sonant/training/{name}.py").read_text().lower()
         assert "attention" not in source and "sequencehead" not in source
+
+
+def test_a_decoder_that_has_learned_nothing_does_not_spoil_ctc(tmp_path):
+    model = load_model("runs/hybrid")
+    model.text_head().output.bias.data[1] += 500
+    save_model(model, tmp_path / "deaf")
+    tuned = sonant.tune(tmp_path / "deaf", "data")
+    assert (tuned.greedy_wer > 50, tuned.wer, tuned.search["kind"] != "joint") == (True, 0, True)

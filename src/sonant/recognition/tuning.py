@@ -16,7 +16,9 @@ from sonant.recognition.listening import Heard
 from sonant.recognition.stitching import stitch
 from sonant.search.base import Greedy, Scorer, Search
 from sonant.search.beam import Beam, WordSearch
+from sonant.search.joint import Joint
 from sonant.search.language import Language
+from sonant.search.rescoring import Rescore
 from sonant.settings import SettingError
 from sonant.text.scoring import Comparison, Scores
 
@@ -26,6 +28,7 @@ _RESET = {"lm_weight", "size", "threshold", "word_score", "unknown_score", "voca
 _FIRST_LM_WEIGHT = 1.6  # For a search by frames. A decoder knows something of the words already.
 _WIDENINGS = (3, 10)  # Of the beam, once the weights are found. Each adds 4 to the threshold.
 _TRIALS_TO_CLOSE = 3  # Its own, and about two for scoring the model that keeps it.
+_WER_OF_A_WEAK_DECODER = 50.0
 _WORTH_WIDENING = 0.99  # The share of the errors that may remain.
 _MOVES = (
     {"ctc_weight": 0.2},
@@ -54,18 +57,20 @@ class Trial:
     search: Search
     scores: Scores
 
-    @property
-    def errors(self) -> tuple[float, float]:
-        return self.scores.wer, self.scores.cer
+
+def _errors(trial: Trial) -> tuple[float, float]:
+    return trial.scores.wer, trial.scores.cer
 
 
 class Tuner:
     def __init__(
         self, model: Model, head: TextHead, language: Language, deadline: float = math.inf
     ) -> None:
-        """No trial but the first is begun that would end after `deadline`."""
+        """No trial but the first of each kind is begun that would end after `deadline`."""
         self._model, self._head, self._language = model, head, language
-        self._deadline, self._seconds_per_path = deadline, 0.0
+        self._deadline, self._seconds_per_path = deadline, dict[str, float]()  # By kind of search.
+        is_listed = language.lexicon and not language.pronouncer
+        self._vocabularies = ("closed",) if is_listed else ("open", "closed")
         self._batches: list[tuple[Scorer, Sequence[float]]] = []
         self.cases: list[Case] = []
         self.trials: dict[Search, Trial] = {}
@@ -90,24 +95,39 @@ class Tuner:
             self.trials[search] = Trial(search, Scores(comparisons))
             log.debug("%s: WER %.2f%%", search, self.trials[search].scores.wer)
             if isinstance(search, WordSearch):
-                self._seconds_per_path = (time.monotonic() - started) / search.size
+                self._seconds_per_path[search.kind] = (time.monotonic() - started) / search.size
         return self.trials[search]
 
     def tune(self, start: WordSearch) -> Trial:
-        """The steps are coarse, and taken only while errors fall, so as not to fit the noise."""
-        is_listed = bool(self._language.lexicon) and not self._language.pronouncer
+        """Another kind of search may win, if `start` leans on a decoder that has learned little."""
+        if not (
+            isinstance(start, Joint)
+            and "ctc" in self._model.panel(self._head)
+            and self._language.lm
+            and self.score(Greedy()).scores.wer > _WER_OF_A_WEAK_DECODER
+        ):
+            return self._climb(self._first(start))
+        by_frames = self._climb(self._first(Beam()))
+        own = by_frames.search.dump() | {"kind": "rescore", "attention_weight": 0.5}
+        rivals = self._first(start), self.score(Rescore.parse(own))
+        return min(self._climb(min(rivals, key=_errors)), by_frames, key=_errors)
+
+    def _first(self, start: WordSearch) -> Trial:
         first = {key: value for key, value in start.dump().items() if key not in _RESET}
         first |= {"lm_weight": _FIRST_LM_WEIGHT} if isinstance(start, Beam) else {}
-        start = type(start).parse(first | ({"vocabulary": "closed"} if is_listed else {}))
-        best, before = self.score(start), None
+        return self.score(type(start).parse(first | {"vocabulary": self._vocabularies[0]}))
+
+    def _climb(self, best: Trial) -> Trial:
+        """The steps are coarse, and taken only while errors fall, so as not to fit the noise."""
+        start, before = best.search.dump(), None
         while best is not before:
             before = best
-            for vocabulary in () if is_listed else ("open", "closed"):
+            for vocabulary in self._vocabularies:
                 best = self._better(best, vocabulary=vocabulary)
             for move in _MOVES:
                 best = self._follow(best, move)
         for number, factor in enumerate(_WIDENINGS, start=1):
-            size, threshold = factor * start.size, start.threshold + 4 * number
+            size, threshold = factor * start["size"], start["threshold"] + 4 * number
             wider = self._better(best, size=size, threshold=threshold)
             if wider.scores.wer >= _WORTH_WIDENING * best.scores.wer:
                 break
@@ -134,10 +154,10 @@ class Tuner:
             search = type(best.search).parse(best.search.dump() | changes)
         except SettingError:  # The move has left the setting's range.
             return best
-        cost = _TRIALS_TO_CLOSE * self._seconds_per_path * search.dump()["size"]
+        cost = _TRIALS_TO_CLOSE * self._seconds_per_path[search.kind] * search.dump()["size"]
         if time.monotonic() + cost > self._deadline and search not in self.trials:
             return best
-        return min(best, self.score(search), key=lambda trial: trial.errors)
+        return min(best, self.score(search), key=_errors)
 
     def _idle(self, search: Search) -> set[str]:
         idle = set(search.idle(self._model.panel(self._head), self._language))
@@ -153,7 +173,7 @@ class Tuner:
 
 def is_needed(search: Search) -> bool:
     """A decoder on its own can lose its place, which a little validation may not show."""
-    return search.kind == "joint"
+    return isinstance(search, Joint)
 
 
 def store(model: Model, head: TextHead, language: Language, search: Search) -> None:

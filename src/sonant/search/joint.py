@@ -86,7 +86,8 @@ class JointSearcher:
         assert panel.forward and panel.backward
         pooled, both = [], (self._search(panel, one) for one in (panel.forward, panel.backward))
         for forward, backward in zip(*both, strict=True):
-            joined = self._best(splices(forward, backward))[: self._settings.size]
+            size = self._settings.size
+            joined = self._best(splices(forward[:size], backward[:size]))[:size]
             pooled.append(self._best([*forward, *backward, *joined]))
         return self._scored_afresh(panel, pooled)
 
