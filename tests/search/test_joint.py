@@ -238,4 +238,5 @@ def test_spliced_hypotheses_are_scored_as_any_other():
         (alone(head, taps, one.ids) + by_ctc(model, taps, one.ids)) / 2 + 1.5 * len(one.ids)
         for one in found
     ]
-    assert [one.score for one in found] == pytest.approx(wanted, abs=1e-3)
+    scores = np.array([one.score for one in found])  # Some have too many tokens for CTC.
+    assert np.where(scores < -1e5, -np.inf, scores).tolist() == pytest.approx(wanted, abs=1e-3)

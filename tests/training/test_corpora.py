@@ -71,7 +71,7 @@ def test_declared_letters_and_tags_are_units_and_unseen_letters_are_errors(tmp_p
     text = {"alphabet": ["ng", ":"], "tags": "keep"}
     run = train(tmp_path / "data", tmp_path / "run", text=text, updates=150)
     assert sonant.load(run)._head.units.symbols == [" ", ":", "[hum]", "a", "ng"]
-    assert "count as errors: é" in caplog.text
+    assert "cannot write: é" in caplog.text
     assert sonant.evaluate(sonant.load(run), f"{tmp_path}/data:dev").wer >= 100
 
 

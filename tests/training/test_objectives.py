@@ -31,18 +31,21 @@ def test_the_risks_gradient_is_the_closed_form_and_a_step_lowers_it():
     assert MinimumRisk().risk(head, *hear(model, 30, 12, targets=TARGETS), LISTS).mean() < risk
 
 
-def test_risk_alone_trains_the_model_on_its_own_hypotheses():
-    model, objective = tiny_hybrid().train(), MinimumRisk()
+def test_risk_alone_teaches_the_model_to_choose_among_its_own_hypotheses():
+    head, objective = (model := tiny_hybrid().train()).text_head(), MinimumRisk()
+    head.output.bias.data[-1] += 3  # Short hypotheses, so that some are right.
+    taps, batch = hear(model, 30, 12, targets=[[1], [2]])
+    lists, first = objective.hypotheses(head, taps), objective.loss(model, taps, batch).mean()
+    assert [len(own) for own in lists] == [4, 4]
+    assert all(module.training for module in model.modules())
     optimizer, risks = torch.optim.Adam(model.parameters(), 0.01), []
     for _ in range(30):
-        taps, batch = hear(model, 30, 12, targets=[[1], [2]])
-        assert [len(own) for own in objective.hypotheses(model.text_head(), taps)] == [4, 4]
-        risks.append(objective.loss(model, taps, batch).mean())
+        risks.append(objective.risk(head, *hear(model, 30, 12, targets=[[1], [2]]), lists).mean())
         optimizer.zero_grad()
         risks[-1].backward()
         optimizer.step()
-    assert risks[-1] < 0.7 * risks[0]
-    assert all(module.training for module in model.modules())
+    assert risks[0] == first
+    assert risks[-1] < 0.7 * first
 
 
 @pytest.mark.parametrize("listens", [True, False])
