@@ -47,7 +47,7 @@ if not saved.exists():
     emitted = emit(model, head, (one.audio for one in utterances))
     np.savez(saved, *(one.emissions.frames for one in emitted))
 emissions, language = list(np.load(saved).values()), language_of(model, head, arpa)
-audio_seconds = sum(map(len, emissions)) * model.frame_seconds(head)
+audio_seconds = sum(map(len, emissions)) * head.frame_seconds
 torch.set_num_threads(1)
 print_hardware()
 

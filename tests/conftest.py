@@ -30,6 +30,11 @@ def trained(corpus, tmp_path_factory):
     return train(corpus, tmp_path_factory.mktemp("trained"), settings, updates=240)
 
 
+@pytest.fixture(scope="session")
+def streaming(corpus, tmp_path_factory):
+    return train(corpus, tmp_path_factory.mktemp("streaming"), preset="streaming", updates=400)
+
+
 @pytest.fixture(autouse=True)
 def skip_drawing(request, monkeypatch):
     """Drawing the report's figures takes longer than most tests' training."""

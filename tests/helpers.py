@@ -34,6 +34,14 @@ TINY = {
     "validation.train_sample": 0,
     "threads": 1,
 }
+STREAMING_ENCODERS = [
+    {"kind": "lean", "history": 5},
+    {"kind": "conformer", "ahead": 0},
+    {"kind": "transformer", "history": 6},
+    {"kind": "lstm", "bidirectional": False},
+    {"kind": "lstm", "future": 2},
+    {"kind": "gru", "future": 1, "pyramid": [2]},
+]
 
 
 def speak(text, rate=16_000, seed=0):
@@ -124,6 +132,34 @@ def tiny_transducer(decoder="stateless", **settings):
     model = Model(ModelSettings.parse(document), {"own": {"symbols": list(" ab")}})
     model.text_head().joiner.output.weight.data *= 5
     return model.eval()
+
+
+def tiny_streaming(encoder=(), head="ctc", frontend=()):
+    """In chunks of 160 ms, with the heads `own` and `ctc`."""
+    torch.manual_seed(0)
+    document = {
+        "frontend": {"kind": "logmel", "normalise": "running", **dict(frontend)},
+        "encoder": {"kind": "lean", "width": 16, "layers": 2, "dropout": 0, **dict(encoder)},
+        "heads": {"own": head, "ctc": "ctc"},
+        "decode": {"chunk_seconds": 0.16},
+    }
+    inventories = {name: {"symbols": list(" ab")} for name in document["heads"]}
+    model = Model(ModelSettings.parse(document), inventories)
+    for name, parameter in model.heads.named_parameters():
+        parameter.data *= 5 if name.endswith("output.weight") else 1
+    return model.eval()
+
+
+def in_pieces(sequence, seed=0):
+    """Of random sizes, from none to a few thousand."""
+    sizes = np.random.default_rng(seed).uniform(0, 1, len(sequence)) ** 4 * 3000
+    edges = sizes.astype(int).cumsum()
+    return np.split(sequence, edges[edges < len(sequence)])
+
+
+def streamed(recognizer, samples, rate=16_000):
+    stream = recognizer.stream(rate)
+    return [one for piece in in_pieces(samples) for one in stream.feed(piece)] + stream.close()
 
 
 @torch.no_grad()

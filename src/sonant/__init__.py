@@ -14,7 +14,14 @@ if TYPE_CHECKING:
     from sonant.recognition.evaluation import Evaluation, evaluate
     from sonant.recognition.recognizer import Recognizer, load
     from sonant.recognition.retuning import Tuning, tune
-    from sonant.recognition.transcript import AlignedWord, Alignment, Transcript, Word
+    from sonant.recognition.streaming import TranscriptStream
+    from sonant.recognition.transcript import (
+        AlignedWord,
+        Alignment,
+        LiveTranscript,
+        Transcript,
+        Word,
+    )
     from sonant.training.launch import resume, train
     from sonant.training.run import Run
 
@@ -24,11 +31,13 @@ __all__ = [
     "Alignment",
     "AsgLoss",
     "Evaluation",
+    "LiveTranscript",
     "Reading",
     "Recognizer",
     "Run",
     "SonantError",
     "Transcript",
+    "TranscriptStream",
     "Tuning",
     "Word",
     "evaluate",
@@ -43,11 +52,13 @@ _HOMES = {
     "Alignment": "recognition.transcript",
     "AsgLoss": "model.asg",
     "Evaluation": "recognition.evaluation",
+    "LiveTranscript": "recognition.transcript",
     "Reading": "corpus.options",
     "Recognizer": "recognition.recognizer",
     "Run": "training.run",
     "SonantError": "errors",
     "Transcript": "recognition.transcript",
+    "TranscriptStream": "recognition.streaming",
     "Tuning": "recognition.retuning",
     "Word": "recognition.transcript",
     "evaluate": "recognition.evaluation",

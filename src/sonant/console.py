@@ -10,7 +10,9 @@ from typing import Self
 from rich import progress
 from rich.cells import cell_len
 from rich.console import Console
+from rich.live import Live
 from rich.table import Column
+from rich.text import Text
 
 log = logging.getLogger("sonant")
 log.setLevel(logging.INFO)
@@ -88,6 +90,31 @@ def speaking(quiet: bool = False) -> Iterator[None]:
             yield
     finally:
         _handler.setLevel(level)
+
+
+class Pending:
+    """On a terminal, shows text that may yet change, and then takes it away."""
+
+    def __init__(self, is_wanted: bool) -> None:
+        self._is_wanted = is_wanted and _console.is_terminal
+        self._live: Live | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.show("")
+
+    def show(self, text: str) -> None:
+        if text and self._is_wanted:
+            self._live = self._live or Live(
+                console=_console, transient=True, auto_refresh=False, redirect_stdout=False
+            )
+            self._live.start()
+            self._live.update(Text(printable(text), style="dim"), refresh=True)
+        elif self._live:
+            self._live.stop()
+            self._live = None
 
 
 class Progress:

@@ -11,12 +11,12 @@ def arguments(size, dtype):
     return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in ((14, 11), (size, 11))]
 
 
-@pytest.mark.parametrize("size", [1, 5, 21])
-def test_compiled_and_tensor_versions_agree(size):
+@pytest.mark.parametrize(("size", "back"), [(1, 0), (5, 2), (21, 10), (4, 3), (3, -1)])
+def test_compiled_and_tensor_versions_agree(size, back):
     inputs, kernel = arguments(size, torch.float32)
     gradient, results = torch.randn(14, 11), []
     for version in (depthwise_conv, depthwise_conv_tensor):
-        outputs = version(inputs, kernel, LENGTHS)
+        outputs = version(inputs, kernel, LENGTHS, back)
         results.append([outputs, *torch.autograd.grad(outputs, [inputs, kernel], gradient)])
     torch.testing.assert_close(*results)
 
@@ -27,8 +27,8 @@ def test_each_utterance_is_convolved_as_if_alone():
         torch.conv1d(one.T, kernel.T[:, None], padding=2, groups=11).T
         for one in inputs.split(LENGTHS.tolist())
     ]
-    torch.testing.assert_close(depthwise_conv(inputs, kernel, LENGTHS), torch.cat(alone))
+    torch.testing.assert_close(depthwise_conv(inputs, kernel, LENGTHS, 2), torch.cat(alone))
 
 
 def test_gradient_matches_finite_differences():
-    assert torch.autograd.gradcheck(depthwise_conv, [*arguments(5, torch.float64), LENGTHS])
+    assert torch.autograd.gradcheck(depthwise_conv, [*arguments(5, torch.float64), LENGTHS, 3])

@@ -95,7 +95,7 @@ def test_a_bidirectional_layer_equals_pytorchs_on_packed_sequences():
     frames = Frames(torch.randn(3, 9, 32), torch.tensor([9, 4, 1]))
     packed = pack_padded_sequence(frames.values, frames.lengths, batch_first=True)
     wanted, _ = pad_packed_sequence(oracle(packed)[0], batch_first=True)
-    torch.testing.assert_close(layer(frames).zeroed(), wanted)
+    torch.testing.assert_close(layer(frames, 3, 0, {}).zeroed(), wanted)
 
 
 def test_each_layer_of_a_pyramid_has_its_own_stride():
@@ -117,7 +117,7 @@ def test_dropout_keeps_the_expected_value():
     branch, x = FeedForward(8, 2, dropout=0.3, scale=0.5), torch.randn(3, 8)
     dropped = branch(x.repeat(20_000, 1), Packing(torch.full((20_000,), 3), 3)).view(-1, 3, 8)
     assert (dropped == x).float().mean().item() == pytest.approx(0.3, abs=0.01)
-    torch.testing.assert_close(dropped.mean(0), branch.eval()(x, None), atol=0.01, rtol=0)
+    torch.testing.assert_close(dropped.mean(0), branch.eval()(x, {}), atol=0.01, rtol=0)
 
 
 def test_names_select_whole_parts():

@@ -10,7 +10,8 @@ Features = NDArray[np.float32]
 """(T, F): frames by bins."""
 
 _LOWEST_HZ = 20.0
-_DYNAMIC_RANGE = 1e-8  # 80 dB.
+DYNAMIC_RANGE = 1e-8  # 80 dB.
+_LEAST_POWER = 1e-12
 
 
 def mel_triangles(
@@ -37,8 +38,17 @@ class LogMel:
     def __call__(self, samples: Samples) -> Features:
         """The result is relative to the peak sample, so gain makes no difference."""
         peak = float(np.abs(samples).max(initial=0))
-        half = self._fft_size // 2
-        padded = torch.from_numpy(np.pad(samples / np.float32(peak or 1), half))
+        power = self._power(samples / np.float32(peak or 1))
+        # A floor keeps digital silence from dominating the utterance's statistics.
+        floor = float(power.max()) * DYNAMIC_RANGE or 1.0
+        return (power + floor).log().numpy()
+
+    def absolute(self, samples: Samples) -> Features:
+        """Each frame depends on its own window alone."""
+        return (self._power(samples) + _LEAST_POWER).log().numpy()
+
+    def _power(self, samples: Samples) -> torch.Tensor:
+        padded = torch.from_numpy(np.pad(samples, self._fft_size // 2))
         spectrum = torch.stft(
             padded,
             self._fft_size,
@@ -48,10 +58,7 @@ class LogMel:
             center=False,
             return_complex=True,
         ).T  # (T, FFT bins)
-        power = (spectrum.real.square() + spectrum.imag.square()) @ self._filters
-        # A floor keeps digital silence from dominating the utterance's statistics.
-        floor = float(power.max()) * _DYNAMIC_RANGE or 1.0
-        return (power + floor).log().numpy()
+        return (spectrum.real.square() + spectrum.imag.square()) @ self._filters
 
 
 def standardise(features: Features) -> Features:

@@ -35,6 +35,11 @@ class Piece:
     signal: Signal
 
 
+def whole_seconds(piece_seconds: float) -> float:
+    """The longest that a model takes with ease."""
+    return max(2 * piece_seconds, _SHORTEST_WHOLE_SECONDS)
+
+
 class Cutter:
     """Yields the pieces of the blocks that it is given, and counts their `seconds`."""
 
@@ -44,7 +49,7 @@ class Cutter:
         """With `unmixed`, the pieces keep their channels."""
         self._unmixed = unmixed
         self._blocks, self._piece_seconds = blocks, piece_seconds
-        self._whole_seconds = max(2 * piece_seconds, _SHORTEST_WHOLE_SECONDS)
+        self._whole_seconds = whole_seconds(piece_seconds)
         self.seconds = 0.0
 
     def __iter__(self) -> Iterator[Piece]:

@@ -25,9 +25,10 @@ STORED_FRAME_SECONDS = 0.01
 CHARACTER_SECONDS = 0.0625
 """Text is batched and limited as if it were spoken at this pace."""
 MAX_CHARACTERS = 5000
+SILENCE = 1e-4
+"""From peak to peak: three steps of 16-bit audio."""
 _BLOCK_SAMPLES, _ALL_AT_ONCE = 1 << 19, 1 << 62  # The first is under the limit at any rate.
 _OVERSHOOT_SECONDS = 0.5  # A segment may end this far past its recording, as in Kaldi.
-_SILENCE = 1e-4  # From peak to peak: three steps of 16-bit audio.
 
 
 @dataclass(slots=True, unsafe_hash=True)  # Never changed, but freezing slows a long listing.
@@ -119,7 +120,7 @@ Signal = Audio | StoredFeatures | Sentence
 def is_silent(signal: Signal) -> bool:
     if isinstance(signal, Sentence):
         return not signal.text.strip()
-    return not signal.samples.size or bool(np.ptp(signal.samples) < _SILENCE)
+    return not signal.samples.size or bool(np.ptp(signal.samples) < SILENCE)
 
 
 def read_signal(span: AudioSpan) -> Signal:
@@ -172,7 +173,7 @@ def count_channels(span: AudioSpan) -> int:
 
 def _decode(span: AudioSpan, block: int) -> Iterator[Decoded]:
     duration = None if span.duration is None else span.duration * span.speed
-    request = Request(span.offset * span.speed, duration, partial(_check, span), block)
+    request = Request(span.offset * span.speed, duration, partial(check_size, span), block)
     try:
         with span.source.open() as file:
             for samples, rate in decode(file, request):
@@ -187,7 +188,7 @@ def _stored(matrix: NDArray[np.float32], span: AudioSpan) -> StoredFeatures:
     start = round(span.offset / STORED_FRAME_SECONDS)
     count = None if span.duration is None else round(span.duration / STORED_FRAME_SECONDS)
     frames = matrix[start:][:count]
-    _check(span, len(frames) * 160, 1, 16_000)
+    check_size(span, len(frames) * 160, 1, 16_000)
     return StoredFeatures(frames)
 
 
@@ -209,7 +210,7 @@ def array_blocks(array: object, rate: int) -> Iterator[Audio]:
         samples = samples.reshape(-1, 1)
     elif samples.shape[0] < samples.shape[1]:
         samples = samples.T
-    _check("the array", 0, 1, rate)
+    check_size("the array", 0, 1, rate)
     for at in range(0, max(len(samples), 1), _BLOCK_SAMPLES):
         yield _to_mono(samples[at : at + _BLOCK_SAMPLES].astype(np.float32), rate, "the array")
 
@@ -225,7 +226,7 @@ def _to_mono(samples: Samples, rate: int, name: object) -> Audio:
     return Audio(np.ascontiguousarray(mono), rate, samples if samples.shape[1] > 1 else None)
 
 
-def _check(name: object, samples: int, channels: int, rate: int) -> None:
+def check_size(name: object, samples: int, channels: int, rate: int) -> None:
     if not 1000 <= rate <= 768_000:
         raise AudioError(name, f"has a sample rate of {rate} Hz. Use 1,000 to 768,000 Hz.")
     if samples > MAX_SECONDS * rate or samples * channels > MAX_SAMPLES:

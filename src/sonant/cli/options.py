@@ -113,6 +113,15 @@ class DecodingOptions:
     search: Annotated[
         tuple[str, ...], Parameter(help="KEY=VALUE: a setting of the search, such as lm_weight=2.")
     ] = ()
+    chunk_seconds: Annotated[
+        float | None,
+        Parameter(
+            name="--chunk", help="Seconds that a streaming model hears at a time; 0 for all."
+        ),
+    ] = None
+    pause_seconds: Annotated[
+        float | None, Parameter(name="--pause", help="Seconds of quiet that end its utterance.")
+    ] = None
     threads: Threads = None
 
     def load(self, model: str, plugins: tuple[str, ...], **search: object) -> "Recognizer":

@@ -18,6 +18,7 @@ from sonant.cli.options import (
     ReadingOptions,
     Threads,
 )
+from sonant.cli.streaming import NOT_STREAMED, StreamOptions
 from sonant.console import Progress, log, some_of
 from sonant.errors import SonantError
 
@@ -44,6 +45,7 @@ def transcribe(
     nbest: int | None = None,
     plugins: Plugins = (),
     decoding: DecodingOptions = AS_THE_MODEL_SAYS,
+    streaming: StreamOptions = NOT_STREAMED,
     reading: ReadingOptions = READ_PLAINLY,
 ) -> None:
     """Transcribe recordings of any length, in the order given.
@@ -55,21 +57,39 @@ def transcribe(
             The others have times.
         nbest: With jsonl, list this many transcripts in all, the others as alternatives.
     """
-    if not inputs:
+    if not ((live := streaming.live_source(inputs)) or inputs):
         raise SonantError("There is nothing to transcribe. Name an audio file after the model.")
+    if live and reading != READ_PLAINLY:
+        raise SonantError(f"Options for reading data do not apply to the {live}. Leave them out.")
+    if streaming.partial and (out or format not in (None, "jsonl")):
+        raise SonantError("--partial prints lines of JSON. Leave out --format and --out.")
+    from sonant.audio.reading import AudioSpan
     from sonant.corpus.inputs import list_inputs
+    from sonant.corpus.utterance import Utterance
     from sonant.recognition.layouts import Style
     from sonant.recognition.outputs import Output, choose_format
 
-    kind = choose_format(format, out, get_args(TranscriptFormat))
+    kind = "jsonl" if streaming.partial else choose_format(format, out, get_args(TranscriptFormat))
     recognizer = decoding.load(model, plugins, **({} if nbest is None else {"nbest": nbest}))
     if (nbest or any(one.startswith("nbest=") for one in decoding.search)) and "json" not in kind:
         raise SonantError(f"--format {kind} has no place for --nbest. Add --format jsonl.")
+    if live or streaming.stream:
+        recognizer.stream()  # One that cannot says so once, and before any audio is read.
+    if live:
+        output = Output([Utterance(live, AudioSpan.of(live))], kind, out, Style(has_ids=False))
+        return streaming.from_live(recognizer, output)
     utterances, problems = list_inputs(inputs, reading.reading())
     job = _Job("transcribed", utterances, problems, inputs)
     output = Output(utterances, kind, out, Style(has_ids=not job.is_one_file))
-    results = recognizer._transcribe_corpus(output.utterances)
-    output.write(job.watch(output.utterances, results, bool(out)))
+    if streaming.stream:
+        results = streaming.from_files(recognizer, output.utterances, shows_words=not out)
+    else:
+        results = recognizer._transcribe_corpus(output.utterances)
+    results = job.watch(output.utterances, results, bool(out))
+    if streaming.partial:
+        deque(results, maxlen=0)
+    else:
+        output.write(results)
     job.finish()
 
 

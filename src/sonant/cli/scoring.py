@@ -34,6 +34,8 @@ def evaluate(
     report: Path | None = None,
     trn: Path | None = None,
     alignment: Literal["levenshtein", "sclite"] = "levenshtein",
+    stream: bool = False,
+    aligner: str | None = None,
     as_json: AsJson = False,
     plugins: Plugins = (),
     decoding: DecodingOptions = AS_THE_MODEL_SAYS,
@@ -51,13 +53,15 @@ def evaluate(
         report: Write an HTML page with diffs, confusions and audio.
         trn: Write ref.trn and hyp.trn in this folder.
         alignment: How errors are counted: as jiwer does (the default), or as sclite does.
+        stream: Feed the audio as it would arrive, and also measure the words' delay.
+        aligner: An offline model, which finds where the words end for that.
     """
     model, data = (None, paths) if hyp and len(paths) == 1 else (paths[:1] and paths[0], paths[1:])
     if not data:
         raise SonantError("There is nothing to score. Name a corpus after the model.")
     if hyp and len(data) > 1:
         raise SonantError("--hyp is the output for one corpus. Name only that.")
-    if not model and decoding != AS_THE_MODEL_SAYS:
+    if not model and (decoding != AS_THE_MODEL_SAYS or stream or aligner):
         raise SonantError("Decoding options are about a model. Name one, or leave them out.")
     from sonant.corpus.reading import read_corpus
     from sonant.corpus.selection import check_label
@@ -71,6 +75,7 @@ def evaluate(
     if model:
         text.refuse_beside_a_model()
         recognizer = decoding.load(model, plugins)
+    offline = DecodingOptions(greedy=True).load(aligner, plugins) if aligner else None
     spelling = recognizer._head.spelling if recognizer else TextPolicy.parse(text.settings())
     corpora = []
     for source in data:
@@ -78,8 +83,8 @@ def evaluate(
         for label in by:
             check_label(label, references.utterances, f"--by {label}")
         others = {str(path): references.score_file(path, reading.encoding) for path in hyp}
-        own = {str(model): references.score_recognizer(recognizer)} if recognizer else {}
-        corpora.append(systems := own | others)
+        own = recognizer and references.score_recognizer(recognizer, stream, offline)
+        corpora.append(systems := ({str(model): own} if own else {}) | others)
         differences = results.differences(systems)
         is_text = isinstance(references.utterances[0].audio.source, Text)
         for name, scored in systems.items():
@@ -101,7 +106,7 @@ def _as_json(result: "Evaluation", system: str | None, versus: "Difference | Non
     }
     if "phones" in result.scored_as:
         extra["per"] = result.wer
-    line = asdict(result) | extra
+    line = {key: value for key, value in asdict(result).items() if value is not None} | extra
     return json.dumps({key: value for key, value in line.items() if value or key not in extra})
 
 
@@ -113,6 +118,8 @@ def _as_text(
         lines.append(
             f"  BLEU {result.bleu:.1f}; {result.sentence_accuracy:.1f}% of the sentences are right"
         )
+    if result.word_ends:
+        lines.append(f"  {_delays(result)}")
     if versus:
         low, high = versus.interval
         lines.append(
@@ -127,6 +134,20 @@ def _as_text(
             rows.append([value or "(none)", *rates, f"{one['utterances']:,}", f"{one['words']:,}"])
         lines += ["", tabulate(rows)]
     return printable("\n".join(lines))
+
+
+def _delays(result: "Evaluation") -> str:
+    median, late = result.delay_median_seconds, result.delay_p90_seconds
+    ahead = f"Look-ahead {1000 * (result.look_ahead_seconds or 0):.0f} ms"
+    if median is None or late is None:
+        return f"{ahead}. No word was both aligned and heard rightly, so there is no delay to give"
+    source = {"model": "model itself; --aligner names an offline one"}.get(
+        result.word_ends or "", result.word_ends
+    )
+    return (
+        f"{ahead}; delay {1000 * median:.0f} ms at the median and {1000 * late:.0f} ms at the 90th "
+        f"percentile\n  of {result.delay_words:,} words, whose ends are from the {source}"
+    )
 
 
 def summarise(result: "Evaluation") -> str:

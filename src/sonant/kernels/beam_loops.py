@@ -35,7 +35,12 @@ PATH = np.dtype(
         ("slot", "i4"),
     ]
 )
-TALLY = np.dtype([("count", "i8"), ("best", "f8"), ("cutoff", "f8")])
+TALLY = np.dtype(
+    [
+        *(("count", "i8"), ("best", "f8"), ("cutoff", "f8")),  # Of the next beam.
+        *(("frames", "i8"), ("kept", "i8"), ("links", "i8"), ("lead", "f8")),  # Of the search.
+    ]
+)
 LINK = np.dtype([(name, "i4") for name in ("previous", "token", "start", "before", "after")])
 
 
@@ -219,12 +224,16 @@ def _rank_tokens(frame: Array, trie: Any, rules: Any, work: Any) -> int:
 
 
 @compiled
-def search(frames: Array, transitions: Array, trie: Any, lm: Any, rules: Any, work: Any) -> int:
-    """Leave the finished paths at the start of `work.beam`, and return their count."""
+def search(
+    frames: Array, transitions: Array, trie: Any, lm: Any, rules: Any, work: Any, ends: bool
+) -> int:
+    """Go on through the frames that `work` has not seen, and finish the paths if the utterance
+    `ends`. Leave them at the start of `work.beam`, and return their count."""
     tally, beam = work.tally[0], work.beam
-    beam[0].state, beam[0].token, beam[0].link = rules.start, _NO_TOKEN, -1
-    count, links, best = 1, 0, 0.0
-    for t in range(len(frames) + 1):
+    if not tally.frames:
+        beam[0].state, beam[0].token, beam[0].link, tally.kept = rules.start, _NO_TOKEN, -1, 1
+    count, links, best = tally.kept, tally.links, tally.lead
+    for t in range(tally.frames, len(frames) + ends):
         tally.count, tally.best, tally.cutoff = 0, -np.inf, -np.inf
         is_over = t == len(frames)
         # The likeliest tokens raise the cutoff, which then rules out the others.
@@ -256,7 +265,8 @@ def search(frames: Array, transitions: Array, trie: Any, lm: Any, rules: Any, wo
                     link.previous, link.token, link.start = path.link, path.token, t
                     link.before, link.after = path.before, path.after
                     path.link, links = links, links + 1
-    return count
+    tally.frames, tally.kept, tally.links, tally.lead = len(frames), count, links, best
+    return int(count)
 
 
 @compiled

@@ -1,6 +1,6 @@
 """The model: frontend → encoder → named heads."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sonant.errors import SonantError, suggest
 from sonant.lm.ngram import NgramModel
 from sonant.model.encoders.base import EncoderSettings
+from sonant.model.encoders.chunked import ChunkedEncoder
 from sonant.model.encoders.shifting import run_shifted, shifted_taps
 from sonant.model.frontends.base import FrontendSettings
 from sonant.model.heads.base import Head, HeadContext, HeadSettings, TextHead, TextHeadSettings
@@ -21,6 +22,9 @@ from sonant.search.base import USUAL_SEARCH, Greedy, Panel, Role, Scorer, Search
 from sonant.settings import Document, SettingError, Settings
 from sonant.text.lexicon import Lexicon
 from sonant.text.policy import TextPolicy
+
+ChunkSeconds = Annotated[float, Field(ge=0, le=60)]
+"""How much audio the encoder takes at a time, or 0 for a whole utterance."""
 
 
 def _check_name(name: str) -> str:
@@ -37,6 +41,9 @@ class DecodeSettings(Settings):
     """The heads that may join another's search. By default, all that write the same units."""
     piece_seconds: float = Field(default=20.0, ge=0.1, le=900)
     """A recording over twice this long is cut at its pauses, into pieces of about this or less."""
+    chunk_seconds: ChunkSeconds = 0.0
+    pause_seconds: float = Field(default=0.8, ge=0.05, le=60)
+    """In chunks, an utterance ends after a pause of this length."""
 
 
 class ModelSettings(Settings):
@@ -68,6 +75,18 @@ class ModelSettings(Settings):
     @property
     def main_head(self) -> str:
         return self.decode.head or (self.text_heads or list(self.heads))[0]
+
+    def stream_objection(self) -> str | None:
+        """Why it cannot run in chunks, if it cannot."""
+        if self.shifts > 1 or self.conversation:
+            return "a model with shifts or conversations cannot stream. Leave those out."
+        return self.encoder.stream_objection() or self.frontend.stream_objection()
+
+    @model_validator(mode="after")
+    def _check_chunks(self) -> Self:
+        if self.decode.chunk_seconds and (objection := self.stream_objection()):
+            raise ValueError(f"decode.chunk_seconds is set, but {objection}")
+        return self
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -112,6 +131,8 @@ class Model(nn.Module):
                 raise SettingError(("model", "heads", name, "tap"), reason)
             context = HeadContext(name, self.taps, settings.text, inventories[name], hop)
             self.heads[name] = head.build(context)
+        for name in self.heads:
+            self.head(name).meet({other: self.head(other) for other in self.heads})
 
     def _outputs(self) -> int:
         name = self.settings.main_head
@@ -119,10 +140,46 @@ class Model(nn.Module):
             return self.settings.encoder.width
         return head.outputs(head.units.restore(self.inventories[name], self.settings.text))
 
-    def forward(self, inputs: Tensor, lengths: Tensor) -> Taps:  # (B, T, F), (B,)
+    def forward(
+        self,
+        inputs: Tensor,  # (B, T, F)
+        lengths: Tensor,  # (B,)
+        chunk_seconds: float | None = None,  # By default, as it decodes.
+    ) -> Taps:
         features = self.frontend(Frames(inputs, lengths))
-        outputs = [features, *run_shifted(self.encoder, features, self.settings.shifts)]
+        if chunk := self.chunk(chunk_seconds):
+            assert isinstance(self.encoder, ChunkedEncoder)
+            return self.named([features, *self.encoder(features, chunk)])
+        return self.named([features, *run_shifted(self.encoder, features, self.settings.shifts)])
+
+    def named(self, outputs: Sequence[Frames]) -> Taps:
+        """From the frontend's output, followed by the layers'."""
         return {name: outputs[index] for name, index in self._tap_index.items()}
+
+    def chunk(self, seconds: float | None = None) -> int:
+        """The whole output frames that fit in a chunk, and at least one unless there are none."""
+        seconds = self.settings.decode.chunk_seconds if seconds is None else seconds
+        frames = seconds / (self.frontend.axes.frame_seconds * self.taps["encoder"].stride)
+        return max(int(frames + 1e-6), 1) if seconds else 0
+
+    def decode_in_chunks(self, seconds: float | None, pause_seconds: float | None = None) -> None:
+        """`None` keeps a setting as it is."""
+        given = {"chunk_seconds": seconds, "pause_seconds": pause_seconds}
+        changes = {key: value for key, value in given.items() if value is not None}
+        decode = DecodeSettings.parse(self.settings.decode.dump() | changes)
+        self.settings = self.settings.model_copy(update={"decode": decode})
+        if seconds or pause_seconds:
+            self.check_streams()
+
+    def check_streams(self) -> None:
+        cure = "Train one that can with --preset streaming"
+        if self.settings.stream_objection():
+            raise SonantError(f"This model cannot stream: it needs whole utterances. {cure}.")
+        if not self.chunk():
+            raise SonantError(
+                f"This model is set to hear whole utterances, so it cannot stream. {cure}, or if "
+                "it has learned chunks, give their size with --chunk SECONDS."
+            )
 
     def head(self, name: str) -> Head:
         head = self.heads[name]
@@ -141,15 +198,11 @@ class Model(nn.Module):
 
     def panel(self, lead: TextHead) -> dict[Role, TextHead]:
         """The heads that can search with `lead`: itself, and the highest one of each other role."""
-
-        def writes(head: TextHead) -> object:
-            return head.units.symbols, head.spelling.transcript, self.taps[head.tap].stride
-
         names, panel = self.settings.decode.partners, {lead.settings.role: lead}
         heads = map(self.text_head, self.settings.text_heads if names is None else names)
         able = {"forward", "backward", *["ctc"] * ("other" not in panel)}  # One gives the frames.
         for head in sorted(heads, key=lambda head: -self._tap_index[head.tap]):
-            if writes(head) == writes(lead) and head.settings.role in able:
+            if head.writes() == lead.writes() and head.settings.role in able:
                 panel.setdefault(head.settings.role, head)
         return panel
 
@@ -163,9 +216,6 @@ class Model(nn.Module):
         if not (head := (panel := self.panel(lead)).get("other", panel.get("ctc"))):
             raise SonantError(f"The head '{lead.name}' cannot align. Name a CTC or ASG --head.")
         return head
-
-    def frame_seconds(self, head: Head) -> float:
-        return self.frontend.axes.frame_seconds * self.taps[head.tap].stride
 
 
 def select_names(names: Iterable[str], patterns: Iterable[str], key: str) -> set[str]:

@@ -23,6 +23,11 @@ class Frames:
     values: Tensor  # (B, T, D); anything may lie past a length
     lengths: Tensor  # (B,)
 
+    @classmethod
+    def of(cls, values: Tensor) -> "Frames":  # (T, D)
+        """One utterance."""
+        return cls(values[None], torch.tensor([len(values)], device=values.device))
+
     def is_real(self) -> Tensor:  # (B, T), False on padding
         frames = torch.arange(self.values.size(1), device=self.values.device)
         return frames < self.lengths[:, None]

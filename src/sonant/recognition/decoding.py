@@ -37,6 +37,7 @@ class Decoder:
         self._frame_seconds = frame_seconds
         if isinstance(search, Greedy) and language.pronouncer:  # Phones need a search to be words.
             search = search_like(search, role, language := language.without_lms())
+        self.search, self.language = search, language
         self._search, self._boosted_search = search.prepare(language), None
         if phrases:
             wide = search_like(search, role, language)
@@ -54,7 +55,7 @@ class Decoder:
     ) -> Self:
         if objection := search.objection(model.panel(head), language):
             raise SettingError(("search",), objection)
-        return cls(search, language, model.frame_seconds(head), phrases, head.settings.role)
+        return cls(search, language, head.frame_seconds, phrases, head.settings.role)
 
     @classmethod
     def literal(cls, model: Model, head: TextHead) -> Self:

@@ -43,7 +43,7 @@ def emit(
         elif not heard.pieces:
             yield SonantError("The audio is silent or empty. Check it, and the channel.")
         else:
-            yield _joined(heard, model.frame_seconds(head))
+            yield _joined(heard, head.frame_seconds)
 
 
 def _joined(heard: Heard[Emissions], frame_seconds: float) -> Emitted:

@@ -49,6 +49,14 @@ class Evaluation:
     """What the "words" are: words, characters, or phones, whose WER is the PER."""
     by: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
     """For each label that was asked for, each value's scores."""
+    look_ahead_seconds: float | None = None
+    """This and the rest are known only for a stream."""
+    delay_median_seconds: float | None = None
+    """From a word's end until it appears for good."""
+    delay_p90_seconds: float | None = None
+    delay_words: int | None = None
+    word_ends: str | None = None
+    """Where they came from: the `aligner`, the `corpus`, or the `model` with whole utterances."""
 
 
 def evaluate(
@@ -57,10 +65,14 @@ def evaluate(
     *,
     by: Sequence[str] = (),
     reading: Reading | None = None,
+    stream: bool = False,
+    aligner: "Recognizer | None" = None,
 ) -> Evaluation:
-    """Score on the split that `data` names; without one, on its test split, or all of it."""
+    """Score on the split that `data` names; without one, on its test split, or all of it.
+    With `stream`, also time the words against their ends, which an offline `aligner` finds."""
     references = References(read_corpus(data, "test", reading), recognizer._head.spelling)
-    return references.score_recognizer(recognizer).summary([by] if isinstance(by, str) else by)
+    scored = references.score_recognizer(recognizer, stream, aligner)
+    return scored.summary([by] if isinstance(by, str) else by)
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,7 @@ class Scored:
     failed: int
     audio_seconds: float = 0.0
     decode_seconds: float = 0.0
+    delays: dict[str, Any] = field(default_factory=dict)
 
     def groups(self, label: str) -> dict[str, Scores]:
         utterances = self.references.utterances
@@ -94,6 +107,7 @@ class Scored:
                 for label in by
             },
             **_figures(self.scores),
+            **self.delays,
         )
 
 
@@ -152,10 +166,17 @@ class References:
         scores = Scores(Comparison(one.id, said, text, self._method) for one, said, text in rows)
         return Scored(self, scores, len(failures))
 
-    def score_recognizer(self, recognizer: "Recognizer") -> Scored:
+    def score_recognizer(
+        self, recognizer: "Recognizer", stream: bool = False, aligner: "Recognizer | None" = None
+    ) -> Scored:
+        from sonant.recognition.delays import DelayMeter
+
+        if aligner and not stream:
+            raise SonantError("An aligner is for timing a stream. Add --stream, or leave it out.")
+        meter = DelayMeter(recognizer, aligner, self.utterances) if stream else None
         started, audio_seconds = time.monotonic(), 0.0
         heard: list[str | Problem] = []
-        results = recognizer._transcribe_corpus(self.utterances)
+        results = meter.transcribe() if meter else recognizer._transcribe_corpus(self.utterances)
         with Progress("Scoring") as progress:
             for utterance, result in zip(self.utterances, results, strict=True):
                 if isinstance(result, SonantError):
@@ -166,7 +187,8 @@ class References:
                 progress.show(len(heard) / len(self.utterances))
         seconds = time.monotonic() - started
         scored = self._score(heard, "Utterances that could not be decoded")
-        return replace(scored, audio_seconds=audio_seconds, decode_seconds=seconds)
+        delays = meter.figures() if meter else {}
+        return replace(scored, audio_seconds=audio_seconds, decode_seconds=seconds, delays=delays)
 
     def score_file(self, path: Path, encoding: str | None = None) -> Scored:
         texts = read_hypotheses(path, self.utterances, encoding)

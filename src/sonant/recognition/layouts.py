@@ -61,10 +61,10 @@ def _txt(results: Results, style: Style) -> str:
 
 
 def _jsonl(results: Results, _: Style) -> str:
-    return "".join(json.dumps(_record(*pair), ensure_ascii=False) + "\n" for pair in results)
+    return "".join(json.dumps(as_record(*pair), ensure_ascii=False) + "\n" for pair in results)
 
 
-def _record(utterance: Utterance, result: Result) -> dict[str, object]:
+def as_record(utterance: Utterance, result: Result) -> dict[str, object]:
     record: dict[str, object] = {"id": utterance.id, "audio": str(utterance.audio)}
     if utterance.audio.offset:
         record["offset"] = utterance.audio.offset

@@ -6,11 +6,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
 from numpy.typing import NDArray
 
+from sonant.audio.endpoints import Endpointer, Utterances
 from sonant.audio.features import Features
 from sonant.audio.pieces import Cutter
 from sonant.audio.reading import AudioSpan, Signal, array_blocks, is_silent, read_blocks
@@ -18,6 +20,7 @@ from sonant.audio.sources import AudioError, Text
 from sonant.console import SECONDS_BETWEEN_LINES, format_seconds, log
 from sonant.errors import SonantError
 from sonant.model.conversations import Conversations
+from sonant.model.frontends.base import AudioFrontend
 from sonant.model.frontends.text import TextFrontend
 from sonant.model.model import Model
 from sonant.model.taps import Taps
@@ -74,11 +77,7 @@ def listen(
     for source, number in _numbered(inputs, conversations):
         heard: Heard[_T] = Heard()
         try:
-            cutter = Cutter(
-                _blocks(source, sample_rate, reads_text),
-                model.settings.decode.piece_seconds,
-                model.frontend.channels > 1,
-            )
+            cutter = _cutter(model, _blocks(source, sample_rate, reads_text))
             for piece in cutter:
                 if is_silent(piece.signal):
                     continue
@@ -97,6 +96,19 @@ def listen(
         if not waiting or len(finished) >= _CHUNK_INPUTS:
             yield from catch_up()
     yield from catch_up()
+
+
+def endpointer_of(model: Model, rate: int) -> Endpointer:
+    """For audio at this rate."""
+    assert isinstance(model.frontend, AudioFrontend)
+    decode = model.settings.decode
+    return Endpointer(rate, model.frontend.rate, decode.piece_seconds, decode.pause_seconds)
+
+
+def _cutter(model: Model, blocks: Iterator[Signal]) -> Cutter | Utterances:
+    if model.chunk():
+        return Utterances(blocks, partial(endpointer_of, model))
+    return Cutter(blocks, model.settings.decode.piece_seconds, model.frontend.channels > 1)
 
 
 def _numbered(

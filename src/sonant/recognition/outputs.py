@@ -74,10 +74,19 @@ class Output:
         """Those that are wanted, in the order in which `write` expects their results."""
         return [utterance for group in self._groups for utterance in group]
 
-    def write(self, results: Iterable[Result]) -> None:
-        if self._out:  # A place that cannot be written is found out before any work is done.
+    @property
+    def can_append(self) -> bool:
+        """Whether `write` may be called again, with more of the same utterances."""
+        return not (self._paths or self._layout.is_document)
+
+    def prepare(self) -> None:
+        """A place that cannot be written is found out before any work is done."""
+        if self._out:
             with explaining_writes(self._out):
                 self._style.folder.mkdir(parents=True, exist_ok=True)
+
+    def write(self, results: Iterable[Result]) -> None:
+        self.prepare()
         pairs = zip(self.utterances, results, strict=True)
         for at, group in enumerate(self._groups):
             own = list(itertools.islice(pairs, len(group)))

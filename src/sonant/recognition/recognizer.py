@@ -1,9 +1,11 @@
 """Transcribing with a trained model."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
 
+from sonant.audio.live import USUAL_RATE
 from sonant.corpus.conversations import in_conversation
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
@@ -14,7 +16,9 @@ from sonant.recognition.aligning import align_each
 from sonant.recognition.decoding import Decoder, Location, Locations
 from sonant.recognition.listening import Input, listen
 from sonant.recognition.model_file import load_model
+from sonant.recognition.partials import Partials
 from sonant.recognition.stitching import stitch
+from sonant.recognition.streaming import TranscriptStream
 from sonant.recognition.transcript import Alignment, Transcript
 
 
@@ -28,18 +32,24 @@ def load(
     lexicon: Location | None = None,
     boost: Sequence[str] = (),
     search: Mapping[str, Any] | None = None,
+    chunk_seconds: float | None = None,
+    pause_seconds: float | None = None,
     plugins: Sequence[str | Path] = (),
 ) -> "Recognizer":
     """Open a run folder, a model file or `hf:NAME`.
 
     The model names its own head, search and LM, and the other arguments change them: `greedy`
     decodes with no LM, `lm` is an ARPA file or a neural LM or a list of them, `boost` has phrases
-    to favour, and `search` has settings of the search, such as `lm_weight` or `nbest`. `plugins`
-    are the files or entry points that define its components, if it has any of a user's own.
+    to favour, and `search` has settings of the search, such as `lm_weight` or `nbest`. A model that
+    streams hears `chunk_seconds` at a time, or with 0 whole utterances, and ends one after
+    `pause_seconds`. `plugins` are the files or entry points that define its components, if it has
+    any of a user's own.
     """
     load_plugins(plugins)
+    network = load_model(model)
+    network.decode_in_chunks(chunk_seconds, pause_seconds)
     options = {"beam": beam, "lm": lm, "lexicon": lexicon, "boost": boost, "search": search}
-    return Recognizer(load_model(model), head, greedy=greedy, **options)
+    return Recognizer(network, head, greedy=greedy, **options)
 
 
 class Recognizer:
@@ -101,6 +111,15 @@ class Recognizer:
             while wanted in ready:
                 heard, wanted = ready.pop(wanted), wanted + 1
                 yield heard if isinstance(heard, SonantError) else stitch(heard)
+
+    def stream(self, sample_rate: int = USUAL_RATE) -> TranscriptStream:
+        """Start transcribing audio that arrives in pieces."""
+        return TranscriptStream(self._model, self._head, self._decoder, self._partials, sample_rate)
+
+    @cached_property
+    def _partials(self) -> Partials:
+        self._model.check_streams()
+        return Partials(self._model, self._head, self._decoder.search, self._decoder.language)
 
     def align(self, audio: Input, text: str, *, sample_rate: int | None = None) -> Alignment:
         """Find when each word of `text` is said, and where the text and the speech differ."""

@@ -32,6 +32,14 @@ class Transcript:
 
 
 @dataclass(frozen=True)
+class LiveTranscript(Transcript):
+    """One utterance of a stream. Its `duration` is that of the stream when it was given."""
+
+    is_final: bool = False
+    """If not, the next one takes its place."""
+
+
+@dataclass(frozen=True)
 class AlignedWord(Word):
     """A word as it is written. If it could be given no time, it ends where it starts."""
 

@@ -1,7 +1,7 @@
 """Beam search over a lexicon and an n-gram LM, for CTC and for ASG."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -124,12 +124,36 @@ class BeamSearcher:
 
         self._loops, self._settings, self._language = beam_loops, settings, language
         self._trie = language.trie
-        self._weighted = self._trie.weigh(settings)
+        self._weighted, self._size = self._trie.weigh(settings), max(settings.size, settings.nbest)
 
     def __call__(self, scorer: Scorer) -> list[list[Hypothesis]]:
         return map_threaded(self.search, emissions_of(scorer))
 
     def search(self, emissions: Emissions) -> list[Hypothesis]:
+        work = self._workspace(len(emissions.frames), emissions.frames.shape[1], self._size)
+        found: dict[tuple[str, ...], Hypothesis] = {}
+        for hypothesis in self._advance(emissions, work, ends=True):
+            found.setdefault(tuple(one.word for one in hypothesis.words), hypothesis)
+            if len(found) == self._settings.nbest:
+                break
+        return list(found.values())
+
+    def follow(self) -> Callable[[Emissions], list[Spelt]]:
+        """For an utterance that grows: from all its frames so far, the best path's words."""
+        work: _Workspace | None = None
+
+        def advance(emissions: Emissions) -> list[Spelt]:
+            nonlocal work
+            frames, classes = emissions.frames.shape
+            work = work or self._workspace(frames, classes, self._size)
+            if len(work.links) < frames * self._size:
+                work = work._replace(links=np.resize(work.links, 2 * frames * self._size))
+            return next(self._advance(emissions, work, ends=False)).words
+
+        return advance
+
+    def _advance(self, emissions: Emissions, work: _Workspace, ends: bool) -> Iterator[Hypothesis]:
+        """The beam's paths, the best first."""
         loops, lm, writing = self._loops, self._trie.lm, emissions.writing
         frames, classes = _finite(emissions.frames), len(writing.units)
         is_ctc = emissions.transitions is None
@@ -138,20 +162,17 @@ class BeamSearcher:
         shapes = writing.size, frames.shape[1], *(transitions.shape * (not is_ctc))
         if shapes != (len(self._language.units), *[classes] * (1 if is_ctc else 3)):
             raise ValueError(f"Emissions of shape {frames.shape} do not fit the units.")
-        size = max(self._settings.size, self._settings.nbest)
-        work = self._workspace(len(frames), classes, size)
         rules = self._rules(blank, writing, transitions)
-        count = loops.search(frames, transitions, self._weighted, lm.tables, rules, work)
-        found: dict[tuple[str, ...], Hypothesis] = {}
+        count = loops.search(frames, transitions, self._weighted, lm.tables, rules, work, ends)
         steps = np.empty((len(frames) + 1, 6))
         for path in work.beam[(-work.beam["score"][:count]).argsort(kind="stable")]:
             first = loops.trace(frames, blank, work.links, int(path["link"]), steps)
-            words = self._words(steps[first:], None if is_ctc else writing)
-            key = tuple(one.word for one in words)
-            found.setdefault(key, Hypothesis(words, float(path["score"])))
-            if len(found) == self._settings.nbest:
-                break
-        return list(found.values())
+            entry, stop = self._weighted.entries[path["node"] :][:2]
+            if not ends and entry < stop and self._weighted.needs_gap[entry]:
+                steps[-1, 5] = entry  # A whole word need not wait for the gap after it.
+            yield Hypothesis(
+                self._words(steps[first:], None if is_ctc else writing), float(path["score"])
+            )
 
     def parse(self, ids: Sequence[int]) -> Hypothesis:
         """The best words for exactly these tokens, each of which starts at its place in `ids`."""

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sonant.search.emissions import Token
-from sonant.search.sequences import Ints, Predictor
+from sonant.search.sequences import Ints, Predictor, Rows
 
 USUAL_MAX_TOKENS = 4
 """In one frame. It is what training allows, with the usual band."""
@@ -24,10 +24,11 @@ class Lattices:
     ) -> NDArray[np.float32]:  # (N, W, V + 1)
         raise NotImplementedError
 
-    def best_path(self) -> list[list[Token]]:
-        """Each utterance goes at its own pace, and passes over several blanks in a step."""
+    def best_path(self, rows: Rows = ()) -> list[list[Token]]:
+        """Each utterance goes at its own pace, and passes over several blanks in a step. If the
+        predictor's `rows` are given, it goes on from those, and changes them."""
         count, ahead = len(self.frames), np.arange(_FRAMES_AT_ONCE)
-        rows, found = self.predictor.start(count), [list[Token]() for _ in range(count)]
+        rows, found = rows or self.predictor.start(count), [list[Token]() for _ in range(count)]
         times, written = np.zeros((2, count), np.int64)  # The latter, in the frame that it is at.
         while len(owners := np.flatnonzero(times < self.frames)):
             frames, last = times[owners, None] + ahead, self.frames[owners, None] - 1

@@ -4,6 +4,7 @@ from sonant.audio.reading import CHARACTER_SECONDS
 from sonant.audio.sources import Text
 from sonant.console import format_amount
 from sonant.model.heads.base import TextHead
+from sonant.model.streaming import ModelStream
 from sonant.training.listing import Dataset
 from sonant.training.recipe import TaskSettings
 from sonant.training.trainer import Trainer
@@ -30,6 +31,8 @@ def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
         else f"{name} ({settings.kind})"
         for name, settings in recipe.model.heads.items()
     ]
+    if model.chunk():
+        shape += f", {1000 * ModelStream(model).look_ahead_seconds:.0f} ms of look-ahead"
     rows += [("Model", shape), ("Heads", ", ".join(heads))]
 
     if setup.language and (lm := setup.language.language.lm):

@@ -153,7 +153,9 @@ def _inventory(recipe: Recipe, head: str, data: Datasets, inheritance: Inheritan
 def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets) -> Setup:
     """Attach the targets, and list all that has to be left out."""
     for name, dataset in data.training.items():
-        data.problems += attach_targets(model, dataset.examples, recipe.trained_heads(name))
+        data.problems += attach_targets(
+            model, dataset.examples, recipe.trained_heads(name), is_training=True
+        )
     sets = {tag: dataset.examples for tag, dataset in data.validation.items()}
     prints = fingerprint(
         {f"data.{name}": dataset.examples for name, dataset in data.training.items()}

@@ -25,7 +25,7 @@ from sonant.corpus.utterance import MAX_TRAINING_SECONDS
 from sonant.errors import suggest
 from sonant.lm.kneser_ney import NgramSettings
 from sonant.model.files import FileSetting
-from sonant.model.model import ModelSettings
+from sonant.model.model import ChunkSeconds, ModelSettings
 from sonant.schedules import Schedule, Scheduled, Span
 from sonant.settings import Document, Place, SettingError, Settings, merge
 from sonant.training import distillation, risk  # noqa: F401 (they register their objectives)
@@ -195,6 +195,8 @@ class TaskDefaults(Settings):
     losses: dict[str, Scheduled] = Field(default_factory=dict)
     batch: BatchSettings = BatchSettings()
     augment: dict[str, Augmentation] = Field(default_factory=dict)
+    chunk_seconds: tuple[ChunkSeconds, ...] = ()
+    """Each batch is heard in chunks of one of these, at random; by default, as in decoding."""
     optimizer: OptimizerSettings = OptimizerSettings.parse("muon")
     schedule: Schedule = Schedule.parse("constant")
     """Multiplies the optimiser's rate."""
@@ -389,11 +391,18 @@ class Recipe(TaskDefaults):
         if not any(task.losses.values()):
             reason = f"there is nothing to learn from. Add a weight, such as {known[0]}: 1."
             raise SettingError((*place_of("losses"), "losses"), reason)
+        if task.chunk_seconds and (objection := self._chunk_objection()):
+            raise SettingError((*place_of("chunk_seconds"), "chunk_seconds"), objection)
         if task.data not in self.data:
             option = "DATA" if task.data == "train" else f"--data {task.data}=DATA"
             raise SettingError(place, f"there is no data called '{task.data}'. Pass {option}.")
         for index in range(len(task.groups)):
             task.optimization(index, place_of("groups"))
+
+    def _chunk_objection(self) -> str | None:
+        if self.model.encoder.is_causal:
+            return "the encoder never reads ahead, so all chunks give the same. Set this to null."
+        return self.model.stream_objection()
 
 
 def _following(

@@ -111,7 +111,7 @@ def _pictures(model: Model, example: Example) -> Iterator[tuple[str, Picture, fl
     for head in map(model.head, dict.fromkeys([model.settings.main_head, *model.heads])):
         if (picture := head.picture(taps)) and picture.title not in titles:
             titles.add(picture.title)
-            yield head.name, picture, model.frame_seconds(head)
+            yield head.name, picture, head.frame_seconds
 
 
 def send_pictures(trainer: Trainer) -> None:

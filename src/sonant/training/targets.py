@@ -9,7 +9,7 @@ from sonant.model.model import Model
 
 
 def attach_targets(
-    model: Model, examples: Sequence[Example], heads: Sequence[str]
+    model: Model, examples: Sequence[Example], heads: Sequence[str], is_training: bool = False
 ) -> list[Problem]:
     """An example gets no target for a head that cannot learn from it, and the reason is listed."""
     problems = []
@@ -20,6 +20,8 @@ def attach_targets(
             head = model.head(name)
             try:
                 target = head.target(example.utterance)
+                if is_training:
+                    head.check_training(example.utterance)
             except NoTargetError as error:
                 reason = reason or str(error)
                 continue

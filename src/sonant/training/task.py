@@ -13,6 +13,7 @@ from sonant.model.heads.base import Loss
 from sonant.model.model import Model, select_names
 from sonant.model.taps import Taps
 from sonant.schedules import Clocks, current
+from sonant.seeds import derive_seed
 from sonant.settings import SettingError
 from sonant.training.feeding import Feed
 from sonant.training.objectives import Objective
@@ -43,7 +44,7 @@ class Task:
     ) -> None:
         self._weights, self._model, self._objectives = settings.losses, model, objectives
         self._frozen = select_names(dict(model.named_parameters()), settings.freeze, "freeze")
-        self.accumulate = settings.accumulate
+        self.accumulate, self._chunks = settings.accumulate, settings.chunk_seconds or (None,)
         self.stream = stream = feed.stream
         self._turns, self._carried = feed.turns, Conversations(model, feed.heads)
         # With another batch size, the same place in the data is another number of batches.
@@ -81,8 +82,9 @@ class Task:
         assert batch.clocks
         turns = [self._turns[one.utterance.id] for one in batch.examples] if self._turns else []
         names = [turn.conversation for turn in turns]
+        chunk = self._chunks[derive_seed("chunk", *batch.seeds[:1]) % len(self._chunks)]
         with outcome.timing("forward"):
-            taps = self._carried.recall(self._model(batch.inputs, batch.lengths), names)
+            taps = self._carried.recall(self._model(batch.inputs, batch.lengths, chunk), names)
         total = torch.zeros(())
         with outcome.timing("loss"):
             for name, scheduled in self._weights.items():

@@ -1,5 +1,7 @@
 """How an LSTM decoder chooses the frames to listen to."""
 
+from typing import ClassVar
+
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -10,6 +12,8 @@ from sonant.settings import Component
 
 
 class AttentionSettings(Component):
+    is_monotonic: ClassVar[bool] = False
+
     heads: PositiveInt = 1
     width: PositiveInt = 32
     """Of each head's keys."""
@@ -45,14 +49,21 @@ class Attention(nn.Module):
     ) -> Tensor:  # (B, H, K, T)
         raise NotImplementedError
 
+    def attend(
+        self, queries: Tensor, keys: Tensor, hidden: Tensor, previous: Tensor
+    ) -> tuple[Tensor, Tensor]:  # (B · K, H, T) each
+        """The alignment that follows the `previous` one, and the weights of the frames."""
+        energies = hidden.add(self.energies(queries, keys, previous), alpha=1 / self._temperature)
+        weights = energies.softmax(dim=-1).transpose(1, 2).reshape(previous.shape)
+        return weights, weights
+
     def forward(self, query: Tensor, previous: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
-        """The context (N, D), and the weights (N, H, T) that follow the `previous` ones."""
+        """The context (N, D), and the alignment (N, H, T)."""
         keys, values, hidden = memory
         queries = by_head(self.query(query).unflatten(0, (len(keys), -1)), self._heads)
-        energies = hidden.add(self.energies(queries, keys, previous), alpha=1 / self._temperature)
-        weights = energies.softmax(dim=-1).transpose(1, 2).flatten(1, 2)  # (B, K · H, T)
-        context = self.merge(weights.bmm(values).view(len(query), -1))
-        return context, weights.reshape(previous.shape)
+        alignment, weights = self.attend(queries, keys, hidden, previous)
+        heard = weights.reshape(len(keys), -1, keys.size(2)).bmm(values)
+        return self.merge(heard.view(len(query), -1)), alignment
 
 
 class DotSettings(AttentionSettings):

@@ -17,6 +17,8 @@ Memory = tuple[Tensor, ...]
 """What was made of the encoder's frames, each part (B, …). A language model has none."""
 State = tuple[Tensor, ...]
 """What was made of the tokens so far, each part (N, …)."""
+HIDDEN = -1e30
+"""The energy of a frame that cannot be attended to."""
 
 
 class Decoded(NamedTuple):
@@ -45,6 +47,10 @@ class DecoderNetwork(nn.Module):
         """All the tokens at once, or one at a time, give the same."""
         raise NotImplementedError
 
+    def lengthened(self, state: State, frames: int) -> State:
+        """If it is monotonic: the same state, for a memory that has grown to this many frames."""
+        raise NotImplementedError
+
     @torch.no_grad()
     def start_as(self, lm: "DecoderNetwork") -> None:
         """Take the weights of a language model with the same tokens."""
@@ -62,6 +68,11 @@ class DecoderSettings(Component):
     layers: PositiveInt = 1
     dropout: float = Field(default=0.1, ge=0, lt=1)
 
+    @property
+    def is_monotonic(self) -> bool:
+        """Whether it attends only up to a frame that it chooses, and so can stream."""
+        return False
+
     def check_alone(self) -> None:
         """Raise `ValueError` for settings that are idle with no frames to attend to."""
 
@@ -76,7 +87,7 @@ class DecoderSettings(Component):
 
 def hide_padding(frames: Frames) -> Tensor:  # (B, 1, 1, T), to add to energies
     is_real = frames.is_real()[:, None, None]
-    return frames.values.new_zeros(is_real.shape).masked_fill(~is_real, -1e30)
+    return frames.values.new_zeros(is_real.shape).masked_fill(~is_real, HIDDEN)
 
 
 def by_head(x: Tensor, heads: int) -> Tensor:  # (B, T, D) → (B, H, T, D / H)

@@ -4,9 +4,17 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from sonant.model.decoders.attending import AttentionSettings
-from sonant.model.decoders.base import Decoded, DecoderNetwork, DecoderSettings, Memory, State
+from sonant.model.decoders.base import (
+    HIDDEN,
+    Decoded,
+    DecoderNetwork,
+    DecoderSettings,
+    Memory,
+    State,
+)
 from sonant.model.taps import Frames
 
 
@@ -14,6 +22,10 @@ class LstmDecoderSettings(DecoderSettings):
     kind: str = "lstm"
     is_recurrent: ClassVar[bool] = True
     attention: AttentionSettings = AttentionSettings.parse("location")
+
+    @property
+    def is_monotonic(self) -> bool:
+        return self.attention.is_monotonic
 
     def check_alone(self) -> None:
         if self.attention.dump() != LstmDecoderSettings().attention.dump():
@@ -46,7 +58,8 @@ class Lstm(DecoderNetwork):
 
 class AttendingLstm(Lstm):
     """Each step reads the last token and context, and then attends. Its state also has the
-    context, and the attention's weights."""
+    context and the alignment, and in training perhaps the last frame (N, U) that each token to come
+    may attend to."""
 
     def __init__(self, settings: LstmDecoderSettings, tokens: int, frame_width: int) -> None:
         super().__init__(settings, tokens, frame_width)
@@ -61,20 +74,28 @@ class AttendingLstm(Lstm):
         context = self.embedding.weight.new_zeros(count, self._frame_width)
         return *super().start(count, memory, carried), context, self.attention.start(memory)
 
+    def lengthened(self, state: State, frames: int) -> State:
+        return *state[:3], F.pad(state[3], (0, frames - state[3].size(2))), *state[4:]
+
     def forward(self, tokens: Tensor, state: State, memory: Memory) -> Decoded:
-        hidden, cells, (context, weights) = [*state[0].unbind(1)], [*state[1].unbind(1)], state[2:]
-        layers, steps = self.lstm.all_weights, []
+        hidden, cells = [*state[0].unbind(1)], [*state[1].unbind(1)]
+        context, weights, *limits = state[2:]
+        layers, steps, own = self.lstm.all_weights, [], memory
         for embedded in self.dropout(self.embedding(tokens)).unbind(1):
             x = torch.cat([embedded, context], dim=1)
             for at, parameters in enumerate(layers):
                 x = self.dropout(x) if at else x
                 hidden[at], cells[at] = torch.lstm_cell(x, (hidden[at], cells[at]), *parameters)
                 x = hidden[at]
-            context, weights = self.attention(x, weights, memory)
+            if limits:
+                is_late = torch.arange(weights.size(2), device=x.device) > limits[0][:, :1]
+                own = *memory[:2], memory[2].masked_fill(is_late[:, None, None], HIDDEN)
+                limits = [limits[0][:, 1:]]
+            context, weights = self.attention(x, weights, own)
             steps.append((x, context, weights, torch.cat(hidden + cells, dim=1).detach()))
         outputs, contexts, attended, carried = (
             torch.stack(one, 1) for one in zip(*steps, strict=True)
         )
         features = self.project(self.dropout(torch.cat([outputs, contexts], dim=2))).tanh()
-        after = torch.stack(hidden, 1), torch.stack(cells, 1), context, weights
+        after = torch.stack(hidden, 1), torch.stack(cells, 1), context, weights, *limits
         return Decoded(features, after, attended.mean(dim=2), carried)

@@ -29,6 +29,15 @@ class EncoderSettings(Component):
     stride: PositiveInt = 4
     """Frontend frames to each output frame."""
 
+    def stream_objection(self) -> str | None:
+        """Why it cannot run a chunk at a time, if it cannot."""
+        return f"the {self.kind} encoder cannot stream. Use lean, conformer, transformer or lstm."
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether its layers never read ahead, so that every size of chunk gives the same."""
+        return False
+
     def build(self, input_width: int) -> Encoder:
         raise NotImplementedError
 

@@ -5,27 +5,28 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sonant.kernels.depthwise import depthwise_conv
+from sonant.model.encoders.chunked import Past
 from sonant.model.encoders.packing import Packing
 
 
 class Branch(nn.Module):
-    """x + scale · dropout(transform(norm(x)))"""
+    """x + scale · dropout(transform(norm(x))), on a packed batch or on a stream's next chunk."""
 
     def __init__(self, width: int, dropout: float, scale: float = 1.0) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self._keep, self._scale = 1 - dropout, scale
 
-    def transform(self, x: Tensor, packing: Packing) -> Tensor:
+    def transform(self, x: Tensor, place: Packing | Past) -> Tensor:
         raise NotImplementedError
 
-    def forward(self, x: Tensor, packing: Packing) -> Tensor:  # (N, D)
-        change = self.transform(self.norm(x), packing)
-        if not self.training or self._keep == 1:
+    def forward(self, x: Tensor, place: Packing | Past) -> Tensor:  # (N, D)
+        change = self.transform(self.norm(x), place)
+        if not (self.training and self._keep < 1 and isinstance(place, Packing)):
             return x.add(change, alpha=self._scale)
         # Whole channels drop: on a CPU, drawing a mask for every frame costs more than the layer.
-        kept = x.new_empty(len(packing.lengths), x.size(1)).bernoulli_(self._keep)  # (B, D)
-        return x.addcmul(change, kept.index_select(0, packing.rows), value=self._scale / self._keep)
+        kept = x.new_empty(len(place.lengths), x.size(1)).bernoulli_(self._keep)  # (B, D)
+        return x.addcmul(change, kept.index_select(0, place.rows), value=self._scale / self._keep)
 
 
 class FeedForward(Branch):
@@ -34,40 +35,67 @@ class FeedForward(Branch):
         self.expand = nn.Linear(width, expansion * width)
         self.project = nn.Linear(expansion * width, width)
 
-    def transform(self, x: Tensor, packing: Packing) -> Tensor:
+    def transform(self, x: Tensor, place: Packing | Past) -> Tensor:
         return self.project(F.silu(self.expand(x)))
 
 
 class GatedConvolution(Branch):
-    def __init__(self, width: int, kernel: int, dropout: float, inner_norm: bool = False) -> None:
+    def __init__(
+        self, width: int, kernel: int, ahead: int, dropout: float, inner_norm: bool = False
+    ) -> None:
         super().__init__(width, dropout)
+        self._back, self._ahead = kernel - 1 - ahead, ahead
         self.expand = nn.Linear(width, 2 * width)
         self.kernel = nn.Parameter(torch.empty(kernel, width).uniform_(-1, 1) / kernel**0.5)
         # The Conformer's batch norm would let padding and batch size change a transcript.
         self.inner_norm = nn.LayerNorm(width) if inner_norm else nn.Identity()
         self.project = nn.Linear(width, width)
 
-    def transform(self, x: Tensor, packing: Packing) -> Tensor:
-        mixed = depthwise_conv(F.glu(self.expand(x)), self.kernel, packing.lengths)
+    def transform(self, x: Tensor, place: Packing | Past) -> Tensor:
+        x = F.glu(self.expand(x))
+        mixed = self._mix(x, place) if isinstance(place, Packing) else self._mix_next(x, place)
         return self.project(F.silu(self.inner_norm(mixed)))
+
+    def _mix(self, x: Tensor, packing: Packing) -> Tensor:
+        if not (packing.chunk and self._ahead):
+            return depthwise_conv(x, self.kernel, packing.lengths, self._back)
+        behind, ahead = self.kernel.split([self._back + 1, self._ahead])
+        mixed = depthwise_conv(x, behind, packing.lengths, self._back)
+        return mixed + depthwise_conv(x, ahead, packing.chunk_lengths, -1)
+
+    def _mix_next(self, x: Tensor, past: Past) -> Tensor:
+        known = torch.cat([past[self], x]) if self in past else F.pad(x, (0, 0, self._back, 0))
+        past[self] = known[len(x) :]
+        windows = F.pad(known, (0, 0, 0, self._ahead)).unfold(0, len(self.kernel), 1)
+        return (windows.mT * self.kernel).sum(dim=1)
 
 
 class SelfAttention(Branch):
-    def __init__(self, width: int, heads: int, dropout: float, rotary: bool = False) -> None:
+    def __init__(
+        self, width: int, heads: int, history: int, dropout: float, rotary: bool = False
+    ) -> None:
         super().__init__(width, dropout)
-        self._heads, self._rotary = heads, rotary
+        self._heads, self._history, self._rotary = heads, history, rotary
         self.expand = nn.Linear(width, 3 * width)
         self.project = nn.Linear(width, width)
 
-    def transform(self, x: Tensor, packing: Packing) -> Tensor:
-        split = packing.unpack(self.expand(x)).unflatten(
-            2, (3, self._heads, -1)
-        )  # (B, T, 3, H, D / H)
-        query, key, value = (part.transpose(1, 2) for part in split.unbind(2))  # (B, H, T, D / H)
+    def transform(self, x: Tensor, place: Packing | Past) -> Tensor:
+        if isinstance(place, Packing):
+            split = place.unpack(self.expand(x))
+            return self.project(place.pack(self._attend(split, 0, place.visible(self._history))))
+        new = self.expand(x)
+        known = torch.cat([place[self], new]) if self in place else new
+        place[self] = known[max(len(known) - self._history, 0) :]
+        return self.project(self._attend(known[None], len(known) - len(new))[0])
+
+    def _attend(self, expanded: Tensor, first: int, visible: Tensor | None = None) -> Tensor:
+        """For the frames from `first` on: (B, T, 3 · D) → (B, T − first, D)."""
+        parts = expanded.unflatten(2, (3, self._heads, -1)).unbind(2)
+        query, key, value = (part.transpose(1, 2) for part in parts)  # (B, H, T, D / H)
+        query = query[:, :, first:] if first else query
         if self._rotary:
-            query, key = rotate(query), rotate(key)
-        attended = F.scaled_dot_product_attention(query, key, value, packing.is_real[:, None, None])
-        return self.project(packing.pack(attended.transpose(1, 2).flatten(2)))
+            query, key = rotate(query, first), rotate(key)
+        return F.scaled_dot_product_attention(query, key, value, visible).transpose(1, 2).flatten(2)
 
 
 def check_heads(width: int, heads: int) -> None:

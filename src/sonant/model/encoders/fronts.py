@@ -8,6 +8,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sonant.audio.running import Reach
 from sonant.model.encoders.base import EncoderSettings
 from sonant.model.encoders.packing import Packing
 from sonant.model.taps import Frames
@@ -15,12 +16,22 @@ from sonant.model.taps import Frames
 _PATCH_BINS = 8
 
 
+class Front(nn.Module):
+    reach: Reach
+
+    def forward(self, inputs: Frames) -> tuple[Tensor, Packing]:
+        """The frames packed end to end, and their packing."""
+        raise NotImplementedError
+
+
 class FrontedSettings(EncoderSettings):
     front: Literal["patch", "convolutional", "vgg", "linear"] = "patch"
     front_channels: PositiveInt = 16
 
-    def build_front(self, bins: int, width: int, stride: int) -> nn.Module:
-        """It gives the frames packed end to end, and their packing."""
+    def stream_objection(self) -> str | None:
+        return None
+
+    def build_front(self, bins: int, width: int, stride: int) -> Front:
         if self.front == "patch":
             return PatchFront(bins, self.front_channels, width, stride)
         if self.front == "linear":
@@ -34,18 +45,18 @@ def stacked(inputs: Frames, count: int) -> Frames:
     return Frames(x.reshape(len(x), -1, count * x.size(2)), -(-inputs.lengths // count))
 
 
-class LinearFront(nn.Module):
+class LinearFront(Front):
     def __init__(self, bins: int, width: int, stride: int) -> None:
         super().__init__()
-        self._stride, self.project = stride, nn.Linear(bins * stride, width)
+        self.reach, self.project = Reach(stride), nn.Linear(bins * stride, width)
 
     def forward(self, inputs: Frames) -> tuple[Tensor, Packing]:
-        frames = stacked(inputs, self._stride)
+        frames = stacked(inputs, self.reach.stride)
         packing = Packing(frames.lengths, frames.values.size(1))
         return self.project(packing.pack(frames.values)), packing
 
 
-class PatchFront(nn.Module):
+class PatchFront(Front):
     """One strided convolution over time and frequency, done as a matrix product.
 
     The usual pair of 3×3 convolutions is no more accurate on little data, and its backward
@@ -54,14 +65,17 @@ class PatchFront(nn.Module):
 
     def __init__(self, bins: int, channels: int, width: int, stride: int) -> None:
         super().__init__()
-        self._stride, self._bins = stride, min(_PATCH_BINS, bins)
+        self.reach, self._bins = (
+            Reach(stride, stride // 2, stride - stride // 2),
+            min(_PATCH_BINS, bins),
+        )
         self.patch = nn.Linear(2 * stride * self._bins, channels)
         self.project = nn.Linear(channels * ((bins - self._bins) // 2 + 1), width)
 
     def forward(self, inputs: Frames) -> tuple[Tensor, Packing]:
-        stride = self._stride
+        stride = self.reach.stride
         x = inputs.zeroed()  # (B, T, F)
-        x = F.pad(x, (0, 0, stride // 2, stride - stride // 2 + -x.size(1) % stride))
+        x = F.pad(x, (0, 0, self.reach.before, self.reach.after + -x.size(1) % stride))
         windows = x.unfold(1, 2 * stride, stride).transpose(2, 3)  # (B, T / s, 2s, F)
         packing = Packing((inputs.lengths + stride - 1) // stride, windows.size(1))
         patches = (
@@ -70,7 +84,7 @@ class PatchFront(nn.Module):
         return self.project(self.patch(patches.flatten(2)).relu().flatten(1)), packing
 
 
-class ImageFront(nn.Module):
+class ImageFront(Front):
     """Two blocks that each halve the bins, and share the stride between them. A block is one
     strided convolution, or as in VGG, two plain ones and max pooling."""
 
@@ -79,17 +93,20 @@ class ImageFront(nn.Module):
         second = max(one for one in range(1, math.isqrt(stride) + 1) if stride % one == 0)
         self.convolutions = nn.ModuleList()
         self._pools: list[tuple[int, int] | None] = []
-        inputs = 1
+        inputs, spacing, reach = 1, 1, 0
         for step, outputs in ((stride // second, channels), (second, channels * (1 + is_vgg))):
             if is_vgg:
                 self.convolutions += [nn.Conv2d(n, outputs, 3, 1, 1) for n in (inputs, outputs)]
                 self._pools += [None, (step, 2)]
+                reach += 2 * spacing
             else:
                 half = max(step // 2, 1)
                 kernel = 2 * half + 1, 3
                 self.convolutions += [nn.Conv2d(inputs, outputs, kernel, (step, 2), (half, 1))]
                 self._pools += [None]
-            inputs = outputs
+                reach += half * spacing
+            inputs, spacing = outputs, spacing * step
+        self.reach = Reach(stride, reach, reach if is_vgg else max(reach + 1 - stride, 0))
         for convolution in self.convolutions:
             nn.init.kaiming_normal_(convolution.get_parameter("weight"))
         self.project = nn.Linear(inputs * -(-bins // 4), width)

@@ -2,7 +2,7 @@
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from sonant.model.encoders.branches import Branch, FeedForward, GatedConvolution, SelfAttention
+from sonant.model.encoders.branches import FeedForward
 from sonant.model.encoders.stack import ConvolutionalSettings, Layer
 
 
@@ -15,11 +15,13 @@ class LeanSettings(ConvolutionalSettings):
     attention_every: NonNegativeInt = 2
     """Every this many layers has attention; 0 for none."""
 
+    @property
+    def is_causal(self) -> bool:
+        return self.ahead == 0 and not self.attention_every
+
     def layer(self, number: int) -> Layer:
-        branches: dict[str, Branch] = {
-            "convolution": GatedConvolution(self.width, self.kernel, self.dropout)
-        }
+        branches = {"convolution": self.convolution(inner_norm=False)}
         if self.attention_every and number % self.attention_every == 0:
-            branches["attention"] = SelfAttention(self.width, self.heads, self.dropout)
+            branches["attention"] = self.attention(rotary=False)
         branches["feed_forward"] = FeedForward(self.width, self.expansion, self.dropout)
         return Layer(**branches)

@@ -1,5 +1,7 @@
 """A batch's real frames laid end to end, so that no work is spent on padding."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,8 @@ from torch import Tensor
 class Packing:
     def __init__(self, lengths: Tensor, frames: int) -> None:
         self.lengths = lengths  # (B,)
+        self.chunk = 0
+        """If not 0, no frame may depend on any past the end of its chunk of this many."""
         self.is_real = torch.arange(frames, device=lengths.device) < lengths[:, None]  # (B, T)
         self._places = self.is_real.flatten().nonzero()[:, 0]  # (N,)
         self.rows = self._places // frames  # (N,): the utterance that each frame belongs to
@@ -17,3 +21,19 @@ class Packing:
     def unpack(self, packed: Tensor) -> Tensor:  # (N, D) → (B, T, D), zero on padding
         padded = packed.new_zeros(self.is_real.numel(), packed.size(1))
         return padded.index_copy_(0, self._places, packed).unflatten(0, self.is_real.shape)
+
+    @cached_property
+    def chunk_lengths(self) -> Tensor:
+        """Of every utterance's chunks, in order."""
+        starts = torch.arange(0, self.is_real.size(1), self.chunk, device=self.lengths.device)
+        sizes = (self.lengths[:, None] - starts).clamp(max=self.chunk)
+        return sizes[sizes > 0]
+
+    def visible(self, history: int) -> Tensor:  # (B, 1, T or 1, T)
+        """Which frames each can attend to: those of its chunk, and `history` before that."""
+        if not self.chunk:
+            return self.is_real[:, None, None]
+        times = torch.arange(self.is_real.size(1), device=self.lengths.device)
+        places = times - (times - times % self.chunk)[:, None]  # From the start of the chunk.
+        is_near = (places >= -history) & (places < self.chunk)
+        return (is_near & (self.is_real[:, None] | ~self.is_real[..., None]))[:, None]

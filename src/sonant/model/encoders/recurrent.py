@@ -1,12 +1,19 @@
-"""LSTM and GRU encoders, in one direction or both, which may halve their frames on the way up."""
+"""LSTM and GRU encoders, in one direction or both, which may halve their frames on the way up.
+
+In chunks, a bidirectional one is latency-controlled (Zhang et al., 2016): each chunk goes through
+all the layers with some frames of its future. The onward state carries over from the chunk's last
+frame, and the reverse state starts afresh.
+"""
 
 from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from sonant.model.encoders.base import Encoder
+from sonant.model.encoders.chunked import ChunkedEncoder, Past
 from sonant.model.encoders.fronts import FrontedSettings, stacked
 from sonant.model.taps import Frames, Tap
 
@@ -15,6 +22,8 @@ class RecurrentSettings(FrontedSettings):
     """The width is that of each direction."""
 
     bidirectional: bool = True
+    future: int = Field(default=0, ge=0, le=1000)
+    """In chunks, the output frames past a chunk's end from which the reverse direction starts."""
     projection: PositiveInt | None = None
     """Each layer ends in a linear map to this width, and tanh."""
     pyramid: tuple[PositiveInt, ...] = Field(default=(), max_length=8)
@@ -41,7 +50,13 @@ class RecurrentSettings(FrontedSettings):
             raise ValueError(f"there is no layer {max(self.pyramid)} for the pyramid. Add layers.")
         if self.stride % halved:
             raise ValueError(f"the pyramid alone has a stride of {halved}. Use a multiple of it.")
+        if self.future and not self.bidirectional:
+            raise ValueError("only a bidirectional encoder reads the future. Leave that out.")
         return self
+
+    @property
+    def is_causal(self) -> bool:
+        return not self.bidirectional
 
     @property
     def output_width(self) -> int:
@@ -80,14 +95,16 @@ class RecurrentLayer(nn.Module):
         self.project = nn.Linear(joined, width) if settings.projection else None
         self.dropout = nn.Dropout1d(settings.dropout)  # Of whole channels, as in `Branch`.
 
-    def forward(self, below: Frames) -> Frames:
+    def forward(self, below: Frames, rows: int, future: int, past: Past) -> Frames:
+        """Each of `rows` utterances has as many of `below`'s rows, which are its chunks in order.
+        Their last `future` frames, once halved, are the next chunk's."""
         x = below.values
         if self._halves:
             pairs = stacked(below, 2)
             below = Frames(x[:, ::2], pairs.lengths)
             x = pairs.values if self._settings.halving == "concatenate" else below.values
         x = self.norm(x)
-        change = self.onward(x)[0]
+        change = self._onward(x, rows, future, past)
         if self.reverse:
             # Each row is reversed within its length. Packed sequences miss the fast CPU routine.
             times = torch.arange(x.size(1), device=x.device)
@@ -99,10 +116,21 @@ class RecurrentLayer(nn.Module):
         change = self.dropout(change.mT).mT
         return Frames(below.values + change if self._settings.residual else change, below.lengths)
 
+    def _onward(self, x: Tensor, rows: int, future: int, past: Past) -> Tensor:
+        chunks, parts = x.unflatten(0, (rows, -1)), []  # (B, chunks, T, D)
+        if not future:
+            outputs, past[self] = self.onward(chunks.flatten(1, 2), past.get(self))
+            return outputs.reshape(*x.shape[:2], -1)
+        for chunk in chunks.unbind(1):
+            own, past[self] = self.onward(chunk[:, :-future], past.get(self))
+            parts.append(torch.cat([own, self.onward(chunk[:, -future:], past[self])[0]], dim=1))
+        return torch.stack(parts, dim=1).flatten(0, 1)
 
-class Recurrent(Encoder):
+
+class Recurrent(ChunkedEncoder):
     def __init__(self, settings: RecurrentSettings, input_width: int) -> None:
         super().__init__()
+        self.future, self._is_causal = settings.future, settings.is_causal
         width, stride = settings.output_width, settings.stride >> len(settings.pyramid)
         self.front = settings.build_front(input_width, width, stride)
         self._layers, self.layer_taps = [], []
@@ -112,9 +140,40 @@ class Recurrent(Encoder):
             self.layer_taps.append(Tap(width, stride := stride << halves))
         self.norm = nn.LayerNorm(width) if settings.residual else nn.Identity()
 
-    def forward(self, inputs: Frames) -> list[Frames]:
+    def forward(self, inputs: Frames, chunk: int = 0) -> list[Frames]:
         packed, packing = self.front(inputs)
-        outputs = [Frames(packing.unpack(packed), packing.lengths)]
-        for layer in self._layers:
-            outputs.append(layer(outputs[-1]))
-        return [*outputs[1:-1], outputs[-1].through(self.norm)]
+        fronted, rows = Frames(packing.unpack(packed), packing.lengths), len(packing.lengths)
+        if not chunk or self._is_causal:
+            return self._through(fronted, rows, 0, {})
+        length, outputs = fronted.values.size(1), []
+        windows = self._windows(fronted, chunk, -(-length // self._frames(chunk)))
+        for tap, own in zip(
+            self.layer_taps, self._through(windows, rows, self.future, {}), strict=True
+        ):
+            halved = tap.stride // self.front.reach.stride
+            kept = own.values[:, : self._frames(chunk) // halved].reshape(rows, -1, tap.width)
+            outputs.append(Frames(kept[:, : -(-length // halved)], -(-fronted.lengths // halved)))
+        return outputs
+
+    def step(self, fronted: Tensor, chunk: int, past: Past) -> list[Tensor]:
+        window = self._windows(Frames.of(fronted), chunk, 1)
+        pairs = zip(self.layer_taps, self._through(window, 1, self.future, past), strict=True)
+        return [
+            one.values[0, : min(int(one.lengths), self._frames(chunk, tap))] for tap, one in pairs
+        ]
+
+    def _frames(self, count: int, tap: Tap | None = None) -> int:
+        """How many frames of `tap`, or of the front, last as long as `count` output frames."""
+        return count * self.layer_taps[-1].stride // (tap or self.front.reach).stride
+
+    def _windows(self, fronted: Frames, chunk: int, count: int) -> Frames:
+        """A row for each of each utterance's first `count` chunks, with its future."""
+        step, size = self._frames(chunk), self._frames(chunk + self.future)
+        x = F.pad(fronted.values, (0, 0, 0, (count - 1) * step + size - fronted.values.size(1)))
+        lengths = fronted.lengths[:, None] - step * torch.arange(count, device=x.device)
+        return Frames(x.unfold(1, size, step).mT.flatten(0, 1), lengths.flatten().clamp(0, size))
+
+    def _through(self, x: Frames, rows: int, future: int, past: Past) -> list[Frames]:
+        pairs = zip(self._layers, self.layer_taps, strict=True)
+        outputs = [x := layer(x, rows, self._frames(future, tap), past) for layer, tap in pairs]
+        return [*outputs[:-1], x.through(self.norm)]

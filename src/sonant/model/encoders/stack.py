@@ -2,11 +2,12 @@
 
 from typing import Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from sonant.model.encoders.base import Encoder
-from sonant.model.encoders.branches import Branch, check_heads
+from sonant.model.encoders.branches import Branch, GatedConvolution, SelfAttention, check_heads
+from sonant.model.encoders.chunked import ChunkedEncoder, Past
 from sonant.model.encoders.fronts import FrontedSettings
 from sonant.model.encoders.packing import Packing
 from sonant.model.taps import Frames, Tap
@@ -18,12 +19,17 @@ class StackSettings(FrontedSettings):
     expansion: PositiveInt = 4
     """The feed-forward layers' inner width, as a multiple of `width`."""
     dropout: float = Field(0.1, ge=0, lt=1)
+    history: NonNegativeInt = 64
+    """In chunks, the frames before its own chunk that a frame attends to."""
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
         if "width" in self.model_fields_set:
             check_heads(self.width, self.heads)
         return self
+
+    def attention(self, rotary: bool) -> Branch:
+        return SelfAttention(self.width, self.heads, self.history, self.dropout, rotary)
 
     def layer(self, number: int) -> "Layer":
         """The layer with this number, counted from 1."""
@@ -35,13 +41,21 @@ class StackSettings(FrontedSettings):
 
 class ConvolutionalSettings(StackSettings):
     kernel: PositiveInt = 15
-    """Frames that each depthwise convolution covers."""
+    """Frames that each depthwise convolution covers,"""
+    ahead: NonNegativeInt | None = None
+    """and how many of those come after its own, if they are in its chunk. By default, half."""
 
     @model_validator(mode="after")
     def _check_kernel(self) -> Self:
-        if self.kernel % 2 == 0:
+        if self.ahead is None and self.kernel % 2 == 0:
             raise ValueError(f"a kernel of {self.kernel} has no centre. Make it odd.")
+        if (self.ahead or 0) >= self.kernel:
+            raise ValueError(f"ahead must be less than the kernel, {self.kernel}. Lower it.")
         return self
+
+    def convolution(self, inner_norm: bool) -> Branch:
+        ahead = self.kernel // 2 if self.ahead is None else self.ahead
+        return GatedConvolution(self.width, self.kernel, ahead, self.dropout, inner_norm)
 
 
 class Layer(nn.Module):
@@ -52,13 +66,13 @@ class Layer(nn.Module):
         self._branches = list(branches.values())
         self.norm = norm or nn.Identity()
 
-    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+    def forward(self, x: Tensor, place: Packing | Past) -> Tensor:
         for branch in self._branches:
-            x = branch(x, packing)
+            x = branch(x, place)
         return self.norm(x)
 
 
-class Stack(Encoder):
+class Stack(ChunkedEncoder):
     def __init__(self, settings: StackSettings, input_width: int) -> None:
         super().__init__()
         width, stride = settings.width, settings.stride
@@ -70,11 +84,14 @@ class Stack(Encoder):
         self.norm = nn.LayerNorm(width)
         self.layer_taps = [Tap(width, stride)] * settings.layers
 
-    def forward(self, inputs: Frames) -> list[Frames]:
+    def forward(self, inputs: Frames, chunk: int = 0) -> list[Frames]:
         x, packing = self.front(inputs)
-        outputs = []
-        for layer in self._layers:
-            x = layer(x, packing)
-            outputs.append(x)
-        outputs[-1] = self.norm(x)
-        return [Frames(packing.unpack(output), packing.lengths) for output in outputs]
+        packing.chunk = chunk
+        return [Frames(packing.unpack(one), packing.lengths) for one in self._through(x, packing)]
+
+    def step(self, fronted: Tensor, chunk: int, past: Past) -> list[Tensor]:
+        return self._through(fronted, past)
+
+    def _through(self, x: Tensor, place: Packing | Past) -> list[Tensor]:
+        outputs = [x := layer(x, place) for layer in self._layers]
+        return [*outputs[:-1], self.norm(x)]

@@ -1,6 +1,6 @@
 """The pre-norm Transformer, with rotary positions."""
 
-from sonant.model.encoders.branches import FeedForward, SelfAttention
+from sonant.model.encoders.branches import FeedForward
 from sonant.model.encoders.stack import Layer, StackSettings
 
 
@@ -9,6 +9,6 @@ class TransformerSettings(StackSettings):
 
     def layer(self, number: int) -> Layer:
         return Layer(
-            attention=SelfAttention(self.width, self.heads, self.dropout, rotary=True),
+            attention=self.attention(rotary=True),
             feed_forward=FeedForward(self.width, self.expansion, self.dropout),
         )

@@ -10,11 +10,12 @@ from sonant.audio import spectra
 from sonant.audio.augment import FeatureAxes
 from sonant.audio.features import Features, standardise
 from sonant.audio.reading import Audio, Samples, Signal
+from sonant.audio.running import Reach, RunningNormaliser
 from sonant.audio.sources import AudioError
 from sonant.model.taps import Frames
 from sonant.settings import Component
 
-Normalisation = Literal["bins", "utterance", "peak", "local", "windows", "none"]
+Normalisation = Literal["bins", "utterance", "peak", "local", "windows", "running", "none"]
 
 
 class Frontend(nn.Module):
@@ -36,6 +37,10 @@ class Frontend(nn.Module):
 
 
 class FrontendSettings(Component):
+    def stream_objection(self) -> str | None:
+        """Why it cannot take audio as it arrives, if it cannot."""
+        return f"the {self.kind} frontend cannot stream. Use logmel."
+
     def build(self) -> Frontend:
         raise NotImplementedError
 
@@ -63,6 +68,11 @@ class WindowedSettings(AudioSettings):
     window_seconds: float = Field(default=0.025, ge=0.002, le=1)
     hop_seconds: float = Field(default=0.01, ge=0.001, le=1)
 
+    def stream_objection(self) -> str | None:
+        if self.normalise != "running":
+            return "its frontend normalises by audio to come. Give it normalise: running."
+        return "a stream has one channel. Give its frontend 1." if self.channels > 1 else None
+
     @property
     def window(self) -> int:
         return round(self.window_seconds * self.sample_rate)
@@ -74,12 +84,14 @@ class WindowedSettings(AudioSettings):
 
 class AudioFrontend(Frontend):
     _QUIET = 0.01  # What varies by less is not scaled up.
+    reach: Reach
+    """Of `features`, in samples, if it can stream."""
 
     def __init__(self, settings: AudioSettings, width: int, axes: FeatureAxes) -> None:
         """`width` and `axes` are those of one channel."""
         super().__init__()
         self._settings, self.width = settings, width * settings.channels
-        self.channels = settings.channels
+        self.channels, self.rate = settings.channels, settings.sample_rate
         self.axes = axes if settings.channels == 1 else FeatureAxes(axes.frame_seconds, None)
 
     def features(self, samples: Samples) -> Features:
@@ -90,7 +102,7 @@ class AudioFrontend(Frontend):
         """At its own rate, and with its own number of channels."""
         if not isinstance(signal, Audio):
             raise AudioError("This input", "is stored features or text, but the model reads audio.")
-        rate, wanted = self._settings.sample_rate, self._settings.channels
+        rate, wanted = self.rate, self.channels
         if (count := len(channels := signal.channels() if wanted > 1 else [signal])) != wanted:
             reason = f"has {count} channel{'s' * (count > 1)}, but the model reads {wanted}."
             raise AudioError("This input", reason)
@@ -99,6 +111,9 @@ class AudioFrontend(Frontend):
     def extract(self, signal: Signal) -> Features:
         channels = self.heard(signal).channels()
         return self._normalised(np.hstack([self.features(one.samples) for one in channels]))
+
+    def running_normaliser(self) -> RunningNormaliser:
+        return RunningNormaliser(self.axes.frame_seconds)
 
     def _normalised(self, features: Features) -> Features:
         def frames(usual: tuple[float, float]) -> list[int]:
@@ -117,4 +132,6 @@ class AudioFrontend(Frontend):
             case "windows":
                 size, hop = (max(one, 1) for one in frames((0.5, 1 / 6)))
                 return spectra.by_windows(features, size, min(hop, size), self._QUIET)
+            case "running":
+                return self.running_normaliser()(features)
         return features

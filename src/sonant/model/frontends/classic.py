@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from sonant.audio.augment import FeatureAxes
 from sonant.audio.features import Features
 from sonant.audio.reading import Samples
+from sonant.audio.running import Reach
 from sonant.audio.spectra import MelBank, Spectrum, cepstra, with_deltas
 from sonant.model.frontends.base import AudioFrontend, Frontend, WindowedSettings
 
@@ -56,7 +57,9 @@ class MfscSettings(PowerSettings):
     def build(self) -> Frontend:
         bank = self.bank()
         centres = None if self.deltas else bank.centres_hz
-        return _Computed(self, lambda samples: with_deltas(bank(samples), self.deltas), centres)
+        return _Computed(
+            self, lambda samples: with_deltas(bank(samples), self.deltas), centres, self.deltas
+        )
 
 
 class MfccSettings(MfscSettings):
@@ -68,7 +71,7 @@ class MfccSettings(MfscSettings):
     def build(self) -> Frontend:
         bank, count = self.bank(), self.coefficients
         return _Computed(
-            self, lambda one: with_deltas(cepstra(bank(one), count), self.deltas), None
+            self, lambda one: with_deltas(cepstra(bank(one), count), self.deltas), None, self.deltas
         )
 
 
@@ -78,10 +81,12 @@ class _Computed(AudioFrontend):
         settings: WindowedSettings,
         compute: Callable[[Samples], Features],
         centres_hz: NDArray[np.floating] | None,
+        deltas: int = 0,
     ) -> None:
         axes = FeatureAxes(settings.hop / settings.sample_rate, centres_hz)
         super().__init__(settings, compute(np.zeros(1, np.float32)).shape[1], axes)
-        self._compute = compute
+        self._compute, slopes = compute, 2 * deltas * settings.hop
+        self.reach = Reach(settings.hop, slopes, slopes + max(settings.window - settings.hop, 0))
 
     def features(self, samples: Samples) -> Features:
         return self._compute(samples)

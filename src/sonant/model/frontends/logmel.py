@@ -1,10 +1,13 @@
 """The default frontend."""
 
+import math
+
 from pydantic import Field
 
 from sonant.audio.augment import FeatureAxes
-from sonant.audio.features import Features, LogMel
+from sonant.audio.features import DYNAMIC_RANGE, Features, LogMel
 from sonant.audio.reading import Samples
+from sonant.audio.running import Reach, RunningNormaliser
 from sonant.model.frontends.base import AudioFrontend, Frontend, Normalisation, WindowedSettings
 
 
@@ -22,7 +25,12 @@ class LogMelFrontend(AudioFrontend):
         mel = LogMel(settings.sample_rate, settings.bins, settings.window, settings.hop)
         axes = FeatureAxes(settings.hop / settings.sample_rate, mel.centres_hz)
         super().__init__(settings, settings.bins, axes)
-        self._mel = mel
+        self._mel = mel.absolute if settings.normalise == "running" else mel
+        half = settings.window // 2
+        self.reach = Reach(settings.hop, half + 1, max(half - settings.hop, 0))
 
     def features(self, samples: Samples) -> Features:
         return self._mel(samples)
+
+    def running_normaliser(self) -> RunningNormaliser:
+        return RunningNormaliser(self.axes.frame_seconds, -math.log(DYNAMIC_RANGE))

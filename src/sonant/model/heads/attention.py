@@ -1,5 +1,6 @@
 """A decoder that attends to the encoder's frames, and writes one token at a time."""
 
+from collections.abc import Mapping
 from typing import ClassVar, Self
 
 import torch
@@ -7,25 +8,29 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from sonant.corpus.batching import Batch
+from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
 from sonant.model.decoders.base import Decoded, Memory, State
 from sonant.model.files import FileSetting
-from sonant.model.heads.base import HeadContext, HeadSettings, Loss, Picture
+from sonant.model.heads.base import Head, HeadContext, HeadSettings, Loss, Picture
+from sonant.model.heads.boundaries import Boundaries, BoundarySettings
 from sonant.model.heads.embedding import Embedding, EmbeddingSettings
+from sonant.model.heads.following import MonotonicFollower
 from sonant.model.heads.fusion import Fusion, FusionSettings
 from sonant.model.heads.lm import LmHead, StoredLm, lm_for
-from sonant.model.heads.sequences import HeadSequences, SequenceHead, SequenceHeadSettings
-from sonant.model.taps import Taps
+from sonant.model.heads.sequences import HeadSequences, SequenceHead, SequenceHeadSettings, Taught
+from sonant.model.taps import Frames, Taps
 from sonant.search.base import Role
 from sonant.search.sequences import MAX_RATE
 from sonant.settings import Document
 
 _ROWS_PICTURED = 80
+_LIMITS = "limits"
 
 
 class AttentionHeadSettings(SequenceHeadSettings):
     kind: str = "attention"
-    losses: ClassVar[tuple[str, ...]] = ("embedding",)
+    losses: ClassVar[tuple[str, ...]] = ("embedding", "quantity", "latency")
 
     smoothing: float = Field(default=0.1, ge=0, lt=1)
     max_rate: float = Field(default=40.0, gt=0, le=MAX_RATE)
@@ -36,6 +41,7 @@ class AttentionHeadSettings(SequenceHeadSettings):
     """A neural LM whose weights the decoder starts with."""
     fusion: FusionSettings | None = None
     embedding: EmbeddingSettings | None = None
+    boundaries: BoundarySettings | None = None
 
     @model_validator(mode="after")
     def _check_decoder(self) -> Self:
@@ -45,6 +51,10 @@ class AttentionHeadSettings(SequenceHeadSettings):
             )
         if self.conversation and (self.backward or not self.decoder.is_recurrent):
             raise ValueError("only a forward LSTM decoder can follow a conversation. Use one.")
+        if self.backward and self.decoder.is_monotonic:
+            raise ValueError("monotonic attention goes only forwards. Use another kind.")
+        if self.boundaries and not self.decoder.is_monotonic:
+            raise ValueError("boundaries are for monotonic attention. Use attention: mocha.")
         return self
 
     @property
@@ -57,6 +67,10 @@ class AttentionHeadSettings(SequenceHeadSettings):
     def check_loss(self, name: str) -> str | None:
         if name == "embedding" and not self.embedding:
             return "it needs word vectors. Give the head embedding: {vectors: FILE}."
+        if name == "quantity" and not self.decoder.is_monotonic:
+            return "it is for monotonic attention. Give the decoder attention: mocha."
+        if name == "latency" and not self.boundaries:
+            return "it needs boundaries. Give the head boundaries: {head: ctc}."
         return None
 
     def implied(self) -> Document:
@@ -82,12 +96,21 @@ class AttentionHead(SequenceHead):
         self.norm = (
             torch.nn.Identity() if self.tap == "encoder" else torch.nn.LayerNorm(frame_width)
         )
+        self.boundaries: Boundaries | None = None
         self.fusion: Fusion | None = None
         self.embedding: Embedding | None = None
         if fusion := settings.fusion:
             self.fusion = Fusion(fusion, lm_for(self, {"decoder": fusion.decoder}), width)
         if settings.embedding:
             self.embedding = Embedding(settings.embedding, self.units.symbols, width)
+
+    def meet(self, heads: Mapping[str, Head]) -> None:
+        if self.settings.boundaries:
+            self.boundaries = Boundaries(self.settings.boundaries, self, heads)
+
+    def check_training(self, utterance: Utterance) -> None:
+        if self.boundaries:
+            self.boundaries.check(utterance)
 
     def read_files(self, taken: HeadSettings | None = None) -> None:
         own = self.settings
@@ -114,6 +137,8 @@ class AttentionHead(SequenceHead):
         memory = self.decoder.remember(frames.through(self.norm))
         carried = before.values[:, 0] if before else None
         state = self.decoder.start(len(frames.lengths), memory, carried)
+        if limits := taps.get(_LIMITS):
+            state += (limits.values[..., 0],)
         if self.fusion:
             state += self.fusion.lm.decoder.start(len(frames.lengths), ())
         return state, memory
@@ -129,7 +154,32 @@ class AttentionHead(SequenceHead):
             log_probs = self.embedding.fused(log_probs, decoded.features)
         return log_probs, decoded
 
+    def _teach_batch(self, taps: Taps, batch: Batch, sampling: float) -> Taught:
+        if not (self.training and self.boundaries and self.settings.boundaries):
+            return super()._teach_batch(taps, batch, sampling)
+        boundaries = self.boundaries(taps, batch, sequences := self.tokens(taps, batch))
+        if (delay := self.settings.boundaries.max_delay_seconds) is not None:
+            limits = boundaries[..., None] + round(delay / self.frame_seconds)
+            taps = taps | {_LIMITS: Frames(limits, taps[self.tap].lengths)}
+        return self.teach(taps, sequences, sampling)._replace(boundaries=boundaries)
+
+    def _alignment_loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
+        taught = self.taught(taps, batch)
+        alignment = taught.decoded.attention
+        assert alignment is not None
+        if name == "quantity":
+            lacking = taught.summed(1 - alignment.sum(dim=2)).values
+            return Loss(lacking.abs(), int(taught.is_real.sum()))
+        assert self.boundaries
+        if (due := taught.boundaries) is None:
+            due = self.boundaries(taps, batch, self.tokens(taps, batch))
+        return taught.summed(
+            (alignment @ torch.arange(alignment.size(2)).to(alignment) - due).abs()
+        )
+
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
+        if name in ("quantity", "latency"):
+            return self._alignment_loss(name, taps, batch)
         if name == "embedding" and self.embedding:
             return self.embedding.loss(self.taught(taps, batch), self.settings.backward)
         return super().loss(name, taps, batch)
@@ -140,6 +190,9 @@ class AttentionHead(SequenceHead):
 
     def scorer(self, taps: Taps) -> HeadSequences:
         return HeadSequences(self, taps, self.settings.max_rate)
+
+    def follower(self) -> MonotonicFollower | None:
+        return MonotonicFollower(self) if self.settings.decoder.is_monotonic else None
 
     def carried(self, taps: Taps, batch: Batch | None) -> Tensor:
         taught = self.taught(taps, batch) if batch else self.teach(taps, self._heard(taps))
@@ -153,7 +206,7 @@ class AttentionHead(SequenceHead):
         names = [self.units.symbols[at].strip() or "(space)" for at in ids]
         rows = [*names[:: -1 if self.settings.backward else 1], "(end)"][:_ROWS_PICTURED]
         weights = attention[0, : len(rows)]
-        weights = weights / weights.amax(dim=1, keepdim=True)
+        weights = weights / weights.amax(dim=1, keepdim=True).clamp(min=1e-9)
         return Picture("Attention", rows, weights.numpy(force=True))
 
     def _heard(self, taps: Taps) -> list[list[int]]:

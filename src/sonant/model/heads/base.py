@@ -1,6 +1,6 @@
 """What a head provides: targets, losses and, if it transcribes, a scorer."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from sonant.corpus.batching import Batch
 from sonant.corpus.utterance import Utterance
 from sonant.model.taps import Tap, Taps
 from sonant.search.base import Role, Scorer
+from sonant.search.emissions import Token
 from sonant.seeds import derive_rng
 from sonant.settings import Component, Document
 from sonant.text import phones, tokens  # noqa: F401 (they register their kinds of units)
@@ -96,8 +97,12 @@ class Head(nn.Module):
     def __init__(self, settings: HeadSettings, context: HeadContext) -> None:
         super().__init__()
         self.name, self.tap = context.name, settings.tap
+        self.frame_seconds = context.hop_seconds * context.taps[self.tap].stride
         self.carried_tap = f"carried/{self.name}"
         """Where the state that it carries is found, unless every conversation is just starting."""
+
+    def meet(self, heads: Mapping[str, "Head"]) -> None:
+        """Find any other head that it consults, once all are built."""
 
     def read_files(self, taken: HeadSettings | None = None) -> None:
         """Take whatever weights it starts a new run with from the files that it names. If it has
@@ -109,6 +114,9 @@ class Head(nn.Module):
     def target(self, utterance: Utterance) -> Any:
         """What `loss` will find in `batch.targets(self.name)`. May raise `NoTargetError`."""
         return None
+
+    def check_training(self, utterance: Utterance) -> None:
+        """Raise `NoTargetError` if it lacks something that only training needs."""
 
     def min_frames(self, target: Any) -> int:
         """The fewest frames of its tap in which `target` fits."""
@@ -172,6 +180,10 @@ class TextHead(Head):
         self.units = settings.units.restore(context.inventory, context.policy)
         self.spelling = Spelling(context.policy, self.units, settings.transcript)
 
+    def writes(self) -> object:
+        """Equal for heads whose tokens and frames mean the same."""
+        return self.units.symbols, self.spelling.transcript, self.context.taps[self.tap].stride
+
     def text(self, utterance: Utterance) -> str:
         """Its transcript for this head, normalised."""
         return self.spelling.normalise(utterance.transcript(self.spelling.transcript) or "")
@@ -205,3 +217,7 @@ class TextHead(Head):
 
     def scorer(self, taps: Taps) -> Scorer:
         raise NotImplementedError
+
+    def follower(self) -> Callable[[Taps], Sequence[Token]] | None:
+        """If it can write before an utterance ends: from each chunk in turn, the tokens so far."""
+        return None

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from sonant.model.heads.base import HeadContext, Loss, Picture, TextHead, TextHeadSettings
+from sonant.model.heads.following import FrameFollower
 from sonant.model.taps import Taps
 from sonant.text.units import Units
 
@@ -40,6 +41,9 @@ class FrameHead(TextHead):
         sizes = frames if self._normalise.endswith("input") else tokens.to(frames).clamp(min=1)
         power = {"none": 0, "input": 1, "target": 1}.get(self._normalise, 0.5)
         return Loss(values / sizes**power, len(values))
+
+    def follower(self) -> FrameFollower:
+        return FrameFollower(self)
 
     def pictured(self) -> tuple[str, list[str]]:
         """A title, and the name of each output."""

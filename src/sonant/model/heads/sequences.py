@@ -47,6 +47,7 @@ class Taught(NamedTuple):
     targets: Tensor  # (N, U)
     is_real: Tensor  # (N, U)
     decoded: Decoded
+    boundaries: Tensor | None = None  # (N, U), the frames at which the targets are due
 
     def chosen(self) -> Tensor:  # (N, U), the log-probability of each target
         return self.log_probs.gather(2, self.targets[..., None])[..., 0]
@@ -127,9 +128,12 @@ class SequenceHead(TextHead):
         """The pass over the batch's transcripts, which all of its losses share."""
         if batch.shared.get(self.name, [None])[0] is not taps:
             sampling = current(self.settings.sampling, batch.clocks) if batch.clocks else 0.0
-            batch.shared[self.name] = taps, self.teach(taps, self.tokens(taps, batch), sampling)
+            batch.shared[self.name] = taps, self._teach_batch(taps, batch, sampling)
         taught: Taught = batch.shared[self.name][1]
         return taught
+
+    def _teach_batch(self, taps: Taps, batch: Batch, sampling: float) -> Taught:
+        return self.teach(taps, self.tokens(taps, batch), sampling)
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
         taught, smoothing = self.taught(taps, batch), self.settings.smoothing * self.training
@@ -147,11 +151,10 @@ class SequenceHead(TextHead):
 
 class HeadSequences(Sequences):
     def __init__(self, head: SequenceHead, taps: Taps, max_rate: float = 0.0) -> None:
-        context, self._head = head.context, head
+        self._head = head
         self._taps = {name: taps[name] for name in (head.tap, head.carried_tap) if name in taps}
-        frame_seconds = context.hop_seconds * context.taps[head.tap].stride
         frames = taps[head.tap].lengths.numpy(force=True)
-        super().__init__(head.end, head.settings.backward, frames, frame_seconds, max_rate)
+        super().__init__(head.end, head.settings.backward, frames, head.frame_seconds, max_rate)
 
     @torch.no_grad()
     def steps(self) -> Steps:
@@ -170,7 +173,7 @@ class HeadSequences(Sequences):
                 torch.tensor(tokens, device=device).view(-1, 1), state, memory
             )
             state, (count, rows) = decoded.state, tokens.shape
-            peaks = chosen * 0 if decoded.attention is None else decoded.attention.argmax(dim=2)
+            peaks = chosen * 0 if decoded.attention is None else peaks_of(decoded.attention)
             return Step(
                 *(one.view(count, rows, -1).numpy(force=True) for one in (log_probs, peaks))
             )
@@ -180,3 +183,9 @@ class HeadSequences(Sequences):
     @torch.no_grad()
     def score(self, candidates: Sequence[Sequence[Ids]]) -> list[NDArray[np.float32]]:
         return [one.numpy(force=True) for one in self._head.score(self._taps, candidates)]
+
+
+def peaks_of(attention: Tensor) -> Tensor:  # (N, U, T) → (N, U)
+    """Monotonic attention that found nowhere to stop has run to the end."""
+    heights, peaks = attention.max(dim=2)
+    return peaks.where(heights > 0, attention.size(2) - 1)

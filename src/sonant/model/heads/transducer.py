@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from sonant.corpus.batching import Batch
 from sonant.model.decoders.base import DecoderSettings
 from sonant.model.heads.base import HeadContext, Loss, TextHead, TextHeadSettings
+from sonant.model.heads.following import LatticeFollower
 from sonant.model.heads.predicting import NetworkPredictor
 from sonant.model.joiner import Joiner
 from sonant.model.taps import Taps
@@ -79,6 +80,9 @@ class TransducerHead(TextHead):
         return _HeadLattices(
             self, self.joiner.hear(self.norm(taps[self.tap].values)), taps[self.tap].lengths
         )
+
+    def follower(self) -> LatticeFollower:
+        return LatticeFollower(self)
 
 
 class _HeadLattices(Lattices):

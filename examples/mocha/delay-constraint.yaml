@@ -1,0 +1,4 @@
+# In place of the latency loss, the attention cannot stop long after CTC has written a token.
+extends: mocha
+model: {heads: {attention: {boundaries: {max_delay_seconds: 0.24}}}}
+losses: {attention.latency: null}

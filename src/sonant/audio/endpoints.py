@@ -1,0 +1,162 @@
+"""Finding where utterances begin and end in audio that is still arriving."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sonant.audio.pieces import Piece, whole_seconds
+from sonant.audio.reading import SILENCE, Audio, Samples, Signal
+from sonant.audio.running import Resampler
+from sonant.audio.sources import AudioError
+
+_STEP_SECONDS = 0.01
+_BANDS_HZ = 250, 1500  # Where each begins. Below is rumble; in hiss, only the first stands out.
+_SMOOTHING = 0.25  # Each step's share in the power that is judged.
+_FLOOR_RISE_DB, _PEAK_FALL_DB = 0.03, 0.02  # In a step.
+_LEAST_DB, _MOST_DB, _RANGE_SHARE = 5.0, 12.0, 0.3  # By how much speech is above the floor.
+_RANGE_DB = 45.0  # What is further below the peak is never speech.
+# These are in steps.
+_OPENING = 50  # Speech this early may have been going on from the start.
+_LEAST_PAUSE, _LEAST_MARGIN, _MARGIN = 10, 5, 40
+
+
+class Stretch(NamedTuple):
+    """The next samples of an utterance."""
+
+    start: float
+    """Of the utterance, in seconds."""
+    audio: Audio
+    is_last: bool
+
+
+class _Band:
+    """Judges each step's power against the quietest and the loudest of late."""
+
+    def __init__(self) -> None:
+        self._power, self._floor, self._peak, self._steps = 0.0, np.inf, -np.inf, 0
+
+    def is_active(self, power: float) -> bool:
+        self._steps += 1
+        self._power += (power - self._power) * max(_SMOOTHING, 1 / self._steps)
+        level = 10 * math.log10(self._power + 1e-20)
+        floor = self._floor = min(level, self._floor + _FLOOR_RISE_DB if self._steps > 4 else level)
+        peak = self._peak = max(level, self._peak - _PEAK_FALL_DB)
+        if self._steps < _OPENING and peak - level > _MOST_DB:
+            return True
+        above = min(max(_RANGE_SHARE * (peak - floor), _LEAST_DB), _MOST_DB)
+        return level > max(floor + above, peak - _RANGE_DB)
+
+
+class Endpointer:
+    """Passes on the speech, with a margin of each pause. How the audio is parted changes nothing.
+
+    Past `piece_seconds`, ever shorter pauses end an utterance, and in the end it is simply cut.
+    """
+
+    def __init__(self, heard: int, rate: int, piece_seconds: float, pause_seconds: float) -> None:
+        """It takes audio at the rate `heard`, and gives it at `rate`."""
+        self._resample, self._rate = Resampler(heard, rate), rate
+        self._size = size = round(_STEP_SECONDS * rate)
+        self.delay = self._resample.delay + _STEP_SECONDS
+        """The longest that it holds speech back, in seconds."""
+        self._window = np.hanning(size + 2)[1:-1]
+        self._edges = [round(min(hz, rate / 4) * size / rate) for hz in _BANDS_HZ]
+        self._usual, self._whole, self._pause = (
+            round(seconds / _STEP_SECONDS)
+            for seconds in (piece_seconds, whole_seconds(piece_seconds), pause_seconds)
+        )
+        self._margin = min(max(self._usual // 10, _LEAST_MARGIN), _MARGIN)
+        self._bands = [_Band() for _ in _BANDS_HZ]
+        self._rest: Samples = np.zeros(0, np.float32)  # Less than a step.
+        self._held: deque[Samples] = deque()  # The latest steps, which may yet be passed on.
+        self._passed: list[Samples] = []
+        self._start: int | None = None
+        self._now = self._quiet = 0
+
+    def __call__(self, samples: Samples, is_last: bool = False) -> list[Stretch]:
+        samples = np.concatenate([self._rest, self._resample(samples, is_last)])
+        count = len(samples) // self._size
+        steps, self._rest = np.split(samples, [count * self._size])
+        stretches = list(self._through(steps.reshape(count, self._size))) if count else []
+        if is_last and self._start is None and self._now < _OPENING and self._held:
+            self._start = self._now - len(self._held)  # It is too short to tell from a pause.
+        if is_last and self._start is not None:
+            self._passed += [*self._held, self._rest]
+        return [*stretches, self._stretch(is_last)] if self._passed else stretches
+
+    def close(self) -> list[Stretch]:
+        return self(self._rest[:0], is_last=True)
+
+    def _through(self, steps: NDArray[np.float32]) -> Iterator[Stretch]:
+        spectra = np.fft.rfft(steps * self._window)
+        powers = np.add.reduceat(spectra.real**2 + spectra.imag**2, self._edges, axis=1).tolist()
+        sounding = (np.ptp(steps, axis=1) >= SILENCE).tolist()
+        for step, own, is_sound in zip(steps, powers, sounding, strict=True):
+            # Digital silence is unlike any room. It is no floor, and the model is spared it.
+            is_active = is_sound and any([*map(_Band.is_active, self._bands, own)])
+            self._now, self._quiet = self._now + 1, 0 if is_active else self._quiet + 1
+            self._held.append(step)
+            if self._start is None:
+                self._wait(is_sound, is_active)
+            elif not self._goes_on(self._now - self._start, is_sound):
+                yield self._stretch(is_last=True)
+
+    def _wait(self, is_sound: bool, is_active: bool) -> None:
+        while len(self._held) > (self._margin if self._now > _OPENING else _OPENING) * is_sound:
+            self._held.popleft()
+        if is_active:
+            self._start = self._now - len(self._held)
+            self._pass_on()
+
+    def _goes_on(self, length: int, is_sound: bool) -> bool:
+        share = min(max((length - self._usual) / (self._whole - self._usual), 0), 1)
+        pause = self._pause - share * max(self._pause - _LEAST_PAUSE, 0)
+        if is_sound and self._quiet <= min(self._margin, pause / 2):
+            self._pass_on()
+        return self._quiet < pause and length < 1.5 * self._whole
+
+    def _pass_on(self) -> None:
+        self._passed += self._held
+        self._held.clear()
+
+    def _stretch(self, is_last: bool) -> Stretch:
+        assert self._start is not None
+        samples, start = np.concatenate([self._rest[:0], *self._passed]), self._start
+        self._passed, self._start = [], None if is_last else start
+        return Stretch(start * self._size / self._rate, Audio(samples, self._rate), is_last)
+
+
+class Utterances:
+    """Like a `Cutter`, but it cuts where a stream would."""
+
+    def __init__(self, blocks: Iterator[Signal], endpointer: Callable[[int], Endpointer]) -> None:
+        self._blocks, self._endpointer, self.seconds = blocks, endpointer, 0.0
+
+    def __iter__(self) -> Iterator[Piece]:
+        parts = []
+        for start, audio, is_last in self._stretches():
+            parts.append(audio.samples)
+            if is_last:
+                yield Piece(start, Audio(np.concatenate(parts), audio.rate))
+                parts = []
+
+    def _stretches(self) -> Iterator[Stretch]:
+        endpointer, count = None, 0
+        for block in at_one_rate(self._blocks):
+            endpointer = endpointer or self._endpointer(block.rate)
+            self.seconds = (count := count + len(block.samples)) / block.rate
+            yield from endpointer(block.samples)
+        yield from endpointer.close() if endpointer else ()
+
+
+def at_one_rate(blocks: Iterator[Signal]) -> Iterator[Audio]:
+    """That of the first, since some containers can change theirs."""
+    rate = 0
+    for block in blocks:
+        if not isinstance(block, Audio):
+            raise AudioError("This input", "is stored features or text, but the model reads audio.")
+        yield Audio(block.at_rate(rate := rate or block.rate), rate)

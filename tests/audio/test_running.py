@@ -1,0 +1,110 @@
+"""Resampling, normalising and finding utterances, in audio that arrives in parts."""
+
+import io
+import struct
+
+import numpy as np
+import pytest
+import soundfile
+import soxr
+
+from sonant.audio.endpoints import Endpointer
+from sonant.audio.live import SampleReader, read_pipe
+from sonant.audio.running import Resampler, RunningNormaliser
+from sonant.errors import SonantError
+from tests.helpers import in_pieces, speak, speak_long
+
+NOTHING = np.zeros(0, "float32")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(8000, 16_000), (44_100, 16_000), (48_000, 8000), (15_999, 16_000), (8000, 8000)]
+)
+def test_resampling_agrees_with_soxr_however_it_is_parted(old, new):
+    samples = soxr.resample(speak("cad", 6000), 6000, old)
+    whole, resample = Resampler(old, new)(samples, True), Resampler(old, new)
+    parts = [resample(one, False) for one in in_pieces(samples)]
+    assert sum(map(len, parts)) / new >= len(samples) / old - resample.delay - 1 / new
+    assert np.array_equal(np.concatenate([*parts, resample(NOTHING, True)]), whole)
+    wanted = soxr.resample(samples, old, new)
+    assert 0 <= len(whole) - len(wanted) <= 1
+    np.testing.assert_allclose(whole[: len(wanted)], wanted, atol=2e-3)
+
+
+def test_running_normalisation_ignores_gain_and_how_it_is_parted():
+    features = np.random.default_rng(0).normal(np.arange(8), 2, (3000, 8)).astype("float32")
+    whole, normalise = RunningNormaliser(0.01, 18)(features), RunningNormaliser(0.01, 18)
+    parts = [normalise(one + 7) for one in in_pieces(features)]
+    np.testing.assert_allclose(np.concatenate(parts), whole, atol=1e-4)
+    assert np.abs(whole[2000:].mean(axis=0)).max() < 0.2 and 0.9 < whole[2000:].std() < 1.1
+
+
+def utterances(pieces, pause=0.8, usual=5.0):
+    """The start and the samples of each."""
+    endpointer, found, parts = Endpointer(16_000, 16_000, usual, pause), [], []
+    for stretch in [*(one for piece in pieces for one in endpointer(piece)), *endpointer.close()]:
+        parts += stretch.audio.samples.tolist()
+        if stretch.is_last:
+            found.append((stretch.start, parts))
+            parts = []
+    return found
+
+
+@pytest.mark.parametrize("gain", [1, 0.02])
+def test_a_pause_ends_an_utterance_however_the_audio_is_parted(gain):
+    samples, starts = speak_long([["cad", "ab"], ["dc"], ["bad"]], pause=2)
+    found = utterances([samples := gain * samples])
+    assert found == utterances(in_pieces(samples))
+    for (start, own), first, last in zip(found, np.take(starts, [0, 2, 3]), starts[1:], strict=True):
+        assert first - 0.5 < start < first and last + 0.24 < start + len(own) / 16_000 < last + 1
+        assert own == samples[round(start * 16_000) :][: len(own)].tolist()
+    assert len(utterances([samples], pause=5, usual=20)) == 1
+
+
+def test_a_quiet_room_is_no_utterance_and_endless_speech_is_cut():
+    room = np.random.default_rng(0).normal(0, 0.003, 320_000).astype("float32")
+    assert utterances([room]) == utterances([0 * room]) == []
+    found = utterances([speak("abcd" * 100)], usual=3)
+    assert len(found) > 4 and max(len(own) for _, own in found) <= 9.1 * 16_000
+
+
+def test_pieces_may_be_bytes_parted_anywhere_or_integers_or_stereo():
+    whole, read = np.array([0, 16384, -32768, 8192], "<i2"), SampleReader(16_000)
+    wanted = [0, 0.5, -1, 0.25]
+    assert [*read(whole.tobytes()[:3]), *read(whole.tobytes()[3:])] == wanted
+    assert read(whole).tolist() == read(np.array([wanted, wanted]).T).tolist() == wanted
+    for wrong in (np.zeros((2, 100)), "text", [1, 2], np.array([np.nan])):
+        with pytest.raises(SonantError, match="was given"):
+            read(wrong)
+
+
+def encoded(subtype="PCM_16", kind="WAV"):
+    soundfile.write(file := io.BytesIO(), np.full((800, 2), 0.5), 8000, subtype, format=kind)
+    return file.getvalue()
+
+
+def piped(content, rate=None):
+    return list(read_pipe(io.BufferedReader(io.BytesIO(content)), rate))
+
+
+def test_a_pipe_may_have_a_wav_header_whose_size_is_true_or_unknown():
+    unknown = encoded()[:40] + struct.pack("<I", 0xFFFFFFFF) + encoded()[44:]
+    for content in (encoded() + b"LIST\4\0\0\0INFO", unknown):
+        [audio] = piped(content)
+        assert (audio.rate, audio.samples.tolist()) == (8000, [0.5] * 800)
+
+
+@pytest.mark.parametrize(
+    ("content", "rate", "message"),
+    [
+        (encoded(kind="FLAC"), None, "not plain samples"),
+        (encoded("FLOAT"), None, "not 16-bit"),
+        (encoded()[:30], None, "damaged"),
+        (encoded(), 16_000, "rate is 8000"),
+        (b"\0\0", 0, "0 Hz"),
+    ],
+    ids=range(5),
+)
+def test_other_pipes_are_refused(content, rate, message):
+    with pytest.raises(SonantError, match=message):
+        piped(content, rate)

@@ -1,0 +1,58 @@
+"""Live transcription, with untrained models whose every choice is a close one."""
+
+import numpy as np
+import pytest
+
+import sonant
+from sonant.recognition.delays import Appearances
+from tests.helpers import STREAMING_ENCODERS, speak_long, streamed, tiny_model, tiny_streaming
+
+SAMPLES, _ = speak_long([["cad", "ab"], ["dc", "a"]], pause=1)
+MOCHA = {"kind": "lstm", "width": 16, "attention": {"kind": "mocha", "offset": 0.5}}
+HEADS = {
+    "ctc": "ctc",
+    "asg": "asg",
+    "transducer": {"kind": "transducer", "decoder": {"kind": "lstm", "width": 16}},
+    "mocha": {"kind": "attention", "decoder": MOCHA},
+    "attention": {"kind": "attention", "decoder": {"kind": "lstm", "width": 16}},
+}
+
+
+def timed(transcripts):
+    return [(w.word, w.start, w.end) for one in transcripts for w in one.words]
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("encoder", STREAMING_ENCODERS, ids=str)
+def test_random_pieces_give_the_words_of_the_whole_file(encoder, head):
+    model = tiny_streaming(encoder, HEADS[head])
+    for options, rate in (({"greedy": True}, 16_000), ({"beam": 3}, 14_000)):
+        recognizer = sonant.Recognizer(model, **options)
+        finals = [one for one in streamed(recognizer, SAMPLES, rate) if one.is_final]
+        wanted = recognizer.transcribe(SAMPLES, sample_rate=rate)
+        assert timed(finals) == timed([wanted])
+        assert wanted.words or "beam" in options
+
+
+@pytest.mark.parametrize("head", ["ctc", "transducer"])
+def test_the_greedy_text_grows_into_the_final_one(head):
+    recognizer = sonant.Recognizer(tiny_streaming(head=HEADS[head]), greedy=True)
+    results = streamed(recognizer, SAMPLES[:16_000])
+    assert len(results) > 1 and all(results[-1].text.startswith(one.text) for one in results)
+
+
+def test_a_model_that_cannot_stream_names_a_preset_and_a_closed_stream_stays_closed():
+    with pytest.raises(sonant.SonantError, match="--preset streaming"):
+        sonant.Recognizer(tiny_model().eval()).stream()
+    stream = sonant.Recognizer(tiny_streaming()).stream()
+    assert stream.feed(b"") == stream.close() == stream.close() == []
+    with pytest.raises(sonant.SonantError, match="closed"):
+        stream.feed(np.zeros(10))
+
+
+def test_a_word_appears_when_it_comes_to_stay():
+    seen = Appearances()
+    for time, text in enumerate(["go", "no", "go to", "go two", "go two go"]):
+        words = tuple(sonant.Word(one, 0, 0, 1) for one in text.split())
+        seen.watch(sonant.LiveTranscript(words, time, is_final=time == 4))
+    assert seen.times == [2, 3, 4]
