@@ -12,14 +12,19 @@ from common import corpus, evaluate, print_hardware, sonant, with_interval
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("corpus", help="a folder in SONANT_DATA")
 parser.add_argument("--seeds", type=int, default=1)
+parser.add_argument("--aligner", help="score as a stream, with this offline model's word times")
+parser.add_argument("--keep", help="a folder to keep the runs in")
 options, passed_on = parser.parse_known_args()
 
 print_hardware()
 data = corpus(options.corpus)
+stream = ["--stream", "--aligner", options.aligner] if options.aligner else []
 for seed in range(options.seeds):
-    with tempfile.TemporaryDirectory() as run:
-        started = time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch:
+        run, started = f"{options.keep or scratch}/{seed}", time.monotonic()
         sonant("train", data, "--out", run, "--seed", seed, *passed_on)
         seconds = time.monotonic() - started
-        greedy, tuned = (with_interval(evaluate(run, data, *one)) for one in (["--greedy"], []))
+        greedy, tuned = (
+            with_interval(evaluate(run, data, *stream, *one)) for one in (["--greedy"], [])
+        )
     print(f"seed {seed}, {seconds:.0f} s: greedy {greedy}; as tuned {tuned}", flush=True)

@@ -45,7 +45,11 @@ def books():
 
 
 def with_interval(result):
-    return "WER {wer:.2f}% ({wer_interval[0]:.1f} to {wer_interval[1]:.1f})".format(**result)
+    text = "WER {wer:.2f}% ({wer_interval[0]:.1f} to {wer_interval[1]:.1f})"
+    if "delay_median_seconds" in result:
+        text += ", look-ahead {look_ahead_seconds} s, delay {delay_median_seconds} s (median)"
+        text += " and {delay_p90_seconds} s (90%)"
+    return text.format(**result)
 
 
 def measured(*command, **options):

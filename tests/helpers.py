@@ -145,8 +145,10 @@ def tiny_streaming(encoder=(), head="ctc", frontend=()):
     }
     inventories = {name: {"symbols": list(" ab")} for name in document["heads"]}
     model = Model(ModelSettings.parse(document), inventories)
-    for name, parameter in model.heads.named_parameters():
-        parameter.data *= 5 if name.endswith("output.weight") else 1
+    for head in model.heads.values():  # So that it writes letters.
+        output = getattr(head, "joiner", head).output
+        output.weight.data *= 5
+        output.bias.data[[0, -1]] -= torch.tensor([8, 6])
     return model.eval()
 
 

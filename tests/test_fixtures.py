@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import sonant
-from tests.helpers import ROOT, events, speak
+from tests.helpers import ROOT, events, speak, streamed
 
 RUNS = sorted(ROOT.glob("tests/fixtures/run-v*"))
 
@@ -42,3 +42,11 @@ def test_a_model_keeps_its_decoders_and_its_neural_lms(path, head):
     for options in ({}, {"search": {"neural_weight": 0.1}}):
         recognizer = sonant.load(path, head=head, **options)
         assert recognizer.transcribe(speak("cad ab"), sample_rate=16_000).text == "cad ab"
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/fixtures/streaming-v*")), ids=lambda one: one.name
+)
+@pytest.mark.parametrize("head", ["attention", "ctc"])
+def test_a_model_still_streams(path, head):
+    assert streamed(sonant.load(path, head=head), speak("cad ab"))[-1].text == "cad ab"

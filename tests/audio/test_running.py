@@ -18,7 +18,8 @@ NOTHING = np.zeros(0, "float32")
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [(8000, 16_000), (44_100, 16_000), (48_000, 8000), (15_999, 16_000), (8000, 8000)]
+    ("old", "new"),
+    [(8000, 16_000), (44_100, 16_000), (48_000, 8000), (15_999, 16_000), (8000, 8000)],
 )
 def test_resampling_agrees_with_soxr_however_it_is_parted(old, new):
     samples = soxr.resample(speak("cad", 6000), 6000, old)
@@ -55,7 +56,9 @@ def test_a_pause_ends_an_utterance_however_the_audio_is_parted(gain):
     samples, starts = speak_long([["cad", "ab"], ["dc"], ["bad"]], pause=2)
     found = utterances([samples := gain * samples])
     assert found == utterances(in_pieces(samples))
-    for (start, own), first, last in zip(found, np.take(starts, [0, 2, 3]), starts[1:], strict=True):
+    for (start, own), first, last in zip(
+        found, np.take(starts, [0, 2, 3]), starts[1:], strict=True
+    ):
         assert first - 0.5 < start < first and last + 0.24 < start + len(own) / 16_000 < last + 1
         assert own == samples[round(start * 16_000) :][: len(own)].tolist()
     assert len(utterances([samples], pause=5, usual=20)) == 1

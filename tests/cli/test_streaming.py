@@ -53,13 +53,17 @@ def test_a_microphone_is_heard_until_ctrl_c(sonant, streaming, monkeypatch):
             return super().get()
 
     def record(rate, size, callback, **_):
-        callback(pcm(speak("cad ab", rate)), size, None, types.SimpleNamespace(input_overflow=False))
+        callback(
+            pcm(speak("cad ab", rate)), size, None, types.SimpleNamespace(input_overflow=False)
+        )
         return contextlib.nullcontext()
 
     fake = types.SimpleNamespace(RawInputStream=record, PortAudioError=OSError)
     fake.query_devices = lambda kind: {"default_samplerate": 48_000.0}
     monkeypatch.setitem(sys.modules, "sounddevice", fake)
-    monkeypatch.setattr("sonant.audio.live.queue", types.SimpleNamespace(SimpleQueue=Interrupted, Empty=queue.Empty))
+    monkeypatch.setattr(
+        "sonant.audio.live.queue", types.SimpleNamespace(SimpleQueue=Interrupted, Empty=queue.Empty)
+    )
     assert sonant("transcribe", streaming.path, "--microphone")[:2] == (0, "cad ab\n")
     monkeypatch.setitem(sys.modules, "sounddevice", None)
     assert "[microphone]" in sonant("transcribe", streaming.path, "--microphone")[2]
@@ -76,7 +80,7 @@ def test_eval_adds_the_delay(sonant, streaming, trained, corpus):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["-"], "needs --stream"),
+        (["a.wav", "--partial"], "needs --stream"),
         (["-", "--stream"], "--preset streaming"),
         (["-", "--chunk", "0.2", "--stream"], "--preset streaming"),
         (["a.wav", "--microphone"], "heard alone"),

@@ -31,7 +31,9 @@ def test_random_pieces_give_the_words_of_the_whole_file(encoder, head):
         finals = [one for one in streamed(recognizer, SAMPLES, rate) if one.is_final]
         wanted = recognizer.transcribe(SAMPLES, sample_rate=rate)
         assert timed(finals) == timed([wanted])
-        assert wanted.words or "beam" in options
+        sure = [word.confidence for one in finals for word in one.words]
+        assert sure == pytest.approx([word.confidence for word in wanted.words], abs=1e-3)
+        assert sure or "beam" in options
 
 
 @pytest.mark.parametrize("head", ["ctc", "transducer"])

@@ -127,7 +127,7 @@ def test_a_backward_decoder_learns_and_joins_the_search(tmp_path):
         assert sonant.evaluate(sonant.load(run, **options), "data").wer <= 10
 
 
-@pytest.mark.parametrize("preset", ["las-paper", "conformer-paper"])
+@pytest.mark.parametrize("preset", ["las-paper", "conformer-paper", "mocha-paper"])
 def test_the_papers_presets_train_when_they_are_narrowed(preset, tmp_path):
     settings = SMALL | {"accumulate": 1, "model.encoder.front_channels": 2}
     settings |= {"model.heads.attention.decoder.attention.width": 8, "validation.max_utterances": 2}

@@ -33,7 +33,9 @@ def test_mocha_has_learned_to_write_promptly(mocha, trained, corpus, options):
 
 def test_words_come_while_they_are_said_and_a_pause_makes_them_final(streaming, tmp_path):
     samples, starts = speak_long([["cad", "ab", "dc"], ["bad"]], pause=1.5)
-    recognizer = sonant.load(streaming, lexicon=write_text(tmp_path / "w", "cad", "ab", "dc", "bad"))
+    recognizer = sonant.load(
+        streaming, lexicon=write_text(tmp_path / "w", "cad", "ab", "dc", "bad")
+    )
     results = streamed(recognizer, samples[: round(16_000 * (starts[-1] + 0.4))])
     first, last = (one for one in results if one.is_final)
     assert (first.text, last.text) == ("cad ab dc", "bad") and first.duration < starts[-1]

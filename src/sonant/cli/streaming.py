@@ -25,9 +25,10 @@ _T = TypeVar("_T")
 @Parameter(name="*", group="Streaming")
 @dataclass(frozen=True, kw_only=True)
 class StreamOptions:
-    stream: Annotated[
-        bool, Parameter(help="Hear the audio as it arrives. The input - is standard input.")
-    ] = False
+    stream: Annotated[bool, Parameter(help="Hear the audio as it arrives.")] = False
+    stdin: Annotated[bool, Parameter(name=["--stdin", "-"], help="Stream from standard input.")] = (
+        False
+    )
     microphone: Annotated[bool, Parameter(help="Stream from the microphone, until Ctrl-C.")] = False
     rate: Annotated[
         int | None, Parameter(help="In Hz, of the microphone or of raw 16-bit samples (16000).")
@@ -38,13 +39,11 @@ class StreamOptions:
 
     def live_source(self, inputs: Sequence[str]) -> str | None:
         """Its name, unless the inputs are files."""
-        source = "microphone" if self.microphone else "stdin" if "-" in inputs else None
-        if source and len(inputs) + self.microphone > 1:
+        source = "microphone" if self.microphone else "stdin" if self.stdin else None
+        if source and len(inputs) + self.microphone + self.stdin > 1:
             raise SonantError(f"The {source} is heard alone. Leave out the other inputs.")
-        if not (self.stream or self.microphone) and (source or self.partial):
-            raise SonantError(
-                f"{'Standard input' if source else '--partial'} needs --stream. Add it."
-            )
+        if self.partial and not (self.stream or source):
+            raise SonantError("--partial needs --stream. Add it.")
         if self.rate is not None and not source:
             raise SonantError(
                 "--rate is for - and --microphone, as files say theirs. Leave it out."

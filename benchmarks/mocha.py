@@ -1,0 +1,44 @@
+"""MoChA's WER and delay on the AN4 test, with and without the latency losses, on the same epochs.
+
+Each run has one thread. They are kept in FOLDER, and those that are there already are not redone.
+
+python benchmarks/mocha.py FOLDER
+"""
+
+import argparse
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from common import corpus, evaluate, print_hardware, sonant, with_interval
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("folder", type=Path)
+parser.add_argument("--epochs", type=int, default=30)
+options = parser.parse_args()
+
+AN4, EXAMPLES = corpus("an4").resolve(), Path(__file__).resolve().parents[1] / "examples/mocha"
+RUNS = {"mocha": ["--preset", "mocha"]}
+RUNS |= {path.stem: ["--config", path] for path in sorted(EXAMPLES.glob("*.yaml"))}
+
+
+def train(name, arguments):
+    if not Path(name, "report.html").exists():
+        budget = ["--epochs", options.epochs, "--threads", 1]
+        sonant("train", AN4, *arguments, *budget, "--out", name, "--quiet")
+
+
+def run(name):
+    train(name, RUNS[name])
+    for search in (["--greedy"], []):
+        result = evaluate(name, AN4, "--stream", "--aligner", "offline", "--threads", 1, *search)
+        print(name, *search, with_interval(result), flush=True)
+
+
+print_hardware()
+options.folder.mkdir(parents=True, exist_ok=True)
+os.chdir(options.folder)
+train("offline", [])
+sonant("align", "offline", f"{AN4}:train", "--out", "words.ctm")
+with ThreadPoolExecutor(os.cpu_count()) as pool:
+    list(pool.map(run, RUNS))
