@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import json
 import os
 from pathlib import Path
 
@@ -200,6 +201,28 @@ def tiny_text_encoder(folder):
     transformers.BertModel(config).save_pretrained(folder)
     transformers.BertTokenizer(dict(zip(pieces, range(99), strict=False))).save_pretrained(folder)
     return f"hf:{folder}"
+
+
+def tiny_pretrained(folder, family="wav2vec2", has_head=True, **changes):
+    """Write a network of `transformers` with random weights, and return it."""
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "vocab_size": 8}
+    sizes |= {"intermediate_size": 16, "conv_dim": [8] * 7, "num_conv_pos_embedding_groups": 2}
+    if family == "whisper":
+        sizes = {"d_model": 16, "encoder_layers": 3, "decoder_layers": 1, "encoder_ffn_dim": 16}
+        sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    maker = transformers.AutoModelForCTC if has_head else transformers.AutoModel
+    torch.manual_seed(0)
+    network = maker.from_config(transformers.AutoConfig.for_model(family, **sizes | changes)).eval()
+    for name, parameter in network.named_parameters():  # No two norms or biases are then alike.
+        parameter.data += 0 if "embed_positions" in name else 0.1 * torch.randn_like(parameter)
+    network.save_pretrained(folder)
+    vocabulary = ["<pad>", "<s>", "</s>", "<unk>", "|", "A", "B", "'"]
+    (folder / "vocab.json").write_text(json.dumps({one: at for at, one in enumerate(vocabulary)}))
+    transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    return network
 
 
 def hear(model, *frames, targets=None):

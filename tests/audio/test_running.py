@@ -19,7 +19,7 @@ NOTHING = np.zeros(0, "float32")
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [(8000, 16_000), (44_100, 16_000), (48_000, 8000), (15_999, 16_000), (8000, 8000)],
+    [(8000, 16_000), (44_100.0, 16_000), (48_000, 8000), (15_999, 16_000), (8000, 8000)],
 )
 def test_resampling_agrees_with_soxr_however_it_is_parted(old, new):
     samples = soxr.resample(speak("cad", 6000), 6000, old)
@@ -38,6 +38,12 @@ def test_running_normalisation_ignores_gain_and_how_it_is_parted():
     parts = [normalise(one + 7) for one in in_pieces(features)]
     np.testing.assert_allclose(np.concatenate(parts), whole, atol=1e-4)
     assert np.abs(whole[2000:].mean(axis=0)).max() < 0.2 and 0.9 < whole[2000:].std() < 1.1
+
+
+def test_digital_silence_at_the_start_changes_no_later_frame():
+    features = np.random.default_rng(0).normal(size=(50, 8)).astype("float32")
+    padded = np.concatenate([np.full((30, 8), -27, "float32"), features])
+    assert np.array_equal(RunningNormaliser(0.01)(padded)[30:], RunningNormaliser(0.01)(features))
 
 
 def utterances(pieces, pause=0.8, usual=5.0):
@@ -69,6 +75,11 @@ def test_a_quiet_room_is_no_utterance_and_endless_speech_is_cut():
     assert utterances([room]) == utterances([0 * room]) == []
     found = utterances([speak("abcd" * 100)], usual=3)
     assert len(found) > 4 and max(len(own) for _, own in found) <= 9.1 * 16_000
+
+
+def test_a_brief_level_sound_between_digital_silences_is_an_utterance():
+    sound, zeros = np.sin(np.arange(4000, dtype="float32")), np.zeros(16_000, "float32")
+    assert [start for start, _ in utterances([zeros, sound, zeros, sound])] == [1, 2.25]
 
 
 def test_pieces_may_be_bytes_parted_anywhere_or_integers_or_stereo():
@@ -105,8 +116,10 @@ def test_a_pipe_may_have_a_wav_header_whose_size_is_true_or_unknown():
         (encoded()[:30], None, "damaged"),
         (encoded(), 16_000, "rate is 8000"),
         (b"\0\0", 0, "0 Hz"),
+        (b"", None, "is empty"),
+        *((encoded(None, kind), None, "not plain") for kind in ("MP3", "AU", "CAF")),
     ],
-    ids=range(5),
+    ids=range(9),
 )
 def test_other_pipes_are_refused(content, rate, message):
     with pytest.raises(SonantError, match=message):

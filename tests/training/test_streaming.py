@@ -58,7 +58,7 @@ def test_a_stream_keeps_nothing_of_past_utterances(streaming):
 
 def test_each_batch_draws_its_chunk(corpus, tmp_path, monkeypatch):
     drawn, forward = set(), Model.forward
-    monkeypatch.setattr(Model, "forward", lambda *given: drawn.add(given[3:]) or forward(*given))
+    monkeypatch.setattr(Model, "forward", lambda *given: drawn.add(given[3:4]) or forward(*given))
     train(corpus, tmp_path, {"chunk_seconds": [0.1, 0]}, preset="streaming", updates=12)
     assert drawn == {(0.1,), (0,), ()}
     with pytest.raises(sonant.SonantError, match="normalise: running"):
@@ -72,3 +72,8 @@ def test_each_example_trains_and_streams(path, corpus, trained, tmp_path, monkey
     run = train(corpus, tmp_path / "run", SMALL, config=path, updates=6)
     assert all(line["gradient_norm"] > 0 and not line["skipped"] for line in events(run, "train"))
     assert all(one.duration > 0 for one in streamed(sonant.load(run), speak("cad")))
+
+
+def test_a_run_that_starts_from_it_streams_too(streaming, corpus, tmp_path):
+    run = train(corpus, tmp_path, {"optimizer.lr": 1e-4}, init=streaming, updates=2)
+    assert streamed(sonant.load(run), speak("cad"))[-1].text == "cad"

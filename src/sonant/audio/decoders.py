@@ -51,6 +51,16 @@ def decode(file: BinaryIO, request: Request) -> Iterator[Decoded]:
     yield from _with_ffmpeg(file, request)
 
 
+def stated_seconds(file: BinaryIO) -> float | None:
+    """Its length, if the header gives one that is sure."""
+    try:
+        with soundfile.SoundFile(_Mended(file)) as sound:
+            is_sure = sound.frames < _UNKNOWN_LENGTH and not _may_run_on(file, sound.format)
+            return sound.frames / sound.samplerate if is_sure else None
+    except soundfile.SoundFileError:
+        return None
+
+
 def _with_libsndfile(file: BinaryIO, request: Request) -> Iterator[Decoded]:
     """Nothing, for a file that it would not read whole."""
     with soundfile.SoundFile(_Mended(file)) as sound:

@@ -75,15 +75,15 @@ class Endpointer:
         self._held: deque[Samples] = deque()  # The latest steps, which may yet be passed on.
         self._passed: list[Samples] = []
         self._start: int | None = None
-        self._now = self._quiet = 0
+        self._now = self._quiet = self._sounding = 0
 
     def __call__(self, samples: Samples, is_last: bool = False) -> list[Stretch]:
         samples = np.concatenate([self._rest, self._resample(samples, is_last)])
         count = len(samples) // self._size
         steps, self._rest = np.split(samples, [count * self._size])
         stretches = list(self._through(steps.reshape(count, self._size))) if count else []
-        if is_last and self._start is None and self._now < _OPENING and self._held:
-            self._start = self._now - len(self._held)  # It is too short to tell from a pause.
+        if is_last and self._start is None and self._is_brief(len(self._held)):
+            self._start = self._now - len(self._held)
         if is_last and self._start is not None:
             self._passed += [*self._held, self._rest]
         return [*stretches, self._stretch(is_last)] if self._passed else stretches
@@ -104,9 +104,18 @@ class Endpointer:
                 self._wait(is_sound, is_active)
             elif not self._goes_on(self._now - self._start, is_sound):
                 yield self._stretch(is_last=True)
+            self._sounding = self._sounding + 1 if is_sound else 0
+
+    def _is_brief(self, held: int) -> bool:
+        """Whether that is all the sound since silence, and too short to tell from a pause."""
+        return 0 < held == self._sounding < _OPENING
 
     def _wait(self, is_sound: bool, is_active: bool) -> None:
-        while len(self._held) > (self._margin if self._now > _OPENING else _OPENING) * is_sound:
+        is_active |= (
+            not is_sound and self._is_brief(len(self._held) - 1) and self._sounding > _LEAST_PAUSE
+        )
+        most = self._margin if self._sounding >= _OPENING else _OPENING
+        while len(self._held) > most * (is_sound or is_active):
             self._held.popleft()
         if is_active:
             self._start = self._now - len(self._held)

@@ -18,7 +18,9 @@ USUAL_RATE = 16_000
 _MAX_CHANNELS, _PIPE_BYTES, _MAX_HEADER_BYTES = 8, 1 << 16, 1 << 24
 _PATIENCE_SECONDS = 10
 _CONTAINER = re.compile(
-    rb"fLaC|OggS|ID3[\2-\4]\0|FORM|NIST_1A|RF64|\x1aE\xdf\xa3|....ftyp", re.DOTALL
+    rb"fLaC|OggS|ID3[\2-\4]\0|FORM|NIST_1A|RF64|\x1aE\xdf\xa3|....ftyp|\.snd|caff|#!AMR"
+    rb"|\xff[\xe2-\xfb].{11,36}(Xing|Info)",
+    re.DOTALL,
 )
 _CONVERT = "convert it with: ffmpeg -i FILE -f s16le -ac 1 -ar 16000 -"
 
@@ -30,15 +32,17 @@ class SampleReader:
     def __init__(self, rate: int, name: str = "The stream", channels: int = 1) -> None:
         """Bytes have this many channels."""
         check_size(name, 0, 1, rate)
-        self._name, self._channels, self._rest = name, channels, b""
+        self._name, self._channels, self._rest, self._is_new = name, channels, b"", True
 
     def __call__(self, piece: object) -> Samples:
         if isinstance(piece, bytes | bytearray | memoryview):
             held = self._rest + bytes(piece)
+            if self._is_new and (held.startswith(b"RIFF") or _CONTAINER.match(held)):
+                raise AudioError(self._name, "was given a file. Give it only the samples.")
             whole = len(held) - len(held) % (2 * self._channels)
             piece = np.frombuffer(held[:whole], "<i2").reshape(-1, self._channels)
             self._rest = held[whole:]
-        array = np.asarray(piece)
+        array, self._is_new = np.asarray(piece), False
         is_float, shape = array.dtype.kind == "f", array.shape
         is_shaped = len(shape) == 1 or (len(shape) == 2 and 0 < shape[1] <= _MAX_CHANNELS)
         if not (is_shaped and (is_float or array.dtype == np.int16)):
@@ -58,7 +62,7 @@ def read_pipe(pipe: Any, rate: int | None) -> Iterator[Audio]:
     name, channels, left = "Standard input", 1, math.inf
     if pipe.isatty():
         raise AudioError(name, "is the keyboard. Pipe audio into it, or use --microphone.")
-    if _CONTAINER.match(start := pipe.peek(8)):
+    if _CONTAINER.match(start := pipe.peek(64)):
         raise AudioError(name, f"is an audio file, not plain samples. Name the file, or {_CONVERT}")
     if start.startswith(b"RIFF"):
         own, channels, left = _wav_header(pipe, name)
@@ -67,6 +71,8 @@ def read_pipe(pipe: Any, rate: int | None) -> Iterator[Audio]:
         rate = own
     rate = USUAL_RATE if rate is None else rate
     read = SampleReader(rate, name, channels)
+    if not pipe.peek(1):
+        raise AudioError(name, "is empty. Check the command that writes to it.")
     while piece := pipe.read1(min(_PIPE_BYTES, left)):
         left -= len(piece)
         yield Audio(read(piece), rate)

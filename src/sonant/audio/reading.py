@@ -11,7 +11,7 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from sonant.audio.decoders import Decoded, NotAudioError, Request, decode
+from sonant.audio.decoders import Decoded, NotAudioError, Request, decode, stated_seconds
 from sonant.audio.matrices import read_matrix
 from sonant.audio.sources import AudioError, Bytes, File, Member, Source, Text
 
@@ -160,6 +160,19 @@ def read_blocks(span: AudioSpan, block: int = _BLOCK_SAMPLES) -> Iterator[Signal
         span.duration and seconds < span.duration - _OVERSHOOT_SECONDS
     ):
         raise AudioError(span, "ends before this segment does. Check its times, in seconds.")
+
+
+def measure_seconds(span: AudioSpan) -> float:
+    """From the header, if that is sure. 0 for what cannot be read, which is reported later."""
+    if span.duration is not None:
+        return span.duration
+    try:
+        with span.source.open() as file:
+            if (seconds := stated_seconds(file)) is not None:
+                return seconds / span.speed - span.offset
+        return sum(block.seconds for block in read_blocks(span))
+    except (AudioError, OSError, ValueError):
+        return 0.0
 
 
 def count_channels(span: AudioSpan) -> int:

@@ -49,6 +49,7 @@ class Resampler:
     """A windowed sinc that waits only for its own length. soxr's stream holds back up to 120 ms."""
 
     def __init__(self, old: int, new: int) -> None:
+        old = int(old)  # Sound cards' libraries give their rates as floats.
         self._up, self._down = (rate // math.gcd(old, new) for rate in (new, old))
         narrowing = min(new / old, 1)
         self._half = half = math.ceil(_HALF_FILTER / narrowing) if old != new else 0
@@ -89,6 +90,10 @@ class RunningNormaliser:
         self._sums = np.zeros(1)
 
     def __call__(self, features: Features) -> Features:
+        if not self._count and len(features) and not np.ptp(features[0]):
+            # Digital silence at the start would pass for the level, and so counts for nothing.
+            silent = int((np.ptp(features, axis=1) == 0).cumprod().sum())
+            return np.concatenate([np.zeros_like(features[:silent]), self(features[silent:])])
         if not len(features):
             return features
         peaks = np.maximum.accumulate(features.max(axis=1, initial=self._peak, keepdims=True))

@@ -37,6 +37,7 @@ for command in (
     data.export,
     data.get,
     data.synth,
+    recognition.label,
     data.lexicon,
     augmenting.augment,
 ):

@@ -122,6 +122,9 @@ class DecodingOptions:
     pause_seconds: Annotated[
         float | None, Parameter(name="--pause", help="Seconds of quiet that end its utterance.")
     ] = None
+    int8: Annotated[
+        bool, Parameter(name="--int8", help="Run a pretrained encoder in 8 bits, faster.")
+    ] = False
     threads: Threads = None
 
     def load(self, model: str, plugins: tuple[str, ...], **search: object) -> "Recognizer":

@@ -75,6 +75,8 @@ def transcribe(
         raise SonantError(f"--format {kind} has no place for --nbest. Add --format jsonl.")
     if live or streaming.stream:
         recognizer.stream()  # One that cannot says so once, and before any audio is read.
+    if live and kind == "elan":
+        raise SonantError(f"ELAN needs a recording, and the {live} leaves none. Use textgrid.")
     if live:
         output = Output([Utterance(live, AudioSpan.of(live))], kind, out, Style(has_ids=False))
         return streaming.from_live(recognizer, output)
@@ -152,6 +154,43 @@ def align(
             output.write(results())
         else:
             deque(results(), maxlen=0)
+    job.finish()
+
+
+def label(
+    model: str,
+    /,
+    *inputs: Annotated[str, Parameter(name="INPUT")],
+    out: Path,
+    confidence: float = 0.5,
+    plugins: Plugins = (),
+    decoding: DecodingOptions = AS_THE_MODEL_SAYS,
+    reading: ReadingOptions = READ_PLAINLY,
+) -> None:
+    """Make a model-labelled corpus from the stretches of audio that a model is sure of.
+
+    Args:
+        model: A run folder (its best model), a .sonant file, or hf:NAME.
+        inputs: Recordings of any length, folders of them, or corpora.
+        out: A new folder.
+        confidence: The least that each word must have, from 0 to 1 (0.5).
+    """
+    if not inputs:
+        raise SonantError("There is nothing to label. Name a folder of audio after the model.")
+    if not 0 <= confidence <= 1:
+        raise SonantError(f"--confidence is from 0 to 1, not {confidence:g}. Change it.")
+    from sonant.corpus.inputs import list_inputs
+    from sonant.recognition.clips import ClipWriter, confident
+
+    clips, recognizer = ClipWriter(out, labelled_by=model), decoding.load(model, plugins)
+    utterances, problems = list_inputs(inputs, reading.reading())
+    job = _Job("labelled", utterances, problems, inputs)
+    results = job.watch(utterances, recognizer._transcribe_corpus(utterances), shows_progress=True)
+    with clips:
+        for utterance, result in zip(utterances, results, strict=True):
+            if not isinstance(result, SonantError):
+                clips.add(utterance, confident(result, confidence))
+    print(out)
     job.finish()
 
 

@@ -63,7 +63,7 @@ def train(
         preset: A shipped recipe; see `sonant presets`.
         config: A recipe file.
         flagsfile: wav2letter's flags, in place of a recipe. They can name the data too.
-        init: Start from this model's weights.
+        init: Start from this model's weights, or with hf:NAME, from a pretrained encoder.
         lm_text: Sentences for the language model, besides the training transcripts.
         lexicon: Pronunciations. The model then learns phones, and decodes them to words.
         seed: Seeds the weights, the order of the data and its augmentation.

@@ -33,6 +33,8 @@ class Example:
     """The fewest frames in which all its targets fit."""
     audio: Callable[[], Audio] | None = None
     """If it is kept, for sound effects."""
+    stored: tuple[int, ...] = ()
+    """If any, `features` gives these frozen layers' outputs, whose frames `min_frames` counts."""
 
 
 class FeatureCache:

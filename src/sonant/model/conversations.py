@@ -28,13 +28,14 @@ class Conversations:
         features: Callable[[int], Features],
         seconds: Sequence[float],
         names: Sequence[Hashable],
+        stored: Sequence[int] = (),
     ) -> Iterator[tuple[Indices, Tensor, Tensor, Taps]]:
         """Inference: each batch's members, inputs, lengths and taps. Utterances with the same name
         are a conversation, in the order given."""
         for indices in decoding_batches(seconds, names if self._heads else None):
             inputs, lengths = pad([features(at) for at in indices.tolist()])
             own = [names[at] for at in indices]
-            self.keep(taps := self.recall(self._model(inputs, lengths), own), own)
+            self.keep(taps := self.recall(self._model(inputs, lengths, stored=stored), own), own)
             yield indices, inputs, lengths, taps
 
     def recall(self, taps: Taps, names: Sequence[Hashable]) -> Taps:
@@ -63,6 +64,6 @@ def run_over(model: Model, examples: Sequence[Example]) -> Iterator[tuple[Batch,
     ordered = [examples[at] for at in order]
     seconds = [one.seconds for one in ordered]
     for indices, inputs, lengths, taps in Conversations(model).run(
-        lambda at: ordered[at].features(), seconds, names
+        lambda at: ordered[at].features(), seconds, names, examples[0].stored if examples else ()
     ):
         yield Batch([ordered[at] for at in indices], inputs, lengths), taps

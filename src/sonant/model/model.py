@@ -12,11 +12,13 @@ from sonant.errors import SonantError, suggest
 from sonant.lm.ngram import NgramModel
 from sonant.model.encoders.base import EncoderSettings
 from sonant.model.encoders.chunked import ChunkedEncoder
+from sonant.model.encoders.pretrained import PretrainedEncoder
 from sonant.model.encoders.shifting import run_shifted, shifted_taps
 from sonant.model.frontends.base import FrontendSettings
 from sonant.model.heads.base import Head, HeadContext, HeadSettings, TextHead, TextHeadSettings
 from sonant.model.heads.frames import FrameHeadSettings
 from sonant.model.heads.lm import LmHead
+from sonant.model.masking import MASKED, Masking, MaskingSettings
 from sonant.model.taps import Frames, Tap, Taps
 from sonant.search.base import USUAL_SEARCH, Greedy, Panel, Role, Scorer, Search
 from sonant.settings import Document, SettingError, Settings
@@ -49,6 +51,7 @@ class DecodeSettings(Settings):
 class ModelSettings(Settings):
     text: TextPolicy = TextPolicy()
     frontend: FrontendSettings = FrontendSettings.parse("logmel")
+    masking: MaskingSettings | None = None
     encoder: EncoderSettings = EncoderSettings.parse("lean")
     shifts: int = Field(default=1, ge=1, le=1000)
     """Run the encoder on this many advanced copies of its input, for as many times the frames."""
@@ -94,6 +97,10 @@ class ModelSettings(Settings):
             for name in set(filter(None, names)).difference(self.text_heads):
                 hint = suggest(name, self.text_heads)
                 raise ValueError(f"decode.{key} is '{name}', but no such head transcribes. {hint}")
+        if any(head.needs_masks for head in self.heads.values()) and not self.masking:
+            raise ValueError("a contrastive head needs hidden frames. Add masking: {}.")
+        if self.masking and self.shifts > 1:
+            raise ValueError("masking does not go with shifts. Leave one out.")
         if len({head.follows() for head in self.heads.values()} - {None}) > 1:
             raise ValueError("its heads follow different conversations. Give them one label.")
         return self
@@ -113,17 +120,17 @@ class Model(nn.Module):
         if (stride := self.encoder.layer_taps[-1].stride) % settings.shifts:
             reason = f"it must divide the encoder's stride, which is {stride}. Change one of them."
             raise SettingError(("model", "shifts"), reason)
+        self.masking = settings.masking and Masking(settings.masking, self.frontend.width, stride)
         layers = shifted_taps(self.encoder, settings.shifts)
-        # Where each tap lies in the frontend's output followed by the layers' outputs.
-        self._tap_index = {
+        self.layer_of = {
             "frontend": 0,
             **{f"layer{number}": number for number in range(1, len(layers) + 1)},
-            "middle": max(len(layers) // 2, 1),
+            "middle": self.encoder.middle,
             "encoder": len(layers),
         }
         shapes = [Tap(self.frontend.width, 1), *layers]
         shapes = [replace(tap, stride=tap.stride * self.frontend.stride) for tap in shapes]
-        self.taps = {name: shapes[index] for name, index in self._tap_index.items()}
+        self.taps = {name: shapes[index] for name, index in self.layer_of.items()}
         self.heads, hop = nn.ModuleDict(), self.frontend.axes.frame_seconds
         for name, head in settings.heads.items():
             if head.tap not in self.taps:
@@ -145,16 +152,42 @@ class Model(nn.Module):
         inputs: Tensor,  # (B, T, F)
         lengths: Tensor,  # (B,)
         chunk_seconds: float | None = None,  # By default, as it decodes.
+        mask: float = 0.0,  # The probability for `masking`.
+        stored: Sequence[int] = (),  # If any, the inputs are these layers' outputs, side by side.
     ) -> Taps:
-        features = self.frontend(Frames(inputs, lengths))
-        if chunk := self.chunk(chunk_seconds):
-            assert isinstance(self.encoder, ChunkedEncoder)
-            return self.named([features, *self.encoder(features, chunk)])
-        return self.named([features, *run_shifted(self.encoder, features, self.settings.shifts)])
+        known = {0: Frames(inputs, lengths) if stored else self.frontend(Frames(inputs, lengths))}
+        if stored:
+            parts = zip(stored, inputs.chunk(len(stored), dim=2), strict=True)
+            known = {number: Frames(values, lengths) for number, values in parts}
+        heard, hidden = known, {}
+        if mask and self.masking:
+            masked, hidden[MASKED] = self.masking(known[0], mask)
+            heard = {0: masked}
+        taps = self.named(self._encode(heard, self.chunk(chunk_seconds))) | hidden
+        return taps | {"frontend": known[0]} if hidden else taps
 
-    def named(self, outputs: Sequence[Frames]) -> Taps:
-        """From the frontend's output, followed by the layers'."""
-        return {name: outputs[index] for name, index in self._tap_index.items()}
+    def _encode(self, known: dict[int, Frames], chunk: int) -> Mapping[int, Frames]:
+        if 0 not in known:
+            assert isinstance(self.encoder, PretrainedEncoder)
+            return self.encoder.finish(known)
+        if chunk:
+            assert isinstance(self.encoder, ChunkedEncoder)
+            return dict(enumerate([known[0], *self.encoder(known[0], chunk)]))
+        return dict(
+            enumerate([known[0], *run_shifted(self.encoder, known[0], self.settings.shifts)])
+        )
+
+    def named(self, outputs: Mapping[int, Frames]) -> Taps:
+        """From the layers' outputs by number, where 0 is the frontend."""
+        return {name: outputs[at] for name, at in self.layer_of.items() if at in outputs}
+
+    @property
+    def has_units(self) -> bool:
+        """A model that is only pretrained has none."""
+        return any(inventory.get("symbols") for inventory in self.inventories.values())
+
+    def stride_of(self, layer: int) -> int:
+        return self.taps[f"layer{layer}" if layer else "frontend"].stride
 
     def chunk(self, seconds: float | None = None) -> int:
         """The whole output frames that fit in a chunk, and at least one unless there are none."""
@@ -168,7 +201,9 @@ class Model(nn.Module):
         changes = {key: value for key, value in given.items() if value is not None}
         decode = DecodeSettings.parse(self.settings.decode.dump() | changes)
         self.settings = self.settings.model_copy(update={"decode": decode})
-        if seconds or pause_seconds:
+        if pause_seconds and not self.chunk():
+            raise SonantError("--pause is for a model that hears chunks. Leave it out.")
+        if seconds:
             self.check_streams()
 
     def check_streams(self) -> None:
@@ -193,6 +228,7 @@ class Model(nn.Module):
         if not isinstance(head, TextHead) or not head.settings.transcribes:
             is_lm = isinstance(head, LmHead)
             hint = "It is an LM, for --lm." if is_lm else suggest(name, self.settings.text_heads)
+            hint = hint if self.has_units else "Train one on it: sonant train DATA --init MODEL"
             raise SettingError((), f"The model has no head '{name}' that transcribes. {hint}")
         return head
 
@@ -201,7 +237,7 @@ class Model(nn.Module):
         names, panel = self.settings.decode.partners, {lead.settings.role: lead}
         heads = map(self.text_head, self.settings.text_heads if names is None else names)
         able = {"forward", "backward", *["ctc"] * ("other" not in panel)}  # One gives the frames.
-        for head in sorted(heads, key=lambda head: -self._tap_index[head.tap]):
+        for head in sorted(heads, key=lambda head: -self.layer_of[head.tap]):
             if head.writes() == lead.writes() and head.settings.role in able:
                 panel.setdefault(head.settings.role, head)
         return panel

@@ -55,7 +55,8 @@ class ModelStream:
         size, needed = self._chunk * self._stride, each * (self._chunk + self._encoder.future)
         while len(fronted) >= (1 if is_last else needed):
             layers = self._encoder.step(self._tensor(fronted[:needed]), self._chunk, self._past)
-            yield self._model.named(list(map(Frames.of, [self._tensor(features[:size]), *layers])))
+            outputs = map(Frames.of, [self._tensor(features[:size]), *layers])
+            yield self._model.named(dict(enumerate(outputs)))
             features, fronted = features[size:], fronted[each * self._chunk :]
         self._features, self._fronted = [features], [fronted]
 

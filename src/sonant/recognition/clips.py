@@ -13,7 +13,7 @@ from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
 from sonant.files import FileNames, refuse_to_overwrite, write_atomically
 from sonant.recognition.phrases import part
-from sonant.recognition.transcript import AlignedWord, Alignment
+from sonant.recognition.transcript import AlignedWord, Alignment, Transcript
 
 LONGEST_SECONDS = 15.0
 _LEAST_PAUSE, _SURE_PAUSE = 0.2, 1.5  # One can part a clip from a mismatch, the other always parts.
@@ -37,6 +37,8 @@ def choose_clips(alignment: Alignment) -> Iterator[Clip]:
     """Each lies between two pauses, and holds only words that matched."""
     stretches = [_Stretch(word.start, word.end, word) for word in alignment.words if word.matched]
     stretches += [_Stretch(*times, None) for times in alignment.mismatches]
+    if not stretches:
+        return
     stretches.sort(key=lambda one: one[:2])
     pauses = np.array([one.start for one in stretches[1:]]) - [one.end for one in stretches[:-1]]
     room = np.concatenate([[stretches[0].start], pauses / 2, [alignment.duration]])
@@ -65,11 +67,25 @@ def choose_clips(alignment: Alignment) -> Iterator[Clip]:
             yield Clip(start, end, " ".join(text.split()))
 
 
+def confident(transcript: Transcript, least: float) -> Alignment:
+    """As if it had been aligned with its own text, of which the doubtful words did not match."""
+    words, at = [], 0
+    for one in transcript.words:
+        place, at = (at, at + len(one.word)), at + len(one.word) + 1
+        words.append(
+            AlignedWord(**vars(one), matched=one.confidence >= least, place=place, tokens=())
+        )
+    doubtful = tuple((one.start, one.end) for one in words if not one.matched)
+    return Alignment(tuple(words), transcript.duration, transcript.text, doubtful)
+
+
 class ClipWriter:
     """Writes FLAC files and `metadata.csv`. The table lists what is there, however it ends."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, labelled_by: str = "") -> None:
+        """`labelled_by` names the model that wrote the texts, if one did."""
         refuse_to_overwrite(folder)
+        self._credit = {"labelled_by": labelled_by} if labelled_by else {}
         self._folder, self._names = folder, FileNames()
         self._rows: list[dict[str, object]] = []
         self._kept = self._total = 0.0
@@ -84,7 +100,10 @@ class ClipWriter:
             start = round(utterance.audio.offset + clip.start, 3)
             origin = {"cut_from": str(utterance.audio), "cut_at": start}
             self._rows.append(
-                {"file_name": file, "text": clip.text} | exported_labels(utterance) | origin
+                {"file_name": file, "text": clip.text}
+                | exported_labels(utterance)
+                | origin
+                | self._credit
             )
             self._kept += audio.seconds
 
@@ -98,6 +117,11 @@ class ClipWriter:
                 "Cut %s clips into %s: %s of the %s.",
                 *(f"{len(self._rows):,}", self._folder),
                 *(format_amount(self._kept), format_amount(self._total)),
+            )
+        elif not error and self._credit:
+            raise SonantError(
+                "The model is sure of no stretch between two pauses, so nothing was written. "
+                "Lower --confidence, or use a better model."
             )
         elif not error:
             raise SonantError(

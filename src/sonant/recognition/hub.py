@@ -1,77 +1,84 @@
-"""Opening a Hugging Face CTC model, or a folder with one, as a model of ours."""
+"""Opening a Hugging Face speech model, or a folder with one, as a model of ours."""
 
-import math
 import os
-from typing import Any, get_args
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from sonant.errors import SonantError
-from sonant.model.encoders.pretrained import Family, shaping_keys
 from sonant.model.files import HUB_PREFIX
 from sonant.model.hub import fetching, safely
 from sonant.model.model import Model, ModelSettings
+from sonant.recognition.families import FAMILIES, our_settings, our_weights
+from sonant.settings import Document, SettingError
 from sonant.text.policy import case_of
 
+_ABOUT_THE_FILE = {"architectures", "dtype", "model_type", "return_dict", "transformers_version"}
 
-def load_from_hub(name: str) -> Model:
-    network, tokenizer, extractor = _fetch(os.path.expanduser(name))
-    config, vocabulary = network.config, tokenizer.get_vocab()
-    gap, special = tokenizer.word_delimiter_token, set(tokenizer.all_special_tokens)
-    rows = {
-        " " if token == gap else token: row
-        for token, row in sorted(vocabulary.items(), key=lambda item: item[1])
-        if row < config.vocab_size and (token == gap or token not in special)
-    }
+
+def load_from_hub(name: str, needs_head: bool) -> Model:
+    """If it was not trained for CTC, it gets a head with no units."""
+    network, tokenizer, extractor = _fetch(os.path.expanduser(name), needs_head)
+    config, rows = network.config, _rows(tokenizer, network.config) if tokenizer else {}
+    base = network.encoder if config.model_type == "whisper" else network.base_model
     letters = [symbol for symbol in rows if len(symbol) > 1 or not symbol.isalnum()]
-    document = {
-        "text": {
-            "case": case_of(list(rows)),
-            "alphabet": [one for one in letters if one not in " '"],
-        },
-        "frontend": {
-            "kind": "waveform",
-            "sample_rate": extractor.sampling_rate,
-            "normalise": "utterance" if extractor.do_normalize else "none",
-        },
-        "encoder": {
-            "kind": "pretrained",
-            "family": config.model_type,
-            "config": shaping_keys(config.model_type, config.to_dict()),
-            "width": config.hidden_size,
-            "layers": config.num_hidden_layers,
-            "stride": math.prod(config.conv_stride),
-        },
-        "heads": {"ctc": "ctc"},
-    }
-    with torch.device("meta"):  # Every weight is about to be replaced.
-        model = Model(ModelSettings.parse(document), {"ctc": {"symbols": list(rows)}})
-    order = [*rows.values(), config.pad_token_id]  # Its padding token is the blank.
-    base, output = network.base_model.state_dict(), network.lm_head.state_dict()
-    weights = {f"encoder.network.{key}": one for key, one in base.items()}
-    weights |= {f"heads.ctc.output.{key}": one[order] for key, one in output.items()}
-    model.load_state_dict(weights, assign=True)
+    text = {"case": case_of(list(rows)), "alphabet": [one for one in letters if one not in " '"]}
+    try:
+        document = our_settings(config, extractor) | {"text": text, "heads": {"ctc": "ctc"}}
+        with torch.device("meta"):  # Every weight is about to be replaced.
+            model = Model(ModelSettings.parse(document), {"ctc": {"symbols": list(rows)}})
+    except SettingError as error:
+        raise SonantError(f"{HUB_PREFIX}{name}: {error}") from None
+    output: dict[str, Tensor] = {"weight": torch.zeros(1, model.settings.encoder.width)}
+    output["bias"] = torch.zeros(1)
+    if tokenizer:  # Its padding token is the blank.
+        order = [*rows.values(), config.pad_token_id]
+        output = {key: one[order] for key, one in network.lm_head.state_dict().items()}
+    weights = our_weights(base, model.state_dict().keys())
+    model.load_state_dict(
+        weights | {f"heads.ctc.output.{k}": output[k] for k in output}, assign=True
+    )
     return model.eval()
 
 
-def _fetch(name: str) -> tuple[Any, Any, Any]:
+def _rows(tokenizer: Any, config: Any) -> dict[str, int]:
+    gap, special = tokenizer.word_delimiter_token, set(tokenizer.all_special_tokens)
+    return {
+        " " if token == gap else token: row
+        for token, row in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1])
+        if row < config.vocab_size and (token == gap or token not in special)
+    }
+
+
+def _fetch(name: str, needs_head: bool) -> tuple[Any, Any, Any]:
     with fetching(name) as transformers:
-        config = transformers.PretrainedConfig.get_config_dict(name)[0]
-        is_ctc = any(one.endswith("ForCTC") for one in config.get("architectures") or ())
-        if (
-            config.get("model_type") not in get_args(Family)
-            or not is_ctc
-            or config.get("add_adapter")
-        ):
+        given: Document = transformers.PretrainedConfig.get_config_dict(name)[0]
+        if (family := given.get("model_type")) not in FAMILIES:
             raise SonantError(
-                f"{HUB_PREFIX}{name} is not a CTC model that sonant can open. Name one that was "
-                f"fine-tuned for CTC, of one of these families: {', '.join(get_args(Family))}."
+                f"{HUB_PREFIX}{name} is not a speech model that sonant can open. "
+                f"Name one of these families: {', '.join(FAMILIES)}."
             )
-        family = config["model_type"]
-        network = transformers.AutoModelForCTC.from_pretrained(
-            name,
-            config=transformers.AutoConfig.for_model(family, **shaping_keys(family, config)),
-            **safely(),
+        is_ctc = any(one.endswith("ForCTC") for one in given.get("architectures") or ())
+        if needs_head and not is_ctc:
+            raise SonantError(
+                f"{HUB_PREFIX}{name} is not a CTC model, so sonant can use only its encoder. "
+                f"Train on that first: sonant train DATA --init {HUB_PREFIX}{name}"
+            )
+        # Only the family's own settings: others could name code for `transformers` to fetch.
+        known = transformers.AutoConfig.for_model(family).to_dict().keys() - _ABOUT_THE_FILE
+        keys = {key: value for key, value in given.items() if key in known and key[0] != "_"}
+        keys |= {"decoder_layers": 0} if family == "whisper" else {}
+        maker = transformers.AutoModelForCTC if is_ctc else transformers.AutoModel
+        config = transformers.AutoConfig.for_model(family, **keys)
+        network, found = maker.from_pretrained(
+            name, config=config, output_loading_info=True, **safely()
         )
-        tokenizer = transformers.Wav2Vec2CTCTokenizer.from_pretrained(name)
+        if lacking := [one for one in found["missing_keys"] if "masked_spec_embed" not in one]:
+            raise SonantError(
+                f"{HUB_PREFIX}{name} lacks weights, such as {min(lacking)}. Fetch it again."
+            )
+        if family == "whisper":
+            return network, None, None
+        tokenizer = transformers.Wav2Vec2CTCTokenizer.from_pretrained(name) if is_ctc else None
         return network, tokenizer, transformers.Wav2Vec2FeatureExtractor.from_pretrained(name)

@@ -40,10 +40,11 @@ def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bo
     MODEL_FORMAT.write(path, header, tensors)
 
 
-def load_model(source: str | os.PathLike[str]) -> Model:
-    """Open a model file, a run folder's best model or `hf:NAME`, in evaluation mode."""
+def load_model(source: str | os.PathLike[str], needs_head: bool = True) -> Model:
+    """Open a model file, a run folder's best model or `hf:NAME`, in evaluation mode. Unless it
+    `needs_head`, the last may be a bare encoder."""
     if not (path := model_path(source)):
-        return hub.load_from_hub(os.fspath(source).removeprefix(HUB_PREFIX))
+        return hub.load_from_hub(os.fspath(source).removeprefix(HUB_PREFIX), needs_head)
     header, weights = MODEL_FORMAT.read(path)
 
     def take(prefix: str) -> dict[str, torch.Tensor]:

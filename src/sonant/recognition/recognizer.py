@@ -9,6 +9,7 @@ from sonant.audio.live import USUAL_RATE
 from sonant.corpus.conversations import in_conversation
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
+from sonant.model.dense import to_int8
 from sonant.model.model import Model
 from sonant.model.taps import Taps
 from sonant.plugins import load_plugins
@@ -34,6 +35,7 @@ def load(
     search: Mapping[str, Any] | None = None,
     chunk_seconds: float | None = None,
     pause_seconds: float | None = None,
+    int8: bool = False,
     plugins: Sequence[str | Path] = (),
 ) -> "Recognizer":
     """Open a run folder, a model file or `hf:NAME`.
@@ -42,12 +44,15 @@ def load(
     decodes with no LM, `lm` is an ARPA file or a neural LM or a list of them, `boost` has phrases
     to favour, and `search` has settings of the search, such as `lm_weight` or `nbest`. A model that
     streams hears `chunk_seconds` at a time, or with 0 whole utterances, and ends one after
-    `pause_seconds`. `plugins` are the files or entry points that define its components, if it has
+    `pause_seconds`. `int8` speeds up a pretrained encoder.
+    `plugins` are the files or entry points that define its components, if it has
     any of a user's own.
     """
     load_plugins(plugins)
     network = load_model(model)
     network.decode_in_chunks(chunk_seconds, pause_seconds)
+    if int8:
+        to_int8(network)
     options = {"beam": beam, "lm": lm, "lexicon": lexicon, "boost": boost, "search": search}
     return Recognizer(network, head, greedy=greedy, **options)
 

@@ -134,6 +134,10 @@ class UnitsSettings(Component):
     def learn(self, texts: Sequence[str], policy: TextPolicy) -> Units:
         raise NotImplementedError
 
+    def extend(self, units: Units, texts: Sequence[str], policy: TextPolicy) -> Units | None:
+        """The same symbols, followed by those that the texts also need, if that can be."""
+        return None
+
     def restore(self, state: dict[str, Any], policy: TextPolicy) -> Units:
         raise NotImplementedError
 
@@ -154,6 +158,10 @@ class CharacterSettings(UnitsSettings):
 
     def learn(self, texts: Sequence[str], policy: TextPolicy) -> Units:
         return Characters(sorted({" "}.union(*map(policy.letters, texts))), policy)
+
+    def extend(self, units: Units, texts: Sequence[str], policy: TextPolicy) -> Units:
+        symbols = dict.fromkeys(units.symbols + self.learn(texts, policy).symbols)
+        return Characters(list(symbols), policy)
 
     def restore(self, state: dict[str, Any], policy: TextPolicy) -> Units:
         return Characters(state["symbols"], policy)

@@ -19,6 +19,8 @@ from sonant.training.heartbeat import Heartbeat
 from sonant.training.listing import Dataset, Listing
 from sonant.training.recipe import Recipe, Source
 
+_FEWEST_READ = 100
+
 
 class Datasets(Listing):
     """A listing that can decode its audio."""
@@ -49,6 +51,28 @@ class Datasets(Listing):
                 cut_short[name] = len(dataset.examples)
         return cut_short
 
+    def convert(
+        self, change: Callable[[Example], Example], deadline: float | None
+    ) -> dict[str, int]:
+        """Replace every example, in the order of reading. Returns the same as `load`."""
+        sets = [*(("", one) for one in self.validation.values()), *self.training.items()]
+        total, done, cut_short = sum(len(one.examples) for _, one in sets), 0, {}
+        with Progress("Running the frozen layers") as progress:
+            for name, dataset in sets:
+                left, changed = (
+                    {one.utterance.id: one for one in dataset.examples},
+                    dict[str, Example](),
+                )
+                for utterance in sample([one.utterance for one in dataset.examples], None):
+                    if name and _is_late(len(changed), deadline):
+                        cut_short[name] = len(changed)
+                        break
+                    changed[utterance.id] = change(left[utterance.id])
+                    self._heartbeat.report("running the frozen layers")
+                    progress.show((done := done + 1) / total)
+                dataset.examples = [changed[key] for key in left if key in changed]
+        return cut_short
+
     def _load(
         self,
         frontend: Frontend,
@@ -75,7 +99,7 @@ class Datasets(Listing):
                 progress.show(max(len(dataset.examples) / wanted, seen / len(utterances)))
                 if len(dataset.examples) == wanted or seen == len(utterances):
                     break
-                if stop_at and len(dataset.examples) >= 100 and time.monotonic() > stop_at:
+                if _is_late(len(dataset.examples), stop_at):
                     in_time = False
                     break
         order = {utterance.id: index for index, utterance in enumerate(utterances)}
@@ -87,6 +111,10 @@ class Datasets(Listing):
                 + list_problems(problems)
             )
         return in_time
+
+
+def _is_late(count: int, deadline: float | None) -> bool:
+    return bool(deadline and count >= _FEWEST_READ and time.monotonic() > deadline)
 
 
 def _objection(limits: Source, utterance: Utterance, signal: Signal) -> str | None:

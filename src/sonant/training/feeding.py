@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sonant.audio.augment import FeatureAxes
 from sonant.corpus.batching import BatchOrder, BatchSettings, Mixture, Sampler
 from sonant.corpus.cache import Example
 from sonant.corpus.conversations import RECORDING, ConversationSampler, conversations_in
@@ -69,9 +70,10 @@ def _stream(
         sampler = Sampler(pooled, task.batch, seed)
     # Features in memory are not waited for, and a thread would only take a core from the model.
     prefetch, frontend = task.batch.prefetch if data.cache.disk_bytes else 0, model.frontend
-    stream = Stream(
-        examples, sampler, task.augment, frontend.axes, seed, prefetch, frontend.extract
-    )
+    axes = frontend.axes
+    if stored := examples[0].stored:
+        axes = FeatureAxes(axes.frame_seconds * model.stride_of(stored[0]), None)
+    stream = Stream(examples, sampler, task.augment, axes, seed, prefetch, frontend.extract)
     return stream, turns
 
 

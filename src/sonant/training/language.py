@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from sonant.console import log, some_of
-from sonant.corpus.batching import pad
 from sonant.corpus.cache import Example
 from sonant.corpus.options import Reading
 from sonant.corpus.sentences import read_sentences
@@ -84,7 +83,7 @@ class RunLanguage:
 
     def _scorer(self, model: Model) -> Scorer:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            taps = model.eval()(*pad([self._valid[0].features()]))
+            [(_, taps)] = run_over(model.eval(), self._valid[:1])
             return model.scorer(self._head, taps)
 
     @property

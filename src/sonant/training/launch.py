@@ -4,6 +4,7 @@ PyTorch is imported only once the run folder holds the request. So a run that is
 its first seconds can be resumed, and a budget of minutes covers the import too.
 """
 
+import copy
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -71,13 +72,13 @@ def train(
         draft, limits, out = flags.draft, flags.limits, flags.out or out
         corpora, valid = corpora or [*flags.train], valid or flags.valid
     if init is not None:
-        if os.fspath(init).startswith("hf:"):
-            raise SonantError(
-                "--init cannot take a Hugging Face model. Name a run or a model file."
-            )
         draft.set(("init", "model"), os.fspath(init), "--init")
-        if not (preset or config or flagsfile):
-            _adopt_model(draft, init, plugins)
+    if source := _init_of(draft, overrides):
+        from sonant.training.adoption import adopt
+
+        load_plugins(plugins)
+        with speaking(quiet):
+            adopt(draft.document, source, is_chosen=bool(preset or config or flagsfile or not init))
     _add_data(draft, corpora, weights, extra_data or {}, _tagged(valid), reading)
     for name in draft.document.get("data", ()) if limits else ():
         draft.set(("data", name), limits, os.fspath(flagsfile or ""))
@@ -206,20 +207,16 @@ def _apply_options(
     for key in ("file", "lexicon"):
         if isinstance(lm, dict) and isinstance(lm.get(key), str):
             lm[key] = absolute_source(lm[key])
-    if isinstance(init := draft.document.get("init"), dict) and isinstance(init.get("model"), str):
-        init["model"] = str(Path(init["model"]).expanduser().absolute())
+    if (init := _init_of(draft, ())) and not init.startswith("hf:"):
+        draft.document["init"]["model"] = str(Path(init).expanduser().absolute())
 
 
-def _adopt_model(draft: Draft, init: Location, plugins: Sequence[str | Path]) -> None:
-    """With no recipe of its own, a run that starts from a model has that model's shape."""
-    from sonant.recognition.model_file import load_model
-
-    load_plugins(plugins)
-    settings = load_model(init).settings
-    if settings.heads.keys() != draft.document["model"]["heads"].keys():
-        draft.document["losses"] = dict.fromkeys(settings.heads, 1 / len(settings.heads))
-    # Its search was tuned for an LM that the new run will not have.
-    draft.document["model"] = settings.dump() | {"decode": {"head": settings.decode.head}}
+def _init_of(draft: Draft, overrides: Overrides) -> str | None:
+    (final := copy.deepcopy(draft)).override(overrides)
+    init = final.document.get("init")
+    return (
+        source if isinstance(init, dict) and isinstance(source := init.get("model"), str) else None
+    )
 
 
 def _train_on_phones(draft: Draft, lexicon: Location, plugins: Sequence[str | Path]) -> None:

@@ -1,5 +1,6 @@
 """A run's data, listed and parted into training and validation."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,7 +13,9 @@ from sonant.corpus.sentences import read_text_corpus
 from sonant.corpus.splits import Role, hold_out, role_of
 from sonant.corpus.timings import with_timings
 from sonant.corpus.utterance import Problem, Utterance
+from sonant.corpus.windows import in_windows
 from sonant.errors import SonantError, suggest
+from sonant.model.heads.base import TextHeadSettings
 from sonant.settings import SettingError
 from sonant.training.recipe import Recipe, Source, ValidationSettings
 
@@ -35,7 +38,7 @@ class Dataset:
 
 
 class Listing:
-    """Which utterances are for what. No audio has been opened yet."""
+    """Which utterances are for what. No audio has been loaded yet."""
 
     def __init__(self, recipe: Recipe, allow_commands: bool = False) -> None:
         self._settings = settings = recipe.validation
@@ -46,12 +49,13 @@ class Listing:
         self.validation: dict[str, Dataset] = {}
         corpora = {}
         for name, source in recipe.data.items():
-            corpus = corpora[name] = self._read(source.path, "train", source)
+            corpus = self._read(source.path, "train", source)
+            corpus = corpora[name] = _cut(corpus, source, recipe, recipe.trained_heads(name))
             self.training[name] = _dataset(corpus, source)
             if corpus.holds_test_data:
                 log.warning("%s is a test split. Scores on it will mean nothing.", corpus.source)
         for tag, named in settings.sets.items():
-            corpus = self._read(named.path, "valid", named)
+            corpus = _cut(self._read(named.path, "valid", named), named, recipe, recipe.model.heads)
             self.validation[tag] = _dataset(corpus, named)
             self.validation[tag].report_only = named.report_only or corpus.holds_test_data
 
@@ -118,6 +122,17 @@ class Listing:
             training.utterances, settings.hold_out, settings.split_by
         )
         return Dataset(held, limits, f"held out by {unit}")
+
+
+def _cut(corpus: Corpus, source: Source, recipe: Recipe, heads: Iterable[str]) -> Corpus:
+    """Into windows, if these heads only learn from masks, and perhaps from labels."""
+    own = [recipe.model.heads[name] for name in heads]
+    if any(isinstance(one, TextHeadSettings) for one in own) or not any(
+        one.needs_masks for one in own
+    ):
+        return corpus
+    longest = min(source.window_seconds, source.max_seconds)
+    return replace(corpus, utterances=in_windows(corpus.utterances, longest))
 
 
 def _dataset(corpus: Corpus, limits: Source) -> Dataset:

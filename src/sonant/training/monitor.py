@@ -76,6 +76,8 @@ class Monitor:
             line: Document = {"updates": len(outcomes), "skipped": len(outcomes) - len(applied)}
             if applied:
                 line["losses"] = _means([outcome.losses for outcome in applied])
+                if figures := _means([outcome.figures for outcome in applied]):
+                    line["figures"] = figures
                 line["rates"] = applied[-1].rates
                 line["gradient_norm"] = fmean(outcome.gradient_norm for outcome in applied)
             line["audio_seconds"] = sum(outcome.audio_seconds for outcome in outcomes)
@@ -95,13 +97,16 @@ class Monitor:
             self._latest_score = _error_rate(main[criterion.tag])
         is_text = self._recipe.model.frontend.kind == "text"
         also = ("bleu", "accuracy") if is_text else [criterion.metric]
+        own = self._recipe.model.heads
+        also = also if criterion.head in self._recipe.model.text_heads else [*also, "accuracy"]
         parts = [f"{tag} {describe(main[tag], also)}" for tag in main if tag != TRAINING_SAMPLE]
         if "wer" in main.get(TRAINING_SAMPLE, {}):
             parts.append(f"train {_error_rate(main[TRAINING_SAMPLE])}")
-        own = self._recipe.model.heads
         for name, values in metrics[criterion.tag].items():
             if "wer" in values and own[name].kind != own[criterion.head].kind:
                 parts.append(f"{name} {_error_rate(values)}")
+            elif "accuracy" in values and "wer" not in values and name != criterion.head:
+                parts.append(f"{name} accuracy {values['accuracy']:.1f}%")
         when = f"update {self._timeline.updates:,}" if event == "valid" else event
         log.info("%s  %s: %s", format_seconds(self._timeline.elapsed), when, "; ".join(parts))
 

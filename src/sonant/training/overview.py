@@ -1,5 +1,8 @@
 """The plan in a few lines, for the console and the report."""
 
+import re
+from collections.abc import Sequence
+
 from sonant.audio.reading import CHARACTER_SECONDS
 from sonant.audio.sources import Text
 from sonant.console import format_amount
@@ -33,6 +36,8 @@ def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
     ]
     if model.chunk():
         shape += f", {1000 * ModelStream(model).look_ahead_seconds:.0f} ms of look-ahead"
+    if stored := setup.data.main.examples[0].stored:
+        shape += f"; stored up to {f'layer {stored[-1]}' if stored[-1] else 'the frontend'}"
     rows += [("Model", shape), ("Heads", ", ".join(heads))]
 
     if setup.language and (lm := setup.language.language.lm):
@@ -93,6 +98,15 @@ def _task(task: TaskSettings) -> str:
             " + ".join(f"{weight} × {name}" for name, weight in weights.items()),
             f"{task.optimizer.kind} at {task.optimizer.lr:g}",
             f"batches of {task.batch_of or sizes}",
-            *([f"frozen: {', '.join(task.freeze)}"] if task.freeze else []),
+            *(
+                f"{_listed(one.match)} at {task.optimization(at)[0].lr:g}"
+                for at, one in enumerate(task.groups)
+            ),
+            *([f"frozen: {_listed(task.freeze)}"] if task.freeze else []),
+            *([task.precision] if task.precision != "float32" else []),
         ]
     )
+
+
+def _listed(parts: Sequence[str]) -> str:
+    return re.sub(r"(encoder\.layer1)(?:, encoder\.layer(\d+))+", r"\1 to \2", ", ".join(parts))

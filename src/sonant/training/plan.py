@@ -18,6 +18,7 @@ from sonant.audio.reading import Audio, Sentence, read_signal
 from sonant.audio.sources import AudioError, Text
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance
+from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.frontends.text import TextSettings
 from sonant.model.heads.attention import AttentionHeadSettings
 from sonant.model.model import DecodeSettings
@@ -25,6 +26,7 @@ from sonant.schedules import Clock
 from sonant.search.sequences import MAX_RATE
 from sonant.settings import Document, SettingError, Settings, merge
 from sonant.text.policy import usual_case
+from sonant.training.precision import Precision
 from sonant.training.recipe import Recipe
 
 
@@ -239,9 +241,11 @@ def _ramp(value: float, start: float, end: float) -> float:
     return round(min(max(math.log(value / start) / math.log(end / start), 0.0), 1.0), 2)
 
 
-def from_speaking_rate(widest_strides: Sequence[float], shifts: int) -> Document:
+def from_speaking_rate(recipe: Recipe, widest_strides: Sequence[float]) -> Document:
     """The cheapest stride in which nearly all the transcripts fit."""
-    strides = np.array(widest_strides)
+    if isinstance(recipe.model.encoder, PretrainedSettings):
+        return {}
+    strides, shifts = np.array(widest_strides), recipe.model.shifts
     # What does not fit even the narrowest is a wrong transcript, and should not decide.
     strides = strides[strides >= _STRIDES[-1]] if np.median([0, *strides]) >= 3 else strides
     limit = np.percentile(strides, 0.5) if len(strides) else 0
@@ -249,9 +253,9 @@ def from_speaking_rate(widest_strides: Sequence[float], shifts: int) -> Document
     return {"model": {"encoder": {"stride": stride * shifts}}}
 
 
-def matrix_rate() -> float:
+def matrix_rate(precision: Precision = "float32") -> float:
     """This machine's floating-point operations per second, on a product of a typical size."""
-    left, right = torch.ones(1024, 256), torch.ones(256, 256)
+    left, right = (torch.ones(n, 256, dtype=getattr(torch, precision)) for n in (1024, 256))
     fastest = math.inf
     for _ in range(30):
         started = time.perf_counter()

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,13 +20,15 @@ from sonant.model.model import Model
 from sonant.recognition.decoding import Decoder
 from sonant.seeds import derive_seed
 from sonant.settings import Document, SettingError
-from sonant.training import plan
+from sonant.training import finetuning, plan
+from sonant.training.checkpoints import Checkpoint
 from sonant.training.datasets import Datasets, fingerprint
 from sonant.training.feeding import Feed, feeds
 from sonant.training.language import RunLanguage
 from sonant.training.optimization import check_names
 from sonant.training.recipe import TRAINING_SAMPLE, Recipe
 from sonant.training.run import Run
+from sonant.training.storing import storer
 from sonant.training.targets import attach_targets, widest_strides
 from sonant.training.transfer import Inheritance
 from sonant.training.validation import Criterion, Result, validate
@@ -35,6 +37,7 @@ _VALIDATIONS_TO_CLOSE = 4  # The last model's, the best model's, the average's a
 _DEARER_TO_CLOSE = 3  # With a search that runs networks on a whole beam.
 _SHARE_UNREAD = 0.05  # Of a text input's symbols. More that are unknown get a warning.
 _SHARE_FOR_READING = 0.4  # Of a budget of minutes. Data not read by then is left out.
+_SHARE_FOR_STORING = 0.6  # Likewise, for running frozen layers over it.
 
 
 @dataclass(frozen=True)
@@ -93,15 +96,10 @@ def prepare_new(run: Run, recipe: Recipe, data: Datasets, started: float) -> Set
 
     allowed = 60 * recipe.budget.minutes if recipe.budget.minutes else None
     deadline = started + _SHARE_FOR_READING * allowed if allowed else None
-    for name, count in data.load(recipe, deadline).items():
-        log.warning(
-            "There was time to read only %s of the %s utterances in '%s'. "
-            "Give more --minutes to train on them all.",
-            *(f"{count:,}", f"{len(data.training[name].utterances):,}", name),
-        )
-        recipe = recipe.changed({"data": {name: {"max_utterances": count}}})
+    recipe = _cut_short(recipe, data, data.load(recipe, deadline))
     seconds = [example.seconds for one in data.training.values() for example in one.examples]
     left = max(started + allowed - time.monotonic(), 0) if allowed else None
+    recipe = plan.fill(recipe, finetuning.proposal(recipe, seconds, left))
     recipe = plan.fill(recipe, plan.from_amount(recipe, seconds, left))
 
     inventories = {name: _inventory(recipe, name, data, inheritance) for name in recipe.model.heads}
@@ -110,22 +108,38 @@ def prepare_new(run: Run, recipe: Recipe, data: Datasets, started: float) -> Set
         some = dataset.examples[:: 1 + len(dataset.examples) // 5000]
         strides += widest_strides(model, some, recipe.trained_heads(name))
     recipe = plan.fill(recipe, plan.from_stages(recipe, inheritance.searching_heads(inventories)))
-    recipe = Recipe.parse(
-        plan.fill(recipe, plan.from_speaking_rate(strides, recipe.model.shifts)).dump()
-    )
+    recipe = Recipe.parse(plan.fill(recipe, plan.from_speaking_rate(recipe, strides)).dump())
 
     torch.default_generator.manual_seed(derive_seed(recipe.seed, "weights"))
     model = Model(recipe.model, inventories)
     inheritance.give_weights(model)
     for name in inheritance.lent:
         _warn_of_unknown(model.head(name), data.main.examples, "The training data")
+    if store := storer(recipe, model, data.cache):
+        deadline = started + _SHARE_FOR_STORING * allowed if allowed else None
+        recipe = _cut_short(recipe, data, data.convert(store, deadline))
     return _screen(run, recipe, model, data)
 
 
-def prepare_again(run: Run, recipe: Recipe, data: Datasets, header: Document) -> Setup:
+def _cut_short(recipe: Recipe, data: Datasets, counts: Mapping[str, int]) -> Recipe:
+    for name, count in counts.items():
+        log.warning(
+            "There was time to read only %s of the %s utterances in '%s'. "
+            "Give more --minutes to train on them all.",
+            *(f"{count:,}", f"{len(data.training[name].utterances):,}", name),
+        )
+        recipe = recipe.changed({"data": {name: {"max_utterances": count}}})
+    return recipe
+
+
+def prepare_again(run: Run, recipe: Recipe, data: Datasets, checkpoint: Checkpoint) -> Setup:
     """Read the data of a run that was planned before, and make sure that it is the same."""
     data.load(recipe, deadline=None)
-    setup = _screen(run, recipe, Model(recipe.model, header["inventories"]), data)
+    model = Model(recipe.model, (header := checkpoint.header)["inventories"])
+    model.load_state_dict(checkpoint.under("model/"))
+    if store := storer(recipe, model, data.cache):
+        data.convert(store, deadline=None)
+    setup = _screen(run, recipe, model, data)
     if changed := set(setup.fingerprint.items()) ^ set(header["fingerprint"].items()):
         names = ", ".join(sorted({name for name, _ in changed}))
         raise SonantError(

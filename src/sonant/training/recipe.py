@@ -24,6 +24,7 @@ from sonant.corpus.splits import USUAL_HOLD_OUT
 from sonant.corpus.utterance import MAX_TRAINING_SECONDS
 from sonant.errors import suggest
 from sonant.lm.kneser_ney import NgramSettings
+from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.files import FileSetting
 from sonant.model.model import ChunkSeconds, ModelSettings
 from sonant.schedules import Schedule, Scheduled, Span
@@ -31,6 +32,7 @@ from sonant.settings import Document, Place, SettingError, Settings, merge
 from sonant.training import distillation, risk  # noqa: F401 (they register their objectives)
 from sonant.training.objectives import Objective
 from sonant.training.optimizers import OptimizerSettings
+from sonant.training.precision import Precision
 from sonant.training.trackers import Tracker
 from sonant.training.updates import UpdateRule
 
@@ -54,6 +56,8 @@ class Source(Settings):
     """CTM files with its segmentations, by the names that they are to have."""
     min_seconds: NonNegativeFloat = 0.0
     max_seconds: PositiveFloat = MAX_TRAINING_SECONDS
+    window_seconds: float = Field(default=10.0, ge=0.5)
+    """If nothing learns from its transcripts, longer recordings are cut into equal parts."""
     min_characters: NonNegativeInt = 0
     max_characters: PositiveInt | None = None
     max_utterances: PositiveInt | None = None
@@ -155,6 +159,8 @@ class InitSettings(Settings):
     model: str
     parts: tuple[str, ...] = Field(("*",), min_length=1)
     """The parameters to take from it, such as `encoder`."""
+    train_layers: NonNegativeInt | None = None
+    """Of a pretrained encoder, only this many top layers learn, in every task."""
 
 
 class _OneOf(Settings):
@@ -197,6 +203,9 @@ class TaskDefaults(Settings):
     augment: dict[str, Augmentation] = Field(default_factory=dict)
     chunk_seconds: tuple[ChunkSeconds, ...] = ()
     """Each batch is heard in chunks of one of these, at random; by default, as in decoding."""
+    mask: Scheduled | None = None
+    """The probability for the model's masking. By default, its own if a loss needs it, else 0."""
+    precision: Precision = "float32"
     optimizer: OptimizerSettings = OptimizerSettings.parse("muon")
     schedule: Schedule = Schedule.parse("constant")
     """Multiplies the optimiser's rate."""
@@ -293,8 +302,25 @@ class Recipe(TaskDefaults):
                 tasks[name] = task = _following(task, tasks, changes, place)
                 latest[name] = task.dump()
                 self._check_task(task, place, changes)
+                tasks[name] = self._completed(task)
             stages.append(tasks)
         return stages
+
+    def _completed(self, task: TaskSettings) -> TaskSettings:
+        """With what follows from the rest of the recipe."""
+        changes: Document = {}
+        if self.model.masking and task.mask is None and self._needs_masks(task):
+            changes["mask"] = self.model.masking.probability
+        if self.init and self.init.train_layers is not None:
+            if not isinstance(encoder := self.model.encoder, PretrainedSettings):
+                reason = "it is for a pretrained encoder. Name the parts of this one in freeze."
+                raise SettingError(("init", "train_layers"), reason)
+            changes["freeze"] = (*task.freeze, *encoder.frozen(self.init.train_layers))
+        return task.model_copy(update=changes)
+
+    def _needs_masks(self, task: TaskSettings) -> bool:
+        heads = self.model.heads
+        return any(name in heads and heads[name].needs_masks for name in self.heads_of(task))
 
     @property
     def shares(self) -> list[float]:
@@ -393,6 +419,13 @@ class Recipe(TaskDefaults):
             raise SettingError((*place_of("losses"), "losses"), reason)
         if task.chunk_seconds and (objection := self._chunk_objection()):
             raise SettingError((*place_of("chunk_seconds"), "chunk_seconds"), objection)
+        if task.mask and not self.model.masking:
+            raise SettingError(
+                (*place_of("mask"), "mask"), "the model has none. Add model.masking."
+            )
+        if self._needs_masks(task) and (isinstance(task.mask, Schedule) or task.mask == 0):
+            reason = "a contrastive loss always needs hidden frames. Give a number above 0."
+            raise SettingError((*place_of("mask"), "mask"), reason)
         if task.data not in self.data:
             option = "DATA" if task.data == "train" else f"--data {task.data}=DATA"
             raise SettingError(place, f"there is no data called '{task.data}'. Pass {option}.")

@@ -6,9 +6,9 @@ from statistics import fmean
 import torch
 
 from sonant.console import format_seconds
-from sonant.corpus.batching import pad
 from sonant.corpus.cache import Example
 from sonant.files import write_atomically
+from sonant.model.conversations import run_over
 from sonant.model.heads.base import Picture
 from sonant.model.model import Model
 from sonant.pages import render
@@ -107,7 +107,7 @@ def _thin(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
 @torch.no_grad()
 def _pictures(model: Model, example: Example) -> Iterator[tuple[str, Picture, float]]:
     """The name, the picture and the frame's length of the main head, and of each other sort."""
-    taps, titles = model(*pad([example.features()])), set()
+    [(_, taps)], titles = run_over(model, [example]), set()
     for head in map(model.head, dict.fromkeys([model.settings.main_head, *model.heads])):
         if (picture := head.picture(taps)) and picture.title not in titles:
             titles.add(picture.title)

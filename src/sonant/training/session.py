@@ -60,7 +60,7 @@ def conduct(
         stack.enter_context(heartbeat)
         data = Datasets(recipe, cache, heartbeat, allow_commands)
         if checkpoint:
-            setup = prepare_again(run, recipe, data, checkpoint.header)
+            setup = prepare_again(run, recipe, data, checkpoint)
         else:
             setup = prepare_new(run, recipe, data, started)
         trainer = Trainer(run, setup, heartbeat, started)

@@ -26,8 +26,10 @@ def attach_targets(
                 reason = reason or str(error)
                 continue
             needed, stride = head.min_frames(target), model.taps[head.tap].stride
-            if (input_frames := (needed - 1) * stride + 1) <= example.frames:
+            if (input_frames := (needed - 1) * stride + model.frontend.window) <= example.frames:
                 example.targets[name] = target
+                if example.stored:
+                    input_frames = (needed - 1) * stride // model.stride_of(example.stored[0]) + 1
                 example.min_frames = max(example.min_frames, input_frames)
             else:
                 cure = "lower model.encoder.stride" if stride > 1 else "leave out that head"

@@ -18,6 +18,7 @@ from sonant.settings import SettingError
 from sonant.training.feeding import Feed
 from sonant.training.objectives import Objective
 from sonant.training.optimization import Optimization
+from sonant.training.precision import computing_in
 from sonant.training.recipe import TaskSettings
 from sonant.training.updates import Outcome
 
@@ -45,6 +46,7 @@ class Task:
         self._weights, self._model, self._objectives = settings.losses, model, objectives
         self._frozen = select_names(dict(model.named_parameters()), settings.freeze, "freeze")
         self.accumulate, self._chunks = settings.accumulate, settings.chunk_seconds or (None,)
+        self._mask, self._precision = settings.mask or 0.0, settings.precision
         self.stream = stream = feed.stream
         self._turns, self._carried = feed.turns, Conversations(model, feed.heads)
         # With another batch size, the same place in the data is another number of batches.
@@ -82,9 +84,8 @@ class Task:
         assert batch.clocks
         turns = [self._turns[one.utterance.id] for one in batch.examples] if self._turns else []
         names = [turn.conversation for turn in turns]
-        chunk = self._chunks[derive_seed("chunk", *batch.seeds[:1]) % len(self._chunks)]
         with outcome.timing("forward"):
-            taps = self._carried.recall(self._model(batch.inputs, batch.lengths, chunk), names)
+            taps = self._carried.recall(self._forward(batch, batch.clocks), names)
         total = torch.zeros(())
         with outcome.timing("loss"):
             for name, scheduled in self._weights.items():
@@ -94,6 +95,7 @@ class Task:
                 mean = loss.mean()
                 total = total + share * weight * mean
                 outcome.add_loss(name, share * (value := mean.item()))
+                outcome.figures |= {f"{name}.{key}": one for key, one in loss.figures.items()}
                 outcome.add_loss("total", share * weight * value)
                 if not math.isfinite(value):
                     ids = [example.utterance.id for example in batch.examples]
@@ -105,6 +107,16 @@ class Task:
             reason = "all that these losses depend on is frozen. Leave something to learn."
             raise SettingError(("freeze",), reason)
         return total
+
+    def _forward(self, batch: Batch, clocks: Clocks) -> Taps:
+        chunk = self._chunks[derive_seed("chunk", *batch.seeds[:1]) % len(self._chunks)]
+        mask, stored = current(self._mask, clocks), batch.examples[0].stored
+        with computing_in(self._precision):
+            taps = self._model(batch.inputs, batch.lengths, chunk, mask, stored)
+        return {  # Heads and losses keep the full precision.
+            name: one.through(Tensor.float) if one.values.dtype == torch.bfloat16 else one
+            for name, one in taps.items()
+        }
 
     def _named_loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
         if objective := self._objectives.get(name):

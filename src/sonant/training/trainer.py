@@ -145,7 +145,7 @@ class Trainer:
         return result
 
     def save(self, finished: bool = False) -> None:
-        """Write all that `restore` needs. No generator's state is among it: every random
+        """Write all that resuming needs. No generator's state is among it: every random
         choice derives from the seed and the counters."""
         self.monitor.flush()
         if self.timeline.updates and not self.history.validations:
@@ -171,7 +171,6 @@ class Trainer:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         header = checkpoint.header
-        self.model.load_state_dict(checkpoint.under("model/"))
         self.timeline.restore(header["timeline"])
         for name, (position, per_pass) in header["tasks"].items():
             self._resting[name] = TaskState(position, per_pass, checkpoint.under(f"tasks/{name}/"))

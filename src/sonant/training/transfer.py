@@ -2,7 +2,10 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from sonant.console import log
+import torch
+from torch import Tensor
+
+from sonant.console import log, some_of
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
 from sonant.model.heads.base import HeadSettings, TextHeadSettings
@@ -20,7 +23,7 @@ class Inheritance:
     def __init__(self, recipe: Recipe) -> None:
         self._init, self._donor = (
             recipe.init,
-            load_model(recipe.init.model) if recipe.init else None,
+            load_model(recipe.init.model, needs_head=False) if recipe.init else None,
         )
         self._taken = _heads_taken(self._donor, self._init) if self._donor and self._init else {}
         self.lent: dict[str, Document] = {}
@@ -42,15 +45,16 @@ class Inheritance:
     def inventory(
         self, name: str, wanted: ModelSettings, utterances: Sequence[Utterance]
     ) -> Document | None:
-        """Lent units, or the donor's if they can spell the new text: those of its head of this
-        name, or else of one like it, so that the two can search together."""
+        """Lent units, or the donor's with any letters that the new text adds: those of its head of
+        this name, or else of one like it, so that the two can search together."""
         donor, head = self._donor, wanted.heads[name]
         if name in self.lent or not donor:
             return self.lent.get(name)
         for other in sorted(donor.heads, key=lambda other: other != name):
             inventory, meaning = donor.inventories[other], _meaning(donor.settings.heads[other])
-            if meaning == _meaning(head) and head.covers(inventory, utterances, wanted.text):
-                return inventory
+            is_alike = meaning == _meaning(head) and inventory.get("symbols", True)
+            if is_alike and (inherited := head.inherit(inventory, utterances, wanted.text)):
+                return inherited
         return None
 
     def searching_heads(self, inventories: Mapping[str, Document]) -> list[str]:
@@ -81,7 +85,8 @@ def _settings_of(donor: Model, wanted: ModelSettings) -> Document:
             key: settings["encoder"][key] for key in ("width", "layers", "stride")
         }
     heads = {name: {"decoder": one.get("decoder", {})} for name, one in settings["heads"].items()}
-    parts = {part: settings[part] for part in ("text", "frontend", "encoder")}
+    parts = {part: settings[part] for part in ("frontend", "encoder")}
+    parts |= {"text": settings["text"]} if donor.has_units else {}
     return {"model": parts | {"heads": heads}}
 
 
@@ -123,9 +128,16 @@ def _copy_weights(donor: Model, model: Model, init: InitSettings) -> None:
     """Copy what fits by name and shape, and say what did not."""
     offered, own = donor.state_dict(), model.state_dict()
     asked = select_names(offered, init.parts, "init")
+    if not donor.has_units:  # Its heads served only to pretrain it.
+        asked -= {
+            name for name in asked if name.startswith(("heads.", "masking.")) and name not in own
+        }
+    extended = [name for name in model.heads if _extend_rows(donor, model, name, offered)]
     # Rows that stand for other symbols must not be copied, even where their number agrees.
     relabelled = tuple(
-        f"heads.{n}." for n in model.heads if not _has_same_classes(donor, n, model.inventories)
+        f"heads.{name}."
+        for name in model.heads
+        if name not in extended and not _has_same_classes(donor, name, model.inventories)
     )
     other_units = {name for name in asked if name.startswith(relabelled)}
     unused = asked - own.keys() - other_units
@@ -148,6 +160,27 @@ def _copy_weights(donor: Model, model: Model, init: InitSettings) -> None:
     ):
         if names:
             log.warning("%s: %s", why, _parts(names, copied))
+
+
+def _extend_rows(donor: Model, model: Model, head: str, weights: dict[str, Tensor]) -> bool:
+    """If the head has gained symbols, make room for them in the donor's `weights`. Rows past the
+    symbols, such as the blank, stay last."""
+    old, new = (one.inventories.get(head, {}).get("symbols", []) for one in (donor, model))
+    if not old or new[: len(old)] != old or not (added := len(new) - len(old)):
+        return False
+    for name, fresh in model.head(head).state_dict(prefix=f"heads.{head}.").items():
+        if (given := weights.get(name)) is None or given.ndim != fresh.ndim:
+            continue
+        for axis, size in enumerate(given.shape):
+            if size >= len(old) and fresh.size(axis) == size + added:
+                letters, rest = given.split([len(old), size - len(old)], axis)
+                # Each starts as the mean of the old ones, and so is never the likeliest.
+                means = letters.mean(axis, keepdim=True).repeat_interleave(added, axis)
+                given = weights[name] = torch.cat([letters, means, rest], axis)
+    log.info(
+        "'%s' keeps its %d units, and gains: %s", head, len(old), some_of(new[len(old) :], " ")
+    )
+    return True
 
 
 def _has_same_classes(donor: Model, head: str, inventories: Mapping[str, Document]) -> bool:

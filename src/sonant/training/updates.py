@@ -23,6 +23,8 @@ class Outcome:
 
     losses: dict[str, float] = field(default_factory=dict)
     """Each loss by name, before weighting, and their weighted `total`."""
+    figures: dict[str, float] = field(default_factory=dict)
+    """What else the losses report, such as `contrastive.accuracy`."""
     rates: dict[str, float] = field(default_factory=dict)
     gradient_norm: float = 0.0
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))

@@ -115,10 +115,14 @@ def _score_set(
             head = model.head(name)
             # An utterance that is too short for its text has no loss, but its errors count.
             if rows := [row for row, example in enumerate(chosen) if name in example.targets]:
-                own = taps
-                if len(rows) < len(chosen):
-                    own = {tap: Frames(x.values[rows], x.lengths[rows]) for tap, x in taps.items()}
                 batch = Batch([chosen[row] for row in rows], inputs[rows], lengths[rows])
+                own = taps
+                if model.settings.masking and model.settings.heads[name].needs_masks:
+                    own = model(
+                        batch.inputs, batch.lengths, mask=model.settings.masking.probability
+                    )
+                elif len(rows) < len(chosen):
+                    own = {tap: Frames(x.values[rows], x.lengths[rows]) for tap, x in taps.items()}
                 for key, one in {
                     "loss": head.loss("", own, batch),
                     **head.measures(own, batch),

@@ -30,7 +30,9 @@ class List(CorpusFormat):
         folders = folders_near(path.parent, path.parent.parent)
         for where, line in read_lines(path, reading.encoding):
             if match := _LINE.fullmatch(line):  # The size only sorts, and its unit varies.
-                yield Utterance(match[1], AudioSpan(File(match[2], folders)), match[3], where=where)
+                labels = {"category": category} if (category := match[1].partition("#")[2]) else {}
+                audio = AudioSpan(File(match[2], folders))
+                yield Utterance(match[1], audio, match[3], labels, where=where)
             else:
                 reason = "write it as: id path size transcript. The path cannot hold spaces."
                 yield Problem(line.split()[0], where, reason)

@@ -13,6 +13,11 @@ class Encoder(nn.Module):
     layer_taps: list[Tap]
     """The width and stride of each layer's output."""
 
+    @property
+    def middle(self) -> int:
+        """The number of the layer that the tap of this name reads."""
+        return max(len(self.layer_taps) // 2, 1)
+
     def forward(self, inputs: Frames) -> list[Frames]:
         """Every layer's output, the last being the encoder's. Padding must not affect them."""
         raise NotImplementedError

@@ -1,5 +1,14 @@
 """Frontends turn audio into frames. Importing one registers it."""
 
-from sonant.model.frontends import classic, logmel, stored, text, waveform
+from sonant.model.frontends import (
+    arch,
+    classic,
+    convolutional,
+    logmel,
+    stored,
+    text,
+    waveform,
+    whisper,
+)
 
-__all__ = ["classic", "logmel", "stored", "text", "waveform"]
+__all__ = ["arch", "classic", "convolutional", "logmel", "stored", "text", "waveform", "whisper"]

@@ -27,6 +27,8 @@ class Frontend(nn.Module):
     channels = 1
     stride = 1
     """How many of those frames `forward` makes into one."""
+    window = 1
+    """How many it needs for its first."""
 
     def extract(self, signal: Signal) -> Features:
         """Raises `AudioError` for an input of the wrong kind."""

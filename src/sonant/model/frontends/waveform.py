@@ -25,7 +25,7 @@ class WaveformSettings(AudioSettings):
 
 
 class Waveform(AudioFrontend):
-    def __init__(self, settings: WaveformSettings) -> None:
+    def __init__(self, settings: AudioSettings) -> None:
         super().__init__(settings, 1, FeatureAxes(1 / settings.sample_rate, None))
 
     def features(self, samples: Samples) -> Features:

@@ -1,7 +1,7 @@
 """What a head provides: targets, losses and, if it transcribes, a scorer."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,6 +27,8 @@ class Loss:
     values: Tensor  # (B,)
     count: int
     """What their sum is divided by: the batch's tokens, frames or utterances."""
+    figures: Mapping[str, float] = field(default_factory=dict)
+    """Anything else that training is to log about the batch."""
 
     def mean(self) -> Tensor:
         return self.values.sum() / max(self.count, 1)
@@ -63,6 +65,8 @@ class HeadSettings(Component):
     """Further losses, which recipes call `HEAD.LOSS`. The main one is just `HEAD`."""
     measured: ClassVar[tuple[str, ...]] = ()
     """Those of its `measures` that can select a model."""
+    needs_masks: ClassVar[bool] = False
+    """Whether it learns from frames that the model's `masking` has hidden."""
 
     tap: str = "encoder"
     """What it reads: `encoder`, `middle`, `layerN` or `frontend`."""
@@ -71,11 +75,11 @@ class HeadSettings(Component):
         """Whatever the head's shape depends on, such as its units, as JSON for the model file."""
         return {}
 
-    def covers(
+    def inherit(
         self, inventory: Document, utterances: Sequence[Utterance], policy: TextPolicy
-    ) -> bool:
-        """Whether an earlier model's inventory can serve for these utterances."""
-        return inventory == self.learn(utterances, policy)
+    ) -> Document | None:
+        """An earlier model's inventory, if it can serve for these utterances or be made to."""
+        return inventory if inventory == self.learn(utterances, policy) else None
 
     def check_loss(self, name: str) -> str | None:
         """Why one of its losses cannot be used with these settings, if it cannot."""
@@ -160,11 +164,14 @@ class TextHeadSettings(HeadSettings):
             )
         return self.units.learn(texts, policy).state()
 
-    def covers(
+    def inherit(
         self, inventory: Document, utterances: Sequence[Utterance], policy: TextPolicy
-    ) -> bool:
+    ) -> Document | None:
         units = self.units.restore(inventory, policy)
-        return not any(map(units.unknown, self._texts(utterances, policy)))
+        if not any(map(units.unknown, texts := self._texts(utterances, policy))):
+            return inventory
+        extended = self.units.extend(units, texts, policy)
+        return extended.state() if extended else None
 
     def _texts(self, utterances: Sequence[Utterance], policy: TextPolicy) -> list[str]:
         written = (utterance.transcript(self.transcript) or "" for utterance in utterances)

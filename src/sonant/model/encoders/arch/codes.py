@@ -151,9 +151,12 @@ _REFUSED |= dict.fromkeys(("SKIP", "SKIPL"), "it is outside a RES block. Check t
 _REFUSED["HL"] = "its definition was never published. Use H or HT"
 
 
-def read_lines(name: str, text: Sequence[str], features: int, labels: int) -> list[Line]:
+def read_lines(
+    name: str, text: Sequence[str], features: int, labels: int, project: int | None = None
+) -> list[Line]:
     """In flashlight's dialect, with the sizes filled in. Lua's never changes a shape."""
     sizes = {"NFEAT": str(features), "NCHANNEL": str(features), "NLABEL": str(labels)}
+    sizes = dict.fromkeys(sizes, str(project)) if project else sizes
     lines = [
         Line(f"{name}:{number}", line.strip(), [sizes.get(word, word) for word in words])
         for number, line in enumerate(text, start=1)
@@ -161,6 +164,9 @@ def read_lines(name: str, text: Sequence[str], features: int, labels: int) -> li
     ]
     if not lines:
         raise SonantError(f"{name} has no layers. Write one on each line.")
+    if project:
+        first = ["RO", "1", "0", "3", "2"], ["L", str(features), str(project)]
+        return [*(lines[0]._replace(written="", words=words) for words in first), *lines]
     if any(line.words[0] in ("V", "RO") for line in lines):
         return lines
     opening = lines[0]._replace(written="", words=["V", "-1", "1", str(features), "0"])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
-from pydantic import ModelWrapValidatorHandler
+from pydantic import ModelWrapValidatorHandler, PositiveInt
 from torch.nn import functional as F
 
 from sonant.errors import SonantError
@@ -32,6 +32,8 @@ class ArchSettings(EncoderSettings):
     """It is read into `lines`, so that a model never needs it again."""
     name: str = "model.encoder.lines"
     lines: tuple[str, ...] = ()
+    project: PositiveInt | None = None
+    """The lines then read a linear map of the input to this width, as (features, time, batch)."""
 
     @classmethod
     def _read(cls, value: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
@@ -41,18 +43,21 @@ class ArchSettings(EncoderSettings):
         name, lines = own.name, own.lines
         if own.file:
             name, lines = own.file, tuple(read_text(Path(own.file).expanduser()).splitlines())
-        sizes = _describe(name, lines)
+        sizes = _describe(read_lines(name, lines, _ANY_SIZE, _ANY_SIZE, own.project))
         for key in sizes.keys() & own.model_fields_set if not (own.file and own.lines) else ():
             if getattr(own, key) != sizes[key]:
                 raise ValueError(f"its {key} follows from its lines. Change those instead.")
-        return handler({"kind": own.kind, "name": name, "lines": lines, **sizes})
+        return handler(
+            {"kind": own.kind, "name": name, "lines": lines, "project": own.project, **sizes}
+        )
 
     def build_for(self, input_width: int, outputs: int) -> Encoder:
-        return Network(read_lines(self.name, self.lines, input_width, outputs), input_width)
+        return Network(
+            read_lines(self.name, self.lines, input_width, outputs, self.project), input_width
+        )
 
 
-def _describe(name: str, text: Sequence[str]) -> dict[str, int]:
-    lines = read_lines(name, text, _ANY_SIZE, _ANY_SIZE)
+def _describe(lines: Sequence[Line]) -> dict[str, int]:
     layers = [layer for _, layer in _sketch(lines)]
     weights = [one for layer in layers for one in layer.parameters() if one.ndim == 2]
     widths = [len(one) for one in weights if len(one) != _ANY_SIZE] or [1]

@@ -1,0 +1,114 @@
+"""Telling each hidden frame from other hidden frames of its utterance (Talnikar et al., 2021)."""
+
+from typing import ClassVar
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sonant.console import log
+from sonant.corpus.batching import Batch
+from sonant.model.encoders.fronts import stacked
+from sonant.model.frontends.convolutional import Encoded
+from sonant.model.heads.base import Head, HeadContext, HeadSettings, Loss
+from sonant.model.masking import MASKED
+from sonant.model.taps import Frames, Taps
+from sonant.settings import SettingError
+
+_EXCLUDED = 3  # A frame, and its two neighbours among the hidden ones.
+_COLLAPSED, _PATIENCE = 0.995, 50  # A mean cosine, and the batches in a row that must have it.
+
+
+class ContrastiveSettings(HeadSettings):
+    kind: str = "contrastive"
+    losses: ClassVar[tuple[str, ...]] = ("penalty",)
+    measured: ClassVar[tuple[str, ...]] = ("accuracy",)
+    needs_masks: ClassVar[bool] = True
+
+    width: PositiveInt = 256
+    """In which the context and the frontend's frames are compared."""
+    negatives: int = Field(default=100, ge=1, le=10_000)
+    temperature: PositiveFloat = 0.1
+
+    def build(self, context: HeadContext) -> Head:
+        if (
+            context.taps[self.tap].stride != context.taps["encoder"].stride
+            or self.tap == "frontend"
+        ):
+            reason = "it must be a layer with the encoder's frames. Name a higher one."
+            raise SettingError(("model", "heads", context.name, "tap"), reason)
+        return ContrastiveHead(self, context)
+
+
+def draw_negatives(counts: Tensor, most: int) -> tuple[Tensor, Tensor]:  # (B, M, K) each
+    """For each of each row's hidden frames: places among those, drawn with replacement, and whether
+    each counts. A row has no more negatives than hidden frames."""
+    own = torch.arange(max(int(counts.max()), 1), device=counts.device)[:, None]
+    counts, size = counts[:, None, None], min(most, len(own))
+    low = (own - 1).clamp(min=0)
+    gap = (own + 2).minimum(counts) - low
+    drawn = (torch.rand(len(counts), len(own), size, device=own.device) * (counts - gap)).long()
+    is_used = (own < counts) & (counts > _EXCLUDED) & (own[:size, 0] < counts)
+    return (drawn + gap * (drawn >= low)).where(is_used, 0), is_used
+
+
+class ContrastiveHead(Head):
+    def __init__(self, settings: ContrastiveSettings, context: HeadContext) -> None:
+        super().__init__(settings, context)
+        self._settings, self._collapsed_for = settings, 0
+        tap, frontend = context.taps[self.tap], context.taps["frontend"]
+        self._stack = tap.stride // frontend.stride
+        self.norm = nn.Identity() if self.tap == "encoder" else nn.LayerNorm(tap.width)
+        self.context = nn.Linear(tap.width, settings.width)
+        self.targets = nn.Linear(self._stack * frontend.width, settings.width)
+
+    def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
+        if name != "penalty":
+            return self._contrast(taps)[0]
+        if not isinstance(frames := taps["frontend"], Encoded):
+            reason = "it is for the convolutional frontend. Use that, or leave this out."
+            raise SettingError(("losses", f"{self.name}.penalty"), reason)
+        counts = taps[MASKED].values.sum(dim=(1, 2))
+        return Loss(frames.power * counts, int(counts.sum()))
+
+    def measures(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
+        return {"accuracy": self._contrast(taps)[1]}
+
+    def _contrast(self, taps: Taps) -> tuple[Loss, Loss]:
+        """The loss, and the percentage of frames that beat all their negatives."""
+        hidden = taps[MASKED].values[..., 0]
+        places, is_used = draw_negatives(hidden.sum(dim=1), self._settings.negatives)
+        order = (~hidden).argsort(dim=1, stable=True)[:, : places.size(1), None]
+
+        def chosen(frames: Frames) -> Tensor:  # (B, M, D): the hidden frames come first
+            return frames.zeroed().take_along_dim(order, dim=1)
+
+        context = F.normalize(self.context(self.norm(chosen(taps[self.tap]))), dim=2)
+        targets = F.normalize(self.targets(chosen(stacked(taps["frontend"], self._stack))), dim=2)
+        logits = context @ targets.mT / self._settings.temperature
+        own, others = logits.diagonal(dim1=1, dim2=2), logits.gather(2, places)
+        others, counted = others.where(is_used, -torch.inf), is_used[..., 0]
+        values = torch.cat([own[..., None], others], dim=2).logsumexp(dim=2) - own
+        right = Loss(100.0 * (counted & (own > others.amax(dim=2))).sum(dim=1), int(counted.sum()))
+        likeness = max(_likeness(one.detach(), counted) for one in (context, targets))
+        self._watch(likeness)
+        figures = {"accuracy": right.mean().item(), "likeness": likeness}
+        return Loss(values.sum(dim=1), right.count, figures), right
+
+    def _watch(self, likeness: float) -> None:
+        if self.training:
+            self._collapsed_for = self._collapsed_for + 1 if likeness > _COLLAPSED else 0
+        if self.training and self._collapsed_for == _PATIENCE:
+            log.warning(
+                "The representations of '%s' have collapsed: all the frames of an utterance look "
+                "alike, so it learns nothing. Lower that task's rate or lengthen its warm-up, and "
+                "check that the audio holds speech.",
+                self.name,
+            )
+
+
+def _likeness(vectors: Tensor, counted: Tensor) -> float:
+    """The mean cosine between two counted frames of one utterance."""
+    counts, sums = counted.sum(dim=1), (vectors * counted[..., None]).sum(dim=1)
+    return float((sums.square().sum() - counts.sum()) / (counts * (counts - 1)).sum().clamp(min=1))

@@ -1,0 +1,43 @@
+"""Hiding spans of the frontend's output behind one learned vector."""
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sonant.model.taps import Frames
+from sonant.settings import Settings
+
+MASKED = "masked"
+"""The tap (B, T, 1) that says which of the encoder's frames were hidden."""
+
+
+class MaskingSettings(Settings):
+    probability: float = Field(default=0.075, gt=0, le=1)
+    """The spans for each frame. They may overlap, and with the defaults hide about half."""
+    span: int = Field(default=10, ge=1, le=1000)
+    """In the encoder's output frames."""
+
+
+def draw_spans(lengths: Tensor, frames: int, probability: float, span: int) -> Tensor:  # (B, T)
+    """⌊probability · length⌋ spans for each row, around different centres, and none on padding."""
+    is_real = torch.arange(frames, device=lengths.device) < lengths[:, None]
+    ranks = torch.rand(is_real.shape, device=lengths.device).where(is_real, 2).argsort().argsort()
+    centres = (ranks < (probability * lengths[:, None] + 1e-4).floor()).float()
+    return is_real & F.max_pool1d(F.pad(centres, ((span - 1) // 2, span // 2)), span, 1).bool()
+
+
+class Masking(nn.Module):
+    def __init__(self, settings: MaskingSettings, width: int, stride: int) -> None:
+        """`stride` of the frontend's frames make one of the encoder's."""
+        super().__init__()
+        self._span, self._stride = settings.span, stride
+        self.vector = nn.Parameter(torch.rand(width))
+
+    def forward(self, features: Frames, probability: float) -> tuple[Frames, Frames]:
+        """What the encoder is to read, and the tap."""
+        count, lengths = features.values.size(1), -(-features.lengths // self._stride)
+        hidden = draw_spans(lengths, -(-count // self._stride), probability, self._span)[..., None]
+        each = hidden.repeat_interleave(self._stride, dim=1)[:, :count]
+        masked = torch.where(each, self.vector, features.values)
+        return Frames(masked, features.lengths), Frames(hidden, lengths)

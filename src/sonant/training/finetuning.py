@@ -1,0 +1,69 @@
+"""Defaults for a run that starts from a pretrained encoder. They come before those of `plan`."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from sonant.kernels.products import cpu_has
+from sonant.model.encoders.pretrained import PretrainedSettings
+from sonant.settings import Document
+from sonant.training.plan import matrix_rate
+from sonant.training.precision import Precision
+from sonant.training.recipe import Recipe
+
+_FLOPS_PER_PARAMETER_SECOND = 2 * 50  # Forward, at 50 frames a second. Training takes three times.
+_FRONT_LAYERS = {"wav2vec2": 54e6, "whisper": 3e6}  # What lies below, as so many parameters.
+_SHARE_OF_PEAK = 0.45
+_EPOCHS = 6  # A layer is worth training only if there is time for this many.
+_MOST_TRAINED = 100e6  # Parameters. With their gradients and moments, these take 1.6 GB.
+_MIN_UPDATES = 300
+
+
+def proposal(recipe: Recipe, seconds: Sequence[float], seconds_left: float | None) -> Document:
+    """Given each training utterance's duration."""
+    encoder, init = recipe.model.encoder, recipe.init
+    if not (init and isinstance(encoder, PretrainedSettings)):
+        return {}
+    precision: Precision = "bfloat16" if cpu_has("avx512_bf16", "amx_bf16") else "float32"
+    precision = recipe.precision if "precision" in recipe.model_fields_set else precision
+    proposed: Document = {
+        "precision": precision,
+        "schedule": {"warmup": "5%"},
+        "augment": {"speed": {"tempo": 0.15}, "specaugment": {"probability": 1.0}},
+        "model": {
+            "encoder": {"top": {"width": 192, "layers": 3, "heads": 4, "attention_every": 0}},
+            "heads": {name: {"decoder": {"width": 192}} for name in recipe.model.heads},
+        },
+    }
+    total, batch = sum(seconds), max(24, 3 * float(np.median(seconds)))
+    if not (recipe.batch.seconds or recipe.batch.utterances):
+        proposed["batch"] = {"seconds": float(math.ceil(min(batch, total / 2)))}
+    count = init.train_layers
+    if count is None and "freeze" not in recipe.model_fields_set:
+        count = _affordable(encoder, total, seconds_left, precision)
+        proposed["init"] = {"train_layers": count}
+    if not any(recipe.budget.dump().values()) and all(recipe.shares):
+        epochs = 2 * _EPOCHS if count != 0 else 8 * _EPOCHS
+        proposed["budget"] = {"epochs": max(epochs, math.ceil(_MIN_UPDATES * batch / total))}
+    if recipe.optimizer.kind == "muon" and "lr" not in recipe.optimizer.model_fields_set:
+        proposed["optimizer"] = {"lr": 0.005 if encoder.top else 0.003}
+        optimizer = {"kind": "adamw", "lr": 1e-3 if encoder.adapter_rank else 1e-4}
+        match = ["frontend", "encoder.front", "encoder.layer*"]
+        proposed |= {"groups": [{"match": match, "optimizer": optimizer}]} if count != 0 else {}
+    return proposed
+
+
+def _affordable(
+    encoder: PretrainedSettings,
+    audio_seconds: float,
+    seconds_left: float | None,
+    precision: Precision,
+) -> int:
+    """How many of the top layers to train."""
+    most = encoder.layers if encoder.adapter_rank else _MOST_TRAINED // encoder.layer_parameters
+    if seconds_left is not None:
+        flops = seconds_left * _SHARE_OF_PEAK * matrix_rate(precision)
+        spare = flops / audio_seconds / _FLOPS_PER_PARAMETER_SECOND - _FRONT_LAYERS[encoder.kind]
+        most = min(most, (spare / encoder.layer_parameters - encoder.layers) // (3 * _EPOCHS - 1))
+    return int(np.clip(most, not encoder.top, encoder.layers))

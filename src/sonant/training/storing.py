@@ -1,0 +1,62 @@
+"""Running a pretrained encoder's frozen layers once, and keeping their outputs as the features."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from sonant.audio.features import Features
+from sonant.corpus.cache import Example, FeatureCache
+from sonant.model.encoders.pretrained import PretrainedEncoder
+from sonant.model.model import Model, select_names
+from sonant.model.taps import Frames
+from sonant.training.precision import computing_in
+from sonant.training.recipe import Recipe
+
+
+def layers_to_store(recipe: Recipe, model: Model) -> tuple[int, ...]:
+    """The highest layer up to which no task changes anything, after any below it that are read.
+    0 is the frontend."""
+    encoder, tasks = model.encoder, [one for stage in recipe.tasks for one in stage.values()]
+    needs_audio = recipe.effects or recipe.objectives or recipe.model.shifts > 1
+    if not isinstance(encoder, PretrainedEncoder) or needs_audio:
+        return ()
+    if any(head.needs_masks for head in recipe.model.heads.values()):
+        return ()
+    names = dict(model.named_parameters())
+    moving = names.keys() - set.intersection(
+        *(select_names(names, t.freeze, "freeze") for t in tasks)
+    )
+    read = {
+        *encoder.settings.mix,
+        *(model.layer_of[head.tap] for head in recipe.model.heads.values()),
+    }
+    depth = 0 if 0 in read or any(task.mask for task in tasks) else encoder.settings.layers
+    for part, number in (
+        *((f"encoder.layer{number}.", number) for number in range(1, depth + 1)),
+        *(("encoder.front.", 1), ("frontend.", 0)),
+    ):
+        depth = min(depth, number - 1) if any(one.startswith(part) for one in moving) else depth
+    if depth < 0 or (depth == 0 and not [*model.frontend.parameters()]):
+        return ()
+    return tuple(sorted({depth, *(number for number in read if number < depth)}))
+
+
+def storer(
+    recipe: Recipe, model: Model, cache: FeatureCache
+) -> Callable[[Example], Example] | None:
+    """What turns an example into one that holds those layers' outputs, if there are any."""
+    if not (layers := layers_to_store(recipe, model)):
+        return None
+    encoder = model.eval().encoder
+    assert isinstance(encoder, PretrainedEncoder)
+
+    @torch.no_grad()
+    def compute(features: Features) -> Features:
+        with computing_in(recipe.precision):
+            known = encoder.climb(
+                {0: model.frontend(Frames.of(torch.from_numpy(features)))}, layers[-1]
+            )
+        return torch.cat([known[number].values[0] for number in layers], dim=1).float().numpy()
+
+    return lambda one: replace(one, features=cache.add(compute(one.features())), stored=layers)
