@@ -8,6 +8,7 @@ python benchmarks/wav2vec2.py [--every 1]
 
 import argparse
 import time
+from pathlib import Path
 
 import numpy as np
 import soundfile
@@ -16,8 +17,9 @@ import transformers
 from common import corpus, print_hardware
 
 import sonant
+from sonant.audio.reading import read_signal
+from sonant.corpus.batching import pad
 from sonant.corpus.reading import read_corpus
-from sonant.recognition.emitting import emit
 from sonant.text.scoring import Comparison, Scores
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -59,13 +61,31 @@ for name, own in texts.items():
     scores = Scores(Comparison(u.id, u.text, text) for u, text in zip(utterances, own, strict=True))
     same = sum(a.split() == b.split() for a, b in zip(own, texts["transformers"], strict=True))
     print(
-        f"{name}: WER {scores.wer:.2f}% {np.round(scores.interval(), 1)}, "
+        f"{name}: WER {scores.wer:.2f}% {np.round(scores.wer_interval(), 1)}, "
         f"{audio / seconds[name]:.1f}× real time, {seconds['transformers'] / seconds[name]:.2f}× "
         f"as fast, {same} of {len(own)} texts the same"
     )
-columns, worst = [*range(4, network.config.vocab_size), 0], 0.0
-batched = emit(exact._model, exact._head, paths[:GROUP])
-for path, own in zip(paths, batched, strict=False):
-    gaps = np.abs(own.emissions.frames - logits(path)[:, columns].log_softmax(1).numpy())
-    worst = max(worst, gaps.max())
-print(f"largest difference in log-probability, in padded batches: {worst:.1e}")
+
+
+def scores(model, inputs, dtype):
+    with torch.no_grad():
+        taps = model.to(dtype)(inputs[0].to(dtype), inputs[1])
+        rows = zip(model.text_head().scores(taps), taps["encoder"].lengths, strict=True)
+    return [row[:length] for row, length in rows]
+
+
+def largest(first, second):
+    return f"{max((a - b).abs().max() for a, b in zip(first, second, strict=True)):.1e}"
+
+
+columns = [*range(4, network.config.vocab_size), 0]
+some = sorted(utterances, key=lambda one: Path(str(one.audio)).stat().st_size)[:8]
+features = [exact._model.frontend.extract(read_signal(one.audio)) for one in some]
+theirs = {}
+for dtype in (torch.float32, torch.float64):
+    with torch.no_grad():
+        rows = (network.to(dtype)(torch.tensor(one.T, dtype=dtype)).logits for one in features)
+        theirs[dtype] = [row[0][:, columns] for row in rows]
+    ours = scores(exact._model, pad(features), dtype)
+    print(f"logits of a padded batch in {dtype}: within {largest(ours, theirs[dtype])}")
+print(f"transformers in the two precisions: within {largest(*theirs.values())}")

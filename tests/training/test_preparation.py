@@ -48,7 +48,7 @@ def test_what_the_recipe_says_is_left_alone():
 
 def test_fast_speech_gets_more_frames_and_wrong_transcripts_have_no_say():
     def stride(widest):
-        return plan.from_speaking_rate(widest, shifts=1)["model"]["encoder"]["stride"]
+        return plan.from_speaking_rate(recipe(), widest)["model"]["encoder"]["stride"]
 
     assert stride([20] * 90 + [0.5] * 10) > stride([20] * 90 + [2.5] * 10) == 2
 

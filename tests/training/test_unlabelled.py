@@ -114,7 +114,8 @@ def test_order_frozen_weights_and_both_optimisers_are_exact_across_a_resume(
     with pytest.raises(KeyboardInterrupt):
         start("parted")
     resumed = sonant.resume(tmp_path / "parted", quiet=True)
-    assert same_tensors(state := last_state(whole), last_state(resumed))
+    state = last_state(whole)
+    assert same_tensors(state, last_state(resumed))
     steps = [state[f"tasks/{one}supervised/adamw/encoder.line2.weight/step"] for one in ("un", "")]
     assert steps == [10, 2] and load_model(whole).inventories["category"] == {"classes": ["y", "x"]}
     assert events(whole, "train", task="supervised")[-1]["rates"] == {"default": 0.02}

@@ -15,7 +15,7 @@ from sonant.training.recipe import Recipe
 _FLOPS_PER_PARAMETER_SECOND = 2 * 50  # Forward, at 50 frames a second. Training takes three times.
 _FRONT_LAYERS = {"wav2vec2": 54e6, "whisper": 3e6}  # What lies below, as so many parameters.
 _SHARE_OF_PEAK = 0.45
-_EPOCHS = 6  # A layer is worth training only if there is time for this many.
+_EPOCHS = 3  # A layer is worth training only if there is time for this many.
 _MOST_TRAINED = 100e6  # Parameters. With their gradients and moments, these take 1.6 GB.
 _MIN_UPDATES = 300
 
@@ -30,6 +30,7 @@ def proposal(recipe: Recipe, seconds: Sequence[float], seconds_left: float | Non
     proposed: Document = {
         "precision": precision,
         "schedule": {"warmup": "5%"},
+        "validation": {"every": "20%", "train_sample": 10},
         "augment": {"speed": {"tempo": 0.15}, "specaugment": {"probability": 1.0}},
         "model": {
             "encoder": {"top": {"width": 192, "layers": 3, "heads": 4, "attention_every": 0}},
@@ -44,7 +45,7 @@ def proposal(recipe: Recipe, seconds: Sequence[float], seconds_left: float | Non
         count = _affordable(encoder, total, seconds_left, precision)
         proposed["init"] = {"train_layers": count}
     if not any(recipe.budget.dump().values()) and all(recipe.shares):
-        epochs = 2 * _EPOCHS if count != 0 else 8 * _EPOCHS
+        epochs = 10 if count != 0 else 40
         proposed["budget"] = {"epochs": max(epochs, math.ceil(_MIN_UPDATES * batch / total))}
     if recipe.optimizer.kind == "muon" and "lr" not in recipe.optimizer.model_fields_set:
         proposed["optimizer"] = {"lr": 0.005 if encoder.top else 0.003}

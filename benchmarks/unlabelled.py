@@ -1,0 +1,95 @@
+"""AN4 with a tenth of its transcripts and all of its training audio, at an equal budget.
+
+Each run has one thread. They are kept in FOLDER, and those that are there already are not redone.
+
+python benchmarks/unlabelled.py FOLDER
+"""
+
+import argparse
+import itertools
+import json
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from common import corpus, evaluate, print_hardware, sonant, with_interval
+
+from sonant.corpus.reading import read_corpus
+from sonant.corpus.splits import hold_out, sample
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("folder", type=Path)
+parser.add_argument("--minutes", type=float, default=2)
+parser.add_argument("--seeds", type=int, default=3)
+options = parser.parse_args()
+
+AN4, EXAMPLES = corpus("an4").resolve(), Path(__file__).resolve().parents[1] / "examples"
+UNLABELLED = ["--data", "unlabelled=unlabelled.jsonl"]
+TUNED = []
+METHODS = {
+    "ctc": TUNED,
+    "joint-cpc": ["--preset", "joint-cpc", *UNLABELLED],
+    "two-stage": ["--config", EXAMPLES / "contrastive/two-stage.yaml", *UNLABELLED],
+    "self-training": [],
+}
+
+
+def write_data():
+    """The speakers that are held out are in neither of the other two."""
+    every = read_corpus(AN4, "train").utterances
+    training, held, _ = hold_out(every, 0.15)
+    sets = {"labelled": sample(training, round(len(every) / 10)), "valid": held}
+    for name, own in (sets | {"unlabelled": training}).items():
+        with open(f"{name}.jsonl", "w") as file:
+            for one in own:
+                text = {"text": one.text} if name in sets else {}
+                print(
+                    json.dumps({"id": one.id, "audio_filepath": str(one.audio), **text}), file=file
+                )
+
+
+def train(out, seed, minutes, *arguments):
+    usual = ["--valid", "valid.jsonl", "--set=validation.every=25%", "--threads", 1, "--quiet"]
+    sonant(
+        "train",
+        "labelled.jsonl",
+        *arguments,
+        *usual,
+        "--seed",
+        seed,
+        "--minutes",
+        minutes,
+        "--out",
+        out,
+    )
+
+
+def run(job):
+    (name, seed), minutes = job, options.minutes
+    out, arguments = f"{name}-{seed}", METHODS[name]
+    if not Path(out, "report.html").exists():
+        if name == "self-training":  # The teacher and the labelling come out of the same budget.
+            started, clips = time.monotonic(), f"labels-{seed}"
+            train(teacher := f"teacher-{seed}", seed, minutes / 2, *TUNED)
+            sonant("data", "label", teacher, "unlabelled.jsonl", "--out", clips, "--threads", 1)
+            arguments = [clips, "--init", teacher]
+            minutes -= (time.monotonic() - started) / 60
+        train(out, seed, minutes, *arguments)
+    results = [evaluate(out, AN4, "--threads", 1, *search) for search in (["--greedy"], [])]
+    print(out, "greedy {}; as tuned {}".format(*map(with_interval, results)), flush=True)
+    return [one["wer"] for one in results]
+
+
+print_hardware()
+options.folder.mkdir(parents=True, exist_ok=True)
+os.chdir(options.folder)
+write_data()
+with ThreadPoolExecutor(os.cpu_count()) as pool:
+    rates = list(pool.map(run, itertools.product(METHODS, range(options.seeds))))
+means = np.reshape(rates, (len(METHODS), options.seeds, 2)).mean(axis=1)
+for name, mean in zip(METHODS, means, strict=True):
+    print(
+        f"{name}: mean WER {mean.round(1)}, {(100 - 100 * mean / means[0]).round()}% fewer errors"
+    )
