@@ -64,11 +64,13 @@ def _errors(trial: Trial) -> tuple[float, float]:
 
 class Tuner:
     def __init__(
-        self, model: Model, head: TextHead, language: Language, deadline: float = math.inf
+        self, model: Model, head: TextHead, language: Language, seconds: float = math.inf
     ) -> None:
-        """No trial but the first of each kind is begun that would end after `deadline`."""
+        """No trial but the first of each kind is begun that would end after `seconds`. Those
+        count from when it has heard the last batch, which a large model is slow to give."""
         self._model, self._head, self._language = model, head, language
-        self._deadline, self._seconds_per_path = deadline, dict[str, float]()  # By kind of search.
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        self._seconds_per_path = dict[str, float]()  # By kind of search.
         is_listed = language.lexicon and not language.pronouncer
         self._vocabularies = ("closed",) if is_listed else ("open", "closed")
         self._batches: list[tuple[Scorer, Sequence[float]]] = []
@@ -79,6 +81,7 @@ class Tuner:
         """Keep a batch's scores, and return a number for each of its rows."""
         first = sum(len(one) for _, one in self._batches)
         self._batches.append((self._model.scorer(self._head, taps), durations))
+        self._deadline = time.monotonic() + self._seconds
         return range(first, first + len(durations))
 
     def score(self, search: Search) -> Trial:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -108,8 +107,7 @@ class RunLanguage:
         """Store the LM in `model` if it helps, and return its decoder unless that is plain."""
         head, search = model.text_head(), self._recipe.model.decode.search
         if self._is_tuned:
-            deadline = time.monotonic() + (self.seconds_to_tune or math.inf)
-            tuner = Tuner(model, head, self.language, deadline)
+            tuner = Tuner(model, head, self.language, self.seconds_to_tune or math.inf)
             tuner.cases += _cases(model, head, tuner, self._valid)
             plain, best = tuner.score(Greedy()), tuner.tune(self._start)
             is_better = best.scores.wer < plain.scores.wer or is_needed(best.search)
