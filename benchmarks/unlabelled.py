@@ -1,4 +1,4 @@
-"""AN4 with a tenth of its transcripts and all of its training audio, at an equal budget.
+"""AN4 with a tenth of its transcripts and all of its training audio, on equal updates.
 
 Each run has one thread. They are kept in FOLDER, and those that are there already are not redone.
 
@@ -9,7 +9,6 @@ import argparse
 import itertools
 import json
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,13 +20,16 @@ from sonant.corpus.splits import hold_out, sample
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
-parser.add_argument("--minutes", type=float, default=2)
+parser.add_argument("--updates", type=int, default=4000)
 parser.add_argument("--seeds", type=int, default=3)
 options = parser.parse_args()
 
 AN4, EXAMPLES = corpus("an4").resolve(), Path(__file__).resolve().parents[1] / "examples"
 UNLABELLED = ["--data", "unlabelled=unlabelled.jsonl"]
-TUNED = []
+TUNED = [
+    "--set=model.encoder.dropout=0.2",
+    "--set=augment.specaugment={time_masks_per_second: 3, frequency_share: 0.2}",
+]
 METHODS = {
     "ctc": TUNED,
     "joint-cpc": ["--preset", "joint-cpc", *UNLABELLED],
@@ -50,7 +52,7 @@ def write_data():
                 )
 
 
-def train(out, seed, minutes, *arguments):
+def train(out, seed, updates, *arguments):
     usual = ["--valid", "valid.jsonl", "--set=validation.every=25%", "--threads", 1, "--quiet"]
     sonant(
         "train",
@@ -59,24 +61,23 @@ def train(out, seed, minutes, *arguments):
         *usual,
         "--seed",
         seed,
-        "--minutes",
-        minutes,
+        "--updates",
+        updates,
         "--out",
         out,
     )
 
 
 def run(job):
-    (name, seed), minutes = job, options.minutes
+    (name, seed), updates = job, options.updates
     out, arguments = f"{name}-{seed}", METHODS[name]
     if not Path(out, "report.html").exists():
-        if name == "self-training":  # The teacher and the labelling come out of the same budget.
-            started, clips = time.monotonic(), f"labels-{seed}"
-            train(teacher := f"teacher-{seed}", seed, minutes / 2, *TUNED)
+        if name == "self-training":  # The teacher has half of the updates.
+            updates, clips = updates // 2, f"labels-{seed}"
+            train(teacher := f"teacher-{seed}", seed, updates, *TUNED)
             sonant("data", "label", teacher, "unlabelled.jsonl", "--out", clips, "--threads", 1)
-            arguments = [clips, "--init", teacher]
-            minutes -= (time.monotonic() - started) / 60
-        train(out, seed, minutes, *arguments)
+            arguments = [clips, "--init", teacher, *TUNED]
+        train(out, seed, updates, *arguments)
     results = [evaluate(out, AN4, "--threads", 1, *search) for search in (["--greedy"], [])]
     print(out, "greedy {}; as tuned {}".format(*map(with_interval, results)), flush=True)
     return [one["wer"] for one in results]

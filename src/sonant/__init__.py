@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sonant.corpus.options import Reading
     from sonant.errors import SonantError
+    from sonant.experiments.adapting import Adaptation, adapt
+    from sonant.experiments.kshot import Shots, kshot
     from sonant.model.asg import AsgLoss
     from sonant.recognition.evaluation import Evaluation, evaluate
     from sonant.recognition.recognizer import Recognizer, load
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Adaptation",
     "AlignedWord",
     "Alignment",
     "AsgLoss",
@@ -35,12 +38,15 @@ __all__ = [
     "Reading",
     "Recognizer",
     "Run",
+    "Shots",
     "SonantError",
     "Transcript",
     "TranscriptStream",
     "Tuning",
     "Word",
+    "adapt",
     "evaluate",
+    "kshot",
     "load",
     "resume",
     "train",
@@ -48,6 +54,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Adaptation": "experiments.adapting",
     "AlignedWord": "recognition.transcript",
     "Alignment": "recognition.transcript",
     "AsgLoss": "model.asg",
@@ -56,12 +63,15 @@ _HOMES = {
     "Reading": "corpus.options",
     "Recognizer": "recognition.recognizer",
     "Run": "training.run",
+    "Shots": "experiments.kshot",
     "SonantError": "errors",
     "Transcript": "recognition.transcript",
     "TranscriptStream": "recognition.streaming",
     "Tuning": "recognition.retuning",
     "Word": "recognition.transcript",
+    "adapt": "experiments.adapting",
     "evaluate": "recognition.evaluation",
+    "kshot": "experiments.kshot",
     "load": "recognition.recognizer",
     "resume": "training.launch",
     "train": "training.launch",

@@ -63,6 +63,9 @@ class Clocks:
     task: Clock
 
 
+AT_THE_END = Clocks(*[Clock(10**9, 10**9, 1)] * 3)
+
+
 class Schedule(Component):
     """Zero until `delay`, a linear rise over `warmup`, and then the kind's own shape."""
 

@@ -7,7 +7,7 @@ import pytest
 
 from sonant.errors import SonantError
 from sonant.lm.kneser_ney import NgramSettings, estimate
-from sonant.lm.ngram import START
+from sonant.lm.ngram import START, NgramModel
 from tests.helpers import random_sentences
 
 VOCABULARY = [f"w{number}" for number in range(300)]
@@ -92,3 +92,16 @@ def test_too_little_text_is_remarked_on_and_none_is_refused():
         estimate([[]], NgramSettings())
     with pytest.raises(SonantError, match="leaves no word"):
         estimate([["go"]], NgramSettings(prune=(1,)))
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_added_words_are_known_and_change_little_else(order):
+    old = estimate(sentences := random_sentences(200), NgramSettings(order=order)).model
+    new = NgramModel.from_arrays(old.with_words(["x", "y"]).arrays())
+    assert new.perplexity([["ab", "x", "y", "dc"]]).unknown == 0
+    assert (10**new.unigrams).sum() == pytest.approx(1, abs=1e-4)
+    shift = new.unigrams[3] - old.unigrams[3]
+    for sentence in [*sentences[:20], ["dc"] * 4]:
+        changes = new.score(sentence) - old.score(sentence)
+        assert all(min(abs(one), abs(one - shift)) < 1e-5 for one in changes)
+    assert new.score(["x", "ab"])[1] == new.unigrams[new.ids["ab"]]

@@ -8,7 +8,18 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 import sonant
-from sonant.cli import augmenting, checking, data, demo, lm, recognition, scoring, training, tuning
+from sonant.cli import (
+    adapting,
+    augmenting,
+    checking,
+    data,
+    demo,
+    lm,
+    recognition,
+    scoring,
+    training,
+    tuning,
+)
 from sonant.console import log, speaking
 from sonant.errors import SonantError
 
@@ -27,6 +38,8 @@ app.command(scoring.evaluate, name="eval", sort_key=2)
 app.command(recognition.transcribe, sort_key=3)
 app.command(recognition.align, sort_key=4)
 app.command(tuning.tune, sort_key=5)
+app.command(adapting.adapt, sort_key=5)
+app.command(adapting.kshot, sort_key=5)
 corpora = App(
     name="data",
     help="Check, convert, download and make corpora, lexicons and examples.",

@@ -31,6 +31,7 @@ def train(
     epochs: float | None = None,
     valid: tuple[str, ...] = (),
     split_by: str | None = None,
+    group_by: str | None = None,
     weights: Annotated[tuple[float, ...], Parameter(name="--weight")] = (),
     extra_data: Annotated[tuple[str, ...], Parameter(name="--data")] = (),
     preset: str | None = None,
@@ -58,6 +59,7 @@ def train(
         epochs: Train for this many passes over the data.
         valid: DATA or TAG=DATA to validate on. A test split is only reported on.
         split_by: Hold out validation data in whole groups of this label.
+        group_by: Give the values of this label equal shares of each batch, and score each.
         weights: Once for each corpus: its share of the batches. Without, they are pooled.
         extra_data: NAME=DATA: further data, for the recipe's tasks to name.
         preset: A shipped recipe; see `sonant presets`.
@@ -79,6 +81,7 @@ def train(
         reading=reading.reading(),
         text=text.settings(),
         split_by=split_by,
+        group_by=group_by,
         preset=preset,
         config=config,
         flagsfile=flagsfile,

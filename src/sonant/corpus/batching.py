@@ -1,14 +1,14 @@
 """Which utterances share a batch, and in what order batches come."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from sonant.audio.features import Features
@@ -36,6 +36,12 @@ class BatchSettings(Settings):
     """Call this many batches an epoch, instead of one pass over the data."""
     prefetch: NonNegativeInt = 2
     """How many batches are fetched from the disk cache ahead of their use."""
+    groups: PositiveInt | None = None
+    """With `group_by`, the groups in a batch (up to 4),"""
+    per_group: PositiveInt | None = None
+    """the utterances from each, if they are not to share the limits above,"""
+    weights: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """and how often each is drawn, where that is not 1."""
 
     def fit(self, longest_seconds: float) -> int:
         """How many utterances go in a batch whose longest has this length."""
@@ -57,6 +63,13 @@ class Batch:
 
     def targets(self, head: str) -> list[Any]:
         return [example.targets[head] for example in self.examples]
+
+    def rows(self, rows: Iterable[int]) -> "Batch":
+        """A batch of these alone, which shares no work with this one."""
+        lengths = self.lengths[at := list(rows)]
+        seeds = [self.seeds[row] for row in at] if self.seeds else ()
+        inputs = self.inputs[at, : int(lengths.max())]
+        return Batch([self.examples[row] for row in at], inputs, lengths, self.clocks, seeds)
 
 
 def pad(features: Sequence[Features]) -> tuple[Tensor, Tensor]:

@@ -40,7 +40,7 @@ class Example:
 class FeatureCache:
     """Holds features in half precision, so that memory and disk give the same numbers."""
 
-    def __init__(self, memory_bytes: int, folder: Path) -> None:
+    def __init__(self, memory_bytes: int = 1 << 30, folder: Path | None = None) -> None:
         self._room, self._spool = memory_bytes, Spool(folder)
         self.memory_bytes = 0
 

@@ -141,6 +141,21 @@ class NgramModel:
             )
         return Perplexity.of(total, count, words, unknown)
 
+    def with_words(self, new: Sequence[str]) -> Self:
+        """Each is as likely as a typical word in a context that was never seen, and begins none."""
+        word, log10, backoff, shorter, children = self.tables
+        at, count = len(self.words) + 1, len(new)
+        typical = np.median(self.unigrams[len(MARKERS) :])
+        word = np.insert(word, at, np.arange(at - 1, at - 1 + count))
+        log10 = np.insert(log10, at, [typical] * count)
+        log10[1 : at + count] -= np.log10(1 + count * 10**typical)
+        children = np.where(children >= at, children + count, children)
+        if len(backoff) > 1:
+            backoff = np.insert(backoff, at, np.zeros(count))
+            shorter = np.insert(np.where(shorter >= at, shorter + count, shorter), at, [0] * count)
+            children = np.insert(children, at, [children[at]] * count)
+        return type(self)([*self.words, *new], Tables(word, log10, backoff, shorter, children))
+
     def arrays(self) -> dict[str, NDArray[Any]]:
         words = np.frombuffer(bytearray("\n".join(self.words).encode()), np.uint8)
         return {"words": words, **self.tables._asdict()}

@@ -115,6 +115,8 @@ class Model(nn.Module):
         """In the main head's units. They are no part of the network that is trained."""
         self.lexicon: Lexicon | None = None
         """To decode with, in place of any that the units have."""
+        self.origins: Document | None = None
+        """If it has been adapted: where the data is that it has learned from."""
         self.frontend = settings.frontend.build()
         self.encoder = settings.encoder.build_for(self.frontend.width, self._outputs())
         if (stride := self.encoder.layer_taps[-1].stride) % settings.shifts:

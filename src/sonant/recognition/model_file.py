@@ -32,6 +32,8 @@ def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bo
     tensors = dict(model.state_dict())
     if model.lexicon is not None:
         header["lexicon"] = model.lexicon
+    if model.origins is not None:
+        header["origins"] = model.origins
     if model.lm:
         tensors |= {_LM + key: torch.from_numpy(one) for key, one in model.lm.arrays().items()}
     for number, neural in enumerate(model.neural_lms):
@@ -70,5 +72,5 @@ def load_model(source: str | os.PathLike[str], needs_head: bool = True) -> Model
         model.lm = NgramModel.from_arrays({k: v.numpy() for k, v in lm.items()}) if lm else None
     except (ValueError, LookupError, TypeError):
         raise SonantError(f"{path}: its language model is damaged. Copy it again.") from None
-    model.lexicon = header.get("lexicon")
+    model.lexicon, model.origins = header.get("lexicon"), header.get("origins")
     return model.eval()

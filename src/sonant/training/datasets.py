@@ -84,10 +84,8 @@ class Datasets(Listing):
         """Reads in a fixed random order, so stopping early gives a fair, repeatable sample."""
         utterances, in_time = dataset.utterances, True
         wanted = min(cap or len(utterances), len(utterances))
-        objection = partial(_objection, dataset.limits)
-        results = load_examples(
-            sample(utterances, None), frontend.extract, self.cache, objection, keep
-        )
+        check = partial(objection, dataset.limits)
+        results = load_examples(sample(utterances, None), frontend.extract, self.cache, check, keep)
         problems = []
         with Progress("Reading audio") as progress, closing(results):
             for seen, result in enumerate(results, start=1):
@@ -117,7 +115,7 @@ def _is_late(count: int, deadline: float | None) -> bool:
     return bool(deadline and count >= _FEWEST_READ and time.monotonic() > deadline)
 
 
-def _objection(limits: Source, utterance: Utterance, signal: Signal) -> str | None:
+def objection(limits: Source, utterance: Utterance, signal: Signal) -> str | None:
     if is_silent(signal):
         return f"{utterance.audio} is silent or empty here. Check it, its times and the channel."
     measures = [("seconds", signal.seconds, limits.min_seconds, limits.max_seconds)]

@@ -1,14 +1,15 @@
 """The batches that each task of a stage is given."""
 
 import itertools
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sonant.audio.augment import FeatureAxes
 from sonant.corpus.batching import BatchOrder, BatchSettings, Mixture, Sampler
 from sonant.corpus.cache import Example
 from sonant.corpus.conversations import RECORDING, ConversationSampler, conversations_in
+from sonant.corpus.groups import GroupSampler, groups_in
 from sonant.corpus.selection import check_label
 from sonant.corpus.stream import Echo, Stream
 from sonant.corpus.utterance import list_problems
@@ -30,8 +31,12 @@ class Feed:
     stream: Stream | Echo
     heads: list[str]
     """Those that the task trains."""
-    turns: Mapping[str, Turn]
+    turns: Mapping[str, Turn] = field(default_factory=dict)
     """By utterance, if a head follows conversations."""
+    label: str = ""
+    """That parts the groups, if there are any."""
+    queries: Stream | None = None
+    """For meta-transfer."""
 
 
 def feeds(recipe: Recipe, model: Model, data: Datasets, stage: int) -> dict[str, Feed]:
@@ -45,7 +50,13 @@ def feeds(recipe: Recipe, model: Model, data: Datasets, stage: int) -> dict[str,
             streams[name] = _stream(recipe, model, data, name, task, heads)
         stream, turns = streams[task.batch_of or name]
         own = Echo(stream, task.accumulate) if task.batch_of else stream
-        made[name] = Feed(own, recipe.heads_of(task), turns)
+        own_heads, queries = recipe.heads_of(task), None
+        if task.query:
+            target = task.model_copy(
+                update={"data": task.query, "batch": task.batch.model_copy(update={"weights": {}})}
+            )
+            queries, _ = _stream(recipe, model, data, f"{name}/query", target, set(own_heads))
+        made[name] = Feed(own, own_heads, turns, recipe.group_by or "", queries)
     return made
 
 
@@ -64,17 +75,32 @@ def _stream(
         for group in groups:
             ids = [examples[at].utterance.id for at in group]
             turns |= {one: Turn(ids[0], one == ids[-1]) for one in ids}
+    elif recipe.group_by:
+        sampler = _by_groups(recipe.group_by, examples, task.batch, bool(weights), seed)
     elif weights:
         sampler = Mixture(seconds, weights, task.batch, seed)
     else:
         sampler = Sampler(pooled, task.batch, seed)
     # Features in memory are not waited for, and a thread would only take a core from the model.
     prefetch, frontend = task.batch.prefetch if data.cache.disk_bytes else 0, model.frontend
-    axes = frontend.axes
-    if stored := examples[0].stored:
-        axes = FeatureAxes(axes.frame_seconds * model.stride_of(stored[0]), None)
+    axes = axes_of(model, examples)
     stream = Stream(examples, sampler, task.augment, axes, seed, prefetch, frontend.extract)
     return stream, turns
+
+
+def axes_of(model: Model, examples: Sequence[Example]) -> FeatureAxes:
+    axes, stored = model.frontend.axes, examples[0].stored
+    return FeatureAxes(axes.frame_seconds * model.stride_of(stored[0]), None) if stored else axes
+
+
+def _by_groups(
+    label: str, examples: Sequence[Example], batch: BatchSettings, is_weighted: bool, seed: int
+) -> GroupSampler:
+    if is_weighted or batch.order != "shuffled" or batch.curriculum_epochs:
+        reason = "groups set the order. Leave out order, curriculum_epochs and any --weight."
+        raise SettingError(("batch",), reason)
+    groups = groups_in((one.utterance for one in examples), label)
+    return GroupSampler(groups, [one.seconds for one in examples], batch, seed)
 
 
 def _usable(data: Datasets, name: str, heads: Collection[str]) -> list[Example]:

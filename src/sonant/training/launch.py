@@ -33,6 +33,7 @@ def train(
     reading: Reading | None = None,
     text: Mapping[str, Any] | None = None,
     split_by: str | None = None,
+    group_by: str | None = None,
     preset: str | None = None,
     config: Location | None = None,
     flagsfile: Location | None = None,
@@ -92,6 +93,8 @@ def train(
         draft.set(("units_of",), os.fspath(units_of), "--units-of")
     if split_by is not None:
         draft.set(("validation", "split_by"), split_by, "--split-by")
+    if group_by is not None:
+        draft.set(("group_by",), group_by, "--group-by")
     if seed is not None:
         draft.set(("seed",), seed, "--seed")
     _apply_options(draft, overrides, threads, minutes=minutes, updates=updates, epochs=epochs)

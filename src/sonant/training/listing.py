@@ -8,7 +8,7 @@ from pathlib import Path
 from sonant.console import log
 from sonant.corpus.cache import Example
 from sonant.corpus.reading import Corpus, read_corpus
-from sonant.corpus.selection import NothingSelectedError
+from sonant.corpus.selection import NothingSelectedError, check_label
 from sonant.corpus.sentences import read_text_corpus
 from sonant.corpus.splits import Role, hold_out, role_of
 from sonant.corpus.timings import with_timings
@@ -41,7 +41,10 @@ class Listing:
     """Which utterances are for what. No audio has been loaded yet."""
 
     def __init__(self, recipe: Recipe, allow_commands: bool = False) -> None:
-        self._settings = settings = recipe.validation
+        settings = recipe.validation
+        if settings.meta_test and not (settings.split_by or settings.sets):
+            settings = settings.model_copy(update={"split_by": recipe.group_by})
+        self._settings = settings
         self._allow_commands = allow_commands
         self._reader = read_corpus if recipe.model.encoder.layers else read_text_corpus
         self.problems: list[Problem] = []
@@ -78,6 +81,9 @@ class Listing:
         for name, source in recipe.data.items():
             if len(recipe.members(source.mix_into or name)) > 1:
                 self.training[name].utterances = _from_corpus(self.training[name].utterances, name)
+        if recipe.group_by:
+            every = (one for dataset in self.training.values() for one in dataset.utterances)
+            check_label(recipe.group_by, every, "--group-by")
         if settings.select and settings.select not in self.steering_tags:
             hint = suggest(settings.select, self.steering_tags)
             reason = f"'{settings.select}' is not a set that may select (tests may not). {hint}"

@@ -99,7 +99,16 @@ class Monitor:
         also = ("bleu", "accuracy") if is_text else [criterion.metric]
         own = self._recipe.model.heads
         also = also if criterion.head in self._recipe.model.text_heads else [*also, "accuracy"]
-        parts = [f"{tag} {describe(main[tag], also)}" for tag in main if tag != TRAINING_SAMPLE]
+        parts = [
+            f"{tag} {describe(main[tag], also)}"
+            for tag in main
+            if tag != TRAINING_SAMPLE and "/" not in tag
+        ]
+        if groups := sorted((one for one in main if "/" in one), key=lambda one: main[one]["wer"]):
+            ends = dict.fromkeys([groups[0], groups[-1]])
+            parts.append(
+                " to ".join(f"{tag.partition('/')[2]} {main[tag]['wer']:.1f}%" for tag in ends)
+            )
         if "wer" in main.get(TRAINING_SAMPLE, {}):
             parts.append(f"train {_error_rate(main[TRAINING_SAMPLE])}")
         for name, values in metrics[criterion.tag].items():

@@ -53,6 +53,8 @@ def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
         label = f"Stage {index + 1}" if len(recipe.stages) > 1 else "Task"
         is_empty = not lengths[index] and not recipe.budget.minutes
         note = " (skipped: the budget leaves it nothing)" if is_empty else ""
+        note += f"; by {recipe.group_by}" if recipe.group_by else ""
+        note += f", {kind} updates" if (kind := recipe.stages[index].update.kind) != "plain" else ""
         rows += [(label, f"{name}: {_task(task)}{note}") for name, task in tasks.items()]
     length = str(recipe.budget)
     if not (recipe.budget.minutes or recipe.budget.updates == sum(lengths)):
@@ -92,6 +94,7 @@ def _task(task: TaskSettings) -> str:
         for name, weight in task.losses.items()
     }
     limits = [(task.batch.seconds, "s"), (task.batch.utterances, "utterances")]
+    limits = [(task.batch.per_group, "from each group")] if task.batch.per_group else limits
     sizes = " or ".join(f"{limit:g} {unit}" for limit, unit in limits if limit)
     return "; ".join(
         [

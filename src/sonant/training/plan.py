@@ -110,6 +110,11 @@ def from_listing(recipe: Recipe, utterances: Sequence[Utterance]) -> Document:
             "text": {"case": usual_case(texts)},
         },
     }
+    if recipe.group_by:
+        heads = recipe.model.heads.items()
+        proposal["model"]["heads"] = {
+            name: {"label": recipe.group_by} for name, one in heads if one.learns_groups
+        }
     if minutes := recipe.budget.minutes:
         proposal["validation"] = {"max_utterances": max(200, round(50 * minutes))}
     return merge(proposal, _for_decoders(recipe, float(np.median([1, *map(len, texts)]))))
@@ -169,7 +174,9 @@ def from_amount(recipe: Recipe, seconds: Sequence[float], seconds_left: float | 
     batch_seconds = min(
         max(22 * typical**0.35 * max(hours / 10, 1) ** 0.25, 3 * typical), total / 2
     )
-    if batch.seconds or batch.utterances:
+    if batch.per_group:
+        batch_seconds = min(batch.per_group * min(batch.groups or 4, 10) * typical, total)
+    elif batch.seconds or batch.utterances:
         batch_seconds = min(batch.fit(typical) * typical, total)
     else:
         proposal["batch"] = {"seconds": float(math.ceil(batch_seconds))}

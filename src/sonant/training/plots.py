@@ -54,6 +54,26 @@ def curves(series: Series, logarithmic: bool = False) -> str:
         return _address(figure)
 
 
+def with_intervals(
+    series: Mapping[str, Mapping[str, tuple[float, float, float]]], across: str, up: str, kind: str
+) -> bytes:
+    """An image file. Each point is a value and its two bounds, by the name of its place."""
+    with _drawing(6, 3.6) as (figure, axes):
+        for number, (name, points) in enumerate(series.items()):
+            values, low, high = np.array(list(points.values())).T
+            places = np.arange(len(points)) + 0.05 * (number - (len(series) - 1) / 2)
+            spread = np.abs([values - low, high - values])
+            axes.errorbar(
+                places, values, spread, label=name, marker="o", markersize=4, linewidth=1.3
+            )
+            axes.set_xticks(range(len(points)), list(points))
+        axes.set(xlabel=across, ylabel=up, ylim=(0, None))
+        axes.grid(axis="y")
+        axes.legend()
+        figure.savefig(file := io.BytesIO(), format=kind, dpi=150)
+        return file.getvalue()
+
+
 def heat_map(picture: Picture, frame_seconds: float) -> str:
     with _heat_map(picture, frame_seconds) as figure:
         return _address(figure)

@@ -25,11 +25,14 @@ from sonant.training.checkpoints import Checkpoint
 from sonant.training.datasets import Datasets, fingerprint
 from sonant.training.feeding import Feed, feeds
 from sonant.training.language import RunLanguage
+from sonant.training.meta import Meta
+from sonant.training.metatest import Episode, draw_episodes, meta_test
 from sonant.training.optimization import check_names
 from sonant.training.recipe import TRAINING_SAMPLE, Recipe
 from sonant.training.run import Run
 from sonant.training.storing import storer
 from sonant.training.targets import attach_targets, widest_strides
+from sonant.training.task import Task, TaskState
 from sonant.training.transfer import Inheritance
 from sonant.training.validation import Criterion, Result, validate
 
@@ -50,6 +53,8 @@ class Setup:
     fingerprint: dict[str, str]
     language: RunLanguage | None = None
     """`None` if no head transcribes."""
+    episodes: Sequence[Episode] = ()
+    """For a meta-test of the set that selects."""
 
     @property
     def steering_tags(self) -> list[str]:
@@ -75,7 +80,28 @@ class Setup:
     def validate(self, model: Model, decoder: Decoder | None = None) -> Result:
         if self.language and self.recipe.validation.decoder:
             decoder = decoder or self.language.decoder
-        return validate(model, self.validation_sets, self.validated_heads, decoder)
+        recipe, sets, heads = self.recipe, dict(self.validation_sets), self.validated_heads
+        if (stage := recipe.meta_stage) is None or not self.episodes:
+            sample = {TRAINING_SAMPLE: sets.pop(TRAINING_SAMPLE)} if TRAINING_SAMPLE in sets else {}
+            return validate(model, sets, heads, decoder, recipe.group_by) | validate(
+                model, sample, heads, decoder
+            )
+        tag, rule, (name, feed) = (
+            self.criterion.tag,
+            recipe.stages[stage].update,
+            next(iter(self.feeds(stage).items())),
+        )
+        assert isinstance(rule, Meta)
+        task = Task(recipe.tasks[stage][name], model, recipe.objectives, feed, TaskState())
+        del sets[tag]
+        adapted = meta_test(
+            tag,
+            self.episodes,
+            task,
+            rule,
+            lambda own: validate(model, {tag: own}, heads, decoder, recipe.group_by),
+        )
+        return adapted | validate(model, sets, heads, decoder)
 
     def feeds(self, stage: int) -> dict[str, Feed]:
         return feeds(self.recipe, self.model, self.data, stage)
@@ -182,6 +208,12 @@ def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets) -> Setup:
     if isinstance(frontend := recipe.model.frontend, TextSettings) and recipe.model.encoder.layers:
         for what, examples in {"The training data": data.main.examples, **sets}.items():
             _warn_of_unread(frontend, examples, what)
+    if recipe.validation.meta_test and recipe.group_by:
+        heads = [one for one in recipe.trained_heads() if not recipe.model.heads[one].learns_groups]
+        episodes = draw_episodes(
+            sets[setup.criterion.tag], recipe.group_by, heads, recipe.validation.meta_test
+        )
+        setup = replace(setup, episodes=episodes)
     if count := recipe.validation.train_sample:
         sets[TRAINING_SAMPLE] = _sample(data.main.examples, count)
 

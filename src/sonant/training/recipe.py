@@ -29,7 +29,7 @@ from sonant.model.files import FileSetting
 from sonant.model.model import ChunkSeconds, ModelSettings
 from sonant.schedules import Schedule, Scheduled, Span
 from sonant.settings import Document, Place, SettingError, Settings, merge
-from sonant.training import distillation, risk  # noqa: F401 (they register their objectives)
+from sonant.training import distillation, meta, risk  # noqa: F401 (they register their kinds)
 from sonant.training.objectives import Objective
 from sonant.training.optimizers import OptimizerSettings
 from sonant.training.precision import Precision
@@ -80,6 +80,12 @@ class ValidationSource(Source):
     """It never selects a model, cuts a rate or stops a run. True of every test split."""
 
 
+class MetaTestSettings(Settings):
+    episodes: PositiveInt = 10
+    support: PositiveInt = 6
+    query: PositiveInt = 20
+
+
 class ValidationSettings(Settings):
     sets: dict[Name, ValidationSource] = Field(default_factory=dict)
     hold_out: float = Field(default=USUAL_HOLD_OUT, gt=0, le=0.5)
@@ -97,6 +103,8 @@ class ValidationSettings(Settings):
     """End a stage after this many validations without a new best."""
     decoder: bool = False
     """Score the main head through the beam search and the LM, and not by its own symbols."""
+    meta_test: MetaTestSettings | None = None
+    """Score each held-out group after adapting to it, as the `meta` update rule does."""
 
 
 class LmSettings(NgramSettings):
@@ -245,6 +253,8 @@ class TaskSettings(TaskDefaults):
     """Updates in a row, each time its turn comes."""
     batch_of: str | None = None
     """An earlier task of the stage, whose last batch it learns from in place of a new one."""
+    query: str | None = None
+    """For meta-transfer: the data that every query is from."""
 
 
 class Stage(_OneOf):
@@ -267,6 +277,8 @@ class Recipe(TaskDefaults):
     stages: tuple[Stage, ...] = Field((Stage(),), min_length=1)
     budget: Budget = Budget()
     data: dict[Name, TrainingSource] = Field(default_factory=dict)
+    group_by: str | None = Field(default=None, min_length=1)
+    """The label that parts the data into groups."""
     validation: ValidationSettings = ValidationSettings()
     lm: LmSettings = LmSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
@@ -354,7 +366,10 @@ class Recipe(TaskDefaults):
         """The heads that any task trains, or any task on this data."""
         data = data and (self.data[data].mix_into or data)
         tasks = [
-            task for stage in self.tasks for task in stage.values() if data in (None, task.data)
+            task
+            for stage in self.tasks
+            for task in stage.values()
+            if data in (None, task.data, task.query)
         ]
         return list(dict.fromkeys(head for task in tasks for head in self.heads_of(task)))
 
@@ -375,7 +390,8 @@ class Recipe(TaskDefaults):
         """Refuse names that lead nowhere, and settings that nothing would use."""
         tasks = [task for stage in self.tasks for task in stage.values()]
         assert self.shares
-        used = {task.data for task in tasks}
+        used = {name for task in tasks for name in (task.data, task.query)}
+        self._check_groups()
         for name, source in self.data.items():
             if source.mix_into and (source.mix_into not in used or name in used):
                 reason = "it must be mixed into data that a task names, and not be named itself."
@@ -399,6 +415,28 @@ class Recipe(TaskDefaults):
             reason = "this tag is kept for the sample of the training data. Choose another."
             raise SettingError(("validation", "sets", TRAINING_SAMPLE), reason)
         return self
+
+    @property
+    def meta_stage(self) -> int | None:
+        """The last whose update rule works on groups."""
+        return max(
+            (at for at, one in enumerate(self.stages) if one.update.needs_groups), default=None
+        )
+
+    def _check_groups(self) -> None:
+        if self.validation.meta_test and self.meta_stage is None:
+            raise SettingError(("validation", "meta_test"), "no stage has update: meta. Add that.")
+        if self.group_by and self.model.conversation:
+            raise SettingError(("group_by",), "it does not go with conversations. Leave one out.")
+        for number, (stage, tasks) in enumerate(zip(self.stages, self.tasks, strict=True)):
+            for name, task in tasks.items():
+                batch, place = task.batch, ("stages", number, "tasks", name)
+                if not self.group_by and (
+                    stage.update.needs_groups or batch.groups or batch.per_group or batch.weights
+                ):
+                    raise SettingError(place, "it needs groups. Name their label with --group-by.")
+                if task.query and not stage.update.needs_groups:
+                    raise SettingError((*place, "query"), "it is for update: meta. Add that.")
 
     def _check_task(self, task: TaskSettings, place: Place, changes: Document) -> None:
         def place_of(key: str) -> Place:
@@ -426,9 +464,9 @@ class Recipe(TaskDefaults):
         if self._needs_masks(task) and (isinstance(task.mask, Schedule) or task.mask == 0):
             reason = "a contrastive loss always needs hidden frames. Give a number above 0."
             raise SettingError((*place_of("mask"), "mask"), reason)
-        if task.data not in self.data:
-            option = "DATA" if task.data == "train" else f"--data {task.data}=DATA"
-            raise SettingError(place, f"there is no data called '{task.data}'. Pass {option}.")
+        for name in {task.data, task.query or task.data} - self.data.keys():
+            option = "DATA" if name == "train" else f"--data {name}=DATA"
+            raise SettingError(place, f"there is no data called '{name}'. Pass {option}.")
         for index in range(len(task.groups)):
             task.optimization(index, place_of("groups"))
 

@@ -22,6 +22,7 @@ from sonant.training.validation import Result
 
 _WORST_SHOWN = 20
 _POINTS_PLOTTED = 300
+_BY_GROUP, _GROUPS_PLOTTED = "WER by group (%)", 10
 
 
 def write_report(
@@ -79,7 +80,9 @@ def _curves(lines: Sequence[Document], head: str) -> Iterator[tuple[str, str]]:
         if line["event"] == "valid" and line["set"] != TRAINING_SAMPLE:
             for key in filter(lambda key: key.startswith("embedding_"), line):
                 add("Fusion weights", f"{line['head']}: {key}", line, line[key])
-        if line["event"] == "valid" and line["head"] == head:
+        if line["event"] == "valid" and "/" in line["set"]:
+            add(_BY_GROUP, line["set"].partition("/")[2], line, line.get("wer"))
+        elif line["event"] == "valid" and line["head"] == head:
             add("Error rate (%)", f"{line['set']} WER", line, line.get("wer"))
             if line["set"] != TRAINING_SAMPLE:
                 add("Error rate (%)", f"{line['set']} CER", line, line.get("cer"))
@@ -91,9 +94,11 @@ def _curves(lines: Sequence[Document], head: str) -> Iterator[tuple[str, str]]:
                 add("Loss", f"{line['task']}: {name}", line, None if name == "total" else value)
             for name, value in line.get("rates", {}).items():
                 add("Learning rate", f"{line['task']}: {name}", line, value)
+            for name, value in line.get("figures", {}).items():
+                add(f"Training: {name}", line["task"], line, value)
             add("Gradient norm", line["task"], line, line.get("gradient_norm"))
     for title, series in charts.items():
-        if series:
+        if series and (title != _BY_GROUP or len(series) <= _GROUPS_PLOTTED):
             thinned = {name: _thin(points) for name, points in series.items()}
             yield title, plots.curves(thinned, logarithmic=title in ("Loss", "Gradient norm"))
 

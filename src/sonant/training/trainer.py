@@ -82,17 +82,12 @@ class Trainer:
                 self._tasks.pop(name).stream.close()
 
     def _update(self, name: str, clocks: Clocks) -> None:
-        task, outcome = self._tasks[name], Outcome()
+        task = self._tasks[name]
         if task is not self._in_charge:
             task.take_over()
             self._in_charge = task
         torch.default_generator.manual_seed(derive_seed(self.recipe.seed, clocks.run.update))
-        self.recipe.stages[self.timeline.stage].update.find_gradients(task, clocks, outcome)
-        with outcome.timing("update"):
-            outcome.gradient_norm = task.optimization.clip()
-            if outcome.is_finite:
-                outcome.rates = task.optimization.step(clocks)
-            task.optimization.clear()
+        outcome = task.update(self.recipe.stages[self.timeline.stage].update, clocks, Outcome())
         self.timeline.tick()
         self.monitor.updated(name, outcome)
         self._skipped_in_a_row = 0 if outcome.is_finite else self._skipped_in_a_row + 1

@@ -132,7 +132,7 @@ def _copy_weights(donor: Model, model: Model, init: InitSettings) -> None:
         asked -= {
             name for name in asked if name.startswith(("heads.", "masking.")) and name not in own
         }
-    extended = [name for name in model.heads if _extend_rows(donor, model, name, offered)]
+    extended = [name for name in model.heads if extend_rows(donor, model, name, offered)]
     # Rows that stand for other symbols must not be copied, even where their number agrees.
     relabelled = tuple(
         f"heads.{name}."
@@ -162,7 +162,7 @@ def _copy_weights(donor: Model, model: Model, init: InitSettings) -> None:
             log.warning("%s: %s", why, _parts(names, copied))
 
 
-def _extend_rows(donor: Model, model: Model, head: str, weights: dict[str, Tensor]) -> bool:
+def extend_rows(donor: Model, model: Model, head: str, weights: dict[str, Tensor]) -> bool:
     """If the head has gained symbols, make room for them in the donor's `weights`. Rows past the
     symbols, such as the blank, stay last."""
     old, new = (one.inventories.get(head, {}).get("symbols", []) for one in (donor, model))

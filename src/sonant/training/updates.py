@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sonant.corpus.batching import Batch
 from sonant.schedules import Clocks
@@ -40,6 +40,11 @@ class Outcome:
     def add_loss(self, name: str, value: float) -> None:
         self.losses[name] = self.losses.get(name, 0.0) + value
 
+    def backward(self, loss: Tensor) -> None:
+        if loss.requires_grad:  # Every weight may be scheduled to zero just now.
+            with self.timing("backward"):
+                torch.autograd.backward(loss)
+
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         started = time.perf_counter()
@@ -52,12 +57,23 @@ class Learner(Protocol):
 
     accumulate: int
 
+    @property
+    def model(self) -> nn.Module: ...
+
     def next_batch(self, clocks: Clocks, outcome: Outcome) -> Batch: ...
 
-    def loss(self, batch: Batch, outcome: Outcome, share: float) -> Tensor: ...
+    def next_episodes(
+        self, clocks: Clocks, outcome: Outcome
+    ) -> list[tuple[Batch | None, Batch]]: ...
+
+    def loss(
+        self, batch: Batch, outcome: Outcome, share: float, is_support: bool = False
+    ) -> Tensor: ...
 
 
 class UpdateRule(Component):
+    needs_groups: ClassVar[bool] = False
+
     def find_gradients(self, task: Learner, clocks: Clocks, outcome: Outcome) -> None:
         """Leave a gradient on each parameter that is to move. The trainer takes the step."""
         raise NotImplementedError
@@ -69,6 +85,4 @@ class Plain(UpdateRule):
     def find_gradients(self, task: Learner, clocks: Clocks, outcome: Outcome) -> None:
         for _ in range(task.accumulate):
             loss = task.loss(task.next_batch(clocks, outcome), outcome, 1 / task.accumulate)
-            if loss.requires_grad:  # Every weight may be scheduled to zero just now.
-                with outcome.timing("backward"):
-                    torch.autograd.backward(loss)
+            outcome.backward(loss)

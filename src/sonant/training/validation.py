@@ -8,6 +8,7 @@ import torch
 
 from sonant.corpus.batching import Batch
 from sonant.corpus.cache import Example
+from sonant.corpus.groups import group_of
 from sonant.model.conversations import run_over
 from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
@@ -82,14 +83,19 @@ class Result:
     comparisons: dict[str, dict[str, list[Comparison]]]
     """By set, then head."""
 
+    def __or__(self, other: "Result") -> "Result":
+        return Result(self.metrics | other.metrics, self.comparisons | other.comparisons)
+
 
 def validate(
     model: Model,
     sets: Mapping[str, Sequence[Example]],
     heads: Sequence[str],
     decoder: Decoder | None = None,
+    label: str | None = None,
 ) -> Result:
-    """`decoder` is for the main head. Others are read greedily, and phones scored as phones."""
+    """`decoder` is for the main head. Others are read greedily, and phones scored as phones.
+    With a `label`, the main head's rates for each of its values are the set `TAG/VALUE`."""
     model.eval()
     result = Result({}, {})
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -98,6 +104,11 @@ def validate(
             result.metrics[tag], result.comparisons[tag] = _score_set(
                 model, examples, heads, decoder
             )
+            if label and (own := result.comparisons[tag].get(main := model.settings.main_head)):
+                groups = {one.utterance.id: group_of(one.utterance, label) for one in examples}
+                for name in sorted(set(groups.values())):
+                    scores = Scores(one for one in own if groups[one.id] == name)
+                    result.metrics[f"{tag}/{name}"] = {main: {"wer": scores.wer, "cer": scores.cer}}
     return result
 
 

@@ -67,6 +67,8 @@ class HeadSettings(Component):
     """Those of its `measures` that can select a model."""
     needs_masks: ClassVar[bool] = False
     """Whether it learns from frames that the model's `masking` has hidden."""
+    learns_groups: ClassVar[bool] = False
+    """Whether it tells groups apart, which is no part of adapting to one."""
 
     tap: str = "encoder"
     """What it reads: `encoder`, `middle`, `layerN` or `frontend`."""

@@ -1,5 +1,6 @@
 """Telling one label of an utterance, such as its language, from the mean of its frames."""
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -12,17 +13,27 @@ from sonant.corpus.utterance import Utterance
 from sonant.errors import suggest
 from sonant.model.heads.base import Head, HeadContext, HeadSettings, Loss, NoTargetError
 from sonant.model.taps import Taps
+from sonant.schedules import Scheduled, current
 from sonant.settings import Document
 from sonant.text.policy import TextPolicy
 
 
 class ClassifierSettings(HeadSettings):
     kind: str = "classifier"
+    losses: ClassVar[tuple[str, ...]] = ("detached", "confusion")
+    learns_groups: ClassVar[bool] = True
     measured: ClassVar[tuple[str, ...]] = ("accuracy",)
 
     label: str = "category"
     classes: tuple[str, ...] = ()
     """By default, the label's values in the training data."""
+    reversal: Scheduled | None = None
+    """β: the encoder gets the gradient of the main loss times −β, and so hides the label."""
+
+    def check_loss(self, name: str) -> str | None:
+        if name and self.reversal is not None:
+            return "it is the other way to hide a label. Leave out the head's reversal."
+        return None
 
     def learn(self, utterances: Sequence[Utterance], policy: TextPolicy) -> Document:
         found = sorted({one.label(self.label) for one in utterances} - {""})
@@ -39,7 +50,7 @@ class ClassifierSettings(HeadSettings):
 class ClassifierHead(Head):
     def __init__(self, settings: ClassifierSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
-        self._label = settings.label
+        self._label, self._reversal = settings.label, settings.reversal
         self._ids = {name: at for at, name in enumerate(context.inventory["classes"])}
         self.output = nn.Linear(context.taps[self.tap].width, len(self._ids))
 
@@ -49,16 +60,26 @@ class ClassifierHead(Head):
             raise NoTargetError(f"its {self._label} is '{value}', which is no class. {hint}")
         return self._ids[value]
 
-    def _scored(self, taps: Taps, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _pooled(self, taps: Taps, batch: Batch) -> tuple[Tensor, Tensor]:
         frames = taps[self.tap]
-        logits = self.output(frames.zeroed().sum(dim=1) / frames.lengths[:, None])
-        return logits, torch.tensor(batch.targets(self.name), device=logits.device)
+        means = frames.zeroed().sum(dim=1) / frames.lengths[:, None]
+        return means, torch.tensor([*map(int, batch.targets(self.name))], device=means.device)
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
-        return Loss(
-            F.cross_entropy(*self._scored(taps, batch), reduction="none"), len(batch.examples)
-        )
+        means, targets = self._pooled(taps, batch)
+        if name == "confusion":  # The divergence of a fixed classifier from even odds.
+            logits = F.linear(means, self.output.weight.detach(), self.output.bias.detach())
+            return Loss(
+                -logits.log_softmax(dim=1).mean(dim=1) - math.log(len(self._ids)), len(means)
+            )
+        if self._reversal is not None and batch.clocks and means.requires_grad:
+            factor = -current(self._reversal, batch.clocks)
+            means.register_hook(lambda gradient: factor * gradient)
+        logits = self.output(means.detach() if name == "detached" else means)
+        return Loss(F.cross_entropy(logits, targets, reduction="none"), len(means))
 
     def measures(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
-        logits, targets = self._scored(taps, batch)
-        return {"accuracy": Loss(100.0 * (logits.argmax(dim=1) == targets), len(targets))}
+        means, targets = self._pooled(taps, batch)
+        return {
+            "accuracy": Loss(100.0 * (self.output(means).argmax(dim=1) == targets), len(targets))
+        }

@@ -1,0 +1,254 @@
+"""`sonant.adapt`: teaching a finished model a little more, without harming what it knows."""
+
+import copy
+import math
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from sonant.audio.reading import Audio, AudioSpan, array_blocks
+from sonant.console import Progress, log, speaking
+from sonant.corpus.batching import Batch
+from sonant.corpus.cache import Example, FeatureCache
+from sonant.corpus.options import Reading
+from sonant.corpus.splits import sample
+from sonant.corpus.utterance import Utterance, list_problems, warn_of
+from sonant.errors import SonantError
+from sonant.experiments.origins import Lesson, Origins, correction
+from sonant.experiments.vocabulary import add_words, with_letters
+from sonant.files import refuse_to_replace
+from sonant.model.heads.base import Loss
+from sonant.model.model import Model
+from sonant.model.taps import Frames, Taps
+from sonant.plugins import load_plugins
+from sonant.recognition.decoding import Decoder, Location
+from sonant.recognition.listening import Input
+from sonant.recognition.model_file import load_model, save_model
+from sonant.seeds import derive_rng
+from sonant.text.scoring import Scores
+from sonant.training.brief import Brief
+from sonant.training.documents import Overrides
+from sonant.training.objectives import Objective
+
+TASK = {
+    "optimizer": {"kind": "adam", "lr": 3e-4},
+    "clip_norm": 2,
+    "augment": {"speed": {"probability": 0.5}},
+}
+USUAL_TOLERANCE = 1.0
+_MOST_UPDATES, _LEAST_UPDATES, _EPOCHS = 40, 20, 5  # The first for a correction; else for a corpus.
+_CORRECTED, _NEW, _EARLIER, _REPLAYED = 2, 8, 2, 8  # Utterances of each kind in a batch.
+_SECONDS_READ, _LARGE = 600.0, 20e6  # Of each kind of old data. A large model reads a fifth.
+_ANCHOR_WEIGHT = 5.0
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """Rates are in percent."""
+
+    model: Path | None
+    """Where the new model was written, or `None` if it was refused."""
+    reason: str | None
+    """Why it was refused."""
+    updates: int
+    wer_before: float
+    """On what it was taught, as is `wer_after`."""
+    wer_after: float
+    valid_wer_before: float | None
+    """`None` if there was nothing to validate on, as is `valid_wer_after`."""
+    valid_wer_after: float | None
+    heard_before: str
+    """The first utterance that it was taught, as is `heard_after`."""
+    heard_after: str
+    new_words: tuple[str, ...]
+    replayed: int
+    """How many old utterances it had to draw on."""
+
+
+class _Anchor(Objective):
+    """Holds the encoder to what it gave before. It is held on the batch played backwards, which
+    has the sounds of speech, but not those that are to change."""
+
+    model_config = Objective.model_config | {"arbitrary_types_allowed": True}
+    before: Model
+
+    def loss(self, model: Model, taps: Taps, batch: Batch) -> Loss:
+        places = (batch.lengths[:, None] - 1 - torch.arange(batch.inputs.size(1))).clamp(min=0)
+        inputs, stored = batch.inputs.take_along_dim(places[..., None], 1), batch.examples[0].stored
+        now, tap = model(inputs, batch.lengths, stored=stored), model.text_head().tap
+        with torch.no_grad():
+            then = self.before(inputs, batch.lengths, stored=stored)[tap]
+        apart = 1 - F.cosine_similarity(now[tap].values, then.values, dim=2)[..., None]
+        return Loss(Frames(apart, then.lengths).zeroed().sum(dim=(1, 2)), int(then.lengths.sum()))
+
+
+def adapt(
+    model: Location,
+    data: Location | None = None,
+    *,
+    out: Location,
+    audio: Input | None = None,
+    text: str | None = None,
+    sample_rate: int | None = None,
+    replay: Location | None = None,
+    valid: Location | None = None,
+    tolerance: float = USUAL_TOLERANCE,
+    updates: int | None = None,
+    overrides: Overrides = (),
+    seed: int = 0,
+    reading: Reading | None = None,
+    plugins: Sequence[str | Path] = (),
+    quiet: bool = False,
+) -> Adaptation:
+    """Teach `model` a corpus, or that `audio` says `text`, and write the result to `out`.
+
+    Nothing is written if the validation WER rises by more than `tolerance` points. `replay` and
+    `valid` name data in place of those that the model was trained with.
+    """
+    if (data is None) == (audio is None) or (audio is None) != (text is None):
+        raise SonantError("Give either a corpus, or --audio with --text.")
+    if not tolerance >= 0 or (updates is not None and updates < 1):
+        raise SonantError("--tolerance starts at 0, and --updates at 1. Change them.")
+    refuse_to_replace(path := Path(out).expanduser())
+    with speaking(quiet), closing(FeatureCache()) as cache:
+        load_plugins(plugins)
+        old, reading = load_model(model), reading or Reading()
+        origins = Origins.of(old, model).with_data(replay, valid)
+        transcript = old.text_head().spelling.transcript
+        if data is not None:
+            lesson: Lesson | None = Lesson.of(data, reading)
+            new = Lesson.of(data, reading).utterances(transcript, reading.allow_commands)
+        else:
+            is_file = isinstance(audio, str | os.PathLike)
+            span = _span_of(audio, sample_rate)
+            lesson = Lesson(audio=os.path.abspath(str(span)), text=text) if is_file else None
+            new = [correction(span, text or "", transcript)]
+        brief = Brief(with_letters(copy.deepcopy(old), new), TASK, overrides, cache)
+        earlier = origins.earlier(transcript, reading.allow_commands)
+        replayed, held = origins.listed(old, reading.allow_commands, bool(replay or valid))
+        result = _Session(old, brief, new, earlier, replayed, held, seed).run(updates, data is None)
+        if reason := _objection(result, origins.first_wer, tolerance):
+            return replace(result, reason=reason)
+        first = result.valid_wer_before if origins.first_wer is None else origins.first_wer
+        lessons = (*origins.lessons, *filter(None, [lesson]))
+        brief.model.origins = origins.model_copy(
+            update={"lessons": lessons, "first_wer": first}
+        ).dump()
+        save_model(brief.model, path, is_retuned=True)
+        return replace(result, model=path)
+
+
+def _span_of(audio: Input | None, rate: int | None) -> AudioSpan:
+    if isinstance(audio, str | os.PathLike | bytes):
+        return AudioSpan.of(audio if isinstance(audio, bytes) else Path(audio).expanduser())
+    if rate is None:
+        raise SonantError("An array does not say its rate. Pass sample_rate=, in Hz.")
+    samples = np.concatenate([block.samples for block in array_blocks(np.asarray(audio), rate)])
+    return AudioSpan.of(Audio(samples / max(np.abs(samples).max(initial=0), 1), rate).encode())
+
+
+def _objection(result: Adaptation, first: float | None, tolerance: float) -> str | None:
+    """Measuring from the first model too keeps small losses from adding up."""
+    before, after = result.valid_wer_before, result.valid_wer_after
+    if before is None or after is None:
+        return None
+    if after <= min(before, before if first is None else first) + tolerance or after <= before:
+        return None
+    since = f" ({first:.1f}% before any adaptation)" if first is not None and first < before else ""
+    return (
+        f"The validation WER would go from {before:.1f}%{since} to {after:.1f}%, which is over "
+        f"{tolerance:g} points worse. Check that the text is what was said, or raise --tolerance."
+    )
+
+
+class _Session:
+    def __init__(
+        self,
+        old: Model,
+        brief: Brief,
+        new: Sequence[Utterance],
+        earlier: Sequence[Utterance],
+        replay: Sequence[Utterance],
+        valid: Sequence[Utterance],
+        seed: int,
+    ) -> None:
+        self._old, self._brief, self._seed = old, brief, seed
+        self._new, problems = brief.load(new, to_learn=True)
+        if not self._new:
+            raise SonantError(f"There is nothing to learn from:{list_problems(problems)}")
+        warn_of(problems, "Utterances left out")
+        is_large = sum(one.numel() for one in old.parameters()) > _LARGE
+        seconds, taught = _SECONDS_READ / (5 if is_large else 1), {one.audio for one in new}
+        order = derive_rng(seed, len(earlier)).permutation(len(replay))
+
+        def load(utterances: Sequence[Utterance], what: str, to_learn: bool) -> list[Example]:
+            """What is taught now replaces anything that was known of the same audio."""
+            own = [one for one in utterances if one.audio not in taught or not to_learn]
+            examples, problems = brief.load(own, to_learn, seconds)
+            warn_of(problems, f"Utterances of {what} that are left out")
+            return examples
+
+        latest = {one.audio: one for one in reversed(earlier)}
+        self._earlier = load([*reversed(latest.values())], "earlier adaptations", True)
+        self._replay = load([replay[at] for at in order], "the training data", True)
+        self._valid = load(sample(valid, None), "the validation data", False)
+
+    def run(self, updates: int | None, is_correction: bool) -> Adaptation:
+        brief, model, new = self._brief, self._brief.model, self._new
+        before = self._scores(Decoder.of(model, brief.head))
+        words = add_words(model, [one.utterance for one in new])
+        decoder = Decoder.of(model, brief.head)
+        parts = [(new * _CORRECTED, _CORRECTED) if is_correction else (new, _NEW)]
+        parts += [
+            (self._earlier, _EARLIER if self._replay else _REPLAYED),
+            (self._replay, _REPLAYED),
+        ]
+        anchor = (
+            {}
+            if self._replay
+            else {"anchor": (_Anchor(kind="anchor", before=self._old), _ANCHOR_WEIGHT)}
+        )
+        if anchor:
+            log.warning(
+                "There is no training data to replay, so the model is held near its old outputs. "
+                "--replay names some."
+            )
+        total = updates or (
+            _MOST_UPDATES
+            if is_correction
+            else max(_LEAST_UPDATES, math.ceil(_EPOCHS * len(new) / _NEW))
+        )
+        stops_early, done = is_correction and not updates, 0
+        with Progress("Adapting") as progress:
+            steps = brief.updates(parts, total, self._seed, anchor)
+            while done < total and not (
+                stops_early and not brief.compare(new, decoder)[0].word_errors
+            ):
+                progress.show((done := next(steps)) / total)
+        after = self._scores(decoder)
+        if not self._valid:
+            log.warning(
+                "There is no validation data, so nothing checks for harm. --valid names some."
+            )
+        return Adaptation(
+            model=None,
+            reason=None,
+            updates=done,
+            wer_before=round(before[0].wer, 2),
+            wer_after=round(after[0].wer, 2),
+            valid_wer_before=round(before[1].wer, 2) if self._valid else None,
+            valid_wer_after=round(after[1].wer, 2) if self._valid else None,
+            heard_before=before[0].comparisons[0].hypothesis,
+            heard_after=after[0].comparisons[0].hypothesis,
+            new_words=tuple(words),
+            replayed=len(self._replay) + len(self._earlier),
+        )
+
+    def _scores(self, decoder: Decoder) -> list[Scores]:
+        return [Scores(self._brief.compare(own, decoder)) for own in (self._new, self._valid)]

@@ -1,0 +1,187 @@
+"""`adapt` and `kshot`, for a speaker whose tones are higher."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import soundfile
+import soxr
+
+from sonant import adapt, evaluate, kshot, load
+from sonant.audio.reading import Audio
+from sonant.corpus.batching import pad
+from sonant.recognition.model_file import load_model
+from sonant.training.brief import Brief
+from tests.helpers import (
+    make_corpus,
+    random_sentences,
+    speak,
+    tiny_pretrained,
+    train,
+    write_table,
+    write_text,
+)
+
+RATE = {"sample_rate": 16_000}
+
+
+def accented(text, seed=0, pitch=1.4):
+    return soxr.resample(speak(text, seed=seed), 16_000 * pitch, 16_000)
+
+
+@pytest.fixture(scope="module")
+def accents(tmp_path_factory):
+    folder, rows = tmp_path_factory.mktemp("accents"), []
+    for at, words in enumerate(random_sentences(40)):
+        soundfile.write(
+            folder / f"{at}.wav", accented(text := " ".join(words), at, 1.4 + at % 2 / 20), 16_000
+        )
+        rows.append({"file_name": f"{at}.wav", "text": text, "accent": "xy"[at % 2]})
+    write_table(folder / "metadata.csv", rows)
+    return folder
+
+
+def test_corrections_chain_and_bring_their_words_and_letters(sonant, trained, corpus):
+    model, original = trained.path, trained.model_path.read_bytes()
+    for name, text in (("first", "dead ab"), ("second", "cab")):
+        soundfile.write(f"{name}.wav", speak(text), 16_000)
+        arguments = [
+            "--audio",
+            f"{name}.wav",
+            "--text",
+            text,
+            "--updates",
+            150,
+            "--set",
+            "optimizer.lr=0.003",
+        ]
+        status, out, _ = sonant("adapt", model, *arguments, "--out", model := name, "--json")
+        assert status == 0 and json.loads(out)["valid_wer_after"] == 0
+    assert json.loads(out)["replayed"] > 50 and trained.model_path.read_bytes() == original
+    assert [one.text for one in load("second").transcribe(["first.wav", "second.wav"])] == [
+        "dead ab",
+        "cab",
+    ]
+    assert evaluate(load("second"), corpus).wer <= 5
+
+
+def test_new_words_join_a_closed_vocabulary_and_it_stops_once_it_is_right(corpus, tmp_path):
+    settings = {"model.decode.search": {"kind": "beam", "vocabulary": "closed"}}
+    settings["lm.lexicon"] = write_text(tmp_path / "words", "ab", "cad", "dc", "bad", "a")
+    run = train(corpus, tmp_path / "run", settings, updates=200)
+    result = adapt(run, audio=speak("cab"), text="cab", out=tmp_path / "new", **RATE)
+    assert (result.heard_after, result.new_words) == ("cab", ("cab",)) and result.updates < 40
+    assert result.heard_before != "cab" == load(result.model).transcribe(speak("cab"), **RATE).text
+    assert "cab" in load_model(result.model).lm.words and "cab" in load_model(result.model).lexicon
+
+
+def test_harm_is_refused_and_nothing_changes(sonant, trained, tmp_path):
+    soundfile.write("a.wav", speak("cad ab dc bad"), 16_000)
+    before = trained.model_path.read_bytes()
+    arguments = [
+        "--audio",
+        "a.wav",
+        "--text",
+        "dc a cad ab",
+        "--out",
+        "new",
+        "--set",
+        "optimizer.lr=0.1",
+    ]
+    status, _, err = sonant("adapt", trained.path, *arguments, "--updates", 5)
+    assert status == 1 and "validation WER would go" in err
+    assert trained.model_path.read_bytes() == before and not Path("new").exists()
+
+
+def test_a_corpus_mends_an_accent_and_keeps_the_old_one(sonant, trained, corpus, accents):
+    assert sonant("adapt", trained.path, accents, "--where", "accent=x", "--out", "new")[0] == 0
+    before, after = (evaluate(load(one), accents).wer for one in (trained, "new"))
+    assert after < before / 2 and evaluate(load("new"), corpus).wer <= 5
+
+
+def test_with_its_data_gone_it_says_so_and_stays_nearer(corpus, tmp_path, caplog, monkeypatch):
+    make_corpus(tmp_path / "data", 60)
+    run = train(tmp_path / "data", tmp_path / "run", updates=200)
+    shutil.rmtree(tmp_path / "data")
+    held = adapt(
+        run, audio=accented("cad ab"), text="cad ab", out=tmp_path / "held", updates=40, **RATE
+    )
+    assert held.valid_wer_after is None and held.wer_after == 0
+    assert "nothing checks" in caplog.text and "held near" in caplog.text
+    monkeypatch.setattr("sonant.experiments.adapting._ANCHOR_WEIGHT", 0)
+    free = adapt(
+        run, audio=accented("cad ab"), text="cad ab", out=tmp_path / "free", updates=40, **RATE
+    )
+    old, *new = (load_model(one) for one in (run, held.model, free.model))
+    features = pad([old.frontend.extract(Audio(speak("dc bad a"), 16_000))])
+    moved = [
+        (one(*features)["encoder"].values - old(*features)["encoder"].values).norm() for one in new
+    ]
+    assert moved[0] < 0.8 * moved[1]
+
+
+def test_a_pretrained_model_adapts_its_top(corpus, tmp_path):
+    tiny_pretrained(tmp_path, num_hidden_layers=5)
+    result = adapt(
+        f"hf:{tmp_path}", audio=corpus / "u0.wav", text="ab c", out=tmp_path / "new", updates=2
+    )
+    old, new = (load_model(one).encoder for one in (f"hf:{tmp_path}", result.model))
+    assert [
+        new.get_submodule(n).join.weight.equal(old.get_submodule(n).join.weight)
+        for n in ("layer1", "layer2")
+    ] == [True, False]
+
+
+def test_every_model_gets_the_same_draws_and_is_scored_on_the_rest(trained, accents, monkeypatch):
+    seen, updates, compare = [], Brief.updates, Brief.compare
+
+    def note(method, examples):
+        return lambda *given: (
+            seen.append({one.utterance.id for one in examples(given[1])}) or method(*given)
+        )
+
+    monkeypatch.setattr(Brief, "updates", note(updates, lambda parts: parts[0][0]))
+    monkeypatch.setattr(Brief, "compare", note(compare, lambda examples: examples))
+    results = kshot(
+        [trained, trained.model_path], accents, group_by="accent", shots=[2, 6], draws=2, quiet=True
+    )
+    assert seen[:18] == seen[18:] and [len(one) for one in seen[:9]] == [
+        10,
+        2,
+        10,
+        2,
+        10,
+        6,
+        10,
+        6,
+        10,
+    ]
+    assert seen[1] != seen[3] and seen[1] < seen[5] and not seen[5] & seen[0]
+    assert [one.wer for one in results[:3]] == [one.wer for one in results[3:]]
+    assert results[2].wer < results[0].wer / 2 and set(results[0].by_group) == {"x", "y"}
+
+
+def test_kshot_prints_a_table_and_draws_a_plot(sonant, trained, accents):
+    arguments = ["--group-by", "accent", "--share", 0.1, 0.25, "--draws", 1, "--plot", "a.svg"]
+    status, out, _ = sonant("kshot", trained.path, accents, *arguments)
+    assert status == 0 and out.split("\n")[0].split()[-3:] == ["0", "10%", "25%"]
+    assert out.count(" to ") == 3 and "25%" in Path("a.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["adapt", "--out", "new"], "either a corpus"),
+        (["adapt", "--out", "new", "--audio", "gone.wav", "--text", "a"], "is missing"),
+        (["adapt", "DATA", "--out", "new", "--set", "seed=1"], "no key for adapting"),
+        (["adapt", "DATA", "--out", "new", "--valid", "gone"], "does not exist"),
+        (["adapt", "DATA", "--out", "DATA"], "exists"),
+        (["kshot", "DATA", "--group-by", "acent"], "Did you mean 'accent'"),
+        (["kshot", "DATA", "--group-by", "accent", "--shots", "20"], "fewer --shots"),
+    ],
+)
+def test_mistakes_are_explained(sonant, trained, accents, arguments, message):
+    command, *rest = (accents if one == "DATA" else one for one in arguments)
+    status, _, err = sonant(command, trained.path, *rest)
+    assert status == 2 and message in " ".join(err.split())

@@ -1,0 +1,200 @@
+"""Groups, accent losses and meta-learning."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import sonant
+from sonant.corpus.batching import BatchSettings
+from sonant.corpus.groups import GroupSampler
+from sonant.model.model import Model, ModelSettings
+from sonant.training.meta import Meta
+from sonant.training.preparation import Setup
+from sonant.training.task import Task
+from sonant.training.updates import Outcome
+from tests.helpers import (
+    ROOT,
+    batch_of,
+    clocks,
+    events,
+    example,
+    last_state,
+    recipe,
+    same_tensors,
+    train,
+)
+
+GROUPS = {"a": range(100), "b": range(100, 110), "c": range(110, 130)}
+
+
+@pytest.mark.parametrize(("weights", "wanted"), [({}, [1 / 3] * 3), ({"a": 2}, [0.5, 0.25, 0.25])])
+def test_groups_are_drawn_evenly_or_by_weight_and_no_utterance_twice(weights, wanted):
+    settings = BatchSettings(groups=2, per_group=4, weights=weights)
+    batches = list(map(GroupSampler(GROUPS, [1.0] * 130, settings, 0).__getitem__, range(1000)))
+    assert all(len(set(batch)) == len(batch) == 8 for batch in batches)
+    counts = Counter(at for batch in batches for at in batch)
+    shares = [sum(counts[at] for at in own) / 8000 for own in GROUPS.values()]
+    assert shares == pytest.approx(wanted, abs=0.03) and len(counts) == 130
+
+
+class Point:
+    """A batch, whose loss is half the squared distance to it."""
+
+    def __init__(self, *values):
+        self.examples = torch.tensor(values)
+
+    def rows(self, _):
+        return self
+
+
+class Quadratic:
+    accumulate = 1
+
+    def __init__(self, episodes):
+        self.model, self._episodes = (
+            nn.ParameterDict({"theta": torch.tensor([1.0, -2.0])}),
+            episodes,
+        )
+
+    def next_episodes(self, *_):
+        return self._episodes
+
+    def loss(self, batch, outcome, share, is_support=False):
+        return share * (self.model["theta"] - batch.examples).square().sum() / 2
+
+
+@pytest.mark.parametrize(("rate", "steps"), [(0.3, 1), (0.3, 3), (0, 1)])
+def test_the_outer_gradient_has_its_closed_form(rate, steps):
+    episodes = [(Point(3.0, 1.0), Point(0.5, 4.0)), (Point(-1.0, 0.0), Point(2.0, 2.0))]
+    theta = (task := Quadratic(episodes)).model["theta"]
+    Meta(lr=rate, steps=steps).find_gradients(task, None, Outcome())
+    own = [
+        a.examples + (1 - rate) ** steps * (theta - a.examples) - b.examples for a, b in episodes
+    ]
+    torch.testing.assert_close(theta.grad, sum(own) / 2)
+    assert theta.tolist() == [1, -2]
+
+
+def gradients(loss, **head):
+    torch.manual_seed(0)
+    document = {
+        "encoder": {"width": 16, "dropout": 0},
+        "heads": {"own": {"kind": "classifier", **head}},
+    }
+    model = Model(ModelSettings.parse(document), {"own": {"classes": ["x", "y", "z"]}})
+    batch = replace(batch_of([example("", n, {"own": n % 3}) for n in (30, 19)]), clocks=clocks(3))
+    value = model.head("own").loss(loss, model(batch.inputs, batch.lengths), batch).mean()
+    value.backward()
+    return model.encoder.layer1.feed_forward.expand.weight.grad, model.head(
+        "own"
+    ).output.weight.grad
+
+
+@pytest.mark.parametrize(
+    ("reversal", "beta"), [(0.5, 0.5), ({"kind": "flashlight", "factor": 0.9, "every": 1}, 0.9**3)]
+)
+def test_reversal_gives_the_encoder_minus_beta_times_the_multitask_gradient(reversal, beta):
+    (encoder, classifier), found = gradients(""), gradients("", reversal=reversal)
+    torch.testing.assert_close(found, (-beta * encoder, classifier))
+    assert encoder.abs().max() > 1e-3
+
+
+def test_with_confusion_each_side_learns_from_its_own_loss_alone():
+    encoder, classifier = gradients("detached")
+    assert encoder is None and classifier.equal(gradients("")[1])
+    encoder, classifier = gradients("confusion")
+    assert classifier is None and encoder.any()
+
+
+@pytest.mark.parametrize("method", ["joint", "multitask", "adversarial", "maml"])
+def test_each_method_learns_and_scores_each_group(method, corpus, tmp_path):
+    settings = {"batch.groups": 2, "validation.hold_out": 0.25}
+    run = train(
+        corpus, tmp_path, settings, preset=f"accent-{method}", group_by="speaker", updates=300
+    )
+    assert sonant.evaluate(sonant.load(run), corpus).wer <= 10
+    assert (
+        len({line["set"] for line in events(run, "valid") if line["set"].startswith("valid/s")})
+        == 3
+    )
+
+
+@pytest.mark.parametrize("config", [None, *sorted(ROOT.glob("examples/accents/*"))], ids=str)
+def test_the_papers_preset_and_each_example_train(config, corpus, tmp_path, monkeypatch):
+    seen, loss = [], Task.loss
+    monkeypatch.setattr(
+        Task, "loss", lambda *given, **more: seen.append((given[1], more)) or loss(*given, **more)
+    )
+    options = {"config": config} if config else {"preset": "accent-maml-paper"}
+    settings = {"validation.hold_out": 0.1}
+    if not config:
+        settings |= {
+            "model.encoder.front_channels": 2,
+            "model.heads.attention.decoder": {"width": 16, "layers": 1},
+        }
+        settings |= {"validation.meta_test": {"support": 2, "episodes": 2}, "batch.groups": 2}
+    elif is_transfer := config.stem == "meta-transfer":
+        options["extra_data"] = {"target": f"{corpus}:test"}
+    run = train(corpus, tmp_path, settings, group_by="speaker", updates=5, **options)
+    assert all(line["gradient_norm"] > 0 for line in events(run, "train"))
+    for (support, more), (query, other) in zip(seen, seen[1:], strict=False):  # noqa: RUF007
+        if more and not other:
+            first, second = ([one.utterance for one in own.examples] for own in (support, query))
+            assert not {one.id for one in first} & {one.id for one in second}
+            if config and is_transfer:
+                assert {one.split for one in second} == {"test"}
+            else:
+                assert len({one.labels["speaker"] for one in first + second}) == 1
+
+
+def test_a_meta_test_adapts_and_then_leaves_everything_bit_identical(corpus, tmp_path, monkeypatch):
+    settings = {
+        "validation.every": 2,
+        "validation.split_by": "speaker",
+        "validation.metric": "loss",
+    }
+    settings["model.encoder"] = {"kind": "arch", "lines": ["C NFEAT 16 3 2 -1", "BN 16 2", "R"]}
+    settings |= {"model.encoder.width": None, "model.encoder.layers": None}
+    validate = Setup.validate
+
+    def watched(setup, model, *more):
+        before = {key: one.clone() for key, one in model.state_dict().items()}
+        result = validate(setup, model, *more)
+        assert same_tensors(before, model.state_dict())
+        return result
+
+    monkeypatch.setattr(Setup, "validate", watched)
+    runs = [
+        sonant.train(
+            corpus,
+            out=tmp_path / str(at),
+            preset="accent-maml",
+            group_by="speaker",
+            updates=6,
+            threads=1,
+            quiet=True,
+            overrides={key: one for key, one in settings.items() if one} | more,
+        )
+        for at, more in enumerate([{}, {"validation.meta_test": {"support": 2, "query": 99}}])
+    ]
+    assert same_tensors(*map(last_state, runs))
+    plain, adapted = (events(run, "valid", set="valid", head="ctc")[0]["loss"] for run in runs)
+    assert adapted < plain
+
+
+@pytest.mark.parametrize(
+    ("settings", "preset", "message"),
+    [
+        ({"stages.0.update": "meta"}, "ctc", "--group-by"),
+        ({"batch.per_group": 3}, "ctc", "--group-by"),
+        ({"validation.meta_test": {}}, "accent-joint", "update: meta"),
+        ({"stages.0.tasks.main.query": "train"}, "accent-joint", "update: meta"),
+        ({"losses.group.confusion": 1}, "accent-adversarial", "other way"),
+    ],
+)
+def test_mistakes_are_explained(settings, preset, message):
+    with pytest.raises(sonant.SonantError, match=message):
+        recipe(settings, preset)
