@@ -88,7 +88,7 @@ for method in options.methods:
         series.setdefault(method, {})[str(shots)] = wer, *interval(errors, words)
         apart = interval(errors - first.setdefault(shots, errors), words)
         print(
-            f"{method}, {shots}: WER {wer:.2f}% {interval(errors, words)}; less the first's {apart}",
+            f"{method}, {shots}: WER {wer:.2f}% {interval(errors, words)}; difference {apart}",
             flush=True,
         )
 Path("kshot.svg").write_bytes(with_intervals(series, "utterances adapted on", "WER (%)", "svg"))

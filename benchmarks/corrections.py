@@ -51,7 +51,7 @@ with tempfile.TemporaryDirectory() as folder:
     kept = [one for one in results if one["model"]]
     print(
         f"{sum(not one['wer_after'] for one in kept)} of {len(wrong)} came out right, and "
-        f"{len(wrong) - len(kept)} were refused; {np.mean([one['updates'] for one in results]):.0f} "
+        f"{len(wrong) - len(kept)} were refused; {np.mean([one['updates'] for one in kept]):.0f} "
         f"updates; {np.median(seconds):.1f} s at the median and {max(seconds):.1f} s at most"
     )
     print(f"still right at the end: {compared(model, wrong).sentence_accuracy:.0f}%")
@@ -63,7 +63,7 @@ with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, said.id.replace("/", "-"))
         result, _ = adapt(options.run, out, "--audio", said.audio, "--text", heard.text)
         print(
-            f"a wrong text: validation {result['valid_wer_before']}% → {result['valid_wer_after']}%, "
+            f"wrong text: valid. {result['valid_wer_before']}% → {result['valid_wer_after']}%, "
             f"{'written' if out.exists() else 'refused'}"
         )
     print("the original is unchanged:", original == (options.run / "model.sonant").read_bytes())

@@ -12,7 +12,7 @@ from sonant.corpus.batching import BatchSettings
 from sonant.corpus.groups import GroupSampler
 from sonant.model.model import Model, ModelSettings
 from sonant.training.meta import Meta
-from sonant.training.preparation import Setup
+from sonant.training.setup import Setup
 from sonant.training.task import Task
 from sonant.training.updates import Outcome
 from tests.helpers import (

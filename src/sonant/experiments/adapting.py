@@ -9,23 +9,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch.nn import functional as F
 
 from sonant.audio.reading import Audio, AudioSpan, array_blocks
 from sonant.console import Progress, log, speaking
-from sonant.corpus.batching import Batch
 from sonant.corpus.cache import Example, FeatureCache
 from sonant.corpus.options import Reading
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance, list_problems, warn_of
 from sonant.errors import SonantError
+from sonant.experiments.anchor import Anchor
 from sonant.experiments.origins import Lesson, Origins, correction
 from sonant.experiments.vocabulary import add_words, with_letters
 from sonant.files import refuse_to_replace
-from sonant.model.heads.base import Loss
 from sonant.model.model import Model
-from sonant.model.taps import Frames, Taps
 from sonant.plugins import load_plugins
 from sonant.recognition.decoding import Decoder, Location
 from sonant.recognition.listening import Input
@@ -34,7 +30,6 @@ from sonant.seeds import derive_rng
 from sonant.text.scoring import Scores
 from sonant.training.brief import Brief
 from sonant.training.documents import Overrides
-from sonant.training.objectives import Objective
 
 TASK = {
     "optimizer": {"kind": "adam", "lr": 3e-4},
@@ -69,23 +64,6 @@ class Adaptation:
     new_words: tuple[str, ...]
     replayed: int
     """How many old utterances it had to draw on."""
-
-
-class _Anchor(Objective):
-    """Holds the encoder to what it gave before. It is held on the batch played backwards, which
-    has the sounds of speech, but not those that are to change."""
-
-    model_config = Objective.model_config | {"arbitrary_types_allowed": True}
-    before: Model
-
-    def loss(self, model: Model, taps: Taps, batch: Batch) -> Loss:
-        places = (batch.lengths[:, None] - 1 - torch.arange(batch.inputs.size(1))).clamp(min=0)
-        inputs, stored = batch.inputs.take_along_dim(places[..., None], 1), batch.examples[0].stored
-        now, tap = model(inputs, batch.lengths, stored=stored), model.text_head().tap
-        with torch.no_grad():
-            then = self.before(inputs, batch.lengths, stored=stored)[tap]
-        apart = 1 - F.cosine_similarity(now[tap].values, then.values, dim=2)[..., None]
-        return Loss(Frames(apart, then.lengths).zeroed().sum(dim=(1, 2)), int(then.lengths.sum()))
 
 
 def adapt(
@@ -212,7 +190,7 @@ class _Session:
         anchor = (
             {}
             if self._replay
-            else {"anchor": (_Anchor(kind="anchor", before=self._old), _ANCHOR_WEIGHT)}
+            else {"anchor": (Anchor(kind="anchor", before=self._old), _ANCHOR_WEIGHT)}
         )
         if anchor:
             log.warning(

@@ -22,13 +22,8 @@ from sonant.recognition.decoding import Location
 from sonant.settings import Settings
 from sonant.training.documents import Draft
 from sonant.training.listing import Listing
-from sonant.training.recipe import (
-    Recipe,
-    Source,
-    TrainingSource,
-    ValidationSettings,
-    ValidationSource,
-)
+from sonant.training.recipe import Recipe
+from sonant.training.sections import Source, TrainingSource, ValidationSettings, ValidationSource
 
 
 class Lesson(Settings):

@@ -22,7 +22,8 @@ from sonant.training.documents import Draft, Overrides
 from sonant.training.feeding import Feed, axes_of
 from sonant.training.objectives import Objective
 from sonant.training.optimization import check_names
-from sonant.training.recipe import Recipe, Source
+from sonant.training.recipe import Recipe
+from sonant.training.sections import Source
 from sonant.training.storing import storer
 from sonant.training.targets import attach_targets
 from sonant.training.task import Task, TaskState
@@ -124,6 +125,6 @@ class Brief:
             replace(one, targets={}, utterance=replace(one.utterance, id=str(at)))
             for at, one in enumerate(examples)
         ]
-        found = validate(self.model, {"": bare}, [self.head.name], decoder).comparisons[""]
+        found = validate(self.model, "", bare, [self.head.name], decoder).comparisons[""]
         ordered = sorted(found[self.head.name], key=lambda one: int(one.id))
         return [replace(one, id=examples[int(one.id)].utterance.id) for one in ordered]

@@ -15,8 +15,8 @@ from sonant.model.model import Model
 from sonant.recognition.model_file import save_model
 from sonant.settings import Document
 from sonant.storage import FileFormat
-from sonant.training.recipe import CheckpointSettings
 from sonant.training.run import Run
+from sonant.training.sections import CheckpointSettings
 from sonant.training.validation import Criterion, History
 
 CHECKPOINT_FORMAT = FileFormat("checkpoint", version=1)

@@ -17,7 +17,8 @@ from sonant.model.frontends.base import AudioFrontend, Frontend
 from sonant.settings import SettingError
 from sonant.training.heartbeat import Heartbeat
 from sonant.training.listing import Dataset, Listing
-from sonant.training.recipe import Recipe, Source
+from sonant.training.recipe import Recipe
+from sonant.training.sections import Source
 
 _FEWEST_READ = 100
 

@@ -17,7 +17,8 @@ from sonant.corpus.windows import in_windows
 from sonant.errors import SonantError, suggest
 from sonant.model.heads.base import TextHeadSettings
 from sonant.settings import SettingError
-from sonant.training.recipe import Recipe, Source, ValidationSettings
+from sonant.training.recipe import Recipe
+from sonant.training.sections import Source, ValidationSettings
 
 _FEWEST_TO_HOLD_OUT = 20
 

@@ -12,7 +12,7 @@ from sonant.errors import SonantError
 from sonant.schedules import AT_THE_END
 from sonant.seeds import derive_rng
 from sonant.training.meta import Meta
-from sonant.training.recipe import MetaTestSettings
+from sonant.training.sections import MetaTestSettings
 from sonant.training.task import Task
 from sonant.training.updates import Outcome
 from sonant.training.validation import Result

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
@@ -17,99 +17,24 @@ from sonant.files import write_atomically
 from sonant.model.frontends.text import TextSettings
 from sonant.model.heads.base import Head, NoTargetError, TextHead
 from sonant.model.model import Model
-from sonant.recognition.decoding import Decoder
 from sonant.seeds import derive_seed
 from sonant.settings import Document, SettingError
 from sonant.training import finetuning, plan
 from sonant.training.checkpoints import Checkpoint
 from sonant.training.datasets import Datasets, fingerprint
-from sonant.training.feeding import Feed, feeds
 from sonant.training.language import RunLanguage
-from sonant.training.meta import Meta
-from sonant.training.metatest import Episode, draw_episodes, meta_test
+from sonant.training.metatest import draw_episodes
 from sonant.training.optimization import check_names
 from sonant.training.recipe import TRAINING_SAMPLE, Recipe
 from sonant.training.run import Run
+from sonant.training.setup import Setup
 from sonant.training.storing import storer
 from sonant.training.targets import attach_targets, widest_strides
-from sonant.training.task import Task, TaskState
 from sonant.training.transfer import Inheritance
-from sonant.training.validation import Criterion, Result, validate
 
-_VALIDATIONS_TO_CLOSE = 4  # The last model's, the best model's, the average's and the LM's.
-_DEARER_TO_CLOSE = 3  # With a search that runs networks on a whole beam.
 _SHARE_UNREAD = 0.05  # Of a text input's symbols. More that are unknown get a warning.
 _SHARE_FOR_READING = 0.4  # Of a budget of minutes. Data not read by then is left out.
 _SHARE_FOR_STORING = 0.6  # Likewise, for running frozen layers over it.
-
-
-@dataclass(frozen=True)
-class Setup:
-    recipe: Recipe
-    """With nothing left open."""
-    model: Model
-    data: Datasets
-    validation_sets: dict[str, list[Example]]
-    fingerprint: dict[str, str]
-    language: RunLanguage | None = None
-    """`None` if no head transcribes."""
-    episodes: Sequence[Episode] = ()
-    """For a meta-test of the set that selects."""
-
-    @property
-    def steering_tags(self) -> list[str]:
-        return self.data.steering_tags
-
-    @property
-    def validated_heads(self) -> list[str]:
-        return list(dict.fromkeys([self.recipe.model.main_head, *self.recipe.trained_heads()]))
-
-    @property
-    def criterion(self) -> Criterion:
-        settings = self.recipe.validation
-        tag = settings.select or self.steering_tags[0]
-        return Criterion(tag, self.recipe.model.main_head, settings.metric)
-
-    @property
-    def validations_to_close(self) -> int:
-        """The work that follows the last update, apart from tuning, in the time of a validation."""
-        is_dearer = self.language and self.language.runs_networks
-        is_counted = self.recipe.validation.decoder
-        return _VALIDATIONS_TO_CLOSE * (_DEARER_TO_CLOSE if is_dearer and not is_counted else 1)
-
-    def validate(self, model: Model, decoder: Decoder | None = None) -> Result:
-        if self.language and self.recipe.validation.decoder:
-            decoder = decoder or self.language.decoder
-        recipe, sets, heads = self.recipe, dict(self.validation_sets), self.validated_heads
-        if (stage := recipe.meta_stage) is None or not self.episodes:
-            sample = {TRAINING_SAMPLE: sets.pop(TRAINING_SAMPLE)} if TRAINING_SAMPLE in sets else {}
-            return validate(model, sets, heads, decoder, recipe.group_by) | validate(
-                model, sample, heads, decoder
-            )
-        tag, rule, (name, feed) = (
-            self.criterion.tag,
-            recipe.stages[stage].update,
-            next(iter(self.feeds(stage).items())),
-        )
-        assert isinstance(rule, Meta)
-        task = Task(recipe.tasks[stage][name], model, recipe.objectives, feed, TaskState())
-        del sets[tag]
-        adapted = meta_test(
-            tag,
-            self.episodes,
-            task,
-            rule,
-            lambda own: validate(model, {tag: own}, heads, decoder, recipe.group_by),
-        )
-        return adapted | validate(model, sets, heads, decoder)
-
-    def feeds(self, stage: int) -> dict[str, Feed]:
-        return feeds(self.recipe, self.model, self.data, stage)
-
-    def batches_per_epoch(self) -> list[dict[str, int]]:
-        """For each stage, by task."""
-        stages = map(self.feeds, range(len(self.recipe.stages)))
-        return [{name: own[name].stream.sampler.per_epoch for name in own} for own in stages]
 
 
 def prepare_new(run: Run, recipe: Recipe, data: Datasets, started: float) -> Setup:

@@ -14,8 +14,8 @@ from sonant.seeds import derive_seed
 from sonant.training.checkpoints import Checkpoint, Checkpoints
 from sonant.training.heartbeat import Heartbeat
 from sonant.training.monitor import Monitor
-from sonant.training.preparation import Setup
 from sonant.training.run import Run
+from sonant.training.setup import Setup
 from sonant.training.signals import DeferredSignals
 from sonant.training.task import Task, TaskState
 from sonant.training.timeline import Timeline

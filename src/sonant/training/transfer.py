@@ -14,7 +14,8 @@ from sonant.recognition.model_file import load_model
 from sonant.settings import Document, SettingError
 from sonant.text.units import CharacterSettings
 from sonant.training.plan import fill
-from sonant.training.recipe import InitSettings, Recipe
+from sonant.training.recipe import Recipe
+from sonant.training.sections import InitSettings
 
 
 class Inheritance:

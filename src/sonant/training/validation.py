@@ -89,7 +89,8 @@ class Result:
 
 def validate(
     model: Model,
-    sets: Mapping[str, Sequence[Example]],
+    tag: str,
+    examples: Sequence[Example],
     heads: Sequence[str],
     decoder: Decoder | None = None,
     label: str | None = None,
@@ -97,18 +98,15 @@ def validate(
     """`decoder` is for the main head. Others are read greedily, and phones scored as phones.
     With a `label`, the main head's rates for each of its values are the set `TAG/VALUE`."""
     model.eval()
-    result = Result({}, {})
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # A loss that samples then samples alike each time.
-        for tag, examples in sets.items():
-            result.metrics[tag], result.comparisons[tag] = _score_set(
-                model, examples, heads, decoder
-            )
-            if label and (own := result.comparisons[tag].get(main := model.settings.main_head)):
-                groups = {one.utterance.id: group_of(one.utterance, label) for one in examples}
-                for name in sorted(set(groups.values())):
-                    scores = Scores(one for one in own if groups[one.id] == name)
-                    result.metrics[f"{tag}/{name}"] = {main: {"wer": scores.wer, "cer": scores.cer}}
+        metrics, comparisons = _score_set(model, examples, heads, decoder)
+    result = Result({tag: metrics}, {tag: comparisons})
+    if label and (own := comparisons.get(main := model.settings.main_head)):
+        groups = {one.utterance.id: group_of(one.utterance, label) for one in examples}
+        for name in sorted({groups[one.id] for one in own}):
+            scores = Scores(one for one in own if groups[one.id] == name)
+            result.metrics[f"{tag}/{name}"] = {main: {"wer": scores.wer, "cer": scores.cer}}
     return result
 
 

@@ -1,0 +1,175 @@
+"""The sections of a recipe that are about the whole run: data, validation, the LM and the rest."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    model_validator,
+)
+
+from sonant.corpus.options import Reading
+from sonant.corpus.splits import USUAL_HOLD_OUT
+from sonant.corpus.utterance import MAX_TRAINING_SECONDS
+from sonant.lm.kneser_ney import NgramSettings
+from sonant.model.files import FileSetting
+from sonant.schedules import Span
+from sonant.settings import Settings
+from sonant.training.trackers import Tracker
+
+Name = Annotated[str, StringConstraints(pattern=r"^\w[\w-]*$", max_length=60)]
+
+
+class Source(Settings):
+    """A corpus, and the limits on what is taken from it."""
+
+    path: str
+    where: tuple[str, ...] = ()
+    tiers: tuple[str, ...] = ()
+    columns: dict[str, str] = Field(default_factory=dict)
+    encoding: str | None = None
+    channel: NonNegativeInt | Literal["mix", "each"] = "mix"
+    timings: dict[Name, str] = Field(default_factory=dict)
+    """CTM files with its segmentations, by the names that they are to have."""
+    min_seconds: NonNegativeFloat = 0.0
+    max_seconds: PositiveFloat = MAX_TRAINING_SECONDS
+    window_seconds: float = Field(default=10.0, ge=0.5)
+    """If nothing learns from its transcripts, longer recordings are cut into equal parts."""
+    min_characters: NonNegativeInt = 0
+    max_characters: PositiveInt | None = None
+    max_utterances: PositiveInt | None = None
+
+    def reading(self, allow_commands: bool) -> Reading:
+        """Only the user can allow commands: a recipe may have come with the data."""
+        names = ("where", "tiers", "columns", "encoding", "channel")
+        return Reading(allow_commands=allow_commands, **{key: getattr(self, key) for key in names})
+
+
+class TrainingSource(Source):
+    mix_into: Name | None = None
+    """Tasks that train on that data then train on this too."""
+    weight: PositiveFloat | None = None
+    """Its share of the batches of a mix. With no weights, the corpora are simply pooled."""
+
+
+class ValidationSource(Source):
+    report_only: bool = False
+    """It never selects a model, cuts a rate or stops a run. True of every test split."""
+
+
+class MetaTestSettings(Settings):
+    episodes: PositiveInt = 10
+    support: PositiveInt = 6
+    query: PositiveInt = 20
+
+
+class ValidationSettings(Settings):
+    sets: dict[Name, ValidationSource] = Field(default_factory=dict)
+    hold_out: float = Field(default=USUAL_HOLD_OUT, gt=0, le=0.5)
+    """The share of the training data to validate on, when there is nothing else."""
+    split_by: str | None = None
+    max_utterances: PositiveInt | None = None
+    """For each set that gives no cap of its own."""
+    train_sample: NonNegativeInt = 50
+    start: Span = 0
+    every: Span = "10%"
+    select: Name | None = None
+    """The tag of the set that selects. By default, the first that may."""
+    metric: Literal["cer", "wer", "loss", "accuracy", "bleu"] = "cer"
+    patience: PositiveInt | None = None
+    """End a stage after this many validations without a new best."""
+    decoder: bool = False
+    """Score the main head through the beam search and the LM, and not by its own symbols."""
+    meta_test: MetaTestSettings | None = None
+    """Score each held-out group after adapting to it, as the `meta` update rule does."""
+
+
+class LmSettings(NgramSettings):
+    enabled: bool = True
+    text: tuple[str, ...] = ()
+    """Files of sentences, or corpora, to learn from besides the training transcripts."""
+
+    file: str | None = None
+    """An ARPA file, in place of an LM that is made."""
+    lexicon: str | None = None
+    """The words to decode, as `--lexicon` is when decoding."""
+    neural: tuple[FileSetting, ...] = ()
+    """Neural LMs for the search to consult, with or without the n-gram LM."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it asks for nothing."""
+        return self.dump() | {"enabled": True} == LmSettings().dump()
+
+    @model_validator(mode="after")
+    def _check_enabled(self) -> Self:
+        fields = type(self).model_fields
+        changed = {key for key in fields if getattr(self, key) != fields[key].default} - {"neural"}
+        if self.file and changed - {"file", "lexicon"}:
+            raise ValueError("with a file, its other keys would do nothing. Drop it, or them.")
+        if not self.enabled and changed - {"enabled"}:
+            raise ValueError("it is not enabled, so its other keys would do nothing. Drop them.")
+        return self
+
+
+class CheckpointSettings(Settings):
+    minutes: PositiveFloat = 5.0
+    """The state to resume from is saved at each validation, and at least this often."""
+    top: PositiveInt = 1
+    """How many of the best models to keep."""
+    every: Span | None = None
+    """Keep a model at this interval too."""
+    keep: PositiveInt | None = None
+    """How many of those periodic models to keep. By default, all."""
+    average: Literal["top", "periodic"] | None = None
+    """Average those models at the end, and use the average if it validates no worse."""
+
+    @model_validator(mode="after")
+    def _check_kept(self) -> Self:
+        if self.every is None and (self.keep or self.average == "periodic"):
+            raise ValueError("there are no periodic models. Set checkpoints.every too.")
+        if self.average == "top" and self.top < 2:
+            raise ValueError("one model cannot be averaged. Set checkpoints.top to 2 or more.")
+        return self
+
+
+class WatchSettings(Settings):
+    every: PositiveInt = 20
+    """Updates to each line of metrics.jsonl, which holds their means."""
+    heartbeat_seconds: PositiveFloat = 10.0
+    trackers: tuple[Tracker, ...] = ()
+
+
+class InitSettings(Settings):
+    model: str
+    parts: tuple[str, ...] = Field(("*",), min_length=1)
+    """The parameters to take from it, such as `encoder`."""
+    train_layers: NonNegativeInt | None = None
+    """Of a pretrained encoder, only this many top layers learn, in every task."""
+
+
+class OneLength(Settings):
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        names = ("minutes", "share", "updates", "epochs")
+        if len(given := [name for name in names if getattr(self, name, None)]) > 1:
+            raise ValueError(f"{' and '.join(given)} each give a length. Keep one.")
+        return self
+
+
+class Budget(OneLength):
+    minutes: PositiveFloat | None = None
+    updates: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+
+    def __str__(self) -> str:
+        given = [
+            f"{amount:,.10g} {unit[:-1] if amount == 1 else unit}"
+            for unit, amount in self.dump().items()
+            if amount
+        ]
+        return given[0] if given else "as long as its stages"
