@@ -25,7 +25,7 @@ benchmark-env: .venv-bench/.ready
 
 .venv-test/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-test
-	.venv-test/bin/python $(INSTALL) --editable ".[dev,parquet,phones,pretrained,synth,track]"
+	.venv-test/bin/python $(INSTALL) --editable ".[dev,onnx,parquet,phones,pretrained,serve,synth,track]"
 	touch $@
 
 # The requirements of ESPnet and pyctcdecode would replace PyTorch and NumPy, so they get only
