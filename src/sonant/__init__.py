@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from sonant.experiments.kshot import Shots, kshot
     from sonant.model.asg import AsgLoss
     from sonant.recognition.evaluation import Evaluation, evaluate
+    from sonant.recognition.exporting.exporter import export
     from sonant.recognition.recognizer import Recognizer, load
     from sonant.recognition.retuning import Tuning, tune
     from sonant.recognition.streaming import TranscriptStream
@@ -46,6 +47,7 @@ __all__ = [
     "Word",
     "adapt",
     "evaluate",
+    "export",
     "kshot",
     "load",
     "resume",
@@ -71,6 +73,7 @@ _HOMES = {
     "Word": "recognition.transcript",
     "adapt": "experiments.adapting",
     "evaluate": "recognition.evaluation",
+    "export": "recognition.exporting.exporter",
     "kshot": "experiments.kshot",
     "load": "recognition.recognizer",
     "resume": "training.launch",

@@ -11,7 +11,7 @@ Features = NDArray[np.float32]
 
 _LOWEST_HZ = 20.0
 DYNAMIC_RANGE = 1e-8  # 80 dB.
-_LEAST_POWER = 1e-12
+LEAST_POWER = 1e-12
 
 
 def mel_triangles(
@@ -30,10 +30,10 @@ class LogMel:
 
     def __init__(self, rate: int, bins: int, window_samples: int, hop_samples: int) -> None:
         self._hop = hop_samples
-        self._window = torch.hann_window(window_samples)
-        self._fft_size = 1 << (window_samples - 1).bit_length()
-        hz = np.fft.rfftfreq(self._fft_size, 1 / rate)
-        self._filters, self.centres_hz = mel_triangles(hz, bins, _LOWEST_HZ, rate / 2)
+        self.window = torch.hann_window(window_samples)
+        self.fft_size = 1 << (window_samples - 1).bit_length()
+        hz = np.fft.rfftfreq(self.fft_size, 1 / rate)
+        self.filters, self.centres_hz = mel_triangles(hz, bins, _LOWEST_HZ, rate / 2)
 
     def __call__(self, samples: Samples) -> Features:
         """The result is relative to the peak sample, so gain makes no difference."""
@@ -45,20 +45,20 @@ class LogMel:
 
     def absolute(self, samples: Samples) -> Features:
         """Each frame depends on its own window alone."""
-        return (self._power(samples) + _LEAST_POWER).log().numpy()
+        return (self._power(samples) + LEAST_POWER).log().numpy()
 
     def _power(self, samples: Samples) -> torch.Tensor:
-        padded = torch.from_numpy(np.pad(samples, self._fft_size // 2))
+        padded = torch.from_numpy(np.pad(samples, self.fft_size // 2))
         spectrum = torch.stft(
             padded,
-            self._fft_size,
+            self.fft_size,
             self._hop,
-            len(self._window),
-            self._window,
+            len(self.window),
+            self.window,
             center=False,
             return_complex=True,
         ).T  # (T, FFT bins)
-        return (spectrum.real.square() + spectrum.imag.square()) @ self._filters
+        return (spectrum.real.square() + spectrum.imag.square()) @ self.filters
 
 
 def standardise(features: Features) -> Features:

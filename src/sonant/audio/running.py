@@ -85,8 +85,9 @@ class RunningNormaliser:
 
     def __init__(self, frame_seconds: float, log_range: float = np.inf) -> None:
         """Logarithms are kept within `log_range` of the largest so far."""
-        self._prior, self._range = _PRIOR_SECONDS / frame_seconds, log_range
-        self._count, self._peak, self._squares = 0, -np.inf, self._prior * _PRIOR_DEVIATION**2
+        self.prior, self.log_range = _PRIOR_SECONDS / frame_seconds, log_range
+        self.prior_squares = self.prior * _PRIOR_DEVIATION**2
+        self._count, self._peak, self._squares = 0, -np.inf, self.prior_squares
         self._sums = np.zeros(1)
 
     def __call__(self, features: Features) -> Features:
@@ -97,12 +98,12 @@ class RunningNormaliser:
         if not len(features):
             return features
         peaks = np.maximum.accumulate(features.max(axis=1, initial=self._peak, keepdims=True))
-        values = np.logaddexp(features, peaks - self._range).astype(float)
+        values = np.logaddexp(features, peaks - self.log_range).astype(float)
         counts = self._count + np.arange(1, len(values) + 1)[:, None]
         sums = self._sums + values.cumsum(axis=0)
         level = sums.mean(axis=1, keepdims=True) / counts
-        values -= (sums + self._prior * level) / (counts + self._prior)
+        values -= (sums + self.prior * level) / (counts + self.prior)
         squares = self._squares + np.square(values).mean(axis=1, keepdims=True).cumsum(axis=0)
         self._count, self._peak, self._squares = counts[-1, 0], peaks[-1, 0], squares[-1, 0]
         self._sums = sums[-1]
-        return (values / np.sqrt(squares / (counts + self._prior))).astype(np.float32)
+        return (values / np.sqrt(squares / (counts + self.prior))).astype(np.float32)

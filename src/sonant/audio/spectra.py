@@ -18,26 +18,29 @@ class Spectrum:
     """The magnitudes of Hamming windows, which are not padded unless there would be none."""
 
     def __init__(self, rate: int, window_samples: int, hop_samples: int) -> None:
-        self._hop, self._size = hop_samples, 1 << (window_samples - 1).bit_length()
+        self._hop, self.fft_size = hop_samples, 1 << (window_samples - 1).bit_length()
         self._window = (_FULL_SCALE * np.hamming(window_samples)).astype(np.float32)
-        self.hz = np.fft.rfftfreq(self._size, 1 / rate)
+        self.hz = np.fft.rfftfreq(self.fft_size, 1 / rate)
 
     def __call__(self, samples: Samples) -> Features:
         samples = np.pad(samples, (0, max(len(self._window) - len(samples), 0)))
         frames = sliding_window_view(samples, len(self._window))[:: self._hop]
-        emphasised = frames - _PRE_EMPHASIS * np.column_stack([frames[:, :1], frames[:, :-1]])
-        spectrum = torch.fft.rfft(torch.from_numpy(emphasised * self._window), self._size)
+        spectrum = torch.fft.rfft(torch.from_numpy(self.shaped(frames)), self.fft_size)
         return (spectrum.real.square() + spectrum.imag.square()).sqrt().numpy()
+
+    def shaped(self, frames: NDArray[Any]) -> NDArray[Any]:  # (T, window)
+        emphasised = frames - _PRE_EMPHASIS * np.column_stack([frames[:, :1], frames[:, :-1]])
+        return emphasised * self._window
 
 
 class MelBank:
     def __init__(self, spectrum: Spectrum, bins: int, low_hz: float, high_hz: float, floor: float):
-        self._spectrum, self._floor = spectrum, max(floor, _LEAST)
-        self._filters, self.centres_hz = mel_triangles(spectrum.hz, bins, low_hz, high_hz)
+        self._spectrum, self.floor = spectrum, max(floor, _LEAST)
+        self.filters, self.centres_hz = mel_triangles(spectrum.hz, bins, low_hz, high_hz)
 
     def __call__(self, samples: Samples) -> Features:
-        energies = torch.from_numpy(self._spectrum(samples)) @ self._filters
-        return energies.clamp(min=self._floor).log().numpy()
+        energies = torch.from_numpy(self._spectrum(samples)) @ self.filters
+        return energies.clamp(min=self.floor).log().numpy()
 
 
 def cepstra(log_mel: Features, count: int) -> Features:

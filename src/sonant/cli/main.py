@@ -14,6 +14,7 @@ from sonant.cli import (
     checking,
     data,
     demo,
+    exporting,
     lm,
     recognition,
     scoring,
@@ -40,6 +41,7 @@ app.command(recognition.align, sort_key=4)
 app.command(tuning.tune, sort_key=5)
 app.command(adapting.adapt, sort_key=5)
 app.command(adapting.kshot, sort_key=5)
+app.command(exporting.export, sort_key=5)
 corpora = App(
     name="data",
     help="Check, convert, download and make corpora, lexicons and examples.",

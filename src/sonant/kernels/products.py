@@ -19,7 +19,8 @@ def cpu_has(*features: str) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:  # (N, D) → (N, E)
     """PyTorch's usual routine leaves half the speed of an AMD processor unused."""
     is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if is_plain and not torch.is_grad_enabled() and cpu_has("avx512_f"):
+    is_running = not (torch.is_grad_enabled() or torch.jit.is_tracing())
+    if is_plain and is_running and cpu_has("avx512_f"):
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 

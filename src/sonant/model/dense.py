@@ -26,10 +26,13 @@ class Dense(nn.Linear):
             output = output + F.linear(F.linear(input, self.adapter["down"]), self.adapter["up"])
         return output
 
+    def merged(self) -> Tensor:
+        """The weight with its adapter."""
+        return self.weight + (self.adapter["up"] @ self.adapter["down"] if self._rank else 0)
+
     @torch.no_grad()
     def to_int8(self) -> None:
-        weight = self.weight + (self.adapter["up"] @ self.adapter["down"] if self._rank else 0)
-        self._int8 = Int8Product(weight, self.bias)
+        self._int8 = Int8Product(self.merged(), self.bias)
         del self.weight
 
 

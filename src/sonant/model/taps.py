@@ -26,7 +26,7 @@ class Frames:
     @classmethod
     def of(cls, values: Tensor) -> "Frames":  # (T, D)
         """One utterance."""
-        return cls(values[None], torch.tensor([len(values)], device=values.device))
+        return cls(values[None], values.new_full([1], values.size(0), dtype=torch.long))
 
     def is_real(self) -> Tensor:  # (B, T), False on padding
         frames = torch.arange(self.values.size(1), device=self.values.device)

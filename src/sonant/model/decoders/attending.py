@@ -60,10 +60,10 @@ class Attention(nn.Module):
     def forward(self, query: Tensor, previous: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
         """The context (N, D), and the alignment (N, H, T)."""
         keys, values, hidden = memory
-        queries = by_head(self.query(query).unflatten(0, (len(keys), -1)), self._heads)
+        queries = by_head(self.query(query).unflatten(0, (keys.size(0), -1)), self._heads)
         alignment, weights = self.attend(queries, keys, hidden, previous)
-        heard = weights.reshape(len(keys), -1, keys.size(2)).bmm(values)
-        return self.merge(heard.view(len(query), -1)), alignment
+        heard = weights.reshape(keys.size(0), -1, keys.size(2)).bmm(values)
+        return self.merge(heard.view(query.size(0), -1)), alignment
 
 
 class DotSettings(AttentionSettings):
@@ -106,5 +106,5 @@ class Location(Attention):
         windows = F.pad(previous, (self._reach, self._reach)).unfold(2, 2 * self._reach + 1, 1)
         place = self.place(2 * self.filters(windows.transpose(1, 2).flatten(2))).sigmoid_()
         shifted = (2 * queries - 2)[:, :, :, None].add(keys[:, :, None], alpha=2)  # (B, H, K, T, A)
-        summed = shifted.add_(place.unflatten(0, (len(keys), 1, -1)), alpha=4)
+        summed = shifted.add_(place.unflatten(0, (keys.size(0), 1, -1)), alpha=4)
         return 2 * self.output(summed.sigmoid_()).squeeze(-1)

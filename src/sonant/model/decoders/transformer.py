@@ -52,7 +52,7 @@ class Listening(nn.Module):
 
     def forward(self, x: Tensor, remembered: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = remembered.unbind(1)
-        together = self.query(self.norm(x)).view(len(keys), -1, x.size(2))  # (B, K · U, D)
+        together = self.query(self.norm(x)).view(keys.size(0), -1, x.size(2))  # (B, K · U, D)
         energies = by_head(together, self._heads) @ keys.mT
         weights = hidden.add(energies, alpha=keys.size(3) ** -0.5).softmax(dim=-1)
         return self.project((weights @ values).transpose(1, 2).reshape(x.shape)), weights

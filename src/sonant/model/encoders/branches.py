@@ -65,7 +65,7 @@ class GatedConvolution(Branch):
 
     def _mix_next(self, x: Tensor, past: Past) -> Tensor:
         known = torch.cat([past[self], x]) if self in past else F.pad(x, (0, 0, self._back, 0))
-        past[self] = known[len(x) :]
+        past[self] = known[x.size(0) :]
         windows = F.pad(known, (0, 0, 0, self._ahead)).unfold(0, len(self.kernel), 1)
         return (windows.mT * self.kernel).sum(dim=1)
 
@@ -85,8 +85,8 @@ class SelfAttention(Branch):
             return self.project(place.pack(self._attend(split, 0, place.visible(self._history))))
         new = self.expand(x)
         known = torch.cat([place[self], new]) if self in place else new
-        place[self] = known[max(len(known) - self._history, 0) :]
-        return self.project(self._attend(known[None], len(known) - len(new))[0])
+        place[self] = known[-self._history :] if self._history else known[:0]
+        return self.project(self._attend(known[None], known.size(0) - new.size(0))[0])
 
     def _attend(self, expanded: Tensor, first: int, visible: Tensor | None = None) -> Tensor:
         """For the frames from `first` on: (B, T, 3 · D) → (B, T − first, D)."""

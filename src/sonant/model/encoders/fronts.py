@@ -117,11 +117,18 @@ class ImageFront(Front):
             assert isinstance(convolution, nn.Conv2d)
             x = convolution(x).contiguous(memory_format=torch.channels_last)
             lengths = -(-lengths // convolution.stride[0])
-            for row, length in enumerate(lengths.tolist()):
-                # The ReLU then passes no gradient there. A mask would cost two more passes.
-                x.detach()[row, :, length:] = 0
+            x = _zeroed(x, lengths)
             if pool:
                 x, lengths = F.max_pool2d(x, pool, ceil_mode=True), -(-lengths // pool[0])
             x = x.relu()
         packing = Packing(lengths, x.size(2))
         return self.project(packing.pack(x.permute(0, 2, 3, 1).flatten(2))), packing
+
+
+def _zeroed(x: Tensor, lengths: Tensor) -> Tensor:  # (B, C, T, F)
+    if torch.jit.is_tracing():
+        return x.where((torch.arange(x.size(2)) < lengths[:, None])[:, None, :, None], 0)
+    for row, length in enumerate(lengths.tolist()):
+        # The ReLU then passes no gradient there. A mask would cost two more passes.
+        x.detach()[row, :, length:] = 0
+    return x

@@ -124,10 +124,10 @@ class Layer(nn.Module):
     def _attend(self, x: Tensor, lengths: list[int], bias: Tensor | None) -> Tensor:
         parts = []
         for own, split in zip(x.split(lengths), self.split(x).split(lengths), strict=True):
-            query, key, value = split.view(1, len(own), 3, self._heads, -1).permute(2, 0, 3, 1, 4)
+            query, key, value = split.unflatten(1, (3, 1, self._heads, -1)).permute(1, 2, 3, 0, 4)
             mask = None
             if self.gate and bias is not None:
-                mask = self.gate(own) * bias[:, : len(own), : len(own)]
+                mask = self.gate(own) * bias[:, : own.size(0), : own.size(0)]
             attended = F.scaled_dot_product_attention(query, key, value, mask)
             parts.append(attended[0].transpose(0, 1).flatten(1))
         return F.dropout(self.join(torch.cat(parts)), self._dropout, self.training)

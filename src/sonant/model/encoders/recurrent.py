@@ -158,9 +158,7 @@ class Recurrent(ChunkedEncoder):
     def step(self, fronted: Tensor, chunk: int, past: Past) -> list[Tensor]:
         window = self._windows(Frames.of(fronted), chunk, 1)
         pairs = zip(self.layer_taps, self._through(window, 1, self.future, past), strict=True)
-        return [
-            one.values[0, : min(int(one.lengths), self._frames(chunk, tap))] for tap, one in pairs
-        ]
+        return [one.values[0, : self._frames(chunk, tap)][: one.lengths[0]] for tap, one in pairs]
 
     def _frames(self, count: int, tap: Tap | None = None) -> int:
         """How many frames of `tap`, or of the front, last as long as `count` output frames."""

@@ -85,14 +85,14 @@ class WindowedSettings(AudioSettings):
 
 
 class AudioFrontend(Frontend):
-    _QUIET = 0.01  # What varies by less is not scaled up.
+    QUIET = 0.01  # What varies by less is not scaled up.
     reach: Reach
     """Of `features`, in samples, if it can stream."""
 
     def __init__(self, settings: AudioSettings, width: int, axes: FeatureAxes) -> None:
         """`width` and `axes` are those of one channel."""
         super().__init__()
-        self._settings, self.width = settings, width * settings.channels
+        self.settings, self.width = settings, width * settings.channels
         self.channels, self.rate = settings.channels, settings.sample_rate
         self.axes = axes if settings.channels == 1 else FeatureAxes(axes.frame_seconds, None)
 
@@ -117,23 +117,25 @@ class AudioFrontend(Frontend):
     def running_normaliser(self) -> RunningNormaliser:
         return RunningNormaliser(self.axes.frame_seconds)
 
-    def _normalised(self, features: Features) -> Features:
-        def frames(usual: tuple[float, float]) -> list[int]:
-            context = self._settings.context_seconds or usual
-            return [round(min(seconds, 1e4) / self.axes.frame_seconds) for seconds in context]
+    def context(self) -> tuple[int, int]:
+        """`context_seconds` in frames."""
+        is_local = self.settings.normalise == "local"
+        context = self.settings.context_seconds or ((1.5, 1.5) if is_local else (0.5, 1 / 6))
+        first, second = (round(min(seconds, 1e4) / self.axes.frame_seconds) for seconds in context)
+        return (first, second) if is_local else (max(first, 1), max(min(first, second), 1))
 
-        match self._settings.normalise:
+    def _normalised(self, features: Features) -> Features:
+        match self.settings.normalise:
             case "bins":
                 return standardise(features)
             case "utterance":
                 return spectra.by_utterance(features)
             case "peak":
-                return spectra.by_peak(features, self._QUIET)
+                return spectra.by_peak(features, self.QUIET)
             case "local":
-                return spectra.by_context(features, *frames((1.5, 1.5)))
+                return spectra.by_context(features, *self.context())
             case "windows":
-                size, hop = (max(one, 1) for one in frames((0.5, 1 / 6)))
-                return spectra.by_windows(features, size, min(hop, size), self._QUIET)
+                return spectra.by_windows(features, *self.context(), self.QUIET)
             case "running":
                 return self.running_normaliser()(features)
         return features

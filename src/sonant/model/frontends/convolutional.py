@@ -84,15 +84,17 @@ class Convolutional(Learned):
     def encode(self, inputs: Frames) -> Frames:
         pairs = zip(inputs.values, inputs.lengths.tolist(), strict=True)
         rows = [self._encode(samples[:count, 0]) for samples, count in pairs]
-        lengths = inputs.lengths.new_tensor([len(row) for row in rows])
+        lengths = (inputs.lengths - self.window).clamp(min=0) // self.stride + 1
         return Frames(nn.utils.rnn.pad_sequence(rows, batch_first=True), lengths)
 
     def _encode(self, samples: Tensor) -> Tensor:  # (N,) → (T, D)
         own, samples = self._own, F.pad(samples, (0, max(self.window - len(samples), 0)))
         weight, bias = self._first_layer(samples.unfold(0, own.kernels[0], own.strides[0]))
         blocks, step = [], _BLOCK_FRAMES * self.stride
-        for start in range(0, len(samples) - self.window + 1, step):
-            x = samples[start : start + step - self.stride + self.window, None]
+        starts = range(0, len(samples) - self.window + 1, step)
+        parts = (samples[start : start + step - self.stride + self.window] for start in starts)
+        for part in [samples] if torch.jit.is_tracing() else parts:
+            x = part[:, None]
             for at, (kernel, stride) in enumerate(zip(own.kernels, own.strides, strict=True)):
                 x = x.unfold(0, kernel, stride).mT.flatten(1)
                 x = self.others[at - 1](x) if at else _exactly(x, weight, bias)

@@ -6,6 +6,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -67,14 +68,14 @@ class AsgSettings(FrameHeadSettings):
 class AsgHead(FrameHead):
     def __init__(self, settings: AsgSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
-        self._settings, self._labels = settings, settings.labels(self.units)
-        layout = self._labels.layout
+        self._settings, self.labels = settings, settings.labels(self.units)
+        layout = self.labels.layout
         if layout.labels * layout.parts > MAX_STATES:
             reason = f"ASG takes at most {MAX_STATES:,} states. Use fewer units, or a CTC head."
             raise SonantError(f"The head '{self.name}' has {len(self.units):,} units. {reason}")
         options = settings.model_dump(include={"garbage", "states", "forced", "full", "diagonal"})
         self.criterion = AsgLoss(layout.labels, reduction="none", **options)
-        self._targets = Targets(self.spelling, self._labels, settings.surround)
+        self._targets = Targets(self.spelling, self.labels, settings.surround)
 
     def spell(self, text: str, rng: np.random.Generator | None = None) -> Target:
         return self._targets.of_text(text, partial(super().spell, rng=rng))
@@ -84,7 +85,7 @@ class AsgHead(FrameHead):
         return self._targets.of_segmentation(utterance, name) if name else super().target(utterance)
 
     def min_frames(self, target: Target) -> int:
-        return len(target.labels) * self._labels.layout.parts
+        return len(target.labels) * self.labels.layout.parts
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
         emissions, lengths, criterion = self.scores(taps), taps[self.tap].lengths, self.criterion
@@ -114,22 +115,25 @@ class AsgHead(FrameHead):
     def measures(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
         if not self._settings.segmentation:
             return {}
-        lengths, labels = taps[self.tap].lengths, self._labels.layout.labels
+        lengths, labels = taps[self.tap].lengths, self.labels.layout.labels
         pairs = zip(self.scorer(taps).emissions, self._given_paths(batch, lengths), strict=True)
         wrong = [np.count_nonzero((one.best_path() - given) % labels) for one, given in pairs]
         return {"fer": Loss(100 * torch.tensor(wrong), int(lengths.sum()))}
 
+    def moves(self) -> NDArray[np.float32]:  # (to, from)
+        return self.criterion._moves().numpy(force=True)
+
     def scorer(self, taps: Taps) -> FrameScores:
         """Normalising each frame changes no path's rank, and makes the scores confidences."""
-        lengths, moves = taps[self.tap].lengths, self.criterion._moves().numpy(force=True)
+        lengths, moves = taps[self.tap].lengths, self.moves()
         frames = self.criterion._frames(self.scores(taps).log_softmax(dim=-1), lengths)
         rows = zip(frames.numpy(force=True), lengths.tolist(), strict=True)
         return FrameScores(
-            [AsgEmissions(own[:length], moves, self._labels) for own, length in rows]
+            [AsgEmissions(own[:length], moves, self.labels) for own, length in rows]
         )
 
     def pictured(self) -> tuple[str, list[str]]:
-        names = [*map(str.strip, self.units.symbols), *[""] * (self._labels.gap == len(self.units))]
+        names = [*map(str.strip, self.units.symbols), *[""] * (self.labels.gap == len(self.units))]
         names += [f"<{count}>" for count in range(1, self._settings.replabels + 1)]
         parts = itertools.product(range(self._settings.states), names)
         rows = [(name or "(space)") + "′" * part for part, name in parts]

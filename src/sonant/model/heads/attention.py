@@ -136,11 +136,11 @@ class AttentionHead(SequenceHead):
         frames, before = taps[self.tap], taps.get(self.carried_tap)
         memory = self.decoder.remember(frames.through(self.norm))
         carried = before.values[:, 0] if before else None
-        state = self.decoder.start(len(frames.lengths), memory, carried)
+        state = self.decoder.start(frames.lengths.size(0), memory, carried)
         if limits := taps.get(_LIMITS):
             state += (limits.values[..., 0],)
         if self.fusion:
-            state += self.fusion.lm.decoder.start(len(frames.lengths), ())
+            state += self.fusion.lm.decoder.start(frames.lengths.size(0), ())
         return state, memory
 
     def forward(self, tokens: Tensor, state: State, memory: Memory) -> tuple[Tensor, Decoded]:

@@ -51,7 +51,7 @@ class Flow:
     def viewed(self, wanted: Sequence[int]) -> "Flow":
         """-1 is inferred, and 0 keeps a size."""
         real = {_SOME_TIME: self.sizes[self.time], _SOME_BATCH: self.sizes[self.batch]}
-        old = self.sizes
+        old = list(map(int, self.sizes))  # In a trace, they are tensors.
         old[self.time], old[self.batch] = real
         new = [size or before for size, before in zip(wanted, old, strict=True)]
         new = [math.prod(old) // -math.prod(new) if size < 0 else size for size in new]
