@@ -1,7 +1,8 @@
 """The four accent presets on groups that they have not heard, at 0 and k utterances.
 
 FSDD has each accent held out in turn. Its recordings 5 to 24 are for choosing, and the rest for
-reporting. speechocean762's groups are its test speakers, and its models are on Whisper's encoder.
+reporting. speechocean762's groups are its test speakers, or for choosing those that training held
+out, and its models are on Whisper-tiny's encoder.
 Each run has one thread. They are kept in FOLDER, and those that are there already are not redone.
 
 python benchmarks/accents.py fsdd|speechocean762 FOLDER [--validation] [--set KEY=VALUE]
@@ -18,6 +19,7 @@ from common import corpus, print_hardware
 
 import sonant
 from sonant.corpus.reading import read_corpus
+from sonant.corpus.splits import hold_out
 from sonant.experiments.kshot import interval
 from sonant.training.plots import with_intervals
 
@@ -64,13 +66,18 @@ def fsdd(method):
 
 
 def speechocean762(method):
-    frozen = {"init.train_layers": 0, "model.encoder": {"mix": [4, 6], "top": "lean"}}
+    frozen = {"model.encoder": {"mix": [2, 4], "top": "lean"}}
     run = trained(
-        method, method, init="hf:openai/whisper-base", group_by="speaker", overrides=frozen
+        method, method, init="hf:openai/whisper-tiny", group_by="speaker", overrides=frozen
     )
-    yield sonant.kshot(
-        run, DATA, group_by="speaker", shots=[1, 3], draws=1, overrides=options.set, quiet=True
-    )
+    data, more = DATA, {"shots": [1, 3], "draws": 1, "updates": 10, "overrides": options.set}
+    if options.validation:
+        held = {
+            one.labels["speaker"]
+            for one in hold_out(read_corpus(DATA, "train").utterances, 0.05)[1]
+        }
+        data, more["reading"] = f"{DATA}:train", sonant.Reading(where=f"speaker={','.join(held)}")
+    yield sonant.kshot(run, data, group_by="speaker", quiet=True, **more)
 
 
 torch.set_num_threads(1)

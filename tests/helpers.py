@@ -149,7 +149,8 @@ def tiny_streaming(encoder=(), head="ctc", frontend=()):
     for head in model.heads.values():  # So that it writes letters.
         output = getattr(head, "joiner", head).output
         output.weight.data *= 5
-        output.bias.data[[0, -1]] -= torch.tensor([8, 6])
+        output.bias.data[0] -= 8
+        output.bias.data[3:] -= 6
     return model.eval()
 
 

@@ -51,9 +51,9 @@ def refuse_to_overwrite(out: Path) -> None:
         raise SonantError(f"{out} exists and is not an empty folder. Choose another --out.")
 
 
-def refuse_to_replace(out: Path) -> None:
+def refuse_to_replace(out: Path, option: str = "--out") -> None:
     if os.path.lexists(out):
-        raise SonantError(f"{out} exists. Choose another --out, or remove it.")
+        raise SonantError(f"{out} exists. Choose another {option}, or remove it.")
 
 
 class FileNames:

@@ -4,13 +4,15 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import soundfile
 import soxr
 
-from sonant import adapt, evaluate, kshot, load
+from sonant import SonantError, adapt, evaluate, kshot, load
 from sonant.audio.reading import Audio
 from sonant.corpus.batching import pad
+from sonant.experiments.kshot import _Group
 from sonant.recognition.model_file import load_model
 from sonant.training.brief import Brief
 from tests.helpers import (
@@ -19,6 +21,7 @@ from tests.helpers import (
     speak,
     tiny_pretrained,
     train,
+    utterance,
     write_table,
     write_text,
 )
@@ -185,3 +188,31 @@ def test_mistakes_are_explained(sonant, trained, accents, arguments, message):
     command, *rest = (accents if one == "DATA" else one for one in arguments)
     status, _, err = sonant(command, trained.path, *rest)
     assert status == 2 and message in " ".join(err.split())
+
+
+def test_a_file_that_has_changed_is_not_replayed_with_its_old_text(trained, tmp_path, caplog):
+    results, model = [], trained
+    for name, text in (("clip", "ab"), ("other", "cad")):
+        soundfile.write(path := tmp_path / f"{name}.wav", speak(text), 16_000)
+        results.append(adapt(model, audio=path, text=text, out=(model := tmp_path / name)))
+        soundfile.write(path, speak("dc"), 16_000)
+    assert results[0].replayed == results[1].replayed and "no longer the same" in caplog.text
+
+
+def test_replay_and_validation_data_are_named_apart(trained, corpus, accents, tmp_path):
+    told = {"audio": corpus / "u0.wav", "text": "ab", "updates": 1, "tolerance": 100}
+    own = adapt(trained, out=tmp_path / "a", **told)
+    other = adapt(own.model, out=tmp_path / "b", replay=accents, **told)
+    assert other.replayed == 40 and other.valid_wer_before == own.valid_wer_after
+    assert load_model(other.model).origins["first_wer"] == own.valid_wer_before
+    write_table(tmp_path / "bare.csv", [{"file_name": corpus / "u1.wav", "text": "", "x": 1}])
+    with pytest.raises(SonantError, match="Nothing in --valid"):
+        adapt(trained, out=tmp_path / "c", valid=tmp_path / "bare.csv", **told)
+    with pytest.raises(SonantError, match="no transcripts"):
+        kshot(trained, tmp_path / "bare.csv", group_by="x")
+
+
+def test_a_draw_repeats_no_text_until_it_has_them_all():
+    group = _Group([utterance(str(at), "aaaaaaabc"[at]) for at in range(9)], [])
+    for seed in range(5):
+        assert {one.text for one in group.draw(3, np.random.default_rng(seed))} == {*"abc"}

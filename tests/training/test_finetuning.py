@@ -156,3 +156,45 @@ def test_an_imported_model_keeps_its_letters_too(corpus, hub, tmp_path):
     run = tune(corpus, tmp_path / "run", tmp_path / "saved", {"optimizer.lr": 0})
     assert (new := load_model(run).text_head()).units.symbols == [*" AB'CD"]
     assert new.output.weight[[0, 1, 2, 3, -1]].equal(old.text_head().output.weight)
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "wanted"),
+    [
+        ("low-resource", {}, "mix top"),
+        ("low-resource", {"model.encoder.adapter_rank": 2}, "mix top layer1+ layer2+ layer3+"),
+        (None, {"model.encoder.adapter_rank": 2, "freeze": []}, "layer1+ layer2+ layer3+"),
+    ],
+)
+def test_a_recipe_fits_itself_to_the_encoder(corpus, hub, tmp_path, preset, settings, wanted):
+    run = tune(corpus, tmp_path, f"{hub}/ctc", settings, preset=preset)
+    assert moved(run, f"{hub}/ctc") == set(wanted.split())
+
+
+def test_the_pretrained_layers_keep_their_rate_beside_other_groups(corpus, hub, tmp_path):
+    run = tune(corpus, tmp_path, f"{hub}/ctc", {"schedule": "constant"}, 4, preset="wav2letter")
+    rates = events(run, "train")[-1]["rates"]
+    assert len(rates) == 3 and rates["frontend,encoder.front,encoder.layer*"] <= 1e-4
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model.encoder.layers": 4}, "has only 3"),
+        ({"init.train_layers": 4}, "has only 3"),
+        ({"init.train_layers": 0, "model.encoder.adapter_rank": 2}, "would not learn"),
+    ],
+)
+def test_what_could_not_be_obeyed_is_refused(corpus, hub, tmp_path, settings, message):
+    with pytest.raises(sonant.SonantError, match=message):
+        tune(corpus, tmp_path, f"{hub}/ctc", settings)
+
+
+def test_letters_that_capitals_lose_are_told_and_can_be_kept(corpus, hub, tmp_path, caplog):
+    write_table(table := tmp_path / "new.csv", [{"file_name": corpus / "u0.wav", "text": "aı"}])
+    tune(table, tmp_path / "upper", f"{hub}/ctc", updates=1)
+    assert "lose these letters: ı." in caplog.text
+    run = tune(table, tmp_path / "lower", f"{hub}/ctc", {"optimizer.lr": 0}, text={"case": "lower"})
+    old, new = (load_model(one).text_head() for one in (f"{hub}/ctc", run))
+    assert new.units.symbols == [*" ab'ı"]
+    assert new.output.weight[[0, 1, 2, 3, -1]].equal(old.output.weight)

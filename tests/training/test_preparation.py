@@ -101,7 +101,7 @@ def test_init_says_what_did_not_match(trained, tmp_path, caplog):
     write_table(tmp_path / "data/metadata.csv", respelt)
     settings = {"model.encoder.layers": 3, "model.encoder.front_channels": 8}
     train(tmp_path / "data", tmp_path / "run", settings, init=trained, updates=1)
-    assert "units differ: heads.ctc, heads.intermediate" in caplog.text
+    assert "units differ" not in caplog.text
     assert "shapes differ: encoder.front" in caplog.text
     assert "lacks them: encoder.layer3" in caplog.text
 

@@ -58,7 +58,9 @@ def test_a_stream_keeps_nothing_of_past_utterances(streaming):
 
 def test_each_batch_draws_its_chunk(corpus, tmp_path, monkeypatch):
     drawn, forward = set(), Model.forward
-    monkeypatch.setattr(Model, "forward", lambda *given: drawn.add(given[3:4]) or forward(*given))
+    monkeypatch.setattr(
+        Model, "forward", lambda *given, **more: drawn.add(given[3:4]) or forward(*given, **more)
+    )
     train(corpus, tmp_path, {"chunk_seconds": [0.1, 0]}, preset="streaming", updates=12)
     assert drawn == {(0.1,), (0,), ()}
     with pytest.raises(sonant.SonantError, match="normalise: running"):

@@ -17,15 +17,13 @@ def script_scores(monkeypatch, scores):
     """Give each set's successive validations these scores, and the last from then on."""
     calls = []
 
-    def validate(model, sets, heads, decoder):
-        calls.append(None)
-        metrics = {}
-        for tag in sets:
-            score = scores[tag][min(len(calls), len(scores[tag])) - 1]
-            metrics[tag] = {head: {"cer": score, "wer": score, "loss": -score} for head in heads}
-        return Result(metrics, {tag: {head: [] for head in heads} for tag in sets})
+    def validate(model, tag, examples, heads, **_):
+        calls.append(tag)
+        score = scores[tag][min(calls.count(tag), len(scores[tag])) - 1]
+        metrics = {head: {"cer": score, "wer": score, "loss": -score} for head in heads}
+        return Result({tag: metrics}, {tag: {head: [] for head in heads}})
 
-    monkeypatch.setattr("sonant.training.preparation.validate", validate)
+    monkeypatch.setattr("sonant.training.setup.validate", validate)
 
 
 def kept(run, update):

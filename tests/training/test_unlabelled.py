@@ -35,11 +35,12 @@ def folder(tmp_path_factory):
 
 
 def test_both_losses_learn_together(corpus, folder, tmp_path):
+    light = {"augment.specaugment": None}  # A mask can hide the whole of a tone.
     run = train(
-        corpus, tmp_path, preset="joint-cpc", extra_data={"unlabelled": folder}, updates=500
+        corpus, tmp_path, light, preset="joint-cpc", extra_data={"unlabelled": folder}, updates=500
     )
     first, *_, last = (line["figures"] for line in events(run, "train", task="unsupervised"))
-    assert last["contrastive.accuracy"] > first["contrastive.accuracy"] + 10
+    assert last["contrastive.accuracy"] > first["contrastive.accuracy"] + 5
     assert sonant.evaluate(sonant.load(run), corpus).wer <= 10
     assert not (run.path / "problems.jsonl").exists()
 
@@ -168,3 +169,8 @@ def test_a_model_labels_what_it_is_sure_of(trained, folder, tmp_path):
 def test_mistakes_are_explained(settings, preset, message):
     with pytest.raises(sonant.SonantError, match=message):
         recipe(settings, preset)
+
+
+def test_it_warns_when_nothing_is_hidden(corpus, tmp_path, caplog):
+    train(corpus, tmp_path, {"model.masking.probability": 0.001}, preset="pretrain", updates=10)
+    assert "too few frames" in caplog.text

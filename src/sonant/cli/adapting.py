@@ -18,12 +18,14 @@ from sonant.cli.options import (
     Threads,
     use_threads,
 )
-from sonant.console import log, printable, some_of
+from sonant.console import printable, some_of
 from sonant.errors import SonantError, TrainingError
 
 if TYPE_CHECKING:
     from sonant.experiments.adapting import Adaptation
     from sonant.experiments.kshot import Shots
+
+_FOR_NO_DATA = READ_PLAINLY, ReadingOptions(allow_commands=True)
 
 
 def adapt(
@@ -59,7 +61,7 @@ def adapt(
         tolerance: By how many points the validation WER may rise (1).
         updates: By default, until a correction is right, or 5 passes over DATA.
     """
-    if audio and reading != READ_PLAINLY and reading != ReadingOptions(allow_commands=True):
+    if audio and (reading.where if replay or valid else reading not in _FOR_NO_DATA):
         raise SonantError("Options for reading data do not apply to --audio. Leave them out.")
     from sonant.experiments import adapting
 
@@ -82,8 +84,6 @@ def adapt(
     print(json.dumps(asdict(result), default=str) if as_json else _told(result, bool(audio)))
     if result.reason:
         raise TrainingError(f"Nothing was written. {result.reason}")
-    if audio and result.wer_after:
-        log.warning("It still mishears this recording. Check the text, or give more --updates.")
 
 
 def _told(result: "Adaptation", is_correction: bool) -> str:
@@ -107,7 +107,7 @@ def kshot(
     shots: Annotated[tuple[int, ...], Parameter(consume_multiple=True)] = (),
     shares: Annotated[tuple[float, ...], Parameter(name="--share", consume_multiple=True)] = (),
     draws: int = 3,
-    updates: int = 10,
+    updates: int = 30,
     overrides: Overrides = (),
     greedy: bool = False,
     plot: Path | None = None,
@@ -126,7 +126,7 @@ def kshot(
         shots: How many utterances to adapt on (1 5 10).
         shares: Or, which shares of each group's utterances, such as 0.1.
         draws: How many times they are drawn (3).
-        updates: Of each adaptation (10).
+        updates: Of each adaptation (30).
         greedy: Decode with no search and no language model.
         plot: Also draw the result, in this new .png or .svg file.
     """
@@ -138,7 +138,7 @@ def kshot(
     from sonant.files import refuse_to_replace, write_atomically
 
     if plot:
-        refuse_to_replace(plot)
+        refuse_to_replace(plot, "--plot")
     use_threads(threads)
     results = protocol.kshot(
         *(paths[:-1], paths[-1]),
@@ -156,7 +156,7 @@ def kshot(
     )
     by_model: dict[str, dict[str, Shots]] = {}
     for one in results:
-        amount = f"{one.shots:.0%}" if isinstance(one.shots, float) else str(one.shots)
+        amount = f"{100 * one.shots:g}%" if isinstance(one.shots, float) else str(one.shots)
         by_model.setdefault(one.model, {})[amount] = one
         if as_json:
             print(json.dumps({k: v for k, v in vars(one).items() if k not in ("errors", "words")}))

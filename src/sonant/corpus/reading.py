@@ -70,7 +70,10 @@ def read_corpus(
         why = list_problems(problems) or " It has no rows. Add one for each recording."
         raise SonantError(f"{source} has no usable utterances.{why}")
     if reading.where:
-        utterances = select(utterances, reading.where)
+        try:
+            utterances = select(utterances, reading.where)
+        except SonantError as error:
+            raise type(error)(f"{source}: {error}") from None
         problems = [replace(problem, text=None) for problem in problems]  # Its labels are unknown.
     utterances = choose_channels(utterances, reading)
     read = tuple(part.path for part in parts)

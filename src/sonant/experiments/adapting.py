@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from sonant.audio.reading import Audio, AudioSpan, array_blocks
-from sonant.console import Progress, log, speaking
+from sonant.console import Progress, log, some_of, speaking
 from sonant.corpus.cache import Example, FeatureCache
 from sonant.corpus.options import Reading
 from sonant.corpus.splits import sample
@@ -36,11 +36,12 @@ TASK = {
     "clip_norm": 2,
     "augment": {"speed": {"probability": 0.5}},
 }
+_WITH_NEW_LETTERS = {"groups": [{"match": ["heads"], "optimizer": {"lr": 1e-2}}]}
 USUAL_TOLERANCE = 1.0
 _MOST_UPDATES, _LEAST_UPDATES, _EPOCHS = 40, 20, 5  # The first for a correction; else for a corpus.
 _CORRECTED, _NEW, _EARLIER, _REPLAYED = 2, 8, 2, 8  # Utterances of each kind in a batch.
 _SECONDS_READ, _LARGE = 600.0, 20e6  # Of each kind of old data. A large model reads a fifth.
-_ANCHOR_WEIGHT = 5.0
+_ANCHOR_WEIGHT, _RECHECKED = 5.0, 30
 
 
 @dataclass(frozen=True)
@@ -97,20 +98,26 @@ def adapt(
     with speaking(quiet), closing(FeatureCache()) as cache:
         load_plugins(plugins)
         old, reading = load_model(model), reading or Reading()
-        origins = Origins.of(old, model).with_data(replay, valid)
+        origins = Origins.of(old, model).with_data(replay, valid, reading)
         transcript = old.text_head().spelling.transcript
         if data is not None:
             lesson: Lesson | None = Lesson.of(data, reading)
             new = Lesson.of(data, reading).utterances(transcript, reading.allow_commands)
         else:
-            is_file = isinstance(audio, str | os.PathLike)
             span = _span_of(audio, sample_rate)
-            lesson = Lesson(audio=os.path.abspath(str(span)), text=text) if is_file else None
+            lesson = (
+                Lesson.of_file(audio, text or "") if isinstance(audio, str | os.PathLike) else None
+            )
             new = [correction(span, text or "", transcript)]
-        brief = Brief(with_letters(copy.deepcopy(old), new), TASK, overrides, cache)
+        learner = with_letters(copy.deepcopy(old), new)
+        task = TASK if learner.inventories == old.inventories else TASK | _WITH_NEW_LETTERS
+        brief = Brief(learner, task, overrides, cache)
         earlier = origins.earlier(transcript, reading.allow_commands)
-        replayed, held = origins.listed(old, reading.allow_commands, bool(replay or valid))
-        result = _Session(old, brief, new, earlier, replayed, held, seed).run(updates, data is None)
+        named = [key for key, one in {"replay": replay, "valid": valid}.items() if one]
+        replayed, held = origins.listed(old, reading.allow_commands, named)
+        session = _Session(old, brief, new, earlier, replayed, held, seed)
+        session.check(named)
+        result = session.run(updates, data is None)
         if reason := _objection(result, origins.first_wer, tolerance):
             return replace(result, reason=reason)
         first = result.valid_wer_before if origins.first_wer is None else origins.first_wer
@@ -119,6 +126,8 @@ def adapt(
             update={"lessons": lessons, "first_wer": first}
         ).dump()
         save_model(brief.model, path, is_retuned=True)
+        if data is None and result.wer_after:
+            log.warning("It still mishears this recording. Check the text, or give more --updates.")
         return replace(result, model=path)
 
 
@@ -177,9 +186,18 @@ class _Session:
         self._replay = load([replay[at] for at in order], "the training data", True)
         self._valid = load(sample(valid, None), "the validation data", False)
 
+    def check(self, named: Sequence[str]) -> None:
+        for key in named:
+            if not (self._valid if key == "valid" else self._replay):
+                raise SonantError(f"Nothing in --{key} can be used. Check its transcripts.")
+        taught = {one.utterance.audio for one in self._new}
+        if count := sum(one.utterance.audio in taught for one in self._valid):
+            log.warning("%d utterances that it validates on are also being taught.", count)
+
     def run(self, updates: int | None, is_correction: bool) -> Adaptation:
         brief, model, new = self._brief, self._brief.model, self._new
         before = self._scores(Decoder.of(model, brief.head))
+        known = self._right(Decoder.of(model, brief.head))
         words = add_words(model, [one.utterance for one in new])
         decoder = Decoder.of(model, brief.head)
         parts = [(new * _CORRECTED, _CORRECTED) if is_correction else (new, _NEW)]
@@ -210,6 +228,8 @@ class _Session:
             ):
                 progress.show((done := next(steps)) / total)
         after = self._scores(decoder)
+        if lost := sorted(known - self._right(decoder)):
+            log.warning("It now mishears what it was taught earlier: %s", some_of(lost))
         if not self._valid:
             log.warning(
                 "There is no validation data, so nothing checks for harm. --valid names some."
@@ -227,6 +247,11 @@ class _Session:
             new_words=tuple(words),
             replayed=len(self._replay) + len(self._earlier),
         )
+
+    def _right(self, decoder: Decoder) -> set[str]:
+        """Of the latest earlier lessons."""
+        found = self._brief.compare(self._earlier[:_RECHECKED], decoder)
+        return {one.id for one in found if not one.word_errors}
 
     def _scores(self, decoder: Decoder) -> list[Scores]:
         return [Scores(self._brief.compare(own, decoder)) for own in (self._new, self._valid)]

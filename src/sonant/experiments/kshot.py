@@ -1,6 +1,7 @@
 """The k-shot protocol: how well models learn a new group from k of its utterances."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from sonant.corpus.selection import check_label
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance, warn_of
 from sonant.errors import SonantError
+from sonant.model.files import model_path
 from sonant.plugins import load_plugins
 from sonant.recognition.decoding import Decoder, Location, Locations, listed
 from sonant.recognition.model_file import load_model
@@ -26,8 +28,8 @@ from sonant.text.alignment import tokens_of
 from sonant.training.brief import Brief
 from sonant.training.documents import Overrides
 
-TASK = {"optimizer": {"kind": "sgd", "lr": 0.03}, "clip_norm": 5, "augment": {"speed": {}}}
-USUAL_SHOTS, USUAL_DRAWS, USUAL_UPDATES = (1, 5, 10), 3, 10
+TASK = {"optimizer": {"kind": "sgd", "lr": 0.1}, "clip_norm": 5, "augment": {"speed": {}}}
+USUAL_SHOTS, USUAL_DRAWS, USUAL_UPDATES = (1, 5, 10), 3, 30
 _BATCH, _REPLICATES = 32, 2000
 
 
@@ -51,8 +53,14 @@ class _Group:
     """What the draws are from."""
     scored: list[Utterance]
 
-    def count(self, shots: int | float) -> int:
-        return _count(shots, len(self.pool) + len(self.scored))
+    def draw(self, shots: int | float, rng: np.random.Generator) -> list[Utterance]:
+        """No text comes twice until each has come once, as when someone reads from a list."""
+        seen, ranked = Counter[str | None](), []
+        for at in rng.permutation(len(self.pool)):
+            seen[self.pool[at].text] += 1
+            ranked.append((seen[self.pool[at].text], self.pool[at]))
+        ranked.sort(key=lambda pair: pair[0])
+        return [one for _, one in ranked[: _count(shots, len(self.pool) + len(self.scored))]]
 
 
 def kshot(
@@ -82,8 +90,12 @@ def kshot(
     amounts = sorted({*map(int, shots), *map(float, shares)}) or [*USUAL_SHOTS]
     with speaking(quiet):
         load_plugins(plugins)
+        for model in listed(models):
+            model_path(model)  # A slip in the last name shows at once.
         corpus = read_corpus(data, "test", reading)
         warn_of(corpus.problems, "Entries left out")
+        if not any(one.text for one in corpus.utterances):
+            raise SonantError(f"{corpus.source} has no transcripts to score against. Add them.")
         check_label(group_by, corpus.utterances, "--group-by")
         groups = _parted(corpus.utterances, group_by, amounts[-1])
         protocol = _Protocol(groups, amounts, draws, updates, seed)
@@ -159,8 +171,7 @@ class _Protocol:
         for shots in self.amounts:
             rows.append([])
             for draw in range(self.draws):
-                order = derive_rng(self.seed, name, draw).permutation(len(group.pool))
-                ids = (group.pool[at].id for at in order[: group.count(shots)])
+                ids = (one.id for one in group.draw(shots, derive_rng(self.seed, name, draw)))
                 rows[-1].append(score([usable[one] for one in ids if one in usable], draw))
         return np.array(rows)
 

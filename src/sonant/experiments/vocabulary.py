@@ -27,6 +27,8 @@ def with_letters(model: Model, utterances: Sequence[Utterance]) -> Model:
         inventories[name] = found or inventories[name]
     if inventories == model.inventories:
         return model
+    if any(one.isdigit() for one in {*inventories[main.name]["symbols"]} - {*main.units.symbols}):
+        log.warning("The model has never written digits. Numbers are learned sooner as words.")
     with torch.random.fork_rng(devices=[]):
         wider, weights = Model(model.settings, inventories), model.state_dict()
     for name in model.heads:

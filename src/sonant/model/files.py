@@ -30,6 +30,8 @@ def model_path(source: str | os.PathLike[str]) -> Path | None:
         if not (path / "model.sonant").exists():
             is_run = (path / "run.json").exists()
             cure = f"Train further: sonant resume {path}" if is_run else "Name a run folder."
+            if (path / "config.json").exists():
+                cure = f"If it is a Hugging Face model, write {HUB_PREFIX}{path}"
             raise SonantError(f"{path} holds no model.sonant. {cure}")
         path /= "model.sonant"
     elif not path.exists():

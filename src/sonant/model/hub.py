@@ -25,6 +25,8 @@ def safely() -> dict[str, Any]:
 @contextmanager
 def fetching(name: str) -> Iterator[Any]:
     """Yields `transformers`, kept quiet."""
+    if name.startswith((".", os.sep)) and not os.path.isdir(name):
+        raise SonantError(f"{HUB_PREFIX}{name}: there is no such folder. Check the path.")
     transformers = import_extra("transformers", "pretrained")
     logs = transformers.logging
     verbosity, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()

@@ -1,5 +1,5 @@
 # An hour or two of a new language: a small new encoder over Whisper's, which is multilingual.
 extends: ctc
-init: {model: "hf:openai/whisper-small", train_layers: 0}
+init: {model: "hf:openai/whisper-small"}
 model:
   encoder: {layers: 10, mix: [6, 8, 10], top: lean}

@@ -1,6 +1,7 @@
 """Cutting aligned recordings into a training corpus, leaving out what does not match."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 from sonant.audio.reading import Audio, AudioSpan, read_blocks
 from sonant.console import format_amount, log
 from sonant.corpus.export import exported_labels, write_table
+from sonant.corpus.splits import role_of
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
 from sonant.files import FileNames, refuse_to_overwrite, write_atomically
@@ -93,6 +95,8 @@ class ClipWriter:
     def add(self, utterance: Utterance, alignment: Alignment) -> None:
         name, clips = self._names.new(utterance.id), list(choose_clips(alignment))
         self._total += alignment.duration
+        if self._credit and role_of(utterance.split) != "test":  # A model's text is for training.
+            utterance = replace(utterance, split="")
         sounds = zip(clips, _sounds(utterance.audio, clips), strict=True)
         for number, (clip, audio) in enumerate(sounds, start=1):
             file = f"audio/{name}-{number:04}.flac"

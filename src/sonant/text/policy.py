@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
@@ -45,7 +45,7 @@ class TextPolicy(Settings):
         """Composed Unicode, with single spaces."""
         if _is_plain(text):  # Most lines of a language model's text.
             return " ".join(_ASCII_CASES[self.case](text).split())
-        text = TAG.sub(_as_word if self.tags == "keep" else " ", self._fold(text))
+        text = TAG.sub(_as_word if self.tags == "keep" else " ", self.fold(text))
         if self.punctuation == "drop":
             pattern = _letter_pattern(self, marks_only=True)
             sheltered = iter(pattern.findall(text))
@@ -59,7 +59,7 @@ class TextPolicy(Settings):
 
     def dropped(self, text: str) -> Counter[str]:
         """The tags and characters that `apply` removes."""
-        folded = self._fold(text)
+        folded = self.fold(text)
         tags = Counter(TAG.findall(folded) if self.tags == "drop" else ())
         before, after = (TAG.sub(" ", one) for one in (folded, self.apply(text)))
         same_apostrophes = str.maketrans("‘’", "''")
@@ -72,7 +72,13 @@ class TextPolicy(Settings):
     def is_declared(self, letter: str) -> bool:
         return letter in _folded_alphabet(self)
 
-    def _fold(self, text: str) -> str:
+    def merged(self, texts: Iterable[str]) -> list[str]:
+        """Small letters that its capitals cannot tell from others, such as ı and ß."""
+        found = set().union(*texts) if self.case == "upper" else ()
+        return sorted(one for one in found if one.islower() and one.upper().lower() != one)
+
+    def fold(self, text: str) -> str:
+        """In its case, composed, and with nothing invisible."""
         if not text.isprintable() or "▁" in text:
             text = "".join(map(_visible, text))
         text = unicodedata.normalize("NFC", text)
@@ -85,7 +91,7 @@ class TextPolicy(Settings):
 
 @cache
 def _folded_alphabet(policy: TextPolicy) -> frozenset[str]:
-    return frozenset(filter(None, map(policy._fold, policy.alphabet)))
+    return frozenset(filter(None, map(policy.fold, policy.alphabet)))
 
 
 @cache

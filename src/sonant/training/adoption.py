@@ -1,5 +1,7 @@
 """What a recipe takes from the model that it starts from, before it is checked."""
 
+import math
+
 from sonant.console import log
 from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.model import ModelSettings
@@ -20,10 +22,21 @@ def adopt(recipe: Document, source: str, is_chosen: bool) -> None:
         for part, usual in (("frontend", "logmel"), ("encoder", "lean")):
             own, theirs = recipe["model"].get(part, {}), settings.dump()[part]
             own = dict(own) if isinstance(own, dict) else {"kind": own}
-            if (kind := own.pop("kind", usual)) not in (usual, theirs["kind"]):
+            kind, width = own.pop("kind", usual), theirs.get("width")
+            if kind not in (usual, theirs["kind"]) or own.get("width", width) != width:
                 log.info("The %s of %s takes the place of the recipe's %s.", part, source, kind)
                 own = {}
             recipe["model"][part] = merge(theirs, own)
+        _fit_depth(recipe["model"]["encoder"], settings.encoder.layers)
+
+
+def _fit_depth(encoder: Document, depth: int) -> None:
+    """A recipe for a deeper model reads this one's layers at the same shares of its height."""
+    layers, mix = encoder.get("layers"), encoder.get("mix")
+    if isinstance(layers, int) and layers > depth and isinstance(mix, list | tuple):
+        moved = sorted({math.ceil(one * depth / layers) for one in mix if isinstance(one, int)})
+        encoder |= {"layers": depth, "mix": moved if len(moved) > 1 else []}
+        log.info("That encoder has only %d layers, so the recipe reads lower ones.", depth)
 
 
 def _take_shape(recipe: Document, settings: ModelSettings) -> None:

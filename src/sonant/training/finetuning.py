@@ -41,7 +41,7 @@ def proposal(recipe: Recipe, seconds: Sequence[float], seconds_left: float | Non
     if not (recipe.batch.seconds or recipe.batch.utterances):
         proposed["batch"] = {"seconds": float(math.ceil(min(batch, total / 2)))}
     count = init.train_layers
-    if count is None and "freeze" not in recipe.model_fields_set:
+    if count is None and (encoder.adapter_rank or "freeze" not in recipe.model_fields_set):
         count = _affordable(encoder, total, seconds_left, precision)
         proposed["init"] = {"train_layers": count}
     if not any(recipe.budget.dump().values()) and all(recipe.shares):
@@ -49,9 +49,8 @@ def proposal(recipe: Recipe, seconds: Sequence[float], seconds_left: float | Non
         proposed["budget"] = {"epochs": max(epochs, math.ceil(_MIN_UPDATES * batch / total))}
     if recipe.optimizer.kind == "muon" and "lr" not in recipe.optimizer.model_fields_set:
         proposed["optimizer"] = {"lr": 0.005 if encoder.top else 0.003}
-        optimizer = {"kind": "adamw", "lr": 1e-3 if encoder.adapter_rank else 1e-4}
-        match = ["frontend", "encoder.front", "encoder.layer*"]
-        proposed |= {"groups": [{"match": match, "optimizer": optimizer}]} if count != 0 else {}
+        if count != 0:
+            proposed.setdefault("init", {})["lr"] = 1e-3 if encoder.adapter_rank else 1e-4
     return proposed
 
 
@@ -61,10 +60,12 @@ def _affordable(
     seconds_left: float | None,
     precision: Precision,
 ) -> int:
-    """How many of the top layers to train."""
+    """How many of the top layers to train. Under a new encoder, only adapters are worth it."""
+    if encoder.top and not encoder.adapter_rank:
+        return 0
     most = encoder.layers if encoder.adapter_rank else _MOST_TRAINED // encoder.layer_parameters
     if seconds_left is not None:
         flops = seconds_left * _SHARE_OF_PEAK * matrix_rate(precision)
         spare = flops / audio_seconds / _FLOPS_PER_PARAMETER_SECOND - _FRONT_LAYERS[encoder.kind]
         most = min(most, (spare / encoder.layer_parameters - encoder.layers) // (3 * _EPOCHS - 1))
-    return int(np.clip(most, not encoder.top, encoder.layers))
+    return int(np.clip(most, 1, encoder.layers))

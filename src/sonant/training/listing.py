@@ -20,7 +20,7 @@ from sonant.settings import SettingError
 from sonant.training.recipe import Recipe
 from sonant.training.sections import Source, ValidationSettings
 
-_FEWEST_TO_HOLD_OUT = 20
+FEWEST_TO_HOLD_OUT = 20
 
 
 @dataclass
@@ -83,8 +83,10 @@ class Listing:
             if len(recipe.members(source.mix_into or name)) > 1:
                 self.training[name].utterances = _from_corpus(self.training[name].utterances, name)
         if recipe.group_by:
-            every = (one for dataset in self.training.values() for one in dataset.utterances)
+            every = [one for dataset in self.training.values() for one in dataset.utterances]
             check_label(recipe.group_by, every, "--group-by")
+            if len({one.label(recipe.group_by) for one in every}) == 1:
+                log.warning("All the data has one %s, so there is one group.", recipe.group_by)
         if settings.select and settings.select not in self.steering_tags:
             hint = suggest(settings.select, self.steering_tags)
             reason = f"'{settings.select}' is not a set that may select (tests may not). {hint}"
@@ -118,7 +120,7 @@ class Listing:
         if any(is_spare) and not settings.split_by:
             with suppress(NothingSelectedError):  # The conditions may name training speakers.
                 return _dataset(self._read(corpus.path, "valid", limits), limits)
-        if len(training.utterances) < _FEWEST_TO_HOLD_OUT and not settings.split_by:
+        if len(training.utterances) < FEWEST_TO_HOLD_OUT and not settings.split_by:
             log.warning(
                 "%d utterances are too few to hold any out, so validation uses the training data "
                 "and says nothing about new speech.",

@@ -44,6 +44,8 @@ def prepare_new(run: Run, recipe: Recipe, data: Datasets, started: float) -> Set
     listed = [utterance for one in data.training.values() for utterance in one.utterances]
     recipe = plan.fill(recipe, plan.from_listing(recipe, listed))
     recipe = plan.for_text(recipe, listed)
+    if merged := recipe.model.text.merged(one.text or "" for one in listed):
+        log.warning("Capitals lose these letters: %s. --case lower keeps them.", " ".join(merged))
 
     allowed = 60 * recipe.budget.minutes if recipe.budget.minutes else None
     deadline = started + _SHARE_FOR_READING * allowed if allowed else None

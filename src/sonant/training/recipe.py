@@ -17,7 +17,6 @@ from sonant.audio.augment import Augmentation
 from sonant.audio.effects import Effect
 from sonant.corpus.batching import BatchSettings
 from sonant.errors import suggest
-from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.files import FileSetting
 from sonant.model.model import ChunkSeconds, ModelSettings
 from sonant.schedules import Schedule, Scheduled
@@ -86,6 +85,10 @@ class TaskDefaults(Settings):
             name: {"kind": name, **one} if isinstance(one, dict) else one
             for name, one in augment.items()
         }
+
+    @property
+    def matched(self) -> list[str]:
+        return [pattern for group in self.groups for pattern in group.match]
 
     def optimization(self, index: int, place: Place = ()) -> tuple[OptimizerSettings, Schedule]:
         """The optimiser and schedule of one of the groups."""
@@ -174,11 +177,11 @@ class Recipe(TaskDefaults):
         changes: Document = {}
         if self.model.masking and task.mask is None and self._needs_masks(task):
             changes["mask"] = self.model.masking.probability
-        if self.init and self.init.train_layers is not None:
-            if not isinstance(encoder := self.model.encoder, PretrainedSettings):
-                reason = "it is for a pretrained encoder. Name the parts of this one in freeze."
-                raise SettingError(("init", "train_layers"), reason)
-            changes["freeze"] = (*task.freeze, *encoder.frozen(self.init.train_layers))
+        if self.init and (parts := self.init.frozen(self.model.encoder)):
+            changes["freeze"] = (*task.freeze, *parts)
+        if self.init and (match := self.init.with_own_rate(self.model.encoder, task.matched)):
+            own = Group(match=match, optimizer={"kind": "adamw", "lr": self.init.lr})
+            changes["groups"] = (*task.groups, own)
         return task.model_copy(update=changes)
 
     def _needs_masks(self, task: TaskSettings) -> bool:
@@ -286,6 +289,9 @@ class Recipe(TaskDefaults):
                     stage.update.needs_groups or batch.groups or batch.per_group or batch.weights
                 ):
                     raise SettingError(place, "it needs groups. Name their label with --group-by.")
+                if stage.update.needs_groups and batch.per_group == 1 and not task.query:
+                    reason = "a group needs 2 utterances, for support and query. Raise per_group."
+                    raise SettingError(place, reason)
                 if task.query and not stage.update.needs_groups:
                     raise SettingError((*place, "query"), "it is for update: meta. Add that.")
 

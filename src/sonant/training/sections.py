@@ -1,5 +1,7 @@
 """The sections of a recipe that are about the whole run: data, validation, the LM and the rest."""
 
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -16,9 +18,11 @@ from sonant.corpus.options import Reading
 from sonant.corpus.splits import USUAL_HOLD_OUT
 from sonant.corpus.utterance import MAX_TRAINING_SECONDS
 from sonant.lm.kneser_ney import NgramSettings
+from sonant.model.encoders.base import EncoderSettings
+from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.files import FileSetting
 from sonant.schedules import Span
-from sonant.settings import Settings
+from sonant.settings import SettingError, Settings
 from sonant.training.trackers import Tracker
 
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w-]*$", max_length=60)]
@@ -150,6 +154,32 @@ class InitSettings(Settings):
     """The parameters to take from it, such as `encoder`."""
     train_layers: NonNegativeInt | None = None
     """Of a pretrained encoder, only this many top layers learn, in every task."""
+    lr: PositiveFloat | None = None
+    """Its layers get AdamW at this rate, unless one of a task's groups takes them."""
+
+    def frozen(self, encoder: EncoderSettings) -> list[str]:
+        if self.train_layers is None:
+            return []
+        if self.train_layers > (own := self._pretrained(encoder, "train_layers")).layers:
+            reason = f"the encoder has only {own.layers} layers. Lower it."
+            raise SettingError(("init", "train_layers"), reason)
+        return own.frozen(self.train_layers)
+
+    def with_own_rate(self, encoder: EncoderSettings, matched: Sequence[str]) -> tuple[str, ...]:
+        """The parts that `lr` is for, given the patterns of a task's own groups."""
+        if self.lr is None:
+            return ()
+        parts = "encoder.front", f"encoder.layer{self._pretrained(encoder, 'lr').layers}"
+        if all(any(fnmatchcase(f"{part}.", f"{one}.*") for one in matched) for part in parts):
+            return ()
+        return "frontend", "encoder.front", "encoder.layer*"
+
+    @staticmethod
+    def _pretrained(encoder: EncoderSettings, key: str) -> PretrainedSettings:
+        if not isinstance(encoder, PretrainedSettings):
+            reason = "it is for a pretrained encoder. Name this one's parts in freeze or groups."
+            raise SettingError(("init", key), reason)
+        return encoder
 
 
 class OneLength(Settings):

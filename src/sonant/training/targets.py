@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sonant.corpus.cache import Example
 from sonant.corpus.utterance import Problem
+from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.heads.base import NoTargetError
 from sonant.model.model import Model
 
@@ -32,10 +33,13 @@ def attach_targets(
                     input_frames = (needed - 1) * stride // model.stride_of(example.stored[0]) + 1
                 example.min_frames = max(example.min_frames, input_frames)
             else:
-                cure = "lower model.encoder.stride" if stride > 1 else "leave out that head"
+                is_ours = not isinstance(encoder := model.settings.encoder, PretrainedSettings)
+                can_lower = is_ours and encoder.stride > 1
+                cure = "lower model.encoder.stride" if can_lower else "leave out that head"
+                given = max((example.frames - model.frontend.window) // stride + 1, 0)
                 reason = reason or (
                     f"it is too short for its text: {example.seconds:.2f} s gives "
-                    f"{-(-example.frames // stride)} frames, and '{name}' needs {needed}. "
+                    f"{given} frames, and '{name}' needs {needed}. "
                     f"Check the transcript, or {cure}."
                 )
         if reason:

@@ -1,5 +1,6 @@
 """Starting a run from all or part of earlier models."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
@@ -8,14 +9,19 @@ from torch import Tensor
 from sonant.console import log, some_of
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
+from sonant.model.encoders.base import EncoderSettings
+from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.heads.base import HeadSettings, TextHeadSettings
 from sonant.model.model import Model, ModelSettings, select_names
 from sonant.recognition.model_file import load_model
 from sonant.settings import Document, SettingError
+from sonant.text.policy import TextPolicy
 from sonant.text.units import CharacterSettings
 from sonant.training.plan import fill
 from sonant.training.recipe import Recipe
 from sonant.training.sections import InitSettings
+
+_ADDITIONS = re.compile(r"^encoder\.(top|mix)\b|adapter")
 
 
 class Inheritance:
@@ -41,7 +47,11 @@ class Inheritance:
             if name not in self._taken or head.dump() != self._taken[name].dump()
         }
         recipe = fill(recipe, {"model": {"heads": implied}})
-        return fill(recipe, _settings_of(self._donor, recipe.model)) if self._donor else recipe
+        if self._donor:
+            recipe = fill(recipe, _settings_of(self._donor, recipe.model))
+            _check_pretrained(self._donor.settings.encoder, recipe)
+            _change_case(self._donor, recipe.model.text)
+        return recipe
 
     def inventory(
         self, name: str, wanted: ModelSettings, utterances: Sequence[Utterance]
@@ -89,6 +99,29 @@ def _settings_of(donor: Model, wanted: ModelSettings) -> Document:
     parts = {part: settings[part] for part in ("frontend", "encoder")}
     parts |= {"text": settings["text"]} if donor.has_units else {}
     return {"model": parts | {"heads": heads}}
+
+
+def _check_pretrained(theirs: EncoderSettings, recipe: Recipe) -> None:
+    own = recipe.model.encoder
+    if not (isinstance(theirs, PretrainedSettings) and isinstance(own, PretrainedSettings)):
+        return
+    if own.layers > theirs.layers:
+        reason = f"the pretrained encoder has only {theirs.layers}. For more, add a top."
+        raise SettingError(("model", "encoder", "layers"), reason)
+    if own.adapter_rank > theirs.adapter_rank and recipe.init and recipe.init.train_layers == 0:
+        reason = "with 0, the new adapters would not learn. Raise it, or leave out adapter_rank."
+        raise SettingError(("init", "train_layers"), reason)
+
+
+def _change_case(donor: Model, policy: TextPolicy) -> None:
+    """A letter keeps its weights in the other case."""
+    if policy.case in (donor.settings.text.case, "keep"):
+        return
+    for name, head in donor.settings.heads.items():
+        if isinstance(head, TextHeadSettings) and isinstance(head.units, CharacterSettings):
+            symbols = [policy.fold(one) for one in donor.inventories[name]["symbols"]]
+            if len(set(symbols)) == len(symbols):
+                donor.inventories[name] = donor.inventories[name] | {"symbols": symbols}
 
 
 def _heads_taken(donor: Model, init: InitSettings) -> dict[str, HeadSettings]:
@@ -153,10 +186,12 @@ def _copy_weights(donor: Model, model: Model, init: InitSettings) -> None:
     log.info("Took %d of the model's %d tensors from %s", len(copied), len(own), init.model)
     if donor.settings.frontend != model.settings.frontend:
         log.warning("The frontend differs from that model's, so its weights will fit less well.")
+    # What is added to a pretrained encoder is new by its nature, and needs no warning.
+    lacking = {name for name in own.keys() - offered.keys() if not _ADDITIONS.search(name)}
     for names, why in (
-        (other_units, "Started afresh, because the units differ"),
+        (other_units if donor.has_units else (), "Started afresh, because the units differ"),
         (other_shape, "Started afresh, because the shapes differ"),
-        (own.keys() - offered.keys(), "Started afresh, because the earlier model lacks them"),
+        (lacking, "Started afresh, because the earlier model lacks them"),
         (unused, "Left behind, because the new model has no place for them"),
     ):
         if names:

@@ -18,6 +18,7 @@ from sonant.settings import SettingError
 
 _EXCLUDED = 3  # A frame, and its two neighbours among the hidden ones.
 _COLLAPSED, _PATIENCE = 0.995, 50  # A mean cosine, and the batches in a row that must have it.
+_IDLE_PATIENCE = 10
 
 
 class ContrastiveSettings(HeadSettings):
@@ -56,7 +57,7 @@ def draw_negatives(counts: Tensor, most: int) -> tuple[Tensor, Tensor]:  # (B, M
 class ContrastiveHead(Head):
     def __init__(self, settings: ContrastiveSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
-        self._settings, self._collapsed_for = settings, 0
+        self._settings, self._collapsed_for, self._idle_for = settings, 0, 0
         tap, frontend = context.taps[self.tap], context.taps["frontend"]
         self._stack = tap.stride // frontend.stride
         self.norm = nn.Identity() if self.tap == "encoder" else nn.LayerNorm(tap.width)
@@ -92,14 +93,21 @@ class ContrastiveHead(Head):
         values = torch.cat([own[..., None], others], dim=2).logsumexp(dim=2) - own
         right = Loss(100.0 * (counted & (own > others.amax(dim=2))).sum(dim=1), int(counted.sum()))
         likeness = max(_likeness(one.detach(), counted) for one in (context, targets))
-        self._watch(likeness)
+        if self.training:
+            self._watch(likeness, right.count)
         figures = {"accuracy": right.mean().item(), "likeness": likeness}
         return Loss(values.sum(dim=1), right.count, figures), right
 
-    def _watch(self, likeness: float) -> None:
-        if self.training:
-            self._collapsed_for = self._collapsed_for + 1 if likeness > _COLLAPSED else 0
-        if self.training and self._collapsed_for == _PATIENCE:
+    def _watch(self, likeness: float, frames: float) -> None:
+        self._collapsed_for = self._collapsed_for + 1 if likeness > _COLLAPSED else 0
+        self._idle_for = 0 if frames else self._idle_for + 1
+        if self._idle_for == _IDLE_PATIENCE:
+            log.warning(
+                "'%s' learns nothing, as too few frames of each utterance are hidden. Raise "
+                "model.masking.probability, or use longer recordings.",
+                self.name,
+            )
+        if self._collapsed_for == _PATIENCE:
             log.warning(
                 "The representations of '%s' have collapsed: all the frames of an utterance look "
                 "alike, so it learns nothing. Lower that task's rate or lengthen its warm-up, and "
