@@ -23,10 +23,7 @@ def safely() -> dict[str, Any]:
 
 
 @contextmanager
-def fetching(name: str) -> Iterator[Any]:
-    """Yields `transformers`, kept quiet."""
-    if name.startswith((".", os.sep)) and not os.path.isdir(name):
-        raise SonantError(f"{HUB_PREFIX}{name}: there is no such folder. Check the path.")
+def quiet_transformers() -> Iterator[Any]:
     transformers = import_extra("transformers", "pretrained")
     logs = transformers.logging
     verbosity, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
@@ -34,6 +31,20 @@ def fetching(name: str) -> Iterator[Any]:
     logs.disable_progress_bar()
     try:
         with torch.random.fork_rng(devices=[]):
+            yield transformers
+    finally:
+        logs.set_verbosity(verbosity)
+        if had_bars:
+            logs.enable_progress_bar()
+
+
+@contextmanager
+def fetching(name: str) -> Iterator[Any]:
+    """Yields `transformers`, kept quiet."""
+    if name.startswith((".", os.sep)) and not os.path.isdir(name):
+        raise SonantError(f"{HUB_PREFIX}{name}: there is no such folder. Check the path.")
+    try:
+        with quiet_transformers() as transformers:
             yield transformers
     except SonantError:
         raise
@@ -43,10 +54,6 @@ def fetching(name: str) -> Iterator[Any]:
         if "safetensors" in reason:
             cure = f"If it has only pickled weights and you trust it, set {_ALLOW_PICKLE}=1."
         raise SonantError(f"Cannot open {HUB_PREFIX}{name} ({reason}). {cure}") from None
-    finally:
-        logs.set_verbosity(verbosity)
-        if had_bars:
-            logs.enable_progress_bar()
 
 
 class TextEncoder:

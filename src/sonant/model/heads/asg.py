@@ -128,9 +128,7 @@ class AsgHead(FrameHead):
         lengths, moves = taps[self.tap].lengths, self.moves()
         frames = self.criterion._frames(self.scores(taps).log_softmax(dim=-1), lengths)
         rows = zip(frames.numpy(force=True), lengths.tolist(), strict=True)
-        return FrameScores(
-            [AsgEmissions(own[:length], moves, self.labels) for own, length in rows]
-        )
+        return FrameScores([AsgEmissions(own[:length], moves, self.labels) for own, length in rows])
 
     def pictured(self) -> tuple[str, list[str]]:
         names = [*map(str.strip, self.units.symbols), *[""] * (self.labels.gap == len(self.units))]

@@ -6,7 +6,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -17,21 +16,21 @@ from sonant.model.encoders.pretrained import Wav2vec2Settings
 from sonant.model.frontends.convolutional import Convolutional, ConvolutionalSettings
 from sonant.model.heads.base import TextHead
 from sonant.model.heads.ctc import CtcHead
-from sonant.model.hub import fetching
+from sonant.model.hub import quiet_transformers
 from sonant.model.model import Model
 from sonant.recognition.exporting.graphs import compare, explaining
 from sonant.recognition.exporting.probes import probe, taps_of
 from sonant.recognition.families import our_settings, our_weights
 from sonant.settings import Document
 
-_PAD = "<pad>"
+_PAD, _GAP = "<pad>", "|"  # A tokenizer forgets any other gap when it is opened again.
 
 
 def write_hub_folder(model: Model, head: TextHead, out: Path) -> list[Path]:
     frontend, encoder = _settings(model, head)
     assert isinstance(head, CtcHead) and isinstance(model.frontend, Convolutional)
     size = {"vocab_size": head.blank + 1, "pad_token_id": head.blank}
-    with fetching(str(out)) as transformers, explaining("transformers cannot write it"):
+    with quiet_transformers() as transformers, explaining("transformers cannot write it"):
         config = transformers.AutoConfig.for_model(**_config(frontend, encoder), **size)
         extractor = transformers.Wav2Vec2FeatureExtractor(
             sampling_rate=frontend.sample_rate,
@@ -75,14 +74,14 @@ def _settings(model: Model, head: TextHead) -> tuple[ConvolutionalSettings, Wav2
         _refuse("model.encoder", f"the {encoder.kind} encoder")
     if not isinstance(frontend, ConvolutionalSettings):
         _refuse("model.frontend", f"the {frontend.kind} frontend")
-    place = f"model.heads.{head.name}"
+    place, symbols = f"model.heads.{head.name}", head.units.symbols
     for key, is_odd, what in (
         ("model.encoder.mix", encoder.mix, "a mix of layers"),
         ("model.encoder.top", encoder.top, "a further encoder"),
         (place, not isinstance(head, CtcHead), f"the {own.kind} head"),
         (f"{place}.tap", own.tap != "encoder", f"a head on '{own.tap}'"),
         (f"{place}.units", own.units.kind != "char", f"{own.units.kind} units"),
-        (f"{place}.units", _PAD in head.units.symbols, f"a unit called {_PAD}"),
+        *((f"{place}.units", one in symbols, f"the unit {one}") for one in (_PAD, _GAP)),
     ):
         if is_odd:
             _refuse(key, what)
@@ -148,14 +147,13 @@ def _shaped(ours: Tensor, theirs: Tensor, name: str) -> Tensor:
 
 
 def _tokenizer(transformers: Any, symbols: list[str], folder: Path) -> Any:
-    gap = "▁" if "|" in symbols else "|"  # The text policy never leaves the former.
-    tokens = [gap if symbol == " " else symbol for symbol in symbols] + [_PAD]
+    tokens = [_GAP if symbol == " " else symbol for symbol in symbols] + [_PAD]
     (path := folder / "vocab.json").write_text(json.dumps({k: at for at, k in enumerate(tokens)}))
     return transformers.Wav2Vec2CTCTokenizer(
         str(path),
         bos_token=None,
         eos_token=None,
         pad_token=_PAD,
-        word_delimiter_token=gap,
+        word_delimiter_token=_GAP,
         clean_up_tokenization_spaces=False,
     )

@@ -14,7 +14,7 @@ from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
 from sonant.recognition.exporting.graphs import Graph
 from sonant.recognition.exporting.heads import ending_of
-from sonant.recognition.exporting.quantising import quantised
+from sonant.recognition.exporting.quantising import quantise
 from sonant.recognition.exporting.streams import Stream
 from sonant.recognition.exporting.utterances import Utterances
 
@@ -34,7 +34,9 @@ def write_onnx(model: Model, head: TextHead, out: Path, int8: bool) -> list[Path
     main = (Stream if model.chunk() else Utterances)(model, frontend, ending)
     main.check(graph := main.finish(traced := main.trace()), is_int8=False)
     if int8:
-        main.check(graph := main.finish(quantised(traced)), is_int8=True)
+        del graph
+        quantise(traced)
+        main.check(graph := main.finish(traced), is_int8=True)
     for name, constant in ending.constants.items():
         _add_output(graph, name, constant)
     metadata = {

@@ -20,7 +20,8 @@ def probe(frontend: AudioFrontend, count: int) -> Tensor:  # (N,) or (N, C)
 
 
 def taps_of(model: Model, samples: Tensor) -> Taps:
-    assert isinstance(frontend := model.frontend, AudioFrontend)
+    frontend = model.frontend
+    assert isinstance(frontend, AudioFrontend)
     channels = samples.view(len(samples), -1).T.contiguous().numpy()
     features = frontend.extract(Audio.of_channels(list(channels), frontend.rate))
     return model(torch.from_numpy(features)[None], torch.tensor([len(features)]))

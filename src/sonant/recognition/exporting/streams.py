@@ -37,7 +37,8 @@ _CHECKED_SECONDS = 3.1  # Longer than attention's usual history.
 class Stream(nn.Module):
     def __init__(self, model: Model, frontend: AudioFrontend, ending: Ending) -> None:
         super().__init__()
-        assert isinstance(encoder := model.encoder, ChunkedEncoder)
+        encoder = model.encoder
+        assert isinstance(encoder, ChunkedEncoder)
         self.model, self.frontend, self.features = model, frontend, Extractor(frontend)
         self.encoder, self._ending, self._chunk = encoder, ending, model.chunk()
         stride, hop = model.taps["encoder"].stride, frontend.reach.stride

@@ -1,7 +1,7 @@
 """The main graph of a model that hears whole utterances.
 
 It is traced for one utterance, and mapped over the batch. So padding costs nothing, and cannot
-change a result even in 8 bits, where a scale is taken from all that a product is given.
+change a result.
 """
 
 import torch
@@ -69,9 +69,11 @@ class Utterances(nn.Module):
             output=self._ending.output,
         )
         graph = import_extra("onnx.parser", "onnx").parse_model(text)
-        graph.graph.node[2].attribute[0].g.CopyFrom(traced.graph)
-        del graph.opset_import[:]
-        graph.opset_import.extend(traced.opset_import)
+        body = graph.graph.node[2].attribute[0].g
+        for field in ("input", "node", "output"):
+            getattr(body, field).extend(getattr(traced.graph, field))
+        # Inside the body, a runtime would hold several copies of them.
+        graph.graph.initializer.extend(traced.graph.initializer)
         return graph
 
     def check(self, graph: Graph, is_int8: bool) -> None:

@@ -1,0 +1,81 @@
+"""An exported model against PyTorch on the AN4 test: greedy text, WER, size and speed on one core.
+
+The graphs are run by examples/onnx_transcribe.py. Like them, the row `PyTorch` hears each recording
+as one utterance. `sonant` is `transcribe --greedy`, which cuts a streaming model's audio at pauses.
+
+python benchmarks/onnx_export.py MODEL…
+"""
+
+import argparse
+import runpy
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import onnxruntime
+import torch
+from common import corpus, print_hardware
+
+import sonant
+from sonant.audio.reading import read_signal
+from sonant.corpus.reading import read_corpus
+from sonant.recognition.exporting.probes import taps_of
+from sonant.recognition.model_file import load_model
+from sonant.text.scoring import Comparison, Scores
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("models", nargs="+")
+parser.add_argument("--split", default="test")
+parser.add_argument("--every", type=int, default=1, help="take one utterance in this many")
+options = parser.parse_args()
+
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/onnx_transcribe.py"))
+ONE_THREAD = onnxruntime.SessionOptions()
+ONE_THREAD.intra_op_num_threads = 1
+torch.set_num_threads(1)
+
+
+@torch.no_grad()
+def by_pytorch(model, samples):
+    head = model.text_head()
+    [tokens] = head.scorer(taps_of(model, torch.from_numpy(samples))).best_path()
+    return " ".join(word for word, _ in head.units.words([token.id for token in tokens]))
+
+
+def systems(source, model, folder):
+    yield "PyTorch", partial(by_pytorch, model), ""
+    recognizer = sonant.load(source, greedy=True)
+    yield "sonant", lambda one: recognizer.transcribe(one, sample_rate=model.frontend.rate).text, ""
+    for name, int8 in (("ONNX", False), ("ONNX int8", True)):
+        paths = sonant.export(source, Path(folder, f"{name}.onnx"), int8=int8)
+        size = f", {sum(path.stat().st_size for path in paths) / 1e6:.1f} MB"
+        yield name, EXAMPLE["Recognizer"](paths[0], ONE_THREAD), size
+
+
+def compare(source, utterances):
+    model, first = load_model(source), None
+    spelling, rate = model.text_head().spelling, model.frontend.rate
+    clips = [read_signal(one.audio).at_rate(rate) for one in utterances]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, transcribe, size in systems(source, model, folder):
+            transcribe(clips[0])  # Loads any compiled loops.
+            started, texts = time.process_time(), list(map(transcribe, clips))
+            speed = sum(map(len, clips)) / rate / (time.process_time() - started)
+            same = sum(map(str.__eq__, texts, first := first or texts))
+            scores = Scores(
+                Comparison(one.id, spelling.reference(one.text), spelling.scored(text))
+                for one, text in zip(utterances, texts, strict=True)
+            )
+            print(
+                f"{source} {name}: WER {scores.wer:.2f}%, {same} of {len(texts)} texts as "
+                f"PyTorch's, {speed:.0f}× real time{size}",
+                flush=True,
+            )
+
+
+print_hardware()
+print("ONNX Runtime", onnxruntime.__version__)
+chosen = read_corpus(f"{corpus('an4')}:{options.split}", "test").utterances[:: options.every]
+for source in options.models:
+    compare(source, chosen)

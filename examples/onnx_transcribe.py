@@ -1,0 +1,114 @@
+"""Transcribe with an exported model of any kind, greedily, with only onnxruntime and numpy.
+
+python onnx_transcribe.py model.onnx speech.wav
+"""
+
+import json
+import sys
+import wave
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+
+class Recognizer:
+    def __init__(self, path, options=None):
+        main = onnxruntime.InferenceSession(path, options)
+        self.about = {k: json.loads(v) for k, v in main.get_modelmeta().custom_metadata_map.items()}
+        self.graphs = {"main": main}
+        for part, name in self.about["parts"].items():
+            self.graphs[part] = onnxruntime.InferenceSession(Path(path).with_name(name), options)
+
+    def run(self, part, **inputs):
+        names = [one.name for one in self.graphs[part].get_outputs()]
+        return dict(zip(names, self.graphs[part].run(names, inputs), strict=True))
+
+    def __call__(self, samples):
+        """`samples` are float32, from -1 to 1, at the model's rate."""
+        frames, outputs = (
+            self.stream(samples) if "chunk_samples" in self.about else self.hear(samples)
+        )
+        ids = getattr(self, self.about["kind"])(frames, outputs)
+        return " ".join("".join(self.about["units"][at] for at in ids).split())
+
+    def hear(self, samples):
+        outputs = self.run("main", samples=samples[None], lengths=np.array([len(samples)]))
+        return outputs.get("log_probs", outputs.get("encoded"))[0], outputs
+
+    def stream(self, samples):
+        state, frames = {}, []
+        for one in self.graphs["main"].get_inputs()[1:]:  # Zeros, and empty along an open axis.
+            shape = [size if isinstance(size, int) else 0 for size in one.shape]
+            state[one.name] = np.zeros(shape, one.type[7:-1].replace("float", "float32"))
+        start, end = 0, self.about["first_samples"]
+        while True:
+            outputs = self.run("main", samples=samples[start:end], **state)
+            frames.append(outputs.get("log_probs", outputs.get("encoded")))
+            if not outputs["more"]:
+                return np.concatenate(frames), outputs
+            state, start, end = advanced(state, outputs), end, end + self.about["chunk_samples"]
+
+    def ctc(self, log_probs, _):
+        return [at for at in merged(log_probs.argmax(axis=1)) if at != self.about["blank"]]
+
+    def asg(self, log_probs, outputs):
+        scores, origins = np.where(self.about["may_start"], log_probs[0], -np.inf), []
+        for frame in log_probs[1:]:
+            moved = scores + outputs["transitions"]
+            scores, origins = frame + moved.max(axis=1), [moved.argmax(axis=1), *origins]
+        path = [np.where(self.about["may_end"], scores, -np.inf).argmax()]
+        for origin in origins:
+            path.append(origin[path[-1]])
+        ids, nothing = [], len(self.about["units"])
+        last = nothing
+        for state in merged(np.array(path[::-1])):
+            unit, copies = self.about["state_units"][state], self.about["state_copies"][state]
+            if copies:
+                ids += [unit if unit >= 0 else last] * copies
+                last = unit if unit >= 0 else nothing
+        return [at for at in ids if at != nothing]
+
+    def transducer(self, encoded, _):
+        ids, blank, state = [], self.about["blank"], self.run("start")
+        step = self.run("decoder", tokens=np.array([blank]), **state)
+        for frame in encoded:
+            for _ in range(self.about["max_frame_tokens"]):
+                joined = self.run("joiner", encoded=frame[None], predicted=step["predicted"])
+                if (token := joined["log_probs"].argmax()) == blank:
+                    break
+                ids.append(token)
+                step = self.run("decoder", tokens=np.array([token]), **advanced(state, step))
+        return ids
+
+    def attention(self, encoded, _):
+        ids = [end := self.about["end"]]
+        state = self.run("start", encoded=encoded[None], frames=np.array([len(encoded)]))
+        for _ in range(
+            10 + int(len(encoded) * self.about["frame_seconds"] * self.about["max_rate"])
+        ):
+            step = self.run("decoder", tokens=np.array(ids[-1:]), **state)
+            if (token := step["log_probs"].argmax()) == end:
+                break
+            ids, state = [*ids, token], advanced(state, step)
+        return ids[:0:-1] if self.about["backward"] else ids[1:]
+
+
+def advanced(state, outputs):
+    return {name: outputs.get(f"next_{name}", value) for name, value in state.items()}
+
+
+def merged(path):
+    return path[np.diff(path, prepend=-1) != 0]
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    recognizer = Recognizer(sys.argv[1])
+    rate, channels = recognizer.about["sample_rate"], recognizer.about["channels"]
+    with wave.open(sys.argv[2]) as file:
+        if file.getparams()[:3] != (channels, 2, rate) or not file.getnframes():
+            sys.exit(f"Give it 16-bit audio at {rate} Hz, with {channels} channel(s).")
+        samples = np.frombuffer(file.readframes(-1), "<i2") / np.float32(32768)
+    print(recognizer(samples.reshape(-1, channels) if channels > 1 else samples))

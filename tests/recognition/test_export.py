@@ -1,0 +1,326 @@
+"""ONNX graphs against PyTorch. Export checks itself too, on other audio."""
+
+import json
+import runpy
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import soundfile
+import torch
+
+import sonant
+from sonant.audio.reading import Audio
+from sonant.corpus.batching import pad
+from sonant.model.encoders import fronts
+from sonant.model.heads.attention import AttentionHead
+from sonant.model.model import Model, ModelSettings
+from sonant.model.taps import Frames
+from sonant.recognition.exporting import onnx_files
+from sonant.recognition.model_file import load_model, save_model
+from tests.helpers import ROOT, STREAMING_ENCODERS, speak, tiny_lm, tiny_streaming
+
+EXAMPLE = ROOT / "examples/onnx_transcribe.py"
+Recognizer = runpy.run_path(str(EXAMPLE))["Recognizer"]
+ONE_THREAD = onnxruntime.SessionOptions()
+ONE_THREAD.intra_op_num_threads = 1
+# The last starts with digital silence.
+ROWS = [speak("cad ab dc"), speak("a")[2500:2900], np.pad(speak("bad"), (1000, 0))]
+PRETRAINED = {"heads": 2, "inner_width": 16}
+WAV2VEC2 = PRETRAINED | {"kind": "wav2vec2", "position_groups": 2}
+ARCH = (
+    "V -1 NFEAT 1 0;PD 0 4 0;WN 3 C2 1 2 5 3 2 2 0 -1;BN 2 2;M 2 1 2 1;A 3 1 1 1 -1 0;PR;SH;"
+    "RES 2 1;C 2 2 3 1 -1;R6;SKIP 0 3 0.7;RO 2 1 0 3;V 40 -1 1 0;L 40 6;POSEMB 6 99;"
+    "TR 6 8 2 3 0.1;SINPOSEMB 6;TR 6 8 2 0 0 0 1 1;CFR 6 8 2 2 4 0.1;LSTM 6 3 1 1;RNN 6 NLABEL"
+)
+MOCHA = {"kind": "lstm", "width": 16, "attention": {"kind": "mocha", "offset": 0}}
+
+
+def model_of(frontend="logmel", encoder=(), head="ctc", **settings):
+    torch.manual_seed(0)
+    sizes = {} if "lines" in encoder else {"width": 16, "layers": 2}
+    document = {"frontend": frontend, "encoder": sizes | dict(encoder), "heads": {"own": head}}
+    model = Model(ModelSettings.parse(document | settings), {"own": {"symbols": list(" ab")}})
+    for parameter in model.parameters():  # No gain is then 1, and no adapter idle.
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    return model.eval()
+
+
+@pytest.fixture
+def export(tmp_path):
+    def exported(model, **options):
+        save_model(model, tmp_path / "model.sonant")
+        paths = sonant.export(tmp_path / "model.sonant", tmp_path / "model.onnx", **options)
+        for path in paths:
+            onnx.checker.check_model(path)
+        return Recognizer(paths[0], ONE_THREAD)
+
+    return exported
+
+
+@torch.no_grad()
+def taps_of(model, *rows):
+    channels = ([row] if row.ndim == 1 else list(row.T) for row in rows)
+    return model(*pad([model.frontend.extract(Audio.of_channels(one, 16_000)) for one in channels]))
+
+
+def in_a_batch(exported, rows):
+    samples = np.full((len(rows), max(map(len, rows)) + 7, *rows[0].shape[1:]), np.nan, "float32")
+    for padded, row in zip(samples, rows, strict=True):
+        padded[: len(row)] = row
+    found = exported.run("main", samples=samples, lengths=np.array(list(map(len, rows))))
+    return [own[:count] for own, count in zip(found["log_probs"], found["frames"], strict=True)]
+
+
+def greedy_text(model, samples):
+    head = model.text_head()
+    with torch.no_grad():
+        [tokens] = head.scorer(taps_of(model, samples)).best_path()
+    return " ".join(word for word, _ in head.units.words([token.id for token in tokens]))
+
+
+def assert_close(found, wanted):
+    np.testing.assert_allclose(found, wanted.detach().numpy(), atol=2e-3, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("frontend", "encoder", "shifts"),
+    [
+        ("logmel", {"kind": "lean"}, 1),
+        ({"kind": "logmel", "normalise": "running"}, {"kind": "conformer", "layers": 1}, 1),
+        ({"kind": "power", "normalise": "peak"}, {"kind": "transformer", "front": "linear"}, 1),
+        ({"kind": "mfsc", "normalise": "local"}, {"kind": "gated", "stride": 3}, 1),
+        ({"kind": "mfcc", "normalise": "windows"}, {"kind": "tds", "layers": 1}, 1),
+        ({"kind": "logmel", "normalise": "utterance"}, {"kind": "lstm", "front": "vgg"}, 2),
+        (
+            {"kind": "waveform", "filters": 8, "channels": 2},
+            {"kind": "gru", "pyramid": [2], "stride": 6, "front": "convolutional", "projection": 8},
+            1,
+        ),
+        ("mfsc", {"kind": "arch", "lines": ARCH.split(";")}, 2),
+        ({"kind": "arch", "width": 8, "lines": ["C 1 NLABEL 200 160", "R"]}, {"layers": 1}, 1),
+        ({"kind": "convolutional", "width": 8}, WAV2VEC2 | {"adapter_rank": 2}, 1),
+        (
+            {"kind": "convolutional", "width": 8, "norm": "each", "normalise": "none"},
+            WAV2VEC2
+            | {"buckets": 16, "max_distance": 30, "position_layers": 2, "mix": [1, 2]}
+            | {"pre_norm": True, "bottleneck": 4, "top": {"width": 16, "layers": 1}},
+            1,
+        ),
+        ("whisper", PRETRAINED | {"kind": "whisper"}, 1),
+    ],
+    ids=lambda one: one.get("kind", "lean") if isinstance(one, dict) else str(one),
+)
+def test_every_frontend_and_encoder_scores_a_padded_batch_as_pytorch_does(
+    export, frontend, encoder, shifts
+):
+    model, rows = model_of(frontend, encoder, shifts=shifts), ROWS
+    if model.frontend.channels == 2:
+        rows = [np.column_stack([row, row[::-1]]) for row in rows]
+    for found, row in zip(in_a_batch(export(model), rows), rows, strict=True):
+        assert_close(found, model.text_head()(taps_of(model, row))[0])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"encoder": one} for one in STREAMING_ENCODERS),
+        {"encoder": {"front": "vgg", "stride": 3, "history": 0}, "frontend": {"kind": "mfcc"}},
+        {"encoder": {"front": "linear", "layers": 1}, "frontend": {"kind": "power"}},
+    ],
+    ids=str,
+)
+def test_a_stream_scores_as_pytorch_does_wherever_it_ends(export, settings):
+    exported = export(model := tiny_streaming(**settings))
+    edge = exported.about["first_samples"] + exported.about["chunk_samples"]
+    for row in [*ROWS, *(ROWS[0][: edge + step] for step in (-161, -1, 0, 1, 160))]:
+        assert_close(exported.stream(row)[0], model.text_head()(taps_of(model, row))[0])
+
+
+def test_a_streaming_model_can_be_exported_for_whole_utterances(export):
+    exported = export(model := tiny_streaming({"layers": 1}), chunk_seconds=0, head="ctc")
+    model.decode_in_chunks(0)
+    assert_close(in_a_batch(exported, ROWS)[0], model.head("ctc")(taps_of(model, ROWS[0]))[0])
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        {"kind": "asg"},
+        {"kind": "asg", "garbage": True},
+        {"kind": "asg", "states": 2, "tap": "frontend"},
+        {"kind": "transducer", "decoder": {"kind": "stateless", "width": 16, "context": 3}},
+        {"kind": "transducer", "decoder": {"kind": "lstm", "layers": 2}, "tap": "layer1"},
+    ],
+    ids=str,
+)
+def test_the_example_reads_asg_and_transducers_as_sonant_does(export, head):
+    model = model_of(encoder={"layers": 1}, head=head)
+    getattr(own := model.text_head(), "joiner", own).output.weight.data *= 5
+    exported, wanted = export(model), [greedy_text(model, row) for row in ROWS]
+    assert list(map(exported, ROWS)) == wanted and len(set(wanted[0])) > 1
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        {"decoder": {"kind": "lstm", "layers": 2, "attention": {"kind": "location", "heads": 2}}},
+        {"decoder": {"kind": "transformer", "width": 16}, "backward": True},
+        {"decoder": MOCHA, "tap": "layer1"},
+        {
+            "decoder": {"kind": "lstm", "attention": "dot"},
+            "fusion": {"lm": "lm.sonant", "decoder": {"kind": "lstm", "width": 8}},
+            "embedding": {"vectors": "vectors.txt", "width": 4, "share": 0.3},
+        },
+    ],
+    ids=["location", "transformer", "mocha", "fused"],
+)
+@torch.no_grad()
+def test_an_attention_decoders_parts_score_several_hypotheses_as_pytorch_does(export, head):
+    model = model_of(encoder={"layers": 1}, head={"kind": "attention", **head})
+    exported, own = export(model), model.text_head()
+    sequences = [[1, 2, 0, 1], [2, 2, 1, 0], [0, 1, 1, 2], [1, 0, 2, 2]]
+    taught = own.teach(taps_of(model, *ROWS[::2]), sequences, owners=torch.tensor([0, 0, 1, 1]))
+
+    samples, lengths = pad([row[:, None] for row in ROWS[::2]])
+    heard = exported.run("main", samples=samples[..., 0].numpy(), lengths=lengths.numpy())
+    given = exported.run("start", **heard)
+    given |= {name: one.repeat(2, axis=0) for name, one in given.items() if "state" in name}
+    for at, tokens in enumerate([np.full(4, own.end), *taught.targets.T[:-1].numpy()]):
+        step = exported.run("decoder", tokens=tokens, **given)
+        assert_close(step["log_probs"], taught.log_probs[:, at])
+        assert_close(step["attention"], taught.decoded.attention[:, at])
+        given = {name: step.get(f"next_{name}", one) for name, one in given.items()}
+
+
+def test_the_example_reads_a_streaming_mocha_model_as_sonant_does(export):
+    model = tiny_streaming({"layers": 1}, {"kind": "attention", "decoder": MOCHA, "max_rate": 1})
+    assert export(model)(ROWS[0]) == greedy_text(model, ROWS[0]) != ""
+
+
+def test_mocha_writes_the_same_while_frames_arrive_as_the_manual_says(export):
+    model = tiny_streaming({"layers": 1}, {"kind": "attention", "decoder": MOCHA})
+    model.text_head().decoder.attention.output.weight.data[0] *= -3
+    exported, tokens = export(model), [[3], [1], [2], [0], [1]]
+    encoded = exported.stream(ROWS[0])[0]
+
+    def scores(counts):
+        state, found = {}, []
+        for count in counts:
+            given = exported.run("start", encoded=encoded[None, :count], frames=np.array([count]))
+            given |= state
+            lacking = count - given["state3"].shape[2]
+            given["state3"] = np.pad(given["state3"], [(0, 0), (0, 0), (0, lacking)])
+            for token in tokens[len(found) :]:
+                step = exported.run("decoder", tokens=np.array(token), **given)
+                if not step["attention"].any():
+                    break
+                given |= (state := {k[5:]: v for k, v in step.items() if k.startswith("next_")})
+                found.append((step["attention"].argmax(), *step["log_probs"][0]))
+        return np.array(found)
+
+    whole = scores([len(encoded)])
+    np.testing.assert_allclose(scores(range(1, len(encoded) + 1)), whole, atol=1e-4)
+    assert len(whole) > 1 and whole[:, 0].max() > 0
+
+
+def test_the_example_needs_nothing_of_sonant(trained, tmp_path):
+    sonant.export(trained, tmp_path / "model.onnx")
+    soundfile.write(tmp_path / "speech.wav", speak("cad ab"), 16_000)
+    program = "import runpy, sys; sys.modules.update(sonant=None, torch=None, onnx=None); "
+    program += f"runpy.run_path({str(EXAMPLE)!r}, run_name='__main__')"
+    command = [sys.executable, "-c", program, "model.onnx", "speech.wav"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "cad ab\n"
+
+    about = {
+        one.key: json.loads(one.value) for one in onnx.load(tmp_path / "model.onnx").metadata_props
+    }
+    model = load_model(trained)
+    assert (
+        Model(ModelSettings.parse(about["settings"]), model.inventories).settings == model.settings
+    )
+    assert (about["units"], about["blank"], about["sample_rate"]) == (list(" abcd"), 5, 16_000)
+
+
+def test_int8_keeps_the_text_and_the_batch_changes_nothing(trained, export):
+    exported = export(model := load_model(trained), int8=True)
+    [alone], together = in_a_batch(exported, ROWS[2:]), in_a_batch(exported, ROWS)
+    errors = np.abs(alone - model.text_head()(taps_of(model, ROWS[2]))[0].detach().numpy())
+    assert np.array_equal(alone, together[2]) and 2e-3 < errors.mean() < 0.2
+    assert exported(ROWS[0]) == "cad ab dc"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tiny_streaming({"kind": "lstm", "width": 128, "layers": 1, "future": 1}),
+        lambda: model_of(encoder={"kind": "gated", "width": 256, "layers": 3}),
+        lambda: model_of({"kind": "convolutional", "width": 128}, WAV2VEC2),
+    ],
+    ids=["stream", "gated", "wav2vec2"],
+)
+def test_int8_takes_about_a_byte_for_each_weight(export, tmp_path, make):
+    exported = export(model := make(), int8=True)
+    transform = 2 * 4 * 400 * 257 * (model.frontend.stride == 1)
+    size = (tmp_path / "model.onnx").stat().st_size - transform
+    assert exported.about["int8"] and size < 2 * sum(one.numel() for one in model.parameters())
+
+
+def constant_length(inputs, count):
+    values = inputs.values[:, : len(inputs.values[0])]
+    return Frames(values, inputs.lengths.clamp(max=len(values[0])))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "message"),
+    [
+        (fronts, "stacked", constant_length, "would be"),
+        (fronts, "stacked", lambda x, _: x.through(lambda v: v + len(v[0]) / 99), "would differ"),
+        (fronts, "stacked", lambda x, _: x.through(lambda v: v.cummax(1)[0]), "cannot be traced"),
+        (
+            AttentionHead,
+            "begin",
+            lambda self, taps: (
+                self.decoder.start(
+                    len(taps["encoder"].values), memory := self.decoder.remember(taps["encoder"])
+                ),
+                memory,
+            ),
+            "state0 would be",
+        ),
+    ],
+)
+def test_a_wrong_graph_is_never_written(
+    export, tmp_path, monkeypatch, owner, name, broken, message
+):
+    monkeypatch.setattr(owner, name, broken)
+    encoder = {"front": "linear", "stride": 1, "layers": 1}
+    with pytest.raises(sonant.SonantError, match=f"Nothing was exported: .*{message}"):
+        export(model_of(encoder=encoder, head="attention"))
+    assert [path.name for path in tmp_path.iterdir()] == ["model.sonant"]
+
+
+def test_what_cannot_be_exported_is_explained(export, tmp_path, monkeypatch):
+    for frontend, options, message in (
+        ("stored", {}, "80 stored features, and a graph takes a waveform"),
+        ("text", {}, "text by character, and a graph takes a waveform"),
+        ({"kind": "logmel", "window_seconds": 1}, {}, "shorter window_seconds"),
+        ("logmel", {"head": "onw"}, "Did you mean 'own'"),
+        ("logmel", {"chunk_seconds": 0.2}, "cannot stream"),
+        ("logmel", {"format": "onxx"}, "Did you mean 'onnx'"),
+        ("logmel", {"format": "hf", "int8": True}, "--int8 is for ONNX"),
+    ):
+        with pytest.raises(sonant.SonantError, match=message):
+            export(model_of(frontend), **options)
+    tiny_lm(tmp_path / "lm.sonant")
+    with pytest.raises(sonant.SonantError, match="It is an LM"):
+        sonant.export(tmp_path / "lm.sonant", tmp_path / "lm.onnx")
+    monkeypatch.setattr(onnx_files, "_MOST_PARAMETERS", 99)
+    with pytest.raises(sonant.SonantError, match="one ONNX file holds 99"):
+        export(model_of())
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(sonant.SonantError, match=r'pip install ".\[onnx\]"'):
+        export(model_of())
