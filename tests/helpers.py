@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 import sonant
-from sonant.audio.reading import AudioSpan
+from sonant.audio.reading import Audio, AudioSpan
 from sonant.corpus.batching import Batch, pad
 from sonant.corpus.cache import Example
 from sonant.corpus.utterance import Utterance
@@ -300,3 +301,16 @@ def posteriors(symbols, *frames, floor=1e-6):
         for symbol, share in ({frame: 1} if isinstance(frame, str) else frame).items():
             row[classes.index(symbol)] += share
     return np.log(table / table.sum(axis=1, keepdims=True)).astype("float32")
+
+
+def spoken_file(text, kind="WAV"):
+    return Audio(speak(text), 16_000).encode(kind)
+
+
+def eventually(find, seconds=120):
+    """What `find` returns, once that is true."""
+    deadline = time.monotonic() + seconds
+    while not (found := find()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found

@@ -18,6 +18,7 @@ from sonant.cli import (
     lm,
     recognition,
     scoring,
+    serving,
     training,
     tuning,
 )
@@ -41,6 +42,7 @@ app.command(recognition.align, sort_key=4)
 app.command(tuning.tune, sort_key=5)
 app.command(adapting.adapt, sort_key=5)
 app.command(adapting.kshot, sort_key=5)
+app.command(serving.serve, sort_key=5)
 app.command(exporting.export, sort_key=5)
 corpora = App(
     name="data",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from sonant.audio.reading import AudioSpan
 from sonant.console import printable
 from sonant.corpus.annotations.base import Segment, Tiers
 from sonant.corpus.annotations.elan import write_elan
@@ -142,6 +143,11 @@ def _cues(results: Results) -> list[Segment]:
     pairs = [(utterance, _readable(result)) for utterance, result in results]
     cues = [cue for pair in pairs for cue in make_cues(_timed(*pair), _end([pair]))]
     return sorted(cues, key=lambda cue: cue.start)
+
+
+def subtitles(transcript: Transcript, kind: str) -> str:
+    """`kind` is srt or vtt."""
+    return LAYOUTS[kind].write([(Utterance("", AudioSpan.of(b"")), transcript)], Style())
 
 
 def _tiers(results: Results, style: Style) -> Tiers:

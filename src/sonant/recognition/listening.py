@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from sonant.audio.endpoints import Endpointer, Utterances
 from sonant.audio.features import Features
 from sonant.audio.pieces import Cutter
-from sonant.audio.reading import AudioSpan, Signal, array_blocks, is_silent, read_blocks
+from sonant.audio.reading import Audio, AudioSpan, Signal, array_blocks, is_silent, read_blocks
 from sonant.audio.sources import AudioError, Text
 from sonant.console import SECONDS_BETWEEN_LINES, format_seconds, log
 from sonant.errors import SonantError
@@ -25,7 +25,7 @@ from sonant.model.frontends.text import TextFrontend
 from sonant.model.model import Model
 from sonant.model.taps import Taps
 
-Input = str | os.PathLike[str] | bytes | NDArray[Any] | torch.Tensor | AudioSpan
+Input = str | os.PathLike[str] | bytes | NDArray[Any] | torch.Tensor | AudioSpan | Audio
 _T = TypeVar("_T")
 
 # Audio is read ahead, so that similar lengths share a batch. The first results come sooner.
@@ -128,6 +128,8 @@ def _numbered(
 
 
 def _blocks(source: Input, rate: int | None, reads_text: bool) -> Iterator[Signal]:
+    if isinstance(source, Audio):
+        return iter([source])
     if reads_text and isinstance(source, str):
         source = AudioSpan(Text(source))
     if isinstance(source, str | os.PathLike | bytes):

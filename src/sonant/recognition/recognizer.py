@@ -5,11 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
 
+import numpy as np
+
 from sonant.audio.live import USUAL_RATE
 from sonant.corpus.conversations import in_conversation
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
 from sonant.model.dense import to_int8
+from sonant.model.frontends.base import AudioFrontend
 from sonant.model.model import Model
 from sonant.model.taps import Taps
 from sonant.plugins import load_plugins
@@ -63,7 +66,7 @@ class Recognizer:
     def __init__(self, model: Model, head: str | None = None, **decoding: Any) -> None:
         self._model = model
         self._head = model.text_head(head)
-        self._decoder = Decoder.of(model, self._head, **decoding)
+        self._decoding, self._decoder = decoding, Decoder.of(model, self._head, **decoding)
 
     @overload
     def transcribe(self, audio: Input, *, sample_rate: int | None = None) -> Transcript: ...
@@ -125,6 +128,31 @@ class Recognizer:
     def _partials(self) -> Partials:
         self._model.check_streams()
         return Partials(self._model, self._head, self._decoder.search, self._decoder.language)
+
+    @property
+    def _can_stream(self) -> bool:
+        try:
+            return bool(self._partials)
+        except SonantError:
+            return False
+
+    def _varied(self, boost: Sequence[str], nbest: int) -> "Recognizer":
+        """The same weights, with more phrases to favour or with alternatives."""
+        own = dict(self._decoding)
+        own["boost"] = *own.get("boost", ()), *boost
+        if nbest > 1:
+            own |= {"greedy": False, "search": {**(own.get("search") or {}), "nbest": nbest}}
+        return Recognizer(self._model, self._head.name, **own) if boost or nbest > 1 else self
+
+    def _warm_up(self) -> None:
+        """Load the compiled loops, which the first caller would otherwise wait for."""
+        if not isinstance(self._model.frontend, AudioFrontend):
+            raise SonantError("This model does not read audio. Name one that does.")
+        time = np.arange(USUAL_RATE) / USUAL_RATE
+        sweep = 0.3 * np.sin(2000 * time**2) * np.sin(20 * time)
+        self.transcribe(sweep, sample_rate=USUAL_RATE)
+        if self._can_stream:
+            self.stream().feed(sweep)
 
     def align(self, audio: Input, text: str, *, sample_rate: int | None = None) -> Alignment:
         """Find when each word of `text` is said, and where the text and the speech differ."""

@@ -1,0 +1,54 @@
+"""`serve`."""
+
+import signal
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from sonant.cli.options import AS_THE_MODEL_SAYS, DecodingOptions, Plugins
+from sonant.console import log
+from sonant.errors import SonantError, import_extra
+
+
+def serve(
+    model: str,
+    /,
+    *,
+    port: int = 8000,
+    host: str = "127.0.0.1",
+    api_key: Annotated[str | None, Parameter(env_var="SONANT_API_KEY")] = None,
+    learn: bool = False,
+    corrections: Path | None = None,
+    plugins: Plugins = (),
+    decoding: DecodingOptions = AS_THE_MODEL_SAYS,
+) -> None:
+    """Serve a model to OpenAI's clients, to live streams and to a web page.
+
+    Args:
+        model: A run folder, a .sonant file, or hf:NAME. It is never changed.
+        port: 8000, or with 0 any that is free.
+        host: The address to listen on. Any but this machine's own needs an API key.
+        api_key: What callers must send.
+        learn: Let callers teach it corrections.
+        corrections: The folder that keeps those. By default, it is with the model.
+    """
+    if corrections and not learn:
+        raise SonantError("--corrections needs --learn. Add it.")
+    for module in ("fastapi", "prometheus_client", "python_multipart", "uvicorn", "websockets"):
+        import_extra(module, "serve")
+    from sonant.serve.server import opened, usual_corrections
+
+    folder = corrections or usual_corrections(model) if learn else None
+    load = partial(decoding.load, plugins=plugins)
+    with opened(model, load, host=host, port=port, key=api_key, corrections=folder) as server:
+        print(server.url, flush=True)
+        if folder:
+            log.info("Corrections are kept in %s", folder)
+        log.info("Open that address in a browser. Press Ctrl-C to stop.")
+        # Once it has finished its requests, uvicorn raises the signal again.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with suppress(KeyboardInterrupt):
+            server.until_stopped()

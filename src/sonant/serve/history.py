@@ -1,0 +1,148 @@
+"""A folder of corrections: an ordinary corpus, with what became of each and the models made."""
+
+import hashlib
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from sonant.audio.reading import Audio
+from sonant.corpus.export import write_table
+from sonant.errors import SonantError
+from sonant.files import explaining_writes, write_atomically
+from sonant.model.files import model_path
+
+_VERSION, _MODELS_KEPT = 1, 5
+
+
+class Correction(BaseModel):
+    id: int
+    time: str
+    name: str
+    text: str
+    status: Literal["waiting", "learning", "learned", "refused", "undone"] = "waiting"
+    reason: str | None = None
+    heard_before: str | None = None
+    heard_after: str | None = None
+    is_right: bool | None = None
+    valid_wer_before: float | None = None
+    valid_wer_after: float | None = None
+
+    @property
+    def file_name(self) -> str:
+        return f"audio/{self.id:05}.flac"
+
+
+class _Record(BaseModel):
+    version: int = _VERSION
+    base: str
+    """Tells the model that the first correction was made to."""
+    corrections: list[Correction] = []
+
+
+class History:
+    """`learning/history.json` is the truth, and whatever it mentions is written before it."""
+
+    def __init__(self, folder: Path, model: str) -> None:
+        self.folder, self._base, self._path = folder, model, folder / "learning/history.json"
+        own = {".lock", "learning"}
+        if folder.exists() and not self._path.exists() and _holds_more(folder, own):
+            raise SonantError(f"{folder} holds something else. Choose another --corrections.")
+        base, self._lock = _identity(model), FileLock(folder / ".lock", thread_local=False)
+        with explaining_writes(folder):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire(blocking=False)
+            except Timeout:
+                reason = "is in use by another server. Stop it, or choose another --corrections."
+                raise SonantError(f"{folder} {reason}") from None
+        try:
+            self._record = self._read(base)
+        except SonantError:
+            self.close()
+            raise
+        self.corrections = self._record.corrections
+        self.commit()
+
+    def _read(self, base: str) -> _Record:
+        if not self._path.exists():
+            return _Record(base=base)
+        try:
+            if (given := json.loads(self._path.read_bytes()))["version"] > _VERSION:
+                raise SonantError(f"{self._path} is from a newer sonant. Upgrade it.")
+            record = _Record.model_validate(given)
+        except (ValueError, LookupError, TypeError):
+            raise SonantError(
+                f"{self._path} is damaged. Learn its corpus with sonant adapt MODEL {self.folder}, "
+                "and choose another --corrections."
+            ) from None
+        for one in record.corrections:
+            if one.status == "learning" or (record.base != base and one.status == "learned"):
+                one.status = "waiting"  # It was cut short, or the model has been trained again.
+        return record.model_copy(update={"base": base})
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def add(self, audio: Audio, text: str, name: str) -> Correction:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        new = Correction(id=len(self.corrections) + 1, time=now, name=name, text=text)
+        write_atomically(self.folder / new.file_name, audio.encode())
+        self.corrections.append(new)
+        try:
+            self.commit()
+        except SonantError:
+            self.corrections.pop()
+            raise
+        return new
+
+    def undo(self, correction: Correction) -> None:
+        """Those that were learned on top of it are to be learned again."""
+        for later in self._learned if correction.status == "learned" else ():
+            if later.id > correction.id:
+                later.status = "waiting"
+        correction.status = "undone"
+        self.commit()
+
+    @property
+    def _learned(self) -> list[Correction]:
+        return [one for one in self.corrections if one.status == "learned"]
+
+    @property
+    def model(self) -> str:
+        """The one with all that is learned."""
+        return str(self.model_after(self._learned[-1])) if self._learned else self._base
+
+    def model_after(self, correction: Correction) -> Path:
+        return self._path.with_name(f"{correction.id:05}.sonant")
+
+    def commit(self) -> None:
+        while self._learned and not self.model_after(last := self._learned[-1]).exists():
+            last.status = "waiting"
+        write_atomically(self._path, self._record.model_dump_json(indent=1))
+        kept = (one for one in self.corrections if one.status != "undone")
+        table = self.folder / "metadata.csv"
+        if rows := [
+            {"file_name": one.file_name, "text": one.text, "corrected_at": one.time} for one in kept
+        ]:
+            write_table(table, rows)
+        else:
+            table.unlink(missing_ok=True)
+        learning = [one for one in self.corrections if one.status == "learning"]
+        wanted = set(map(self.model_after, self._learned[-_MODELS_KEPT:] + learning))
+        for path in set(self._path.parent.glob("[0-9]*.sonant")) - wanted:
+            path.unlink(missing_ok=True)
+
+
+def _holds_more(folder: Path, names: set[str]) -> bool:
+    return not folder.is_dir() or any(one.name not in names for one in folder.iterdir())
+
+
+def _identity(model: str) -> str:
+    if not (path := model_path(model)):
+        return model
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,30 @@
+// Calls to the server. The key lasts as long as the tab.
+
+const key = () => sessionStorage.getItem("key");
+
+export function useKey(value) {
+  sessionStorage.setItem("key", value);
+}
+
+export async function call(method, path, fields) {
+  const body = fields && new FormData();
+  for (const [name, value] of Object.entries(fields ?? {})) body.append(name, value);
+  const headers = key() ? { Authorization: `Bearer ${key()}` } : {};
+  const response = await fetch(`v1/${path}`, { method, body, headers }).catch(() => {
+    throw new Error("The server does not answer. Check that it is running, and the file's size.");
+  });
+  const answer = await response.json().catch(() => ({}));
+  if (response.ok) return answer;
+  const message = answer.error?.message ?? `The server answered ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
+}
+
+// Samples that come before the socket is open wait for it.
+export function openStream(rate, onMessage) {
+  const address = new URL(`v1/audio/stream?rate=${rate}`, location.href.replace(/^http/, "ws"));
+  const hex = [...(key() ?? "")].map((one) => one.charCodeAt(0).toString(16)).join("");
+  const socket = new WebSocket(address, hex ? ["sonant", `key.${hex}`] : ["sonant"]);
+  const opened = new Promise((resolve) => socket.addEventListener("open", resolve));
+  socket.addEventListener("message", (event) => onMessage(JSON.parse(event.data)));
+  return (piece) => opened.then(() => socket.readyState === WebSocket.OPEN && socket.send(piece));
+}

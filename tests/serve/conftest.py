@@ -1,0 +1,29 @@
+"""Real servers, on free loopback ports."""
+
+import threading
+import time
+from contextlib import ExitStack
+
+import pytest
+
+import sonant
+from sonant.serve.server import opened
+
+
+@pytest.fixture
+def serving():
+    """Starts a server, and returns it. Its `stop` waits until it has finished."""
+    with ExitStack() as everything:
+
+        def start(model, **options):
+            stack = everything.enter_context(ExitStack())
+            server = stack.enter_context(opened(str(model.path), sonant.load, **options))
+            (thread := threading.Thread(target=server.until_stopped)).start()
+            stack.callback(thread.join)
+            stack.callback(setattr, server, "should_exit", True)
+            while not server.started and thread.is_alive():
+                time.sleep(0.01)
+            server.stop = stack.close
+            return server
+
+        yield start

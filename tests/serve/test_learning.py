@@ -1,0 +1,97 @@
+"""Teaching a running server."""
+
+import shutil
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+import sonant
+from sonant.corpus.reading import read_corpus
+from sonant.serve.history import History
+from tests.helpers import ROOT, eventually, spoken_file
+
+
+def teach(url, said, text=None, name="a.wav"):
+    files, data = {"file": (name, spoken_file(said))}, {"text": said if text is None else text}
+    return httpx.post(f"{url}/v1/corrections", files=files, data=data)
+
+
+def hear(url, said):
+    files = {"file": spoken_file(said)}
+    return httpx.post(f"{url}/v1/audio/transcriptions", files=files, timeout=60).json()["text"]
+
+
+def settled(url):
+    def find():
+        listed = httpx.get(f"{url}/v1/corrections", timeout=60).json()["data"]
+        return not {"waiting", "learning"} & {one["status"] for one in listed} and listed
+
+    return eventually(find)
+
+
+def texts(folder):
+    return [one.text for one in read_corpus(folder, None).utterances]
+
+
+def test_it_learns_keeps_and_undoes(serving, trained, tmp_path):
+    url = (server := serving(trained, corrections=tmp_path)).url
+    before = hear(url, "dead")
+    assert (
+        teach(url, "dead", name="../../x.wav").status_code == teach(url, "cab").status_code == 202
+    )
+    assert texts(tmp_path) == ["dead", "cab"] and hear(url, "bad") == "bad"
+    first, second = settled(url)
+    assert (first["status"], second["status"], first["valid_wer_after"]) == (
+        "learned",
+        "learned",
+        0,
+    )
+    assert first["heard_before"] == before != "dead" == hear(url, "dead")
+    with pytest.raises(sonant.SonantError, match="another server"):
+        serving(trained, corrections=tmp_path)
+    server.stop()
+    url = serving(trained, corrections=tmp_path).url
+    assert hear(url, "dead") == "dead"
+    httpx.delete(f"{url}/v1/corrections/1")
+    assert [one["status"] for one in settled(url)] == ["undone", "learned"]
+    assert hear(url, "dead") == before and texts(tmp_path) == ["cab"]
+
+
+def test_what_cannot_be_learned_is_told(serving, trained, tmp_path, monkeypatch):
+    assert teach(serving(trained).url, "a").status_code == 404
+    url = serving(trained, corrections=tmp_path).url
+    assert teach(url, "a", "?!").json()["error"]["param"] == "text"
+    assert teach(url, "ab " * 200).status_code == 413
+    assert httpx.delete(f"{url}/v1/corrections/1").status_code == 404
+    teach(url, "a", "=cad " * 30)
+    [told] = settled(url)
+    assert told["status"] == "refused" and "too short" in told["reason"]
+    assert "=cad" in (table := (tmp_path / "metadata.csv").read_text()) and ",=" not in table
+    with pytest.raises(sonant.SonantError, match="something else"):
+        serving(trained, corrections=tmp_path / "audio")
+
+
+def test_a_kill_loses_no_acknowledged_correction(serving, trained, tmp_path):
+    command = [sys.executable, "-m", "sonant", "serve", trained.path, "--port=0", "--threads=1"]
+    learn = ["--learn", "--corrections", tmp_path]
+    with subprocess.Popen([*command, *learn], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().strip()
+            assert teach(url, "dead").is_success and teach(url, "cab").is_success
+            assert httpx.get(f"{url}/v1/corrections").json()["data"][0]["status"] == "learning"
+        finally:
+            process.kill()
+    assert texts(tmp_path) == ["dead", "cab"]
+    url = serving(trained, corrections=tmp_path).url
+    assert {one["status"] for one in settled(url)} == {"learned"}
+    assert hear(url, "dead") == "dead"
+
+
+def test_a_folder_of_version_1_opens_and_is_learned_again_by_another_model(trained, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/corrections-v1", tmp_path / "own")
+    history = History(folder, str(trained.path))
+    history.close()
+    assert [one.status for one in history.corrections] == ["waiting", "undone"]
+    assert history.model == str(trained.path) and texts(folder) == ["cab"]
