@@ -1,5 +1,6 @@
 """MoChA's WER and delay on the AN4 test, with and without the latency losses, on the same epochs.
 
+The delay constraint goes on from the run without them, for a quarter as long.
 Each run has one thread. They are kept in FOLDER, and those that are there already are not redone.
 
 python benchmarks/mocha.py FOLDER
@@ -14,22 +15,22 @@ from common import corpus, evaluate, print_hardware, sonant, with_interval
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
-parser.add_argument("--epochs", type=int, default=30)
+parser.add_argument("--epochs", type=int, default=20)
 options = parser.parse_args()
 
 AN4, EXAMPLES = corpus("an4").resolve(), Path(__file__).resolve().parents[1] / "examples/mocha"
 RUNS = {"mocha": ["--preset", "mocha"]}
-RUNS |= {path.stem: ["--config", path] for path in sorted(EXAMPLES.glob("*.yaml"))}
+RUNS |= {name: ["--config", EXAMPLES / f"{name}.yaml"] for name in ("quantity", "word-alignment")}
 
 
-def train(name, arguments):
+def train(name, arguments, epochs=options.epochs):
     if not Path(name, "report.html").exists():
-        budget = ["--epochs", options.epochs, "--threads", 1]
+        budget = ["--epochs", epochs, "--threads", 1]
         sonant("train", AN4, *arguments, *budget, "--out", name, "--quiet")
 
 
-def run(name):
-    train(name, RUNS[name])
+def run(name, *given):
+    train(name, *given)
     for search in (["--greedy"], []):
         result = evaluate(name, AN4, "--stream", "--aligner", "offline", "--threads", 1, *search)
         print(name, *search, with_interval(result), flush=True)
@@ -41,4 +42,6 @@ os.chdir(options.folder)
 train("offline", [])
 sonant("align", "offline", f"{AN4}:train", "--out", "words.ctm")
 with ThreadPoolExecutor(os.cpu_count()) as pool:
-    list(pool.map(run, RUNS))
+    list(pool.map(run, RUNS, RUNS.values()))
+constrained = ["--config", EXAMPLES / "delay-constraint.yaml", "--init", "quantity"]
+run("delay-constraint", constrained, options.epochs / 4)
