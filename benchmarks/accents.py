@@ -58,7 +58,7 @@ def fsdd(method):
             name,
             group_by="accent",
             shots=[1, 5, 10],
-            draws=5,
+            draws=3,
             overrides=options.set,
             quiet=True,
         )

@@ -16,6 +16,7 @@ _FLOPS_PER_PARAMETER_SECOND = 2 * 50  # Forward, at 50 frames a second. Training
 _FRONT_LAYERS = {"wav2vec2": 54e6, "whisper": 3e6}  # What lies below, as so many parameters.
 _SHARE_OF_PEAK = 0.45
 _EPOCHS = 3  # A layer is worth training only if there is time for this many.
+_LEAST_SHARE = 1 / 3  # Of the layers. The top one alone only grows less sure, and so worse.
 _MOST_TRAINED = 100e6  # Parameters. With their gradients and moments, these take 1.6 GB.
 _MIN_UPDATES = 300
 
@@ -67,5 +68,6 @@ def _affordable(
     if seconds_left is not None:
         flops = seconds_left * _SHARE_OF_PEAK * matrix_rate(precision)
         spare = flops / audio_seconds / _FLOPS_PER_PARAMETER_SECOND - _FRONT_LAYERS[encoder.kind]
-        most = min(most, (spare / encoder.layer_parameters - encoder.layers) // (3 * _EPOCHS - 1))
-    return int(np.clip(most, 1, encoder.layers))
+        paid_for = (spare / encoder.layer_parameters - encoder.layers) // (3 * _EPOCHS - 1)
+        most = min(most, max(paid_for, math.ceil(_LEAST_SHARE * encoder.layers)))
+    return int(min(most, encoder.layers))
