@@ -249,7 +249,7 @@ def test_int8_keeps_the_text_and_the_batch_changes_nothing(trained, export):
     exported = export(model := load_model(trained), int8=True)
     [alone], together = in_a_batch(exported, ROWS[2:]), in_a_batch(exported, ROWS)
     errors = np.abs(alone - model.text_head()(taps_of(model, ROWS[2]))[0].detach().numpy())
-    assert np.array_equal(alone, together[2]) and 2e-3 < errors.mean() < 0.2
+    assert np.array_equal(alone, together[2]) and 1e-3 < errors.mean() < 0.1
     assert exported(ROWS[0]) == "cad ab dc"
 
 
@@ -258,7 +258,9 @@ def test_int8_keeps_the_text_and_the_batch_changes_nothing(trained, export):
     [
         lambda: tiny_streaming({"kind": "lstm", "width": 128, "layers": 1, "future": 1}),
         lambda: model_of(encoder={"kind": "gated", "width": 256, "layers": 3}),
-        lambda: model_of({"kind": "convolutional", "width": 128}, WAV2VEC2),
+        lambda: model_of(
+            {"kind": "convolutional", "width": 8}, WAV2VEC2 | {"width": 96, "inner_width": 999}
+        ),
     ],
     ids=["stream", "gated", "wav2vec2"],
 )

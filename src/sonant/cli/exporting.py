@@ -23,7 +23,7 @@ def export(
         model: A run folder, a .sonant file, or hf:NAME.
         out: The new file or folder. A transducer's or attention decoder's parts go beside it.
         format: By default onnx. hf is for a CTC model of the wav2vec 2.0 family.
-        int8: Store and multiply the encoder's weights in 8 bits.
+        int8: Store the encoder's weights in 8 bits, for a smaller file.
         chunk: The seconds that a streaming model hears at a time, or 0 for whole utterances.
     """
     from sonant.recognition.exporting import exporter
