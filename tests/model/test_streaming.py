@@ -32,11 +32,12 @@ def whole(model, samples, chunk_seconds=None):
 
 @MODELS
 @pytest.mark.parametrize("length", [len(SAMPLES), 9000, 300])
-@torch.no_grad()
-def test_a_stream_gives_the_taps_of_the_whole(settings, length):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode], ids=["plain", "compiled"])
+def test_a_stream_gives_the_taps_of_the_whole(settings, length, mode):
     stream = ModelStream(model := tiny_streaming(**settings))
-    chunks = [one for piece in in_pieces(SAMPLES[:length]) for one in stream(piece, False)]
-    chunks += stream(SAMPLES[:0], True)
+    with mode():
+        chunks = [one for piece in in_pieces(SAMPLES[:length]) for one in stream(piece, False)]
+        chunks += stream(SAMPLES[:0], True)
     joined = {name: torch.cat([one[name].values[0] for one in chunks]) for name in model.taps}
     torch.testing.assert_close(joined, whole(model, SAMPLES[:length]), atol=2e-4, rtol=0)
 

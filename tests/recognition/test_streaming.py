@@ -58,3 +58,15 @@ def test_a_word_appears_when_it_comes_to_stay():
         words = tuple(sonant.Word(one, 0, 0, 1) for one in text.split())
         seen.watch(sonant.LiveTranscript(words, time, is_final=time == 4))
     assert seen.times == [2, 3, 4]
+
+
+@pytest.mark.parametrize("rate", [8000, 16_000])
+def test_pieces_that_gather_hold_no_result_back(rate):
+    def told(is_eager):
+        stream, results = sonant.Recognizer(tiny_streaming()).stream(rate), []
+        for piece in np.array_split(SAMPLES[:: 16_000 // rate], 900):
+            stream._due *= not is_eager
+            results += stream.feed(piece)
+        return results
+
+    assert told(False) == told(True) and any(one.is_final for one in told(False))

@@ -91,6 +91,15 @@ class Endpointer:
     def close(self) -> list[Stretch]:
         return self(self._rest[:0], is_last=True)
 
+    @property
+    def earliest_end(self) -> float:
+        """The second before which an utterance that is going on cannot end."""
+        if self._start is None:
+            return 0.0
+        pause = self._pause_at(self._now - self._start + self._pause)
+        steps = min(self._now + pause - self._quiet, self._start + 1.5 * self._whole)
+        return steps * self._size / self._rate
+
     def _through(self, steps: NDArray[np.float32]) -> Iterator[Stretch]:
         spectra = np.fft.rfft(steps * self._window)
         powers = np.add.reduceat(spectra.real**2 + spectra.imag**2, self._edges, axis=1).tolist()
@@ -122,11 +131,14 @@ class Endpointer:
             self._pass_on()
 
     def _goes_on(self, length: int, is_sound: bool) -> bool:
-        share = min(max((length - self._usual) / (self._whole - self._usual), 0), 1)
-        pause = self._pause - share * max(self._pause - _LEAST_PAUSE, 0)
+        pause = self._pause_at(length)
         if is_sound and self._quiet <= min(self._margin, pause / 2):
             self._pass_on()
         return self._quiet < pause and length < 1.5 * self._whole
+
+    def _pause_at(self, length: int) -> float:
+        share = min(max((length - self._usual) / (self._whole - self._usual), 0), 1)
+        return self._pause - share * max(self._pause - _LEAST_PAUSE, 0)
 
     def _pass_on(self) -> None:
         self._passed += self._held

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from sonant.cli.options import AS_THE_MODEL_SAYS, DecodingOptions, Plugins
+from sonant.cli.options import AS_THE_MODEL_SAYS, DecodingOptions, Plugins, use_threads
 from sonant.console import log
 from sonant.errors import SonantError, import_extra
 
@@ -41,6 +41,10 @@ def serve(
         import_extra(module, "serve")
     from sonant.serve.server import opened, usual_corrections
 
+    if decoding.threads is None:
+        import torch
+
+        use_threads(max(torch.get_num_threads() - 1, 1))  # Requests are read on the other core.
     folder = corrections or usual_corrections(model) if learn else None
     load = partial(decoding.load, plugins=plugins)
     with opened(model, load, host=host, port=port, key=api_key, corrections=folder) as server:

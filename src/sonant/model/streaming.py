@@ -37,6 +37,11 @@ class ModelStream:
         self._features: list[NDArray[np.float32]] = []
         self._fronted: list[NDArray[np.float32]] = []
 
+    @property
+    def lacking(self) -> int:
+        """The samples that the next chunk still waits for."""
+        return self._wanted - len(self._samples)
+
     def __call__(self, samples: Samples, is_last: bool) -> Iterator[Taps]:
         """Each chunk that these samples complete, as a batch of one."""
         self._samples = np.concatenate([self._samples, samples])

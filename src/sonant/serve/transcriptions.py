@@ -6,7 +6,7 @@ import math
 import re
 import zlib
 from collections.abc import Awaitable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from pydantic import Field, field_validator
@@ -116,7 +116,7 @@ def _formatted(result: Transcript, options: Options) -> Response:
 
 
 def as_json(result: Transcript) -> dict[str, Any]:
-    words = [asdict(word) for word in result.words]
+    words = [vars(word).copy() for word in result.words]
     return {"duration": result.duration, "text": result.text, "words": words}
 
 

@@ -1,5 +1,10 @@
 """The residual branches that the lean encoder, the Conformer and the Transformer are made of."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -20,13 +25,30 @@ class Branch(nn.Module):
     def transform(self, x: Tensor, place: Packing | Past) -> Tensor:
         raise NotImplementedError
 
+    def compiled(self) -> Callable[[Any], Any] | None:
+        """If it has them, loops that do `transform(norm(x))` on one stream's arrays in turn."""
+        return None
+
+    def _arrays(self) -> list[Any]:
+        return [one.detach().numpy() for one in self.parameters()]
+
     def forward(self, x: Tensor, place: Packing | Past) -> Tensor:  # (N, D)
+        if not isinstance(place, Packing) and _is_live(x):
+            if self.norm not in place:
+                place[self.norm] = self.compiled()
+            if loops := place[self.norm]:
+                return torch.from_numpy((array := x.numpy()) + self._scale * loops(array))
         change = self.transform(self.norm(x), place)
         if not (self.training and self._keep < 1 and isinstance(place, Packing)):
             return x.add(change, alpha=self._scale)
         # Whole channels drop: on a CPU, drawing a mask for every frame costs more than the layer.
         kept = x.new_empty(len(place.lengths), x.size(1)).bernoulli_(self._keep)  # (B, D)
         return x.addcmul(change, kept.index_select(0, place.rows), value=self._scale / self._keep)
+
+
+def _is_live(x: Tensor) -> bool:
+    """Exporting also goes a chunk at a time, but must see every operation."""
+    return torch.is_inference_mode_enabled() and x.is_cpu and x.dtype == torch.float32
 
 
 class FeedForward(Branch):
@@ -37,6 +59,11 @@ class FeedForward(Branch):
 
     def transform(self, x: Tensor, place: Packing | Past) -> Tensor:
         return self.project(F.silu(self.expand(x)))
+
+    def compiled(self) -> Callable[[Any], Any]:
+        from sonant.kernels.branch_loops import feed_forward  # Importing numba takes a while.
+
+        return partial(feed_forward, parameters=self._arrays())
 
 
 class GatedConvolution(Branch):
@@ -55,6 +82,12 @@ class GatedConvolution(Branch):
         x = F.glu(self.expand(x))
         mixed = self._mix(x, place) if isinstance(place, Packing) else self._mix_next(x, place)
         return self.project(F.silu(self.inner_norm(mixed)))
+
+    def compiled(self) -> Callable[[Any], Any]:
+        from sonant.kernels.branch_loops import gated_convolution
+
+        behind = np.zeros((self._back, self.kernel.size(1)), np.float32)
+        return partial(gated_convolution, parameters=self._arrays(), behind=behind)
 
     def _mix(self, x: Tensor, packing: Packing) -> Tensor:
         if not (packing.chunk and self._ahead):
