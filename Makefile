@@ -2,13 +2,16 @@
 PYTHON ?= python3
 INSTALL = -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint benchmark-env
+.PHONY: demo test test-slow lint benchmark-env
 
 demo: .venv/.ready
 	.venv/bin/sonant demo $(if $(DATA),"$$DATA")
 
 test: .venv-test/.ready
-	.venv-test/bin/pytest --numprocesses 2
+	.venv-test/bin/pytest --numprocesses 2 -m "not slow"
+
+test-slow: .venv-test/.ready
+	.venv-test/bin/pytest --numprocesses 2 -m slow
 
 lint: .venv-test/.ready
 	.venv-test/bin/ruff check

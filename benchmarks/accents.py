@@ -1,8 +1,8 @@
 """The four accent presets on groups that they have not heard, at 0 and k utterances.
 
 FSDD has each accent held out in turn. Its recordings 5 to 24 are for choosing, and the rest for
-reporting. speechocean762's groups are its test speakers, or for choosing those that training held
-out, and its models are on Whisper-tiny's encoder.
+reporting. speechocean762's groups are up to 20 of its test speakers, or for choosing those that
+training held out. Its models learn from 600 utterances, over Whisper-tiny's encoder.
 Each run has one thread. They are kept in FOLDER, and those that are there already are not redone.
 
 python benchmarks/accents.py fsdd|speechocean762 FOLDER [--validation] [--set KEY=VALUE]
@@ -57,7 +57,7 @@ def fsdd(method):
             run,
             name,
             group_by="accent",
-            shots=[1, 5, 10],
+            shots=[10] if options.validation else [1, 5, 10],
             draws=3,
             overrides=options.set,
             quiet=True,
@@ -66,17 +66,16 @@ def fsdd(method):
 
 
 def speechocean762(method):
-    frozen = {"model.encoder": {"mix": [2, 4], "top": "lean"}}
+    frozen = {"model.encoder": {"mix": [2, 4], "top": "lean"}, "data.train.max_utterances": 600}
     run = trained(
         method, method, init="hf:openai/whisper-tiny", group_by="speaker", overrides=frozen
     )
-    data, more = DATA, {"shots": [1, 3], "draws": 1, "updates": 10, "overrides": options.set}
+    data, speakers = DATA, read_corpus(DATA, "test").utterances
     if options.validation:
-        held = {
-            one.labels["speaker"]
-            for one in hold_out(read_corpus(DATA, "train").utterances, 0.05)[1]
-        }
-        data, more["reading"] = f"{DATA}:train", sonant.Reading(where=f"speaker={','.join(held)}")
+        data, speakers = f"{DATA}:train", hold_out(read_corpus(DATA, "train").utterances, 0.05)[1]
+    chosen = sorted({one.labels["speaker"] for one in speakers})
+    more = {"shots": [1, 3], "draws": 1, "updates": 10, "overrides": options.set}
+    more["reading"] = sonant.Reading(where=f"speaker={','.join(chosen[:: 1 + len(chosen) // 20])}")
     yield sonant.kshot(run, data, group_by="speaker", quiet=True, **more)
 
 

@@ -20,7 +20,7 @@ from sonant.corpus.splits import hold_out, sample
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
-parser.add_argument("--updates", type=int, default=3000)
+parser.add_argument("--updates", type=int, default=2000)
 parser.add_argument("--seeds", type=int, default=3)
 options = parser.parse_args()
 

@@ -107,8 +107,11 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     recognizer = Recognizer(sys.argv[1])
     rate, channels = recognizer.about["sample_rate"], recognizer.about["channels"]
-    with wave.open(sys.argv[2]) as file:
-        if file.getparams()[:3] != (channels, 2, rate) or not file.getnframes():
-            sys.exit(f"Give it 16-bit audio at {rate} Hz, with {channels} channel(s).")
-        samples = np.frombuffer(file.readframes(-1), "<i2") / np.float32(32768)
+    try:
+        with wave.open(sys.argv[2]) as file:
+            if file.getparams()[:3] != (channels, 2, rate) or not file.getnframes():
+                raise wave.Error
+            samples = np.frombuffer(file.readframes(-1), "<i2") / np.float32(32768)
+    except (wave.Error, EOFError, OSError):
+        sys.exit(f"Give it a 16-bit WAV file at {rate} Hz, with {channels} channel(s).")
     print(recognizer(samples.reshape(-1, channels) if channels > 1 else samples))

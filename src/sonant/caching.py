@@ -20,6 +20,7 @@ _T = TypeVar("_T")
 
 _ENTRIES_KEPT = 12
 _ALIGNMENT = 64
+_DAMAGE = OSError, ValueError, LookupError, TypeError
 
 
 def folder() -> Path:
@@ -30,21 +31,36 @@ def folder() -> Path:
 def cached(key: str, make: Callable[[], Arrays], use: Callable[[Arrays], _T]) -> _T:
     """`use(make())`, where `key` names all that `make` depends on. An entry that is damaged, or
     at which `use` raises `ValueError`, is made again."""
-    path = folder() / f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}.arrays"
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        result = use(_map(path))
+    with suppress(*_DAMAGE):
+        if arrays := recall(key):
+            return use(arrays)
+    keep(key, arrays := make())
+    return use(arrays)
+
+
+def recall(key: str, shelf: str = "") -> Arrays:
+    """Nothing, if it is not there or is damaged."""
+    with suppress(*_DAMAGE):
+        arrays = _map(path := _path(key, shelf))
         with suppress(OSError):
             path.touch()
-        return result
-    arrays = make()
+        return arrays
+    return {}
+
+
+def keep(key: str, arrays: Arrays, shelf: str = "") -> None:
+    """Only the latest few entries stay, except on a `shelf`, where all do."""
     try:
-        _write(path, arrays)
-        entries = sorted(path.parent.glob("*.arrays"), key=lambda one: -one.stat().st_mtime)
-        for stale in entries[_ENTRIES_KEPT:]:
+        _write(path := _path(key, shelf), arrays)
+        entries = () if shelf else path.parent.glob("*.arrays")
+        for stale in sorted(entries, key=lambda one: -one.stat().st_mtime)[_ENTRIES_KEPT:]:
             stale.unlink()
     except (SonantError, OSError) as error:
         log.warning("%s Nothing was cached; SONANT_CACHE can name another folder.", error)
-    return use(arrays)
+
+
+def _path(key: str, shelf: str) -> Path:
+    return folder() / shelf / f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}.arrays"
 
 
 def _write(path: Path, arrays: Arrays) -> None:

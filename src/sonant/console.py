@@ -92,6 +92,16 @@ def speaking(quiet: bool = False) -> Iterator[None]:
         _handler.setLevel(level)
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    log.setLevel(logging.ERROR)
+    try:
+        with speaking(quiet=True):
+            yield
+    finally:
+        log.setLevel(logging.INFO)
+
+
 class Pending:
     """On a terminal, shows text that may yet change, and then takes it away."""
 

@@ -10,6 +10,7 @@ from sonant.corpus.batching import Batch
 from sonant.corpus.formats.base import CorpusFormat
 from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, Utterance
+from sonant.devices import beside
 from sonant.model.encoders.base import Encoder, EncoderSettings
 from sonant.model.heads.base import (
     Head,
@@ -56,4 +57,5 @@ __all__ = [
     "TextPolicy",
     "Token",
     "Utterance",
+    "beside",
 ]

@@ -27,7 +27,7 @@ def explaining_writes(path: Path) -> Iterator[None]:
 @contextmanager
 def writing_atomically(path: Path) -> Iterator[BinaryIO]:
     """Replace `path` in one step: a crash leaves the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")  # Workers share a cache.
     try:
         with explaining_writes(path):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ import pytest
 import soundfile
 import soxr
 
+import sonant
 from sonant import SonantError, adapt, evaluate, kshot, load
 from sonant.audio.reading import Audio
 from sonant.corpus.batching import pad
@@ -216,3 +217,18 @@ def test_a_draw_repeats_no_text_until_it_has_them_all():
     group = _Group([utterance(str(at), "aaaaaaabc"[at]) for at in range(9)], [])
     for seed in range(5):
         assert {one.text for one in group.draw(3, np.random.default_rng(seed))} == {*"abc"}
+
+
+def test_a_gentle_correction_moves_other_outputs_far_less(trained, tmp_path):
+    def scores(source):
+        model, signal = load_model(source), Audio(speak("cad bad dc a", seed=5), 16_000)
+        taps = model(*pad([model.frontend.extract(signal)]))
+        return model.text_head()(taps).exp()
+
+    moved = []
+    for name, settings in (("gentle", {}), ("plain", {"clip_norm": 2})):
+        given = {"audio": speak("dead"), "sample_rate": 16_000, "text": "dab", "tolerance": 100}
+        result = sonant.adapt(trained, out=tmp_path / name, overrides=settings, **given)
+        assert result.heard_before != result.heard_after == "dab" or name == "plain"
+        moved.append((scores(result.model) - scores(trained)).abs().sum())
+    assert moved[0] < moved[1] / 2

@@ -4,11 +4,13 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from sonant.corpus.batching import Batch
 from sonant.model.heads.contrastive import draw_negatives
 from sonant.model.masking import MASKED, draw_spans
 from sonant.model.model import Model, ModelSettings
 from sonant.model.taps import Frames
 
+UNSEEDED = Batch([], torch.empty(0), torch.empty(0))
 LENGTHS = torch.tensor([200, 90, 7])
 WAVEFORM = {"kind": "convolutional", "width": 8, "kernels": [4, 2], "strides": [2, 2], "dropout": 0}
 
@@ -49,7 +51,7 @@ def test_the_loss_is_cross_entropy_over_the_negatives_and_both_sides_learn():
     torch.manual_seed(1)
     places, _ = draw_negatives(hidden.sum(dim=1), 5)
     torch.manual_seed(1)
-    loss = head.loss("", taps, None)
+    loss = head.loss("", taps, UNSEEDED)
     for row in range(2):
         context = head.context(taps["encoder"].values[row, hidden[row]])
         targets = head.targets(inputs[row].view(100, 80)[hidden[row]])
@@ -76,7 +78,7 @@ def test_identical_vectors_give_chance_and_a_warning(caplog):
     model, head, inputs = tiny(negatives=5)
     taps = model(inputs, LENGTHS, mask=0.1) | {"frontend": Frames(inputs * 0, LENGTHS)}
     for _ in range(60):
-        loss = head.loss("", taps, None)
+        head.review((loss := head.loss("", taps, UNSEEDED)).figures)
     assert loss.mean().item() == pytest.approx(math.log(6)) and loss.figures["accuracy"] == 0
     assert caplog.text.count("collapsed") == 1
 
@@ -87,11 +89,11 @@ def test_the_penalty_and_the_scale_of_the_frontends_gradient():
         model, head, inputs = tiny(WAVEFORM | {"gradient_scale": scale})
         taps = model(inputs, LENGTHS, mask=0.2)
         penalty, raw = (
-            head.loss("penalty", taps, None),
+            head.loss("penalty", taps, UNSEEDED),
             model.frontend.encode(Frames.of(inputs[1, :90])),
         )
         wanted = raw.values.square().mean() * taps[MASKED].values[1].sum()
         torch.testing.assert_close(penalty.values[1], wanted)
-        (penalty.mean() + head.loss("", taps, None).mean()).backward()
+        (penalty.mean() + head.loss("", taps, UNSEEDED).mean()).backward()
         gradients.append([model.frontend.first.weight.grad / scale, model.frontend.norm.bias.grad])
     torch.testing.assert_close(*gradients)

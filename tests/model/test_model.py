@@ -115,7 +115,7 @@ def test_rotary_products_depend_on_distance_alone():
 def test_dropout_keeps_the_expected_value():
     torch.manual_seed(0)
     branch, x = FeedForward(8, 2, dropout=0.3, scale=0.5), torch.randn(3, 8)
-    dropped = branch(x.repeat(20_000, 1), Packing(torch.full((20_000,), 3), 3)).view(-1, 3, 8)
+    dropped = branch(x.repeat(20_000, 1), Packing(torch.full((20_000,), 3), x[None])).view(-1, 3, 8)
     assert (dropped == x).float().mean().item() == pytest.approx(0.3, abs=0.01)
     torch.testing.assert_close(dropped.mean(0), branch.eval()(x, {}), atol=0.01, rtol=0)
 

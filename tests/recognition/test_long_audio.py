@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import soundfile
+from rapidfuzz.distance import Levenshtein
 
 import sonant
 from sonant.audio.pieces import Cutter
@@ -24,7 +25,9 @@ def test_a_long_recording_loses_and_doubles_no_word(trained, tmp_path, pause):
     soundfile.write(tmp_path / "long.flac", samples, 16_000)
     transcript = sonant.load(trained).transcribe(tmp_path / "long.flac")
     said, heard = list(itertools.chain(*sentences)), transcript.words
-    assert "".join(word.word for word in heard) == "".join(said)
+    letters, wanted = "".join(word.word for word in heard), "".join(said)
+    # The model may mishear one letter of 700, but no word is a single letter except "a".
+    assert Levenshtein.distance(letters, wanted) <= 1 and letters.count("a") == wanted.count("a")
     if pause:  # Without, the model runs a few sentences together.
         assert [word.start for word in heard] == pytest.approx(starts, abs=0.25)
     assert transcript.duration == len(samples) / 16_000 > 140

@@ -8,9 +8,10 @@ import httpx
 import pytest
 
 import sonant
+from sonant.audio.reading import Audio
 from sonant.corpus.reading import read_corpus
 from sonant.serve.history import History
-from tests.helpers import ROOT, eventually, spoken_file
+from tests.helpers import ROOT, eventually, speak, spoken_file
 
 
 def teach(url, said, text=None, name="a.wav"):
@@ -95,3 +96,24 @@ def test_a_folder_of_version_1_opens_and_is_learned_again_by_another_model(train
     history.close()
     assert [one.status for one in history.corrections] == ["waiting", "undone"]
     assert history.model == str(trained.path) and texts(folder) == ["cab"]
+
+
+def test_passing_failures_leave_nothing_stuck(serving, trained, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise sonant.SonantError("The disk is full.")
+
+    url = (server := serving(trained, corrections=tmp_path)).url
+    before, files = hear(url, "dead"), {"file": Audio(speak("cab", 96_001), 96_001).encode("WAV")}
+    teach(url, "dead")
+    assert settled(url)[0]["status"] == "learned"
+    with monkeypatch.context() as patch:
+        patch.setattr("sonant.serve.learning.adapt", fail)
+        assert httpx.post(f"{url}/v1/corrections", files=files, data={"text": "cab"}).is_success
+        assert settled(url)[1]["status"] == "refused"
+        patch.setattr(History, "commit", fail)
+        assert httpx.delete(f"{url}/v1/corrections/1").is_error
+    assert [one["status"] for one in settled(url)] == ["learned", "refused"]
+    assert httpx.delete(f"{url}/v1/corrections/1").is_success
+    assert [one["status"] for one in settled(url)] == ["undone", "learned"]
+    assert hear(url, "dead") == before and not (tmp_path / "audio/00001.flac").exists()
+    assert httpx.delete(f"{server.url}/v1/corrections/{'9' * 5000}").status_code == 404

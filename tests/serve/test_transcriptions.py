@@ -61,7 +61,7 @@ def test_a_prompt_and_keywords_are_boosted(serving, trained, monkeypatch):
     asked, varied = [], sonant.Recognizer._varied
     monkeypatch.setattr(sonant.Recognizer, "_varied", lambda *a: asked.append(a[1]) or varied(*a))
     result = client(serving(trained)).audio.transcriptions.create(
-        file=spoken_file("cab"), model="x", prompt="Cab, dab.", keywords=["bad cad"]
+        file=spoken_file("cab"), model="x", prompt="Cab, in 2024, dab. ...", keywords=["bad cad"]
     )
     assert result.text == "cab" and asked == [("Cab", "dab", "bad cad")]
 
@@ -80,7 +80,7 @@ def test_mistakes_get_openai_s_errors(serving, trained, tmp_path, monkeypatch):
         (good, {"timestamp_granularities": ["word"]}, "timestamp_granularities"),
         (good, {"known_speaker_names": ["a"]}, "known_speaker_names"),
         (good, {"prompt": "a" * 3000}, "prompt"),
-        (good, {"prompt": "Zoë"}, "prompt"),
+        (good, {"keywords": ["Zoë"]}, "keywords"),
     ]:
         with pytest.raises(openai.BadRequestError) as caught:
             client(server).audio.transcriptions.create(file=content, model="x", **fields)

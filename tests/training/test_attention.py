@@ -111,11 +111,13 @@ def test_the_hybrid_has_learned_whichever_way_it_decodes(options):
 @pytest.mark.parametrize(
     "options", [{"preset": "las"}, {"config": EXAMPLES / "transformer-decoder.yaml"}], ids=str
 )
+@pytest.mark.slow
 def test_other_encoders_and_decoders_learn(options, tmp_path):
     run = train("data", tmp_path, SMALL, updates=300, **options)
     assert sonant.evaluate(sonant.load(run, greedy=True), "data").wer <= 15
 
 
+@pytest.mark.slow
 def test_a_backward_decoder_learns_and_joins_the_search(tmp_path):
     settings = SMALL | {"model.heads.backward.decoder.width": 32}
     run = example("backward", tmp_path, settings, updates=300)
@@ -226,8 +228,8 @@ def test_a_text_may_be_far_longer_than_its_source_and_unread_symbols_are_told(tm
 
 
 def test_tasks_that_share_a_batch_take_it_in_turn(tmp_path, monkeypatch):
-    seen, loss = [], Task.loss
-    monkeypatch.setattr(Task, "loss", lambda own, *x: seen.append(x[0].inputs) or loss(own, *x))
+    seen, loss = [], Task.learn
+    monkeypatch.setattr(Task, "learn", lambda own, *x: seen.append(x[0].inputs) or loss(own, *x))
     example("task-order", tmp_path, {"accumulate": 2, "augment.specaugment.probability": 1})
     firsts = [next(at for at, other in enumerate(seen) if other.equal(one)) for one in seen]
     assert firsts == [0, 1, 0, 1, 0, 1, 6, 7, 6, 7, 6, 7]
@@ -289,6 +291,7 @@ def test_a_conversation_is_heard_in_order_however_it_is_batched(tmp_path):
     assert sureness(clips[2:], "yy") == pytest.approx(joined[2:], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_text_model_learns_to_reverse_and_is_scored_by_bleu(tmp_path, capsys):
     settings = {"validation.max_utterances": 20, "batch.seconds": 16}
     run = example("text-input", tmp_path / "run", settings, texts(tmp_path / "a.csv", 600), 400)
@@ -301,6 +304,7 @@ def test_a_text_model_learns_to_reverse_and_is_scored_by_bleu(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("options", [[], ["--decoder", "transformer", "--backward"]])
+@pytest.mark.slow
 def test_a_neural_lm_nears_the_texts_own_perplexity(options, tmp_path, capsys):
     lm, words = str(tmp_path / "lm"), np.random.default_rng(0).choice(WORDS, (400, 2))
     text = str(write_text(tmp_path / "text", *map(" ".join, words)))

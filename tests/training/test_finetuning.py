@@ -126,6 +126,7 @@ def test_it_goes_under_any_head(corpus, hub, tmp_path, preset):
     assert sonant.load(run, int8=True).transcribe(speak("a"), **RATE).duration
 
 
+@pytest.mark.slow
 def test_the_low_resource_preset_learns(corpus, hub, tmp_path):
     small = {"model.encoder": {"layers": 3, "mix": [1, 3], "top": {"width": 32, "layers": 2}}}
     run = tune(

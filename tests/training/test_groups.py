@@ -12,9 +12,9 @@ from sonant.corpus.batching import BatchSettings
 from sonant.corpus.groups import GroupSampler
 from sonant.model.model import Model, ModelSettings
 from sonant.training.meta import Meta
+from sonant.training.outcome import Outcome
 from sonant.training.setup import Setup
 from sonant.training.task import Task
-from sonant.training.updates import Outcome
 from tests.helpers import (
     ROOT,
     batch_of,
@@ -46,12 +46,9 @@ class Point:
     def __init__(self, *values):
         self.examples = torch.tensor(values)
 
-    def rows(self, _):
-        return self
-
 
 class Quadratic:
-    accumulate = 1
+    accumulate = scale = 1
 
     def __init__(self, episodes):
         self.model, self._episodes = (
@@ -60,10 +57,10 @@ class Quadratic:
         )
 
     def next_episodes(self, *_):
-        return self._episodes
+        return [(*one, 1 / len(self._episodes)) for one in self._episodes]
 
-    def loss(self, batch, outcome, share, is_support=False):
-        return share * (self.model["theta"] - batch.examples).square().sum() / 2
+    def learn(self, batch, outcome, share, is_support=False):
+        (share * (self.model["theta"] - batch.examples).square().sum() / 2).backward()
 
 
 @pytest.mark.parametrize(("rate", "steps"), [(0.3, 1), (0.3, 3), (0, 1)])
@@ -110,6 +107,7 @@ def test_with_confusion_each_side_learns_from_its_own_loss_alone():
 
 
 @pytest.mark.parametrize("method", ["joint", "multitask", "adversarial", "maml"])
+@pytest.mark.slow
 def test_each_method_learns_and_scores_each_group(method, corpus, tmp_path):
     settings = {"batch.groups": 2, "validation.hold_out": 0.25}
     run = train(
@@ -124,9 +122,9 @@ def test_each_method_learns_and_scores_each_group(method, corpus, tmp_path):
 
 @pytest.mark.parametrize("config", [None, *sorted(ROOT.glob("examples/accents/*"))], ids=str)
 def test_the_papers_preset_and_each_example_train(config, corpus, tmp_path, monkeypatch):
-    seen, loss = [], Task.loss
+    seen, loss = [], Task.learn
     monkeypatch.setattr(
-        Task, "loss", lambda *given, **more: seen.append((given[1], more)) or loss(*given, **more)
+        Task, "learn", lambda *given, **more: seen.append((given[1], more)) or loss(*given, **more)
     )
     options = {"config": config} if config else {"preset": "accent-maml-paper"}
     settings = {"validation.hold_out": 0.1}

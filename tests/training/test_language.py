@@ -44,10 +44,10 @@ def test_a_lexicon_gives_words_with_times_and_costs_no_utterance(phones, corpus)
 
 
 def test_new_words_are_guessed_for_boosting_and_aligning(phones, caplog):
-    recognizer, audio = sonant.load(phones, boost=["cabd"]), speak("dc cabd")
-    assert "cabd (C A B D)" in caplog.text
-    assert recognizer.transcribe(audio, sample_rate=16_000).text == "dc cabd"
-    words = sonant.load(phones).align(audio, "Dc, cabd.", sample_rate=16_000).words
+    recognizer, audio = sonant.load(phones, boost=["abad"]), speak("dc abad")
+    assert "abad (A B A D)" in caplog.text
+    assert recognizer.transcribe(audio, sample_rate=16_000).text == "dc abad"
+    words = sonant.load(phones).align(audio, "Dc, abad.", sample_rate=16_000).words
     assert [(word.matched, len(word.tokens)) for word in words] == [(True, 2), (True, 4)]
 
 

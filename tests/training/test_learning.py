@@ -23,12 +23,14 @@ def test_the_default_recipe_learns_with_both_heads(trained, corpus):
         ("ctc", {"optimizer": {"kind": "adamw", "lr": 0.01}}),
     ],
 )
+@pytest.mark.slow
 def test_other_recipes_learn(tmp_path, preset, settings):
     make_corpus(tmp_path / "data", 300, test=30)  # A Transformer memorises fewer than this.
     run = train(tmp_path / "data", tmp_path / "run", settings, preset=preset, updates=300)
     assert sonant.evaluate(sonant.load(run), tmp_path / "data").wer <= 10
 
 
+@pytest.mark.slow
 def test_a_plug_in_adds_an_encoder_a_head_and_a_loss(corpus, tmp_path):
     example = ROOT / "examples/plugin"
     plugins = [example.with_suffix(".py")]
@@ -48,6 +50,7 @@ def test_a_head_can_learn_another_column(tmp_path):
     assert sonant.load(run, head="intermediate")._head.units.symbols[0] == " s0"
 
 
+@pytest.mark.slow
 def test_ten_real_utterances_are_memorised_with_no_settings(tmp_path):
     ten = read_corpus(real_data("an4"), "train").utterances[::95]
     write_table(tmp_path / "ten.csv", [{"path": one.audio, "text": one.text} for one in ten])

@@ -34,7 +34,7 @@ def backward(model, update):
 def run(model, optimization, updates):
     for update in updates:
         backward(model, update)
-        optimization.clip()
+        optimization.clip(float(optimization.unscaled_norm()))
         rates = optimization.step(clocks(update))
         optimization.clear()
     return rates
@@ -98,7 +98,9 @@ def test_orthogonalising_brings_singular_values_near_one():
 def test_clipping_reports_the_norm_from_before(clipping, expected):
     model = nn.Linear(2, 1, bias=False)
     model.weight.grad = torch.tensor([[3.0, -4.0]])
-    assert Optimization(model, TaskDefaults.parse(clipping)).clip() == 5
+    optimization = Optimization(model, TaskDefaults.parse(clipping))
+    assert optimization.unscaled_norm() == 5
+    optimization.clip(5)
     assert model.weight.grad[0].tolist() == pytest.approx(expected)
 
 

@@ -19,7 +19,7 @@ def written(run):
 
 def test_size_follows_the_data_the_time_and_the_hardware(monkeypatch):
     def width(hours, minutes, rate):
-        monkeypatch.setattr(plan, "matrix_rate", lambda: rate)
+        monkeypatch.setattr(plan, "matrix_rate", lambda *_: rate)
         return planned(hours, {"budget.minutes": minutes}, 60 * minutes).model.encoder.width
 
     assert width(0.5, 600, 2e11) < width(50, 600, 2e11)

@@ -48,7 +48,7 @@ def test_tasks_take_turns_and_keep_their_own_clocks():
 
 def test_minutes_are_shared_by_time_whatever_the_pace(monkeypatch):
     now = [10.0]  # Spent before the first update.
-    monkeypatch.setattr("sonant.training.timeline.time.monotonic", lambda: now[0])
+    monkeypatch.setattr("sonant.training.team.time.monotonic", lambda: now[0])
 
     def tick(timeline):
         now[0] += (0.1, 0.4)[timeline.stage]
@@ -61,7 +61,7 @@ def test_minutes_are_shared_by_time_whatever_the_pace(monkeypatch):
 
 def test_a_slow_first_update_does_not_look_like_much_of_the_run(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("sonant.training.timeline.time.monotonic", lambda: now[0])
+    monkeypatch.setattr("sonant.training.team.time.monotonic", lambda: now[0])
 
     def tick(timeline):
         now[0] += 0.02 if timeline.updates else 5

@@ -49,6 +49,7 @@ def wer(run, corpus, **options):
     ],
     ids=["plain", "garbage", "states", "max", "words", "power"],
 )
+@pytest.mark.slow
 def test_it_learns_through_its_stages_then_decodes_and_aligns(corpus, tmp_path, settings):
     settings = {"model.encoder.width": 32, "augment.speed": None, **settings}
     run = train(corpus, tmp_path, settings, preset="wav2letter", updates=300)

@@ -1,6 +1,7 @@
 """Augmentation of features. Working on cached features spares decoding audio every epoch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +35,22 @@ class Augmentation(Component):
         raise NotImplementedError
 
 
-class Speed(Augmentation):
+class Places(NamedTuple):
+    """Where each new frame and bin is read, between the old ones. Below 0 means that it is zero."""
+
+    rows: NDArray[np.floating]
+    columns: NDArray[np.floating]
+
+
+class Rereading(Augmentation):
+    """One that can also be done to a whole batch at once, on any device, by `reread`."""
+
+    def places(self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator) -> Places:
+        """With the same draws as `apply` makes."""
+        raise NotImplementedError
+
+
+class Speed(Rereading):
     """Speed perturbation. Playing audio r times as fast divides its length by r and
     multiplies its frequencies by r; the two are drawn apart here, which gives more variety."""
 
@@ -45,19 +61,27 @@ class Speed(Augmentation):
     """Frequencies are multiplied by a factor within 1 ± pitch."""
 
     def apply(self, features: Features, axes: FeatureAxes, rng: np.random.Generator) -> Features:
-        tempo, pitch = 1 + rng.uniform(-1, 1, size=2) * (self.tempo, self.pitch)
-        return change_speed(features, axes, tempo, pitch)
+        return change_speed(features, axes, *self._factors(rng))
+
+    def places(self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator) -> Places:
+        return _at_speed(shape, axes, *self._factors(rng))
+
+    def _factors(self, rng: np.random.Generator) -> NDArray[np.float64]:
+        return 1 + rng.uniform(-1, 1, size=2) * (self.tempo, self.pitch)
 
 
 def change_speed(features: Features, axes: FeatureAxes, tempo: float, pitch: float) -> Features:
-    frames, bins = features.shape
-    count = max(round(frames / tempo), 1)
-    rows = np.arange(count) * ((frames - 1) / max(count - 1, 1))
+    rows, columns = _at_speed(features.shape, axes, tempo, pitch)
     stretched = _rows_at(features, rows)
-    if axes.centres_hz is None:
-        return stretched
-    columns = np.interp(axes.centres_hz / pitch, axes.centres_hz, np.arange(bins))
-    return _rows_at(stretched.T, columns).T
+    return stretched if axes.centres_hz is None else _rows_at(stretched.T, columns).T
+
+
+def _at_speed(shape: tuple[int, ...], axes: FeatureAxes, tempo: float, pitch: float) -> Places:
+    frames, bins = shape
+    count, columns = max(round(frames / tempo), 1), np.arange(float(bins))
+    if axes.centres_hz is not None:
+        columns = np.interp(axes.centres_hz / pitch, axes.centres_hz, columns)
+    return Places(np.arange(count) * ((frames - 1) / max(count - 1, 1)), columns)
 
 
 def _rows_at(array: Features, positions: NDArray[np.floating]) -> Features:
@@ -70,7 +94,7 @@ def _rows_at(array: Features, positions: NDArray[np.floating]) -> Features:
     return upper
 
 
-class SpecAugment(Augmentation):
+class SpecAugment(Rereading):
     """Zeroes bands of bins and stretches of frames (Park et al., 2019)."""
 
     kind: str = "specaugment"
@@ -86,17 +110,24 @@ class SpecAugment(Augmentation):
     """No stretch covers more of the utterance than this, so a short word survives."""
 
     def apply(self, features: Features, axes: FeatureAxes, rng: np.random.Generator) -> Features:
-        masked = features.copy()
-        frames, bins = masked.shape
-        _zero_rows(masked.T, self.frequency_masks, bins * self.frequency_share, rng)
-        count = int(frames * axes.frame_seconds * self.time_masks_per_second + rng.random())
-        widest = min(self.time_seconds / axes.frame_seconds, frames * self.time_share)
-        _zero_rows(masked, self.time_masks + count, widest, rng)
+        masked, (rows, columns) = features.copy(), self.places(features.shape, axes, rng)
+        masked[rows < 0], masked[:, columns < 0] = 0, 0
         return masked
 
+    def places(self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator) -> Places:
+        frames, bins = shape
+        columns = _with_gaps(bins, self.frequency_masks, bins * self.frequency_share, rng)
+        count = int(frames * axes.frame_seconds * self.time_masks_per_second + rng.random())
+        widest = min(self.time_seconds / axes.frame_seconds, frames * self.time_share)
+        return Places(_with_gaps(frames, self.time_masks + count, widest, rng), columns)
 
-def _zero_rows(array: Features, count: int, widest: float, rng: np.random.Generator) -> None:
+
+def _with_gaps(
+    length: int, count: int, widest: float, rng: np.random.Generator
+) -> NDArray[np.floating]:
+    places = np.arange(float(length))
     for size, place in rng.random((count, 2)).tolist():
         width = int(size * (int(widest) + 1))
-        start = int(place * (len(array) - width + 1))
-        array[start : start + width] = 0
+        start = int(place * (length - width + 1))
+        places[start : start + width] = -1
+    return places

@@ -3,13 +3,15 @@
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn import functional as F
 
 from sonant.audio.reading import Samples
+from sonant.devices import beside
 
 Features = NDArray[np.float32]
 """(T, F): frames by bins."""
 
-_LOWEST_HZ = 20.0
+_LOWEST_HZ, _LEAST_DEVIATION = 20.0, 1e-3
 DYNAMIC_RANGE = 1e-8  # 80 dB.
 LEAST_POWER = 1e-12
 
@@ -29,7 +31,7 @@ class LogMel:
     """Hann-windowed power in unit-height mel triangles. Frame t is centred on sample t · hop."""
 
     def __init__(self, rate: int, bins: int, window_samples: int, hop_samples: int) -> None:
-        self._hop = hop_samples
+        self.hop = hop_samples
         self.window = torch.hann_window(window_samples)
         self.fft_size = 1 << (window_samples - 1).bit_length()
         hz = np.fft.rfftfreq(self.fft_size, 1 / rate)
@@ -47,21 +49,36 @@ class LogMel:
         """Each frame depends on its own window alone."""
         return (self._power(samples) + LEAST_POWER).log().numpy()
 
+    def of_batch(self, samples: torch.Tensor, is_real: torch.Tensor) -> torch.Tensor:
+        """Standardised, on any device. `samples` (B, N) are zero past their ends, and `is_real`
+        (B, T, 1) tells the frames that count. The others come out as zero."""
+        peaks = samples.abs().amax(dim=1, keepdim=True)
+        power = self._of_padded(
+            F.pad(samples / peaks.where(peaks > 0, 1), [self.fft_size // 2] * 2)
+        )
+        floors = (power * is_real).amax(dim=(1, 2), keepdim=True) * DYNAMIC_RANGE
+        logs, counts = (power + floors.where(floors > 0, 1)).log(), is_real.sum(dim=1, keepdim=True)
+        centred = (logs - (logs * is_real).sum(dim=1, keepdim=True) / counts) * is_real
+        variances = centred.square().mean(dim=2, keepdim=True).sum(dim=1, keepdim=True) / counts
+        return centred / (variances.sqrt() + _LEAST_DEVIATION)
+
     def _power(self, samples: Samples) -> torch.Tensor:
-        padded = torch.from_numpy(np.pad(samples, self.fft_size // 2))
+        return self._of_padded(torch.from_numpy(np.pad(samples, self.fft_size // 2)))
+
+    def _of_padded(self, padded: torch.Tensor) -> torch.Tensor:
         spectrum = torch.stft(
             padded,
             self.fft_size,
-            self._hop,
+            self.hop,
             len(self.window),
-            self.window,
+            beside(self.window, padded),
             center=False,
             return_complex=True,
-        ).T  # (T, FFT bins)
-        return (spectrum.real.square() + spectrum.imag.square()) @ self.filters
+        ).mT  # (…, T, FFT bins)
+        return (spectrum.real.square() + spectrum.imag.square()) @ beside(self.filters, padded)
 
 
 def standardise(features: Features) -> Features:
     """Remove each bin's mean, which is mostly the channel, and scale to unit deviation."""
     centred = features - features.mean(axis=0)
-    return centred / (centred.std() + np.float32(1e-3))
+    return centred / (centred.std() + np.float32(_LEAST_DEVIATION))

@@ -125,6 +125,7 @@ class DecodingOptions:
     int8: Annotated[
         bool, Parameter(name="--int8", help="Run a pretrained encoder in 8 bits, faster.")
     ] = False
+    device: Annotated[str, Parameter(help="cuda or cuda:N, to run the network on a GPU.")] = "cpu"
     threads: Threads = None
 
     def load(self, model: str, plugins: tuple[str, ...], **search: object) -> "Recognizer":

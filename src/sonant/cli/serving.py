@@ -37,6 +37,11 @@ def serve(
     """
     if corrections and not learn:
         raise SonantError("--corrections needs --learn. Add it.")
+    if learn and (decoding.head or decoding.lm or decoding.lexicon):
+        raise SonantError(
+            "--learn checks corrections with the model's own head, LM and lexicon. Leave out "
+            "--head, --lm and --lexicon, or store them in the model with sonant tune."
+        )
     for module in ("fastapi", "prometheus_client", "python_multipart", "uvicorn", "websockets"):
         import_extra(module, "serve")
     from sonant.serve.server import opened, usual_corrections

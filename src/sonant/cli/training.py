@@ -22,6 +22,14 @@ from sonant.cli.options import (
 )
 from sonant.errors import SonantError
 
+Workers = Annotated[
+    int | None, Parameter(help="Processes to train in, one for each GPU or few cores.")
+]
+Device = Annotated[
+    str | None, Parameter(help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
+]
+Deterministic = Annotated[bool, Parameter(help="Make a run on a GPU repeatable, and slower.")]
+
 
 def train(
     *data: str,
@@ -44,6 +52,9 @@ def train(
     lexicon: Path | None = None,
     seed: int | None = None,
     threads: Threads = None,
+    workers: Workers = None,
+    device: Device = None,
+    deterministic: Deterministic = False,
     plugins: Plugins = (),
     quiet: Quiet = False,
     reading: ReadingOptions = READ_PLAINLY,
@@ -95,10 +106,20 @@ def train(
         epochs=epochs,
         seed=seed,
         threads=threads,
+        workers=workers,
+        device=device,
+        deterministic=deterministic,
         plugins=plugins,
         quiet=quiet,
     )
-    print(run.path)
+    _announce(run)
+
+
+def _announce(run: os.PathLike[str]) -> None:
+    from sonant.training.assembly import launched_rank
+
+    if not launched_rank():
+        print(os.fspath(run))
 
 
 def _named(values: Sequence[str], option: str, default: str | None = None) -> dict[str, str]:
@@ -126,6 +147,9 @@ def resume(
     epochs: float | None = None,
     overrides: Overrides = (),
     threads: Threads = None,
+    workers: Workers = None,
+    device: Device = None,
+    deterministic: Deterministic = False,
     plugins: Plugins = (),
     allow_commands: AllowCommands = False,
     quiet: Quiet = False,
@@ -147,11 +171,14 @@ def resume(
         updates=updates,
         epochs=epochs,
         threads=threads,
+        workers=workers,
+        device=device,
+        deterministic=deterministic,
         plugins=plugins,
         allow_commands=allow_commands,
         quiet=quiet,
     )
-    print(resumed.path)
+    _announce(resumed)
 
 
 def presets(name: str | None = None, /) -> None:

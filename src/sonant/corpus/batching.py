@@ -13,14 +13,17 @@ from torch import Tensor
 
 from sonant.audio.features import Features
 from sonant.corpus.cache import Example
+from sonant.corpus.utterance import Problem
 from sonant.schedules import Clocks
 from sonant.seeds import derive_rng, derive_seed
 from sonant.settings import Settings
 
 Indices = NDArray[np.intp]
+Lengths = Sequence[float] | NDArray[np.float64]
 
 _BUCKET_SPREAD = 0.88  # A bucket's shortest utterance, as a share of its longest.
 _MAX_SECONDS_DECODED = 120.0
+_SHARDS_MIXED = 8
 
 
 class BatchSettings(Settings):
@@ -35,7 +38,9 @@ class BatchSettings(Settings):
     epoch_size: PositiveInt | None = None
     """Call this many batches an epoch, instead of one pass over the data."""
     prefetch: NonNegativeInt = 2
-    """How many batches are fetched from the disk cache ahead of their use."""
+    """How many batches each loader fetches from the disk ahead of their use."""
+    loaders: PositiveInt | None = Field(default=None, le=256)
+    """Threads that read streamed data. By default, this worker's share of the cores, up to 8."""
     groups: PositiveInt | None = None
     """With `group_by`, the groups in a batch (up to 4),"""
     per_group: PositiveInt | None = None
@@ -58,6 +63,8 @@ class Batch:
     """For whatever follows a schedule. `None` outside training."""
     seeds: Sequence[int] = ()
     """In training, one for each example, which changes with every pass over the data."""
+    problems: Sequence[Problem] = ()
+    """Of utterances that were to be in it."""
     shared: dict[str, Any] = field(default_factory=dict, compare=False)
     """Where a head keeps work that several losses need."""
 
@@ -116,8 +123,11 @@ class Sampler:
     buckets and then shuffles the batches, and always has the same number of them.
     """
 
-    def __init__(self, seconds: Sequence[float], settings: BatchSettings, seed: int) -> None:
-        self._settings, self._seed = settings, seed
+    def __init__(
+        self, seconds: Lengths, settings: BatchSettings, seed: int, shards: Indices | None = None
+    ) -> None:
+        """Given each utterance's shard, a pass takes those in a random order, a few at once."""
+        self._settings, self._seed, self._shards = settings, seed, shards
         self._seconds = lengths = np.array(seconds)
         if settings.order == "fixed":
             batches = _cut_in_order(np.arange(len(lengths)), lengths, settings)
@@ -142,6 +152,8 @@ class Sampler:
         shortest_first = number < self._settings.curriculum_epochs
         shuffled = self._settings.order == "shuffled" and not shortest_first
         rng = derive_rng(self._seed, "order", number)
+        if shuffled and self._shards is not None:
+            return self._through_shards(self._shards, rng)
         batches = []
         for members, size in self._buckets:
             members = rng.permutation(members) if shuffled else members
@@ -149,6 +161,14 @@ class Sampler:
         if shortest_first:
             return sorted(batches, key=lambda batch: self._seconds[batch].max())
         return [batches[index] for index in rng.permutation(len(batches))] if shuffled else batches
+
+    def _through_shards(self, shards: Indices, rng: np.random.Generator) -> list[Indices]:
+        turns = rng.permutation(shards.max() + 1)[shards] + _SHARDS_MIXED * rng.random(len(shards))
+        batches = []
+        for members, size in self._buckets:
+            ordered = members[turns[members].argsort()]
+            batches += [ordered[start : start + size] for start in range(0, len(ordered), size)]
+        return sorted(batches, key=lambda batch: turns[batch[len(batch) // 2]])
 
 
 class Mixture:
@@ -160,7 +180,7 @@ class Mixture:
 
     def __init__(
         self,
-        seconds: Sequence[Sequence[float]],
+        seconds: Sequence[Lengths],
         weights: Sequence[float],
         settings: BatchSettings,
         seed: int,

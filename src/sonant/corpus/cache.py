@@ -69,6 +69,11 @@ def _widen(stored: NDArray[np.float16]) -> Features:
     return torch.from_numpy(stored).float().numpy()  # Several times as fast as NumPy's astype.
 
 
+def halved(features: Features) -> Features:
+    """As the cache would give them back."""
+    return torch.from_numpy(features).half().float().numpy()
+
+
 def _checksum(signal: Signal) -> int:
     """Of its length and loudness. The samples themselves can differ between decoders' versions."""
     energy = float(np.square(signal.samples).sum(dtype=np.float64))

@@ -1,6 +1,5 @@
 """`sonant data check`: what a corpus holds, and what is wrong with it."""
 
-import hashlib
 import itertools
 import os
 import statistics
@@ -8,18 +7,15 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 import numpy as np
 
-from sonant.audio.reading import Audio, AudioSpan, is_silent, read_signal
 from sonant.audio.sources import AudioError, Text, has_audio_suffix
-from sonant.console import Progress
 from sonant.corpus.formats.pairing import walk
+from sonant.corpus.measuring import Measurement, measure_all
 from sonant.corpus.reading import Corpus
 from sonant.corpus.splits import role_of
 from sonant.corpus.utterance import MAX_TRAINING_SECONDS, Problem, Utterance
-from sonant.parallel import map_ahead
 from sonant.text.policy import TAG, TextPolicy
 
 LENGTH_EDGES = (0, 0.5, 1, 2, 4, 8, 15, 30, 60)
@@ -28,41 +24,6 @@ _CLIPPED_SHARE = 0.01
 _TOO_FAST_TO_SAY, _TOO_FAST_TO_LEARN = 30, 50
 _SLOWER_THAN_USUAL = 8
 _RARE_COUNT, _RARE_SHARE = 10, 1e-3
-
-
-@dataclass(frozen=True, slots=True)
-class Measurement:
-    seconds: float
-    rate: int | None
-    """`None` for stored features and text."""
-    is_silent: bool
-    clipped: float
-    """The share of the samples that are at full scale."""
-    digest: bytes
-
-
-def measure_all(utterances: list[Utterance], title: str) -> Iterator[Measurement | AudioError]:
-    """Decode everything, since headers and manifests can both be wrong about a length."""
-
-    @lru_cache(maxsize=4096)
-    def measure(span: AudioSpan) -> Measurement | AudioError:
-        try:
-            signal = read_signal(span)
-        except AudioError as error:
-            return error.with_traceback(None)
-        rate, samples = signal.rate if isinstance(signal, Audio) else None, signal.samples
-        magnitudes = np.abs(samples)
-        peak = float(magnitudes.max(initial=0))
-        at_peak = float((magnitudes >= 0.995 * peak).mean()) if rate and peak > 0.95 else 0.0
-        digest = hashlib.blake2b(samples.tobytes(), digest_size=12).digest()
-        return Measurement(signal.seconds, rate, is_silent(signal), at_peak, digest)
-
-    chunks = (utterances[start : start + 16] for start in range(0, len(utterances), 16))
-    with Progress(title) as progress:
-        measured = map_ahead(lambda chunk: [measure(one.audio) for one in chunk], chunks)
-        for number, results in enumerate(measured, start=1):
-            yield from results
-            progress.show(min(16 * number / len(utterances), 1))
 
 
 @dataclass
@@ -108,7 +69,7 @@ def check_corpus(corpus: Corpus, policy: TextPolicy) -> Findings:
     is_labelled = any(utterance.text for utterance in corpus.utterances)
     if not is_labelled:
         findings.notes.append("There are no transcripts, so this is unlabelled audio.")
-    texts, measurements = [], measure_all(corpus.utterances, "Checking")
+    texts, measurements = [], measure_all(corpus, "Checking")
     for utterance, measured in zip(corpus.utterances, measurements, strict=True):
         text = policy.apply(utterance.text or "")
         findings.dropped += policy.dropped(utterance.text or "")

@@ -15,8 +15,8 @@ from typing import Any
 from sonant.audio.reading import Audio, AudioSpan, Sentence, read_signal
 from sonant.audio.sources import AudioError, File, Member, Source
 from sonant.console import log
-from sonant.corpus.check import Measurement, measure_all
 from sonant.corpus.formats.columns import NAMES, column_key
+from sonant.corpus.measuring import Measurement, measure_all
 from sonant.corpus.reading import Corpus
 from sonant.corpus.utterance import Utterance, list_problems, warn_of
 from sonant.errors import SonantError
@@ -92,7 +92,7 @@ def export_corpus(corpus: Corpus, kind: str, out: Path) -> int:
 
     def rows() -> Iterator[_Row]:
         nonlocal count
-        measurements = measure_all(corpus.utterances, "Exporting")
+        measurements = measure_all(corpus, "Exporting")
         for utterance, measured in zip(corpus.utterances, measurements, strict=True):
             if isinstance(measured, AudioError):
                 problems.append(utterance.problem(measured))

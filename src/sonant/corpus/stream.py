@@ -2,8 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from sonant.audio.augment import Augmentation, FeatureAxes
 from sonant.audio.effects import Effect
@@ -11,27 +14,45 @@ from sonant.audio.features import Features
 from sonant.audio.reading import Audio
 from sonant.corpus.batching import Batch, BatchOrder, pad
 from sonant.corpus.cache import Example
+from sonant.corpus.utterance import Problem
+from sonant.errors import SonantError, TrainingError
 from sonant.parallel import map_ahead
 from sonant.schedules import Clocks, current
 from sonant.seeds import derive_rng, derive_seed
 
-_Fetched = tuple[list[Example], list[Features]]
+Chances = Sequence[tuple[Augmentation, float]]
+_ALL = slice(None)
+
+
+class Examples(Protocol):
+    """They may be read only when they are asked for, and so turn out to be unusable."""
+
+    def __getitem__(self, index: int, /) -> Example | Problem: ...
+
+
+class _Fetched(NamedTuple):
+    examples: list[Example]
+    problems: list[Problem]
+    inputs: Any
 
 
 class Stream:
     def __init__(
         self,
-        examples: Sequence[Example],
+        examples: Examples,
         sampler: BatchOrder,
         augmentations: Mapping[str, Augmentation],
         axes: FeatureAxes,
         seed: int,
         prefetch: int = 0,
         extract: Callable[[Audio], Features] | None = None,
+        loaders: int = 1,
+        rows: slice = _ALL,
     ) -> None:
+        """`rows` are those of each batch that this worker takes."""
         self._examples, self._augmentations = examples, augmentations
-        self._axes, self._seed = axes, seed
-        self._ahead, self._extract = prefetch, extract
+        self._axes, self._seed, self._rows = axes, seed, rows
+        self._ahead, self._loaders, self._extract = prefetch, loaders, extract
         self._fetched: Generator[_Fetched, None, None] | None = None
         self.sampler = sampler
         self.position = 0
@@ -43,21 +64,38 @@ class Stream:
         return self.batch_at(self.position - 1, clocks, next(self._fetched))
 
     def batch_at(self, position: int, clocks: Clocks, fetched: _Fetched | None = None) -> Batch:
-        examples, features = fetched or self._fetch(position)
+        examples, problems, inputs = fetched or self._fetch(position)
+        if not examples:
+            return Batch([], torch.empty(0, 0, 0), torch.empty(0), clocks, problems=problems)
         number = self.sampler.pass_at(position)
         seeds = [derive_seed(self._seed, number, example.utterance.id) for example in examples]
-        chosen = [(one, current(one.probability, clocks)) for one in self._augmentations.values()]
-        effects = [(one, share) for one, share in chosen if isinstance(one, Effect)]
-        for index, example in enumerate(examples if chosen else ()):
-            rng = derive_rng(seeds[index], "augment")
+        chances = [(one, current(one.probability, clocks)) for one in self._augmentations.values()]
+        rngs = [derive_rng(seed, "augment") for seed in seeds if chances]
+        padded, lengths = self._finish(examples, inputs, chances, rngs)
+        return Batch(examples, padded, lengths, clocks, seeds, problems)
+
+    def _gather(self, examples: Sequence[Example]) -> Any:
+        """The work that needs no clock, and so can be done ahead."""
+        return [example.features() for example in examples]
+
+    def _finish(
+        self,
+        examples: Sequence[Example],
+        gathered: Any,
+        chances: Chances,
+        rngs: Sequence[np.random.Generator],
+    ) -> tuple[Tensor, Tensor]:
+        features: list[Features] = gathered
+        effects = [(one, share) for one, share in chances if isinstance(one, Effect)]
+        for index, (example, rng) in enumerate(zip(examples, rngs, strict=False)):
             if (heard := self._through(effects, example, rng)) is not None:
                 features[index] = heard
-            for augmentation, probability in chosen:
+            for augmentation, probability in chances:
                 if not isinstance(augmentation, Effect) and rng.random() < probability:
                     changed = augmentation.apply(features[index], self._axes, rng)
                     if len(changed) >= example.min_frames:  # Too fast, and the text no longer fits.
                         features[index] = changed
-        return Batch(examples, *pad(features), clocks, seeds)
+        return pad(features)
 
     def _through(
         self, effects: Sequence[tuple[Effect, float]], example: Example, rng: np.random.Generator
@@ -78,13 +116,24 @@ class Stream:
         self._fetched = None
 
     def _fetch(self, position: int) -> _Fetched:
-        examples = [self._examples[index] for index in self.sampler[position]]
-        return examples, [example.features() for example in examples]
+        try:
+            found = [self._examples[index] for index in self.sampler[position][self._rows]]
+            examples = [one for one in found if isinstance(one, Example)]
+            problems = [one for one in found if isinstance(one, Problem)]
+            return _Fetched(examples, problems, self._gather(examples) if examples else None)
+        except SonantError:
+            raise
+        except Exception as error:
+            raise TrainingError(
+                f"The loader died on batch {position + 1:,} ({type(error).__name__}: {error}). "
+                "Check the disk and the free memory, then use sonant resume."
+            ) from error
 
     def _fetch_from(self, position: int) -> Generator[_Fetched, None, None]:
         positions = itertools.count(position)
         if self._ahead:
-            return map_ahead(self._fetch, positions, workers=1, ahead=self._ahead)
+            ahead = self._ahead * self._loaders
+            return map_ahead(self._fetch, positions, workers=self._loaders, ahead=ahead)
         return (self._fetch(position) for position in positions)
 
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance, list_problems, warn_of
 from sonant.errors import SonantError
 from sonant.experiments.anchor import Anchor
+from sonant.experiments.gentle import GENTLE_TASK, Gentle, suits
 from sonant.experiments.origins import Lesson, Origins, correction
 from sonant.experiments.vocabulary import add_words, with_letters
 from sonant.files import refuse_to_replace
@@ -42,6 +44,7 @@ _MOST_UPDATES, _LEAST_UPDATES, _EPOCHS = 40, 20, 5  # The first for a correction
 _CORRECTED, _NEW, _EARLIER, _REPLAYED = 2, 8, 2, 8  # Utterances of each kind in a batch.
 _SECONDS_READ, _LARGE = 600.0, 20e6  # Of each kind of old data. A large model reads a fifth.
 _ANCHOR_WEIGHT, _RECHECKED = 5.0, 30
+_SURVEYS, _SURVEYED = 3, 24  # Batches, and the old utterances in each.
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,8 @@ def adapt(
         replayed, held = origins.listed(old, reading.allow_commands, named)
         session = _Session(old, brief, new, earlier, replayed, held, seed)
         session.check(named)
-        result = session.run(updates, data is None)
+        is_usual = task is TASK and not (overrides or updates)
+        result = session.run(updates, data is None, may_be_gentle=data is None and is_usual)
         if reason := _objection(result, origins.first_wer, tolerance):
             return replace(result, reason=reason)
         first = result.valid_wer_before if origins.first_wer is None else origins.first_wer
@@ -173,6 +177,7 @@ class _Session:
         is_large = sum(one.numel() for one in old.parameters()) > _LARGE
         seconds, taught = _SECONDS_READ / (5 if is_large else 1), {one.audio for one in new}
         order = derive_rng(seed, len(earlier)).permutation(len(replay))
+        most = _REPLAYED * _LEAST_UPDATES if len(new) == 1 else None
 
         def load(utterances: Sequence[Utterance], what: str, to_learn: bool) -> list[Example]:
             """What is taught now replaces anything that was known of the same audio."""
@@ -183,7 +188,7 @@ class _Session:
 
         latest = {one.audio: one for one in reversed(earlier)}
         self._earlier = load([*reversed(latest.values())], "earlier adaptations", True)
-        self._replay = load([replay[at] for at in order], "the training data", True)
+        self._replay = load([replay[at] for at in order[:most]], "the training data", True)
         self._valid = load(sample(valid, None), "the validation data", False)
 
     def check(self, named: Sequence[str]) -> None:
@@ -194,39 +199,16 @@ class _Session:
         if count := sum(one.utterance.audio in taught for one in self._valid):
             log.warning("%d utterances that it validates on are also being taught.", count)
 
-    def run(self, updates: int | None, is_correction: bool) -> Adaptation:
+    def run(self, updates: int | None, is_correction: bool, may_be_gentle: bool) -> Adaptation:
         brief, model, new = self._brief, self._brief.model, self._new
         before = self._scores(Decoder.of(model, brief.head))
         known = self._right(Decoder.of(model, brief.head))
         words = add_words(model, [one.utterance for one in new])
         decoder = Decoder.of(model, brief.head)
-        parts = [(new * _CORRECTED, _CORRECTED) if is_correction else (new, _NEW)]
-        parts += [
-            (self._earlier, _EARLIER if self._replay else _REPLAYED),
-            (self._replay, _REPLAYED),
-        ]
-        anchor = (
-            {}
-            if self._replay
-            else {"anchor": (Anchor(kind="anchor", before=self._old), _ANCHOR_WEIGHT)}
-        )
-        if anchor:
-            log.warning(
-                "There is no training data to replay, so the model is held near its old outputs. "
-                "--replay names some."
-            )
-        total = updates or (
-            _MOST_UPDATES
-            if is_correction
-            else max(_LEAST_UPDATES, math.ceil(_EPOCHS * len(new) / _NEW))
-        )
-        stops_early, done = is_correction and not updates, 0
-        with Progress("Adapting") as progress:
-            steps = brief.updates(parts, total, self._seed, anchor)
-            while done < total and not (
-                stops_early and not brief.compare(new, decoder)[0].word_errors
-            ):
-                progress.show((done := next(steps)) / total)
+        if may_be_gentle and self._replay and suits(model):
+            done = self._correct_gently(decoder, known)
+        else:
+            done = self._train(updates, is_correction, decoder)
         after = self._scores(decoder)
         if lost := sorted(known - self._right(decoder)):
             log.warning("It now mishears what it was taught earlier: %s", some_of(lost))
@@ -247,6 +229,47 @@ class _Session:
             new_words=tuple(words),
             replayed=len(self._replay) + len(self._earlier),
         )
+
+    def _correct_gently(self, decoder: Decoder, known: set[str]) -> int:
+        """Until it is right, and so is all that was taught earlier and is `known`."""
+        rule, kept = Gentle(), [one for one in self._earlier if one.utterance.id in known]
+        steps = partial(self._brief.updates, seed=self._seed, rule=rule, changes=GENTLE_TASK)
+        with rule.surveying(self._brief.model):
+            list(steps([(self._earlier, _EARLIER), (self._replay, _SURVEYED)], _SURVEYS))
+
+        def misheard(examples: Sequence[Example]) -> list[Example]:
+            pairs = zip(examples, self._brief.compare(examples, decoder), strict=True)
+            return [example for example, found in pairs if found.word_errors]
+
+        for done in range(_MOST_UPDATES):
+            if not (wrong := misheard(self._new) or misheard(kept)):
+                return done
+            list(steps([(wrong, len(wrong))], 1))
+        return _MOST_UPDATES
+
+    def _train(self, updates: int | None, is_correction: bool, decoder: Decoder) -> int:
+        brief, new, objectives = self._brief, self._new, {}
+        parts = [(new * _CORRECTED, _CORRECTED) if is_correction else (new, _NEW)]
+        parts += [
+            (self._earlier, _EARLIER if self._replay else _REPLAYED),
+            (self._replay, _REPLAYED),
+        ]
+        if not self._replay:
+            objectives["anchor"] = Anchor(kind="anchor", before=self._old), _ANCHOR_WEIGHT
+            log.warning(
+                "There is no training data to replay, so the model is held near its old outputs. "
+                "--replay names some."
+            )
+        for_corpus = max(_LEAST_UPDATES, math.ceil(_EPOCHS * len(new) / _NEW))
+        total = updates or (_MOST_UPDATES if is_correction else for_corpus)
+        stops_early, done = is_correction and not updates, 0
+        with Progress("Adapting") as progress:
+            steps = brief.updates(parts, total, self._seed, objectives)
+            while done < total and not (
+                stops_early and not brief.compare(new, decoder)[0].word_errors
+            ):
+                progress.show((done := next(steps)) / total)
+        return done
 
     def _right(self, decoder: Decoder) -> set[str]:
         """Of the latest earlier lessons."""

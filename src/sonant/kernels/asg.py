@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from sonant.devices import beside
 from sonant.parallel import map_threaded
 
 NEVER = -1e9
@@ -22,7 +23,7 @@ _CELLS_WORTH_THREADS = 100_000
 def full_connect(frames: Tensor, lengths: Tensor, moves: Tensor, is_max: bool = False) -> Tensor:
     """Over every path."""
     if not _is_compiled(frames):
-        return full_connect_tensor(frames, lengths, moves, is_max)
+        return full_connect_tensor(frames, beside(lengths, frames), moves, is_max)
     from sonant.kernels import asg_loops  # Importing numba takes a while.
 
     if not is_max:
@@ -43,6 +44,7 @@ def force_align(
 ) -> Tensor:
     """Over the paths that stay in each state of a chain, in turn, for a frame or more."""
     if not _is_compiled(frames):
+        lengths, chains, sizes = (beside(one, frames) for one in (lengths, chains, sizes))
         return force_align_tensor(frames, lengths, moves, chains, sizes, is_max)
     from sonant.kernels.asg_loops import follow_chain
 
@@ -56,6 +58,7 @@ def force_align(
 
 def path_score(frames: Tensor, lengths: Tensor, moves: Tensor, paths: Tensor) -> Tensor:
     """Of the one path in `paths`, which is (B, T)."""
+    lengths, paths = beside(lengths, frames), beside(paths, frames)
     scores = frames.gather(2, paths[..., None])[..., 0]
     scores = scores + F.pad(_pick(moves, paths[:, 1:], paths[:, :-1]), (1, 0))
     is_padding = torch.arange(frames.size(1), device=frames.device) >= lengths[:, None]

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from sonant.devices import beside
+
 
 def depthwise_conv(
     inputs: Tensor,  # (N, D): the utterances end to end, with no padding
@@ -20,7 +22,8 @@ def depthwise_conv(
     """A filter for each channel, whose first tap is `back` frames before the output. It reads zeros
     past either end of an utterance."""
     learning = torch.is_grad_enabled() and (inputs.requires_grad or kernel.requires_grad)
-    if learning and inputs.is_cpu and inputs.dtype in (torch.float32, torch.float64):
+    is_plain = inputs.is_cpu and not torch.compiler.is_compiling()
+    if learning and is_plain and inputs.dtype in (torch.float32, torch.float64):
         return _Compiled.apply(inputs, kernel, lengths, back)
     return depthwise_conv_tensor(inputs, kernel, lengths, back)
 
@@ -28,8 +31,8 @@ def depthwise_conv(
 def depthwise_conv_tensor(inputs: Tensor, kernel: Tensor, lengths: Tensor, back: int) -> Tensor:
     # One long row, with enough zeros between the utterances to keep them apart.
     (frames, width), gap = inputs.shape, max(back, len(kernel) - 1 - back)
-    gaps = (gap * torch.arange(len(lengths), device=lengths.device)).repeat_interleave(lengths)
-    places = torch.arange(frames, device=inputs.device) + gaps  # (N,)
+    gaps = (gap * torch.arange(len(lengths))).repeat_interleave(lengths)
+    places = beside(torch.arange(frames) + gaps, inputs)  # (N,)
     row = inputs.new_zeros(frames + gap * len(lengths), width).index_copy(0, places, inputs)
     # As an image in channels-last order, which needs no copy and has the fast routine.
     image = row[None, None].permute(0, 3, 1, 2)  # (1, D, 1, N + gaps)

@@ -42,7 +42,9 @@ def _by_diagonals(moves: Tensor, frames: Tensor, tokens: Tensor) -> Tensor:
     for diagonal in skewed.unbind(1):
         waited, wrote = (reached[-1][..., None] + diagonal).clamp(min=NEVER).unbind(2)
         reached.append(waited.logaddexp(F.pad(wrote[:, :-1], (1, 0), value=NEVER)))
-    return torch.stack(reached, dim=1)[range(count), frames + tokens, tokens]
+    return torch.stack(reached, dim=1)[
+        torch.arange(count, device=us.device), frames + tokens, tokens
+    ]
 
 
 class _Compiled(torch.autograd.Function):

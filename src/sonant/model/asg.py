@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from sonant.devices import beside
 from sonant.kernels.asg import NEVER, force_align, full_connect, path_score
 from sonant.kernels.asg_states import States
 
@@ -50,9 +51,7 @@ class AsgLoss(nn.Module):
     ) -> Tensor:
         """An utterance with too few frames for its target has an infinite loss, and no gradient."""
         given = targets, lengths, target_lengths
-        targets, lengths, target_lengths = (
-            torch.as_tensor(one, device=emissions.device) for one in given
-        )
+        targets, lengths, target_lengths = (torch.as_tensor(one).cpu() for one in given)
         frames, moves = self._frames(emissions, lengths), self._moves()
         every = full_connect(frames, lengths, moves, self._full_is_max)
         spelt = self._force_align(frames, lengths, moves, targets, target_lengths)
@@ -70,7 +69,7 @@ class AsgLoss(nn.Module):
             return frames
         time = torch.arange(frames.size(1), device=frames.device)[:, None]  # (T, 1)
         is_early = (time == 0) & ~self.get_buffer("may_start")
-        is_late = (time == lengths[:, None, None] - 1) & ~self.get_buffer("may_end")
+        is_late = (time == beside(lengths, frames)[:, None, None] - 1) & ~self.get_buffer("may_end")
         return frames.index_select(2, self.get_buffer("columns")).masked_fill(
             is_early | is_late, NEVER
         )
@@ -86,7 +85,7 @@ class AsgLoss(nn.Module):
         labels, parts = self._states.labels, self._states.parts
         if targets.ndim != 2 or not len(targets) == len(counts) == len(frames):
             raise ValueError("targets must be (B, L), with a length for each utterance.")
-        is_real = torch.arange(targets.size(1), device=targets.device) < counts[:, None]
+        is_real = torch.arange(targets.size(1)) < counts[:, None]
         targets = targets.long() * is_real
         if not (_within(counts, 1, targets.size(1)) and _within(targets, 0, labels - 1)):
             raise ValueError(f"each target needs one label or more, each from 0 to {labels - 1}.")
@@ -94,13 +93,11 @@ class AsgLoss(nn.Module):
             is_real[:, 1:] & (targets[:, 1:] == targets[:, :-1])
         ).any() and not self._states.garbage:
             raise ValueError("a target has a label twice in a row. Merge them, or use a replabel.")
-        chains = (targets[..., None] + labels * torch.arange(parts, device=targets.device)).flatten(
-            1
-        )
+        chains = (targets[..., None] + labels * torch.arange(parts)).flatten(1)
         sizes = (parts * counts).long()
         fitting = sizes.minimum(lengths)
         scores = force_align(frames, lengths, moves, chains, fitting, self._forced_is_max)
-        return scores.where(sizes <= lengths, -torch.inf)
+        return scores.where(beside(sizes <= lengths, scores), -torch.inf)
 
     def _against(self, emissions: Tensor, lengths: Tensor, paths: Tensor) -> Tensor:
         """The loss when each frame's state is given, which is that of a linear-chain CRF."""

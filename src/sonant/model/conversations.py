@@ -10,6 +10,7 @@ from sonant.audio.features import Features
 from sonant.corpus.batching import Batch, Indices, decoding_batches, pad
 from sonant.corpus.cache import Example
 from sonant.corpus.conversations import in_conversation
+from sonant.devices import send
 from sonant.model.model import Model
 from sonant.model.taps import Frames, Taps
 
@@ -43,7 +44,8 @@ class Conversations:
         for head in self._heads:
             states = [self.states.get(f"{head.name}/{name}") for name in names]
             if known := [state for state in states if state is not None]:
-                rows = torch.stack([known[0] * 0 if one is None else one for one in states])
+                own = [known[0] * 0 if one is None else one for one in states]
+                rows = torch.stack([send(one, self._model.device) for one in own])
                 taps = taps | {head.carried_tap: Frames(rows[:, None], torch.ones(len(rows)))}
         return taps
 

@@ -40,5 +40,7 @@ def to_int8(model: nn.Module) -> None:
     """For good: it can then be neither trained nor saved."""
     if not (layers := [one for one in model.modules() if isinstance(one, Dense)]):
         raise SonantError("--int8 speeds up only pretrained encoders. Leave it out for this model.")
+    if not layers[0].weight.is_cpu:
+        raise SonantError("--int8 is for the CPU. Leave out it, or --device.")
     for layer in layers:
         layer.to_int8()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sonant.devices import beside
 from sonant.kernels.lattice import NEVER, sum_paths
 from sonant.model.taps import Frames
 
@@ -39,6 +40,7 @@ class Joiner(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Each utterance's negative log-probability under this joint, and under the simple one."""
         values, (count, height, _) = frames.zeroed(), predicted.shape
+        lengths, counts = beside(frames.lengths, values), beside(counts, values)
         following = F.pad(targets, (0, 1), value=self._blank)
         classes = torch.stack(
             [torch.full_like(following, self._blank), following], 2
@@ -46,11 +48,9 @@ class Joiner(nn.Module):
         simple, us = values.new_zeros(count), torch.arange(height, device=values.device)
         places = us.expand(count, values.size(1), -1)  # (B, T, S): the tokens written at each node
         if self._band:
-            simple, shares = sum_paths(
-                self._simple(values, predicted, classes), frames.lengths, counts
-            )
+            simple, shares = sum_paths(self._simple(values, predicted, classes), lengths, counts)
             size = min(self._band, height)
-            places = band_starts(shares, frames.lengths, counts, size)[..., None] + us[:size]
+            places = band_starts(shares, lengths, counts, size)[..., None] + us[:size]
         rows = torch.arange(count, device=values.device)[:, None, None]
         nodes = (rows * height + places).flatten()
         recalled = self.recall(predicted).flatten(0, 1).index_select(0, nodes)
@@ -58,7 +58,7 @@ class Joiner(nn.Module):
         inside = log_probs.gather(3, classes[rows, places])
         moves = inside.new_full((count, values.size(1), height, 2), NEVER)
         moves = moves.scatter(2, places[..., None].expand_as(inside), inside)
-        return -sum_paths(moves, frames.lengths, counts)[0], -simple
+        return -sum_paths(moves, lengths, counts)[0], -simple
 
     def _simple(self, values: Tensor, predicted: Tensor, classes: Tensor) -> Tensor:
         """The moves under softmax(frame's logits + tokens' logits), whose sums are one product."""

@@ -5,9 +5,11 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
 
+import torch
 from pydantic import AfterValidator, Field, model_validator
 from torch import Tensor, nn
 
+from sonant.devices import CPU, send
 from sonant.errors import SonantError, suggest
 from sonant.lm.ngram import NgramModel
 from sonant.model.encoders.base import EncoderSettings
@@ -156,14 +158,16 @@ class Model(nn.Module):
         chunk_seconds: float | None = None,  # By default, as it decodes.
         mask: float = 0.0,  # The probability for `masking`.
         stored: Sequence[int] = (),  # If any, the inputs are these layers' outputs, side by side.
+        seeds: Sequence[int] = (),  # If any, each row's masks follow from its own.
     ) -> Taps:
+        inputs = inputs if (device := self.device) == CPU else send(inputs, device)
         known = {0: Frames(inputs, lengths) if stored else self.frontend(Frames(inputs, lengths))}
         if stored:
             parts = zip(stored, inputs.chunk(len(stored), dim=2), strict=True)
             known = {number: Frames(values, lengths) for number, values in parts}
         heard, hidden = known, {}
         if mask and self.masking:
-            masked, hidden[MASKED] = self.masking(known[0], mask)
+            masked, hidden[MASKED] = self.masking(known[0], mask, seeds)
             heard = {0: masked}
         taps = self.named(self._encode(heard, self.chunk(chunk_seconds))) | hidden
         return taps | {"frontend": known[0]} if hidden else taps
@@ -182,6 +186,15 @@ class Model(nn.Module):
     def named(self, outputs: Mapping[int, Frames]) -> Taps:
         """From the layers' outputs by number, where 0 is the frontend."""
         return {name: outputs[at] for name, at in self.layer_of.items() if at in outputs}
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def move_to(self, device: torch.device) -> Self:
+        for one in self.neural_lms:
+            one.to(device)
+        return self.to(device)
 
     @property
     def has_units(self) -> bool:

@@ -32,6 +32,7 @@ class ModelStream:
         self._wanted = self._portion + hop * ahead + frontend.reach.after
         self.look_ahead_seconds = self._wanted / frontend.rate
         """The longest from a sample's arrival until its frame is given."""
+        self._like = next(encoder.front.parameters())
         self._past: Past = {}
         self._samples: Samples = np.zeros(0, np.float32)
         self._features: list[NDArray[np.float32]] = []
@@ -69,4 +70,4 @@ class ModelStream:
         return self._encoder.front(Frames.of(self._tensor(features)))[0].numpy(force=True)
 
     def _tensor(self, array: NDArray[np.float32]) -> Tensor:
-        return torch.from_numpy(array).to(next(self._encoder.front.parameters()))
+        return torch.from_numpy(array).to(self._like)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sonant.devices import beside
+
 
 @dataclass(frozen=True)
 class Tap:
@@ -21,16 +23,16 @@ class Frames:
     """What a tap holds for one batch."""
 
     values: Tensor  # (B, T, D); anything may lie past a length
-    lengths: Tensor  # (B,)
+    lengths: Tensor  # (B,), on the host
 
     @classmethod
     def of(cls, values: Tensor) -> "Frames":  # (T, D)
         """One utterance."""
-        return cls(values[None], values.new_full([1], values.size(0), dtype=torch.long))
+        return cls(values[None], torch.full([1], values.size(0), dtype=torch.long))
 
     def is_real(self) -> Tensor:  # (B, T), False on padding
         frames = torch.arange(self.values.size(1), device=self.values.device)
-        return frames < self.lengths[:, None]
+        return frames < beside(self.lengths, self.values)[:, None]
 
     def through(self, layer: Callable[[Tensor], Tensor]) -> "Frames":
         return Frames(layer(self.values), self.lengths)

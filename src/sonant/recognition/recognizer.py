@@ -10,6 +10,7 @@ import numpy as np
 from sonant.audio.live import USUAL_RATE
 from sonant.corpus.conversations import in_conversation
 from sonant.corpus.utterance import Utterance
+from sonant.devices import choose_device
 from sonant.errors import SonantError
 from sonant.model.dense import to_int8
 from sonant.model.frontends.base import AudioFrontend
@@ -24,6 +25,7 @@ from sonant.recognition.partials import Partials
 from sonant.recognition.stitching import stitch
 from sonant.recognition.streaming import TranscriptStream
 from sonant.recognition.transcript import Alignment, Transcript
+from sonant.search.language import MAX_PHRASE_CHARACTERS
 
 
 def load(
@@ -39,6 +41,7 @@ def load(
     chunk_seconds: float | None = None,
     pause_seconds: float | None = None,
     int8: bool = False,
+    device: str = "cpu",
     plugins: Sequence[str | Path] = (),
 ) -> "Recognizer":
     """Open a run folder, a model file or `hf:NAME`.
@@ -47,13 +50,14 @@ def load(
     decodes with no LM, `lm` is an ARPA file or a neural LM or a list of them, `boost` has phrases
     to favour, and `search` has settings of the search, such as `lm_weight` or `nbest`. A model that
     streams hears `chunk_seconds` at a time, or with 0 whole utterances, and ends one after
-    `pause_seconds`. `int8` speeds up a pretrained encoder.
+    `pause_seconds`. `int8` speeds up a pretrained encoder on the CPU, and `device` may be a GPU.
     `plugins` are the files or entry points that define its components, if it has
     any of a user's own.
     """
     load_plugins(plugins)
     network = load_model(model)
     network.decode_in_chunks(chunk_seconds, pause_seconds)
+    network.move_to(choose_device(device))
     if int8:
         to_int8(network)
     options = {"beam": beam, "lm": lm, "lexicon": lexicon, "boost": boost, "search": search}
@@ -135,6 +139,10 @@ class Recognizer:
             return bool(self._partials)
         except SonantError:
             return False
+
+    def _can_boost(self, phrase: str) -> bool:
+        text = self._head.spelling.normalise(phrase)
+        return 0 < len(text) <= MAX_PHRASE_CHARACTERS and not self._head.units.unknown(text)
 
     def _varied(self, boost: Sequence[str], nbest: int) -> "Recognizer":
         """The same weights, with more phrases to favour or with alternatives."""

@@ -58,7 +58,7 @@ def make_app(
             raise Refusal(404, f"The only model here is '{name}'.", "model")
         return card
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 
@@ -66,7 +66,7 @@ def make_app(
     async def measured() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/")
+    @app.api_route("/", methods=["GET", "HEAD"])
     async def page() -> Response:
         return FileResponse(_PAGE / "index.html")
 
@@ -97,9 +97,11 @@ def _corrections(given: Learner | None) -> APIRouter:
         told, content, name = await read_form(request, _Told)
         return await run_in_threadpool(own.teach, content, told.text, name)
 
-    @router.delete("/{number:int}")
-    def undo(number: int) -> dict[str, Any]:
-        return learner().undo(number)
+    @router.delete("/{number}")
+    def undo(number: str) -> dict[str, Any]:
+        if not (number.isdecimal() and len(number) < 10):
+            raise Refusal(404, "There is no correction with that id. List them first.")
+        return learner().undo(int(number))
 
     return router
 

@@ -47,7 +47,11 @@ class Engine:
         jobs, thread = self._lines[isinstance(audio, bytes)]
         jobs.put(job := _Job(audio, variant))
         thread.submit(self._drain, jobs)
-        return await asyncio.wrap_future(job.result)
+        try:
+            return await asyncio.wrap_future(job.result)
+        except asyncio.CancelledError:
+            job.audio = b""  # It no longer counts against the limits, so it must hold nothing.
+            raise
 
     def _drain(self, jobs: SimpleQueue[_Job]) -> None:
         batches: dict[Variant, list[_Job]] = {}

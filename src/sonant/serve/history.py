@@ -16,6 +16,7 @@ from sonant.files import explaining_writes, write_atomically
 from sonant.model.files import model_path
 
 _VERSION, _MODELS_KEPT = 1, 5
+_SETTLED = "learned", "refused"
 
 
 class Correction(BaseModel):
@@ -80,8 +81,10 @@ class History:
                 "and choose another --corrections."
             ) from None
         for one in record.corrections:
-            if one.status == "learning" or (record.base != base and one.status == "learned"):
-                one.status = "waiting"  # It was cut short, or the model has been trained again.
+            has_failed = one.status == "refused" and one.heard_after is None
+            is_stale = record.base != base and one.status in _SETTLED
+            if one.status == "learning" or has_failed or is_stale:
+                one.status = "waiting"
         return record.model_copy(update={"base": base})
 
     def close(self) -> None:
@@ -100,12 +103,18 @@ class History:
         return new
 
     def undo(self, correction: Correction) -> None:
-        """Those that were learned on top of it are to be learned again."""
-        for later in self._learned if correction.status == "learned" else ():
-            if later.id > correction.id:
-                later.status = "waiting"
+        """Those that were tried on top of it are to be tried again."""
+        before = [one.status for one in self.corrections]
+        for later in self.corrections[correction.id :] if correction.status == "learned" else ():
+            later.status = "waiting" if later.status in _SETTLED else later.status
         correction.status = "undone"
-        self.commit()
+        try:
+            self.commit()
+        except SonantError:
+            for one, status in zip(self.corrections, before, strict=True):
+                one.status = status
+            raise
+        (self.folder / correction.file_name).unlink(missing_ok=True)
 
     @property
     def _learned(self) -> list[Correction]:

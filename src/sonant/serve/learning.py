@@ -18,6 +18,7 @@ from sonant.serve.history import Correction, History
 from sonant.serve.limits import Refusal
 from sonant.serve.uploads import blocks_within
 
+_HIGHEST_RATE = 48_000  # FLAC cannot hold every rate above this.
 _REPORTED = "reason", "heard_before", "heard_after", "valid_wer_before", "valid_wer_after"
 
 
@@ -25,6 +26,7 @@ class Learner:
     def __init__(self, history: History, engine: Engine, load: Callable[[str], Recognizer]) -> None:
         self._history, self._engine, self._load = history, engine, load
         self._lock, self._thread, self._is_closed = threading.Lock(), ThreadPoolExecutor(1), False
+        self._served = history.model
         self._thread.submit(self._work)
 
     def listed(self) -> dict[str, Any]:
@@ -34,8 +36,8 @@ class Learner:
     def teach(self, content: bytes, text: str, name: str) -> dict[str, Any]:
         """It is on the disk when this returns."""
         blocks = list(blocks_within(content, MAX_TRAINING_SECONDS))
-        samples = np.concatenate([one.at_rate(blocks[0].rate) for one in blocks])
-        if is_silent(audio := Audio(samples, blocks[0].rate)):
+        rate = min(blocks[0].rate, _HIGHEST_RATE)
+        if is_silent(audio := Audio(np.concatenate([one.at_rate(rate) for one in blocks]), rate)):
             raise Refusal(400, "The audio is silent. Record it again.", "file")
         if not self._engine.recognizer._model.settings.text.apply(text):
             raise Refusal(400, "The text has no words. Write what was said.", "text")
@@ -48,10 +50,10 @@ class Learner:
         with self._lock:
             if not 1 <= number <= len(self._history.corrections):
                 raise Refusal(404, f"There is no correction {number}. List them first.")
-            before = self._history.model
             self._history.undo(correction := self._history.corrections[number - 1])
-            if self._history.model != before:
-                self._engine.swap(self._load(self._history.model))
+            if (model := self._history.model) != self._served:
+                self._engine.swap(self._load(model))
+                self._served = model
         self._thread.submit(self._work)
         return correction.model_dump()
 
@@ -97,4 +99,5 @@ class Learner:
                 vars(one).update(report, status="learned" if new else "refused")
                 if new:
                     self._engine.swap(new)
+                    self._served = self._history.model
             self._history.commit()

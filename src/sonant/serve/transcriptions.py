@@ -18,6 +18,7 @@ from sonant.audio.reading import Audio
 from sonant.errors import SonantError
 from sonant.recognition.cues import make_cues
 from sonant.recognition.layouts import subtitles
+from sonant.recognition.recognizer import Recognizer
 from sonant.recognition.transcript import Transcript, Word
 from sonant.serve import limits
 from sonant.serve.engine import Engine
@@ -58,9 +59,10 @@ class Options(Fields):
             reason = f"The prompt and keywords are over {limits.FIELD_CHARACTERS:,} characters."
             raise Refusal(400, f"{reason} Shorten them.", "prompt")
 
-    @property
-    def phrases(self) -> tuple[str, ...]:
-        parts = (*re.split(r"[,;\n，、]|[.?!。](?:\s|$)", self.prompt), *self.keywords)
+    def phrases(self, recognizer: Recognizer) -> tuple[str, ...]:
+        """A prompt is free text, so what the model cannot write of it is no mistake."""
+        clauses = re.split(r"[,;\n，、]|[.?!。](?:\s|$)", self.prompt)
+        parts = (*filter(recognizer._can_boost, filter(None, clauses)), *self.keywords)
         return tuple(dict.fromkeys(one.strip() for one in parts if one.strip()))
 
 
@@ -74,15 +76,16 @@ async def transcribe(request: Request, engine: Engine, metrics: Metrics) -> Resp
 
 
 async def _hear(engine: Engine, audio: Audio | bytes, options: Options) -> Transcript:
+    phrases = options.phrases(engine.recognizer)
     try:
-        best = await engine.transcribe(audio, (options.phrases, 1))
+        best = await engine.transcribe(audio, (phrases, 1))
     except SonantError as error:  # The audio has been read once already.
-        param = "prompt" if options.phrases else "file"
+        param = "keywords" if options.keywords else "prompt" if phrases else "file"
         raise Refusal(400, str(error).replace("--boost", "The phrase"), param) from None
     if options.response_format != "sonant_json":
         return best
     # A search for several is another search, whose first need not be the usual text.
-    wide = await engine.transcribe(audio, (options.phrases, _ALTERNATIVES))
+    wide = await engine.transcribe(audio, (phrases, _ALTERNATIVES))
     others = (one for one in (wide, *wide.alternatives) if one.text != best.text)
     return replace(best, alternatives=tuple(others))
 

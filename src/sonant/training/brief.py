@@ -22,12 +22,12 @@ from sonant.training.documents import Draft, Overrides
 from sonant.training.feeding import Feed, axes_of
 from sonant.training.objectives import Objective
 from sonant.training.optimization import check_names
-from sonant.training.recipe import Recipe
+from sonant.training.recipe import Recipe, TaskSettings
 from sonant.training.sections import Source
 from sonant.training.storing import storer
 from sonant.training.targets import attach_targets
 from sonant.training.task import Task, TaskState
-from sonant.training.updates import Outcome, Plain
+from sonant.training.updates import Plain, Rule
 from sonant.training.validation import validate
 
 _KEYS = "optimizer", "schedule", "augment", "freeze", "groups", "losses", "clip_norm", "precision"
@@ -88,35 +88,37 @@ class Brief:
         total: int,
         seed: int,
         objectives: Mapping[str, tuple[Objective, float]] | None = None,
+        rule: Rule | None = None,
+        changes: Document | None = None,
     ) -> Iterator[int]:
-        """Yields the count after each. A batch has so many examples from each of the parts."""
+        """Yields the count after each. A batch has so many examples from each of the parts, and
+        `changes` replace keys of the task."""
         examples, places, more = list[Example](), [], objectives or {}
-        for own, _ in parts:
-            places.append(range(len(examples), len(examples) + len(own)))
-            examples += own
+        for part, _ in parts:
+            places.append(range(len(examples), len(examples) + len(part)))
+            examples += part
         # Augmentation follows the id, so an example that is there twice is then heard in two ways.
         examples = [
             replace(one, utterance=replace(one.utterance, id=f"{one.utterance.id}/{at}"))
             for at, one in enumerate(examples)
         ]
         sampler = Draws(places, [count for _, count in parts], seed)
-        stream = Stream(examples, sampler, self._task.augment, axes_of(self.model, examples), seed)
-        losses = self._task.losses | {name: weight for name, (_, weight) in more.items()}
-        settings, feed = self._task.model_copy(update={"losses": losses}), Feed(stream, self._heads)
+        axes = axes_of(self.model, examples[0].stored)
+        own = TaskSettings.parse(self._task.dump() | changes) if changes else self._task
+        stream = Stream(examples, sampler, own.augment, axes, seed)
+        losses = own.losses | {name: weight for name, (_, weight) in more.items()}
+        settings, feed = own.model_copy(update={"losses": losses}), Feed(stream, self._heads)
         task = Task(
             settings, self.model, {name: one for name, (one, _) in more.items()}, feed, TaskState()
         )
         for update in range(1, total + 1):
             task.take_over()
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                torch.default_generator.manual_seed(derive_seed(seed, update))
-                outcome = task.update(
-                    Plain(), Clocks(*[Clock(update, total, total)] * 3), Outcome()
-                )
-            if not outcome.is_finite:
-                raise TrainingError(
-                    f"Update {update} is not finite. Lower optimizer.lr with --set."
-                )
+                clocks = Clocks(*[Clock(update, total, total)] * 3)
+                outcome = task.update(rule or Plain(), clocks, derive_seed(seed, update))
+            if outcome.fault:
+                cure = "Use shorter audio" if outcome.too_large else "Lower optimizer.lr with --set"
+                raise TrainingError(f"In update {update}, {outcome.fault}. {cure}.")
             yield update
 
     def compare(self, examples: Sequence[Example], decoder: Decoder) -> list[Comparison]:

@@ -1,39 +1,55 @@
 """A run's data, decoded and held to its limits."""
 
 import hashlib
+import itertools
 import json
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
+from numpy.typing import NDArray
+
+from sonant import caching
 from sonant.audio.reading import Audio, Sentence, Signal, is_silent
 from sonant.console import Progress
 from sonant.corpus.cache import Example, FeatureCache, load_examples
+from sonant.corpus.durations import Durations, digest_of, estimate_hours, measure_each
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Problem, Utterance, list_problems
 from sonant.errors import SonantError
 from sonant.model.frontends.base import AudioFrontend, Frontend
 from sonant.settings import SettingError
 from sonant.training.heartbeat import Heartbeat
-from sonant.training.listing import Dataset, Listing
+from sonant.training.listing import Dataset, Listing, thinned
 from sonant.training.recipe import Recipe
 from sonant.training.sections import Source
+from sonant.training.team import Team
 
-_FEWEST_READ = 100
+_FEWEST_READ, _BETWEEN_MEETINGS = 100, 25
+_PLANNED_FROM, _MEASURED_AT_ONCE = 300, 5000
 
 
 class Datasets(Listing):
     """A listing that can decode its audio."""
 
     def __init__(
-        self, recipe: Recipe, cache: FeatureCache, heartbeat: Heartbeat, allow_commands: bool
+        self,
+        recipe: Recipe,
+        cache: FeatureCache,
+        heartbeat: Heartbeat,
+        allow_commands: bool,
+        team: Team,
     ) -> None:
         super().__init__(recipe, allow_commands)
-        self.cache, self._heartbeat = cache, heartbeat
+        self.cache, self._heartbeat, self.team = cache, heartbeat, team
+        self.measured: dict[str, Durations] = {}
+        """Of all that a streamed set lists. A run keeps them, so that no batch ever changes."""
+        self.digests: dict[str, str] = {}
 
     def load(self, recipe: Recipe, deadline: float | None) -> dict[str, int]:
-        """Decode everything. Returns how much was read of each set that `deadline` cut short."""
+        """Decode all but what is streamed. Returns how much was read of each set cut short."""
         frontend, keep = recipe.model.frontend.build(), None
         if recipe.effects:
             if not isinstance(frontend, AudioFrontend):
@@ -46,7 +62,10 @@ class Datasets(Listing):
             load(dataset, dataset.limits.max_utterances or recipe.validation.max_utterances)
         cut_short = {}
         for index, (name, dataset) in enumerate(self.training.items()):
-            now = time.monotonic()  # The sets still to come share the time that is left.
+            if recipe.data[name].stream:
+                self._shelve(name, dataset, frontend)
+                continue
+            now = self.team.now()  # The sets still to come share the time that is left.
             stop_at = deadline and now + (deadline - now) / (len(self.training) - index)
             if not load(dataset, dataset.limits.max_utterances, stop_at, keep):
                 cut_short[name] = len(dataset.examples)
@@ -65,7 +84,7 @@ class Datasets(Listing):
                     dict[str, Example](),
                 )
                 for utterance in sample([one.utterance for one in dataset.examples], None):
-                    if name and _is_late(len(changed), deadline):
+                    if self._is_late(len(changed), deadline if name else None):
                         cut_short[name] = len(changed)
                         break
                     changed[utterance.id] = change(left[utterance.id])
@@ -73,6 +92,52 @@ class Datasets(Listing):
                     progress.show((done := done + 1) / total)
                 dataset.examples = [changed[key] for key in left if key in changed]
         return cut_short
+
+    def _shelve(self, name: str, dataset: Dataset, frontend: Frontend) -> None:
+        limits, utterances = dataset.limits, dataset.utterances
+        if limits.max_utterances:
+            utterances = sample(utterances, limits.max_utterances)
+        self.digests[name] = digest = digest_of(utterances)
+        if len(self.measured.get(name, ())) != len(utterances):
+            self.measured[name] = self._measure(
+                f"lengths {limits.path} {digest} {estimate_hours(utterances)}", utterances, limits
+            )
+        seconds = self.measured[name]
+        is_kept = _is_within(seconds, limits)
+        for at in np.flatnonzero(~is_kept).tolist():
+            reason = f"{utterances[at].audio} is missing, empty or not audio. Check it."
+            own = _past_limits(limits, utterances[at], seconds[at]) if seconds[at] > 0 else reason
+            self.problems.append(utterances[at].problem(own))
+        dataset.utterances = list(itertools.compress(utterances, is_kept.tolist()))
+        few = replace(
+            dataset, utterances=thinned(dataset.utterances, _PLANNED_FROM) or utterances[:9]
+        )
+        self._load(frontend, few, None)
+        dataset.examples, dataset.stated = few.examples, seconds[is_kept]
+
+    def _measure(self, key: str, utterances: list[Utterance], limits: Source) -> Durations:
+        """Each worker takes a share. What was out of bounds the last time may have been mended."""
+        known = self.team.agree(self.team.leads and dict(caching.recall(key)), "the lengths") or {}
+        seconds = np.array(known.get("seconds", np.zeros(len(utterances))))
+        wanted = np.flatnonzero(~_is_within(seconds, limits))
+        with Progress("Measuring audio") as progress:
+            for start in range(0, len(wanted), _MEASURED_AT_ONCE):
+                own = wanted[start : start + _MEASURED_AT_ONCE][self.team.share]
+                found = measure_each([utterances[at] for at in own])
+                for places, values in self.team.gather((own, found), "the lengths"):
+                    seconds[places] = values
+                self._heartbeat.report("measuring audio")
+                progress.show(min((start + _MEASURED_AT_ONCE) / len(wanted), 1))
+        if self.team.leads and len(wanted):
+            caching.keep(key, {"seconds": seconds})
+        return seconds
+
+    def _is_late(self, count: int, deadline: float | None) -> bool:
+        if self.team.size > 1:  # Meeting now and then also keeps one from waiting long at the end.
+            if count % _BETWEEN_MEETINGS:
+                return False
+            self.team.gather(None, "the reading of the data")
+        return bool(deadline and count >= _FEWEST_READ and self.team.now() > deadline)
 
     def _load(
         self,
@@ -98,7 +163,7 @@ class Datasets(Listing):
                 progress.show(max(len(dataset.examples) / wanted, seen / len(utterances)))
                 if len(dataset.examples) == wanted or seen == len(utterances):
                     break
-                if _is_late(len(dataset.examples), stop_at):
+                if self._is_late(seen, stop_at):
                     in_time = False
                     break
         order = {utterance.id: index for index, utterance in enumerate(utterances)}
@@ -112,14 +177,22 @@ class Datasets(Listing):
         return in_time
 
 
-def _is_late(count: int, deadline: float | None) -> bool:
-    return bool(deadline and count >= _FEWEST_READ and time.monotonic() > deadline)
+def _is_within(seconds: Durations, limits: Source) -> NDArray[np.bool_]:
+    return (seconds > 0) & (seconds >= limits.min_seconds) & (seconds <= limits.max_seconds)
 
 
 def objection(limits: Source, utterance: Utterance, signal: Signal) -> str | None:
     if is_silent(signal):
         return f"{utterance.audio} is silent or empty here. Check it, its times and the channel."
-    measures = [("seconds", signal.seconds, limits.min_seconds, limits.max_seconds)]
+    characters = len(signal.text) if isinstance(signal, Sentence) else 0
+    return _past_limits(limits, utterance, signal.seconds, characters)
+
+
+def _past_limits(
+    limits: Source, utterance: Utterance, seconds: float, characters: int = 0
+) -> str | None:
+    """`characters` are those of an input that is text."""
+    measures = [("seconds", seconds, limits.min_seconds, limits.max_seconds)]
     if utterance.text is not None:
         count = len(utterance.text)
         measures.append(
@@ -128,8 +201,8 @@ def objection(limits: Source, utterance: Utterance, signal: Signal) -> str | Non
     for unit, amount, least, most in measures:
         if not least <= amount <= most:
             key, limit = (f"min_{unit}", least) if amount < least else (f"max_{unit}", most)
-            if isinstance(signal, Sentence) and unit == "seconds":
-                unit = f"seconds, as its {len(signal.text):,} characters count"
+            if characters and unit == "seconds":
+                unit = f"seconds, as its {characters:,} characters count"
             return f"it has {amount:g} {unit}, and the data's {key} is {limit:g}."
     return None
 

@@ -7,6 +7,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from sonant.corpus.batching import Batch
+from sonant.devices import send
 from sonant.errors import SonantError
 from sonant.model.files import FileSetting
 from sonant.model.heads.base import Loss
@@ -49,12 +50,14 @@ class Distillation(DecoderObjective):
 
     def loss(self, model: Model, taps: Taps, batch: Batch) -> Loss:
         student = self.decoder(model)
+        if self._model.device != model.device:
+            self._model.to(model.device)
         teacher, rows = self._head_like(student)
         with torch.no_grad():
             heard = (
                 self._model(batch.inputs, batch.lengths) if teacher.settings.transcribes else taps
             )
             sequences = [rows.numpy()[ids] for ids in student.tokens(taps, batch)]
-            log_probs = teacher.teach(heard, sequences).log_probs[..., rows]
+            log_probs = teacher.teach(heard, sequences).log_probs[..., send(rows, model.device)]
         taught = student.taught(taps, batch)
         return taught.summed(-((log_probs / self.temperature).softmax(2) * taught.log_probs).sum(2))

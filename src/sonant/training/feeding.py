@@ -1,24 +1,32 @@
 """The batches that each task of a stage is given."""
 
-import itertools
-from collections.abc import Collection, Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
-from sonant.audio.augment import FeatureAxes
+import numpy as np
+
+from sonant.audio.augment import FeatureAxes, Rereading
 from sonant.corpus.batching import BatchOrder, BatchSettings, Mixture, Sampler
-from sonant.corpus.cache import Example
 from sonant.corpus.conversations import RECORDING, ConversationSampler, conversations_in
+from sonant.corpus.device_stream import DeviceStream
 from sonant.corpus.groups import GroupSampler, groups_in
 from sonant.corpus.selection import check_label
 from sonant.corpus.stream import Echo, Stream
-from sonant.corpus.utterance import list_problems
+from sonant.corpus.utterance import Utterance
+from sonant.devices import CPU
 from sonant.errors import SonantError
 from sonant.model.model import Model
 from sonant.seeds import derive_seed
 from sonant.settings import SettingError
 from sonant.training.datasets import Datasets
 from sonant.training.recipe import Recipe, TaskSettings
+from sonant.training.shelves import Shelf
+from sonant.training.team import ALONE, Team
+
+_MOST_LOADERS = 8
 
 
 class Turn(NamedTuple):
@@ -37,17 +45,22 @@ class Feed:
     """That parts the groups, if there are any."""
     queries: Stream | None = None
     """For meta-transfer."""
+    sharing: Team = ALONE
+    """Those who each have a part of every batch."""
 
 
 def feeds(recipe: Recipe, model: Model, data: Datasets, stage: int) -> dict[str, Feed]:
     tasks = recipe.tasks[stage]
+    # A rule that works on groups shares those out itself.
+    sharing = ALONE if recipe.stages[stage].update.needs_groups else data.team
+    stream_for = partial(_stream, recipe, model, data, sharing)
     streams: dict[str, tuple[Stream, dict[str, Turn]]] = {}
     made = {}
     for name, task in tasks.items():
         if not task.batch_of:
-            sharing = [one for one in tasks.values() if one is task or one.batch_of == name]
-            heads = {head for one in sharing for head in recipe.heads_of(one)}
-            streams[name] = _stream(recipe, model, data, name, task, heads)
+            takers = [one for one in tasks.values() if one is task or one.batch_of == name]
+            heads = [head for one in takers for head in recipe.heads_of(one)]
+            streams[name] = stream_for(name, task, list(dict.fromkeys(heads)))
         stream, turns = streams[task.batch_of or name]
         own = Echo(stream, task.accumulate) if task.batch_of else stream
         own_heads, queries = recipe.heads_of(task), None
@@ -55,73 +68,73 @@ def feeds(recipe: Recipe, model: Model, data: Datasets, stage: int) -> dict[str,
             target = task.model_copy(
                 update={"data": task.query, "batch": task.batch.model_copy(update={"weights": {}})}
             )
-            queries, _ = _stream(recipe, model, data, f"{name}/query", target, set(own_heads))
-        made[name] = Feed(own, own_heads, turns, recipe.group_by or "", queries)
+            queries, _ = stream_for(f"{name}/query", target, own_heads)
+        made[name] = Feed(own, own_heads, turns, recipe.group_by or "", queries, sharing)
     return made
 
 
 def _stream(
-    recipe: Recipe, model: Model, data: Datasets, name: str, task: TaskSettings, heads: set[str]
+    recipe: Recipe,
+    model: Model,
+    data: Datasets,
+    sharing: Team,
+    name: str,
+    task: TaskSettings,
+    heads: list[str],
 ) -> tuple[Stream, dict[str, Turn]]:
     seed, members = derive_seed(recipe.seed, name), recipe.members(task.data)
-    parts = [_usable(data, member, heads) for member in members]
-    examples, seconds = list(itertools.chain(*parts)), [[one.seconds for one in p] for p in parts]
+    shelf = Shelf([data.training[member] for member in members], model, heads, data.problems)
     weights = [source.weight for source in members.values() if source.weight]
-    pooled, turns = list(itertools.chain(*seconds)), dict[str, Turn]()
+    pooled, turns, batch = np.concatenate(shelf.seconds), dict[str, Turn](), task.batch
     sampler: BatchOrder
     if any(recipe.model.heads[head].follows() for head in heads):
-        groups = _conversations(recipe.model.conversation, examples, task.batch, bool(weights))
-        sampler = ConversationSampler(groups, pooled, task.batch, seed)
+        groups = _conversations(recipe.model.conversation, shelf.utterances, batch, bool(weights))
+        sampler = ConversationSampler(groups, pooled.tolist(), batch, seed)
         for group in groups:
-            ids = [examples[at].utterance.id for at in group]
+            ids = [shelf.utterances[at].id for at in group]
             turns |= {one: Turn(ids[0], one == ids[-1]) for one in ids}
     elif recipe.group_by:
-        sampler = _by_groups(recipe.group_by, examples, task.batch, bool(weights), seed)
+        _check_order(batch, bool(weights), "groups")
+        named = groups_in(shelf.utterances, recipe.group_by)
+        sampler = GroupSampler(named, pooled.tolist(), batch, seed)
     elif weights:
-        sampler = Mixture(seconds, weights, task.batch, seed)
+        sampler = Mixture(shelf.seconds, weights, batch, seed)
     else:
-        sampler = Sampler(pooled, task.batch, seed)
+        sampler = Sampler(pooled, batch, seed, shelf.shards)
+
+    kind: Callable[..., Stream] = Stream
+    if model.device != CPU and all(isinstance(one, Rereading) for one in task.augment.values()):
+        kind = partial(
+            DeviceStream, model.device, model.frontend.batched if shelf.can_defer else None
+        )
     # Features in memory are not waited for, and a thread would only take a core from the model.
-    prefetch, frontend = task.batch.prefetch if data.cache.disk_bytes else 0, model.frontend
-    axes = axes_of(model, examples)
-    stream = Stream(examples, sampler, task.augment, axes, seed, prefetch, frontend.extract)
-    return stream, turns
+    prefetch = batch.prefetch * bool(
+        shelf.is_streamed or data.cache.disk_bytes or model.device != CPU
+    )
+    cores = min(max((os.cpu_count() or 1) // data.team.local_size, 1), _MOST_LOADERS)
+    loaders = batch.loaders or (cores if shelf.is_streamed else 1)
+    given = shelf, sampler, task.augment, axes_of(model, shelf.stored), seed, prefetch
+    return kind(*given, model.frontend.extract, loaders, sharing.share), turns
 
 
-def axes_of(model: Model, examples: Sequence[Example]) -> FeatureAxes:
-    axes, stored = model.frontend.axes, examples[0].stored
+def axes_of(model: Model, stored: Sequence[int]) -> FeatureAxes:
+    axes = model.frontend.axes
     return FeatureAxes(axes.frame_seconds * model.stride_of(stored[0]), None) if stored else axes
 
 
-def _by_groups(
-    label: str, examples: Sequence[Example], batch: BatchSettings, is_weighted: bool, seed: int
-) -> GroupSampler:
+def _check_order(batch: BatchSettings, is_weighted: bool, what: str) -> None:
     if is_weighted or batch.order != "shuffled" or batch.curriculum_epochs:
-        reason = "groups set the order. Leave out order, curriculum_epochs and any --weight."
+        reason = f"{what} set the order. Leave out order, curriculum_epochs and any --weight."
         raise SettingError(("batch",), reason)
-    groups = groups_in((one.utterance for one in examples), label)
-    return GroupSampler(groups, [one.seconds for one in examples], batch, seed)
-
-
-def _usable(data: Datasets, name: str, heads: Collection[str]) -> list[Example]:
-    """Those of one data set that have a target for every one of `heads`."""
-    dataset = data.training[name]
-    if not (usable := [one for one in dataset.examples if one.targets.keys() >= {*heads}]):
-        listed = list_problems(list(dict.fromkeys(data.problems)))
-        raise SonantError(f"No utterance of {dataset.limits.path} can be used:{listed}")
-    return usable
 
 
 def _conversations(
-    label: str | None, examples: list[Example], batch: BatchSettings, is_weighted: bool
+    label: str | None, utterances: list[Utterance], batch: BatchSettings, is_weighted: bool
 ) -> list[list[int]]:
-    if is_weighted or batch.order != "shuffled" or batch.curriculum_epochs:
-        reason = "conversations set the order. Leave out order, curriculum_epochs and any --weight."
-        raise SettingError(("batch",), reason)
-    utterances = [one.utterance for one in examples]
+    _check_order(batch, is_weighted, "conversations")
     if label and label != RECORDING:
         check_label(label, utterances, f"conversation: {label}")
-    if len(groups := conversations_in(utterances, label)) == len(examples) > 1:
+    if len(groups := conversations_in(utterances, label)) == len(utterances) > 1:
         raise SonantError(
             f"No two utterances have the same {label}, so there is no conversation to follow. "
             "Name another label in the head's conversation."

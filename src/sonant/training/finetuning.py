@@ -1,27 +1,30 @@
 """Defaults for a run that starts from a pretrained encoder. They come before those of `plan`."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
+from sonant.corpus.batching import Lengths
 from sonant.kernels.products import cpu_has
 from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.settings import Document
-from sonant.training.plan import matrix_rate
+from sonant.training.plan import Hardware
 from sonant.training.precision import Precision
 from sonant.training.recipe import Recipe
 
 _FLOPS_PER_PARAMETER_SECOND = 2 * 50  # Forward, at 50 frames a second. Training takes three times.
 _FRONT_LAYERS = {"wav2vec2": 54e6, "whisper": 3e6}  # What lies below, as so many parameters.
-_SHARE_OF_PEAK = 0.45
-_EPOCHS = 3  # A layer is worth training only if there is time for this many.
+_SHARE_OF_PEAK = 0.6
+_EPOCHS = 1  # One pass with many layers learning does more than several with a few.
 _LEAST_SHARE = 1 / 3  # Of the layers. The top one alone only grows less sure, and so worse.
 _MOST_TRAINED = 100e6  # Parameters. With their gradients and moments, these take 1.6 GB.
 _MIN_UPDATES = 300
+_BATCH_SECONDS, _BRIEF_BATCH_SECONDS, _BRIEF_UPDATES = 24.0, 12.0, 600
 
 
-def proposal(recipe: Recipe, seconds: Sequence[float], seconds_left: float | None) -> Document:
+def proposal(
+    recipe: Recipe, seconds: Lengths, seconds_left: float | None, hardware: Hardware
+) -> Document:
     """Given each training utterance's duration."""
     encoder, init = recipe.model.encoder, recipe.init
     if not (init and isinstance(encoder, PretrainedSettings)):
@@ -38,12 +41,17 @@ def proposal(recipe: Recipe, seconds: Sequence[float], seconds_left: float | Non
             "heads": {name: {"decoder": {"width": 192}} for name in recipe.model.heads},
         },
     }
-    total, batch = sum(seconds), max(24, 3 * float(np.median(seconds)))
+    total, usual = float(np.sum(seconds)), _BATCH_SECONDS
+    peak = None if seconds_left is None else seconds_left * hardware.rate(precision)
+    cost = 3 * _FLOPS_PER_PARAMETER_SECOND * encoder.layers * encoder.layer_parameters
+    if peak and not encoder.top and _SHARE_OF_PEAK * peak / cost < _BRIEF_UPDATES * usual:
+        usual = _BRIEF_BATCH_SECONDS
+    batch = hardware.batch_seconds(max(usual, 3 * float(np.median(seconds))), total)
     if not (recipe.batch.seconds or recipe.batch.utterances):
         proposed["batch"] = {"seconds": float(math.ceil(min(batch, total / 2)))}
     count = init.train_layers
     if count is None and (encoder.adapter_rank or "freeze" not in recipe.model_fields_set):
-        count = _affordable(encoder, total, seconds_left, precision)
+        count = _affordable(encoder, total, peak)
         proposed["init"] = {"train_layers": count}
     if not any(recipe.budget.dump().values()) and all(recipe.shares):
         epochs = 10 if count != 0 else 40
@@ -55,18 +63,13 @@ def proposal(recipe: Recipe, seconds: Sequence[float], seconds_left: float | Non
     return proposed
 
 
-def _affordable(
-    encoder: PretrainedSettings,
-    audio_seconds: float,
-    seconds_left: float | None,
-    precision: Precision,
-) -> int:
+def _affordable(encoder: PretrainedSettings, audio_seconds: float, peak_flops: float | None) -> int:
     """How many of the top layers to train. Under a new encoder, only adapters are worth it."""
     if encoder.top and not encoder.adapter_rank:
         return 0
     most = encoder.layers if encoder.adapter_rank else _MOST_TRAINED // encoder.layer_parameters
-    if seconds_left is not None:
-        flops = seconds_left * _SHARE_OF_PEAK * matrix_rate(precision)
+    if peak_flops is not None:
+        flops = _SHARE_OF_PEAK * peak_flops
         spare = flops / audio_seconds / _FLOPS_PER_PARAMETER_SECOND - _FRONT_LAYERS[encoder.kind]
         paid_for = (spare / encoder.layer_parameters - encoder.layers) // (3 * _EPOCHS - 1)
         most = min(most, max(paid_for, math.ceil(_LEAST_SHARE * encoder.layers)))

@@ -16,7 +16,8 @@ class Heartbeat:
     """A thread rewrites the file. `time` goes stale if the process dies, and
     `seconds_since_progress` grows if it hangs."""
 
-    def __init__(self, path: Path, interval_seconds: float) -> None:
+    def __init__(self, path: Path | None, interval_seconds: float) -> None:
+        """With no path, nothing is written."""
         self._path, self._interval = path, interval_seconds
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._beat, daemon=True)
@@ -43,6 +44,8 @@ class Heartbeat:
             self._write()
 
     def _write(self) -> None:
+        if not self._path:
+            return
         status, update, moved = self._latest
         beat = {"time": round(time.time(), 1), "pid": os.getpid(), "status": status}
         beat |= {"update": update, "seconds_since_progress": round(time.monotonic() - moved, 1)}

@@ -11,6 +11,7 @@ from sonant.console import log, some_of
 from sonant.corpus.cache import Example
 from sonant.corpus.options import Reading
 from sonant.corpus.sentences import read_sentences
+from sonant.corpus.utterance import Utterance
 from sonant.files import write_atomically
 from sonant.lm.kneser_ney import estimate
 from sonant.model.conversations import run_over
@@ -39,7 +40,7 @@ class RunLanguage:
     """How the main head is to decode."""
 
     def __init__(
-        self, recipe: Recipe, model: Model, training: Iterable[Example], valid: Sequence[Example]
+        self, recipe: Recipe, model: Model, training: Iterable[Utterance], valid: Sequence[Example]
     ) -> None:
         self._recipe, self._head = recipe, model.text_head()
         self._valid = _at_most(valid, MAX_TUNING_SECONDS)
@@ -53,14 +54,14 @@ class RunLanguage:
             lm = load_arpa(Path(recipe.lm.file))
         elif can_search:
             name = self._head.spelling.transcript
-            written = (example.utterance.transcript(name) or "" for example in training)
+            written = (one.transcript(name) or "" for one in training)
             lines = itertools.chain(written, read_sentences(recipe.lm.text, "train", Reading()))
             lm = estimate(self._head.spelling.sentences(lines), recipe.lm).model
         if not is_searchable and not recipe.lm.is_plain:
             raise SettingError(("lm",), f"the head '{self._head.name}' cannot use an LM.")
         units, policy, listed = self._head.units, recipe.model.text, recipe.lm.lexicon
         lexicon = units.read_lexicon(Path(listed), policy) if listed else None
-        neural = [StoredLm(source).for_head(self._head) for source in recipe.lm.neural]
+        neural = [StoredLm(one).for_head(self._head).to(model.device) for one in recipe.lm.neural]
         self.language = Language(units, policy, lm, lexicon, neural=neural)
         self._head.units.expect(self.language.lm_words)  # Guesses are listed in a file instead.
         _warn_if_parted(model, self._head)

@@ -17,8 +17,9 @@ from sonant.corpus.options import Reading
 from sonant.errors import SonantError
 from sonant.files import absolute_source, parse_source
 from sonant.plugins import load_plugins
+from sonant.training.assembly import assembled, launched_rank, team_size
 from sonant.training.documents import DEFAULT_PRESET, Draft, Overrides, preset_path, sources_of
-from sonant.training.run import Run, locked, new_run, read_record, unused_folder
+from sonant.training.run import Run, holds, locked, new_run, read_record, unused_folder
 
 Location = str | os.PathLike[str]
 
@@ -47,6 +48,9 @@ def train(
     epochs: float | None = None,
     seed: int | None = None,
     threads: int | None = None,
+    workers: int | None = None,
+    device: str | None = None,
+    deterministic: bool = False,
     plugins: Sequence[str | Path] = (),
     quiet: bool = False,
 ) -> Run:
@@ -55,8 +59,11 @@ def train(
     The arguments are the options of `sonant train`, where `extra_data` is `--data`, `text` holds
     keys of the text policy, and `overrides` is `--set`. With `quiet`, only warnings are shown.
     """
-    started = time.monotonic()
+    started, size = time.monotonic(), team_size(workers)
     plugins = [plugins] if isinstance(plugins, str | Path) else plugins
+    if launched_rank():
+        return _follow(size, plugins)
+    hardware = {"threads": threads, "device": device, "deterministic": deterministic or None}
     if preset and config:
         raise SonantError(f"Give --preset or --config, not both. Put 'extends: {preset}' in it.")
     corpora = [data] if isinstance(data, str | os.PathLike) else list(data or ())
@@ -97,18 +104,20 @@ def train(
         draft.set(("group_by",), group_by, "--group-by")
     if seed is not None:
         draft.set(("seed",), seed, "--seed")
-    _apply_options(draft, overrides, threads, minutes=minutes, updates=updates, epochs=epochs)
+    _apply_options(draft, overrides, hardware, minutes=minutes, updates=updates, epochs=epochs)
 
     sources = draft.document.get("data")
     if not isinstance(sources, dict) or not sources:
         raise SonantError("There is no data to train on. Name a corpus: sonant train DATA")
+    if out is None and launched_rank() is not None:
+        raise SonantError("Under torchrun, a restart must find the run. Give it --out.")
     name = parse_source(corpora[0])[0].stem if corpora else "run"
     run = Run(unused_folder(name) if out is None else Path(out).expanduser())
-    with speaking(quiet), new_run(run, draft.document, [str(plugin) for plugin in plugins]):
-        load_plugins(plugins)
-        from sonant.training.session import conduct
-
-        conduct(run, draft, started, bool(reading and reading.allow_commands))
+    allow_commands = bool(reading and reading.allow_commands)
+    if launched_rank() is not None and holds(run, draft.document):
+        return resume(run, plugins=plugins, allow_commands=allow_commands, quiet=quiet)
+    with speaking(quiet), new_run(run, draft.document, [str(one) for one in plugins], size):
+        _lead(run, draft, size, plugins, started, allow_commands)
     return run
 
 
@@ -120,12 +129,19 @@ def resume(
     updates: int | None = None,
     epochs: float | None = None,
     threads: int | None = None,
+    workers: int | None = None,
+    device: str | None = None,
+    deterministic: bool = False,
     plugins: Sequence[str | Path] = (),
     allow_commands: bool = False,
     quiet: bool = False,
 ) -> Run:
     """Continue a run exactly where it stopped. A budget given here is the run's new total."""
-    started, folder = time.monotonic(), Run(Path(run).expanduser())
+    started, folder, size = time.monotonic(), Run(Path(run).expanduser()), team_size(workers)
+    plugins = [plugins] if isinstance(plugins, str | Path) else plugins
+    if launched_rank():
+        return _follow(size, plugins)
+    hardware = {"threads": threads, "device": device, "deterministic": deterministic or None}
     record = read_record(folder)
     if record["plugins"] and not plugins:
         options = " ".join(f"--plugin {plugin}" for plugin in record["plugins"])
@@ -135,12 +151,42 @@ def resume(
         if folder.recipe_path.exists():
             draft = Draft()
             draft.add_file(folder.recipe_path)
-        _apply_options(draft, overrides, threads, minutes=minutes, updates=updates, epochs=epochs)
+            if size != record["launches"][-1].get("workers", 1):  # The cores are shared anew.
+                draft.document["threads"] = record["request"].get("threads")
+        _apply_options(draft, overrides, hardware, minutes=minutes, updates=updates, epochs=epochs)
+        _lead(folder, draft, size, plugins, started, allow_commands, resuming=True)
+    return folder
+
+
+def _lead(
+    run: Run,
+    draft: Draft,
+    size: int,
+    plugins: Sequence[str | Path],
+    started: float,
+    allow_commands: bool,
+    resuming: bool = False,
+) -> None:
+    with assembled(
+        size, ["resume", *(f"--plugin={one}" for one in plugins), "--", str(run.path)]
+    ) as team:
         load_plugins(plugins)
         from sonant.training.session import conduct
 
-        conduct(folder, draft, started, allow_commands, resuming=True)
-    return folder
+        team.agree((run, draft.document, started, allow_commands), "the recipe")
+        conduct(run, draft, started, allow_commands, team, resuming)
+
+
+def _follow(size: int, plugins: Sequence[str | Path]) -> Run:
+    """The other workers do as the leader says, and need not see its run folder."""
+    with assembled(size) as team:
+        load_plugins(plugins)
+        from sonant.training.session import conduct
+
+        nothing: Any = None
+        run, document, started, allow_commands = team.agree(nothing, "the recipe")
+        conduct(run, Draft(document), started, allow_commands, team)
+    return Run(run.path)
 
 
 def _tagged(
@@ -188,15 +234,16 @@ def _add_data(
 
 
 def _apply_options(
-    draft: Draft, overrides: Overrides, threads: int | None, **budget: float | None
+    draft: Draft, overrides: Overrides, hardware: Mapping[str, object], **budget: float | None
 ) -> None:
     given = {unit: amount for unit, amount in budget.items() if amount is not None}
     if len(given) > 1:
         raise SonantError(f"--{' and --'.join(given)} each give the run's length. Keep one.")
     for unit, amount in given.items():
         draft.set(("budget", unit), amount, f"--{unit}")
-    if threads is not None:
-        draft.set(("threads",), threads, "--threads")
+    for key, value in hardware.items():
+        if value is not None:
+            draft.set((key,), value, f"--{key}")
     draft.override(overrides)
     # The recipe must mean the same when the run is resumed from another folder.
     for sources in sources_of(draft.document):

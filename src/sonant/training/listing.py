@@ -3,10 +3,14 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
-from sonant.console import log
+import numpy as np
+
+from sonant.console import log, some_of
 from sonant.corpus.cache import Example
+from sonant.corpus.durations import Durations
 from sonant.corpus.reading import Corpus, read_corpus
 from sonant.corpus.selection import NothingSelectedError, check_label
 from sonant.corpus.sentences import read_text_corpus
@@ -21,6 +25,7 @@ from sonant.training.recipe import Recipe
 from sonant.training.sections import Source, ValidationSettings
 
 FEWEST_TO_HOLD_OUT = 20
+_TYPICAL = 50_000
 
 
 @dataclass
@@ -31,11 +36,41 @@ class Dataset:
     """Where it came from, in a few words."""
     report_only: bool = False
     examples: list[Example] = field(default_factory=list)
-    """The usable utterances, once they are loaded."""
+    """The usable utterances, once they are loaded. If it is streamed, only a few."""
+    stated: Durations | None = None
+    """If it is streamed, what the headers say of each utterance."""
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.stated is not None
+
+    @property
+    def used(self) -> list[Utterance]:
+        return self.utterances if self.is_streamed else [one.utterance for one in self.examples]
+
+    @property
+    def durations(self) -> Durations:
+        return np.array([x.seconds for x in self.examples]) if self.stated is None else self.stated
 
     @property
     def seconds(self) -> float:
-        return sum(example.seconds for example in self.examples)
+        return float(self.durations.sum())
+
+    @cached_property
+    def typical(self) -> list[Utterance]:
+        """Enough of those used to learn units from: all, or a sample that has every character."""
+        if not self.is_streamed or len(chosen := thinned(self.utterances)) == len(self.utterances):
+            return self.used
+        known = set("".join(one.text or "" for one in chosen))
+        for one in self.utterances:
+            if not known.issuperset(one.text or ""):
+                chosen.append(one)
+                known.update(one.text or "")
+        return chosen
+
+
+def thinned(utterances: list[Utterance], most: int | None = None) -> list[Utterance]:
+    return utterances[:: max(-(-len(utterances) // (most or _TYPICAL)), 1)]
 
 
 class Listing:
@@ -146,7 +181,7 @@ def _cut(corpus: Corpus, source: Source, recipe: Recipe, heads: Iterable[str]) -
 
 def _dataset(corpus: Corpus, limits: Source) -> Dataset:
     splits = sorted({utterance.split for utterance in corpus.utterances} - {""})
-    origin = f"{corpus.format}, split {' + '.join(splits)}" if splits else corpus.format
+    origin = f"{corpus.format}, split {some_of(splits, ' + ')}" if splits else corpus.format
     return Dataset(corpus.utterances, limits, origin)
 
 

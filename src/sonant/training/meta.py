@@ -9,7 +9,8 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from sonant.corpus.batching import Batch
 from sonant.schedules import Clocks
-from sonant.training.updates import Learner, Outcome, UpdateRule
+from sonant.training.outcome import Outcome
+from sonant.training.updates import Learner, UpdateRule
 
 
 class Meta(UpdateRule):
@@ -27,11 +28,9 @@ class Meta(UpdateRule):
 
     def find_gradients(self, task: Learner, clocks: Clocks, outcome: Outcome) -> None:
         for _ in range(task.accumulate):
-            episodes = task.next_episodes(clocks, outcome)
-            for support, query in episodes:
+            for support, query, share in task.next_episodes(clocks, outcome):
                 with self.adapted(task, support, outcome):
-                    loss = task.loss(query, outcome, 1 / (task.accumulate * len(episodes)))
-                    outcome.backward(loss)
+                    task.learn(query, outcome, share / task.accumulate)
 
     @contextmanager
     def adapted(self, task: Learner, support: Batch | None, outcome: Outcome) -> Iterator[None]:
@@ -47,17 +46,17 @@ class Meta(UpdateRule):
             torch._foreach_copy_(list(state.values()), list(kept.values()))
 
     def _step(self, task: Learner, support: Batch, outcome: Outcome) -> None:
-        learning = [one for one in task.model.parameters() if one.requires_grad]
-        inner = Outcome(seconds=outcome.seconds, not_finite=outcome.not_finite)
+        outer = {one: one.grad for one in task.model.parameters()}
+        task.model.zero_grad()
         with torch.enable_grad():
-            loss = task.loss(support.rows(range(len(support.examples))), inner, 1, is_support=True)
-        if not loss.requires_grad:
+            task.learn(support, outcome, 1, is_support=True)
+        inner = {one: one.grad for one in outer if one.grad is not None}
+        for one, gradient in outer.items():
+            one.grad = gradient
+        if not (gradients := list(inner.values())):
             return
         with outcome.timing("backward"), torch.no_grad():
-            found = zip(
-                learning, torch.autograd.grad(loss, learning, allow_unused=True), strict=True
-            )
-            weights, gradients = zip(*(pair for pair in found if pair[1] is not None), strict=True)
-            norm = float(torch.nn.utils.get_total_norm(gradients)) if self.clip_norm else 0.0
-            scale = self.clip_norm / norm if self.clip_norm and norm > self.clip_norm else 1.0
-            torch._foreach_add_(weights, gradients, alpha=-self.lr * scale)
+            if self.clip_norm:
+                norm = torch.nn.utils.get_total_norm(gradients) / task.scale
+                torch._foreach_mul_(gradients, (self.clip_norm / norm).clamp(max=1))
+            torch._foreach_add_(list(inner), gradients, alpha=-self.lr / task.scale)

@@ -12,9 +12,9 @@ from sonant.errors import SonantError
 from sonant.schedules import AT_THE_END
 from sonant.seeds import derive_rng
 from sonant.training.meta import Meta
+from sonant.training.outcome import Outcome
 from sonant.training.sections import MetaTestSettings
 from sonant.training.task import Task
-from sonant.training.updates import Outcome
 from sonant.training.validation import Result
 
 Episode = tuple[list[Example], list[Example]]
@@ -55,7 +55,9 @@ def meta_test(
     results = []
     for support, query in episodes:
         batch = Batch(support, *pad([one.features() for one in support]), AT_THE_END)
-        with torch.random.fork_rng(devices=[]), rule.adapted(task, batch, Outcome()):
+        with torch.random.fork_rng(devices=[]), rule.adapted(task, batch, outcome := Outcome()):
+            if outcome.too_large:
+                raise MemoryError
             results.append(validate(query))
     merged = Result({}, {tag: {}})
     for name in dict.fromkeys(name for result in results for name in result.metrics):

@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from statistics import fmean
 from typing import Any
@@ -13,11 +13,11 @@ from sonant.console import Progress, format_seconds, log
 from sonant.errors import SonantError
 from sonant.settings import Document
 from sonant.training.heartbeat import Heartbeat
+from sonant.training.outcome import PHASES, Outcome, means
 from sonant.training.recipe import TRAINING_SAMPLE, Recipe
 from sonant.training.run import Run, read_record
 from sonant.training.timeline import Timeline
 from sonant.training.trackers import Image, Record
-from sonant.training.updates import PHASES, Outcome
 from sonant.training.validation import Criterion, Metrics, describe
 
 _SECONDS_BETWEEN_REDRAWS = 0.5
@@ -72,11 +72,11 @@ class Monitor:
     def flush(self) -> None:
         """Write a line for each task's updates since its last."""
         for task, outcomes in self._waiting.items():
-            applied = [outcome for outcome in outcomes if outcome.is_finite]
+            applied = [outcome for outcome in outcomes if not outcome.fault]
             line: Document = {"updates": len(outcomes), "skipped": len(outcomes) - len(applied)}
             if applied:
-                line["losses"] = _means([outcome.losses for outcome in applied])
-                if figures := _means([outcome.figures for outcome in applied]):
+                line["losses"] = means([outcome.losses for outcome in applied])
+                if figures := means([outcome.figures for outcome in applied]):
                     line["figures"] = figures
                 line["rates"] = applied[-1].rates
                 line["gradient_norm"] = fmean(outcome.gradient_norm for outcome in applied)
@@ -146,11 +146,6 @@ class Monitor:
 
 def _error_rate(metrics: Mapping[str, float]) -> str:
     return describe(metrics).partition(",")[0]
-
-
-def _means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {name: fmean(row[name] for row in rows if name in row) for name in names}
 
 
 def _tidy(value: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from sonant.devices import beside
 from sonant.model.model import select_names
 from sonant.schedules import Clocks, Schedule, current
 from sonant.settings import SettingError
@@ -40,6 +41,7 @@ class Optimization:
         self._model, self._task = model, task
         parameters = dict(model.named_parameters())
         self._names: dict[Tensor, str] = {one: name for name, one in parameters.items()}
+        self.parameters = list(parameters.values())
         self._groups: list[_Group] = []
         left = dict(parameters)
         for index, group in enumerate(task.groups):
@@ -71,10 +73,15 @@ class Optimization:
         weight = getattr(self._model.get_submodule(name.rpartition(".")[0]), "weight", None)
         return weight[0].numel() if isinstance(weight, Tensor) else 1
 
-    def clip(self) -> float:
-        """Clip the gradients, and return the norm that they had before."""
-        moving = [parameter for parameter in self._names if parameter.grad is not None]
-        norm = nn.utils.get_total_norm([one.grad for one in moving], foreach=True)  # type: ignore[misc]
+    def unscaled_norm(self, scale: float = 1.0) -> Tensor:
+        """Divide the gradients by `scale`, and return their norm."""
+        gradients = [one.grad for one in self.parameters if one.grad is not None]
+        if gradients and scale != 1:
+            torch._foreach_div_(gradients, scale)
+        return nn.utils.get_total_norm(gradients, foreach=True)
+
+    def clip(self, norm: float) -> None:
+        moving = [parameter for parameter in self.parameters if parameter.grad is not None]
         if moving and (self._task.clip_value or self._task.clip_scale):
             for parameter in moving:
                 limit: Any = self._task.clip_value or 0.0
@@ -84,8 +91,8 @@ class Optimization:
             if self._task.clip_norm:
                 nn.utils.clip_grad_norm_(moving, self._task.clip_norm, foreach=True)
         elif self._task.clip_norm and norm > self._task.clip_norm:
-            nn.utils.clip_grads_with_norm_(moving, self._task.clip_norm, norm, foreach=True)
-        return float(norm)
+            gradients = [one.grad for one in moving if one.grad is not None]
+            torch._foreach_mul_(gradients, self._task.clip_norm / (norm + 1e-6))
 
     def step(self, clocks: Clocks) -> dict[str, float]:
         """Move the parameters that have a gradient, and return each group's rate."""
@@ -104,7 +111,7 @@ class Optimization:
 
     def clear(self) -> None:
         """No gradient, unlike a zero one, leaves a parameter safe from momentum and decay."""
-        for parameter in self._names:
+        for parameter in self.parameters:
             parameter.grad = None
 
     def state(self) -> dict[str, Tensor]:
@@ -122,7 +129,9 @@ class Optimization:
             prefix, _, key = name.rpartition("/")
             if prefix in slots:
                 optimizer, parameter = slots[prefix]
-                optimizer.state[parameter][key] = value
+                # Only a fused optimiser counts its steps on the device.
+                stays = key == "step" and not optimizer.defaults.get("fused")
+                optimizer.state[parameter][key] = value if stays else beside(value, parameter)
 
     def _slots(self) -> Iterator[tuple[str, optim.Optimizer, Tensor]]:
         for group in self._groups:

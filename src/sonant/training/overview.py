@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+import torch
+
 from sonant.audio.reading import CHARACTER_SECONDS
 from sonant.audio.sources import Text
 from sonant.console import format_amount
@@ -15,7 +17,12 @@ from sonant.training.trainer import Trainer
 
 def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
     setup, recipe, model = trainer.setup, trainer.recipe, trainer.model
-    rows = [("Run", f"{trainer.run.path}, seed {recipe.seed}, CPU threads: {recipe.threads}")]
+    hardware = f"CPU threads: {torch.get_num_threads()}"
+    if model.device.type == "cuda":
+        hardware = f"{torch.cuda.get_device_name(model.device)}, {hardware}"
+    if trainer.team.size > 1:
+        hardware = f"{trainer.team.size} workers, each with {hardware}"
+    rows = [("Run", f"{trainer.run.path}, seed {recipe.seed}, {hardware}")]
     rows += [("Data", _dataset(name, one)) for name, one in setup.data.training.items()]
     rows += [("Validation", _dataset(tag, one)) for tag, one in setup.data.validation.items()]
 
@@ -74,16 +81,18 @@ def _decoder(head: TextHead) -> str:
 
 
 def _dataset(name: str, dataset: Dataset) -> str:
-    parts = [f"{len(dataset.examples):,} utterances", format_amount(dataset.seconds)]
+    used = dataset.used
+    parts = [f"{len(used):,} utterances", format_amount(dataset.seconds)]
     if isinstance(dataset.examples[0].utterance.audio.source, Text):
         parts[1] = f"{dataset.seconds / CHARACTER_SECONDS:,.0f} characters"
-    if speakers := {one.utterance.labels.get("speaker") for one in dataset.examples} - {None}:
+    if speakers := {one.labels.get("speaker") for one in used} - {None}:
         parts.append(f"{len(speakers):,} speaker{'s' * (len(speakers) > 1)}")
     if weight := getattr(dataset.limits, "weight", None):
         parts.append(f"weight {weight:g}")
     parts += [f"where {condition}" for condition in dataset.limits.where]
-    if len(dataset.examples) == dataset.limits.max_utterances:
+    if len(used) == dataset.limits.max_utterances:
         parts.append("capped by max_utterances")
+    parts += ["streamed"] * dataset.is_streamed
     origin = dataset.origin + ("; only reported on" if dataset.report_only else "")
     return f"{name}: {', '.join(parts)} ({origin})"
 

@@ -16,9 +16,13 @@ import torch
 
 from sonant.audio.reading import Audio, Sentence, read_signal
 from sonant.audio.sources import AudioError, Text
+from sonant.corpus.batching import Lengths
+from sonant.corpus.durations import estimate_hours
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance
+from sonant.devices import CPU
 from sonant.model.encoders.pretrained import PretrainedSettings
+from sonant.model.encoders.recurrent import RecurrentSettings
 from sonant.model.frontends.text import TextSettings
 from sonant.model.heads.attention import AttentionHeadSettings
 from sonant.model.model import DecodeSettings
@@ -26,7 +30,7 @@ from sonant.schedules import Clock
 from sonant.search.sequences import MAX_RATE
 from sonant.settings import Document, SettingError, Settings, merge
 from sonant.text.policy import usual_case
-from sonant.training.precision import Precision
+from sonant.training.precision import Precision, quickest_on_gpu
 from sonant.training.recipe import Recipe
 
 
@@ -59,6 +63,8 @@ _RATE_TO_SPARE = 2  # Times the most text for its source that training has, but 
 _LONG_TEXT = 60  # Characters. Past this, an LSTM decoder's steps take most of the training time.
 _VALIDATED_A_MINUTE = 500  # Characters of validation data, for each minute of the budget.
 _STRIDES = (3, 2)
+_MOST_CACHED, _MOST_HOURS_CACHED = 100_000, 100.0
+_GPU_BATCH_SECONDS, _LEAST_BATCHES = 300.0, 30  # Batches grow with the hardware, within an epoch.
 
 
 def fill(recipe: Recipe, proposal: Document) -> Recipe:
@@ -104,7 +110,6 @@ def from_listing(recipe: Recipe, utterances: Sequence[Utterance]) -> Document:
         frontend = {"kind": "stored", "bins": bins}
     texts = [utterance.text for utterance in utterances if utterance.text]
     proposal: Document = {
-        "threads": torch.get_num_threads(),
         "model": {
             "frontend": frontend,
             "text": {"case": usual_case(texts)},
@@ -118,6 +123,31 @@ def from_listing(recipe: Recipe, utterances: Sequence[Utterance]) -> Document:
     if minutes := recipe.budget.minutes:
         proposal["validation"] = {"max_utterances": max(200, round(50 * minutes))}
     return merge(proposal, _for_decoders(recipe, float(np.median([1, *map(len, texts)]))))
+
+
+def from_hardware(recipe: Recipe, device: torch.device) -> Document:
+    """cuDNN's recurrent layers may take float16 whatever is asked, and so need its loss scale."""
+    is_recurrent = isinstance(recipe.model.encoder, RecurrentSettings)
+    own: Document = {"threads": torch.get_num_threads()}
+    if device.type == "cuda":
+        own["precision"] = "float16" if is_recurrent else quickest_on_gpu()
+    return own
+
+
+def from_size(recipe: Recipe, listed: Mapping[str, Sequence[Utterance]]) -> Document:
+    """Which data is too much to decode beforehand."""
+    large = [
+        name
+        for name, own in listed.items()
+        if len(own) > _MOST_CACHED
+        or (
+            len(own) * recipe.data[name].max_seconds > 3600 * _MOST_HOURS_CACHED
+            and estimate_hours(own) > _MOST_HOURS_CACHED
+        )
+    ]
+    is_text = isinstance(recipe.model.frontend, TextSettings)
+    unbounded = [name for name in large if not (is_text or recipe.data[name].max_utterances)]
+    return {"data": {name: {"stream": True} for name in unbounded}}
 
 
 def _for_decoders(recipe: Recipe, characters: float) -> Document:
@@ -165,15 +195,35 @@ def for_text(recipe: Recipe, utterances: Sequence[Utterance]) -> Recipe:
     return recipe
 
 
-def from_amount(recipe: Recipe, seconds: Sequence[float], seconds_left: float | None) -> Document:
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device = CPU
+    workers: int = 1
+
+    def batch_seconds(self, usual: float, total: float) -> float:
+        """For the whole team."""
+        each = usual if self.device == CPU else max(usual, _GPU_BATCH_SECONDS)
+        return max(min(each * self.workers, total / _LEAST_BATCHES), usual)
+
+    def rate(self, precision: Precision = "float32") -> float:
+        return self.workers * matrix_rate(precision, self.device)
+
+
+ONE_CPU = Hardware()
+
+
+def from_amount(
+    recipe: Recipe, seconds: Lengths, seconds_left: float | None, hardware: Hardware = ONE_CPU
+) -> Document:
     """Size, batch, rate, regularisation and length, given each training utterance's duration."""
-    total, budget, batch = sum(seconds), recipe.budget, recipe.batch
+    total, budget, batch = float(np.sum(seconds)), recipe.budget, recipe.batch
     hours, typical = total / 3600, float(np.median(seconds))
     proposal: Document = {}
 
     batch_seconds = min(
         max(22 * typical**0.35 * max(hours / 10, 1) ** 0.25, 3 * typical), total / 2
     )
+    batch_seconds = hardware.batch_seconds(batch_seconds, total)
     if batch.per_group:
         batch_seconds = min(batch.per_group * min(batch.groups or 4, 10) * typical, total)
     elif batch.seconds or batch.utterances:
@@ -192,7 +242,7 @@ def from_amount(recipe: Recipe, seconds: Sequence[float], seconds_left: float | 
             epochs = math.ceil(max(epochs, _MIN_UPDATES * per_update / per_epoch))
             epochs, updates = epochs + math.ceil(updates * per_update / per_epoch), 0
             proposal["budget"] = {"epochs": epochs}
-    flops = seconds_left * _SHARE_OF_PEAK * matrix_rate() if seconds_left is not None else 0.0
+    flops = seconds_left * _SHARE_OF_PEAK * hardware.rate() if seconds_left is not None else 0.0
 
     def heard(size: _Size) -> float:
         """The seconds of audio that a model of this size would be trained on."""
@@ -260,12 +310,13 @@ def from_speaking_rate(recipe: Recipe, widest_strides: Sequence[float]) -> Docum
     return {"model": {"encoder": {"stride": stride * shifts}}}
 
 
-def matrix_rate(precision: Precision = "float32") -> float:
+def matrix_rate(precision: Precision, device: torch.device) -> float:
     """This machine's floating-point operations per second, on a product of a typical size."""
-    left, right = (torch.ones(n, 256, dtype=getattr(torch, precision)) for n in (1024, 256))
+    rows, kind = 1024 if device == CPU else 8192, getattr(torch, precision)
+    left, right = (torch.ones(n, 256, dtype=kind, device=device) for n in (rows, 256))
     fastest = math.inf
     for _ in range(30):
         started = time.perf_counter()
-        left @ right
+        (left @ right)[0, 0].item()  # That waits for a GPU.
         fastest = min(fastest, time.perf_counter() - started)
-    return 2 * 1024 * 256 * 256 / fastest
+    return 2 * rows * 256 * 256 / fastest

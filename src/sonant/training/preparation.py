@@ -1,19 +1,18 @@
 """From a recipe with gaps to all that the trainer needs: plan, data and model."""
 
-import json
-import time
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from sonant.audio.sources import Text
 from sonant.console import log, some_of
 from sonant.corpus.cache import Example
 from sonant.corpus.splits import sample
-from sonant.corpus.utterance import Problem, warn_of
+from sonant.corpus.utterance import warn_of
 from sonant.errors import SonantError
-from sonant.files import write_atomically
 from sonant.model.frontends.text import TextSettings
 from sonant.model.heads.base import Head, NoTargetError, TextHead
 from sonant.model.model import Model
@@ -22,14 +21,16 @@ from sonant.settings import Document, SettingError
 from sonant.training import finetuning, plan
 from sonant.training.checkpoints import Checkpoint
 from sonant.training.datasets import Datasets, fingerprint
-from sonant.training.language import RunLanguage
+from sonant.training.listing import thinned
 from sonant.training.metatest import draw_episodes
 from sonant.training.optimization import check_names
 from sonant.training.recipe import TRAINING_SAMPLE, Recipe
 from sonant.training.run import Run
 from sonant.training.setup import Setup
+from sonant.training.speedups import layers_of
 from sonant.training.storing import storer
 from sonant.training.targets import attach_targets, widest_strides
+from sonant.training.team import Team
 from sonant.training.transfer import Inheritance
 
 _SHARE_UNREAD = 0.05  # Of a text input's symbols. More that are unknown get a warning.
@@ -37,23 +38,30 @@ _SHARE_FOR_READING = 0.4  # Of a budget of minutes. Data not read by then is lef
 _SHARE_FOR_STORING = 0.6  # Likewise, for running frozen layers over it.
 
 
-def prepare_new(run: Run, recipe: Recipe, data: Datasets, started: float) -> Setup:
+def prepare_new(
+    run: Run, recipe: Recipe, data: Datasets, started: float, device: torch.device
+) -> Setup:
     """Read the data, and plan whatever the recipe leaves open."""
     inheritance = Inheritance(recipe)
     recipe = inheritance.settle(recipe)
-    listed = [utterance for one in data.training.values() for utterance in one.utterances]
-    recipe = plan.fill(recipe, plan.from_listing(recipe, listed))
-    recipe = plan.for_text(recipe, listed)
-    if merged := recipe.model.text.merged(one.text or "" for one in listed):
+    team, listed = data.team, {name: one.utterances for name, one in data.training.items()}
+    typical = thinned(every := list(itertools.chain(*listed.values())))
+    recipe = plan.fill(
+        recipe, plan.from_listing(recipe, typical) | plan.from_hardware(recipe, device)
+    )
+    recipe = plan.for_text(recipe, every)
+    recipe = _agreed(plan.fill(recipe, plan.from_size(recipe, listed)), team)
+    if merged := recipe.model.text.merged(one.text or "" for one in typical):
         log.warning("Capitals lose these letters: %s. --case lower keeps them.", " ".join(merged))
 
     allowed = 60 * recipe.budget.minutes if recipe.budget.minutes else None
     deadline = started + _SHARE_FOR_READING * allowed if allowed else None
     recipe = _cut_short(recipe, data, data.load(recipe, deadline))
-    seconds = [example.seconds for one in data.training.values() for example in one.examples]
-    left = max(started + allowed - time.monotonic(), 0) if allowed else None
-    recipe = plan.fill(recipe, finetuning.proposal(recipe, seconds, left))
-    recipe = plan.fill(recipe, plan.from_amount(recipe, seconds, left))
+    seconds = np.concatenate([one.durations for one in data.training.values()])
+    left = max(started + allowed - team.now(), 0) if allowed else None
+    hardware = plan.Hardware(device, team.size)
+    recipe = plan.fill(recipe, finetuning.proposal(recipe, seconds, left, hardware))
+    recipe = _agreed(plan.fill(recipe, plan.from_amount(recipe, seconds, left, hardware)), team)
 
     inventories = {name: _inventory(recipe, name, data, inheritance) for name in recipe.model.heads}
     model, strides = Model(recipe.model.model_copy(update={"shifts": 1}), inventories), []
@@ -66,12 +74,18 @@ def prepare_new(run: Run, recipe: Recipe, data: Datasets, started: float) -> Set
     torch.default_generator.manual_seed(derive_seed(recipe.seed, "weights"))
     model = Model(recipe.model, inventories)
     inheritance.give_weights(model)
+    team.copy_leader(model.move_to(device))
     for name in inheritance.lent:
         _warn_of_unknown(model.head(name), data.main.examples, "The training data")
     if store := storer(recipe, model, data.cache):
         deadline = started + _SHARE_FOR_STORING * allowed if allowed else None
         recipe = _cut_short(recipe, data, data.convert(store, deadline))
     return _screen(run, recipe, model, data)
+
+
+def _agreed(recipe: Recipe, team: Team) -> Recipe:
+    """Plans depend on the machine, and the leader's hold."""
+    return recipe if team.size == 1 else Recipe.parse(team.agree(recipe.given(), "the plan"))
 
 
 def _cut_short(recipe: Recipe, data: Datasets, counts: Mapping[str, int]) -> Recipe:
@@ -85,11 +99,15 @@ def _cut_short(recipe: Recipe, data: Datasets, counts: Mapping[str, int]) -> Rec
     return recipe
 
 
-def prepare_again(run: Run, recipe: Recipe, data: Datasets, checkpoint: Checkpoint) -> Setup:
+def prepare_again(
+    run: Run, recipe: Recipe, data: Datasets, checkpoint: Checkpoint, device: torch.device
+) -> Setup:
     """Read the data of a run that was planned before, and make sure that it is the same."""
+    data.measured = {name: one.numpy() for name, one in checkpoint.under("seconds/").items()}
     data.load(recipe, deadline=None)
     model = Model(recipe.model, (header := checkpoint.header)["inventories"])
     model.load_state_dict(checkpoint.under("model/"))
+    model.move_to(device)
     if store := storer(recipe, model, data.cache):
         data.convert(store, deadline=None)
     setup = _screen(run, recipe, model, data)
@@ -104,11 +122,7 @@ def prepare_again(run: Run, recipe: Recipe, data: Datasets, checkpoint: Checkpoi
 
 def _inventory(recipe: Recipe, head: str, data: Datasets, inheritance: Inheritance) -> Document:
     names = [name for name in data.training if head in recipe.trained_heads(name)]
-    utterances = [
-        example.utterance
-        for name in names or data.training
-        for example in data.training[name].examples
-    ]
+    utterances = [one for name in names or data.training for one in data.training[name].typical]
     try:
         inherited = inheritance.inventory(head, recipe.model, utterances)
         return inherited or recipe.model.heads[head].learn(utterances, recipe.model.text)
@@ -128,7 +142,11 @@ def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets) -> Setup:
         {f"data.{name}": dataset.examples for name, dataset in data.training.items()}
         | {f"validation.{tag}": examples for tag, examples in sets.items()}
     )
+    prints |= {f"data.{name}": digest for name, digest in data.digests.items()}
+    if any(one != prints for one in data.team.gather(prints, "the data")):
+        raise SonantError("The workers see different data. Give every machine the same files.")
     setup = Setup(recipe, model, data, sets, prints)
+    layers_of(model, recipe)
     for tag, examples in sets.items():
         attach_targets(model, examples, setup.validated_heads)
         _check_validation(setup, tag, examples)
@@ -153,7 +171,10 @@ def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets) -> Setup:
             objective.check(model)
         except SonantError as error:
             raise SettingError(("objectives", name), str(error)) from None
-    _report(run, list(dict.fromkeys(data.problems)))
+    data.problems = list(dict.fromkeys(data.problems))
+    if data.problems and data.team.leads:
+        path = run._list_problems(data.problems)
+        warn_of(data.problems, f"Utterances left out, all listed in {path}")
     if setup.criterion.head not in recipe.trained_heads() and not recipe.init:
         reason = f"no task trains '{setup.criterion.head}', which decodes. Name another head here."
         raise SettingError(("model", "decode", "head"), reason)
@@ -161,12 +182,10 @@ def _screen(run: Run, recipe: Recipe, model: Model, data: Datasets) -> Setup:
         if not recipe.lm.is_plain or recipe.validation.decoder:
             raise SettingError(("lm",), "no head transcribes, so there is nothing to decode.")
         return setup
-    head = setup.criterion.head
-    learned = [one for dataset in data.training.values() for one in dataset.examples]
-    texts = [one for one in learned if head in one.targets] or learned
-    language = RunLanguage(recipe, model, texts, sets[setup.criterion.tag])
-    language.list_guesses(run)
-    return replace(setup, language=language)
+    setup = setup.with_language(is_final=False)
+    if setup.language and data.team.leads:
+        setup.language.list_guesses(run)
+    return setup
 
 
 def _check_validation(setup: Setup, tag: str, examples: Sequence[Example]) -> None:
@@ -211,11 +230,3 @@ def _sample(examples: Iterable[Example], count: int) -> list[Example]:
     by_id = {example.utterance.id: example for example in examples if example.targets}
     chosen = sample([example.utterance for example in by_id.values()], count)
     return [by_id[utterance.id] for utterance in chosen]
-
-
-def _report(run: Run, problems: Sequence[Problem]) -> None:
-    if problems:
-        path = run.path / "problems.jsonl"
-        rows = ({"id": one.id, "where": one.where, "reason": one.reason} for one in problems)
-        write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
-        warn_of(problems, f"Utterances left out, all listed in {path}")

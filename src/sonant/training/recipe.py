@@ -142,10 +142,19 @@ class Recipe(TaskDefaults):
     """A model whose units and text policy are taken, in place of ones learned from the data."""
     seed: NonNegativeInt = 0
     threads: PositiveInt | None = Field(None, le=1024)
+    device: str = "auto"
+    deterministic: bool = False
+    """On a GPU too, use only algorithms that give the same result each time."""
+    compile: bool = False
+    """Train the encoder's layers through `torch.compile`."""
+    recompute: bool = False
+    """Keep only each layer's input for the backward pass, and run the layer again there."""
+    worker_timeout_seconds: float = Field(default=600.0, ge=1, le=1e6)
+    """The longest that a worker waits for the others."""
     cache_megabytes: NonNegativeInt = 1024
     """Features past this much memory are cached on disk."""
     max_skipped: PositiveInt = 20
-    """The run stops after this many non-finite updates in a row."""
+    """The run stops after this many skipped updates in a row."""
 
     @cached_property
     def tasks(self) -> list[dict[str, TaskSettings]]:
@@ -235,10 +244,13 @@ class Recipe(TaskDefaults):
             fresh |= {*trained_before, *self.trained_heads()}
         return [name for name in self.model.heads if name in fresh]
 
+    def given(self) -> Document:
+        """Without what was left open."""
+        return self.model_dump(mode="json", serialize_as_any=True, exclude_unset=True)
+
     def changed(self, changes: Document) -> "Recipe":
         """A copy with `changes`, in which what was left open is still open."""
-        written = self.model_dump(mode="json", serialize_as_any=True, exclude_unset=True)
-        return Recipe.parse(merge(written, changes))
+        return Recipe.parse(merge(self.given(), changes))
 
     def check(self) -> Self:
         """Refuse names that lead nowhere, and settings that nothing would use."""

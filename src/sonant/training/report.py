@@ -14,10 +14,10 @@ from sonant.model.model import Model
 from sonant.pages import render
 from sonant.settings import Document
 from sonant.training.documents import to_yaml
+from sonant.training.outcome import PHASES
 from sonant.training.overview import describe_plan
 from sonant.training.recipe import TRAINING_SAMPLE
 from sonant.training.trainer import Trainer
-from sonant.training.updates import PHASES
 from sonant.training.validation import Result
 
 _WORST_SHOWN = 20

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
@@ -20,6 +20,9 @@ import sonant
 from sonant.errors import SonantError
 from sonant.files import PARTIAL, write_atomically
 from sonant.textfiles import read_text
+
+if TYPE_CHECKING:
+    from sonant.corpus.utterance import Problem
 
 RUN_VERSION = 1
 _LOCK = ".lock"
@@ -56,6 +59,12 @@ class Run:
         text = self.metrics_path.read_text("utf-8") if self.metrics_path.exists() else ""
         return [json.loads(line) for line in text.split("\n")[:-1]]
 
+    def _list_problems(self, problems: Sequence["Problem"]) -> Path:
+        path = self.path / "problems.jsonl"
+        rows = ({"id": one.id, "where": one.where, "reason": one.reason} for one in problems)
+        write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        return path
+
 
 def read_record(run: Run) -> dict[str, Any]:
     """run.json: what was asked for, with which versions, on what data."""
@@ -72,6 +81,12 @@ def read_record(run: Run) -> dict[str, Any]:
     return record
 
 
+def holds(run: Run, request: dict[str, Any]) -> bool:
+    """Whether the folder has a run that was begun with this very request."""
+    exists = (run.path / "run.json").is_file()
+    return exists and read_record(run)["request"] == json.loads(json.dumps(request))
+
+
 def amend_record(run: Run, **changes: Any) -> None:
     _write_record(run, read_record(run) | changes)
 
@@ -80,11 +95,12 @@ def _write_record(run: Run, record: dict[str, Any]) -> None:
     write_atomically(run.path / "run.json", json.dumps(record, indent=2) + "\n")
 
 
-def describe_launch() -> dict[str, Any]:
+def describe_launch(workers: int) -> dict[str, Any]:
     versions = {"sonant": sonant.__version__, "python": platform.python_version()}
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": sys.argv,
+        "workers": workers,
         "system": platform.platform(),
         "versions": versions | {name: metadata.version(name) for name in _RECORDED_PACKAGES},
     }
@@ -103,7 +119,9 @@ def locked(run: Run) -> Iterator[None]:
 
 
 @contextmanager
-def new_run(run: Run, request: dict[str, Any], plugins: Sequence[str]) -> Iterator[None]:
+def new_run(
+    run: Run, request: dict[str, Any], plugins: Sequence[str], workers: int
+) -> Iterator[None]:
     """Claim an empty folder. If a mistake stops the run before it trains, give the folder back."""
     existed = os.path.lexists(run.path)
     _refuse_unless_empty(run)
@@ -116,7 +134,9 @@ def new_run(run: Run, request: dict[str, Any], plugins: Sequence[str]) -> Iterat
         with locked(run):
             _refuse_unless_empty(run)  # Another trainer may have come and gone meanwhile.
             record = {"version": RUN_VERSION, "id": uuid.uuid4().hex[:12], "plugins": plugins}
-            _write_record(run, record | {"launches": [describe_launch()], "request": request})
+            _write_record(
+                run, record | {"launches": [describe_launch(workers)], "request": request}
+            )
             try:
                 yield
             except Exception:

@@ -58,6 +58,8 @@ class TrainingSource(Source):
     """Tasks that train on that data then train on this too."""
     weight: PositiveFloat | None = None
     """Its share of the batches of a mix. With no weights, the corpora are simply pooled."""
+    stream: bool = False
+    """Read each recording when its turn comes, and cache none. Planned for a large corpus."""
 
 
 class ValidationSource(Source):

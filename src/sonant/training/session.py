@@ -2,20 +2,22 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 import torch
 
-from sonant.console import format_seconds, log, logging_to
+from sonant.console import format_seconds, log, logging_to, silenced
 from sonant.corpus.cache import FeatureCache
-from sonant.errors import SonantError
+from sonant.devices import choose_device, is_out_of_memory, working_on
+from sonant.errors import SonantError, TrainingError
 from sonant.files import write_atomically
 from sonant.model.files import MODEL_FORMAT
 from sonant.model.model import Model
 from sonant.parallel import using_threads
 from sonant.recognition.model_file import load_model, save_model
-from sonant.training.checkpoints import average, latest_checkpoint
+from sonant.training.checkpoints import Checkpoint, average, latest_checkpoint
 from sonant.training.datasets import Datasets
 from sonant.training.diagnosis import diagnose
 from sonant.training.documents import Draft, to_yaml
@@ -26,6 +28,7 @@ from sonant.training.recipe import Recipe
 from sonant.training.report import send_pictures, write_report
 from sonant.training.resumption import check_changes, check_new_budget
 from sonant.training.run import Run, amend_record, describe_launch, read_record
+from sonant.training.team import Team
 from sonant.training.trainer import Trainer
 from sonant.training.validation import Result, describe
 
@@ -33,51 +36,71 @@ _SECONDS_BETWEEN_REPORTS = 600.0
 
 
 def conduct(
-    run: Run, draft: Draft, started: float, allow_commands: bool, resuming: bool = False
+    run: Run, draft: Draft, started: float, allow_commands: bool, team: Team, resuming: bool = False
 ) -> None:
     """Train from the run's last checkpoint, or from the start if it has none."""
-    with draft.blame(), _logging_to_file(run), ExitStack() as stack:
+    with draft.blame(), _logging(run, team), _explaining_memory(), ExitStack() as stack:
         recipe = Recipe.parse(draft.document).check()
+        device = choose_device(recipe.device, team.local_rank)
         for tracker in recipe.watch.trackers:
             tracker.check()
+        stack.enter_context(using_threads(recipe.threads))
+        stack.enter_context(working_on(device, recipe.deterministic))
+        stack.enter_context(torch.enable_grad())
+        team.settle(device, recipe.worker_timeout_seconds)
+
         changes = []
-        if checkpoint := latest_checkpoint(run):
+        if checkpoint := team.agree(_checkpoint_of(run) if team.leads else None, "the checkpoint"):
             changes = check_changes(Recipe.parse(checkpoint.header["recipe"]), recipe, run.path)
             if checkpoint.header["finished"] and not changes:
                 log.info("This run has finished. To extend it, give it a larger budget.")
                 return
-        elif run.model_path.exists():
-            raise SonantError(
-                f"{run.path} has a model but no checkpoint to resume from. To train it further: "
-                f"sonant train DATA --init {run.path}"
-            )
 
-        stack.enter_context(using_threads(recipe.threads))
-        stack.enter_context(torch.random.fork_rng(devices=[]))  # The caller's generator is its own.
-        stack.enter_context(torch.enable_grad())
-        cache = stack.enter_context(closing(FeatureCache(recipe.cache_megabytes << 20, run.path)))
-        heartbeat = Heartbeat(run.path / "heartbeat.json", recipe.watch.heartbeat_seconds)
-        stack.enter_context(heartbeat)
-        data = Datasets(recipe, cache, heartbeat, allow_commands)
+        room, folder = (recipe.cache_megabytes << 20) // team.local_size, run.path
+        cache = stack.enter_context(
+            closing(FeatureCache(room, folder if folder.is_dir() else None))
+        )
+        beats = run.path / "heartbeat.json" if team.leads else None
+        heartbeat = stack.enter_context(Heartbeat(beats, recipe.watch.heartbeat_seconds))
+        data = Datasets(recipe, cache, heartbeat, allow_commands, team)
         if checkpoint:
-            setup = prepare_again(run, recipe, data, checkpoint)
+            setup = prepare_again(run, recipe, data, checkpoint, device)
         else:
-            setup = prepare_new(run, recipe, data, started)
+            setup = prepare_new(run, recipe, data, started, device)
+        team.gather(None, "the start")
         trainer = Trainer(run, setup, heartbeat, started)
         if checkpoint:
             trainer.restore(checkpoint)
             if any(key.startswith("budget.") for key in changes):
                 check_new_budget(trainer)
-            _keep_retuned(run, trainer.timeline.updates)
             log.info("Resuming from update %s.", f"{trainer.timeline.updates:,}")
-        write_atomically(run.recipe_path, to_yaml(setup.recipe.dump()))
-        launches = read_record(run)["launches"] + [describe_launch()] * resuming
-        amend_record(run, launches=launches, fingerprint=setup.fingerprint)
+        if team.leads:
+            _lead(trainer, resuming)
+        else:
+            deque(trainer.train(), maxlen=0)
+            team.disband()
 
-        log.info("%s", "\n".join(f"{key:<10} {text}" for key, text in describe_plan(trainer)))
-        with trainer.monitor.watching():
-            _train(trainer)
-            _finish(trainer)
+
+def _checkpoint_of(run: Run) -> Checkpoint | None:
+    if not (checkpoint := latest_checkpoint(run)) and run.model_path.exists():
+        raise SonantError(
+            f"{run.path} has a model but no checkpoint to resume from. To train it further: "
+            f"sonant train DATA --init {run.path}"
+        )
+    return checkpoint
+
+
+def _lead(trainer: Trainer, resuming: bool) -> None:
+    run, setup = trainer.run, trainer.setup
+    _keep_retuned(run, trainer.timeline.updates)
+    write_atomically(run.recipe_path, to_yaml(setup.recipe.dump()))
+    launches = read_record(run)["launches"] + [describe_launch(trainer.team.size)] * resuming
+    amend_record(run, launches=launches, fingerprint=setup.fingerprint)
+    log.info("%s", "\n".join(f"{key:<10} {text}" for key, text in describe_plan(trainer)))
+    with trainer.monitor.watching():
+        _train(trainer)
+        trainer.team.disband()
+        _finish(trainer)
 
 
 def _keep_retuned(run: Run, update: int) -> None:
@@ -104,6 +127,8 @@ def _finish(trainer: Trainer) -> None:
     run, criterion = trainer.run, trainer.history.criterion
     model, result, name = _choose_model(trainer)
     diagnosis = diagnose(trainer, result)
+    if trainer.setup.language and trainer.setup.data.measured:
+        trainer.setup = trainer.setup.with_language(is_final=True)
     if trainer.setup.language and (decoder := trainer.setup.language.give_to(model)):
         result = trainer.setup.validate(model, decoder)
         trainer.monitor.validated(result.metrics, criterion, event="decoded")
@@ -124,6 +149,7 @@ def _choose_model(trainer: Trainer) -> tuple[Model, Result, str]:
     """The best model, or the average of several if that validates no worse."""
     setup, checkpoints, criterion = trainer.setup, trainer.checkpoints, trainer.history.criterion
     best = load_model(top[0] if (top := checkpoints.top()) else trainer.run.model_path)
+    best.move_to(trainer.model.device)
     result = setup.validate(best)
     chosen = best, result, f"the model of update {trainer.history.ranked()[0].update:,}"
     if not (which := trainer.recipe.checkpoints.average):
@@ -141,7 +167,25 @@ def _choose_model(trainer: Trainer) -> tuple[Model, Result, str]:
 
 
 @contextmanager
-def _logging_to_file(run: Run) -> Iterator[None]:
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainingError(
+            "Out of memory, in work that cannot be split. Free some and resume, or start again "
+            "with a smaller model."
+        ) from None
+
+
+@contextmanager
+def _logging(run: Run, team: Team) -> Iterator[None]:
+    """To the run's file. Other workers would only repeat the leader."""
+    if not team.leads:
+        with silenced():
+            yield
+        return
     handler = logging.FileHandler(run.path / "log.txt", encoding="utf-8", errors="replace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     with closing(handler), logging_to(handler):

@@ -1,10 +1,11 @@
 """All that the trainer needs, once a run is prepared."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from sonant.corpus.cache import Example
+from sonant.corpus.utterance import Utterance
 from sonant.model.model import Model
 from sonant.recognition.decoding import Decoder
 from sonant.training.datasets import Datasets
@@ -54,6 +55,19 @@ class Setup:
         is_counted = self.recipe.validation.decoder
         return _VALIDATIONS_TO_CLOSE * (_DEARER_TO_CLOSE if is_dearer and not is_counted else 1)
 
+    def with_language(self, is_final: bool) -> "Setup":
+        """Until the run ends, streamed data gives the LM only a sample of its transcripts."""
+        head, sets = self.criterion.head, self.data.training.values()
+        texts: list[Utterance] = []
+        for dataset in sets:
+            taught = [one.utterance for one in dataset.examples if head in one.targets]
+            if taught and dataset.is_streamed:
+                taught = dataset.used if is_final else dataset.typical
+            texts += taught
+        texts = texts or [one.utterance for dataset in sets for one in dataset.examples]
+        valid = self.validation_sets[self.criterion.tag]
+        return replace(self, language=RunLanguage(self.recipe, self.model, texts, valid))
+
     def validate(self, model: Model, decoder: Decoder | None = None) -> Result:
         if self.language and self.recipe.validation.decoder:
             decoder = decoder or self.language.decoder
@@ -61,7 +75,13 @@ class Setup:
         for tag, examples in self.validation_sets.items():
             label = None if tag == TRAINING_SAMPLE else self.recipe.group_by
             score = partial(
-                validate, model, tag, heads=self.validated_heads, decoder=decoder, label=label
+                validate,
+                model,
+                tag,
+                heads=self.validated_heads,
+                decoder=decoder,
+                label=label,
+                team=self.data.team,
             )
             is_adapted = self.episodes and tag == self.criterion.tag
             result |= self._meta_test(model, score) if is_adapted else score(examples)
@@ -71,9 +91,8 @@ class Setup:
         stage = self.recipe.meta_stage or 0
         rule, (name, feed) = self.recipe.stages[stage].update, next(iter(self.feeds(stage).items()))
         assert isinstance(rule, Meta)
-        task = Task(
-            self.recipe.tasks[stage][name], model, self.recipe.objectives, feed, TaskState()
-        )
+        settings = self.recipe.tasks[stage][name].model_copy(update={"precision": "float32"})
+        task = Task(settings, model, self.recipe.objectives, feed, TaskState())
         return meta_test(self.criterion.tag, self.episodes, task, rule, score)
 
     def feeds(self, stage: int) -> dict[str, Feed]:

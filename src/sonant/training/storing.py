@@ -7,6 +7,7 @@ import torch
 
 from sonant.audio.features import Features
 from sonant.corpus.cache import Example, FeatureCache
+from sonant.devices import send
 from sonant.model.encoders.pretrained import PretrainedEncoder
 from sonant.model.model import Model, select_names
 from sonant.model.taps import Frames
@@ -19,6 +20,7 @@ def layers_to_store(recipe: Recipe, model: Model) -> tuple[int, ...]:
     0 is the frontend."""
     encoder, tasks = model.encoder, [one for stage in recipe.tasks for one in stage.values()]
     needs_audio = recipe.effects or recipe.objectives or recipe.model.shifts > 1
+    needs_audio = needs_audio or any(one.stream for one in recipe.data.values())
     if not isinstance(encoder, PretrainedEncoder) or needs_audio:
         return ()
     if any(head.needs_masks for head in recipe.model.heads.values()):
@@ -53,10 +55,15 @@ def storer(
 
     @torch.no_grad()
     def compute(features: Features) -> Features:
-        with computing_in(recipe.precision):
+        with computing_in(recipe.precision, model.device):
             known = encoder.climb(
-                {0: model.frontend(Frames.of(torch.from_numpy(features)))}, layers[-1]
+                {0: model.frontend(Frames.of(send(torch.from_numpy(features), model.device)))},
+                layers[-1],
             )
-        return torch.cat([known[number].values[0] for number in layers], dim=1).float().numpy()
+        return (
+            torch.cat([known[number].values[0] for number in layers], dim=1)
+            .float()
+            .numpy(force=True)
+        )
 
     return lambda one: replace(one, features=cache.add(compute(one.features())), stored=layers)

@@ -1,29 +1,29 @@
 """A task: a data stream, weighted losses and an optimiser."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from sonant.console import log
 from sonant.corpus.batching import Batch
 from sonant.corpus.groups import groups_in
-from sonant.model.conversations import Conversations
-from sonant.model.heads.base import Loss
+from sonant.devices import seed_with
+from sonant.errors import TrainingError
 from sonant.model.model import Model, select_names
-from sonant.model.taps import Taps
-from sonant.schedules import Clocks, current
-from sonant.seeds import derive_seed
-from sonant.settings import SettingError
+from sonant.schedules import Clocks
 from sonant.training.feeding import Feed
+from sonant.training.gradients import Gradients
 from sonant.training.objectives import Objective
 from sonant.training.optimization import Optimization
-from sonant.training.precision import computing_in
+from sonant.training.outcome import Outcome
+from sonant.training.precision import LossScale
 from sonant.training.recipe import TaskSettings
-from sonant.training.updates import Outcome, UpdateRule
+from sonant.training.team import ALONE, Team
+from sonant.training.updates import Episode, Rule
 
-_CARRIED = "carried/"
+_CARRIED, _SCALE = "carried/", "loss_scale"
 
 
 @dataclass(frozen=True)
@@ -43,25 +43,37 @@ class Task:
         objectives: Mapping[str, Objective],
         feed: Feed,
         state: TaskState,
+        team: Team = ALONE,
     ) -> None:
-        self._weights, self.model, self._objectives = settings.losses, model, objectives
+        self.model, self.accumulate, self._team = model, settings.accumulate, team
         self._frozen = select_names(dict(model.named_parameters()), settings.freeze, "freeze")
-        self.accumulate, self._chunks = settings.accumulate, settings.chunk_seconds or (None,)
-        self._mask, self._precision = settings.mask or 0.0, settings.precision
-        self.stream = stream = feed.stream
-        self._queries, self._label = feed.queries, feed.label
-        self._turns, self._carried = feed.turns, Conversations(model, feed.heads)
+        self._gradients, self._losses = (
+            Gradients(settings, model, objectives, feed),
+            settings.losses,
+        )
+        self.stream, self._queries, self._label = feed.stream, feed.queries, feed.label
+        self._is_shared_whole = feed.sharing.size < team.size
         # With another batch size, the same place in the data is another number of batches.
-        stream.position = state.position * stream.sampler.per_pass // state.per_pass
-        self.optimization = Optimization(model, settings)
-        self.optimization.restore(state.tensors)
-        carried = [key for key in state.tensors if key.startswith(_CARRIED)]
-        self._carried.states = {key.removeprefix(_CARRIED): state.tensors[key] for key in carried}
+        self.stream.position = state.position * self.stream.sampler.per_pass // state.per_pass
+        self.optimization, saved = Optimization(model, settings), state.tensors
+        self.optimization.restore(saved)
+        self._carried = self._gradients.carried
+        self._carried.states = {
+            key.removeprefix(_CARRIED): saved[key] for key in saved if key.startswith(_CARRIED)
+        }
+        self._scale, self._has_split = None, False
+        if settings.precision == "float16":
+            self._scale = LossScale(*saved[_SCALE].tolist()) if _SCALE in saved else LossScale()
 
     def state(self) -> TaskState:
         stream, carried = self.stream, self._carried.states
         tensors = self.optimization.state() | {_CARRIED + key: carried[key] for key in carried}
+        tensors |= {_SCALE: torch.tensor(astuple(self._scale))} if self._scale else {}
         return TaskState(stream.position, stream.sampler.per_pass, tensors)
+
+    @property
+    def scale(self) -> float:
+        return self._scale.value if self._scale else 1.0
 
     def take_over(self) -> None:
         """Set the model up for this task's updates."""
@@ -74,86 +86,86 @@ class Task:
             if learning and not any(learning):
                 module.eval()
 
-    def update(self, rule: UpdateRule, clocks: Clocks, outcome: Outcome) -> Outcome:
-        """A gradient that is not finite moves nothing."""
-        rule.find_gradients(self, clocks, outcome)
+    def update(self, rule: Rule, clocks: Clocks, seed: int) -> Outcome:
+        """One that has a fault moves nothing. The outcome is the same for every worker."""
+        position, carried = self.stream.position, dict(self._carried.states)
+        while self._can_retry(outcome := self._attempt(rule, clocks, seed)):
+            self.optimization.clear()
+            self.stream.close()
+            self.stream.position, self._carried.states = position, dict(carried)
         with outcome.timing("update"):
-            outcome.gradient_norm = self.optimization.clip()
-            if outcome.is_finite:
+            if not outcome.fault:
+                self.optimization.clip(outcome.gradient_norm)
                 outcome.rates = self.optimization.step(clocks)
+                self._review(outcome)
             self.optimization.clear()
         return outcome
+
+    def _attempt(self, rule: Rule, clocks: Clocks, seed: int) -> Outcome:
+        seed_with(seed + self._team.rank, self.model.device)
+        rule.find_gradients(self, clocks, outcome := Outcome())
+        with outcome.timing("update"):
+            self._team.sum_gradients(self.optimization.parameters)
+            outcome.read(self.optimization.unscaled_norm(self.scale))
+            everyones = self._team.gather(outcome, "an update")
+        return replace(Outcome.joined(everyones), seconds=outcome.seconds)
+
+    def _can_retry(self, outcome: Outcome) -> bool:
+        if outcome.too_large:
+            if (
+                can_split := all(len(one) > 1 for one in outcome.too_large)
+            ) and not self._has_split:
+                log.warning("Out of memory, so large batches are now split. That is slower.")
+                self._has_split = True
+            return can_split
+        if outcome.is_finite or not self._scale:
+            return False
+        if not self._scale.lower():
+            raise TrainingError(
+                f"Stopped: in float16, at any scale, {outcome.fault}. Check those, or resume with "
+                "--set precision=bfloat16 or float32."
+            )
+        return True
+
+    def _review(self, outcome: Outcome) -> None:
+        if self._scale:
+            outcome.figures[_SCALE] = self._scale.value
+            self._scale.held()
+        for name in self.model.heads.keys() & outcome.losses.keys() if outcome.figures else ():
+            parts = ((key.partition("."), value) for key, value in outcome.figures.items())
+            if own := {key: value for (head, _, key), value in parts if head == name}:
+                self.model.head(name).review(own)
 
     def next_batch(self, clocks: Clocks, outcome: Outcome) -> Batch:
         with outcome.timing("loading"):
             batch = self.stream.take(clocks)
-        outcome.audio_seconds += sum(example.seconds for example in batch.examples)
-        outcome.utterances += [example.utterance.id for example in batch.examples]
+        outcome.problems += batch.problems
+        if self._team.leads or not self._is_shared_whole:
+            outcome.audio_seconds += sum(example.seconds for example in batch.examples)
+            outcome.utterances += [example.utterance.id for example in batch.examples]
         return batch
 
-    def next_episodes(self, clocks: Clocks, outcome: Outcome) -> list[tuple[Batch | None, Batch]]:
-        """Each group of the next batch as support and query, which have no utterance in common.
+    def next_episodes(self, clocks: Clocks, outcome: Outcome) -> list[Episode]:
+        """This worker's groups of the next batch, as support and query with no utterance in common.
         With data for the queries, a group is all support, and gets a share of a batch of that."""
         batch = self.next_batch(clocks, outcome)
         groups = list(groups_in((one.utterance for one in batch.examples), self._label).values())
+        mine, share = list(enumerate(groups))[self._team.share], 1 / max(len(groups), 1)
         if not self._queries:
-            halves = ((own[: len(own) // 2], own[len(own) // 2 :]) for own in groups)
+            halves = ((own[: len(own) // 2], own[len(own) // 2 :]) for _, own in mine)
             return [
-                (batch.rows(first) if first else None, batch.rows(rest)) for first, rest in halves
+                Episode(batch.rows(first) if first else None, batch.rows(rest), share)
+                for first, rest in halves
             ]
         with outcome.timing("loading"):
             queries = self._queries.batch_at(self.stream.position - 1, clocks)
-        count = len(queries.examples)
+        outcome.problems += queries.problems
         return [
-            (batch.rows(own), queries.rows(range(at % count, count, len(groups))))
-            for at, own in enumerate(groups)
+            Episode(batch.rows(own), queries.rows(range(at % count, count, len(groups))), share)
+            for at, own in mine
+            if (count := len(queries.examples))
         ]
 
-    def loss(
-        self, batch: Batch, outcome: Outcome, share: float, is_support: bool = False
-    ) -> Tensor:
-        """`share` of the weighted sum of the losses. A support has none that tell groups apart."""
-        assert batch.clocks
-        turns = [self._turns[one.utterance.id] for one in batch.examples] if self._turns else []
-        names = [turn.conversation for turn in turns]
-        with outcome.timing("forward"):
-            taps = self._carried.recall(self._forward(batch, batch.clocks), names)
-        total = torch.zeros(())
-        with outcome.timing("loss"):
-            for name, scheduled in self._weights.items():
-                head = self.model.settings.heads.get(name.partition(".")[0])
-                weight = current(scheduled, batch.clocks)
-                if not weight or (is_support and head and head.learns_groups):
-                    continue
-                loss = self._named_loss(name, taps, batch)
-                mean = loss.mean()
-                total = total + share * weight * mean
-                outcome.add_loss(name, share * (value := mean.item()))
-                outcome.figures |= {f"{name}.{key}": one for key, one in loss.figures.items()}
-                outcome.add_loss("total", share * weight * value)
-                if not math.isfinite(value):
-                    ids = [example.utterance.id for example in batch.examples]
-                    rows = (~loss.values.isfinite()).nonzero()[:, 0].tolist()
-                    outcome.not_finite += [ids[row] for row in rows] or ids
-            self._carried.keep(taps, names, batch)
-            self._carried.forget(turn.conversation for turn in turns if turn.is_last)
-        if outcome.losses and not total.requires_grad:
-            reason = "all that these losses depend on is frozen. Leave something to learn."
-            raise SettingError(("freeze",), reason)
-        return total
-
-    def _forward(self, batch: Batch, clocks: Clocks) -> Taps:
-        chunk = self._chunks[derive_seed("chunk", *batch.seeds[:1]) % len(self._chunks)]
-        mask, stored = current(self._mask, clocks), batch.examples[0].stored
-        with computing_in(self._precision):
-            taps = self.model(batch.inputs, batch.lengths, chunk, mask, stored)
-        return {  # Heads and losses keep the full precision.
-            name: one.through(Tensor.float) if one.values.dtype == torch.bfloat16 else one
-            for name, one in taps.items()
-        }
-
-    def _named_loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
-        if objective := self._objectives.get(name):
-            return objective.loss(self.model, taps, batch)
-        head, _, loss = name.partition(".")
-        return self.model.head(head).loss(loss, taps, batch)
+    def learn(self, batch: Batch, outcome: Outcome, share: float, is_support: bool = False) -> None:
+        """Add `share` of the gradient of the weighted losses, times `scale`."""
+        self._gradients.add(batch, outcome, share, self.scale, is_support)

@@ -1,11 +1,11 @@
 """Where a run is in its budget: stage lengths, whose turn it is, and the clocks."""
 
-import time
 from collections.abc import Mapping, Sequence
 
 from sonant.schedules import Clock, Clocks
 from sonant.settings import Document
 from sonant.training.recipe import Recipe
+from sonant.training.team import ALONE, Team
 
 _FIRST_GUESS_SECONDS = 0.05  # For an update, before any has been timed.
 
@@ -15,8 +15,13 @@ class Timeline:
     from the pace of the current stage; no other budget ever reads the time."""
 
     def __init__(
-        self, recipe: Recipe, batches_per_epoch: Sequence[Mapping[str, int]], started: float
+        self,
+        recipe: Recipe,
+        batches_per_epoch: Sequence[Mapping[str, int]],
+        started: float,
+        team: Team = ALONE,
     ) -> None:
+        self._now = team.now
         self._recipe, self._shares, self._started = recipe, recipe.shares, started
         self._turns = [
             [name for name, task in tasks.items() for _ in range(task.repeat)]
@@ -41,7 +46,7 @@ class Timeline:
 
     @property
     def elapsed(self) -> float:
-        return time.monotonic() - self._started
+        return self._now() - self._started
 
     @property
     def updates(self) -> int:
@@ -147,5 +152,5 @@ class Timeline:
     def restore(self, state: Document) -> None:
         """The time spent getting back to this point is not charged to the budget."""
         self.stage, self.done = state["stage"], state["done"]
-        self._started = time.monotonic() - state["elapsed"]
+        self._started = self._now() - state["elapsed"]
         self._stage_started = state["stage_started"]

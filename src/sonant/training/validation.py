@@ -1,13 +1,16 @@
 """Scoring the model during training, and what follows from the scores."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from sonant.corpus.batching import Batch
 from sonant.corpus.cache import Example
+from sonant.corpus.conversations import conversations_in
 from sonant.corpus.groups import group_of
 from sonant.model.conversations import run_over
 from sonant.model.heads.base import TextHead
@@ -16,6 +19,7 @@ from sonant.model.taps import Frames
 from sonant.recognition.decoding import Decoder
 from sonant.text.scoring import Comparison, Scores
 from sonant.text.units import Spelling
+from sonant.training.team import ALONE, Team
 
 Metrics = dict[str, dict[str, dict[str, float]]]
 """By set, then head, then `loss`, `wer`, `cer` and so on."""
@@ -94,13 +98,15 @@ def validate(
     heads: Sequence[str],
     decoder: Decoder | None = None,
     label: str | None = None,
+    team: Team = ALONE,
 ) -> Result:
     """`decoder` is for the main head. Others are read greedily, and phones scored as phones.
     With a `label`, the main head's rates for each of its values are the set `TAG/VALUE`."""
     model.eval()
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # A loss that samples then samples alike each time.
-        metrics, comparisons = _score_set(model, examples, heads, decoder)
+        tally = _tally(model, _share_of(examples, model, team), heads, decoder)
+    metrics, comparisons = _summarise(model, team.gather(tally, "validation"), decoder)
     result = Result({tag: metrics}, {tag: comparisons})
     if label and (own := comparisons.get(main := model.settings.main_head)):
         groups = {one.utterance.id: group_of(one.utterance, label) for one in examples}
@@ -110,10 +116,26 @@ def validate(
     return result
 
 
-def _score_set(
+class _Tally(NamedTuple):
+    """By head."""
+
+    sums: dict[str, list[tuple[str, float, int]]]
+    """Each figure's name, and its total and count in one batch."""
+    comparisons: dict[str, list[Comparison]]
+
+
+def _share_of(examples: Sequence[Example], model: Model, team: Team) -> Sequence[Example]:
+    """A conversation stays whole."""
+    if not (label := model.settings.conversation) or team.size == 1:
+        return examples[team.share]
+    groups = conversations_in([one.utterance for one in examples], label)[team.share]
+    return [examples[at] for group in groups for at in group]
+
+
+def _tally(
     model: Model, examples: Sequence[Example], heads: Sequence[str], decoder: Decoder | None
-) -> tuple[dict[str, dict[str, float]], dict[str, list[Comparison]]]:
-    totals: dict[str, dict[str, tuple[float, int]]] = {name: {} for name in heads}
+) -> _Tally:
+    sums: dict[str, list[tuple[str, float, int]]] = {name: [] for name in heads}
     comparisons: dict[str, list[Comparison]] = {name: [] for name in heads}
     readers = {name: _reader(model, name, decoder) for name in model.settings.text_heads}
     for name in heads:
@@ -136,8 +158,7 @@ def _score_set(
                     "loss": head.loss("", own, batch),
                     **head.measures(own, batch),
                 }.items():
-                    total, count = totals[name].get(key, (0.0, 0))
-                    totals[name][key] = total + one.values.sum().item(), count + one.count
+                    sums[name].append((key, one.values.sum().item(), one.count))
             if isinstance(head, TextHead) and name in readers:
                 decode, spelling = readers[name]
                 transcripts = decode(model.scorer(head, taps), [one.seconds for one in chosen])
@@ -146,27 +167,41 @@ def _score_set(
                     if (reference := spelling.reference(written)) is not None:
                         heard = spelling.scored(transcript.text)
                         comparisons[name].append(Comparison(example.utterance.id, reference, heard))
+    return _Tally(sums, comparisons)
+
+
+def _summarise(
+    model: Model, tallies: Sequence[_Tally], decoder: Decoder | None
+) -> tuple[dict[str, dict[str, float]], dict[str, list[Comparison]]]:
     metrics: dict[str, dict[str, float]] = {}
-    for name in heads:
-        metrics[name] = {
-            key: total / count for key, (total, count) in totals[name].items() if count
-        }
-        if isinstance(model.head(name), TextHead) and name not in readers and metrics[name]:
+    comparisons: dict[str, list[Comparison]] = {}
+    for name in tallies[0].sums:
+        comparisons[name] = [one for tally in tallies for one in tally.comparisons[name]]
+        totals, counts = defaultdict[str, float](float), Counter[str]()
+        for key, total, count in (row for tally in tallies for row in tally.sums[name]):
+            totals[key] += total
+            counts[key] += count
+        metrics[name] = {key: totals[key] / counts[key] for key in totals if counts[key]}
+        is_lm = isinstance(model.head(name), TextHead) and name not in model.settings.text_heads
+        if is_lm and metrics[name]:
             metrics[name]["perplexity"] = math.exp(min(metrics[name]["loss"], 100))
         if comparisons[name]:
             scores = Scores(comparisons[name])
             metrics[name] |= {"wer": scores.wer, "cer": scores.cer, "bleu": scores.bleu}
-            if "phones" in readers[name][1].units.scored_as:
+            if "phones" in _spelling(model, name, decoder).units.scored_as:
                 # Phones are the characters of such a head, however many letters name them.
                 metrics[name] |= {"per": scores.wer, "cer": scores.wer}
     return metrics, comparisons
 
 
 def _reader(model: Model, name: str, decoder: Decoder | None) -> tuple[Decoder, Spelling]:
-    head = model.text_head(name)
-    if decoder and name == model.settings.main_head:
-        return decoder, head.spelling
-    return Decoder.literal(model, head), head.spelling.literal()
+    own = decoder if name == model.settings.main_head else None
+    return own or Decoder.literal(model, model.text_head(name)), _spelling(model, name, decoder)
+
+
+def _spelling(model: Model, name: str, decoder: Decoder | None) -> Spelling:
+    own = model.text_head(name).spelling
+    return own if decoder and name == model.settings.main_head else own.literal()
 
 
 def describe(metrics: Mapping[str, float], also: Collection[str] = ()) -> str:

@@ -1,14 +1,19 @@
 """WebDataset shards: tar files in which neighbouring members with one key form a sample."""
 
 import itertools
+import json
 import lzma
 import re
 import tarfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from sonant import caching
 from sonant.audio.sources import (
     File,
     Made,
@@ -28,6 +33,7 @@ from sonant.errors import SonantError
 from sonant.textfiles import MAX_LINE_CHARACTERS
 
 _TEXT_SUFFIXES = (".txt", ".text", ".lab", ".json")
+_BYTES_WORTH_CACHING = 1 << 24
 _ARCHIVE_NAME = re.compile(r"\.(tar(\.(gz|xz|bz2))?|tgz)$")
 
 
@@ -104,6 +110,37 @@ def _entry(
 
 
 def shard_items(path: Path) -> Iterator[_Item]:
+    """Going through a large archive takes a while, so where its members are is cached."""
+    status = path.stat()
+    if status.st_size < _BYTES_WORTH_CACHING or not _is_plain_tar(path):
+        return _scan(path)
+    archive, stamp = File(str(path)), [status.st_size, status.st_mtime_ns]
+    with suppress(LookupError, ValueError, TypeError):
+        then, rows = json.loads(caching.recall(str(path), "shards")["index"].tobytes())
+        if then == stamp:
+            return iter([_from_row(archive, *row) for row in rows])
+    items = list(_scan(path))
+    if not any(isinstance(one.content, Made) for one in items):
+        index = json.dumps([stamp, list(map(_as_row, items))]).encode()
+        caching.keep(str(path), {"index": np.frombuffer(index, np.uint8)}, "shards")
+    return iter(items)
+
+
+def _as_row(item: _Item) -> list[object]:
+    if isinstance(own := item.content, bytes):
+        return [item.name, own.decode("latin-1")]
+    assert isinstance(own, Member)
+    return [item.name, own.offset, own.size]
+
+
+def _from_row(archive: File, name: str, first: str | int, size: int = 0) -> _Item:
+    is_text = isinstance(first, str)
+    return _Item(
+        name, str(first).encode("latin-1") if is_text else Member(archive, int(first), size, name)
+    )
+
+
+def _scan(path: Path) -> Iterator[_Item]:
     """Nothing is unpacked by name, so no member can be written anywhere."""
     archive, spool = File(str(path)), shared_spool()
     try:

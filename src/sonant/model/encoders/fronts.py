@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sonant.audio.running import Reach
+from sonant.devices import beside
 from sonant.model.encoders.base import EncoderSettings
 from sonant.model.encoders.packing import Packing
 from sonant.model.taps import Frames
@@ -52,7 +53,7 @@ class LinearFront(Front):
 
     def forward(self, inputs: Frames) -> tuple[Tensor, Packing]:
         frames = stacked(inputs, self.reach.stride)
-        packing = Packing(frames.lengths, frames.values.size(1))
+        packing = Packing(frames.lengths, frames.values)
         return self.project(packing.pack(frames.values)), packing
 
 
@@ -77,7 +78,7 @@ class PatchFront(Front):
         x = inputs.zeroed()  # (B, T, F)
         x = F.pad(x, (0, 0, self.reach.before, self.reach.after + -x.size(1) % stride))
         windows = x.unfold(1, 2 * stride, stride).transpose(2, 3)  # (B, T / s, 2s, F)
-        packing = Packing((inputs.lengths + stride - 1) // stride, windows.size(1))
+        packing = Packing((inputs.lengths + stride - 1) // stride, windows)
         patches = (
             packing.pack(windows).unfold(2, self._bins, 2).transpose(1, 2)
         )  # (N, F', 2s, bins)
@@ -121,13 +122,13 @@ class ImageFront(Front):
             if pool:
                 x, lengths = F.max_pool2d(x, pool, ceil_mode=True), -(-lengths // pool[0])
             x = x.relu()
-        packing = Packing(lengths, x.size(2))
+        packing = Packing(lengths, x, time=2)
         return self.project(packing.pack(x.permute(0, 2, 3, 1).flatten(2))), packing
 
 
 def _zeroed(x: Tensor, lengths: Tensor) -> Tensor:  # (B, C, T, F)
-    if torch.jit.is_tracing():
-        return x.where((torch.arange(x.size(2)) < lengths[:, None])[:, None, :, None], 0)
+    if torch.jit.is_tracing() or not x.is_cpu:
+        return x.where(beside(torch.arange(x.size(2)) < lengths[:, None], x)[:, None, :, None], 0)
     for row, length in enumerate(lengths.tolist()):
         # The ReLU then passes no gradient there. A mask would cost two more passes.
         x.detach()[row, :, length:] = 0

@@ -5,14 +5,18 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from sonant.devices import beside
+
 
 class Packing:
-    def __init__(self, lengths: Tensor, frames: int) -> None:
-        self.lengths = lengths  # (B,)
+    def __init__(self, lengths: Tensor, padded: Tensor, time: int = 1) -> None:
+        """`time` is the axis of `padded` that the lengths count along."""
+        self.lengths, frames = lengths, padded.size(time)  # (B,)
         self.chunk = 0
         """If not 0, no frame may depend on any past the end of its chunk of this many."""
-        self.is_real = torch.arange(frames, device=lengths.device) < lengths[:, None]  # (B, T)
-        self._places = self.is_real.flatten().nonzero()[:, 0]  # (N,)
+        is_real = torch.arange(frames) < lengths[:, None]
+        self.is_real = beside(is_real, padded)  # (B, T)
+        self._places = beside(is_real.flatten().nonzero()[:, 0], padded)  # (N,)
         self.rows = self._places // frames  # (N,): the utterance that each frame belongs to
 
     def pack(self, padded: Tensor) -> Tensor:  # (B, T, …) → (N, …)
@@ -25,7 +29,7 @@ class Packing:
     @cached_property
     def chunk_lengths(self) -> Tensor:
         """Of every utterance's chunks, in order."""
-        starts = torch.arange(0, self.is_real.size(1), self.chunk, device=self.lengths.device)
+        starts = torch.arange(0, self.is_real.size(1), self.chunk)
         sizes = (self.lengths[:, None] - starts).clamp(max=self.chunk)
         return sizes[sizes > 0]
 
@@ -33,7 +37,7 @@ class Packing:
         """Which frames each can attend to: those of its chunk, and `history` before that."""
         if not self.chunk:
             return self.is_real[:, None, None]
-        times = torch.arange(self.is_real.size(1), device=self.lengths.device)
+        times = torch.arange(self.is_real.size(1), device=self.is_real.device)
         places = times - (times - times % self.chunk)[:, None]  # From the start of the chunk.
         is_near = (places >= -history) & (places < self.chunk)
         return (is_near & (self.is_real[:, None] | ~self.is_real[..., None]))[:, None]

@@ -148,7 +148,7 @@ class PretrainedEncoder(Encoder):
         if start >= until:
             return found
         below = known[start] if start else self.front(known[0])
-        packing = Packing(below.lengths, below.values.size(1))
+        packing = Packing(below.lengths, below.values)
         x, lengths = packing.pack(below.values), below.lengths.tolist()
         bias = (
             self.front.get_submodule("distances")(max(lengths)) if self.settings.buckets else None

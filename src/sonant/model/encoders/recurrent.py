@@ -12,6 +12,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sonant.devices import beside
 from sonant.model.encoders.base import Encoder
 from sonant.model.encoders.chunked import ChunkedEncoder, Past
 from sonant.model.encoders.fronts import FrontedSettings, stacked
@@ -107,8 +108,8 @@ class RecurrentLayer(nn.Module):
         change = self._onward(x, rows, future, past)
         if self.reverse:
             # Each row is reversed within its length. Packed sequences miss the fast CPU routine.
-            times = torch.arange(x.size(1), device=x.device)
-            mirror = ((below.lengths[:, None] - 1 - times) % x.size(1))[..., None]  # (B, T, 1)
+            times = below.lengths[:, None] - 1 - torch.arange(x.size(1))
+            mirror = beside(times % x.size(1), x)[..., None]  # (B, T, 1)
             backward = self.reverse(x.gather(1, mirror.expand_as(x)))[0]
             change = torch.cat([change, backward.gather(1, mirror.expand_as(backward))], dim=2)
         if self.project:
@@ -168,7 +169,7 @@ class Recurrent(ChunkedEncoder):
         """A row for each of each utterance's first `count` chunks, with its future."""
         step, size = self._frames(chunk), self._frames(chunk + self.future)
         x = F.pad(fronted.values, (0, 0, 0, (count - 1) * step + size - fronted.values.size(1)))
-        lengths = fronted.lengths[:, None] - step * torch.arange(count, device=x.device)
+        lengths = fronted.lengths[:, None] - step * torch.arange(count)
         return Frames(x.unfold(1, size, step).mT.flatten(0, 1), lengths.flatten().clamp(0, size))
 
     def _through(self, x: Frames, rows: int, future: int, past: Past) -> list[Frames]:

@@ -8,7 +8,7 @@ from torch import nn
 
 from sonant.audio import spectra
 from sonant.audio.augment import FeatureAxes
-from sonant.audio.features import Features, standardise
+from sonant.audio.features import Features, LogMel, standardise
 from sonant.audio.reading import Audio, Samples, Signal
 from sonant.audio.running import Reach, RunningNormaliser
 from sonant.audio.sources import AudioError
@@ -29,6 +29,8 @@ class Frontend(nn.Module):
     """How many of those frames `forward` makes into one."""
     window = 1
     """How many it needs for its first."""
+    batched: LogMel | None = None
+    """What can do the work of `extract` for a batch of samples, on any device."""
 
     def extract(self, signal: Signal) -> Features:
         """Raises `AudioError` for an input of the wrong kind."""

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sonant.devices import beside
 from sonant.model.dense import Dense
 from sonant.model.frontends.base import AudioSettings, Frontend
 from sonant.model.frontends.waveform import Waveform
@@ -45,7 +46,7 @@ class Learned(Waveform):
         frames = self.encode(inputs)
         if (values := frames.zeroed().to(inputs.values.dtype)).requires_grad:
             values.register_hook(lambda gradient: gradient * self._scale)
-        power = values.square().mean(dim=2).sum(dim=1) / frames.lengths
+        power = values.square().mean(dim=2).sum(dim=1) / beside(frames.lengths, values)
         return Encoded(self.dropout(self.norm(values)), frames.lengths, power)
 
 

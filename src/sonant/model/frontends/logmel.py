@@ -26,6 +26,7 @@ class LogMelFrontend(AudioFrontend):
         axes = FeatureAxes(settings.hop / settings.sample_rate, mel.centres_hz)
         super().__init__(settings, settings.bins, axes)
         self._mel = mel.absolute if settings.normalise == "running" else mel
+        self.batched = mel if (settings.normalise, settings.channels) == ("bins", 1) else None
         half = settings.window // 2
         self.reach = Reach(settings.hop, half + 1, max(half - settings.hop, 0))
 

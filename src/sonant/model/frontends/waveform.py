@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from sonant.audio.augment import FeatureAxes
 from sonant.audio.features import Features, mel_triangles
 from sonant.audio.reading import Samples
+from sonant.devices import beside
 from sonant.model.frontends.base import AudioFrontend, AudioSettings, Frontend
 from sonant.model.taps import Frames
 
@@ -56,5 +57,5 @@ class Filterbank(Waveform):
         energies = F.linear(windows, self.filters.flatten(1)).square().unflatten(2, (2, -1)).sum(2)
         logs = Frames((energies + _FLOOR).log(), -(-inputs.lengths // self.stride))
         values = logs.zeroed()
-        mean = values.sum(dim=1, keepdim=True) / logs.lengths[:, None, None]
+        mean = values.sum(dim=1, keepdim=True) / beside(logs.lengths, values)[:, None, None]
         return Frames((values - mean) / 3, logs.lengths)  # That leaves a deviation of about 1.

@@ -91,8 +91,8 @@ class AsgHead(FrameHead):
         emissions, lengths, criterion = self.scores(taps), taps[self.tap].lengths, self.criterion
         is_timed = self._settings.segmentation
         targets = batch.targets(self.name) if is_timed else self.tokens(taps, batch)
-        counts = torch.tensor([len(target.labels) for target in targets]).to(lengths)
-        labels = _padded([target.labels for target in targets]).to(lengths.device)
+        counts = torch.tensor([len(target.labels) for target in targets])
+        labels = _padded([target.labels for target in targets])
         if not name:
             values = criterion(emissions, labels, lengths, counts)
         elif name == "aligned":

@@ -169,13 +169,12 @@ class AttentionHead(SequenceHead):
         assert alignment is not None
         if name == "quantity":
             lacking = taught.summed(1 - alignment.sum(dim=2)).values
-            return Loss(lacking.abs(), int(taught.is_real.sum()))
+            return Loss(lacking.abs(), taught.size)
         assert self.boundaries
         if (due := taught.boundaries) is None:
             due = self.boundaries(taps, batch, self.tokens(taps, batch))
-        return taught.summed(
-            (alignment @ torch.arange(alignment.size(2)).to(alignment) - due).abs()
-        )
+        times = torch.arange(alignment.size(2), dtype=alignment.dtype, device=alignment.device)
+        return taught.summed((alignment @ times - due).abs())
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
         if name in ("quantity", "latency"):

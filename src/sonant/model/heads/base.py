@@ -27,7 +27,7 @@ class Loss:
     values: Tensor  # (B,)
     count: int
     """What their sum is divided by: the batch's tokens, frames or utterances."""
-    figures: Mapping[str, float] = field(default_factory=dict)
+    figures: Mapping[str, float | Tensor] = field(default_factory=dict)
     """Anything else that training is to log about the batch."""
 
     def mean(self) -> Tensor:
@@ -131,6 +131,9 @@ class Head(nn.Module):
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
         """The loss called `name`, which is empty for the main one."""
         raise NotImplementedError
+
+    def review(self, figures: Mapping[str, float]) -> None:
+        """See its main loss's figures after an update, which is when they are known."""
 
     def measures(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
         """Further figures for validation to report, by name."""

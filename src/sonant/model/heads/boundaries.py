@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from sonant.corpus.batching import Batch
 from sonant.corpus.cache import Example
 from sonant.corpus.utterance import Timed, Utterance
+from sonant.devices import beside
 from sonant.errors import suggest
 from sonant.model.heads.base import Head, NoTargetError, TextHead
 from sonant.model.heads.ctc import CtcHead
@@ -71,7 +72,7 @@ class Boundaries:
         else:
             rows = list(map(self._by_words, batch.examples, sequences, lengths.tolist()))
         padded = pad_sequence([torch.tensor([*row, np.inf]) for row in rows], True, np.inf)
-        return padded.to(lengths.device, torch.float32).minimum(lengths[:, None] - 1)
+        return beside(padded.float().minimum(lengths[:, None] - 1), taps[self._own.tap].values)
 
     def _words(self, utterance: Utterance) -> list[Timed]:
         written = utterance.timings.get(self._segmentation or "", ())

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from sonant.corpus.batching import Batch
 from sonant.corpus.utterance import Utterance
+from sonant.devices import beside
 from sonant.errors import suggest
 from sonant.model.heads.base import Head, HeadContext, HeadSettings, Loss, NoTargetError
 from sonant.model.taps import Taps
@@ -62,8 +63,8 @@ class ClassifierHead(Head):
 
     def _pooled(self, taps: Taps, batch: Batch) -> tuple[Tensor, Tensor]:
         frames = taps[self.tap]
-        means = frames.zeroed().sum(dim=1) / frames.lengths[:, None]
-        return means, torch.tensor([*map(int, batch.targets(self.name))], device=means.device)
+        means = frames.zeroed().sum(dim=1) / beside(frames.lengths, frames.values)[:, None]
+        return means, beside(torch.tensor([*map(int, batch.targets(self.name))]), means)
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
         means, targets = self._pooled(taps, batch)

@@ -1,5 +1,6 @@
 """Telling each hidden frame from other hidden frames of its utterance (Talnikar et al., 2021)."""
 
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import torch
@@ -9,10 +10,11 @@ from torch.nn import functional as F
 
 from sonant.console import log
 from sonant.corpus.batching import Batch
+from sonant.devices import beside
 from sonant.model.encoders.fronts import stacked
 from sonant.model.frontends.convolutional import Encoded
 from sonant.model.heads.base import Head, HeadContext, HeadSettings, Loss
-from sonant.model.masking import MASKED
+from sonant.model.masking import MASKED, draw_rows
 from sonant.model.taps import Frames, Taps
 from sonant.settings import SettingError
 
@@ -42,14 +44,18 @@ class ContrastiveSettings(HeadSettings):
         return ContrastiveHead(self, context)
 
 
-def draw_negatives(counts: Tensor, most: int) -> tuple[Tensor, Tensor]:  # (B, M, K) each
+def draw_negatives(
+    counts: Tensor, most: int, seeds: Sequence[int] = ()
+) -> tuple[Tensor, Tensor]:  # (B, M, K) each
     """For each of each row's hidden frames: places among those, drawn with replacement, and whether
     each counts. A row has no more negatives than hidden frames."""
-    own = torch.arange(max(int(counts.max()), 1), device=counts.device)[:, None]
-    counts, size = counts[:, None, None], min(most, len(own))
+    own = torch.arange(max(int(counts.max()), 1))[:, None]
+    shape = len(counts), len(own), (size := min(most, len(own)))
+    shares = draw_rows(shape, seeds, "negatives", counts, counts.clamp(max=most))
+    counts = counts[:, None, None]
     low = (own - 1).clamp(min=0)
     gap = (own + 2).minimum(counts) - low
-    drawn = (torch.rand(len(counts), len(own), size, device=own.device) * (counts - gap)).long()
+    drawn = (shares * (counts - gap)).long()
     is_used = (own < counts) & (counts > _EXCLUDED) & (own[:size, 0] < counts)
     return (drawn + gap * (drawn >= low)).where(is_used, 0), is_used
 
@@ -66,21 +72,23 @@ class ContrastiveHead(Head):
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
         if name != "penalty":
-            return self._contrast(taps)[0]
+            return self._contrast(taps, batch)[0]
         if not isinstance(frames := taps["frontend"], Encoded):
             reason = "it is for the convolutional frontend. Use that, or leave this out."
             raise SettingError(("losses", f"{self.name}.penalty"), reason)
         counts = taps[MASKED].values.sum(dim=(1, 2))
-        return Loss(frames.power * counts, int(counts.sum()))
+        return Loss(frames.power * beside(counts, frames.power), int(counts.sum()))
 
     def measures(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
-        return {"accuracy": self._contrast(taps)[1]}
+        return {"accuracy": self._contrast(taps, batch)[1]}
 
-    def _contrast(self, taps: Taps) -> tuple[Loss, Loss]:
+    def _contrast(self, taps: Taps, batch: Batch) -> tuple[Loss, Loss]:
         """The loss, and the percentage of frames that beat all their negatives."""
         hidden = taps[MASKED].values[..., 0]
-        places, is_used = draw_negatives(hidden.sum(dim=1), self._settings.negatives)
+        places, is_used = draw_negatives(hidden.sum(dim=1), self._settings.negatives, batch.seeds)
         order = (~hidden).argsort(dim=1, stable=True)[:, : places.size(1), None]
+        count, values = int(is_used[..., 0].sum()), taps[self.tap].values
+        places, is_used, order = (beside(one, values) for one in (places, is_used, order))
 
         def chosen(frames: Frames) -> Tensor:  # (B, M, D): the hidden frames come first
             return frames.zeroed().take_along_dim(order, dim=1)
@@ -91,14 +99,17 @@ class ContrastiveHead(Head):
         own, others = logits.diagonal(dim1=1, dim2=2), logits.gather(2, places)
         others, counted = others.where(is_used, -torch.inf), is_used[..., 0]
         values = torch.cat([own[..., None], others], dim=2).logsumexp(dim=2) - own
-        right = Loss(100.0 * (counted & (own > others.amax(dim=2))).sum(dim=1), int(counted.sum()))
-        likeness = max(_likeness(one.detach(), counted) for one in (context, targets))
-        if self.training:
-            self._watch(likeness, right.count)
-        figures = {"accuracy": right.mean().item(), "likeness": likeness}
+        right = Loss(100.0 * (counted & (own > others.amax(dim=2))).sum(dim=1), count)
+        likeness = torch.maximum(*(_likeness(one.detach(), counted) for one in (context, targets)))
+        figures: dict[str, float | Tensor] = {
+            "accuracy": right.mean(),
+            "likeness": likeness,
+            "frames": float(count),
+        }
         return Loss(values.sum(dim=1), right.count, figures), right
 
-    def _watch(self, likeness: float, frames: float) -> None:
+    def review(self, figures: Mapping[str, float]) -> None:
+        likeness, frames = figures["likeness"], figures["frames"]
         self._collapsed_for = self._collapsed_for + 1 if likeness > _COLLAPSED else 0
         self._idle_for = 0 if frames else self._idle_for + 1
         if self._idle_for == _IDLE_PATIENCE:
@@ -116,7 +127,7 @@ class ContrastiveHead(Head):
             )
 
 
-def _likeness(vectors: Tensor, counted: Tensor) -> float:
+def _likeness(vectors: Tensor, counted: Tensor) -> Tensor:
     """The mean cosine between two counted frames of one utterance."""
     counts, sums = counted.sum(dim=1), (vectors * counted[..., None]).sum(dim=1)
-    return float((sums.square().sum() - counts.sum()) / (counts * (counts - 1)).sum().clamp(min=1))
+    return (sums.square().sum() - counts.sum()) / (counts * (counts - 1)).sum().clamp(min=1)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sonant.corpus.batching import Batch
+from sonant.devices import beside
 from sonant.model.heads.base import HeadContext, Loss
 from sonant.model.heads.frames import FrameHead, FrameHeadSettings
 from sonant.model.taps import Taps
@@ -53,10 +54,12 @@ class CtcHead(FrameHead):
             divergence = (log_probs.exp() * (log_probs + math.log(self.blank + 1))).sum(dim=-1)
             values = divergence.masked_fill(~frames.is_real(), 0).sum(dim=1)
         else:
-            ids = torch.from_numpy(np.concatenate(targets)).to(log_probs.device, torch.long)
             by_time = log_probs.transpose(0, 1)
+            if torch.are_deterministic_algorithms_enabled():  # On a GPU, its gradient is not.
+                by_time = by_time.cpu()
+            ids = beside(torch.from_numpy(np.concatenate(targets)).long(), by_time)
             values = F.ctc_loss(by_time, ids, frames.lengths, counts, self.blank, reduction="none")
-        return self.normalised(values, frames.lengths, counts)
+        return self.normalised(beside(values, log_probs), frames.lengths, counts)
 
     def scorer(self, taps: Taps) -> FrameScores:
         rows = zip(self(taps).numpy(force=True), taps[self.tap].lengths.tolist(), strict=True)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sonant.console import log, some_of
+from sonant.devices import beside
 from sonant.errors import SonantError
 from sonant.model.files import HUB_PREFIX, FileSetting
 from sonant.model.heads.base import Loss
@@ -136,7 +137,7 @@ class Embedding(nn.Module):
         found = text_encoder(self._settings.vectors).vectors([text[::step] for text in texts])
         wanted = taught.log_probs.new_zeros(*taught.targets.shape, self._settings.width)
         for row, vectors in zip(wanted, found, strict=True):
-            row[: len(vectors)] = vectors.flip(0) if is_backward else vectors
+            row[: len(vectors)] = beside(vectors.flip(0) if is_backward else vectors, row)
         return wanted
 
     def weights(self) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 from torch import Tensor, nn
 
+from sonant.devices import beside
 from sonant.model.heads.base import HeadContext, Loss, Picture, TextHead, TextHeadSettings
 from sonant.model.heads.following import FrameFollower
 from sonant.model.taps import Taps
@@ -40,7 +41,7 @@ class FrameHead(TextHead):
             return Loss(values, int(tokens.sum()))
         sizes = frames if self._normalise.endswith("input") else tokens.to(frames).clamp(min=1)
         power = {"none": 0, "input": 1, "target": 1}.get(self._normalise, 0.5)
-        return Loss(values / sizes**power, len(values))
+        return Loss(values / beside(sizes**power, values), len(values))
 
     def follower(self) -> FrameFollower:
         return FrameFollower(self)

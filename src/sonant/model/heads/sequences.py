@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from sonant.corpus.batching import Batch
+from sonant.devices import beside
 from sonant.model.decoders.base import Decoded, DecoderSettings, Memory, State
 from sonant.model.heads.base import HeadContext, Loss, TextHead, TextHeadSettings
 from sonant.model.taps import Taps
@@ -46,6 +47,8 @@ class Taught(NamedTuple):
     log_probs: Tensor  # (N, U, V + 1)
     targets: Tensor  # (N, U)
     is_real: Tensor  # (N, U)
+    size: int
+    """How many of those are real."""
     decoded: Decoded
     boundaries: Tensor | None = None  # (N, U), the frames at which the targets are due
 
@@ -53,7 +56,7 @@ class Taught(NamedTuple):
         return self.log_probs.gather(2, self.targets[..., None])[..., 0]
 
     def summed(self, values: Tensor) -> Loss:  # (N, U)
-        return Loss(values.where(self.is_real, 0).sum(dim=1), int(self.is_real.sum()))
+        return Loss(values.where(self.is_real, 0).sum(dim=1), self.size)
 
 
 class SequenceHead(TextHead):
@@ -89,8 +92,8 @@ class SequenceHead(TextHead):
         padded = np.full((len(sequences), lengths.max() + 1), self.end)
         for row, one in zip(padded, sequences, strict=True):
             row[1 : len(one) + 1] = one[::-1] if self.settings.backward else one
-        tokens = torch.from_numpy(padded).to(self.output.weight.device)
-        is_real = tokens.new_tensor(np.arange(lengths.max()) < lengths[:, None]).bool()
+        tokens = beside(torch.from_numpy(padded), self.output.weight)
+        is_real = beside(torch.from_numpy(np.arange(lengths.max()) < lengths[:, None]), tokens)
         state, memory = self.begin(taps)
         if owners is not None:
             state, memory = (tuple(part[owners] for part in one) for one in (state, memory))
@@ -98,7 +101,7 @@ class SequenceHead(TextHead):
             log_probs, decoded = self._sampled(tokens[:, :-1], state, memory, sampling)
         else:
             log_probs, decoded = self(tokens[:, :-1], state, memory)
-        return Taught(log_probs, tokens[:, 1:], is_real, decoded)
+        return Taught(log_probs, tokens[:, 1:], is_real, int(lengths.sum()), decoded)
 
     def _sampled(
         self, tokens: Tensor, state: State, memory: Memory, share: float
@@ -119,8 +122,8 @@ class SequenceHead(TextHead):
 
     def score(self, taps: Taps, candidates: Sequence[Sequence[Ids]]) -> Sequence[Tensor]:
         """The log-probability of each of each utterance's sequences."""
-        counts = torch.tensor(list(map(len, candidates)), device=self.output.weight.device)
-        owners = torch.repeat_interleave(counts)
+        counts = torch.tensor(list(map(len, candidates)))
+        owners = beside(torch.repeat_interleave(counts), self.output.weight)
         taught = self.teach(taps, list(itertools.chain(*candidates)), owners=owners)
         return taught.summed(taught.chosen()).values.split(counts.tolist())
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from sonant.corpus.batching import Batch
+from sonant.devices import beside
 from sonant.model.decoders.base import DecoderSettings
 from sonant.model.heads.base import HeadContext, Loss, TextHead, TextHeadSettings
 from sonant.model.heads.following import LatticeFollower
@@ -69,7 +70,7 @@ class TransducerHead(TextHead):
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
         frames, rows = taps[self.tap], [torch.from_numpy(one) for one in self.tokens(taps, batch)]
-        targets = pad_sequence(rows, batch_first=True).to(frames.lengths)
+        targets = beside(pad_sequence(rows, batch_first=True).long(), frames.values)
         counts = frames.lengths.new_tensor(list(map(len, rows)))
         read = F.pad(targets, (1, 0), value=self.blank)
         predicted = self.decoder(read, self.decoder.start(len(rows), ()), ()).features

@@ -24,13 +24,18 @@ export class History {
   }
 
   async refresh() {
-    const { data } = await call("GET", "corrections");
+    const again = (delay) => {
+      clearTimeout(this.#timer);
+      this.#timer = setTimeout(this.guarded(() => this.refresh(), false), delay);
+    };
+    const { data } = await call("GET", "corrections").catch((error) => {
+      if (!error.status) again(3000); // The server may be starting again.
+      throw error;
+    });
     this.list.parentElement.hidden = !data.length;
     for (const one of data) this.#show(one);
     clearTimeout(this.#timer);
-    if (data.some(({ status }) => status === "waiting" || status === "learning")) {
-      this.#timer = setTimeout(this.guarded(() => this.refresh(), false), 500);
-    }
+    if (data.some(({ status }) => status === "waiting" || status === "learning")) again(500);
     const before = this.#learned;
     this.#learned = data.filter(({ status }) => status === "learned").map(({ id }) => id).join();
     if (before !== undefined && before !== this.#learned) await this.onSwap();

@@ -8,7 +8,7 @@ import { Words } from "./transcript.js";
 
 const page = Object.fromEntries([...document.querySelectorAll("[id]")].map((one) => [one.id, one]));
 const hint = page.status.textContent;
-let model, shown, recording, sendLive;
+let model, latest, shown, recording, sendLive;
 let turn = 0; // An answer that comes after a later question is dropped.
 
 function complain(message) {
@@ -30,10 +30,11 @@ const player = new Player(page.wave, (time) => {
   words.mark(time);
   page.play.textContent = time === null ? "Play" : "Pause";
 });
-const history = new History(page.corrections, page.correction, guarded, () => shown && hear(shown.file));
+const history = new History(page.corrections, page.correction, guarded, () => latest && hear(latest));
 
 async function hear(file) {
   const own = ++turn;
+  latest = file;
   const isNew = file !== shown?.file;
   page.status.textContent = "Listening…";
   try {
@@ -52,6 +53,9 @@ async function hear(file) {
     }
     words.show(result.words);
     showAlternatives(result.alternatives);
+  } catch (error) {
+    if (own === turn) latest = shown?.file;
+    throw error;
   } finally {
     if (own === turn) page.status.textContent = hint;
   }

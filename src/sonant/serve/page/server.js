@@ -26,5 +26,9 @@ export function openStream(rate, onMessage) {
   const socket = new WebSocket(address, hex ? ["sonant", `key.${hex}`] : ["sonant"]);
   const opened = new Promise((resolve) => socket.addEventListener("open", resolve));
   socket.addEventListener("message", (event) => onMessage(JSON.parse(event.data)));
+  socket.addEventListener("close", ({ code }) => {
+    const message = "Live text has stopped, as the server is busy or gone. The recording goes on.";
+    if (code !== 1000 && code !== 1008) onMessage({ type: "error", error: { message } });
+  });
   return (piece) => opened.then(() => socket.readyState === WebSocket.OPEN && socket.send(piece));
 }

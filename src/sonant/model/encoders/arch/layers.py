@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sonant.devices import beside
 from sonant.model.encoders.arch.tensors import Flow
 
 SAME = -1
@@ -241,16 +242,17 @@ class Masks(Layer):
         widest = (self._share * flow.lengths).clamp(max=self._span)
         times = _masked(flow.lengths, widest, self._spans, flow.sizes[0])
         bands = _masked(bins, bins.clamp(max=self._band), self._bands, flow.sizes[1])
-        return flow.holding(
-            flow.values.masked_fill(times[:, None, None] | bands[:, None, :, None], 0)
+        masked = (
+            beside(times, flow.values)[:, None, None] | beside(bands, flow.values)[:, None, :, None]
         )
+        return flow.holding(flow.values.masked_fill(masked, 0))
 
 
 def _masked(sizes: Tensor, widest: Tensor, count: int, room: int) -> Tensor:  # (B, room)
-    draws = torch.rand(2, count, len(sizes), device=sizes.device)
+    draws = torch.rand(2, count, len(sizes))
     widths = (draws[0] * widest).floor()
     starts = (draws[1] * (sizes - widths + 1)).floor()[..., None]
-    places = torch.arange(room, device=sizes.device)
+    places = torch.arange(room)
     return ((places >= starts) & (places < starts + widths[..., None])).any(dim=0)
 
 

@@ -42,7 +42,7 @@ class Recurrent(Sequential):
             outputs = [self.network(row[None, :length])[0] for row, length in rows]
             count = frames.values.size(1)
             return torch.cat([F.pad(one, (0, 0, 0, count - one.size(1))) for one in outputs])
-        packed = pack_padded_sequence(frames.values, frames.lengths.cpu(), True, False)
+        packed = pack_padded_sequence(frames.values, frames.lengths, True, False)
         return pad_packed_sequence(self.network(packed)[0], True, 0, frames.values.size(1))[0]
 
 

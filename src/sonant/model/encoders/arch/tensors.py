@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from sonant.devices import beside
 from sonant.model.taps import Frames
 
 _SOME_TIME, _SOME_BATCH = 1_000_003, 1_000_033  # Primes, which no product of other sizes equals.
@@ -35,7 +36,7 @@ class Flow:
         shape = [[1] * 4, [1] * 4]
         shape[0][~self.time] = shape[1][~self.batch] = -1
         frames = torch.arange(self.sizes[self.time], device=self.values.device)
-        return frames.view(shape[0]) < self.lengths.view(shape[1])
+        return frames.view(shape[0]) < beside(self.lengths, frames).view(shape[1])
 
     def filled(self, value: float = 0.0) -> Tensor:
         return self.values.where(self.is_real(), value)

@@ -1,0 +1,53 @@
+"""How soon a run on a million utterances has its first update, and in how much memory.
+
+The rows name LibriSpeech's recordings again and again, each with its transcript, as 2,000 speakers.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from common import SONANT, corpus, print_hardware
+
+from sonant.audio.reading import read_signal
+from sonant.corpus.reading import read_corpus
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--utterances", type=int, default=1_000_000)
+options = parser.parse_args()
+
+STOP = """
+import os, resource, time
+from sonant.training.trainer import Trainer
+def update(*given, real=Trainer._update):
+    real(*given)
+    seconds = time.time() - float(os.environ["STARTED"])
+    print(f"{seconds:.1f} s, {resource.getrusage(0).ru_maxrss * 1024 / 1e9:.2f} GB", flush=True)
+    os._exit(0)
+Trainer._update = update
+"""
+
+print_hardware()
+some = read_corpus(corpus("librispeech"), "train").utterances[::5]
+with tempfile.TemporaryDirectory() as folder:
+    os.chdir(folder)
+    for at, one in enumerate(some):
+        Path(f"{at}.flac").write_bytes(read_signal(one.audio).encode())
+    with open("manifest.jsonl", "w") as file:
+        for number in range(options.utterances):
+            at = number % len(some)
+            row = {"id": f"u{number}", "audio_filepath": f"{at}.flac", "text": some[at].text}
+            print(json.dumps(row | {"speaker": f"s{number // 500}"}), file=file)
+    Path("stop.py").write_text(STOP)
+    for name, command in {
+        "first start": ["train", "manifest.jsonl", "--out", "first"],
+        "second start": ["train", "manifest.jsonl", "--out", "second"],
+        "resuming": ["resume", "second"],
+    }.items():
+        own = os.environ | {"SONANT_CACHE": "cache", "STARTED": str(time.time())}
+        print(name, end=": ", flush=True)
+        subprocess.run([*SONANT, *command, "--plugin", "stop.py", "--quiet"], env=own, check=True)

@@ -1,0 +1,166 @@
+"""The workers that share a run. All of them make every call here, in the same order."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+
+from sonant.errors import TrainingError
+
+_T = TypeVar("_T")
+
+
+class LostWorkerError(TrainingError):
+    """It follows from what went wrong elsewhere."""
+
+
+class Team:
+    """Of one. A topic names the step, for the message if the workers fall out of it."""
+
+    rank, size = 0, 1
+    local_rank, local_size = 0, 1
+    """On this machine."""
+
+    @property
+    def leads(self) -> bool:
+        """The leader alone writes, and its clock is everyone's."""
+        return self.rank == 0
+
+    @property
+    def share(self) -> slice:
+        """This worker's items of any sequence."""
+        return slice(self.rank, None, self.size)
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def settle(self, device: torch.device, timeout_seconds: float) -> None:
+        """Say where the model is, and how long to wait for each other from now on."""
+
+    def gather(self, value: _T, topic: str) -> list[_T]:
+        """Every worker's, in order."""
+        return [value]
+
+    def agree(self, value: _T, topic: str) -> _T:
+        """The leader's."""
+        return value
+
+    def sum(self, numbers: Sequence[int], topic: str) -> list[int]:
+        return list(numbers)
+
+    def sum_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+        """A parameter that has a gradient nowhere is left with none."""
+
+    def copy_leader(self, module: nn.Module) -> None:
+        """Give everyone its weights and running statistics."""
+
+    def disband(self) -> None:
+        """The leader goes on alone."""
+
+
+ALONE = Team()
+
+
+class Workers(Team):
+    """Numbers and objects always go between the hosts, so that no GPU is waited for."""
+
+    def __init__(self, local_rank: int, local_size: int, timeout_seconds: float) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.local_rank, self.local_size = local_rank, local_size
+        self._now = time.monotonic()
+        self._connect(torch.device("cpu"), timeout_seconds)
+
+    def now(self) -> float:
+        """The leader's time at the last `gather`."""
+        return self._now if self.size > 1 else time.monotonic()
+
+    def settle(self, device: torch.device, timeout_seconds: float) -> None:
+        if len(set(kinds := self.gather(device.type, "the devices"))) > 1:
+            raise TrainingError(f"The workers have different devices ({kinds}). Give --device.")
+        self._connect(device, timeout_seconds)
+
+    def _connect(self, device: torch.device, seconds: float) -> None:
+        self._seconds, timeout = seconds, timedelta(seconds=seconds)
+        with self._talking("connecting"):
+            self._hosts = self._devices = dist.new_group(backend="gloo", timeout=timeout)
+            if device.type == "cuda":
+                self._devices = dist.new_group(backend="nccl", timeout=timeout)
+
+    def gather(self, value: _T, topic: str) -> list[_T]:
+        if self.size == 1:
+            return [value]
+        found: list[Any] = [None] * self.size
+        with self._talking(topic):
+            dist.all_gather_object(found, (topic, time.monotonic(), value), self._hosts)
+        topics, times, values = zip(*found, strict=True)
+        if len(set(topics)) > 1:
+            raise TrainingError(
+                f"The workers are out of step ({', '.join(dict.fromkeys(topics))}). Check that all "
+                "see the same data at the same paths, and have the same version of sonant."
+            )
+        self._now = times[0]
+        return list(values)
+
+    def agree(self, value: _T, topic: str) -> _T:
+        box = [value if self.leads else None]
+        with self._talking(topic):
+            dist.broadcast_object_list(box, 0, self._hosts)
+        return box[0]  # type: ignore[return-value]
+
+    def sum(self, numbers: Sequence[int], topic: str) -> list[int]:
+        totals = torch.tensor(numbers, dtype=torch.long)
+        with self._talking(topic):
+            dist.all_reduce(totals, group=self._hosts)
+        return totals.tolist()
+
+    def sum_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+        holders = self.sum([one.grad is not None for one in parameters], "the gradients")
+        if not (used := [one for one, count in zip(parameters, holders, strict=True) if count]):
+            return
+        flat = torch.cat([_gradient_of(one).flatten() for one in used])
+        with self._talking("the gradients"):
+            dist.all_reduce(flat, group=self._devices)
+        for one, total in zip(used, flat.split([one.numel() for one in used]), strict=True):
+            one.grad = total.view_as(one)
+
+    def copy_leader(self, module: nn.Module) -> None:
+        with self._talking("the weights"):
+            for tensor in module.state_dict().values():
+                dist.broadcast(tensor, 0, self._devices)
+
+    def disband(self) -> None:
+        self.gather(None, "the end")
+        if self.has_gpus:  # That waits for everyone, so it cannot be left until the leader ends.
+            dist.destroy_process_group(self._devices)
+        self.size, self._devices = 1, self._hosts
+
+    @property
+    def has_gpus(self) -> bool:
+        return self._devices is not self._hosts
+
+    @contextmanager
+    def _talking(self, topic: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            cause = "lost contact with another, which has died or failed"
+            if any(words in str(error).lower() for words in ("timed out", "timeout")):
+                cause = (
+                    f"waited {self._seconds:g} s for another, which is hung or cut off; if it is "
+                    "only slow, raise worker_timeout_seconds"
+                )
+            raise LostWorkerError(
+                f"While sharing {topic}, worker {self.rank} of {self.size} {cause}. What was saved "
+                "is kept: use sonant resume, or the same torchrun command."
+            ) from None
+
+
+def _gradient_of(parameter: nn.Parameter) -> Tensor:
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad

@@ -1,0 +1,167 @@
+"""Several workers, as real processes on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import sonant
+from sonant.errors import Interrupted, TrainingError
+from sonant.training.trainer import Trainer
+from tests.helpers import ROOT, TINY, events, last_state, train, write_text
+from tests.training.families import FAMILIES, family
+
+pytestmark = pytest.mark.slow
+# Muon and Adam would make much of a gradient that is only rounding.
+SMOOTH = {"optimizer": {"kind": "sgd", "lr": 0.05, "momentum": 0.5}, "validation.every": "50%"}
+PLAIN = SMOOTH | {"model.encoder.dropout": 0, "lm.enabled": False}
+UPDATES = 6
+
+
+def torchrun(*arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    own = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(
+        [*launcher, *map(str, arguments)],
+        cwd=ROOT,
+        env=own,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def train_family(name, corpus, out):
+    settings, options = family(name, corpus)
+    return train(corpus, out, settings | SMOOTH, updates=UPDATES, **options)
+
+
+def assert_alike(run, other):
+    torch.testing.assert_close(last_state(run), last_state(other), atol=1e-4, rtol=1e-4)
+
+
+def test_two_workers_learn_what_one_does_in_every_family(corpus, tmp_path):
+    torchrun("-m", __name__, corpus, tmp_path / "two")
+    for name in FAMILIES:
+        two, one = sonant.Run(tmp_path / "two" / name), train_family(name, corpus, tmp_path / name)
+        assert json.loads((two.path / "run.json").read_text())["launches"][0]["workers"] == 2
+        assert_alike(two, one)
+        for theirs, ours in zip(two.metrics(), one.metrics(), strict=True):
+            if ours.get("head") != "contrastive":  # Its validation draws masks by batch.
+                for key in ours.keys() & {"audio_seconds", "losses", "loss", "cer"}:
+                    assert theirs[key] == pytest.approx(ours[key], rel=1e-3), (name, key)
+
+
+def plugin(folder, update, action):
+    """The second worker does this at that update, the first time that it gets there."""
+    return write_text(
+        folder / "fault.py",
+        "import os, pathlib, time, torch",
+        "from sonant.model.heads.ctc import CtcHead",
+        f"mark, real = pathlib.Path({str(folder / 'done')!r}), CtcHead.loss",
+        "def loss(head, name, taps, batch):",
+        f"    is_due = batch.clocks and batch.clocks.run.update == {update}",
+        "    if is_due and os.environ.get('RANK') == '1' and not mark.exists():",
+        "        mark.touch()",
+        f"        {action}",
+        "    return real(head, name, taps, batch)",
+        "if 'RANK' in os.environ:",
+        "    CtcHead.loss = loss",
+    )
+
+
+@pytest.fixture(scope="module")
+def alone(corpus, tmp_path_factory):
+    return train(corpus, tmp_path_factory.mktemp("alone"), PLAIN, updates=UPDATES)
+
+
+def test_torchrun_starts_again_after_a_death_and_the_run_goes_on(corpus, alone, tmp_path):
+    settings = [f"--set={key}={json.dumps(one)}" for key, one in (TINY | PLAIN).items()]
+    command = ["train", corpus, "--out", tmp_path / "run", "--updates", UPDATES, *settings]
+    done = torchrun(
+        "--max-restarts=1", "-m", "sonant", *command, "--plugin", plugin(tmp_path, 5, "os._exit(9)")
+    )
+    assert "Resuming from update 3" in done.stderr and done.stdout == f"{tmp_path / 'run'}\n"
+    assert_alike(tmp_path / "run", alone)
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        ("os._exit(9)", "lost contact(?s:.*)Worker 1 exited with status 9"),
+        ("time.sleep(999)", "hung"),
+    ],
+)
+def test_a_lost_worker_is_explained_and_fewer_can_resume(
+    action, message, corpus, alone, tmp_path, monkeypatch
+):
+    options = {"plugins": [path := plugin(tmp_path, 5, action)]}
+    if message == "hung":  # Starting may take any time on a busy machine.
+        write_text(path, path.read_text(), IMPATIENT)
+        monkeypatch.setattr(Trainer, "_update", Trainer._update)  # So that it is put back.
+    with pytest.raises(TrainingError, match=message):
+        train(corpus, tmp_path / "run", PLAIN, updates=UPDATES, workers=2, **options)
+    monkeypatch.undo()
+    assert_alike(sonant.resume(tmp_path / "run", quiet=True, **options), alone)
+
+
+IMPATIENT = """
+from sonant.training.trainer import Trainer
+def update(trainer, name, clocks, real=Trainer._update):
+    if clocks.run.update == 5:
+        trainer.team.settle(torch.device("cpu"), 2)
+    real(trainer, name, clocks)
+Trainer._update = update
+"""
+
+
+def test_all_retry_and_stop_together_and_more_can_resume(
+    corpus, alone, tmp_path, monkeypatch, caplog
+):
+    options = {"plugins": [plugin(tmp_path, 3, "raise torch.OutOfMemoryError")]}
+    update = Trainer._update
+
+    def stopping(trainer, name, clocks):
+        if clocks.run.update in (1, 4):
+            signal.raise_signal(signal.SIGTERM)
+        update(trainer, name, clocks)
+
+    monkeypatch.setattr(Trainer, "_update", stopping)
+    with pytest.raises(Interrupted, match="update 1"):
+        train(corpus, tmp_path / "run", PLAIN, updates=UPDATES, **options)
+    with pytest.raises(Interrupted, match="update 4"):
+        sonant.resume(tmp_path / "run", workers=2, quiet=True, **options)
+    assert "now split" in caplog.text
+    assert_alike(sonant.resume(tmp_path / "run", quiet=True, **options), alone)
+
+
+def test_workers_keep_to_the_leaders_clock_and_share_streamed_data(corpus, tmp_path):
+    settings = {"data.train.stream": True, "batch.utterances": 3, "validation.every": "30%"}
+    run = train(corpus, tmp_path, settings, minutes=0.3, workers=2)
+    assert events(run, "valid") and sonant.load(run)
+
+
+def test_mistakes_in_launching_are_refused(corpus, tmp_path, monkeypatch):
+    with pytest.raises(sonant.SonantError, match="from 1 to"):
+        train(corpus, tmp_path, workers=0)
+    for key, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(key, value)
+    with pytest.raises(sonant.SonantError, match="Leave out --workers"):
+        train(corpus, tmp_path, workers=2)
+    with pytest.raises(sonant.SonantError, match="Give it --out"):
+        train(corpus, None)
+
+
+if __name__ == "__main__":
+    from sonant.training import plots
+
+    plots.curves = plots.heat_map = lambda *_, **__: ""
+    for name in FAMILIES:
+        train_family(name, sys.argv[1], f"{sys.argv[2]}/{name}")
