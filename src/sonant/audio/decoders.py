@@ -113,12 +113,12 @@ class _Mended:
         self._patches = _wav_length_patches(file)
         file.seek(0)
 
-    def read(self, size: int) -> bytes:
-        start, content = self.tell(), self._file.read(size)
+    def readinto(self, buffer: Any) -> int:
+        start, count = self.tell(), self._file.readinto(buffer)  # type: ignore[attr-defined]
         for place, patch in self._patches.items():
-            if start <= place <= start + len(content) - 4:
-                content = content[: place - start] + patch + content[place - start + 4 :]
-        return content
+            if start <= place <= start + count - 4:
+                buffer[place - start : place - start + 4] = patch
+        return int(count)
 
 
 def _wav_length_patches(file: BinaryIO) -> dict[int, bytes]:

@@ -44,12 +44,13 @@ def serve(
         )
     for module in ("fastapi", "prometheus_client", "python_multipart", "uvicorn", "websockets"):
         import_extra(module, "serve")
+    from sonant.serve.engine import BATCHES_AT_ONCE
     from sonant.serve.server import opened, usual_corrections
 
     if decoding.threads is None:
         import torch
 
-        use_threads(max(torch.get_num_threads() - 1, 1))  # Requests are read on the other core.
+        use_threads(max(torch.get_num_threads() // BATCHES_AT_ONCE, 1))
     folder = corrections or usual_corrections(model) if learn else None
     load = partial(decoding.load, plugins=plugins)
     with opened(model, load, host=host, port=port, key=api_key, corrections=folder) as server:

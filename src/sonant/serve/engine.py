@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from sonant.audio.reading import Audio
 from sonant.errors import SonantError
@@ -16,6 +17,8 @@ from sonant.serve.metrics import Metrics
 Variant = tuple[tuple[str, ...], int]
 """Phrases to boost, and how many transcripts are wanted."""
 _VARIANTS_KEPT = 8
+BATCHES_AT_ONCE = 2
+"""Of short recordings. One runs its model while the other holds Python's lock."""
 
 
 @dataclass
@@ -30,7 +33,7 @@ class Engine:
         self._metrics = metrics
         self._use(recognizer)
         # Long recordings have a line of their own, so that they do not hold up short ones.
-        self._lines = [(SimpleQueue[_Job](), ThreadPoolExecutor(1)) for _ in ("short", "long")]
+        self._lines = [(SimpleQueue[_Job](), ThreadPoolExecutor(n)) for n in (BATCHES_AT_ONCE, 1)]
 
     def swap(self, recognizer: Recognizer) -> None:
         """A batch or a stream that has begun keeps the model that it has."""
@@ -55,9 +58,11 @@ class Engine:
 
     def _drain(self, jobs: SimpleQueue[_Job]) -> None:
         batches: dict[Variant, list[_Job]] = {}
-        for job in [jobs.get() for _ in range(jobs.qsize())]:
-            if job.result.set_running_or_notify_cancel():  # Unless its caller has gone.
-                batches.setdefault(job.variant, []).append(job)
+        with suppress(Empty):
+            for _ in range(jobs.qsize()):
+                job = jobs.get_nowait()
+                if job.result.set_running_or_notify_cancel():  # Unless its caller has gone.
+                    batches.setdefault(job.variant, []).append(job)
         for variant, batch in batches.items():
             self._metrics.batches.observe(len(batch))
             self._answer(batch, variant)

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from pydantic import Field, field_validator
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
@@ -69,7 +68,7 @@ class Options(Fields):
 async def transcribe(request: Request, engine: Engine, metrics: Metrics) -> Response:
     options, content, _ = await read_form(request, Options)
     options.check()
-    audio = await run_in_threadpool(checked, content)
+    audio = await checked(content)
     result = await _unless_abandoned(request, _hear(engine, audio, options))
     metrics.audio.labels("upload").inc(result.duration)
     return _events(result, options) if options.stream else _formatted(result, options)

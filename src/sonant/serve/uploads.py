@@ -1,9 +1,11 @@
 """Reading a form, and finding whether its file is audio within the limits."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
 
@@ -13,6 +15,8 @@ from sonant.errors import SonantError
 from sonant.serve import limits
 from sonant.serve.guard import too_large
 from sonant.serve.limits import Refusal
+
+_QUICK_BYTES = 1 << 18  # Decoding this much takes less than handing it to another thread.
 
 
 class Fields(BaseModel):
@@ -66,8 +70,14 @@ def blocks_within(content: bytes, most_seconds: float) -> Iterator[Audio]:
         raise Refusal(400, f"The {str(error).removeprefix('the ')}", "file") from None
 
 
-def checked(content: bytes) -> Audio | bytes:
+async def checked(content: bytes) -> Audio | bytes:
     """A short recording stays decoded. A long one is decoded again, a part at a time."""
     blocks = blocks_within(content, limits.UPLOAD_SECONDS)
-    first = next(blocks)
-    return content if sum(1 for _ in blocks) else first
+    if len(content) <= _QUICK_BYTES and content.startswith((b"RIFF", b"fLaC")):
+        first, second = next(blocks), next(blocks, None)
+    else:
+        first, second = await run_in_threadpool(lambda: (next(blocks), next(blocks, None)))
+    if second is None:
+        return first
+    await run_in_threadpool(deque, blocks, 0)
+    return content
