@@ -59,7 +59,8 @@ with tempfile.TemporaryDirectory() as folder:
     print(f"the other clips: WER {before.wer:.2f}% → {after.wer:.2f}%, {after.compare(before)}")
 
     original = (options.run / "model.sonant").read_bytes()
-    for said, heard in zip(others[:3], others[-3:], strict=True):
+    others.sort(key=lambda one: len(one.text))  # So that the wrong text fits in the audio.
+    for said, heard in zip(others[-3:], others[len(others) // 2 :], strict=False):
         out = Path(folder, said.id.replace("/", "-"))
         result, _ = adapt(options.run, out, "--audio", said.audio, "--text", heard.text)
         print(

@@ -25,7 +25,7 @@ from sonant.training.recipe import Recipe
 from sonant.training.sections import Source, ValidationSettings
 
 FEWEST_TO_HOLD_OUT = 20
-_TYPICAL = 50_000
+_TYPICAL, _AT_ONCE = 50_000, 1000
 
 
 @dataclass
@@ -62,10 +62,13 @@ class Dataset:
         if not self.is_streamed or len(chosen := thinned(self.utterances)) == len(self.utterances):
             return self.used
         known = set("".join(one.text or "" for one in chosen))
-        for one in self.utterances:
-            if not known.issuperset(one.text or ""):
-                chosen.append(one)
-                known.update(one.text or "")
+        for at in range(0, len(self.utterances), _AT_ONCE):
+            some = self.utterances[at : at + _AT_ONCE]
+            if "".join(one.text or "" for one in some).translate(dict.fromkeys(map(ord, known))):
+                for one in some:
+                    if not known.issuperset(one.text or ""):
+                        chosen.append(one)
+                        known.update(one.text or "")
         return chosen
 
 

@@ -220,9 +220,7 @@ def from_amount(
     hours, typical = total / 3600, float(np.median(seconds))
     proposal: Document = {}
 
-    batch_seconds = min(
-        max(22 * typical**0.35 * max(hours / 10, 1) ** 0.25, 3 * typical), total / 2
-    )
+    batch_seconds = min(max(22 * typical**0.35, 3 * typical), total / 2)
     batch_seconds = hardware.batch_seconds(batch_seconds, total)
     if batch.per_group:
         batch_seconds = min(batch.per_group * min(batch.groups or 4, 10) * typical, total)
