@@ -1,7 +1,9 @@
 """Where tensors are computed. Lengths and counts always stay on the host, so that nothing in an
 update has to wait for a GPU."""
 
+import ctypes
 import os
+import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from torch import Tensor
 from sonant.errors import SonantError
 
 CPU = torch.device("cpu")
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Options of glibc's `mallopt`.
 
 
 def choose_device(name: str, index: int = 0) -> torch.device:
@@ -53,6 +56,14 @@ def seed_with(seed: int, device: torch.device) -> None:
 def is_out_of_memory(error: BaseException) -> bool:
     is_cpus = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     return is_cpus or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def keep_freed_memory() -> None:
+    """glibc would give each update's activations back to the system, and faulting them in again
+    takes a quarter of the next. This holds for the rest of the process."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in ((_TRIM_THRESHOLD, 1 << 30), (_MMAP_THRESHOLD, 1 << 25)):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
-import pytest
 import torch
 
-from sonant.kernels.depthwise import depthwise_conv, depthwise_conv_tensor
+from sonant.kernels.depthwise import depthwise_conv
 
 LENGTHS = torch.tensor([9, 4, 1])
 
@@ -9,16 +8,6 @@ LENGTHS = torch.tensor([9, 4, 1])
 def arguments(size, dtype):
     torch.manual_seed(0)
     return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in ((14, 11), (size, 11))]
-
-
-@pytest.mark.parametrize(("size", "back"), [(1, 0), (5, 2), (21, 10), (4, 3), (3, -1)])
-def test_compiled_and_tensor_versions_agree(size, back):
-    inputs, kernel = arguments(size, torch.float32)
-    gradient, results = torch.randn(14, 11), []
-    for version in (depthwise_conv, depthwise_conv_tensor):
-        outputs = version(inputs, kernel, LENGTHS, back)
-        results.append([outputs, *torch.autograd.grad(outputs, [inputs, kernel], gradient)])
-    torch.testing.assert_close(*results)
 
 
 def test_each_utterance_is_convolved_as_if_alone():

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn, optim
 
-from sonant.training.muon import Muon, orthogonalise
+from sonant.kernels.orthogonal import orthogonalise
+from sonant.training.muon import Muon
 from sonant.training.optimization import Optimization
 from sonant.training.recipe import TaskDefaults
 from tests.helpers import clocks, same_tensors

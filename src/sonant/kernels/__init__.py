@@ -1,1 +1,4 @@
 """Compiled loops for the CPU, each beside a tensor version that runs anywhere."""
+
+LANES = 16
+"""The loops that train take this many numbers at a time, and widths that are multiples of it."""

@@ -10,17 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-def orthogonalise(matrices: Tensor, steps: int) -> Tensor:  # (N, rows, columns)
-    """Push every singular value towards 1, by a quintic Newton-Schulz iteration."""
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    is_wide = x.size(1) <= x.size(2)
-    for _ in range(steps):
-        gram = x @ x.mT if is_wide else x.mT @ x  # The smaller of the two.
-        factor = gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315)
-        factor.diagonal(dim1=1, dim2=2).add_(3.4445)
-        x = factor @ x if is_wide else x @ factor
-    return x
+from sonant.kernels.orthogonal import orthogonalise
 
 
 class Muon(torch.optim.Optimizer):

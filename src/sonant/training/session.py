@@ -10,7 +10,7 @@ import torch
 
 from sonant.console import format_seconds, log, logging_to, silenced
 from sonant.corpus.cache import FeatureCache
-from sonant.devices import choose_device, is_out_of_memory, working_on
+from sonant.devices import choose_device, is_out_of_memory, keep_freed_memory, working_on
 from sonant.errors import SonantError, TrainingError
 from sonant.files import write_atomically
 from sonant.model.files import MODEL_FORMAT
@@ -68,6 +68,7 @@ def conduct(
         else:
             setup = prepare_new(run, recipe, data, started, device)
         team.gather(None, "the start")
+        keep_freed_memory()
         trainer = Trainer(run, setup, heartbeat, started)
         if checkpoint:
             trainer.restore(checkpoint)

@@ -9,24 +9,35 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sonant.kernels import LANES
 from sonant.kernels.depthwise import depthwise_conv
 from sonant.model.encoders.chunked import Past
 from sonant.model.encoders.packing import Packing
 
 
 class Branch(nn.Module):
-    """x + scale · dropout(transform(norm(x))), on a packed batch or on a stream's next chunk."""
+    """x + scale · dropout(project(silu(mix(expand(norm(x)))))), on a packed batch or on a stream's
+    next chunk."""
+
+    expand: nn.Linear
+    project: nn.Linear
+    activates = True
+    """Whether it has the SiLU."""
 
     def __init__(self, width: int, dropout: float, scale: float = 1.0) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self._keep, self._scale = 1 - dropout, scale
 
-    def transform(self, x: Tensor, place: Packing | Past) -> Tensor:
-        raise NotImplementedError
+    def mix(self, x: Tensor, place: Packing | Past) -> Tensor:
+        """What it does between frames."""
+        return x
+
+    def mix_fused(self, x: Tensor, packing: Packing) -> Tensor:
+        return self.mix(x, packing)
 
     def compiled(self) -> Callable[[Any], Any] | None:
-        """If it has them, loops that do `transform(norm(x))` on one stream's arrays in turn."""
+        """If it has them, loops that give the change to each of one stream's arrays in turn."""
         return None
 
     def _arrays(self) -> list[Any]:
@@ -38,12 +49,34 @@ class Branch(nn.Module):
                 place[self.norm] = self.compiled()
             if loops := place[self.norm]:
                 return torch.from_numpy((array := x.numpy()) + self._scale * loops(array))
-        change = self.transform(self.norm(x), place)
+        if isinstance(place, Packing) and self._can_fuse(x):
+            return self._fused(x, place)
+        mixed = self.mix(self.expand(self.norm(x)), place)
+        change = self.project(F.silu(mixed) if self.activates else mixed)
         if not (self.training and self._keep < 1 and isinstance(place, Packing)):
             return x.add(change, alpha=self._scale)
-        # Whole channels drop: on a CPU, drawing a mask for every frame costs more than the layer.
-        kept = x.new_empty(len(place.lengths), x.size(1)).bernoulli_(self._keep)  # (B, D)
-        return x.addcmul(change, kept.index_select(0, place.rows), value=self._scale / self._keep)
+        return x.addcmul(change, self._kept(x, place).index_select(0, place.rows))
+
+    def _kept(self, x: Tensor, packing: Packing) -> Tensor:  # (B, D), the factor of each change
+        """Whole channels drop: on a CPU, a mask for every frame would cost more than the layer."""
+        kept = x.new_empty(len(packing.lengths), x.size(1))
+        if self.training and self._keep < 1:
+            return kept.bernoulli_(self._keep).mul_(self._scale / self._keep)
+        return kept.fill_(self._scale)
+
+    def _can_fuse(self, x: Tensor) -> bool:
+        """Inference never waits for numba, and a hook must see its layer run."""
+        is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        is_watched = torch.compiler.is_compiling() or bool(self.expand._forward_hooks)
+        return is_plain and torch.is_grad_enabled() and not is_watched and x.size(1) % LANES == 0
+
+    def _fused(self, x: Tensor, packing: Packing) -> Tensor:
+        from sonant.kernels.fused import Expand, Project
+
+        norm, first, last, kept = self.norm, self.expand, self.project, self._kept(x, packing)
+        hidden = Expand.apply(x, norm.weight, norm.bias, first.weight, first.bias)
+        mixed = self.mix_fused(hidden, packing)
+        return Project.apply(x, mixed, last.weight, last.bias, kept, packing.rows, self.activates)
 
 
 def _is_live(x: Tensor) -> bool:
@@ -56,9 +89,6 @@ class FeedForward(Branch):
         super().__init__(width, dropout, scale)
         self.expand = nn.Linear(width, expansion * width)
         self.project = nn.Linear(expansion * width, width)
-
-    def transform(self, x: Tensor, place: Packing | Past) -> Tensor:
-        return self.project(F.silu(self.expand(x)))
 
     def compiled(self) -> Callable[[Any], Any]:
         from sonant.kernels.branch_loops import feed_forward  # Importing numba takes a while.
@@ -78,10 +108,15 @@ class GatedConvolution(Branch):
         self.inner_norm = nn.LayerNorm(width) if inner_norm else nn.Identity()
         self.project = nn.Linear(width, width)
 
-    def transform(self, x: Tensor, place: Packing | Past) -> Tensor:
-        x = F.glu(self.expand(x))
+    def mix(self, x: Tensor, place: Packing | Past) -> Tensor:
+        x = F.glu(x)
         mixed = self._mix(x, place) if isinstance(place, Packing) else self._mix_next(x, place)
-        return self.project(F.silu(self.inner_norm(mixed)))
+        return self.inner_norm(mixed)
+
+    def mix_fused(self, x: Tensor, packing: Packing) -> Tensor:
+        from sonant.kernels.fused import Mix
+
+        return self.inner_norm(Mix.apply(x, self.kernel, packing.spans, self._back))
 
     def compiled(self) -> Callable[[Any], Any]:
         from sonant.kernels.branch_loops import gated_convolution
@@ -104,6 +139,8 @@ class GatedConvolution(Branch):
 
 
 class SelfAttention(Branch):
+    activates = False
+
     def __init__(
         self, width: int, heads: int, history: int, dropout: float, rotary: bool = False
     ) -> None:
@@ -112,14 +149,12 @@ class SelfAttention(Branch):
         self.expand = nn.Linear(width, 3 * width)
         self.project = nn.Linear(width, width)
 
-    def transform(self, x: Tensor, place: Packing | Past) -> Tensor:
+    def mix(self, x: Tensor, place: Packing | Past) -> Tensor:
         if isinstance(place, Packing):
-            split = place.unpack(self.expand(x))
-            return self.project(place.pack(self._attend(split, 0, place.visible(self._history))))
-        new = self.expand(x)
-        known = torch.cat([place[self], new]) if self in place else new
+            return place.pack(self._attend(place.unpack(x), 0, place.visible(self._history)))
+        known = torch.cat([place[self], x]) if self in place else x
         place[self] = known[-self._history :] if self._history else known[:0]
-        return self.project(self._attend(known[None], known.size(0) - new.size(0))[0])
+        return self._attend(known[None], known.size(0) - x.size(0))[0]
 
     def _attend(self, expanded: Tensor, first: int, visible: Tensor | None = None) -> Tensor:
         """For the frames from `first` on: (B, T, 3 · D) → (B, T − first, D)."""

@@ -33,6 +33,17 @@ class Packing:
         sizes = (self.lengths[:, None] - starts).clamp(max=self.chunk)
         return sizes[sizes > 0]
 
+    @cached_property
+    def spans(self) -> Tensor:  # (N, 4)
+        """Where each frame's utterance and chunk start, and where its chunk and utterance end."""
+
+        def bounds(lengths: Tensor) -> tuple[Tensor, Tensor]:
+            ends = lengths.cumsum(0)
+            return (ends - lengths).repeat_interleave(lengths), ends.repeat_interleave(lengths)
+
+        start, end = whole = bounds(self.lengths)
+        return torch.stack([start, *(bounds(self.chunk_lengths) if self.chunk else whole), end], 1)
+
     def visible(self, history: int) -> Tensor:  # (B, 1, T or 1, T)
         """Which frames each can attend to: those of its chunk, and `history` before that."""
         if not self.chunk:

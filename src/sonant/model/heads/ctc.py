@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
 
 from sonant.corpus.batching import Batch
-from sonant.devices import beside
+from sonant.kernels.ctc import ctc_loss
 from sonant.model.heads.base import HeadContext, Loss
 from sonant.model.heads.frames import FrameHead, FrameHeadSettings
 from sonant.model.taps import Taps
@@ -54,12 +53,9 @@ class CtcHead(FrameHead):
             divergence = (log_probs.exp() * (log_probs + math.log(self.blank + 1))).sum(dim=-1)
             values = divergence.masked_fill(~frames.is_real(), 0).sum(dim=1)
         else:
-            by_time = log_probs.transpose(0, 1)
-            if torch.are_deterministic_algorithms_enabled():  # On a GPU, its gradient is not.
-                by_time = by_time.cpu()
-            ids = beside(torch.from_numpy(np.concatenate(targets)).long(), by_time)
-            values = F.ctc_loss(by_time, ids, frames.lengths, counts, self.blank, reduction="none")
-        return self.normalised(beside(values, log_probs), frames.lengths, counts)
+            ids = torch.from_numpy(np.concatenate(targets)).long()
+            values = ctc_loss(log_probs, frames.lengths, ids, counts, self.blank)
+        return self.normalised(values, frames.lengths, counts)
 
     def scorer(self, taps: Taps) -> FrameScores:
         rows = zip(self(taps).numpy(force=True), taps[self.tap].lengths.tolist(), strict=True)

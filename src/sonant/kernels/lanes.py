@@ -1,0 +1,178 @@
+"""Short vectors of float32 for compiled loops, which LLVM maps to any processor's registers.
+
+numba vectorises only the simplest loops by itself, and none that calls `exp`. A `Lanes` value does
+arithmetic with others and with numbers. No index is checked, or may be negative.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from sonant.kernels import LANES
+from sonant.kernels.compiling import OPTIONS
+
+inlined = njit(forceinline=True, no_cpython_wrapper=True, fastmath={"contract"}, **OPTIONS)
+
+
+class Lanes(types.Type):
+    def __init__(self, count: int) -> None:
+        super().__init__(f"Lanes({count})")
+        self.vector = ir.VectorType(ir.FloatType(), count)
+
+
+@register_model(Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        super().__init__(manager, kind, kind.vector)
+
+
+def _address(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+    """Of the element that the first three arguments name."""
+    kind, *kinds = signature.args[:3]
+    place = [
+        context.cast(builder, *pair, types.intp) for pair in zip(given[1:3], kinds, strict=True)
+    ]
+    array = context.make_array(kind)(context, builder, given[0])
+    return cgutils.get_item_pointer(context, builder, kind, array, place)
+
+
+def _widened(context: Any, builder: Any, value: Any, kind: Any, wanted: Lanes) -> Any:
+    if kind == wanted:
+        return value
+    value, index = context.cast(builder, value, kind, types.float32), ir.IntType(32)
+    first = builder.insert_element(wanted.vector(None), value, index(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(index, wanted.vector.count)(None))
+
+
+def _call(builder: Any, name: str, result: Any, *given: Any, **options: Any) -> Any:
+    kind = ir.FunctionType(result, [one.type for one in given])
+    name = f"llvm.{name}.v{given[-1].type.count}f32"
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, kind, name), given, **options
+    )
+
+
+@intrinsic(prefer_literal=True)
+def load(typing: Any, array: Any, row: Any, column: Any, count: Any) -> Any:
+    """`count`, a constant, elements of a row, which must lie side by side."""
+    kind = Lanes(count.literal_value)
+
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        address = _address(context, builder, signature, given)
+        return builder.load(builder.bitcast(address, kind.vector.as_pointer()), align=4)
+
+    return kind(array, row, column, count), build
+
+
+@intrinsic
+def element(typing: Any, array: Any, row: Any, column: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.load(_address(context, builder, signature, given))
+
+    return array.dtype(array, row, column), build
+
+
+@intrinsic
+def store(typing: Any, array: Any, row: Any, column: Any, values: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        address = _address(context, builder, signature, given)
+        builder.store(given[3], builder.bitcast(address, values.vector.as_pointer()), align=4)
+
+    return types.none(array, row, column, values), build
+
+
+@intrinsic(prefer_literal=True)
+def zeros(typing: Any, count: Any) -> Any:
+    kind = Lanes(count.literal_value)
+    return kind(count), lambda *_: kind.vector(None)
+
+
+@intrinsic
+def total(typing: Any, values: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        start, fast = ir.FloatType()(0), ("reassoc",)
+        return _call(builder, "vector.reduce.fadd", start.type, start, given[0], fastmath=fast)
+
+    return types.float32(values), build
+
+
+@intrinsic
+def _rounded(typing: Any, values: Any) -> Any:
+    return values(values), lambda _, builder, __, given: _call(
+        builder, "rint", values.vector, *given
+    )
+
+
+@intrinsic
+def _two_to(typing: Any, powers: Any) -> Any:
+    """For whole powers, written straight into the exponent's bits."""
+
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        whole = ir.VectorType(ir.IntType(32), powers.vector.count)
+        biased = builder.add(builder.fptosi(given[0], whole), whole(127))
+        return builder.bitcast(builder.shl(biased, whole(23)), powers.vector)
+
+    return powers(powers), build
+
+
+def larger(left: Any, right: Any) -> Any:
+    """`right`, where either is not a number."""
+    raise NotImplementedError
+
+
+def smaller(left: Any, right: Any) -> Any:
+    """`right`, where either is not a number."""
+    raise NotImplementedError
+
+
+def _define(function: Any, instruction: Callable[..., Any]) -> None:
+    def result(left: Any, right: Any) -> Any:
+        return next((one for one in (left, right) if isinstance(one, Lanes)), None)
+
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        pairs, kind = zip(given, signature.args, strict=True), signature.return_type
+        return instruction(builder, *(_widened(context, builder, *pair, kind) for pair in pairs))
+
+    type_callable(function)(lambda context: result)
+    for kinds in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
+        lower_builtin(function, *kinds)(build)
+
+
+def _arithmetic(name: str) -> Callable[..., Any]:
+    return lambda builder, *pair: getattr(builder, name)(*pair, flags=("contract",))
+
+
+def _choice(sign: str) -> Callable[..., Any]:
+    return lambda builder, *pair: builder.select(builder.fcmp_ordered(sign, *pair), *pair)
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _define(getattr(operator, _name), _arithmetic(_instruction))
+    _define(getattr(operator, f"i{_name}"), _arithmetic(_instruction))
+_define(larger, _choice(">"))
+_define(smaller, _choice("<"))
+
+
+@inlined
+def exp(x: Any) -> Any:
+    """Of x held within ±40, so that products of a few results are not slow, subnormal numbers."""
+    x = smaller(40, larger(-40, x))
+    powers = _rounded(x * 1.44269504)
+    x = x - powers * 0.693359375 + powers * 2.12194440e-4  # log 2, in two parts.
+    series = 1 + x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
+    return series * _two_to(powers)
+
+
+@inlined
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + exp(0 - x))
+
+
+@inlined
+def add_to(array: Any, row: int, column: int, values: Any) -> None:
+    store(array, row, column, load(array, row, column, LANES) + values)

@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from sonant.kernels.ctc import ctc_loss, ctc_loss_tensor
+from sonant.parallel import using_threads
+
+
+def both(logits, frames, targets):
+    """Each version's losses and gradient. PyTorch's has double precision."""
+    tokens = torch.tensor([one for target in targets for one in target], dtype=torch.long)
+    given = torch.tensor(frames), tokens, torch.tensor(list(map(len, targets))), logits.size(2) - 1
+    for version, kind in ((ctc_loss, torch.float32), (ctc_loss_tensor, torch.float64)):
+        own = logits.to(kind).clone().requires_grad_()
+        losses = version(own.log_softmax(dim=2), *given)
+        (losses * torch.arange(1, len(frames) + 1)).sum().backward()
+        yield losses.detach().float(), own.grad.float()
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("sharpness", [0.1, 8])
+def test_it_agrees_with_pytorch_at_every_length(threads, sharpness):
+    torch.manual_seed(0)
+    targets = [torch.randint(3, (count,)).tolist() for count in [*range(26), 0, 1]]
+    frames = [2 * len(one) + 1 + len(one) % 5 for one in targets[:-1]] + [1]
+    with using_threads(threads):
+        ours, theirs = both(sharpness * torch.randn(len(frames), 56, 4), frames, targets)
+    torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=1e-5)
+
+
+def test_a_long_utterance_that_is_heard_as_all_blank_does_not_underflow():
+    torch.manual_seed(0)
+    logits = torch.randn(1, 1200, 30) + 9 * (torch.arange(30) == 29)
+    ours, theirs = both(logits, [1200], [torch.randint(29, (500,)).tolist()])
+    torch.testing.assert_close(ours, theirs, atol=2e-2, rtol=1e-5)
+
+
+def test_only_what_cannot_fit_or_is_not_a_number_has_no_finite_loss():
+    logits = torch.zeros(4, 3, 4)
+    logits[2, 1, 0], logits[3, :, 2] = torch.nan, -torch.inf
+    (ours, _), (theirs, _) = both(logits, [2, 3, 3, 3], [[0, 0], [0, 0], [1], [1]])
+    assert ours.isfinite().tolist() == [False, True, False, True]
+    torch.testing.assert_close(ours, theirs, equal_nan=True)

@@ -1,0 +1,92 @@
+"""Each compiled step of training against its plain version, in double precision."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from sonant.kernels.orthogonal import orthogonalise, orthogonalise_tensor
+from sonant.kernels.product_loops import product
+from sonant.model.encoders.branches import FeedForward, GatedConvolution, SelfAttention
+from sonant.model.encoders.packing import Packing
+from sonant.parallel import using_threads
+
+BRANCHES = {
+    "feed-forward": lambda width: FeedForward(width, 2, 0.3, scale=0.5),
+    "square": lambda width: FeedForward(width, 1, 0),
+    "centred": lambda width: GatedConvolution(width, 15, 7, 0.3),
+    "causal": lambda width: GatedConvolution(width, 4, 0, 0, inner_norm=True),
+    "all ahead": lambda width: GatedConvolution(width, 5, 4, 0),
+    "attention": lambda width: SelfAttention(width, 2, 8, 0.3, rotary=True),
+}
+
+
+def results(branch, x, above, packing):
+    x = x.clone().requires_grad_()
+    y = branch(x, packing)
+    assert ("Project" in y.grad_fn.name()) == (x.dtype == torch.float32)
+    return [y.detach(), *torch.autograd.grad(y, [x, *branch.parameters()], above)]
+
+
+def case(kind, width, lengths, chunk=0):
+    torch.manual_seed(0)
+    branch, packing = BRANCHES[kind](width), Packing(torch.tensor(lengths), torch.zeros(1, 250))
+    packing.chunk = chunk
+    for one in branch.norm.parameters():
+        torch.nn.init.normal_(one)
+    return branch, *(3 * torch.randn(2, sum(lengths), width) + 1), packing
+
+
+@pytest.mark.parametrize("kind", BRANCHES)
+@pytest.mark.parametrize(
+    ("width", "lengths", "chunk", "threads"),
+    [(16, [1], 0, 2), (112, [250, 1, 97, 3], 0, 1), (80, [30, 203, 9], 0, 3), (32, [99, 11], 4, 2)],
+)
+def test_a_branch_and_its_gradients_are_the_plain_ones(kind, width, lengths, chunk, threads):
+    branch, x, above, packing = case(kind, width, lengths, chunk)
+    plain, kept = copy.deepcopy(branch).double(), branch._kept(x, packing)
+    branch._kept = plain._kept = lambda like, _: kept.to(like)
+    with using_threads(threads):
+        ours = results(branch, x, above, packing)
+    theirs = results(plain, x.double(), above.double(), packing)
+    for own, wanted in zip(ours, theirs, strict=True):
+        atol = 2e-5 * max(float(wanted.abs().max()), 1)
+        torch.testing.assert_close(own.double(), wanted, atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["square", "all ahead"])
+def test_what_is_not_a_number_stays_so_and_in_its_own_utterance(kind):
+    branch, x, above, packing = case(kind, 16, [20, 20])
+    x[20, 3] = torch.nan
+    y, *_, gradient = results(branch, x, above, packing)
+    assert y[:20].isfinite().all() and y[20].isnan().all() and not gradient.isnan().any()
+    assert results(branch, x, above, packing)[-2].isnan().any()
+
+
+def test_two_threads_can_train_at_once():
+    given = case("square", 32, [200, 150])
+    with ThreadPoolExecutor(2) as pool:
+        first, *others = pool.map(lambda _: results(*given), range(20))
+    assert all(a.equal(b) for other in others for a, b in zip(first, other, strict=True))
+
+
+@pytest.mark.parametrize("rows", [1, 6, 13])
+@pytest.mark.parametrize("columns", [16, 48, 176])
+def test_the_product_adds_to_what_it_starts_from_and_writes_nowhere_else(rows, columns):
+    torch.manual_seed(0)
+    left, right = torch.randn(7, rows).T, torch.randn(7, columns)
+    for count in (0, 1, rows):
+        out = torch.randn(rows + 1, columns)
+        wanted = torch.cat([left @ right + (out[:count] if count else 0), out[rows:]])
+        start = out[:count] if count == rows else out[:count].clone()
+        product(left.numpy(), right.numpy(), start.numpy(), out[:rows].numpy())
+        torch.testing.assert_close(out, wanted)
+
+
+@pytest.mark.parametrize("shape", [(3, 160, 80), (2, 16, 41), (1, 41, 16), (5, 32, 32)])
+def test_orthogonalising_is_as_with_tensors(shape):
+    torch.manual_seed(0)
+    matrices = torch.randn(shape) * torch.tensor([1, 0, 1e3, 1e-4, 1])[: shape[0], None, None]
+    wanted = orthogonalise_tensor(matrices.double(), 4).float()
+    torch.testing.assert_close(orthogonalise(matrices, 4), wanted, atol=1e-4, rtol=0)
