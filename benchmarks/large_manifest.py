@@ -46,7 +46,7 @@ with tempfile.TemporaryDirectory() as folder:
     for name, command in {
         "first start": ["train", "manifest.jsonl", "--out", "first"],
         "second start": ["train", "manifest.jsonl", "--out", "second"],
-        "resuming": ["resume", "second"],
+        "for an hour": ["train", "manifest.jsonl", "--out", "third", "--minutes", "60"],
     }.items():
         own = os.environ | {"SONANT_CACHE": "cache", "STARTED": str(time.time())}
         print(name, end=": ", flush=True)

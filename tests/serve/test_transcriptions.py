@@ -142,6 +142,7 @@ def test_a_key_guards_all_but_the_page_and_the_health_check(serving, trained, ca
 def test_waiting_requests_share_a_batch_fill_the_queue_and_outlast_a_shutdown(
     serving, trained, monkeypatch
 ):
+    monkeypatch.setattr("sonant.serve.engine.BATCHES_AT_ONCE", 1)
     server, gate, sizes, answer = serving(trained), threading.Event(), [], Engine._answer
 
     def held(engine, batch, variant):

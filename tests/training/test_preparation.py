@@ -31,7 +31,7 @@ def test_without_minutes_the_plan_never_times_the_machine(monkeypatch):
     monkeypatch.setattr(plan, "matrix_rate", None)
     little, much = planned(0.5), planned(100)
     assert little.budget.epochs > much.budget.epochs >= 10
-    assert little.batch.seconds < much.batch.seconds
+    assert little.model.encoder.width < much.model.encoder.width
     assert little.optimizer.lr > much.optimizer.lr
 
 
