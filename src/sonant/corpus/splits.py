@@ -20,7 +20,7 @@ _ROLES: dict[str, Role] = {
 USUAL_HOLD_OUT = 0.05
 _ENOUGH_SPEAKERS = 10
 _ENOUGH_RECORDINGS = 10
-_MOST_HELD_OUT = 1000
+_MOST_HELD_OUT = 500
 
 
 @lru_cache(maxsize=1024)

@@ -55,6 +55,8 @@ class TextPolicy(Settings):
 
     def letters(self, text: str) -> list[str]:
         """Normalised text as its letters, spaces and tags. The longest letter that fits wins."""
+        if not (self.alphabet or TAG.search(text) or "\n" in text):
+            return list(text)
         return re.findall(f"{_letter_pattern(self, marks_only=False).pattern}|.", text)
 
     def dropped(self, text: str) -> Counter[str]:

@@ -1,8 +1,11 @@
 """The workers that share a run. All of them make every call here, in the same order."""
 
+import os
+import pickle
+import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,6 +16,7 @@ from torch import distributed as dist
 from sonant.errors import TrainingError
 
 _T = TypeVar("_T")
+_BRIEF_BYTES = 8192  # A value up to this size takes one exchange, and a larger one three.
 
 
 class LostWorkerError(TrainingError):
@@ -50,6 +54,10 @@ class Team:
         """The leader's."""
         return value
 
+    def signalled(self, number: int) -> int:
+        """Given the signal that this worker has had, or 0, that on which all are to stop."""
+        return number
+
     def sum(self, numbers: Sequence[int], topic: str) -> list[int]:
         return list(numbers)
 
@@ -72,7 +80,7 @@ class Workers(Team):
     def __init__(self, local_rank: int, local_size: int, timeout_seconds: float) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank, self.local_size = local_rank, local_size
-        self._now = time.monotonic()
+        self._now, self._own_signal, self._signal = time.monotonic(), 0, 0
         self._connect(torch.device("cpu"), timeout_seconds)
 
     def now(self) -> float:
@@ -86,7 +94,7 @@ class Workers(Team):
 
     def _connect(self, device: torch.device, seconds: float) -> None:
         self._seconds, timeout = seconds, timedelta(seconds=seconds)
-        with self._talking("connecting"):
+        with self._talking("connecting"), _with_patient_threads():
             self._hosts = self._devices = dist.new_group(backend="gloo", timeout=timeout)
             if device.type == "cuda":
                 self._devices = dist.new_group(backend="nccl", timeout=timeout)
@@ -94,17 +102,32 @@ class Workers(Team):
     def gather(self, value: _T, topic: str) -> list[_T]:
         if self.size == 1:
             return [value]
-        found: list[Any] = [None] * self.size
         with self._talking(topic):
-            dist.all_gather_object(found, (topic, time.monotonic(), value), self._hosts)
-        topics, times, values = zip(*found, strict=True)
+            found = self._exchange((topic, time.monotonic(), self._own_signal, value))
+        topics, times, signals, values = zip(*found, strict=True)
         if len(set(topics)) > 1:
             raise TrainingError(
                 f"The workers are out of step ({', '.join(dict.fromkeys(topics))}). Check that all "
                 "see the same data at the same paths, and have the same version of sonant."
             )
-        self._now = times[0]
+        self._now, self._signal = times[0], max(signals)
         return list(values)
+
+    def _exchange(self, value: object) -> list[Any]:
+        """`all_gather_object`, which pickles too, always sends the sizes first."""
+        pickled = pickle.dumps(value)
+        own = bytearray(pickled * (len(pickled) <= _BRIEF_BYTES)).ljust(_BRIEF_BYTES, b"\0")
+        rows = torch.empty(self.size, _BRIEF_BYTES, dtype=torch.uint8)
+        dist.all_gather(list(rows), torch.frombuffer(own, dtype=torch.uint8), self._hosts)
+        if rows[:, 0].all():
+            return [pickle.loads(row) for row in rows.numpy()]
+        dist.all_gather_object(found := [None] * self.size, value, self._hosts)
+        return found
+
+    def signalled(self, number: int) -> int:
+        """It goes with the next `gather`."""
+        self._own_signal = number
+        return self._signal
 
     def agree(self, value: _T, topic: str) -> _T:
         box = [value if self.leads else None]
@@ -119,14 +142,17 @@ class Workers(Team):
         return totals.tolist()
 
     def sum_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        holders = self.sum([one.grad is not None for one in parameters], "the gradients")
-        if not (used := [one for one, count in zip(parameters, holders, strict=True) if count]):
-            return
-        flat = torch.cat([_gradient_of(one).flatten() for one in used])
+        learning = [one for one in parameters if one.requires_grad]
+        held = [one.grad is not None for one in learning]
+        # A GPU would have to be waited for, if the flags went with its gradients.
+        flags = [] if self.has_gpus else [torch.tensor(held, dtype=learning[0].dtype)]
+        flat = torch.cat([*(_gradient_of(one).flatten() for one in learning), *flags])
         with self._talking("the gradients"):
             dist.all_reduce(flat, group=self._devices)
-        for one, total in zip(used, flat.split([one.numel() for one in used]), strict=True):
-            one.grad = total.view_as(one)
+        totals = flat.split([one.numel() for one in (*learning, *flags)])
+        holders = totals[-1].tolist() if flags else self.sum(held, "the gradients")
+        for one, total, count in zip(learning, totals, holders, strict=False):
+            one.grad = total.view_as(one) if count else None
 
     def copy_leader(self, module: nn.Module) -> None:
         with self._talking("the weights"):
@@ -160,6 +186,18 @@ class Workers(Team):
                 f"While sharing {topic}, worker {self.rank} of {self.size} {cause}. What was saved "
                 "is kept: use sonant resume, or the same torchrun command."
             ) from None
+
+
+@contextmanager
+def _with_patient_threads() -> Iterator[None]:
+    """Linux lets gloo's thread take the core of a worker that holds its lock, and it then spins
+    for some milliseconds. Threads that start in this block never take another's core."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _gradient_of(parameter: nn.Parameter) -> Tensor:

@@ -67,7 +67,7 @@ class Trainer:
                 clocks = self.timeline.clocks(self.history.scores)
                 self._update(self.timeline.turn, clocks)
                 yield from self._after_update(clocks.run)
-                if number := max(self.team.gather(signals.received or 0, "an update's end")):
+                if number := self.team.signalled(signals.received or 0):
                     self.save()
                     raise Interrupted(
                         f"Saved at update {self.timeline.updates:,}. "
