@@ -6,15 +6,15 @@ a small model's sizes that takes longer than the multiplying.
 
 from typing import Any
 
-from llvmlite.binding import get_host_cpu_features
 from numba import float32, njit, void
+from numba.core.codegen import get_host_cpu_features
 
 from sonant.kernels import LANES
 from sonant.kernels.compiling import OPTIONS, Array
 from sonant.kernels.lanes import element, inlined, load, store, zeros
 
 ROWS = 6
-_WIDEST = 4 * LANES if get_host_cpu_features().get("avx512f") else LANES
+_WIDEST = 4 * LANES if "+avx512f" in get_host_cpu_features() else LANES
 
 
 def _columns_of(count: int) -> Any:

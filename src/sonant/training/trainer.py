@@ -144,14 +144,13 @@ class Trainer:
         self.team.copy_leader(self.model)
         result = self.setup.validate(self.model)
         self._in_charge = None  # The model is now in evaluation mode.
-        spent = self.team.now() - started
-        closing = self.setup.validations_to_close * spent
-        self.timeline.reserved_seconds = self._closing_seconds + closing
         self.history.add(Validation(self.timeline.updates, self.timeline.stage, result.metrics))
         if self.team.leads:
             self.monitor.validated(result.metrics, self.history.criterion)
             self.checkpoints.keep_if_best(self.model, self.setup.steering_tags)
-        self.save()
+        self.save()  # For a large model, that takes as long.
+        closing = self.setup.validations_to_close * (self.team.now() - started)
+        self.timeline.reserved_seconds = self._closing_seconds + closing
         return result
 
     def save(self, finished: bool = False) -> None:
