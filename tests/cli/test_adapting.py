@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import sonant
 from sonant import SonantError, adapt, evaluate, kshot, load
 from sonant.audio.reading import Audio
 from sonant.corpus.batching import pad
-from sonant.experiments.kshot import _Group
+from sonant.experiments.kshot import _Group, _task_for
 from sonant.recognition.model_file import load_model
 from sonant.training.brief import Brief
 from tests.helpers import (
@@ -164,6 +165,13 @@ def test_every_model_gets_the_same_draws_and_is_scored_on_the_rest(trained, acce
     assert seen[1] != seen[3] and seen[1] < seen[5] and not seen[5] & seen[0]
     assert [one.wer for one in results[:3]] == [one.wer for one in results[3:]]
     assert results[2].wer < results[0].wer / 2 and set(results[0].by_group) == {"x", "y"}
+
+
+def test_sentences_are_learned_at_a_lower_rate_than_words():
+    def rate(text):
+        return _task_for([SimpleNamespace(text=text)] * 3)["optimizer"]["lr"]
+
+    assert (rate("one"), rate("one two three four"), rate(None)) == (0.1, 0.025, 0.1)
 
 
 def test_kshot_prints_a_table_and_draws_a_plot(sonant, trained, accents):

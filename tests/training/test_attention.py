@@ -168,7 +168,7 @@ def test_long_audio_and_noise_do_not_run_away():
 
 
 def test_each_head_is_scored_and_has_its_best_model(folder):
-    run = sonant.Run(folder / "runs/hybrid")
+    run = sonant.Run(f"{folder}/runs/hybrid")
     for head in ("attention", "ctc", "intermediate"):
         assert events(run, "valid", head=head)[-1]["wer"] <= 10
         best = sonant.load(run.path / f"checkpoints/best-valid-{head}.sonant")

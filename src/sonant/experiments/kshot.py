@@ -24,13 +24,14 @@ from sonant.plugins import load_plugins
 from sonant.recognition.decoding import Decoder, Location, Locations, listed
 from sonant.recognition.model_file import load_model
 from sonant.seeds import derive_rng, derive_seed
+from sonant.settings import Document
 from sonant.text.alignment import tokens_of
 from sonant.training.brief import Brief
 from sonant.training.documents import Overrides
 
-TASK = {"optimizer": {"kind": "sgd", "lr": 0.1}, "clip_norm": 5, "augment": {"speed": {}}}
 USUAL_SHOTS, USUAL_DRAWS, USUAL_UPDATES = (1, 5, 10), 3, 30
 _BATCH, _REPLICATES = 32, 2000
+_RATE_FOR_ONE_WORD = 0.1
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,13 @@ def kshot(
         return [one for model in listed(models) for one in protocol.run(model, overrides, greedy)]
 
 
+def _task_for(utterances: Sequence[Utterance]) -> Document:
+    """At the rate that suits single words, a few sentences are learned at the others' expense."""
+    words = np.median([1, *(len(tokens_of(one.text)) for one in utterances if one.text)])
+    optimizer = {"kind": "sgd", "lr": _RATE_FOR_ONE_WORD / max(float(words), 1)}
+    return {"optimizer": optimizer, "clip_norm": 5, "augment": {"speed": {}}}
+
+
 def _count(shots: int | float, size: int) -> int:
     return shots if isinstance(shots, int) else max(round(shots * size), 1)
 
@@ -135,7 +143,8 @@ class _Protocol:
     def run(self, source: Location, overrides: Overrides, greedy: bool) -> Iterator[Shots]:
         model = load_model(source)
         with closing(FeatureCache()) as cache, Progress(os.fspath(source)) as progress:
-            brief = Brief(model, TASK, overrides, cache)
+            task = _task_for([one for group in self.groups.values() for one in group.pool])
+            brief = Brief(model, task, overrides, cache)
             decoder, errors, words = Decoder.of(model, brief.head, greedy=greedy), [], []
             for done, (name, group) in enumerate(self.groups.items(), start=1):
                 errors.append(self._errors(brief, decoder, name, group))
