@@ -1,6 +1,7 @@
 """`conformer-paper` on a GPU: audio trained per second, and its share of the peak matrix rate.
 
 Other options are keys for the recipe, such as compile=true. This has never been run on a GPU.
+`--device cpu` only tries the script out: its share is too low, as compiled loops go uncounted.
 """
 
 import argparse
