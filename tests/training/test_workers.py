@@ -44,11 +44,11 @@ def train_family(name, corpus, out):
 
 
 def assert_alike(run, other):
-    """Rounding can tip a ReLU's input over zero, which shows in one channel's gradient."""
+    """Rounding can tip an input of the front's ReLU over zero, which shows in its momentum."""
     ours, theirs = last_state(run), last_state(other)
-    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
-    weights = ({k: v for k, v in one.items() if k.startswith("model/")} for one in (ours, theirs))
-    torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-4)
+    for key in [key for key in ours if key.startswith("tasks/") and ".front.patch." in key]:
+        torch.testing.assert_close(ours.pop(key), theirs.pop(key), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
 def test_two_workers_learn_what_one_does_in_every_family(corpus, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 from numba import prange
 
 from sonant.kernels import LANES
-from sonant.kernels.compiling import Array, compiled
+from sonant.kernels.compiling import Array, compiled, whole
 from sonant.kernels.lanes import exp, inlined, larger, load, store
 from sonant.kernels.threads import in_parallel
 
@@ -70,20 +70,20 @@ def _loss(log_probs: Array, tokens: Array, blank: int, gradient: Array, room: Ar
     _emit(log_probs, tokens, blank, emitted)
     for step in (1, -1):
         _sweep(emitted, frames, states, step, before if step > 0 else after)
-    whole = np.logaddexp(after[1, LANES], after[1, LANES + 1])
-    if whole < _NEVER / 2:
+    every = np.logaddexp(after[1, LANES], after[1, LANES + 1])
+    if every < _NEVER / 2:
         return np.inf
     for t in range(1, len(gradient) + 1):
         for s in range(LANES, LANES + states, LANES):
             through = load(before, t, s, LANES) + load(after, t, s, LANES)
-            store(after, t, s, exp(through - load(emitted, t, s, LANES) - whole))
+            store(after, t, s, exp(through - load(emitted, t, s, LANES) - every))
         own, shares = gradient[t - 1], after[t]
         blanks = shares[LANES + states - 1]
         for u in range(len(tokens)):
             blanks += shares[LANES + 2 * u]
             own[tokens[u]] -= shares[LANES + 2 * u + 1]
         own[blank] -= blanks
-    return -whole
+    return -every
 
 
 @in_parallel
@@ -98,6 +98,6 @@ def losses(
     room: Array,
 ) -> None:
     for part in prange(len(room)):
-        for b in range(np.int64(part), len(frames), len(room)):
+        for b in range(whole(part), len(frames), len(room)):
             own, count = tokens[starts[b] : starts[b + 1]], frames[b]
             out[b] = _loss(log_probs[b, :count], own, blank, gradient[b, :count], room[part])

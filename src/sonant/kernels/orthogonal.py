@@ -5,7 +5,7 @@ from torch import Tensor
 
 from sonant.kernels import LANES
 
-_LINEAR, _CUBIC, _QUINTIC = COEFFICIENTS = 3.4445, -4.775, 2.0315
+_LINEAR, _CUBIC, _QUINTIC = _COEFFICIENTS = 3.4445, -4.775, 2.0315
 _MOST_COMPILED = 400_000  # Elements. The loops need a matrix to stay in a core's cache.
 
 
@@ -19,7 +19,7 @@ def orthogonalise(matrices: Tensor, steps: int) -> Tensor:  # (N, rows, columns)
 
     parts, out = min(torch.get_num_threads(), len(matrices)), torch.empty(matrices.shape)
     room = torch.empty(parts, 2, long + short, short)
-    run(iterate, matrices.contiguous(), COEFFICIENTS, steps, out, room)
+    run(iterate, matrices.contiguous(), _COEFFICIENTS, steps, out, room)
     return out
 
 

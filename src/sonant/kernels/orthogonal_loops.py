@@ -6,7 +6,7 @@ import numpy as np
 from numba import prange
 
 from sonant.kernels import LANES
-from sonant.kernels.compiling import Array, compiled
+from sonant.kernels.compiling import Array, compiled, whole
 from sonant.kernels.lanes import load, store, total, zeros
 from sonant.kernels.product_loops import product
 from sonant.kernels.threads import in_parallel
@@ -61,5 +61,5 @@ def iterate(
     matrices: Array, coefficients: Coefficients, steps: int, out: Array, room: Array
 ) -> None:
     for part in prange(len(room)):
-        for at in range(np.int64(part), len(matrices), len(room)):
+        for at in range(whole(part), len(matrices), len(room)):
             _iterate(matrices[at], coefficients, steps, out[at], room[part])

@@ -14,7 +14,7 @@ from sonant.kernels.compiling import OPTIONS, Array
 from sonant.kernels.lanes import element, inlined, load, store, zeros
 
 ROWS = 6
-_WIDEST = 4 * LANES if "+avx512f" in get_host_cpu_features() else LANES
+_HAS_WIDE_REGISTERS = "+avx512f" in get_host_cpu_features()
 
 
 def _columns_of(count: int) -> Any:
@@ -61,7 +61,7 @@ def product(left: Array, right: Array, start: Array, out: Array) -> None:
     """out = start + left @ right, whose width is a multiple of `LANES`. `start` may be `out`, one
     row or no rows, and `left` may be a transposed view."""
     at, width = 0, out.shape[1]
-    if _WIDEST > LANES:
+    if _HAS_WIDE_REGISTERS:
         while width - at >= 4 * LANES:
             _four(left, right, start, out, at)
             at += 4 * LANES
