@@ -6,10 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sonant.kernels.orthogonal import orthogonalise, orthogonalise_tensor
-from sonant.kernels.product_loops import product
+from sonant.kernels.orthogonal import Descent, Moving
+from sonant.kernels.product_loops import product, transpose
 from sonant.model.encoders.branches import FeedForward, GatedConvolution, SelfAttention
+from sonant.model.encoders.fronts import PatchFront
 from sonant.model.encoders.packing import Packing
+from sonant.model.encoders.stack import Layer
+from sonant.model.taps import Frames
 from sonant.parallel import using_threads
 
 BRANCHES = {
@@ -19,14 +22,21 @@ BRANCHES = {
     "causal": lambda width: GatedConvolution(width, 4, 0, 0, inner_norm=True),
     "all ahead": lambda width: GatedConvolution(width, 5, 4, 0),
     "attention": lambda width: SelfAttention(width, 2, 8, 0.3, rotary=True),
+    "unturned": lambda width: SelfAttention(width, 4, 0, 0),
 }
 
 
 def results(branch, x, above, packing):
     x = x.clone().requires_grad_()
-    y = branch(x, packing)
-    assert ("Project" in y.grad_fn.name()) == (x.dtype == torch.float32)
+    y = Layer(branch=branch)(x, packing)
+    assert ("Steps" in y.grad_fn.name()) == (x.dtype == torch.float32)
     return [y.detach(), *torch.autograd.grad(y, [x, *branch.parameters()], above)]
+
+
+def assert_close(ours, theirs):
+    for own, wanted in zip(ours, theirs, strict=True):
+        atol = 2e-5 * max(float(wanted.abs().max()), 1)
+        torch.testing.assert_close(own.double(), wanted, atol=atol, rtol=0)
 
 
 def case(kind, width, lengths, chunk=0):
@@ -50,12 +60,25 @@ def test_a_branch_and_its_gradients_are_the_plain_ones(kind, width, lengths, chu
     with using_threads(threads):
         ours = results(branch, x, above, packing)
     theirs = results(plain, x.double(), above.double(), packing)
-    for own, wanted in zip(ours, theirs, strict=True):
-        atol = 2e-5 * max(float(wanted.abs().max()), 1)
-        torch.testing.assert_close(own.double(), wanted, atol=atol, rtol=0)
+    assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("kind", ["square", "all ahead"])
+@pytest.mark.parametrize(
+    ("bins", "channels", "stride", "lengths"), [(40, 16, 3, [700, 1, 95]), (9, 32, 1, [2])]
+)
+def test_the_patch_front_and_its_gradients_are_the_plain_ones(bins, channels, stride, lengths):
+    def through(front, x):
+        y, _ = front(Frames(x, torch.tensor(lengths)))
+        assert ("Steps" in y.grad_fn.name()) == (x.dtype == torch.float32)
+        above = torch.arange(y.numel()).view(y.shape).sin().to(y)
+        return [y.detach(), *torch.autograd.grad(y, [*front.parameters()], above)]
+
+    torch.manual_seed(0)
+    front, x = PatchFront(bins, channels, 48, stride), torch.randn(len(lengths), 700, bins)
+    assert_close(through(front, x), through(front.double(), x.double()))
+
+
+@pytest.mark.parametrize("kind", ["square", "all ahead", "attention"])
 def test_what_is_not_a_number_stays_so_and_in_its_own_utterance(kind):
     branch, x, above, packing = case(kind, 16, [20, 20])
     x[20, 3] = torch.nan
@@ -84,9 +107,30 @@ def test_the_product_adds_to_what_it_starts_from_and_writes_nowhere_else(rows, c
         torch.testing.assert_close(out, wanted)
 
 
-@pytest.mark.parametrize("shape", [(3, 160, 80), (2, 16, 41), (1, 41, 16), (5, 32, 32)])
-def test_orthogonalising_is_as_with_tensors(shape):
+@pytest.mark.parametrize("shape", [(1, 1), (8, 16), (21, 35), (7, 40)])
+def test_transposing_writes_nowhere_else(shape):
+    source, target = torch.randn(shape), torch.zeros(shape[1] + 1, shape[0] + 1)
+    transpose(source.numpy(), target[:-1, :-1].numpy())
+    assert target.equal(torch.nn.functional.pad(source.T, (0, 1, 0, 1)))
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.parametrize("rank", [2, 200])
+def test_muons_step_is_as_with_tensors(steps, rank):
     torch.manual_seed(0)
-    matrices = torch.randn(shape) * torch.tensor([1, 0, 1e3, 1e-4, 1])[: shape[0], None, None]
-    wanted = orthogonalise_tensor(matrices.double(), 4).float()
-    torch.testing.assert_close(orthogonalise(matrices, 4), wanted, atol=1e-4, rtol=0)
+    shapes, sizes = [(160, 80), (16, 48), (32, 32), (80, 272), (16, 41)], [1, 0, 1e3, 1e-4, 1]
+    ours = [
+        Moving(
+            torch.randn(shape), *size * torch.randn(2, shape[0], rank) @ torch.randn(rank, shape[1])
+        )
+        for shape, size in zip(shapes, sizes, strict=True)
+    ]
+    theirs, descent = (
+        [Moving(*map(torch.Tensor.double, one)) for one in ours],
+        Descent(0.1, 0.5, 0.9, steps),
+    )
+    assert [one.suits_loops for one in ours] == [True] * 4 + [False]
+    for own in (ours, theirs):
+        descent.move(own)
+    for own, wanted in zip(ours, theirs, strict=True):
+        assert_close(own, wanted)

@@ -34,6 +34,8 @@ class LogMel:
         self.hop = hop_samples
         self.window = torch.hann_window(window_samples)
         self.fft_size = 1 << (window_samples - 1).bit_length()
+        spare = self.fft_size - window_samples
+        self._centred = F.pad(self.window, (spare // 2, spare - spare // 2))
         hz = np.fft.rfftfreq(self.fft_size, 1 / rate)
         self.filters, self.centres_hz = mel_triangles(hz, bins, _LOWEST_HZ, rate / 2)
 
@@ -43,7 +45,7 @@ class LogMel:
         power = self._power(samples / np.float32(peak or 1))
         # A floor keeps digital silence from dominating the utterance's statistics.
         floor = float(power.max()) * DYNAMIC_RANGE or 1.0
-        return (power + floor).log().numpy()
+        return power.add_(floor).log_().numpy()
 
     def absolute(self, samples: Samples) -> Features:
         """Each frame depends on its own window alone."""
@@ -63,19 +65,19 @@ class LogMel:
         return centred / (variances.sqrt() + _LEAST_DEVIATION)
 
     def _power(self, samples: Samples) -> torch.Tensor:
-        return self._of_padded(torch.from_numpy(np.pad(samples, self.fft_size // 2)))
+        padded = np.zeros(len(samples) + self.fft_size, np.float32)
+        padded[self.fft_size // 2 :][: len(samples)] = samples
+        magnitudes = np.abs(self._spectrum(torch.from_numpy(padded)).numpy())  # NumPy's is quicker.
+        return torch.from_numpy(magnitudes).square_() @ self.filters
 
     def _of_padded(self, padded: torch.Tensor) -> torch.Tensor:
-        spectrum = torch.stft(
-            padded,
-            self.fft_size,
-            self.hop,
-            len(self.window),
-            beside(self.window, padded),
-            center=False,
-            return_complex=True,
-        ).mT  # (…, T, FFT bins)
+        spectrum = self._spectrum(padded)
         return (spectrum.real.square() + spectrum.imag.square()) @ beside(self.filters, padded)
+
+    def _spectrum(self, padded: torch.Tensor) -> torch.Tensor:  # (…, T, FFT bins)
+        frames = padded.unfold(-1, self.fft_size, self.hop) * beside(self._centred, padded)
+        spectrum: torch.Tensor = torch.fft.rfft(frames)
+        return spectrum
 
 
 def standardise(features: Features) -> Features:

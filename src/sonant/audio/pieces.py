@@ -130,9 +130,21 @@ def _is_steady(samples: Samples, rate: int) -> bool:
     """Whether it is all one pause. Normalising would make that as loud as speech."""
     step = round(_STEP_SECONDS * rate)
     whole = samples[: len(samples) - len(samples) % step].T
+    if _has_burst(whole[0].reshape(-1, step)):
+        return False
     # In hiss, speech stands out only before the differences are taken.
     levels = (one for x in whole for one in (_level(x, step), _power(x - x.mean(), step)))
     return not any(_is_active(level).any() for level in levels)
+
+
+def _has_burst(steps: Samples) -> bool:
+    """A quick sign that `_is_active` would find something: the loudest moment stands well out."""
+    steps = steps - steps.mean()
+    smooth = np.convolve(np.einsum("ij,ij->i", steps, steps) + 1e-12 * steps.shape[1], [1] * 5)[
+        4:-4
+    ]
+    at = int(smooth.argmax())
+    return bool(smooth[at] > 16 * smooth[max(at - _NEARBY, 0) : at + _NEARBY].min())
 
 
 def _runs(flags: NDArray[np.bool_]) -> list[Span]:

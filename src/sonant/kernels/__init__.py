@@ -2,3 +2,4 @@
 
 LANES = 16
 """The loops that train take this many numbers at a time, and widths that are multiples of it."""
+PATCH_BINS = 8

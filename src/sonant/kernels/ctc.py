@@ -38,13 +38,13 @@ class _Compiled(torch.autograd.Function):
         ctx: Any, log_probs: Tensor, frames: Tensor, tokens: Tensor, counts: Tensor, blank: int
     ) -> Tensor:
         from sonant.kernels.ctc_loops import losses  # Importing numba takes a while.
-        from sonant.kernels.threads import run
 
         (rows, time, _), parts = log_probs.shape, min(torch.get_num_threads(), len(frames))
         out, gradient = torch.empty(rows), torch.zeros(log_probs.shape)
         room = torch.empty(parts, 3, time + 2, LANES * (2 * int(counts.max()) // LANES + 4))
         starts = F.pad(counts.cumsum(0), (1, 0))
-        run(losses, log_probs.contiguous(), frames, tokens, starts, blank, out, gradient, room)
+        given = [one.numpy() for one in (log_probs.contiguous(), frames, tokens, starts)]
+        losses(rows, 1, *given, blank, out.numpy(), gradient.numpy(), room.numpy())
         ctx.save_for_backward(gradient)
         return out
 

@@ -4,11 +4,10 @@ tokens and the blanks around them, with a margin on every side."""
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from sonant.kernels import LANES
-from sonant.kernels.compiling import Array, compiled, whole
-from sonant.kernels.lanes import exp, inlined, larger, load, store
+from sonant.kernels.compiling import Array, inlined
+from sonant.kernels.lanes import exp, larger, load, store
 from sonant.kernels.threads import in_parallel
 
 _NEVER = np.float32(-1e30)
@@ -26,7 +25,7 @@ def _log_sum(first: Any, second: Any, third: Any) -> Any:
     return most + (_LOG_ROOT + z * series)
 
 
-@compiled
+@inlined
 def _sweep(emitted: Array, frames: int, states: int, step: int, table: Array) -> None:
     """The log-probability of all the paths to each cell, from the start or else from the end."""
     t, end = 0 if step > 0 else frames + 1, LANES + states
@@ -44,7 +43,7 @@ def _sweep(emitted: Array, frames: int, states: int, step: int, table: Array) ->
         t += step
 
 
-@compiled
+@inlined
 def _emit(log_probs: Array, tokens: Array, blank: int, emitted: Array) -> None:
     """Row 0 has the cost of coming to each state from two before it."""
     end = LANES + 2 * len(tokens) + 1
@@ -63,7 +62,7 @@ def _emit(log_probs: Array, tokens: Array, blank: int, emitted: Array) -> None:
             store(emitted, t + 1, s, larger(_NEVER, load(emitted, t + 1, s, LANES)))
 
 
-@compiled
+@inlined
 def _loss(log_probs: Array, tokens: Array, blank: int, gradient: Array, room: Array) -> float:
     frames, states = len(log_probs), 2 * len(tokens) + 1
     emitted, before, after = room[0], room[1], room[2]
@@ -88,16 +87,8 @@ def _loss(log_probs: Array, tokens: Array, blank: int, gradient: Array, room: Ar
 
 @in_parallel
 def losses(
-    log_probs: Array,
-    frames: Array,
-    tokens: Array,
-    starts: Array,
-    blank: int,
-    out: Array,
-    gradient: Array,
-    room: Array,
-) -> None:
-    for part in prange(len(room)):
-        for b in range(whole(part), len(frames), len(room)):
-            own, count = tokens[starts[b] : starts[b + 1]], frames[b]
-            out[b] = _loss(log_probs[b, :count], own, blank, gradient[b, :count], room[part])
+    thread: int, b: int, _: int, log_probs: Array, frames: Array, tokens: Array, starts: Array,
+    blank: int, out: Array, gradient: Array, room: Array,
+) -> None:  # fmt: skip
+    own, count = tokens[starts[b] : starts[b + 1]], frames[b]
+    out[b] = _loss(log_probs[b, :count], own, blank, gradient[b, :count], room[thread])

@@ -9,14 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.np.arrayobj import populate_array
 
 from sonant.kernels import LANES
-from sonant.kernels.compiling import OPTIONS
-
-inlined = njit(forceinline=True, no_cpython_wrapper=True, fastmath={"contract"}, **OPTIONS)
+from sonant.kernels.compiling import inlined
 
 
 class Lanes(types.Type):
@@ -99,6 +98,52 @@ def total(typing: Any, values: Any) -> Any:
         return _call(builder, "vector.reduce.fadd", start.type, start, given[0], fastmath=fast)
 
     return types.float32(values), build
+
+
+@intrinsic
+def largest(typing: Any, values: Any) -> Any:
+    return types.float32(values), lambda _, builder, __, given: _call(
+        builder, "vector.reduce.fmax", ir.FloatType(), *given, fastmath=("nnan",)
+    )
+
+
+@intrinsic
+def transpose_eight(typing: Any, source: Any, row: Any, column: Any, target: Any) -> Any:
+    """The square of eight by eight that begins there, to its mirror place."""
+
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        def row_of(at: int, first: int, second: int, offset: int) -> Any:
+            array = context.make_array(signature.args[at])(context, builder, given[at])
+            place = [builder.add(given[first], given[first].type(offset)), given[second]]
+            address = cgutils.get_item_pointer(context, builder, signature.args[at], array, place)
+            return builder.bitcast(address, Lanes(8).vector.as_pointer())
+
+        rows, index = [builder.load(row_of(0, 1, 2, n), align=4) for n in range(8)], ir.IntType(32)
+        for bit in (1, 2, 4):  # Each round exchanges one bit of the row with that of the column.
+            low = ir.VectorType(index, 8)([n + (8 - bit) * bool(n & bit) for n in range(8)])
+            high = ir.VectorType(index, 8)([n + (8 if n & bit else bit) for n in range(8)])
+            rows = [
+                builder.shuffle_vector(rows[n & ~bit], rows[n | bit], high if n & bit else low)
+                for n in range(8)
+            ]
+        for n, values in enumerate(rows):
+            builder.store(values, row_of(3, 2, 1, n), align=4)
+
+    return types.none(source, types.intp, types.intp, target), build
+
+
+@intrinsic
+def matrix_at(typing: Any, address: Any, shape: Any) -> Any:
+    kind = types.float32[:, ::1]
+
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        array, size = context.make_array(kind)(context, builder), given[0].type(4)
+        data = builder.inttoptr(given[0], array.data.type)
+        strides = [builder.mul(builder.extract_value(given[1], 1), size), size]
+        populate_array(array, data, given[1], strides, size, None)
+        return array._getvalue()
+
+    return kind(address, shape), build
 
 
 @intrinsic

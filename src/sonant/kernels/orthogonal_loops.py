@@ -1,65 +1,72 @@
-"""The loops of `orthogonal`. Each thread takes whole matrices."""
+"""The loops of `orthogonal`. Each thread takes whole matrices.
 
-import math
+Every step multiplies a matrix by a polynomial of its Gram matrix, so the steps are taken on that
+alone. Those products are all symmetric, which spares nearly half of each.
+"""
 
 import numpy as np
-from numba import prange
 
 from sonant.kernels import LANES
-from sonant.kernels.compiling import Array, compiled, whole
-from sonant.kernels.lanes import load, store, total, zeros
-from sonant.kernels.product_loops import product
+from sonant.kernels.compiling import Array, compiled, inlined
+from sonant.kernels.lanes import load, matrix_at, store
+from sonant.kernels.product_loops import product, symmetric_product, transpose
 from sonant.kernels.threads import in_parallel
 
-Coefficients = tuple[float, float, float]
-
 
 @compiled
-def _copy(source: Array, target: Array) -> None:
-    """Transposed, if their shapes differ."""
-    if len(source) == len(target):
-        for i in range(len(source)):
-            for j in range(0, source.shape[1], LANES):
-                store(target, i, j, load(source, i, j, LANES))
-        return
-    for first in range(0, len(source), LANES):
-        for j in range(len(target)):
-            for i in range(first, min(first + LANES, len(source))):
-                target[j, np.uint64(i)] = source[np.uint64(i), j]
+def _combine(first: Array, share: float, second: Array, other: float, out: Array) -> None:
+    for i in range(len(out)):
+        for j in range(0, out.shape[1], LANES):
+            store(out, i, j, load(first, i, j, LANES) * share + load(second, i, j, LANES) * other)
 
 
-@compiled
-def _iterate(
-    matrix: Array, coefficients: Coefficients, steps: int, out: Array, room: Array
-) -> None:
-    (linear, cubic, quintic), short, long = coefficients, min(matrix.shape), max(matrix.shape)
-    x, following, gram, factor = room[0, :long], room[1, :long], room[0, long:], room[1, long:]
-    _copy(matrix, x)
-    squares = zeros(LANES)
-    for i in range(long):
-        for j in range(0, short, LANES):
-            squares += load(x, i, j, LANES) * load(x, i, j, LANES)
-    scale = 1 / max(math.sqrt(total(squares)), 1e-7)
-    for i in range(long):
-        for j in range(0, short, LANES):
-            store(x, i, j, load(x, i, j, LANES) * scale)
-    for _ in range(steps):
-        product(x.T, x, gram[:0], gram)
-        product(gram, gram, gram[:0], factor)
-        for i in range(short):
-            for j in range(0, short, LANES):
-                values = cubic * load(gram, i, j, LANES) + quintic * load(factor, i, j, LANES)
-                store(factor, i, j, values)
-            factor[i, i] += linear
-        product(x, factor, gram[:0], following)
-        x, following = following, x
-    _copy(x, out)
+@inlined
+def _whiten(squares: Array, coefficients: Array, length: float) -> None:
+    """Turns the Gram matrix, in the first of four squares, into what takes the matrix to `length`
+    times its orthogonal version."""
+    gram, factor, whole, spare = squares[0], squares[1], squares[2], squares[3]
+    trace = 1e-14
+    for i in range(len(gram)):
+        trace += gram[i, i]
+    _combine(gram, 1 / trace, gram, 0.0, gram)
+    for step in range(len(coefficients)):
+        symmetric_product(gram, gram, factor)
+        _combine(gram, coefficients[step, 1], factor, coefficients[step, 2], factor)
+        for i in range(len(gram)):
+            factor[i, i] += coefficients[step, 0]
+        if step:
+            symmetric_product(whole, factor, spare)
+            whole, spare = spare, whole
+        else:
+            _combine(factor, 1.0, factor, 0.0, whole)
+        if step + 1 < len(coefficients):
+            symmetric_product(factor, gram, spare)
+            symmetric_product(spare, factor, gram)
+    _combine(whole, length / np.sqrt(trace), whole, 0.0, gram)
 
 
 @in_parallel
-def iterate(
-    matrices: Array, coefficients: Coefficients, steps: int, out: Array, room: Array
-) -> None:
-    for part in prange(len(room)):
-        for at in range(whole(part), len(matrices), len(room)):
-            _iterate(matrices[at], coefficients, steps, out[at], room[part])
+def descend(
+    thread: int, at: int, _: int, matrices: Array, momentum: float, rate: float, kept: float,
+    coefficients: Array, room: Array,
+) -> None:  # fmt: skip
+    """A row of `matrices` has a shape, and the addresses of a `Moving`'s three."""
+    rows, columns = shape = matrices[at, 0], matrices[at, 1]
+    weight, gradient = matrix_at(matrices[at, 2], shape), matrix_at(matrices[at, 3], shape)
+    average, own = matrix_at(matrices[at, 4], shape), room[thread]
+    short, size = min(rows, columns), rows * columns
+    direction, turned = own[:size].reshape(rows, columns), own[size:][:size].reshape(columns, rows)
+    squares = own[2 * size :][: 4 * short * short].reshape(4, short, short)
+    _combine(average, momentum, gradient, 1 - momentum, average)
+    _combine(average, momentum, gradient, 1 - momentum, direction)
+    if rows >= columns:
+        symmetric_product(direction.T, direction, squares[0])
+    else:
+        transpose(direction, turned)
+        symmetric_product(direction, turned, squares[0])
+    _whiten(squares, coefficients, -rate * np.sqrt(max(1, rows / columns)))
+    _combine(weight, kept, weight, 0.0, weight)
+    if rows >= columns:
+        product(direction, squares[0], weight, weight)
+    else:
+        product(squares[0], direction, weight, weight)

@@ -10,8 +10,8 @@ from numba import float32, njit, void
 from numba.core.codegen import get_host_cpu_features
 
 from sonant.kernels import LANES
-from sonant.kernels.compiling import OPTIONS, Array
-from sonant.kernels.lanes import element, inlined, load, store, zeros
+from sonant.kernels.compiling import OPTIONS, Array, inlined
+from sonant.kernels.lanes import element, load, store, transpose_eight, zeros
 
 ROWS = 6
 _HAS_WIDE_REGISTERS = "+avx512f" in get_host_cpu_features()
@@ -53,13 +53,13 @@ def _columns_of(count: int) -> Any:
 
 
 _four, _two, _one = (_columns_of(count * LANES) for count in (4, 2, 1))
-_matrix = float32[:, ::1]
+_matrix = float32[:, :]
 
 
-@njit(void(float32[:, :], _matrix, _matrix, _matrix), cache=True, **OPTIONS)
+@njit(void(*[_matrix] * 4), cache=True, **OPTIONS)
 def product(left: Array, right: Array, start: Array, out: Array) -> None:
     """out = start + left @ right, whose width is a multiple of `LANES`. `start` may be `out`, one
-    row or no rows, and `left` may be a transposed view."""
+    row or no rows, and only `left` may be a transposed view."""
     at, width = 0, out.shape[1]
     if _HAS_WIDE_REGISTERS:
         while width - at >= 4 * LANES:
@@ -71,3 +71,25 @@ def product(left: Array, right: Array, start: Array, out: Array) -> None:
     while at < width:
         _one(left, right, start, out, at)
         at += LANES
+
+
+@njit(void(_matrix, _matrix), cache=True, **OPTIONS)
+def transpose(source: Array, target: Array) -> None:
+    """Of `source`, as many columns as `target` has rows."""
+    rows, columns = len(source), len(target)
+    for i in range(0, rows - 7, 8):
+        for j in range(0, columns - 7, 8):
+            transpose_eight(source, i, j, target)
+    for j in range(columns):
+        for i in range(rows - rows % 8 if j < columns - columns % 8 else 0, rows):
+            target[j, i] = source[i, j]
+
+
+@njit(void(*[_matrix] * 3), cache=True, **OPTIONS)
+def symmetric_product(left: Array, right: Array, out: Array) -> None:
+    """For one that is known to be so."""
+    width = LANES * (1 + _HAS_WIDE_REGISTERS)
+    for at in range(0, len(out), width):
+        end = at + width
+        product(left[at:], right[:, at:end], out[:0], out[at:, at:end])
+        transpose(out[end:, at:end], out[at:end, end:])

@@ -116,6 +116,8 @@ class Gradients:
         mask = current(own.mask or 0.0, batch.clocks)
         with computing_in(own.precision, self._model.device):
             taps = self._model(batch.inputs, batch.lengths, chunk, mask, stored, batch.seeds)
+        if own.precision == "float32":
+            return taps
         return {  # Heads and losses keep the full precision.
             name: one.through(Tensor.float) if one.values.element_size() == 2 else one
             for name, one in taps.items()

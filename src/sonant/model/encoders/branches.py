@@ -1,18 +1,20 @@
 """The residual branches that the lean encoder, the Conformer and the Transformer are made of."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sonant.kernels import LANES
 from sonant.kernels.depthwise import depthwise_conv
 from sonant.model.encoders.chunked import Past
 from sonant.model.encoders.packing import Packing
+
+if TYPE_CHECKING:
+    from sonant.kernels.fused import Step
 
 
 class Branch(nn.Module):
@@ -33,8 +35,8 @@ class Branch(nn.Module):
         """What it does between frames."""
         return x
 
-    def mix_fused(self, x: Tensor, packing: Packing) -> Tensor:
-        return self.mix(x, packing)
+    def mixing_steps(self, packing: Packing) -> "list[Step]":
+        return []
 
     def compiled(self) -> Callable[[Any], Any] | None:
         """If it has them, loops that give the change to each of one stream's arrays in turn."""
@@ -49,8 +51,6 @@ class Branch(nn.Module):
                 place[self.norm] = self.compiled()
             if loops := place[self.norm]:
                 return torch.from_numpy((array := x.numpy()) + self._scale * loops(array))
-        if isinstance(place, Packing) and self._can_fuse(x):
-            return self._fused(x, place)
         mixed = self.mix(self.expand(self.norm(x)), place)
         change = self.project(F.silu(mixed) if self.activates else mixed)
         if not (self.training and self._keep < 1 and isinstance(place, Packing)):
@@ -64,19 +64,21 @@ class Branch(nn.Module):
             return kept.bernoulli_(self._keep).mul_(self._scale / self._keep)
         return kept.fill_(self._scale)
 
-    def _can_fuse(self, x: Tensor) -> bool:
-        """Inference never waits for numba, and a hook must see its layer run."""
-        is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        is_watched = torch.compiler.is_compiling() or bool(self.expand._forward_hooks)
-        return is_plain and torch.is_grad_enabled() and not is_watched and x.size(1) % LANES == 0
+    def steps(self, x: Tensor, packing: Packing) -> "list[Step]":
+        """`forward`, compiled, for inputs like `x`."""
+        from sonant.kernels.fused import Expand, Project  # Importing numba takes a while.
 
-    def _fused(self, x: Tensor, packing: Packing) -> Tensor:
-        from sonant.kernels.fused import Expand, Project
+        norm, first, last = self.norm, self.expand, self.project
+        start = Expand([norm.weight, norm.bias, first.weight, first.bias])
+        kept, rows = self._kept(x, packing).numpy(), packing.rows.numpy()
+        end = Project([last.weight, last.bias], start, kept, rows, self.activates)
+        return [start, *self.mixing_steps(packing), end]
 
-        norm, first, last, kept = self.norm, self.expand, self.project, self._kept(x, packing)
-        hidden = Expand.apply(x, norm.weight, norm.bias, first.weight, first.bias)
-        mixed = self.mix_fused(hidden, packing)
-        return Project.apply(x, mixed, last.weight, last.bias, kept, packing.rows, self.activates)
+
+def norm_steps(norm: nn.Module) -> "list[Step]":
+    from sonant.kernels.fused import Norm
+
+    return [Norm([norm.weight, norm.bias])] if isinstance(norm, nn.LayerNorm) else []
 
 
 def _is_live(x: Tensor) -> bool:
@@ -113,10 +115,10 @@ class GatedConvolution(Branch):
         mixed = self._mix(x, place) if isinstance(place, Packing) else self._mix_next(x, place)
         return self.inner_norm(mixed)
 
-    def mix_fused(self, x: Tensor, packing: Packing) -> Tensor:
+    def mixing_steps(self, packing: Packing) -> "list[Step]":
         from sonant.kernels.fused import Mix
 
-        return self.inner_norm(Mix.apply(x, self.kernel, packing.spans, self._back))
+        return [Mix([self.kernel], self._back, packing.spans), *norm_steps(self.inner_norm)]
 
     def compiled(self) -> Callable[[Any], Any]:
         from sonant.kernels.branch_loops import gated_convolution
@@ -156,6 +158,17 @@ class SelfAttention(Branch):
         place[self] = known[-self._history :] if self._history else known[:0]
         return self._attend(known[None], known.size(0) - x.size(0))[0]
 
+    def mixing_steps(self, packing: Packing) -> "list[Step]":
+        from sonant.kernels.fused import Attend
+
+        start, chunk_start, chunk_end, _ = packing.spans.T
+        bounds = np.stack([np.maximum(start, chunk_start - self._history), chunk_end], axis=1)
+        frames, size = (
+            packing.is_real.size(1) * self._rotary,
+            self.norm.weight.size(0) // self._heads,
+        )
+        return [Attend([], packing.edges, self._heads, bounds, _turns(frames, size))]
+
     def _attend(self, expanded: Tensor, first: int, visible: Tensor | None = None) -> Tensor:
         """For the frames from `first` on: (B, T, 3 · D) → (B, T − first, D)."""
         parts = expanded.unflatten(2, (3, self._heads, -1)).unbind(2)
@@ -176,9 +189,18 @@ def check_heads(width: int, heads: int) -> None:
 
 def rotate(x: Tensor, first: int = 0) -> Tensor:  # (..., T, D), D even
     """Rotary positions (Su et al., 2021): products then depend on distance, not on place."""
-    frames, half = x.size(-2), x.size(-1) // 2
-    rates = 10_000 ** -(torch.arange(half, device=x.device, dtype=x.dtype) / half)
-    angles = torch.arange(first, first + frames, device=x.device)[:, None] * rates  # (T, D / 2)
+    angles = _angles(torch.arange(first, first + x.size(-2), device=x.device), x.size(-1), x.dtype)
     cos, sin = angles.cos(), angles.sin()
     left, right = x.chunk(2, dim=-1)
     return torch.cat([left * cos - right * sin, left * sin + right * cos], dim=-1)
+
+
+def _angles(times: Tensor, size: int, dtype: torch.dtype) -> Tensor:  # (T, size / 2)
+    half = size // 2
+    return times[:, None] * 10_000 ** -(torch.arange(half, device=times.device, dtype=dtype) / half)
+
+
+@lru_cache(maxsize=1)
+def _turns(frames: int, size: int) -> Any:
+    angles = _angles(torch.arange(frames), size, torch.float32)
+    return torch.cat([angles.cos(), angles.sin()], dim=1).numpy()

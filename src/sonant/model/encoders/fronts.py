@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
@@ -10,11 +11,11 @@ from torch.nn import functional as F
 
 from sonant.audio.running import Reach
 from sonant.devices import beside
+from sonant.kernels import PATCH_BINS
+from sonant.kernels.fusing import can_fuse
 from sonant.model.encoders.base import EncoderSettings
 from sonant.model.encoders.packing import Packing
 from sonant.model.taps import Frames
-
-_PATCH_BINS = 8
 
 
 class Front(nn.Module):
@@ -68,21 +69,41 @@ class PatchFront(Front):
         super().__init__()
         self.reach, self._bins = (
             Reach(stride, stride // 2, stride - stride // 2),
-            min(_PATCH_BINS, bins),
+            min(PATCH_BINS, bins),
         )
         self.patch = nn.Linear(2 * stride * self._bins, channels)
         self.project = nn.Linear(channels * ((bins - self._bins) // 2 + 1), width)
 
     def forward(self, inputs: Frames) -> tuple[Tensor, Packing]:
-        stride = self.reach.stride
+        stride, widths = self.reach.stride, (self.patch.out_features, self.project.out_features)
+        is_fixed = self._bins == PATCH_BINS and not inputs.values.requires_grad
+        if is_fixed and can_fuse(inputs.values, self.patch, *widths):
+            return self._fused(inputs)
         x = inputs.zeroed()  # (B, T, F)
         x = F.pad(x, (0, 0, self.reach.before, self.reach.after + -x.size(1) % stride))
         windows = x.unfold(1, 2 * stride, stride).transpose(2, 3)  # (B, T / s, 2s, F)
         packing = Packing((inputs.lengths + stride - 1) // stride, windows)
-        patches = (
-            packing.pack(windows).unfold(2, self._bins, 2).transpose(1, 2)
-        )  # (N, F', 2s, bins)
+        patches = packing.pack(windows).unfold(2, self._bins, 2).transpose(1, 2)  # (N, F', 2s, 8)
         return self.project(self.patch(patches.flatten(2)).relu().flatten(1)), packing
+
+    def _fused(self, inputs: Frames) -> tuple[Tensor, Packing]:
+        from sonant.kernels.fused import Patches, through
+
+        stride, before, first, last = self.reach.stride, self.reach.before, self.patch, self.project
+        packing = Packing((inputs.lengths + stride - 1) // stride, inputs.values[:, ::stride])
+        # End to end, with a stride of zeros for the windows at each end to share.
+        rows, places = (
+            packing.rows.numpy(),
+            (packing.edges + np.arange(len(packing.edges))) * stride,
+        )
+        x = np.zeros((places[-1], inputs.values.size(2)), np.float32)
+        for own, at, length in zip(
+            inputs.values.numpy(), places, inputs.lengths.tolist(), strict=False
+        ):
+            x[at + before :][:length] = own[:length]
+        starts = (np.arange(len(rows)) + rows) * stride
+        step = Patches([first.weight, first.bias, last.weight, last.bias], starts)
+        return through([step], torch.from_numpy(x)), packing
 
 
 class ImageFront(Front):

@@ -2,10 +2,13 @@
 
 from functools import cached_property
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sonant.devices import beside
+from sonant.model.taps import Frames
 
 
 class Packing:
@@ -34,15 +37,19 @@ class Packing:
         return sizes[sizes > 0]
 
     @cached_property
-    def spans(self) -> Tensor:  # (N, 4)
+    def edges(self) -> NDArray[np.int64]:  # (B + 1,)
+        """Where each utterance starts, and where the last ends."""
+        return np.append(0, self.lengths.numpy().cumsum())
+
+    @cached_property
+    def spans(self) -> NDArray[np.int64]:  # (N, 4)
         """Where each frame's utterance and chunk start, and where its chunk and utterance end."""
-
-        def bounds(lengths: Tensor) -> tuple[Tensor, Tensor]:
-            ends = lengths.cumsum(0)
-            return (ends - lengths).repeat_interleave(lengths), ends.repeat_interleave(lengths)
-
-        start, end = whole = bounds(self.lengths)
-        return torch.stack([start, *(bounds(self.chunk_lengths) if self.chunk else whole), end], 1)
+        rows = self.rows.numpy()
+        start, end = self.edges[rows], self.edges[rows + 1]
+        if not self.chunk:
+            return np.stack([start, start, end, end], axis=1)
+        own = start + (np.arange(len(rows)) - start) // self.chunk * self.chunk
+        return np.stack([start, own, np.minimum(own + self.chunk, end), end], axis=1)
 
     def visible(self, history: int) -> Tensor:  # (B, 1, T or 1, T)
         """Which frames each can attend to: those of its chunk, and `history` before that."""
@@ -52,3 +59,18 @@ class Packing:
         places = times - (times - times % self.chunk)[:, None]  # From the start of the chunk.
         is_near = (places >= -history) & (places < self.chunk)
         return (is_near & (self.is_real[:, None] | ~self.is_real[..., None]))[:, None]
+
+
+class PackedFrames(Frames):
+    """They are unpacked only if they are read, which most layers' never are."""
+
+    def __init__(self, packed: Tensor, packing: Packing) -> None:
+        vars(self).update(lengths=packing.lengths, _packed=packed, _packing=packing)
+
+    _packed: Tensor
+    _packing: Packing
+
+    @cached_property
+    def values(self) -> Tensor:
+        with torch.set_grad_enabled(self._packed.requires_grad):
+            return self._packing.unpack(self._packed)

@@ -5,11 +5,18 @@ from typing import Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from sonant.kernels.fusing import can_fuse
 from sonant.model.encoders.base import Encoder
-from sonant.model.encoders.branches import Branch, GatedConvolution, SelfAttention, check_heads
+from sonant.model.encoders.branches import (
+    Branch,
+    GatedConvolution,
+    SelfAttention,
+    check_heads,
+    norm_steps,
+)
 from sonant.model.encoders.chunked import ChunkedEncoder, Past
 from sonant.model.encoders.fronts import FrontedSettings
-from sonant.model.encoders.packing import Packing
+from sonant.model.encoders.packing import PackedFrames, Packing
 from sonant.model.taps import Frames, Tap
 
 
@@ -67,6 +74,11 @@ class Layer(nn.Module):
         self.norm = norm or nn.Identity()
 
     def forward(self, x: Tensor, place: Packing | Past) -> Tensor:
+        if isinstance(place, Packing) and can_fuse(x, self._branches[0].expand, x.size(1)):
+            from sonant.kernels.fused import through
+
+            steps = [step for branch in self._branches for step in branch.steps(x, place)]
+            return through([*steps, *norm_steps(self.norm)], x)
         for branch in self._branches:
             x = branch(x, place)
         return self.norm(x)
@@ -87,7 +99,7 @@ class Stack(ChunkedEncoder):
     def forward(self, inputs: Frames, chunk: int = 0) -> list[Frames]:
         x, packing = self.front(inputs)
         packing.chunk = chunk
-        return [Frames(packing.unpack(one), packing.lengths) for one in self._through(x, packing)]
+        return [PackedFrames(one, packing) for one in self._through(x, packing)]
 
     def step(self, fronted: Tensor, chunk: int, past: Past) -> list[Tensor]:
         return self._through(fronted, past)
