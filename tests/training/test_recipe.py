@@ -70,6 +70,8 @@ def test_overrides_merge_remove_and_reach_into_lists():
     }
     draft.override(["a.kind=y"])
     assert draft.document["a"] == {"kind": "y"}
+    draft.override(["a.b=2", "a.kind=z", "a.kind=w"])
+    assert draft.document["a"] == {"kind": "w", "b": 2}
     with pytest.raises(SonantError, match="no item 5"):
         draft.override(["d.5.e=1"])
 

@@ -86,7 +86,7 @@ class Draft:
                 _parse_assignment(text)
                 for text in ([overrides] if isinstance(overrides, str) else overrides)
             ]
-        for key, value in pairs:
+        for key, value in _kinds_first(pairs):
             place = tuple(int(part) if part.isdecimal() else part for part in key.split("."))
             # `losses.ctc.smoothing` is one loss, but `losses.ctc.warmup` is a key of a schedule.
             if place[-3:-2] == ("losses",) and not _is_schedule_key(place[-1]):
@@ -106,6 +106,18 @@ class Draft:
             suspects = [*(by for by in below if by.startswith("--")), *above]
             origin = next(filter(None, suspects), None) if place else None
             raise SonantError(f"{origin}: {error}" if origin else str(error)) from None
+
+
+def _kinds_first(pairs: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """A new kind empties its section, so it goes before the keys that were set there."""
+    ordered: list[tuple[str, Any]] = []
+    for key, value in pairs:
+        section, at = key.removesuffix("kind"), len(ordered)
+        if key.endswith(".kind"):
+            keys = enumerate(other for other, _ in ordered)
+            at = next((n for n, one in keys if one.startswith(section) and one != key), at)
+        ordered.insert(at, (key, value))
+    return ordered
 
 
 def _is_schedule_key(key: str | int) -> bool:
