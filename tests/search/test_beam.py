@@ -1,5 +1,6 @@
 import itertools
 import logging
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -152,6 +153,20 @@ def test_it_agrees_with_flashlight(tmp_path):
 def test_the_lm_settles_what_the_sound_leaves_open():
     frames = posteriors(" ab", "a", "_", {"a": 0.55, "b": 0.45}, "_")
     assert [*decode(frames, lm=None), *decode(frames)] == ["aa", "ab"]
+
+
+@pytest.mark.parametrize("units", [LETTERS, Units([" a", " b", "a", "ba"]), PHONES])
+def test_dividing_by_the_priors_equals_enumeration(units):
+    counts = Counter()
+    for word in WORDS:
+        spellings = [one.split() for one in HOMOPHONES[word]] if units is PHONES else [f" {word}"]
+        for letter in itertools.chain(*spellings):
+            counts[letter] += 10 ** float(LM.unigrams[LM.words.index(word)])
+    tokens = [[one.strip()] if units is PHONES else one for one in units.symbols]
+    priors = [np.prod([counts[letter] / counts.total() for letter in one]) for one in tokens]
+    frames = noise(5, len(units) + 1, seed=0)
+    expected = enumerate_paths(frames - 0.4 * np.log([*priors, 1]), units)
+    assert_same_best(decode(frames, units, prior_weight=0.4, nbest=5, **UNPRUNED), expected)
 
 
 def test_only_an_open_vocabulary_spells_a_new_word():

@@ -24,7 +24,15 @@ from sonant.text.scoring import Comparison, Scores
 
 MAX_TUNING_SECONDS = 1800.0
 """Of validation audio. More would hardly change the weights."""
-_RESET = {"lm_weight", "size", "threshold", "word_score", "unknown_score", "vocabulary"}
+_RESET = {
+    "lm_weight",
+    "prior_weight",
+    "size",
+    "threshold",
+    "word_score",
+    "unknown_score",
+    "vocabulary",
+}
 _FIRST_LM_WEIGHT = 1.6  # For a search by frames. A decoder knows something of the words already.
 _WIDENINGS = (3, 10)  # Of the beam, once the weights are found. Each adds 4 to the threshold.
 _TRIALS_TO_CLOSE = 3  # Its own, and about two for scoring the model that keeps it.
@@ -35,12 +43,17 @@ _MOVES = (
     {"attention_weight": 0.5},
     {"neural_weight": 0.2},
     {"backward_weight": 0.2},
+    {
+        "prior_weight": 0.25,
+        "lm_weight": 0.3,
+    },  # The first favours more tokens, and the second fewer.
     {"lm_weight": 0.4, "word_score": 1.0, "unknown_score": 1.0},  # Every word then costs more.
     {"word_score": 1.0, "unknown_score": 1.0},
     {"unknown_score": 4.0},
     {"lm_weight": 0.4},
 )
 _WEIGHTS = ("ctc_weight", "attention_weight", "backward_weight", "neural_weight", "lm_weight")
+_SCORES = ("word_score", "unknown_score")
 
 
 class Case(NamedTuple):
@@ -168,7 +181,7 @@ class Tuner:
 
     def describe(self, search: Search) -> str:
         own = {key: one for key, one in search.dump().items() if key not in self._idle(search)}
-        numbers = [key for key in (*_WEIGHTS, "word_score", "unknown_score") if key in own]
+        numbers = [key for key in (*_WEIGHTS, "prior_weight", *_SCORES) if key in own]
         parts = [f"{key} {own[key]:g}" for key in numbers]
         vocabulary = [f"{own['vocabulary']} vocabulary"] if "vocabulary" in own else []
         return ", ".join([f"{search.kind} {own['size']}", *parts, *vocabulary])

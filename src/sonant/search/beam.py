@@ -73,6 +73,8 @@ class Beam(WordSearch):
     runs_networks: ClassVar[bool] = False
     silence_score: float = Field(default=0.0, ge=-1000, le=1000)
     """For each frame of the unit that parts words."""
+    prior_weight: float = Field(default=0.0, ge=0, le=2)
+    """How far a CTC head's leaning towards common units is undone, since the LM has its own."""
     merge: Literal["max", "logadd"] = "max"
     """How paths with the same future are joined."""
     force_silence: bool = False
@@ -82,6 +84,14 @@ class Beam(WordSearch):
         if not {"ctc", "other"} & set(roles):
             return f"the search '{self.kind}' needs a CTC or ASG head. Name one with --head."
         return None
+
+    def idle(self, roles: Collection[Role], language: Language) -> dict[str, str]:
+        idle = super().idle(roles, language)
+        if "ctc" not in roles:
+            idle["prior_weight"] = "it is for a CTC head."
+        elif not language.lm:
+            idle["prior_weight"] = idle["lm_weight"]
+        return idle
 
     def prepare(self, language: Language) -> Searcher:
         return BeamSearcher(self, language)
@@ -125,6 +135,11 @@ class BeamSearcher:
         self._loops, self._settings, self._language = beam_loops, settings, language
         self._trie = language.trie
         self._weighted, self._size = self._trie.weigh(settings), max(settings.size, settings.nbest)
+        self._offsets = None
+        if settings.prior_weight and language.lm:  # The blank is as common as the rest together.
+            self._offsets = np.float32(
+                -settings.prior_weight * np.append(self._trie.token_priors(), 0)
+            )
 
     def __call__(self, scorer: Scorer) -> list[list[Hypothesis]]:
         return map_threaded(self.search, emissions_of(scorer))
@@ -163,7 +178,8 @@ class BeamSearcher:
         if shapes != (len(self._language.units), *[classes] * (1 if is_ctc else 3)):
             raise ValueError(f"Emissions of shape {frames.shape} do not fit the units.")
         rules = self._rules(blank, writing, transitions)
-        count = loops.search(frames, transitions, self._weighted, lm.tables, rules, work, ends)
+        heard = frames + self._offsets if is_ctc and self._offsets is not None else frames
+        count = loops.search(heard, transitions, self._weighted, lm.tables, rules, work, ends)
         steps = np.empty((len(frames) + 1, 6))
         for path in work.beam[(-work.beam["score"][:count]).argsort(kind="stable")]:
             first = loops.trace(frames, blank, work.links, int(path["link"]), steps)

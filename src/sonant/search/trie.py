@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from sonant.search.beam import Beam
 
 _LETTER_LOG10 = -0.5  # For each letter of a word that is spelt freely.
+_RAREST_TOKEN = 0.05  # Of an even share. No prior is lower.
 _BOOSTED_LOG10 = -4.0  # A boosted phrase counts as at least this common.
 
 
@@ -103,6 +104,20 @@ class Trie:
         self._letter = np.append(letter, -1).astype(np.int32)
         self._children = _offsets(self._parent[1:], len(self._letter)) + 1
         return reached
+
+    def token_priors(self) -> NDArray[np.float64]:
+        """The log of each token's share of running text, from its letters and the LM's unigrams."""
+        through = np.zeros(len(self._letter))
+        words = 10 ** self.lm.unigrams[self._lm_word].astype(float) * (self._lm_word != UNKNOWN)
+        np.add.at(through, self._ends, words)
+        for level in reversed(self._levels):
+            np.add.at(through, self._parent[level], through[level])
+        counts = np.bincount(self._letter[1:-1], through[1:-1], len(self._is_free))
+        counts[0] = through[0] * self._has_gap.any()
+        logs = np.log(counts / max(counts.sum(), 1e-30) + 1e-30)
+        sums = np.diff(np.append(0, logs[self._letters].cumsum())[self._starts])
+        priors = (sums + logs[0] * self._has_gap)[:-1]
+        return priors.clip(min=np.log(_RAREST_TOKEN / len(priors)))
 
     def weigh(self, beam: "Beam") -> WeightedTrie:
         """Whatever an LM says of `<unk>`, an unknown word starts as likely as its rarest word."""
