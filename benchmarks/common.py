@@ -6,10 +6,13 @@ import platform
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import torch
+
+from sonant import train
 
 SONANT = [sys.executable, "-m", "sonant"]
 
@@ -65,3 +68,21 @@ def measured(*command, **options):
     out, _, peak = out.strip().rpartition("\n")
     gigabytes = int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e9
     return time.perf_counter() - started, gigabytes, out
+
+
+def speed_of(metrics):
+    """Seconds of audio trained per second of updates. The first may have loaded compiled loops."""
+    lines = [line for line in metrics if line["event"] == "train"][1:]
+    seconds = sum(sum(line["seconds"].values()) for line in lines)
+    return sum(line["audio_seconds"] for line in lines) / seconds
+
+
+def training_speed(updates, data=None, overrides=None, config=None):
+    """By the clock, over a real run with no validation until its end."""
+    overrides = {"validation.every": "100%", "watch.every": 10, "lm": None} | (overrides or {})
+    overrides["lm.enabled"] = False
+    with tempfile.TemporaryDirectory() as out:
+        run = train(data, out=out, config=config, updates=updates, overrides=overrides, quiet=True)
+        lines = [line for line in run.metrics() if line["event"] == "train"]
+    audio = sum(line["audio_seconds"] for line in lines[1:])
+    return audio / (lines[-1]["elapsed"] - lines[0]["elapsed"])

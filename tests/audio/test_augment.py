@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import soxr
 
-from sonant.audio.augment import FeatureAxes, SpecAugment, Speed, change_speed
-from sonant.audio.features import LogMel
+from sonant.audio.augment import Colour, FeatureAxes, SpecAugment, Speed, change_speed
+from sonant.audio.features import LogMel, standardise
 from tests.helpers import speak
 
 MEL = LogMel(16_000, 80, 400, 160)
@@ -25,6 +25,33 @@ def test_speed_stays_within_its_range_and_can_be_still():
     ratios = [len(features) / len(Speed(tempo=0.2).apply(features, AXES, rng)) for _ in range(99)]
     assert 0.79 < min(ratios) < 0.85 < 1.15 < max(ratios) < 1.21
     assert Speed(tempo=0, pitch=0).apply(features, AXES, rng) == pytest.approx(features, abs=1e-4)
+
+
+def test_a_drifting_tempo_keeps_the_ends_and_the_order():
+    speed, rng = Speed(tempo=0, pitch=0, drift=0.25, warp=0.025), np.random.default_rng(0)
+    rows, columns = speed.places((20_000, 80), AXES, rng)
+    assert (rows[0], rows[-1]) == pytest.approx((0, 19_999)) and (np.diff(rows) > 0).all()
+    assert np.log(np.diff(rows)).std() == pytest.approx(0.25 * (2 / 3) ** 0.5, rel=0.1)
+    assert 0 <= columns.min() < columns.max() <= 79 and 0 < abs(columns - range(80)).max() < 8
+
+
+def test_noise_buries_the_quiet_parts_and_leaves_the_loud_ones():
+    features, rng = standardise(MEL(speak("bcd cb"))), np.random.default_rng(0)
+    noisy = Colour(noise=1, contrast=0).apply(features, AXES, rng)
+    assert noisy.std() == pytest.approx(features.std(), rel=0.01)
+    loud, quiet = (features > np.percentile(features, 90)), (features < np.percentile(features, 10))
+    assert np.corrcoef(noisy[loud], features[loud])[0, 1] > 0.9
+    assert np.corrcoef(noisy[quiet], features[quiet])[0, 1] < 0.7
+    assert Colour(noise=0, contrast=0).apply(features, AXES, rng) == pytest.approx(features)
+
+
+@pytest.mark.parametrize("augmentation", [Colour(noise=1), Speed(drift=1, warp=0.2)])
+@pytest.mark.parametrize("frames", [1, 2, 50])
+@pytest.mark.parametrize("scale", [0, 1, 1e6])
+def test_any_features_stay_finite(augmentation, frames, scale):
+    rng = np.random.default_rng(0)
+    changed = augmentation.apply(scale * rng.random((frames, 80), "float32"), AXES, rng)
+    assert changed.dtype == np.float32 and np.isfinite(changed).all()
 
 
 def test_masks_are_whole_bands_and_stretches_within_their_limits():

@@ -82,8 +82,8 @@ def test_the_lm_is_kept_only_if_it_helps(corpus, trained, tmp_path):
 
 
 def test_validation_can_use_the_decoder_and_the_lm_can_be_left_out(corpus, tmp_path):
-    decoded = train(corpus, tmp_path / "a", {"validation.decoder": True}, updates=12)
-    plain = train(corpus, tmp_path / "b", {"lm.enabled": False}, updates=12)
+    decoded = train(corpus, tmp_path / "a", {"validation.decoder": True}, updates=24)
+    plain = train(corpus, tmp_path / "b", {"lm.enabled": False}, updates=24)
     first, second = (events(run, "valid", head="ctc")[0] for run in (decoded, plain))
     assert (first["loss"] == second["loss"], first["cer"] != second["cer"]) == (True, True)
     assert load_model(plain).lm is None

@@ -4,13 +4,13 @@ import yaml
 from safetensors.torch import load_file
 
 import sonant
-from sonant.training import plan
+from sonant.training import plan, sizing
 from tests.helpers import clocks, make_corpus, recipe, same_tensors, speak, train, write_table
 
 
 def planned(hours, settings=None, seconds_left=None):
     draft = recipe(settings)
-    return plan.fill(draft, plan.from_amount(draft, [6.0] * int(hours * 600), seconds_left))
+    return plan.fill(draft, sizing.from_amount(draft, [6.0] * int(hours * 600), seconds_left))
 
 
 def written(run):
@@ -19,7 +19,7 @@ def written(run):
 
 def test_size_follows_the_data_the_time_and_the_hardware(monkeypatch):
     def width(hours, minutes, rate):
-        monkeypatch.setattr(plan, "matrix_rate", lambda *_: rate)
+        monkeypatch.setattr(sizing, "matrix_rate", lambda *_: rate)
         return planned(hours, {"budget.minutes": minutes}, 60 * minutes).model.encoder.width
 
     assert width(0.5, 600, 2e11) < width(50, 600, 2e11)
@@ -28,11 +28,22 @@ def test_size_follows_the_data_the_time_and_the_hardware(monkeypatch):
 
 
 def test_without_minutes_the_plan_never_times_the_machine(monkeypatch):
-    monkeypatch.setattr(plan, "matrix_rate", None)
+    monkeypatch.setattr(sizing, "matrix_rate", None)
     little, much = planned(0.5), planned(100)
     assert little.budget.epochs > much.budget.epochs >= 10
     assert little.model.encoder.width < much.model.encoder.width
     assert little.optimizer.lr > much.optimizer.lr
+
+
+def test_a_heavier_encoder_stays_narrower_and_augmentation_grows_with_the_passes():
+    lean, heavy = (
+        planned(50, {"budget.epochs": 2, "model.encoder.kind": kind})
+        for kind in ("lean", "conformer")
+    )
+    assert heavy.model.encoder.width < lean.model.encoder.width
+    brief, long = (planned(1, {"budget.epochs": epochs}).augment for epochs in (10, 100))
+    assert brief["speed"].drift == brief["colour"].probability == 0
+    assert long["speed"].drift > 0 and long["colour"].probability == 1
 
 
 def test_what_the_recipe_says_is_left_alone():
@@ -43,7 +54,7 @@ def test_what_the_recipe_says_is_left_alone():
         None,
         0.5,
     )
-    assert list(result.augment) == ["speed"]
+    assert list(result.augment) == ["speed", "colour"]
 
 
 def test_fast_speech_gets_more_frames_and_wrong_transcripts_have_no_say():

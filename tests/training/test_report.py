@@ -25,6 +25,7 @@ def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
     ]
     write_table(tmp_path / "data/metadata.csv", rows)
     settings = {"model.text.punctuation": "keep", "model.heads.ctc.units": "word"}
+    settings["lm.enabled"] = False  # It would know the one sentence, and leave no error to show.
     page = train(tmp_path / "data", tmp_path / "run", settings, updates=8).report_path.read_text()
     tags = Tags(page).found
     assert not {"script", "link", "a"} & {tag for tag, _ in tags}

@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, field_validator
 
-from sonant.audio.features import Features
+from sonant.audio.features import Features, standardise
 from sonant.schedules import Schedule, Scheduled
 from sonant.settings import Component
+
+_DRIFT_SECONDS, _KNOTS = 0.4, 5  # Between the turns of a curve in time; those of one in frequency.
 
 
 @dataclass(frozen=True)
@@ -59,21 +61,42 @@ class Speed(Rereading):
     """Length is divided by a factor within 1 ± tempo."""
     pitch: float = Field(0.12, ge=0, lt=1)
     """Frequencies are multiplied by a factor within 1 ± pitch."""
+    drift: float = Field(0.0, ge=0, le=1)
+    """The deviation of the log of the tempo, as it wanders within an utterance."""
+    warp: float = Field(0.0, ge=0, le=0.2)
+    """The deviation of an uneven shift of the bins, as a share of them."""
 
     def apply(self, features: Features, axes: FeatureAxes, rng: np.random.Generator) -> Features:
-        return change_speed(features, axes, *self._factors(rng))
+        return _read_at(features, axes, self.places(features.shape, axes, rng))
 
     def places(self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator) -> Places:
-        return _at_speed(shape, axes, *self._factors(rng))
+        tempo, pitch = 1 + rng.uniform(-1, 1, size=2) * (self.tempo, self.pitch)
+        (rows, columns), (frames, bins) = _at_speed(shape, axes, tempo, pitch), shape
+        if self.drift and len(rows) > 1:
+            knots = rng.normal(0, self.drift, int(frames * axes.frame_seconds / _DRIFT_SECONDS) + 2)
+            passed = _through(np.exp(knots), len(rows)).cumsum()
+            rows = np.minimum(
+                (passed - passed[0]) * (rows[-1] / (passed[-1] - passed[0])), frames - 1
+            )
+        if self.warp and axes.centres_hz is not None:
+            shifts = _through(rng.normal(0, self.warp * bins, _KNOTS), bins)
+            columns = (columns + shifts).clip(0, bins - 1)
+        return Places(rows, columns)
 
-    def _factors(self, rng: np.random.Generator) -> NDArray[np.float64]:
-        return 1 + rng.uniform(-1, 1, size=2) * (self.tempo, self.pitch)
+
+def _through(knots: NDArray[np.floating], count: int) -> NDArray[np.floating]:
+    """Straight lines between evenly spaced knots."""
+    places = np.arange(count) * ((len(knots) - 1) / max(count - 1, 1))
+    return np.interp(places, np.arange(len(knots)), knots)
 
 
 def change_speed(features: Features, axes: FeatureAxes, tempo: float, pitch: float) -> Features:
-    rows, columns = _at_speed(features.shape, axes, tempo, pitch)
-    stretched = _rows_at(features, rows)
-    return stretched if axes.centres_hz is None else _rows_at(stretched.T, columns).T
+    return _read_at(features, axes, _at_speed(features.shape, axes, tempo, pitch))
+
+
+def _read_at(features: Features, axes: FeatureAxes, places: Places) -> Features:
+    stretched = _rows_at(features, places.rows)
+    return stretched if axes.centres_hz is None else _rows_at(stretched.T, places.columns).T
 
 
 def _at_speed(shape: tuple[int, ...], axes: FeatureAxes, tempo: float, pitch: float) -> Places:
@@ -92,6 +115,29 @@ def _rows_at(array: Features, positions: NDArray[np.floating]) -> Features:
     upper *= (positions - below).astype(np.float32)[:, None]
     upper += lower
     return upper
+
+
+class Colour(Augmentation):
+    """Another room and microphone, as normalised log spectra show them."""
+
+    kind: str = "colour"
+    noise: float = Field(0.5, ge=0, le=1)
+    """The chance that noise buries the quieter parts."""
+    contrast: float = Field(0.15, ge=0, le=1)
+    """The deviation of each bin's gain and offset, which vary smoothly."""
+
+    def apply(self, features: Features, axes: FeatureAxes, rng: np.random.Generator) -> Features:
+        if axes.centres_hz is None:
+            return features
+        spread, knots = features.std(), rng.standard_normal((3, _KNOTS + 1))
+        shape, gain, offset = (_through(one, features.shape[1]).astype(np.float32) for one in knots)
+        if rng.random() < self.noise and spread > 1e-3:
+            mean, grain = features.mean(axis=0), rng.random(features.shape, np.float32)
+            floor = rng.uniform(-1.85, -0.35) + 0.35 * shape + 0.7 * grain
+            # A deviation is about three nepers, and powers add.
+            powers = np.exp(((features - mean) * (3 / spread)).clip(max=80)) + np.exp(3 * floor)
+            features = standardise(np.log(powers)) * spread + mean
+        return features * (1 + self.contrast * gain) + self.contrast * spread * offset
 
 
 class SpecAugment(Rereading):

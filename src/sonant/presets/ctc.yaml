@@ -8,7 +8,8 @@ model:
 losses: {ctc: 0.7, intermediate: 0.3}
 augment:
   speed: {}
+  colour: {}
   specaugment: {}
 optimizer: {kind: muon}
-schedule: {kind: linear, hold: 40%, final: 0.01}
+schedule: {kind: linear, hold: 60%, final: 0.01}
 clip_norm: 2

@@ -7,7 +7,8 @@ model:
 losses: {attention: 0.5, ctc: 0.5}
 augment:
   speed: {}
+  colour: {}
   specaugment: {}
 optimizer: {kind: muon}
-schedule: {kind: linear, hold: 40%, final: 0.01}
+schedule: {kind: linear, hold: 60%, final: 0.01}
 clip_norm: 2

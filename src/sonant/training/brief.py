@@ -57,7 +57,9 @@ class Brief:
             [self._task] = self._recipe.tasks[0].values()
             check_names(model, self._task)
             if self._recipe.effects:
-                raise SettingError(("augment",), "adapting takes only speed and specaugment.")
+                raise SettingError(
+                    ("augment",), "adapting takes only speed, colour and specaugment."
+                )
         self._heads, self._store = self._recipe.trained_heads(), storer(self._recipe, model, cache)
 
     def load(

@@ -34,4 +34,4 @@ def diagnose(trainer: Trainer, result: Result) -> str | None:
             f"In {updates:,} updates it found nothing in the audio that predicts the text. Check "
             "that each transcript belongs to its recording, and that the recordings hold speech."
         )
-    return f"The model outputs only blanks or silence, so every transcript is empty. {why}"
+    return f"The model outputs only blanks or silence, so greedy decoding finds no words. {why}"

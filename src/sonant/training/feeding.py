@@ -103,7 +103,8 @@ def _stream(
         sampler = Sampler(pooled, batch, seed, shelf.shards)
 
     kind: Callable[..., Stream] = Stream
-    if model.device != CPU and all(isinstance(one, Rereading) for one in task.augment.values()):
+    augment = {name: one for name, one in task.augment.items() if one.probability}
+    if model.device != CPU and all(isinstance(one, Rereading) for one in augment.values()):
         kind = partial(
             DeviceStream, model.device, model.frontend.batched if shelf.can_defer else None
         )
@@ -113,7 +114,7 @@ def _stream(
     )
     cores = min(max((os.cpu_count() or 1) // data.team.local_size, 1), _MOST_LOADERS)
     loaders = batch.loaders or (cores if shelf.is_streamed else 1)
-    given = shelf, sampler, task.augment, axes_of(model, shelf.stored), seed, prefetch
+    given = shelf, sampler, augment, axes_of(model, shelf.stored), seed, prefetch
     return kind(*given, model.frontend.extract, loaders, sharing.share), turns
 
 

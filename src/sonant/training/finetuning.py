@@ -1,4 +1,4 @@
-"""Defaults for a run that starts from a pretrained encoder. They come before those of `plan`."""
+"""Defaults for a run that starts from a pretrained encoder. They come before those of `sizing`."""
 
 import math
 
@@ -8,9 +8,9 @@ from sonant.corpus.batching import Lengths
 from sonant.kernels.products import cpu_has
 from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.settings import Document
-from sonant.training.plan import Hardware
 from sonant.training.precision import Precision
 from sonant.training.recipe import Recipe
+from sonant.training.sizing import Hardware
 
 _FLOPS_PER_PARAMETER_SECOND = 2 * 50  # Forward, at 50 frames a second. Training takes three times.
 _FRONT_LAYERS = {"wav2vec2": 54e6, "whisper": 3e6}  # What lies below, as so many parameters.
@@ -35,7 +35,11 @@ def proposal(
         "precision": precision,
         "schedule": {"warmup": "5%"},
         "validation": {"every": "20%", "train_sample": 10},
-        "augment": {"speed": {"tempo": 0.15}, "specaugment": {"probability": 1.0}},
+        "augment": {
+            "speed": {"tempo": 0.15, "drift": 0.0, "warp": 0.0},
+            "colour": {"probability": 0.0},
+            "specaugment": {"probability": 1.0},
+        },
         "model": {
             "encoder": {"top": {"width": 192, "layers": 3, "heads": 4, "attention_every": 0}},
             "heads": {name: {"decoder": {"width": 192}} for name in recipe.model.heads},

@@ -1,14 +1,13 @@
-"""Defaults that follow from the data, the hardware and the budget.
+"""Defaults that follow from the kind of data and the hardware. `sizing` has those for the budget.
 
 Each function proposes settings, and `fill` takes only those that the recipe left out.
 docs/performance.md gives the reasons for the numbers.
 """
 
 import math
-import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,55 +15,24 @@ import torch
 
 from sonant.audio.reading import Audio, Sentence, read_signal
 from sonant.audio.sources import AudioError, Text
-from sonant.corpus.batching import Lengths
 from sonant.corpus.durations import estimate_hours
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance
-from sonant.devices import CPU
 from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.encoders.recurrent import RecurrentSettings
 from sonant.model.frontends.text import TextSettings
 from sonant.model.heads.attention import AttentionHeadSettings
-from sonant.model.model import DecodeSettings
-from sonant.schedules import Clock
 from sonant.search.sequences import MAX_RATE
 from sonant.settings import Document, SettingError, Settings, merge
 from sonant.text.policy import usual_case
-from sonant.training.precision import Precision, quickest_on_gpu
+from sonant.training.precision import quickest_on_gpu
 from sonant.training.recipe import Recipe
 
-
-@dataclass(frozen=True)
-class _Size:
-    width: int
-    layers: int
-    min_hours: float
-    """With less data than this, it would only overfit sooner."""
-
-    @property
-    def parameters(self) -> float:
-        """Of the lean encoder."""
-        return 8 * self.layers * self.width**2
-
-
-_SIZES = (
-    _Size(80, 6, 0),
-    _Size(128, 6, 1),
-    _Size(160, 8, 3),
-    _Size(192, 10, 10),
-    _Size(256, 12, 30),
-    _Size(384, 16, 200),
-)
-_AUDIO_SECONDS_PER_PARAMETER = 0.15  # A model is worth its size only if it hears this much.
-_FLOPS_PER_PARAMETER_SECOND = 6 * 30  # Forward and backward, at about 30 frames a second.
-_SHARE_OF_PEAK = 0.25  # Of the matrix-multiply rate, which a whole training step reaches.
-_MIN_UPDATES = 500
 _RATE_TO_SPARE = 2  # Times the most text for its source that training has, but for outliers.
 _LONG_TEXT = 60  # Characters. Past this, an LSTM decoder's steps take most of the training time.
 _VALIDATED_A_MINUTE = 500  # Characters of validation data, for each minute of the budget.
 _STRIDES = (3, 2)
 _MOST_CACHED, _MOST_HOURS_CACHED = 100_000, 100.0
-_GPU_BATCH_SECONDS, _LEAST_BATCHES = 300.0, 30  # Batches grow with the hardware, within an epoch.
 
 
 def fill(recipe: Recipe, proposal: Document) -> Recipe:
@@ -195,107 +163,6 @@ def for_text(recipe: Recipe, utterances: Sequence[Utterance]) -> Recipe:
     return recipe
 
 
-@dataclass(frozen=True)
-class Hardware:
-    device: torch.device = CPU
-    workers: int = 1
-
-    def batch_seconds(self, usual: float, total: float) -> float:
-        """For the whole team."""
-        each = usual if self.device == CPU else max(usual, _GPU_BATCH_SECONDS)
-        return max(min(each * self.workers, total / _LEAST_BATCHES), usual)
-
-    def rate(self, precision: Precision = "float32") -> float:
-        return self.workers * matrix_rate(precision, self.device)
-
-
-ONE_CPU = Hardware()
-
-
-def from_amount(
-    recipe: Recipe, seconds: Lengths, seconds_left: float | None, hardware: Hardware = ONE_CPU
-) -> Document:
-    """Size, batch, rate, regularisation and length, given each training utterance's duration."""
-    total, budget, batch = float(np.sum(seconds)), recipe.budget, recipe.batch
-    hours, typical = total / 3600, float(np.median(seconds))
-    proposal: Document = {}
-
-    batch_seconds = min(max(22 * typical**0.35, 3 * typical), total / 2)
-    batch_seconds = hardware.batch_seconds(batch_seconds, total)
-    if batch.per_group:
-        batch_seconds = min(batch.per_group * min(batch.groups or 4, 10) * typical, total)
-    elif batch.seconds or batch.utterances:
-        batch_seconds = min(batch.fit(typical) * typical, total)
-    else:
-        proposal["batch"] = {"seconds": float(math.ceil(batch_seconds))}
-    per_update = batch_seconds * recipe.accumulate
-    per_epoch = batch.epoch_size * batch_seconds if batch.epoch_size else total
-
-    updates, epochs = budget.updates or 0, budget.epochs or 0.0
-    if not (updates or epochs or budget.minutes):
-        updates = sum(stage.updates or 0 for stage in recipe.stages)
-        epochs = sum(stage.epochs or 0 for stage in recipe.stages)
-        if any(recipe.shares):
-            epochs += min(max(90 * hours**-0.4, 10), 150) * total / per_epoch
-            epochs = math.ceil(max(epochs, _MIN_UPDATES * per_update / per_epoch))
-            epochs, updates = epochs + math.ceil(updates * per_update / per_epoch), 0
-            proposal["budget"] = {"epochs": epochs}
-    flops = seconds_left * _SHARE_OF_PEAK * hardware.rate() if seconds_left is not None else 0.0
-
-    def heard(size: _Size) -> float:
-        """The seconds of audio that a model of this size would be trained on."""
-        in_time = flops / (_FLOPS_PER_PARAMETER_SECOND * size.parameters)
-        return in_time + updates * per_update + epochs * per_epoch
-
-    size = _SIZES[0]
-    for larger in _SIZES[1:]:
-        is_fed = heard(larger) >= _AUDIO_SECONDS_PER_PARAMETER * larger.parameters
-        size = larger if is_fed and hours >= larger.min_hours else size
-    encoder = recipe.model.encoder
-    given = {key: getattr(encoder, key) for key in {"width", "layers"} & encoder.model_fields_set}
-    size = replace(size, **given) if encoder.layers else size
-
-    # Until the data has been seen several times over, regularisation only slows learning.
-    passes = max(heard(size) / total, 1)
-    proposal["augment"] = {"specaugment": {"probability": _ramp(passes, 4, 60)}}
-    proposal["model"] = {
-        "encoder": {
-            "width": size.width,
-            "layers": size.layers,
-            "heads": 4 if size.width >= 192 and size.width % 8 == 0 else 2,
-            "dropout": round(0.1 * _ramp(passes, 60, 600), 3),
-        }
-    }
-    proposal["model"]["heads"] = {
-        name: {"decoder": {"width": size.width + 48}} for name in recipe.model.heads
-    }
-    if not encoder.layers:  # A language model is all decoder.
-        decoder = {"width": 2 * size.width, "dropout": round(0.3 * _ramp(passes, 2, 30), 2)}
-        proposal["model"] = {"heads": {name: {"decoder": decoder} for name in recipe.model.heads}}
-    longish = float(np.clip(np.percentile(seconds, 95), 0.5, DecodeSettings().piece_seconds))
-    proposal["model"]["decode"] = {"piece_seconds": round(longish, 1)}
-    if "attention_every" in type(encoder).model_fields and size.width < 192:
-        proposal["model"]["encoder"]["attention_every"] = 0
-    proposal["schedule"] = {"warmup": int(min(heard(size) / per_update / 10, 0.6 * size.width))}
-    if recipe.optimizer.kind == "muon":
-        proposal["optimizer"] = {"lr": round(0.015 * (96 / max(size.width, 80)) ** 0.5, 4)}
-    if recipe.schedule.kind == "noam":
-        proposal["schedule"]["width"] = size.width
-        if "lr" not in recipe.optimizer.model_fields_set:  # Then it peaks at the usual rate.
-            warmup = proposal["schedule"]["warmup"]
-            if "warmup" in recipe.schedule.model_fields_set:
-                warmup = Clock(1, heard(size) / per_update, per_epoch / per_update).updates_in(
-                    recipe.schedule.warmup
-                )
-            proposal["schedule"]["value"] = round(math.sqrt(size.width * max(warmup, 1)), 1)
-    return proposal
-
-
-def _ramp(value: float, start: float, end: float) -> float:
-    """From 0 at `start` to 1 at `end`, on a logarithmic scale."""
-    return round(min(max(math.log(value / start) / math.log(end / start), 0.0), 1.0), 2)
-
-
 def from_speaking_rate(recipe: Recipe, widest_strides: Sequence[float]) -> Document:
     """The cheapest stride in which nearly all the transcripts fit."""
     if isinstance(recipe.model.encoder, PretrainedSettings):
@@ -306,15 +173,3 @@ def from_speaking_rate(recipe: Recipe, widest_strides: Sequence[float]) -> Docum
     limit = np.percentile(strides, 0.5) if len(strides) else 0
     stride = next((stride for stride in _STRIDES if stride <= limit), 1 if len(strides) else 2)
     return {"model": {"encoder": {"stride": stride * shifts}}}
-
-
-def matrix_rate(precision: Precision, device: torch.device) -> float:
-    """This machine's floating-point operations per second, on a product of a typical size."""
-    rows, kind = 1024 if device == CPU else 8192, getattr(torch, precision)
-    left, right = (torch.ones(n, 256, dtype=kind, device=device) for n in (rows, 256))
-    fastest = math.inf
-    for _ in range(30):
-        started = time.perf_counter()
-        (left @ right)[0, 0].item()  # That waits for a GPU.
-        fastest = min(fastest, time.perf_counter() - started)
-    return 2 * rows * 256 * 256 / fastest

@@ -18,7 +18,7 @@ from sonant.model.heads.base import Head, NoTargetError, TextHead
 from sonant.model.model import Model
 from sonant.seeds import derive_seed
 from sonant.settings import Document, SettingError
-from sonant.training import finetuning, plan
+from sonant.training import finetuning, plan, sizing
 from sonant.training.checkpoints import Checkpoint
 from sonant.training.datasets import Datasets, fingerprint
 from sonant.training.listing import thinned
@@ -59,9 +59,9 @@ def prepare_new(
     recipe = _cut_short(recipe, data, data.load(recipe, deadline))
     seconds = np.concatenate([one.durations for one in data.training.values()])
     left = max(started + allowed - team.now(), 0) if allowed else None
-    hardware = plan.Hardware(device, team.size)
+    hardware = sizing.Hardware(device, team.size)
     recipe = plan.fill(recipe, finetuning.proposal(recipe, seconds, left, hardware))
-    recipe = _agreed(plan.fill(recipe, plan.from_amount(recipe, seconds, left, hardware)), team)
+    recipe = _agreed(plan.fill(recipe, sizing.from_amount(recipe, seconds, left, hardware)), team)
 
     inventories = {name: _inventory(recipe, name, data, inheritance) for name in recipe.model.heads}
     model, strides = Model(recipe.model.model_copy(update={"shifts": 1}), inventories), []

@@ -1,0 +1,38 @@
+"""The time of an epoch, and the peak memory, as the audio grows (Unix only).
+
+python benchmarks/epoch_time.py [--copies 1 10 100]
+
+Each corpus is AN4's training set over and over under new names, and the model stays the same.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from common import SONANT, corpus, measured, print_hardware, sonant, speed_of
+
+from sonant.training.run import Run
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--copies", type=int, nargs="+", default=[1, 10, 100])
+options = parser.parse_args()
+
+print_hardware()
+settings = "model.encoder={width: 80, layers: 6, dropout: 0.1}", "augment.specaugment.probability=1"
+with tempfile.TemporaryDirectory() as scratch:
+    manifest, source = Path(scratch, "corpus.jsonl"), f"{corpus('an4')}:train"
+    sonant("data", "export", source, "--format", "jsonl", "--out", manifest)
+    lines = [json.loads(line) for line in manifest.read_text().splitlines()]
+    for copies in options.copies:
+        own = [one | {"id": f"{n}-{one['id']}"} for n in range(copies) for one in lines]
+        manifest.write_text("".join(json.dumps(one) + "\n" for one in own))
+        run, sets = Path(scratch, str(copies)), [x for one in settings for x in ("--set", one)]
+        seconds, peak, _ = measured(*SONANT, "train", manifest, "--out", run, "--epochs", 1, *sets)
+        metrics = Run(run).metrics()
+        audio = sum(one["audio_seconds"] for one in metrics if one["event"] == "train")
+        print(
+            f"{audio / 3600:.1f} hours: {audio / speed_of(metrics):.1f} s for the epoch's updates, "
+            f"{seconds:.0f} s for the command, {peak:.2f} GB",
+            flush=True,
+        )

@@ -1,0 +1,32 @@
+"""How fast a loaded model turns a corpus's test files into text.
+
+python benchmarks/transcription.py MODEL [--corpus an4]
+"""
+
+import argparse
+import statistics
+import time
+
+from common import corpus, print_hardware
+
+import sonant
+from sonant.corpus.reading import read_corpus
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model")
+parser.add_argument("--corpus", default="an4")
+parser.add_argument("--rounds", type=int, default=9)
+options = parser.parse_args()
+
+print_hardware()
+files = [str(one.audio) for one in read_corpus(corpus(options.corpus), "test").utterances]
+for name, is_greedy in {"With its LM": False, "Greedy": True}.items():
+    recognizer, speeds = sonant.load(options.model, greedy=is_greedy), []
+    for _ in range(options.rounds):
+        started = time.perf_counter()
+        seconds = sum(one.duration for one in recognizer.transcribe(files))
+        speeds.append(seconds / (time.perf_counter() - started))
+    print(
+        f"{name}: {statistics.median(speeds):.0f}× real time at the median, "
+        f"and {speeds[0]:.0f}× the first time"
+    )
