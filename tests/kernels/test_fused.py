@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from sonant.kernels import fused
+from sonant.kernels.fusing import inference_on
 from sonant.kernels.orthogonal import Descent, Moving
 from sonant.kernels.product_loops import product, transpose
 from sonant.model.encoders.branches import FeedForward, GatedConvolution, SelfAttention
@@ -134,3 +136,15 @@ def test_muons_step_is_as_with_tensors(steps, rank):
         descent.move(own)
     for own, wanted in zip(ours, theirs, strict=True):
         assert_close(own, wanted)
+
+
+@pytest.mark.parametrize(("seconds", "fuses"), [(5, False), (100, True)])
+def test_inference_fuses_only_much_audio_and_gives_the_same(monkeypatch, seconds, fuses):
+    branch, x, _, packing = case("centred", 32, [99, 11])
+    layer, calls, through = Layer(branch=branch).eval(), [], fused.through
+    monkeypatch.setattr(fused, "through", lambda *given: calls.append(1) or through(*given))
+    with inference_on(seconds):
+        ours = layer(x, packing)
+    with torch.no_grad():
+        assert_close([ours], [layer(x, packing).double()])
+    assert len(calls) == fuses

@@ -1,4 +1,4 @@
-"""An encoder's layer as one operation of PyTorch's, made of compiled steps, for training on a CPU.
+"""An encoder's layer as one operation of PyTorch's, made of compiled steps, for a CPU.
 
 The model has the plain versions. The frames are packed, (N, D). Between the steps they are NumPy's
 arrays, which cost far less to make. Importing this imports numba, which takes a while.

@@ -19,6 +19,7 @@ from sonant.audio.reading import Audio, AudioSpan, Signal, array_blocks, is_sile
 from sonant.audio.sources import AudioError, Text
 from sonant.console import SECONDS_BETWEEN_LINES, format_seconds, log
 from sonant.errors import SonantError
+from sonant.kernels.fusing import inference_on
 from sonant.model.conversations import Conversations
 from sonant.model.frontends.base import AudioFrontend
 from sonant.model.frontends.text import TextFrontend
@@ -143,7 +144,6 @@ def _blocks(source: Input, rate: int | None, reads_text: bool) -> Iterator[Signa
     )
 
 
-@torch.inference_mode()
 def _run(
     carried: Conversations,
     pieces: Sequence[_Piece[_T]],
@@ -152,8 +152,9 @@ def _run(
     """Add its result to each piece's owner. Only the last conversation can go on afterwards."""
     results: dict[int, _T] = {}
     durations, names = [one.seconds for one in pieces], [one.conversation for one in pieces]
-    for indices, _, _, taps in carried.run(lambda at: pieces[at].features, durations, names):
-        results.update(zip(indices, read(taps, [durations[at] for at in indices]), strict=True))
+    with inference_on(sum(durations)):
+        for indices, _, _, taps in carried.run(lambda at: pieces[at].features, durations, names):
+            results.update(zip(indices, read(taps, [durations[at] for at in indices]), strict=True))
     for at, piece in enumerate(pieces):
         piece.owner.pieces.append(results[at])
     carried.forget(set(names) - set(names[-1:]))
