@@ -2,10 +2,13 @@
 PYTHON ?= python3
 INSTALL = -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow lint benchmark-env
+.PHONY: demo manual test test-slow lint reference benchmark-env
 
 demo: .venv/.ready
 	.venv/bin/sonant demo $(if $(DATA),"$$DATA")
+
+manual: demo
+	.venv/bin/python -m scripts.try_manual
 
 test: .venv-test/.ready
 	.venv-test/bin/pytest --numprocesses 2 -m "not slow"
@@ -18,6 +21,9 @@ lint: .venv-test/.ready
 	.venv-test/bin/ruff format --check
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports --no-cache
+
+reference: .venv-test/.ready
+	.venv-test/bin/python -m scripts.reference
 
 benchmark-env: .venv-bench/.ready
 

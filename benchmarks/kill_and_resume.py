@@ -15,7 +15,7 @@ from common import SONANT, corpus
 from safetensors.torch import load_file
 
 AN4, KILLS = corpus("an4"), 5
-PRESETS = {name: [] for name in "two-stage conformer wav2letter hybrid transducer mocha".split()}
+PRESETS = {name: [] for name in "ctc conformer wav2letter hybrid transducer mocha".split()}
 PRESETS |= {
     "streaming": ["--set=data.train.stream=true"],
     "joint-cpc": ["--data", f"unlabelled={AN4}", "--set=data.unlabelled.max_utterances=100"],

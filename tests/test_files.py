@@ -2,7 +2,7 @@ import pytest
 
 from sonant.console import printable
 from sonant.errors import SonantError, import_extra
-from sonant.files import parse_source, write_atomically
+from sonant.files import FileNames, parse_source, write_atomically
 from sonant.textfiles import read_text
 
 
@@ -35,5 +35,24 @@ def test_control_characters_are_spelled_out():
 
 
 def test_a_missing_extra_says_how_to_install_it():
-    with pytest.raises(SonantError, match=r'pip install "\.\[track\]"'):
+    with pytest.raises(SonantError, match=r'pip install "sonant\[track\]"'):
         import_extra("a_module_that_is_absent", "track")
+
+
+def test_a_write_waits_for_a_reader_where_the_system_makes_it(tmp_path, monkeypatch):
+    real, refusals = type(tmp_path).replace, [PermissionError(13, "In use")] * 2
+
+    def replace(*paths):
+        if refusals:
+            raise refusals.pop()
+        real(*paths)
+
+    monkeypatch.setattr(type(tmp_path), "replace", replace)
+    monkeypatch.setattr("sonant.files._WAITS_FOR_READERS", (0, 0))
+    write_atomically(tmp_path / "file", "new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["new"]
+
+
+def test_no_file_is_named_as_a_windows_device():
+    stems = map(FileNames().new, ["con", "NUL.take", "com1", "console"])
+    assert list(stems) == ["_con", "_NUL.take", "_com1", "console"]

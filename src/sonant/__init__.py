@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from sonant.recognition.evaluation import Evaluation, evaluate
     from sonant.recognition.exporting.exporter import export
     from sonant.recognition.recognizer import Recognizer, load
-    from sonant.recognition.retuning import Tuning, tune
     from sonant.recognition.streaming import TranscriptStream
     from sonant.recognition.transcript import (
         AlignedWord,
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
         Transcript,
         Word,
     )
+    from sonant.recognition.tuning import Tuning, tune
     from sonant.training.launch import resume, train
     from sonant.training.run import Run
 
@@ -56,33 +56,28 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Adaptation": "experiments.adapting",
-    "AlignedWord": "recognition.transcript",
-    "Alignment": "recognition.transcript",
-    "AsgLoss": "model.asg",
-    "Evaluation": "recognition.evaluation",
-    "LiveTranscript": "recognition.transcript",
-    "Reading": "corpus.options",
-    "Recognizer": "recognition.recognizer",
-    "Run": "training.run",
-    "Shots": "experiments.kshot",
-    "SonantError": "errors",
-    "Transcript": "recognition.transcript",
-    "TranscriptStream": "recognition.streaming",
-    "Tuning": "recognition.retuning",
-    "Word": "recognition.transcript",
-    "adapt": "experiments.adapting",
-    "evaluate": "recognition.evaluation",
-    "export": "recognition.exporting.exporter",
-    "kshot": "experiments.kshot",
-    "load": "recognition.recognizer",
-    "resume": "training.launch",
-    "train": "training.launch",
-    "tune": "recognition.retuning",
+    "corpus.options": ["Reading"],
+    "errors": ["SonantError"],
+    "experiments.adapting": ["Adaptation", "adapt"],
+    "experiments.kshot": ["Shots", "kshot"],
+    "model.asg": ["AsgLoss"],
+    "recognition.evaluation": ["Evaluation", "evaluate"],
+    "recognition.exporting.exporter": ["export"],
+    "recognition.recognizer": ["Recognizer", "load"],
+    "recognition.streaming": ["TranscriptStream"],
+    "recognition.transcript": ["AlignedWord", "Alignment", "LiveTranscript", "Transcript", "Word"],
+    "recognition.tuning": ["Tuning", "tune"],
+    "training.launch": ["resume", "train"],
+    "training.run": ["Run"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'sonant' has no attribute {name!r}")
-    return getattr(import_module(f"sonant.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"sonant.{home}"), name)
+    raise AttributeError(f"module 'sonant' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

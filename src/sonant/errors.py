@@ -41,7 +41,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise SonantError(
-            f"This needs the '{extra}' extra ({error}). "
-            f'In the sonant folder, run: pip install ".[{extra}]"'
-        ) from None
+        cure = f'Run: pip install "sonant[{extra}]"'
+        raise SonantError(f"This needs the '{extra}' extra ({error}). {cure}") from None

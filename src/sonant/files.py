@@ -2,16 +2,26 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from sonant.errors import SonantError
 
+Location = str | os.PathLike[str]
+Locations = Location | Sequence[Location]
+
 PARTIAL = ".partial"
 """Ends the name of a file that is still being written."""
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+_DEVICE = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d) *(\.|$)")  # On Windows, with any suffix.
+_WAITS_FOR_READERS = (0.05, 0.2, 1, 3) if os.name == "nt" else ()
+
+
+def listed(locations: Locations | None) -> list[Location]:
+    return [locations] if isinstance(locations, str | os.PathLike) else list(locations or ())
 
 
 @contextmanager
@@ -35,10 +45,20 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            _replace(partial, path)
     finally:
         if os.path.exists(partial):
             partial.unlink()
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while another program, such as a virus scanner, has either file open."""
+    for seconds in _WAITS_FOR_READERS:
+        with suppress(PermissionError):
+            partial.replace(path)
+            return
+        time.sleep(seconds)
+    partial.replace(path)
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -64,6 +84,7 @@ class FileNames:
 
     def new(self, name: str) -> str:
         stem = re.sub(r'^[.-]|[\x00-\x1f\x7f/\\<>:"|?*\ud800-\udfff]', "_", name) or "_"
+        stem = f"_{stem}" if _DEVICE.match(stem) else stem
         stem = free = stem.encode()[:200].decode(errors="ignore")
         while free.casefold() in self._taken:
             self._taken[stem.casefold()] += 1

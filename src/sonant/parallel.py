@@ -11,6 +11,13 @@ _A = TypeVar("_A")
 _B = TypeVar("_B")
 
 
+def core_count() -> int:
+    """Those that this process may use, where the system tells."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def map_ahead(
     function: Callable[[_A], _B],
     items: Iterable[_A],
@@ -19,7 +26,7 @@ def map_ahead(
     ahead: int | None = None,
 ) -> Generator[_B, None, None]:
     """`map`, never more than `ahead` results in front of the reader."""
-    workers = workers or min(os.cpu_count() or 1, 16)
+    workers = workers or min(core_count(), 16)
     pool = ThreadPoolExecutor(workers)
     pending: deque[Future[_B]] = deque()
     try:

@@ -2,19 +2,19 @@
 
 import sys
 import traceback
-from collections.abc import Iterable
 from importlib import metadata, util
 from pathlib import Path
 
 from sonant.errors import SonantError
+from sonant.files import Locations, listed
 from sonant.seeds import derive_seed
 
 ENTRY_POINTS = "sonant.plugins"
 
 
-def load_plugins(plugins: Iterable[str | Path]) -> None:
+def load_plugins(plugins: Locations) -> None:
     """Import each plug-in: a Python file, or the name of an installed entry point."""
-    for plugin in [plugins] if isinstance(plugins, str | Path) else plugins:
+    for plugin in listed(plugins):
         if Path(plugin).is_file():
             _import_file(Path(plugin).resolve())
         elif found := metadata.entry_points(group=ENTRY_POINTS, name=str(plugin)):

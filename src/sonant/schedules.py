@@ -72,6 +72,7 @@ class Schedule(Component):
     value: NonNegativeFloat = 1.0
     """Multiplies the whole curve."""
     clock: Literal["task", "stage", "run"] = "task"
+    """Whose updates it counts."""
     delay: Span = 0
     warmup: Span = 0
 
@@ -93,6 +94,8 @@ class Schedule(Component):
 
 
 class Constant(Schedule):
+    """It stays at its peak."""
+
     kind: str = "constant"
 
     def shape(self, clock: Clock) -> float:
@@ -108,6 +111,8 @@ class _Held(Schedule):
 
 
 class InverseSqrt(_Held):
+    """After the hold, it falls as the inverse root of the update."""
+
     kind: str = "inv_sqrt"
 
     def shape(self, clock: Clock) -> float:
@@ -115,6 +120,8 @@ class InverseSqrt(_Held):
 
 
 class Linear(_Held):
+    """After the hold, it falls in a line to `final`."""
+
     kind: str = "linear"
     final: NonNegativeFloat = 0.1
     """Where the curve ends, as a multiple of its peak."""
@@ -130,6 +137,8 @@ class Linear(_Held):
 
 
 class Cosine(Linear):
+    """After the hold, it falls in half a cosine to `final`."""
+
     kind: str = "cosine"
 
     def share_left(self, clock: Clock) -> float:

@@ -49,10 +49,10 @@ def test_transcribe_files_folders_and_corpora(sonant, trained, corpus, tmp_path)
 
 
 def test_a_printed_preset_can_be_trained_from(sonant, corpus, tmp_path):
-    assert "two-stage " in sonant("presets")[1]
-    (tmp_path / "mine.yaml").write_text(sonant("presets", "two-stage")[1])
+    assert "wav2letter " in sonant("presets")[1]
+    (tmp_path / "mine.yaml").write_text(sonant("presets", "wav2letter")[1])
     status, _, err = sonant("train", corpus, "--config", "mine.yaml", "--updates", 10, *SMALL)
-    assert (status, "Stage 2 of 2: lower, whole" in err) == (0, True)
+    assert (status, "Stage 3 of 3: main" in err) == (0, True)
 
 
 @pytest.mark.parametrize(

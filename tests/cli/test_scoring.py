@@ -9,7 +9,7 @@ import soundfile
 from sonant.audio.reading import AudioSpan, read_signal
 from tests.corpus import writers
 from tests.corpus.writers import put
-from tests.helpers import make_corpus, real_data, speak, write_table
+from tests.helpers import make_corpus, real_data, speak, train, write_table
 
 REFERENCE = "path,text,speaker\nx/a.wav,Open the gate!,p\nx/b.wav,shut it,q\n"
 
@@ -114,3 +114,10 @@ def test_names_that_repeat_and_predictions_that_are_null(sonant, tmp_path, name,
         put(tmp_path / name, content),
     )
     assert json.loads(sonant("eval", "ref.csv", "--hyp", name, "--json")[1])["wer"] == wer
+
+
+def test_scoring_the_training_data_is_pointed_out(sonant, trained, corpus, tmp_path):
+    make_corpus(tmp_path / "data", 5)
+    run = train(tmp_path / "data", tmp_path / "run", updates=1)
+    assert "flatters" in sonant("eval", run.path, "data")[2]
+    assert "flatters" not in sonant("eval", trained.path, corpus)[2]

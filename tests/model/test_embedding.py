@@ -56,6 +56,14 @@ def test_shares_by_token_are_learned_logged_and_renormalised(vectors):
     assert not head.embedding.table.requires_grad
 
 
+@pytest.mark.parametrize(("sharpness_is", "count"), [("learned", 1), ("per_token", 4)])
+def test_the_sharpness_and_the_table_can_learn(vectors, sharpness_is, count):
+    head, taps, batch = embedded(vectors, share=0.3, sharpness_is=sharpness_is, trainable=True)
+    head.loss("", taps, batch).mean().backward()
+    assert head.embedding.sharpness.grad.numel() == count
+    assert head.embedding.sharpness.grad.any() and head.embedding.table.grad.any()
+
+
 def test_a_text_encoders_pieces_are_averaged_into_ours(tmp_path):
     import transformers
 

@@ -324,5 +324,5 @@ def test_what_cannot_be_exported_is_explained(export, tmp_path, monkeypatch):
     with pytest.raises(sonant.SonantError, match="one ONNX file holds 99"):
         export(model_of())
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(sonant.SonantError, match=r'pip install ".\[onnx\]"'):
+    with pytest.raises(sonant.SonantError, match=r'pip install "sonant\[onnx\]"'):
         export(model_of())

@@ -107,3 +107,9 @@ def test_a_mistake_leaves_the_folder_free_for_the_next_try(corpus, tmp_path, set
     with pytest.raises(sonant.SonantError, match=message):
         train(corpus, tmp_path / "run", settings, updates=1)
     assert not list(tmp_path.iterdir())
+
+
+def test_more_threads_than_cores_get_a_warning(corpus, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("sonant.training.session.core_count", lambda: 1)
+    train(corpus, tmp_path, updates=1, threads=2)
+    assert "2 threads share 1 cores, which is far slower. Pass --threads 1" in caplog.text

@@ -4,7 +4,7 @@ import sonant
 from sonant.lm.kneser_ney import NgramSettings, estimate
 from sonant.recognition.listening import Heard
 from sonant.recognition.model_file import load_model
-from sonant.recognition.tuning import Case, Tuner
+from sonant.recognition.weighing import Case, Tuner
 from sonant.search.base import Greedy
 from sonant.search.beam import Beam
 from sonant.search.emissions import Emissions, FrameScores

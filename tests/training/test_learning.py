@@ -1,6 +1,7 @@
 """Whole runs, which show that each part learns."""
 
 import pytest
+import yaml
 
 import sonant
 from sonant.corpus.reading import read_corpus
@@ -17,7 +18,7 @@ def test_the_default_recipe_learns_with_both_heads(trained, corpus):
     [
         ("conformer", {}),
         ("transformer", {}),
-        ("two-stage", {}),
+        ("ctc", yaml.safe_load((ROOT / "examples/stages.yaml").read_text()) | {"extends": None}),
         ("ctc", {"model.heads.ctc.units": "word"}),
         ("ctc", {"model.heads.ctc.units": {"kind": "subword", "size": 9}}),
         ("ctc", {"optimizer": {"kind": "adamw", "lr": 0.01}}),

@@ -81,12 +81,24 @@ def flagsfile(corpus, tmp_path):
     write_text(tmp_path / "e", "V -1 1 NFEAT 0", "C NFEAT NLABEL 320 320", "R", "RO 2 0 3 1")
     write_text(tmp_path / "c", "TR NFEAT 8 2 0 0.1", "L NFEAT NLABEL")
     write_text(tmp_path / "p", "L NFEAT NLABEL")
-    flags = """criterion=cpc arch=e,c,p train=all.lst train2=all.lst features_type=raw codedim=6
+    flags = """criterion=cpc arch=e,c,p train=all.lst train2=all.lst codedim=6
         contextdim=8 mutualdim=4 masklength=3 netoptim=adam critoptim=adam lr=0.01 lr2=0.02
         lrcrit=0.03 lr_sched=constant batchsize=2 supbatchsize=3 unsupdates=2 supdates=1
         supdelay=2 freeze=7 traincontext use_saug l2_enc_pen=1 mtllossmapping=categories
         maxgradnorm=25 maxgradnorm2=1"""
     return write_text(tmp_path / "train.cfg", *(f"--{flag}" for flag in flags.split()))
+
+
+def test_two_stages_go_on_from_a_pretrained_model_with_a_new_head(flagsfile, tmp_path):
+    options = {"flagsfile": flagsfile, "threads": 1, "quiet": True}
+    first = sonant.train(out=tmp_path / "first", updates=4, **options)
+    more = "--twostage", f"--pretrainmodel={first.model_path}", "--supdelay=0", "--lr_sched=linear"
+    write_text(flagsfile, flagsfile.read_text(), *more)
+    second = sonant.train(out=tmp_path / "second", updates=4, **options)
+    assert {line["task"] for line in events(second, "train")} == {"supervised"}
+    old, new = last_state(first), last_state(second)
+    changed = {key for key in new if key.startswith("model/") and not new[key].equal(old[key])}
+    assert {key.split(".")[1] for key in changed} == {"ctc", "category"}
 
 
 def test_order_frozen_weights_and_both_optimisers_are_exact_across_a_resume(

@@ -23,7 +23,10 @@ class FeatureAxes:
 
 
 class Augmentation(Component):
+    """A change to training utterances. Its name is its kind, unless it gives another."""
+
     probability: Scheduled = 1.0
+    """For each utterance. The plan sets it for `colour` and `specaugment`."""
 
     @field_validator("probability")
     @classmethod

@@ -20,6 +20,8 @@ _CLIP_SECONDS, _CLIPS_KEPT = 30.0, 200
 
 
 class Background(Effect):
+    """Adds recorded noise."""
+
     kind: str = "background"
     source: Annotated[str, AfterValidator(lambda path: os.path.abspath(os.path.expanduser(path)))]
     """A recording, a folder of them, or a file that names one on each line."""

@@ -133,6 +133,8 @@ class Chorus(Effect):
 
 
 class Flanger(Chorus):
+    """A chorus with hardly any delay."""
+
     kind: str = "flanger"
     delay_seconds: Share = 0.0
     sweep_hz: float = Field(default=0.5, ge=0, le=100)
@@ -198,6 +200,8 @@ class Compand(Effect):
 
 
 class Gain(Effect):
+    """Scales the samples."""
+
     kind: str = "gain"
     factor: Annotated[Range, within(0, 1000)] = (0.25, 2.0)
 
@@ -227,6 +231,8 @@ class Peak(Effect):
 
 
 class Noise(Effect):
+    """Adds white or brown noise."""
+
     kind: str = "noise"
     amplitude: Annotated[Range, within(0, 1)] = (0.0, 0.03)
     """Its peak, where 1 is full scale."""

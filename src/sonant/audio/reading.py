@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from sonant.audio.decoders import Decoded, NotAudioError, Request, decode, stated_seconds
 from sonant.audio.matrices import read_matrix
 from sonant.audio.sources import AudioError, Bytes, File, Member, Source, Text
+from sonant.errors import SonantError
 
 Samples = NDArray[np.float32]
 
@@ -205,8 +206,10 @@ def _stored(matrix: NDArray[np.float32], span: AudioSpan) -> StoredFeatures:
     return StoredFeatures(frames)
 
 
-def array_blocks(array: object, rate: int) -> Iterator[Audio]:
+def array_blocks(array: object, rate: int | None) -> Iterator[Audio]:
     """Integer or float samples, shaped (samples), (samples, channels) or (channels, samples)."""
+    if rate is None:
+        raise SonantError("An array does not say its rate. Pass sample_rate=, in Hz.")
     samples = np.asarray(array)
     if samples.ndim not in (1, 2) or samples.dtype.kind not in "iuf":
         raise AudioError(

@@ -18,7 +18,7 @@ from sonant.cli.options import (
     Threads,
     use_threads,
 )
-from sonant.console import printable, some_of
+from sonant.console import printable, some_of, tabulate
 from sonant.errors import SonantError, TrainingError
 
 if TYPE_CHECKING:
@@ -54,12 +54,13 @@ def adapt(
         model: A run folder, a .sonant file, or hf:NAME. It is never changed.
         data: A corpus to learn.
         out: A new file for the adapted model.
-        audio: In place of DATA, one recording,
-        text: and what was said in it.
+        audio: One recording to learn, in place of DATA.
+        text: What was said in that recording.
         replay: Old data to mix in. By default, what the model was trained on.
         valid: Data that must not get worse. By default, what it was validated on.
         tolerance: By how many points the validation WER may rise (1).
         updates: By default, until a correction is right, or 5 passes over DATA.
+        seed: Seeds the order of the data and its augmentation.
     """
     if audio and (reading.where if replay or valid else reading not in _FOR_NO_DATA):
         raise SonantError("Options for reading data do not apply to --audio. Leave them out.")
@@ -124,11 +125,12 @@ def kshot(
         paths: The models, and then a corpus of groups that none was trained on.
         group_by: The label that parts it, such as accent or speaker.
         shots: How many utterances to adapt on (1 5 10).
-        shares: Or, which shares of each group's utterances, such as 0.1.
+        shares: In place of --shots, which shares of each group's utterances, such as 0.1.
         draws: How many times they are drawn (3).
         updates: Of each adaptation (30).
         greedy: Decode with no search and no language model.
         plot: Also draw the result, in this new .png or .svg file.
+        seed: Seeds the draws.
     """
     if len(paths) < 2:
         raise SonantError("Name one model or more, and then a corpus.")
@@ -180,5 +182,4 @@ def _table(by_model: dict[str, dict[str, "Shots"]]) -> str:
             "{:.1f} ({:.1f} to {:.1f})".format(one.wer, *one.wer_interval) for one in own.values()
         )
         rows.append([model, *cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return tabulate(rows)

@@ -57,16 +57,11 @@ class ReadingOptions:
     def reading(self) -> "Reading":
         from sonant.corpus.options import Reading
 
-        columns = {}
-        for assignment in self.column:
-            field, equals, columns[field] = assignment.partition("=")
-            if not equals:
-                raise SonantError(f"--column {assignment}: write it like text={assignment}.")
         channel: Any = int(self.channel[:9]) if self.channel.isdecimal() else self.channel
         return Reading(
             where=self.where,
             tiers=self.tier,
-            columns=columns,
+            columns=_assignments(self.column, "--column", "text=sentence"),
             encoding=self.encoding,
             channel=channel,
             allow_commands=self.allow_commands,
@@ -132,13 +127,17 @@ class DecodingOptions:
         from sonant.recognition.recognizer import load
 
         use_threads(self.threads)
-        for assignment in self.search:
-            key, equals, search[key] = assignment.partition("=")
-            if not equals:
-                raise SonantError(f"--search {assignment}: write KEY=VALUE, such as lm_weight=2.")
+        search |= _assignments(self.search, "--search", "lm_weight=2")
         options: dict[str, Any] = vars(self) | {"search": search}
         del options["threads"]
         return load(model, plugins=plugins, **options)
+
+
+def _assignments(texts: tuple[str, ...], option: str, example: str) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise SonantError(f"{option} {text}: write KEY=VALUE, such as {example}.")
+    return dict(text.split("=", 1) for text in texts)
 
 
 def use_threads(count: int | None) -> None:

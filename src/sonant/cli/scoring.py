@@ -19,12 +19,12 @@ from sonant.cli.options import (
     ReadingOptions,
     TextOptions,
 )
-from sonant.console import printable, tabulate
+from sonant.console import log, printable, tabulate
 from sonant.errors import SonantError
 
 if TYPE_CHECKING:
     from sonant.recognition.evaluation import Evaluation
-    from sonant.recognition.results import Difference
+    from sonant.recognition.reports import Difference
 
 
 def evaluate(
@@ -66,7 +66,7 @@ def evaluate(
     from sonant.corpus.reading import read_corpus
     from sonant.corpus.selection import check_label
     from sonant.plugins import load_plugins
-    from sonant.recognition import results
+    from sonant.recognition import reports
     from sonant.recognition.evaluation import References
     from sonant.text.policy import TextPolicy
 
@@ -79,13 +79,16 @@ def evaluate(
     spelling = recognizer._head.spelling if recognizer else TextPolicy.parse(text.settings())
     corpora = []
     for source in data:
-        references = References(read_corpus(source, "test", reading.reading()), spelling, alignment)
+        corpus = read_corpus(source, "test", reading.reading())
+        if model and not corpus.holds_test_data:
+            _warn_if_trained_on(model, source)
+        references = References(corpus, spelling, alignment)
         for label in by:
             check_label(label, references.utterances, f"--by {label}")
         others = {str(path): references.score_file(path, reading.encoding) for path in hyp}
         own = recognizer and references.score_recognizer(recognizer, stream, offline)
         corpora.append(systems := ({str(model): own} if own else {}) | others)
-        differences = results.differences(systems)
+        differences = reports.differences(systems)
         is_text = isinstance(references.utterances[0].audio.source, Text)
         for name, scored in systems.items():
             show = _as_json if as_json else partial(_as_text, is_text=is_text)
@@ -93,9 +96,20 @@ def evaluate(
                 show(scored.summary(by), name if hyp else None, differences.get(name)), flush=True
             )
     if report:
-        results.write_report(report, corpora, by)
+        reports.write_report(report, corpora, by)
     if trn:
-        results.write_trn(trn, corpora)
+        reports.write_trn(trn, corpora)
+
+
+def _warn_if_trained_on(model: str, data: str) -> None:
+    from sonant.recognition.tuning import held_out_by
+
+    if held_out_by(model, data):
+        log.warning(
+            "The model was trained on %s, so this score flatters it. Score other recordings, or "
+            "before training, give the corpus a split column of 'train' and 'test'.",
+            data,
+        )
 
 
 def _as_json(result: "Evaluation", system: str | None, versus: "Difference | None") -> str:

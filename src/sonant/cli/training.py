@@ -181,17 +181,20 @@ def resume(
     _announce(resumed)
 
 
-def presets(name: str | None = None, /) -> None:
+def presets(name: str | None = None, /, *, schema: bool = False) -> None:
     """List the shipped recipes, or print one as YAML to edit.
 
     Args:
         name: The preset to print.
+        schema: Print the JSON Schema of recipes instead, for an editor.
     """
     from sonant.textfiles import read_text
-    from sonant.training.documents import list_presets, preset_path
+    from sonant.training.documents import SCHEMA, list_presets, preset_path
 
-    if name is not None:
-        print(read_text(preset_path(name)), end="")
+    if schema and name is not None:
+        raise SonantError(f"All recipes have the same schema. Leave out '{name}', or --schema.")
+    if schema or name is not None:
+        print(read_text(SCHEMA if name is None else preset_path(name)), end="")
         return
     known = list_presets()
     for preset, summary in known.items():

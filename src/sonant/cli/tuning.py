@@ -41,10 +41,10 @@ def tune(
         lm_text: Sentences to make the LM from, besides the corpus's training transcripts.
         out: Write the tuned model to this new file, and leave the old one as it is.
     """
-    from sonant.recognition import retuning
+    from sonant.recognition import tuning
 
     use_threads(threads)
-    result = retuning.tune(
+    result = tuning.tune(
         *(model, data),
         lm=lm,
         lm_text=lm_text,

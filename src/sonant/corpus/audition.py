@@ -6,12 +6,12 @@ from pathlib import Path
 from sonant.audio.effects import Effect
 from sonant.audio.reading import Audio, read_signal
 from sonant.audio.sources import AudioError
-from sonant.corpus.export import write_table
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance, list_problems, warn_of
 from sonant.errors import SonantError
 from sonant.files import FileNames, refuse_to_overwrite, write_atomically
 from sonant.seeds import derive_rng
+from sonant.tables import write_table
 
 
 def write_examples(

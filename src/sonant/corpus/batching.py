@@ -27,6 +27,8 @@ _SHARDS_MIXED = 8
 
 
 class BatchSettings(Settings):
+    """How utterances are put into batches. A task that gives either limit inherits neither."""
+
     seconds: PositiveFloat | None = None
     """The most audio in a batch, padding included. A longer utterance goes alone."""
     utterances: PositiveInt | None = None

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from sonant.console import log
 from sonant.corpus.downloading import download, unpack
-from sonant.corpus.export import write_table
 from sonant.errors import SonantError, suggest
 from sonant.files import refuse_to_overwrite
+from sonant.tables import write_table
 from sonant.textfiles import read_text
 
 _WORKSPACE = ".downloads"

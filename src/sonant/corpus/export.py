@@ -1,6 +1,5 @@
 """Writing a corpus in another format."""
 
-import csv
 import io
 import itertools
 import json
@@ -21,6 +20,7 @@ from sonant.corpus.reading import Corpus
 from sonant.corpus.utterance import Utterance, list_problems, warn_of
 from sonant.errors import SonantError
 from sonant.files import refuse_to_overwrite, write_atomically, writing_atomically
+from sonant.tables import write_table
 
 SHARD_UTTERANCES = 1000
 _RESERVED = {key for field, keys in NAMES.items() if field != "speaker" for key in keys}
@@ -135,20 +135,6 @@ def _write_jsonl(rows: Iterator[_Row], out: Path, placer: _Placer) -> None:
 
 def _write_csv(rows: Iterator[_Row], out: Path, placer: _Placer) -> None:
     write_table(out, [_record(row, placer) for row in rows])
-
-
-def write_table(out: Path, records: list[dict[str, Any]]) -> None:
-    """A CSV file that a spreadsheet shows as it is: marked as UTF-8, and with no formulas."""
-
-    def as_text(cell: object) -> str:
-        return f" {cell}" if str(cell).startswith(("=", "+", "-", "@", "\t", "\r")) else str(cell)
-
-    names = list(dict.fromkeys(name for record in records for name in record))
-    table = io.StringIO()
-    lines = itertools.chain([names], ([one.get(name, "") for name in names] for one in records))
-    csv.writer(table).writerows(map(as_text, line) for line in lines)
-    content = table.getvalue()
-    write_atomically(out, content if content.isascii() else "\ufeff" + content)
 
 
 class _Keys:

@@ -137,7 +137,7 @@ class Stream:
         return (self._fetch(position) for position in positions)
 
 
-class Echo:
+class Repeater:
     """Gives again the last few batches of another stream. They are made afresh, so that it does
     not matter if the run was resumed in between."""
 

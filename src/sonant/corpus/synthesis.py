@@ -10,10 +10,10 @@ import numpy as np
 
 from sonant.audio.reading import Audio
 from sonant.console import Progress, format_amount, log
-from sonant.corpus.export import write_table
 from sonant.errors import SonantError, import_extra
 from sonant.files import refuse_to_overwrite, write_atomically
 from sonant.seeds import derive_rng, derive_seed
+from sonant.tables import write_table
 from sonant.textfiles import read_lines
 
 DEFAULT_VOICES = ("en_US-ljspeech-medium", "en_US-john-medium")

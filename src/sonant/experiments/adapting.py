@@ -22,10 +22,10 @@ from sonant.experiments.anchor import Anchor
 from sonant.experiments.gentle import GENTLE_TASK, Gentle, suits
 from sonant.experiments.origins import Lesson, Origins, correction
 from sonant.experiments.vocabulary import add_words, with_letters
-from sonant.files import refuse_to_replace
+from sonant.files import Location, refuse_to_replace
 from sonant.model.model import Model
 from sonant.plugins import load_plugins
-from sonant.recognition.decoding import Decoder, Location
+from sonant.recognition.decoding import Decoder
 from sonant.recognition.listening import Input
 from sonant.recognition.model_file import load_model, save_model
 from sonant.seeds import derive_rng
@@ -138,10 +138,10 @@ def adapt(
 def _span_of(audio: Input | None, rate: int | None) -> AudioSpan:
     if isinstance(audio, str | os.PathLike | bytes):
         return AudioSpan.of(audio if isinstance(audio, bytes) else Path(audio).expanduser())
-    if rate is None:
-        raise SonantError("An array does not say its rate. Pass sample_rate=, in Hz.")
-    samples = np.concatenate([block.samples for block in array_blocks(np.asarray(audio), rate)])
-    return AudioSpan.of(Audio(samples / max(np.abs(samples).max(initial=0), 1), rate).encode())
+    blocks = list(array_blocks(audio, rate))
+    samples = np.concatenate([block.samples for block in blocks])
+    peak = max(np.abs(samples).max(initial=0), 1)
+    return AudioSpan.of(Audio(samples / peak, blocks[0].rate).encode())
 
 
 def _objection(result: Adaptation, first: float | None, tolerance: float) -> str | None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from sonant.schedules import Clocks
 from sonant.settings import Document
 from sonant.training.outcome import Outcome
-from sonant.training.updates import Learner, Plain
+from sonant.training.updates import Plain, Trainable
 
 GENTLE_TASK: Document = {"optimizer": {"kind": "sgd", "lr": 0.5}, "augment": {}, "clip_norm": None}
 """The rate is the share of the loss that a step is to take away."""
@@ -60,7 +60,7 @@ class Gentle:
         rows = values.reshape(-1, values.size(-1)).float()
         self._sums[layer, side] = rows.T @ rows + self._sums.get((layer, side), 0)
 
-    def find_gradients(self, task: Learner, clocks: Clocks, outcome: Outcome) -> None:
+    def find_gradients(self, task: Trainable, clocks: Clocks, outcome: Outcome) -> None:
         Plain().find_gradients(task, clocks, outcome)
         loss = sum(one.share * one.weight * float(one.loss.values.sum()) for one in outcome.unread)
         steps, slope = dict[Any, Tensor](), 0.0

@@ -19,9 +19,10 @@ from sonant.corpus.selection import check_label
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance, warn_of
 from sonant.errors import SonantError
+from sonant.files import Location, Locations, listed
 from sonant.model.files import model_path
 from sonant.plugins import load_plugins
-from sonant.recognition.decoding import Decoder, Location, Locations, listed
+from sonant.recognition.decoding import Decoder
 from sonant.recognition.model_file import load_model
 from sonant.seeds import derive_rng, derive_seed
 from sonant.settings import Document

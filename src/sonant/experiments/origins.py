@@ -17,15 +17,14 @@ from sonant.corpus.reading import Corpus, read_corpus
 from sonant.corpus.splits import Role, hold_out
 from sonant.corpus.utterance import Utterance, warn_of
 from sonant.errors import SonantError
-from sonant.files import absolute_source
+from sonant.files import Location, absolute_source
 from sonant.model.files import model_path
 from sonant.model.model import Model
-from sonant.recognition.decoding import Location
 from sonant.settings import Settings
 from sonant.training.documents import Draft
 from sonant.training.listing import FEWEST_TO_HOLD_OUT, Listing
 from sonant.training.recipe import Recipe
-from sonant.training.sections import Source, TrainingSource, ValidationSettings
+from sonant.training.sections import DataSource, TrainingSource, ValidationSettings
 
 _HELD_OUT = 0.1  # Of the data to replay, if there is nothing else to validate on.
 
@@ -33,7 +32,7 @@ _HELD_OUT = 0.1  # Of the data to replay, if there is nothing else to validate o
 class Lesson(Settings):
     """A corpus, or one recording and its text."""
 
-    data: Source | None = None
+    data: DataSource | None = None
     audio: str | None = None
     text: str | None = None
     digest: str | None = None
@@ -60,12 +59,12 @@ class Lesson(Settings):
         return corpus.utterances
 
 
-def _source(data: Location, reading: Reading) -> Source:
+def _source(data: Location, reading: Reading) -> DataSource:
     options = {key: one for key, one in asdict(reading).items() if key != "allow_commands"}
-    return Source.parse({"path": absolute_source(data), **options})
+    return DataSource.parse({"path": absolute_source(data), **options})
 
 
-def _read(source: Source, role: Role, allow_commands: bool) -> Corpus:
+def _read(source: DataSource, role: Role, allow_commands: bool) -> Corpus:
     return read_corpus(source.path, role, source.reading(allow_commands))
 
 
@@ -84,8 +83,8 @@ class Origins(Settings):
     data: dict[str, TrainingSource] = Field(default_factory=dict)
     validation: ValidationSettings = ValidationSettings()
     """These two are as in the recipe that trained it, so the same utterances are held out."""
-    replay: Source | None = None
-    valid: Source | None = None
+    replay: DataSource | None = None
+    valid: DataSource | None = None
     """These two were named in their place."""
     lessons: tuple[Lesson, ...] = ()
     first_wer: float | None = None
@@ -106,11 +105,7 @@ class Origins(Settings):
         data = {
             name: one for name, one in recipe.data.items() if head in recipe.trained_heads(name)
         }
-        kept: dict[str, Any] = {
-            key: getattr(recipe.validation, key) for key in ("hold_out", "split_by")
-        }
-        if recipe.validation.meta_test and not recipe.validation.sets:
-            kept["split_by"] = kept["split_by"] or recipe.group_by
+        kept: dict[str, Any] = {"hold_out": recipe.validation.hold_out, "split_by": recipe.split_by}
         sets = {tag: one for tag, one in recipe.validation.sets.items() if not one.report_only}
         return cls(data=data, validation=ValidationSettings(sets=sets, **kept))
 

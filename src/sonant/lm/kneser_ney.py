@@ -31,6 +31,7 @@ _USUAL_DISCOUNTS = (0.5, 1.0, 1.5)
 
 class NgramSettings(Settings):
     order: int = Field(default=3, ge=1, le=MAX_ORDER)
+    """The longest n-gram."""
     prune: tuple[NonNegativeInt, ...] = ()
     """For each order, drop n-grams seen at most this often. The last serves for higher orders."""
     vocabulary: PositiveInt | None = None

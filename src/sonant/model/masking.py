@@ -17,6 +17,8 @@ MASKED = "masked"
 
 
 class MaskingSettings(Settings):
+    """Hides spans of the frontend's output, for the contrastive loss."""
+
     probability: float = Field(default=0.075, gt=0, le=1)
     """The spans for each frame. They may overlap, and with the defaults hide about half."""
     span: int = Field(default=10, ge=1, le=1000)

@@ -19,7 +19,7 @@ from sonant.model.encoders.shifting import run_shifted, shifted_taps
 from sonant.model.frontends.base import FrontendSettings
 from sonant.model.heads.base import Head, HeadContext, HeadSettings, TextHead, TextHeadSettings
 from sonant.model.heads.frames import FrameHeadSettings
-from sonant.model.heads.lm import LmHead
+from sonant.model.heads.lm import LmHead, LmHeadSettings
 from sonant.model.masking import MASKED, Masking, MaskingSettings
 from sonant.model.taps import Frames, Tap, Taps
 from sonant.search.base import USUAL_SEARCH, Greedy, Panel, Role, Scorer, Search
@@ -38,19 +38,25 @@ def _check_name(name: str) -> str:
 
 
 class DecodeSettings(Settings):
+    """How the model transcribes, unless it is told otherwise."""
+
     head: str | None = None
     """The head that transcribes unless another is asked for. By default, the first that can."""
     search: Search = Search.parse("greedy")
+    """Training tunes a search in place of `greedy`, and keeps any other as it is given."""
     partners: tuple[str, ...] | None = None
     """The heads that may join another's search. By default, all that write the same units."""
     piece_seconds: float = Field(default=20.0, ge=0.1, le=900)
     """A recording over twice this long is cut at its pauses, into pieces of about this or less."""
     chunk_seconds: ChunkSeconds = 0.0
+    """How much audio a model that streams hears at a time, or 0 for whole utterances."""
     pause_seconds: float = Field(default=0.8, ge=0.05, le=60)
     """In chunks, an utterance ends after a pause of this length."""
 
 
 class ModelSettings(Settings):
+    """A frontend feeds an encoder, whose layers the heads read."""
+
     text: TextPolicy = TextPolicy()
     frontend: FrontendSettings = FrontendSettings.parse("logmel")
     masking: MaskingSettings | None = None
@@ -58,6 +64,7 @@ class ModelSettings(Settings):
     shifts: int = Field(default=1, ge=1, le=1000)
     """Run the encoder on this many advanced copies of its input, for as many times the frames."""
     heads: dict[Annotated[str, AfterValidator(_check_name)], HeadSettings] = Field(min_length=1)
+    """By names of your choice, which are also those of their losses."""
     decode: DecodeSettings = DecodeSettings()
 
     @property
@@ -101,6 +108,9 @@ class ModelSettings(Settings):
                 raise ValueError(f"decode.{key} is '{name}', but no such head transcribes. {hint}")
         if any(head.needs_masks for head in self.heads.values()) and not self.masking:
             raise ValueError("a contrastive head needs hidden frames. Add masking: {}.")
+        for name, head in self.heads.items() if not self.encoder.layers else ():
+            if not isinstance(head, LmHeadSettings):
+                raise ValueError(f"the head '{name}' needs an encoder. Name one, such as lean.")
         if self.masking and self.shifts > 1:
             raise ValueError("masking does not go with shifts. Leave one out.")
         if len({head.follows() for head in self.heads.values()} - {None}) > 1:

@@ -1,3 +1,3 @@
-# The same, but the classifier's gradient is reversed, so that the encoder hides the accent.
+# Equal shares of each accent, and a reversed classifier, so that the encoder hides the accent.
 extends: accent-multitask
 model: {heads: {group: {reversal: 0.5}}}

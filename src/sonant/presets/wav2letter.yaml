@@ -7,12 +7,13 @@ model:
 losses: {asg: 1}
 augment:
   speed: {}
+  colour: {}
   specaugment: {}
 optimizer: {kind: muon}
 groups:
   - match: [heads.asg.criterion.transitions]
     optimizer: {kind: adam, lr: 0.01}
-schedule: {kind: linear, hold: 40%, final: 0.01}
+schedule: {kind: linear, hold: 60%, final: 0.01}
 clip_norm: 2
 stages:
   - share: 0.02

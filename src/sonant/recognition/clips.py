@@ -9,13 +9,14 @@ import numpy as np
 
 from sonant.audio.reading import Audio, AudioSpan, read_blocks
 from sonant.console import format_amount, log
-from sonant.corpus.export import exported_labels, write_table
+from sonant.corpus.export import exported_labels
 from sonant.corpus.splits import role_of
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
 from sonant.files import FileNames, refuse_to_overwrite, write_atomically
-from sonant.recognition.phrases import part
+from sonant.recognition.parting import part
 from sonant.recognition.transcript import AlignedWord, Alignment, Transcript
+from sonant.tables import write_table
 
 LONGEST_SECONDS = 15.0
 _LEAST_PAUSE, _SURE_PAUSE = 0.2, 1.5  # One can part a clip from a mismatch, the other always parts.

@@ -9,7 +9,7 @@ import numpy as np
 from rich.cells import cell_len
 
 from sonant.corpus.annotations.base import Segment
-from sonant.recognition.phrases import part
+from sonant.recognition.parting import part
 from sonant.recognition.transcript import Word
 from sonant.text.script import join_words
 

@@ -1,13 +1,12 @@
 """From a head's scores to timed words, with the search, LM and lexicon that were asked for."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from sonant.errors import SonantError
-from sonant.files import holds_tensors
+from sonant.files import Location, Locations, holds_tensors, listed
 from sonant.model.heads.base import TextHead
 from sonant.model.heads.lm import StoredLm
 from sonant.model.model import Model
@@ -19,9 +18,6 @@ from sonant.search.emissions import Token
 from sonant.search.language import Language
 from sonant.search.rescoring import Rescore
 from sonant.settings import SettingError
-
-Location = str | os.PathLike[str]
-Locations = Location | Sequence[Location]
 
 
 class Decoder:
@@ -128,10 +124,6 @@ def search_like(search: Search, role: Role, language: Language) -> WordSearch:
         return Rescore.parse(search.dump() | {"kind": "rescore"})
     assert isinstance(search, WordSearch)
     return search
-
-
-def listed(locations: Locations | None) -> list[Location]:
-    return [locations] if isinstance(locations, str | os.PathLike) else list(locations or ())
 
 
 def language_of(

@@ -137,8 +137,6 @@ def _blocks(source: Input, rate: int | None, reads_text: bool) -> Iterator[Signa
         source = AudioSpan.of(source)
     if isinstance(source, AudioSpan):
         return read_blocks(source)
-    if rate is None:
-        raise SonantError("An array does not say its rate. Pass sample_rate=, in Hz.")
     return array_blocks(
         source.numpy(force=True) if isinstance(source, torch.Tensor) else source, rate
     )

@@ -24,7 +24,7 @@ class Partials:
         heads = model.panel(lead)
         if not (head := lead if lead.follower() else heads.get("ctc")):
             raise SonantError(
-                f"The head '{lead.name}' needs a whole utterance, and no CTC head writes for it "
+                f"The head '{lead.name}' cannot stream, and no CTC head writes for it "
                 "meanwhile. Name another --head, or train with --preset mocha."
             )
         self._head, self._units = head, language.units

@@ -12,13 +12,14 @@ from sonant.corpus.conversations import in_conversation
 from sonant.corpus.utterance import Utterance
 from sonant.devices import choose_device
 from sonant.errors import SonantError
+from sonant.files import Location, Locations
 from sonant.model.dense import to_int8
 from sonant.model.frontends.base import AudioFrontend
 from sonant.model.model import Model
 from sonant.model.taps import Taps
 from sonant.plugins import load_plugins
 from sonant.recognition.aligning import align_each
-from sonant.recognition.decoding import Decoder, Location, Locations
+from sonant.recognition.decoding import Decoder
 from sonant.recognition.listening import Input, listen
 from sonant.recognition.model_file import load_model
 from sonant.recognition.partials import Partials

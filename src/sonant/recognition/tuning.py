@@ -1,203 +1,171 @@
-"""Finding the weights of a search, by decoding the same scores again and again."""
+"""`sonant.tune`: giving a finished model a language model, and the weights for it."""
 
-import math
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from sonant.console import log
-from sonant.model.heads.base import TextHead
-from sonant.model.heads.lm import LmHead
-from sonant.model.model import Model
-from sonant.model.taps import Taps
-from sonant.recognition.decoding import Decoder
-from sonant.recognition.listening import Heard
-from sonant.recognition.stitching import stitch
-from sonant.search.base import Greedy, Scorer, Search
-from sonant.search.beam import Beam, WordSearch
-from sonant.search.joint import Joint
-from sonant.search.language import Language
-from sonant.search.rescoring import Rescore
-from sonant.settings import SettingError
-from sonant.text.scoring import Comparison, Scores
+import yaml
 
-MAX_TUNING_SECONDS = 1800.0
-"""Of validation audio. More would hardly change the weights."""
-_RESET = {
-    "lm_weight",
-    "prior_weight",
-    "size",
-    "threshold",
-    "word_score",
-    "unknown_score",
-    "vocabulary",
-}
-_FIRST_LM_WEIGHT = 1.6  # For a search by frames. A decoder knows something of the words already.
-_WIDENINGS = (3, 10)  # Of the beam, once the weights are found. Each adds 4 to the threshold.
-_TRIALS_TO_CLOSE = 3  # Its own, and about two for scoring the model that keeps it.
-_WER_OF_A_WEAK_DECODER = 50.0
-_WORTH_WIDENING = 0.99  # The share of the errors that may remain.
-_MOVES = (
-    {"ctc_weight": 0.2},
-    {"attention_weight": 0.5},
-    {"neural_weight": 0.2},
-    {"backward_weight": 0.2},
-    {
-        "prior_weight": 0.25,
-        "lm_weight": 0.3,
-    },  # The first favours more tokens, and the second fewer.
-    {"lm_weight": 0.4, "word_score": 1.0, "unknown_score": 1.0},  # Every word then costs more.
-    {"word_score": 1.0, "unknown_score": 1.0},
-    {"unknown_score": 4.0},
-    {"lm_weight": 0.4},
+from sonant.console import Progress, log
+from sonant.corpus.conversations import in_conversation
+from sonant.corpus.options import Reading
+from sonant.corpus.reading import read_corpus
+from sonant.corpus.sentences import read_sentences
+from sonant.corpus.splits import USUAL_HOLD_OUT, hold_out, role_of, sample
+from sonant.corpus.utterance import Utterance, warn_of
+from sonant.errors import SonantError
+from sonant.files import (
+    Location,
+    Locations,
+    absolute_source,
+    holds_tensors,
+    listed,
+    parse_source,
+    refuse_to_replace,
 )
-_WEIGHTS = ("ctc_weight", "attention_weight", "backward_weight", "neural_weight", "lm_weight")
-_SCORES = ("word_score", "unknown_score")
-
-
-class Case(NamedTuple):
-    """One utterance to tune on."""
-
-    id: str
-    reference: str
-    heard: Heard[int]
-    """Its pieces, by the numbers that `Tuner.hear` gave them."""
+from sonant.lm.kneser_ney import NgramSettings, estimate
+from sonant.model.files import model_path
+from sonant.model.heads.base import TextHead
+from sonant.model.model import Model
+from sonant.plugins import load_plugins
+from sonant.recognition.decoding import language_of, search_like
+from sonant.recognition.listening import listen
+from sonant.recognition.model_file import load_model, save_model
+from sonant.recognition.weighing import MAX_TUNING_SECONDS, Case, Tuner, is_needed, store
+from sonant.search.base import Greedy
+from sonant.textfiles import read_text
 
 
 @dataclass(frozen=True)
-class Trial:
-    search: Search
-    scores: Scores
+class Tuning:
+    """Rates are in percent, on the validation data."""
+
+    model: Path | None
+    """Where the LM and weights were stored. `None` if greedy decoding did better."""
+    greedy_wer: float
+    wer: float
+    utterances: int
+    search: dict[str, Any]
+    summary: str
+    """The settings that were tuned, in a line."""
 
 
-def _errors(trial: Trial) -> tuple[float, float]:
-    return trial.scores.wer, trial.scores.cer
+def tune(
+    model: Location,
+    data: Location,
+    *,
+    lm: Locations | None = None,
+    lm_text: Location | Sequence[Location] = (),
+    lexicon: Location | None = None,
+    head: str | None = None,
+    out: Location | None = None,
+    reading: Reading | None = None,
+    plugins: Sequence[str | Path] = (),
+) -> Tuning:
+    """Find the decoding weights on validation data, and store them and the LM in the model.
+
+    The LM is the ARPA file `lm`, or one made from `lm_text` and the training transcripts in
+    `data`, or the model's own, or one made from those transcripts alone. `lm` may also
+    name neural LMs.
+    """
+    texts = listed(lm_text)
+    if texts and not all(map(holds_tensors, listed(lm))):
+        raise SonantError("--lm and --lm-text each give the language model. Keep one.")
+    if not (path := model_path(model) if out is None else Path(out).expanduser()):
+        raise SonantError(f"{model} cannot be changed. Name a file for the tuned model with --out.")
+    if out is not None:
+        refuse_to_replace(path)
+    reading = reading or Reading()
+    load_plugins(plugins)
+    training, validation = _parted(data, reading, held_out_by(model, data))
+    loaded = load_model(model)
+    text_head = loaded.text_head(head)
+    language = language_of(loaded, text_head, lm, lexicon)
+    start = search_like(
+        loaded.settings.search_for(text_head.name), text_head.settings.role, language
+    )
+    if not (texts or training or language.lm or start.runs_networks):
+        raise SonantError(
+            f"The model has no LM, and {data} has no training split to make one from. "
+            "Add --lm-text TEXT or --lm FILE."
+        )
+    if texts or (training and not language.lm):
+        written = (one.transcript(text_head.spelling.transcript) or "" for one in training)
+        extra = read_sentences(texts, "train", Reading(encoding=reading.encoding))
+        sentences = text_head.spelling.sentences(itertools.chain(written, extra))
+        language = replace(language, lm=estimate(sentences, NgramSettings()).model, is_quiet=False)
+    log.info("N-gram language model: %s", language.lm or "none")
+
+    tuner = Tuner(loaded, text_head, language)
+    tuner.cases += _cases(loaded, text_head, tuner, validation)
+    if not any(case.reference for case in tuner.cases):
+        raise SonantError(f"{data} has no audio with a transcript to tune on. Add some.")
+    best = tuner.tune(start)
+    greedy = tuner.score(Greedy())
+    if is_kept := best.scores.wer <= greedy.scores.wer or is_needed(best.search):
+        store(loaded, text_head, language, best.search)
+        save_model(loaded, path, is_retuned=True)
+    return Tuning(
+        model=path if is_kept else None,
+        greedy_wer=greedy.scores.wer,
+        wer=best.scores.wer,
+        utterances=len(tuner.cases),
+        search=best.search.dump(),
+        summary=tuner.describe(best.search),
+    )
 
 
-class Tuner:
-    def __init__(
-        self, model: Model, head: TextHead, language: Language, seconds: float = math.inf
-    ) -> None:
-        """No trial but the first of each kind is begun that would end after `seconds`. Those
-        count from when it has heard the last batch, which a large model is slow to give."""
-        self._model, self._head, self._language = model, head, language
-        self._seconds, self._deadline = seconds, time.monotonic() + seconds
-        self._seconds_per_path = dict[str, float]()  # By kind of search.
-        is_listed = language.lexicon and not language.pronouncer
-        self._vocabularies = ("closed",) if is_listed else ("open", "closed")
-        self._batches: list[tuple[Scorer, Sequence[float]]] = []
-        self.cases: list[Case] = []
-        self.trials: dict[Search, Trial] = {}
+def held_out_by(model: Location, data: Location) -> tuple[float, str | None] | None:
+    """If `model` is a run that was trained on `data`: the share that it held out, and by what."""
+    with suppress(SonantError, yaml.YAMLError, LookupError, TypeError, AttributeError):
+        recipe = yaml.safe_load(read_text(Path(model).expanduser() / "recipe.yaml"))
+        if absolute_source(data) in [source["path"] for source in recipe["data"].values()]:
+            return float(recipe["validation"]["hold_out"]), recipe["validation"]["split_by"]
+    return None
 
-    def hear(self, taps: Taps, durations: Sequence[float]) -> range:
-        """Keep a batch's scores, and return a number for each of its rows."""
-        first = sum(len(one) for _, one in self._batches)
-        self._batches.append((self._model.scorer(self._head, taps), durations))
-        self._deadline = time.monotonic() + self._seconds
-        return range(first, first + len(durations))
 
-    def score(self, search: Search) -> Trial:
-        if search not in self.trials:
-            started = time.monotonic()
-            language = self._language.without_lms() if search == Greedy() else self._language
-            decode = Decoder.for_head(self._model, self._head, search, language)
-            pieces = [one for batch in self._batches for one in decode(*batch)]
-            comparisons = []
-            for name, reference, heard in self.cases:
-                own = [pieces[number] for number in heard.pieces]
-                text = stitch(Heard(heard.duration, heard.spans, own)).text
-                comparisons.append(Comparison(name, reference, self._head.spelling.scored(text)))
-            self.trials[search] = Trial(search, Scores(comparisons))
-            log.debug("%s: WER %.2f%%", search, self.trials[search].scores.wer)
-            if isinstance(search, WordSearch):
-                self._seconds_per_path[search.kind] = (time.monotonic() - started) / search.size
-        return self.trials[search]
+def _parted(
+    data: Location, reading: Reading, held_out: tuple[float, str | None] | None = None
+) -> tuple[list[Utterance], list[Utterance]]:
+    """Training and validation utterances. The latter are held out as in training, if need be."""
+    corpus = read_corpus(data, None, reading)
+    warn_of(corpus.problems, "Entries left out")
+    roles = {role_of(one.split) for one in corpus.utterances}
+    if roles == {"test"}:
+        raise SonantError(f"{data} is a test split, which must not steer tuning. Name another.")
+    if not held_out and (parse_source(data)[1] or not roles & {"train", "valid"}):
+        log.info("Tuning on all of %s, which the model should not have been trained on.", data)
+        return [], [one for one in corpus.utterances if role_of(one.split) != "test"]
+    training = (
+        read_corpus(data, "train", reading).utterances if "train" in roles or held_out else []
+    )
+    if "valid" in roles:
+        return training, read_corpus(data, "valid", reading).utterances
+    training, validation, unit = hold_out(training, *held_out or (USUAL_HOLD_OUT, None))
+    log.info("There is no validation split, so some is held out by %s, as in training.", unit)
+    return training, validation
 
-    def tune(self, start: WordSearch) -> Trial:
-        """Another kind of search may win, if `start` leans on a decoder that has learned little."""
-        if not (
-            isinstance(start, Joint)
-            and "ctc" in self._model.panel(self._head)
-            and self._language.lm
-            and self.score(Greedy()).scores.wer > _WER_OF_A_WEAK_DECODER
-        ):
-            return self._climb(self._first(start))
-        by_frames = self._climb(self._first(Beam()))
-        own = by_frames.search.dump() | {"kind": "rescore", "attention_weight": 0.5}
-        rivals = self._first(start), self.score(Rescore.parse(own))
-        return min(self._climb(min(rivals, key=_errors)), by_frames, key=_errors)
 
-    def _first(self, start: WordSearch) -> Trial:
-        first = {key: value for key, value in start.dump().items() if key not in _RESET}
-        first |= {"lm_weight": _FIRST_LM_WEIGHT} if isinstance(start, Beam) else {}
-        return self.score(type(start).parse(first | {"vocabulary": self._vocabularies[0]}))
-
-    def _climb(self, best: Trial) -> Trial:
-        """The steps are coarse, and taken only while errors fall, so as not to fit the noise."""
-        start, before = best.search.dump(), None
-        while best is not before:
-            before = best
-            for vocabulary in self._vocabularies:
-                best = self._better(best, vocabulary=vocabulary)
-            for move in _MOVES:
-                best = self._follow(best, move)
-        for number, factor in enumerate(_WIDENINGS, start=1):
-            size, threshold = factor * start["size"], start["threshold"] + 4 * number
-            wider = self._better(best, size=size, threshold=threshold)
-            if wider.scores.wer >= _WORTH_WIDENING * best.scores.wer:
+def _cases(
+    model: Model, head: TextHead, tuner: Tuner, utterances: Sequence[Utterance]
+) -> Iterable[Case]:
+    head.expect(utterances)
+    mixed = utterances if model.settings.conversation else sample(utterances, None)
+    chosen = [one for one in mixed if head.reference(one) is not None]
+    order, names = in_conversation(chosen, model.settings.conversation)
+    chosen = [chosen[at] for at in order]
+    results = listen(model, (one.audio for one in chosen), None, tuner.hear, names)
+    problems, seconds = [], 0.0
+    with Progress("Listening") as progress:
+        for count, (utterance, heard) in enumerate(zip(chosen, results, strict=True), start=1):
+            if isinstance(heard, SonantError):
+                problems.append(utterance.problem(heard))
+                continue
+            yield Case(utterance.id, head.reference(utterance) or "", heard)
+            progress.show(max(count / len(chosen), seconds / MAX_TUNING_SECONDS))
+            if (seconds := seconds + heard.duration) >= MAX_TUNING_SECONDS:
                 break
-            best = wider
-        return best
-
-    def _follow(self, best: Trial, move: dict[str, float]) -> Trial:
-        """Repeat the move, forwards or else backwards, for as long as it helps."""
-        first = best
-        for sign in (1, -1) if move.keys() <= best.search.dump().keys() else ():
-            before = None
-            while best is not before:
-                before, now = best, best.search.dump()
-                changes = {key: round(now[key] + sign * size, 2) for key, size in move.items()}
-                best = self._better(best, **changes)
-            if best is not first:
-                break
-        return best
-
-    def _better(self, best: Trial, **changes: Any) -> Trial:
-        if next(iter(changes)) in self._idle(best.search) or not best.scores.cer:
-            return best
-        try:
-            search = type(best.search).parse(best.search.dump() | changes)
-        except SettingError:  # The move has left the setting's range.
-            return best
-        cost = _TRIALS_TO_CLOSE * self._seconds_per_path[search.kind] * search.dump()["size"]
-        if time.monotonic() + cost > self._deadline and search not in self.trials:
-            return best
-        return min(best, self.score(search), key=_errors)
-
-    def _idle(self, search: Search) -> set[str]:
-        idle = set(search.idle(self._model.panel(self._head), self._language))
-        return idle if self._language.lm else idle | {"unknown_score"}
-
-    def describe(self, search: Search) -> str:
-        own = {key: one for key, one in search.dump().items() if key not in self._idle(search)}
-        numbers = [key for key in (*_WEIGHTS, "prior_weight", *_SCORES) if key in own]
-        parts = [f"{key} {own[key]:g}" for key in numbers]
-        vocabulary = [f"{own['vocabulary']} vocabulary"] if "vocabulary" in own else []
-        return ", ".join([f"{search.kind} {own['size']}", *parts, *vocabulary])
-
-
-def is_needed(search: Search) -> bool:
-    """A decoder on its own can lose its place, which a little validation may not show."""
-    return isinstance(search, Joint)
-
-
-def store(model: Model, head: TextHead, language: Language, search: Search) -> None:
-    """Make this the way that the model decodes."""
-    decode = model.settings.decode.model_copy(update={"head": head.name, "search": search})
-    model.settings = model.settings.model_copy(update={"decode": decode})
-    model.lm, model.lexicon = language.lm, language.lexicon
-    model.neural_lms = [lm for lm in language.neural if isinstance(lm, LmHead)]
-    if language.pronouncer and language.lexicon:  # For `--greedy` and for aligning, too.
-        language.pronouncer.amend(language.lexicon)
-    model.inventories[head.name] = language.units.state()  # With the pronunciations it guessed.
+    warn_of(problems, "Utterances left out")

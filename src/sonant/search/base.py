@@ -83,6 +83,8 @@ Searcher = Callable[[Scorer], list[list[Hypothesis]]]
 
 
 class Search(Component):
+    """How scores become words."""
+
     def objection(self, roles: Collection[Role], language: Language) -> str | None:
         """Why it cannot run with heads of these roles, if it cannot."""
         return None
@@ -96,6 +98,8 @@ class Search(Component):
 
 
 class Greedy(Search):
+    """The main head alone, with no LM."""
+
     kind: str = "greedy"
 
     def prepare(self, language: Language) -> Searcher:

@@ -36,9 +36,11 @@ class WordSearch(Search):
     """Whether it consults any, and so is dearer, and has something to tune with no n-gram LM."""
 
     size: int = Field(default=50, ge=1, le=MAX_BEAM)
+    """How many paths are kept."""
     threshold: PositiveFloat = 14.0
     """Paths that fall this far below the best are dropped."""
     lm_weight: float = Field(default=1.2, ge=0, le=1000)
+    """Of the n-gram LM."""
     word_score: float = Field(default=0.0, ge=-1000, le=1000)
     """For each word that the LM knows."""
     unknown_score: float = Field(default=0.0, ge=-1000, le=1000)
@@ -50,6 +52,7 @@ class WordSearch(Search):
     boost: NonNegativeFloat = Field(default=1.0, le=100)
     """For each letter or phone of a boosted phrase."""
     nbest: int = Field(default=1, ge=1, le=MAX_BEAM)
+    """How many transcripts are given."""
 
     def idle(self, roles: Collection[Role], language: Language) -> dict[str, str]:
         idle: dict[str, str] = {}
@@ -69,6 +72,8 @@ class WordSearch(Search):
 
 
 class Beam(WordSearch):
+    """A frame at a time, over a CTC or ASG head's scores."""
+
     kind: str = "beam"
     runs_networks: ClassVar[bool] = False
     silence_score: float = Field(default=0.0, ge=-1000, le=1000)

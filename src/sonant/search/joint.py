@@ -20,6 +20,8 @@ from sonant.search.stepping import TOKEN, Found, Stepper
 
 
 class Joint(TokenSearch):
+    """A token at a time, with an attention head and its partners."""
+
     kind: str = "joint"
     threshold: PositiveFloat = 10.0
     ctc_weight: float = Field(default=0.5, ge=0, le=1)
@@ -31,6 +33,7 @@ class Joint(TokenSearch):
     length_power: float = Field(default=1.0, ge=0, le=1)
     """Finished hypotheses are ranked by their score over their length to this power."""
     min_rate: NonNegativeFloat = 0.0
+    """The fewest tokens a second."""
     max_rate: float | None = Field(default=None, ge=0, le=MAX_RATE)
     """In tokens a second. By default, the head's."""
     end_threshold: NonNegativeFloat = 0.0

@@ -22,7 +22,9 @@ class TokenSearch(WordSearch):
     nbest: int = Field(default=1, ge=1, le=MAX_SIZE)
     lm_weight: float = Field(default=0.6, ge=0, le=1000)
     neural_weight: float = Field(default=0.3, ge=0, le=1000)
+    """For each neural LM."""
     token_score: float = Field(default=0.0, ge=-1000, le=1000)
+    """Added for each token."""
 
 
 class Parser:

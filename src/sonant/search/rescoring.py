@@ -19,13 +19,16 @@ class Rescore(Beam):
     kind: str = "rescore"
     runs_networks: ClassVar[bool] = True
     candidates: int = Field(default=5, ge=1, le=MAX_SIZE)
+    """How many are rescored."""
     margin: PositiveFloat = 6.0
     """A candidate that is this far behind the best is dropped, unless `nbest` needs it."""
     nbest: int = Field(default=1, ge=1, le=MAX_SIZE)
     attention_weight: float = Field(default=1.0, ge=0, le=1000)
+    """Of the decoders' scores."""
     backward_weight: float = Field(default=0.3, ge=0, le=1)
     """The backward head's share of that, where there is one of each direction."""
     neural_weight: float = Field(default=0.3, ge=0, le=1000)
+    """For each neural LM."""
 
     def objection(self, roles: Collection[Role], language: Language) -> str | None:
         if not (language.neural or {"forward", "backward"} & set(roles)):

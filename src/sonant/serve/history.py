@@ -10,10 +10,10 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from sonant.audio.reading import Audio
-from sonant.corpus.export import write_table
 from sonant.errors import SonantError
 from sonant.files import explaining_writes, write_atomically
 from sonant.model.files import model_path
+from sonant.tables import write_table
 
 _VERSION, _MODELS_KEPT = 1, 5
 _SETTLED = "learned", "refused"

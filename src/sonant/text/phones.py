@@ -156,6 +156,8 @@ class Phones(Units):
 
 
 class PhoneSettings(UnitsSettings):
+    """Phones, from a lexicon or from transcripts in them."""
+
     kind: str = "phone"
     lexicon: str | None = None
     """A file. Without one, the head's transcript is already in phones."""
@@ -164,6 +166,7 @@ class PhoneSettings(UnitsSettings):
     sample: float = Field(default=0.0, ge=0, le=1)
     """How often a word's pronunciation is drawn from all of its own, instead of the first."""
     keep_stress: bool = False
+    """Keep ARPAbet's digits."""
     separator: str = "|"
     """A token of the lexicon that only parts words, and is no phone."""
     fold: bool = False

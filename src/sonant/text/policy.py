@@ -34,7 +34,10 @@ Letter = Annotated[str, StringConstraints(pattern=r"^\S+$", max_length=_MAX_LETT
 
 
 class TextPolicy(Settings):
+    """How all text is normalised, in training and in scoring."""
+
     case: Literal["lower", "upper", "keep"] = "lower"
+    """The plan leaves transcripts in capitals so."""
     punctuation: Literal["drop", "keep"] = "drop"
     tags: Literal["drop", "keep"] = "drop"
     """A dropped tag is learned as silence, and a kept one as a single symbol."""

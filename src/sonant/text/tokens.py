@@ -71,12 +71,17 @@ class Tokens(Units):
 
 
 class TokenSettings(UnitsSettings):
+    """Those that a file lists, as in wav2letter."""
+
     kind: str = "tokens"
     file: str
+    """One to a line, with its aliases."""
     lexicon: str | None = None
+    """Spells words in them. Other words go by letters."""
     separator: str = Field(default="|", min_length=1)
     """The token that parts words, which may also begin a word piece."""
     sample: float = Field(default=0.0, ge=0, le=1)
+    """How often training draws a spelling from all those of a word."""
 
     def learn(self, texts: Sequence[str], policy: TextPolicy) -> Units:
         symbols: dict[str, str] = {}

@@ -128,6 +128,8 @@ class Spelling:
 
 
 class UnitsSettings(Component):
+    """What a head writes in."""
+
     def normalise(self, text: str, policy: TextPolicy) -> str:
         return policy.apply(text)
 
@@ -154,6 +156,8 @@ class Characters(Units):
 
 
 class CharacterSettings(UnitsSettings):
+    """Letters."""
+
     kind: str = "char"
 
     def learn(self, texts: Sequence[str], policy: TextPolicy) -> Units:
@@ -178,6 +182,8 @@ class Words(Units):
 
 
 class WordSettings(UnitsSettings):
+    """Whole words."""
+
     kind: str = "word"
     size: PositiveInt | None = None
     """Keep this many of the commonest words, and train the rest as `<unk>`."""
@@ -206,6 +212,8 @@ class Subwords(Units):
 
 
 class SubwordSettings(UnitsSettings):
+    """Pieces that SentencePiece learns."""
+
     kind: str = "subword"
     size: PositiveInt = 256
     """At most this many pieces. Little text gives fewer."""

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from sonant.training.team import Team
 
 MAX_WORKERS = 256
-_MEETING = "SONANT_MEETING"  # A file, through which workers on one machine find each other.
+_MEETING = "_SONANT_MEETING"  # A file, through which workers on one machine find each other.
 _MEETING_SECONDS, _PARTING_SECONDS = 600.0, 3.0
 
 
@@ -133,6 +133,7 @@ def _leading(size: int, arguments: Sequence[str]) -> Iterator["Team"]:
                     stderr=file,
                     env=own,
                     start_new_session=True,  # Ctrl-C reaches the leader alone, which tells them.
+                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # Windows.
                 )
             stack.callback(process.wait)
             stack.callback(process.kill)

@@ -23,7 +23,7 @@ from sonant.training.feeding import Feed, axes_of
 from sonant.training.objectives import Objective
 from sonant.training.optimization import check_names
 from sonant.training.recipe import Recipe, TaskSettings
-from sonant.training.sections import Source
+from sonant.training.sections import DataSource
 from sonant.training.storing import storer
 from sonant.training.targets import attach_targets
 from sonant.training.task import Task, TaskState
@@ -66,7 +66,7 @@ class Brief:
         self, utterances: Sequence[Utterance], to_learn: bool, seconds: float = float("inf")
     ) -> tuple[list[Example], list[Problem]]:
         """The first usable ones that last about this long in all, and what is wrong with others."""
-        examples, problems, limits = list[Example](), list[Problem](), Source(path="")
+        examples, problems, limits = list[Example](), list[Problem](), DataSource(path="")
         extract = self.model.frontend.extract
         for one in load_examples(
             utterances, extract, self._cache, lambda *own: objection(limits, *own)

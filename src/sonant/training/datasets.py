@@ -24,7 +24,7 @@ from sonant.settings import SettingError
 from sonant.training.heartbeat import Heartbeat
 from sonant.training.listing import Dataset, Listing, thinned
 from sonant.training.recipe import Recipe
-from sonant.training.sections import Source
+from sonant.training.sections import DataSource
 from sonant.training.team import Team
 
 _FEWEST_READ, _BETWEEN_MEETINGS = 100, 25
@@ -115,7 +115,7 @@ class Datasets(Listing):
         self._load(frontend, few, None)
         dataset.examples, dataset.stated = few.examples, seconds[is_kept]
 
-    def _measure(self, key: str, utterances: list[Utterance], limits: Source) -> Durations:
+    def _measure(self, key: str, utterances: list[Utterance], limits: DataSource) -> Durations:
         """Each worker takes a share. What was out of bounds the last time may have been mended."""
         known = self.team.agree(self.team.leads and dict(caching.recall(key)), "the lengths") or {}
         seconds = np.array(known.get("seconds", np.zeros(len(utterances))))
@@ -177,11 +177,11 @@ class Datasets(Listing):
         return in_time
 
 
-def _is_within(seconds: Durations, limits: Source) -> NDArray[np.bool_]:
+def _is_within(seconds: Durations, limits: DataSource) -> NDArray[np.bool_]:
     return (seconds > 0) & (seconds >= limits.min_seconds) & (seconds <= limits.max_seconds)
 
 
-def objection(limits: Source, utterance: Utterance, signal: Signal) -> str | None:
+def objection(limits: DataSource, utterance: Utterance, signal: Signal) -> str | None:
     if is_silent(signal):
         return f"{utterance.audio} is silent or empty here. Check it, its times and the channel."
     characters = len(signal.text) if isinstance(signal, Sentence) else 0
@@ -189,7 +189,7 @@ def objection(limits: Source, utterance: Utterance, signal: Signal) -> str | Non
 
 
 def _past_limits(
-    limits: Source, utterance: Utterance, seconds: float, characters: int = 0
+    limits: DataSource, utterance: Utterance, seconds: float, characters: int = 0
 ) -> str | None:
     """`characters` are those of an input that is text."""
     measures = [("seconds", seconds, limits.min_seconds, limits.max_seconds)]

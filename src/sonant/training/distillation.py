@@ -20,8 +20,11 @@ from sonant.training.objectives import DecoderObjective
 
 
 class Distillation(DecoderObjective):
+    """Cross-entropy with a frozen teacher's next tokens."""
+
     kind: str = "distillation"
     teacher: FileSetting
+    """A neural LM, or a recogniser with the same frontend."""
     temperature: PositiveFloat = 5.0
     """Softens the teacher, and not the student."""
 

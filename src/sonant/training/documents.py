@@ -18,6 +18,7 @@ from sonant.settings import Document, Place, SettingError, merge
 from sonant.textfiles import read_text
 
 PRESETS = Path(__file__).parents[1] / "presets"
+SCHEMA = PRESETS.with_name("recipe.schema.json")
 DEFAULT_PRESET = "ctc"
 _MAX_VALUES = 100_000  # Aliases can make a small file stand for billions.
 

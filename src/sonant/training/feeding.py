@@ -1,6 +1,5 @@
 """The batches that each task of a stage is given."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,11 +13,12 @@ from sonant.corpus.conversations import RECORDING, ConversationSampler, conversa
 from sonant.corpus.device_stream import DeviceStream
 from sonant.corpus.groups import GroupSampler, groups_in
 from sonant.corpus.selection import check_label
-from sonant.corpus.stream import Echo, Stream
+from sonant.corpus.stream import Repeater, Stream
 from sonant.corpus.utterance import Utterance
 from sonant.devices import CPU
 from sonant.errors import SonantError
 from sonant.model.model import Model
+from sonant.parallel import core_count
 from sonant.seeds import derive_seed
 from sonant.settings import SettingError
 from sonant.training.datasets import Datasets
@@ -36,7 +36,7 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class Feed:
-    stream: Stream | Echo
+    stream: Stream | Repeater
     heads: list[str]
     """Those that the task trains."""
     turns: Mapping[str, Turn] = field(default_factory=dict)
@@ -62,7 +62,7 @@ def feeds(recipe: Recipe, model: Model, data: Datasets, stage: int) -> dict[str,
             heads = [head for one in takers for head in recipe.heads_of(one)]
             streams[name] = stream_for(name, task, list(dict.fromkeys(heads)))
         stream, turns = streams[task.batch_of or name]
-        own = Echo(stream, task.accumulate) if task.batch_of else stream
+        own = Repeater(stream, task.accumulate) if task.batch_of else stream
         own_heads, queries = recipe.heads_of(task), None
         if task.query:
             target = task.model_copy(
@@ -112,7 +112,7 @@ def _stream(
     prefetch = batch.prefetch * bool(
         shelf.is_streamed or data.cache.disk_bytes or model.device != CPU
     )
-    cores = min(max((os.cpu_count() or 1) // data.team.local_size, 1), _MOST_LOADERS)
+    cores = min(max(core_count() // data.team.local_size, 1), _MOST_LOADERS)
     loaders = batch.loaders or (cores if shelf.is_streamed else 1)
     given = shelf, sampler, augment, axes_of(model, shelf.stored), seed, prefetch
     return kind(*given, model.frontend.extract, loaders, sharing.share), turns

@@ -20,7 +20,7 @@ from sonant.model.heads.lm import StoredLm
 from sonant.model.model import Model
 from sonant.recognition.decoding import Decoder, search_like
 from sonant.recognition.listening import Heard
-from sonant.recognition.tuning import MAX_TUNING_SECONDS, Case, Tuner, is_needed, store
+from sonant.recognition.weighing import MAX_TUNING_SECONDS, Case, Tuner, is_needed, store
 from sonant.search.base import Greedy, Panel, Scorer, Search
 from sonant.search.emissions import FrameScores
 from sonant.search.language import Language

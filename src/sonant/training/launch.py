@@ -15,20 +15,18 @@ from typing import Any
 from sonant.console import speaking
 from sonant.corpus.options import Reading
 from sonant.errors import SonantError
-from sonant.files import absolute_source, parse_source
+from sonant.files import Location, Locations, absolute_source, listed, parse_source
 from sonant.plugins import load_plugins
 from sonant.training.assembly import assembled, launched_rank, team_size
 from sonant.training.documents import DEFAULT_PRESET, Draft, Overrides, preset_path, sources_of
 from sonant.training.run import Run, holds, locked, new_run, read_record, unused_folder
 
-Location = str | os.PathLike[str]
-
 
 def train(
-    data: Location | Sequence[Location] | None = None,
+    data: Locations | None = None,
     *,
     out: Location | None = None,
-    valid: Location | Sequence[Location] | Mapping[str, Location] | None = None,
+    valid: Locations | Mapping[str, Location] | None = None,
     extra_data: Mapping[str, Location] | None = None,
     weights: Sequence[float] = (),
     reading: Reading | None = None,
@@ -41,7 +39,7 @@ def train(
     overrides: Overrides = (),
     init: Location | None = None,
     units_of: Location | None = None,
-    lm_text: Location | Sequence[Location] = (),
+    lm_text: Locations = (),
     lexicon: Location | None = None,
     minutes: float | None = None,
     updates: int | None = None,
@@ -51,7 +49,7 @@ def train(
     workers: int | None = None,
     device: str | None = None,
     deterministic: bool = False,
-    plugins: Sequence[str | Path] = (),
+    plugins: Sequence[Location] = (),
     quiet: bool = False,
 ) -> Run:
     """Train a recogniser on `data`, and return its run folder.
@@ -60,13 +58,13 @@ def train(
     keys of the text policy, and `overrides` is `--set`. With `quiet`, only warnings are shown.
     """
     started, size = time.monotonic(), team_size(workers)
-    plugins = [plugins] if isinstance(plugins, str | Path) else plugins
+    plugins = listed(plugins)
     if launched_rank():
         return _follow(size, plugins)
     hardware = {"threads": threads, "device": device, "deterministic": deterministic or None}
     if preset and config:
         raise SonantError(f"Give --preset or --config, not both. Put 'extends: {preset}' in it.")
-    corpora = [data] if isinstance(data, str | os.PathLike) else list(data or ())
+    corpora = listed(data)
     draft, limits = Draft(), {}
     if flagsfile is None:
         draft.add_file(Path(config) if config else preset_path(preset or DEFAULT_PRESET))
@@ -92,7 +90,7 @@ def train(
         draft.set(("data", name), limits, os.fspath(flagsfile or ""))
     for key, value in (text or {}).items():
         draft.set(("model", "text", key), value, f"--{key}")
-    if texts := [lm_text] if isinstance(lm_text, str | os.PathLike) else list(lm_text):
+    if texts := listed(lm_text):
         draft.set(("lm", "text"), [os.fspath(one) for one in texts], "--lm-text")
     if lexicon is not None:
         _train_on_phones(draft, lexicon, plugins)
@@ -132,13 +130,13 @@ def resume(
     workers: int | None = None,
     device: str | None = None,
     deterministic: bool = False,
-    plugins: Sequence[str | Path] = (),
+    plugins: Sequence[Location] = (),
     allow_commands: bool = False,
     quiet: bool = False,
 ) -> Run:
     """Continue a run exactly where it stopped. A budget given here is the run's new total."""
     started, folder, size = time.monotonic(), Run(Path(run).expanduser()), team_size(workers)
-    plugins = [plugins] if isinstance(plugins, str | Path) else plugins
+    plugins = listed(plugins)
     if launched_rank():
         return _follow(size, plugins)
     hardware = {"threads": threads, "device": device, "deterministic": deterministic or None}
@@ -162,7 +160,7 @@ def _lead(
     run: Run,
     draft: Draft,
     size: int,
-    plugins: Sequence[str | Path],
+    plugins: Sequence[Location],
     started: float,
     allow_commands: bool,
     resuming: bool = False,
@@ -177,7 +175,7 @@ def _lead(
         conduct(run, draft, started, allow_commands, team, resuming)
 
 
-def _follow(size: int, plugins: Sequence[str | Path]) -> Run:
+def _follow(size: int, plugins: Sequence[Location]) -> Run:
     """The other workers do as the leader says, and need not see its run folder."""
     with assembled(size) as team:
         load_plugins(plugins)
@@ -189,13 +187,10 @@ def _follow(size: int, plugins: Sequence[str | Path]) -> Run:
     return Run(run.path)
 
 
-def _tagged(
-    valid: Location | Sequence[Location] | Mapping[str, Location] | None,
-) -> Mapping[str, Location]:
+def _tagged(valid: Locations | Mapping[str, Location] | None) -> Mapping[str, Location]:
     if isinstance(valid, Mapping):
         return valid
-    sets = [valid] if isinstance(valid, str | os.PathLike) else valid or ()
-    return {f"valid{n}" if n > 1 else "valid": one for n, one in enumerate(sets, start=1)}
+    return {f"valid{n}" if n > 1 else "valid": one for n, one in enumerate(listed(valid), 1)}
 
 
 def _add_data(
@@ -269,7 +264,7 @@ def _init_of(draft: Draft, overrides: Overrides) -> str | None:
     )
 
 
-def _train_on_phones(draft: Draft, lexicon: Location, plugins: Sequence[str | Path]) -> None:
+def _train_on_phones(draft: Draft, lexicon: Location, plugins: Sequence[Location]) -> None:
     """Every head that learns the main transcript gets the lexicon's phones as its units."""
     from sonant.model.model import ModelSettings
 

@@ -22,7 +22,7 @@ from sonant.errors import SonantError, suggest
 from sonant.model.heads.base import TextHeadSettings
 from sonant.settings import SettingError
 from sonant.training.recipe import Recipe
-from sonant.training.sections import Source, ValidationSettings
+from sonant.training.sections import DataSource, ValidationSettings
 
 FEWEST_TO_HOLD_OUT = 20
 _TYPICAL, _AT_ONCE = 50_000, 1000
@@ -31,7 +31,7 @@ _TYPICAL, _AT_ONCE = 50_000, 1000
 @dataclass
 class Dataset:
     utterances: list[Utterance]
-    limits: Source
+    limits: DataSource
     origin: str
     """Where it came from, in a few words."""
     report_only: bool = False
@@ -80,10 +80,9 @@ class Listing:
     """Which utterances are for what. No audio has been loaded yet."""
 
     def __init__(self, recipe: Recipe, allow_commands: bool = False) -> None:
-        settings = recipe.validation
-        if settings.meta_test and not (settings.split_by or settings.sets):
-            settings = settings.model_copy(update={"split_by": recipe.group_by})
-        self._settings = settings
+        self._settings = settings = recipe.validation.model_copy(
+            update={"split_by": recipe.split_by}
+        )
         self._allow_commands = allow_commands
         self._reader = read_corpus if recipe.model.encoder.layers else read_text_corpus
         self.problems: list[Problem] = []
@@ -140,7 +139,7 @@ class Listing:
             if count := sum(utterance.audio in seen for utterance in dataset.utterances):
                 log.warning("%d utterances of '%s' are also trained on.", count, tag)
 
-    def _read(self, path: str | Path, role: Role, source: Source) -> Corpus:
+    def _read(self, path: str | Path, role: Role, source: DataSource) -> Corpus:
         corpus = self._reader(path, role, source.reading(self._allow_commands))
         self.problems += corpus.problems
         for name, file in source.timings.items():
@@ -171,7 +170,7 @@ class Listing:
         return Dataset(held, limits, f"held out by {unit}")
 
 
-def _cut(corpus: Corpus, source: Source, recipe: Recipe, heads: Iterable[str]) -> Corpus:
+def _cut(corpus: Corpus, source: DataSource, recipe: Recipe, heads: Iterable[str]) -> Corpus:
     """Into windows, if these heads only learn from masks, and perhaps from labels."""
     own = [recipe.model.heads[name] for name in heads]
     if any(isinstance(one, TextHeadSettings) for one in own) or not any(
@@ -182,7 +181,7 @@ def _cut(corpus: Corpus, source: Source, recipe: Recipe, heads: Iterable[str]) -
     return replace(corpus, utterances=in_windows(corpus.utterances, longest))
 
 
-def _dataset(corpus: Corpus, limits: Source) -> Dataset:
+def _dataset(corpus: Corpus, limits: DataSource) -> Dataset:
     splits = sorted({utterance.split for utterance in corpus.utterances} - {""})
     origin = f"{corpus.format}, split {some_of(splits, ' + ')}" if splits else corpus.format
     return Dataset(corpus.utterances, limits, origin)

@@ -10,7 +10,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from sonant.corpus.batching import Batch
 from sonant.schedules import Clocks
 from sonant.training.outcome import Outcome
-from sonant.training.updates import Learner, UpdateRule
+from sonant.training.updates import Trainable, UpdateRule
 
 
 class Meta(UpdateRule):
@@ -23,17 +23,18 @@ class Meta(UpdateRule):
     lr: NonNegativeFloat = 0.03
     """Of the inner SGD."""
     steps: PositiveInt = 1
+    """Of SGD on each support."""
     clip_norm: PositiveFloat | None = None
     """Of each inner gradient."""
 
-    def find_gradients(self, task: Learner, clocks: Clocks, outcome: Outcome) -> None:
+    def find_gradients(self, task: Trainable, clocks: Clocks, outcome: Outcome) -> None:
         for _ in range(task.accumulate):
             for support, query, share in task.next_episodes(clocks, outcome):
                 with self.adapted(task, support, outcome):
                     task.learn(query, outcome, share / task.accumulate)
 
     @contextmanager
-    def adapted(self, task: Learner, support: Batch | None, outcome: Outcome) -> Iterator[None]:
+    def adapted(self, task: Trainable, support: Batch | None, outcome: Outcome) -> Iterator[None]:
         """Afterwards every weight and buffer is as it was. No gradient is left by the support."""
         state = task.model.state_dict()
         kept = {name: one.clone() for name, one in state.items()}
@@ -45,7 +46,7 @@ class Meta(UpdateRule):
         finally:
             torch._foreach_copy_(list(state.values()), list(kept.values()))
 
-    def _step(self, task: Learner, support: Batch, outcome: Outcome) -> None:
+    def _step(self, task: Trainable, support: Batch, outcome: Outcome) -> None:
         outer = {one: one.grad for one in task.model.parameters()}
         task.model.zero_grad()
         with torch.enable_grad():

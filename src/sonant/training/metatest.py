@@ -17,13 +17,13 @@ from sonant.training.sections import MetaTestSettings
 from sonant.training.task import Task
 from sonant.training.validation import Result
 
-Episode = tuple[list[Example], list[Example]]
+Draw = tuple[list[Example], list[Example]]
 """Support and query."""
 
 
 def draw_episodes(
     examples: Sequence[Example], label: str, heads: Sequence[str], settings: MetaTestSettings
-) -> list[Episode]:
+) -> list[Draw]:
     """The groups take turns. No seed takes part, so every validation has the same episodes."""
     usable = [one for one in examples if one.targets.keys() >= {*heads}]
     groups = groups_in((one.utterance for one in usable), label).values()
@@ -44,7 +44,7 @@ def draw_episodes(
 
 def meta_test(
     tag: str,
-    episodes: Sequence[Episode],
+    episodes: Sequence[Draw],
     task: Task,
     rule: Meta,
     validate: Callable[[Sequence[Example]], Result],

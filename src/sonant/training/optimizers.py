@@ -29,6 +29,8 @@ class OptimizerSettings(Component):
 
 
 class Sgd(OptimizerSettings):
+    """Stochastic gradient descent."""
+
     kind: str = "sgd"
     lr: Rate = 0.1
     momentum: Fraction = 0.0
@@ -45,6 +47,8 @@ class Sgd(OptimizerSettings):
 
 
 class Adam(OptimizerSettings):
+    """Adam."""
+
     kind: str = "adam"
     lr: Rate = 3e-3
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
@@ -56,6 +60,8 @@ class Adam(OptimizerSettings):
 
 
 class AdamW(Adam):
+    """Adam with decoupled weight decay."""
+
     kind: str = "adamw"
     weight_decay: Scheduled = 0.01
 
@@ -66,6 +72,8 @@ class AdamW(Adam):
 
 
 class Adadelta(OptimizerSettings):
+    """Adadelta."""
+
     kind: str = "adadelta"
     lr: Rate = 1.0
     rho: Fraction = 0.95
@@ -76,6 +84,8 @@ class Adadelta(OptimizerSettings):
 
 
 class Adagrad(OptimizerSettings):
+    """Adagrad."""
+
     kind: str = "adagrad"
     lr: Rate = 0.01
     eps: Scheduled = 1e-10
@@ -85,6 +95,8 @@ class Adagrad(OptimizerSettings):
 
 
 class RmsProp(OptimizerSettings):
+    """RMSProp."""
+
     kind: str = "rmsprop"
     alpha: Fraction = 0.99
     momentum: Fraction = 0.0

@@ -48,15 +48,18 @@ class Group(Settings):
     """Parameters that are optimised in their own way. The first group that matches has them."""
 
     match: tuple[str, ...] = Field(min_length=1)
+    """Names of parameters, as for `freeze`."""
     optimizer: Document | str = Field(default_factory=dict)
     """How it differs from the task's."""
     schedule: Document | str = Field(default_factory=dict)
+    """How it differs from the task's."""
 
 
 class TaskDefaults(Settings):
     """What a task may set. At the top of a recipe, these keys set it for every task."""
 
     losses: dict[str, Scheduled] = Field(default_factory=dict)
+    """Weights by name: `HEAD`, `HEAD.LOSS` or an objective. A task's replace those it inherits."""
     batch: BatchSettings = BatchSettings()
     augment: dict[str, Augmentation] = Field(default_factory=dict)
     chunk_seconds: tuple[ChunkSeconds, ...] = ()
@@ -64,13 +67,17 @@ class TaskDefaults(Settings):
     mask: Scheduled | None = None
     """The probability for the model's masking. By default, its own if a loss needs it, else 0."""
     precision: Precision = "float32"
+    """Of the encoder's matrix products. The plan sets it."""
     optimizer: OptimizerSettings = OptimizerSettings.parse("muon")
     schedule: Schedule = Schedule.parse("constant")
     """Multiplies the optimiser's rate."""
     groups: tuple[Group, ...] = ()
     freeze: tuple[str, ...] = ()
+    """Names of parameters, such as `encoder`, `encoder.layer1`, `heads.ctc` or `*.bias`."""
     clip_norm: PositiveFloat | None = None
+    """The most that the norm of all the gradients may be, after `clip_value`."""
     clip_value: PositiveFloat | None = None
+    """The most that any one gradient may be."""
     clip_scale: PositiveFloat | None = None
     """Each gradient may pass `clip_value` by this many times the size of its parameter."""
     accumulate: PositiveInt = 1
@@ -102,7 +109,10 @@ class TaskDefaults(Settings):
 
 
 class TaskSettings(TaskDefaults):
+    """A stream of batches, weighted losses and an optimiser."""
+
     data: str = "train"
+    """The name of what it learns from."""
     repeat: PositiveInt = 1
     """Updates in a row, each time its turn comes."""
     batch_of: str | None = None
@@ -112,6 +122,8 @@ class TaskSettings(TaskDefaults):
 
 
 class Stage(OneLength):
+    """Tasks that take turns, for one of three lengths. With none, it gets the rest."""
+
     share: PositiveFloat | None = None
     """Of the budget that stages with a fixed length leave over."""
     updates: PositiveInt | None = None
@@ -126,11 +138,15 @@ class Stage(OneLength):
 
 
 class Recipe(TaskDefaults):
+    """A model, its data, and stages of tasks."""
+
     model: ModelSettings
     objectives: dict[Name, Objective] = Field(default_factory=dict)
+    """Losses that may run the model again, by the names that `losses` gives them."""
     stages: tuple[Stage, ...] = Field((Stage(),), min_length=1)
     budget: Budget = Budget()
     data: dict[Name, TrainingSource] = Field(default_factory=dict)
+    """By the names that tasks use. `DATA` is `train`."""
     group_by: str | None = Field(default=None, min_length=1)
     """The label that parts the data into groups."""
     validation: ValidationSettings = ValidationSettings()
@@ -141,8 +157,11 @@ class Recipe(TaskDefaults):
     units_of: FileSetting | None = None
     """A model whose units and text policy are taken, in place of ones learned from the data."""
     seed: NonNegativeInt = 0
+    """Of the weights, the order of the data and its augmentation."""
     threads: PositiveInt | None = Field(None, le=1024)
+    """For each worker. By default, one for each core."""
     device: str = "auto"
+    """`cpu`, `cuda` or `cuda:N`. By default, a GPU if there is one."""
     deterministic: bool = False
     """On a GPU too, use only algorithms that give the same result each time."""
     compile: bool = False
@@ -281,6 +300,12 @@ class Recipe(TaskDefaults):
             reason = "this tag is kept for the sample of the training data. Choose another."
             raise SettingError(("validation", "sets", TRAINING_SAMPLE), reason)
         return self
+
+    @property
+    def split_by(self) -> str | None:
+        """The label whose groups are held out whole. A meta-test needs groups that are new."""
+        needs_groups = self.validation.meta_test and not self.validation.sets
+        return self.validation.split_by or (self.group_by if needs_groups else None)
 
     @property
     def meta_stage(self) -> int | None:

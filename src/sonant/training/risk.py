@@ -23,8 +23,11 @@ _ANY_SCORE = 1e4
 
 
 class MinimumRisk(DecoderObjective):
+    """The expected word errors of the decoder's own best few."""
+
     kind: str = "mbr"
     nbest: int = Field(default=4, ge=2, le=100)
+    """How many."""
     scale: PositiveFloat = 0.8
     """Multiplies the hypotheses' log-probabilities before they are normalised."""
 

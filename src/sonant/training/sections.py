@@ -28,11 +28,13 @@ from sonant.training.trackers import Tracker
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w-]*$", max_length=60)]
 
 
-class Source(Settings):
+class DataSource(Settings):
     """A corpus, and the limits on what is taken from it."""
 
     path: str
+    """As `DATA` is written on the command line."""
     where: tuple[str, ...] = ()
+    """As `--where` is, and the next four as their options are."""
     tiers: tuple[str, ...] = ()
     columns: dict[str, str] = Field(default_factory=dict)
     encoding: str | None = None
@@ -40,12 +42,14 @@ class Source(Settings):
     timings: dict[Name, str] = Field(default_factory=dict)
     """CTM files with its segmentations, by the names that they are to have."""
     min_seconds: NonNegativeFloat = 0.0
+    """Utterances outside these limits are listed and left out."""
     max_seconds: PositiveFloat = MAX_TRAINING_SECONDS
     window_seconds: float = Field(default=10.0, ge=0.5)
     """If nothing learns from its transcripts, longer recordings are cut into equal parts."""
     min_characters: NonNegativeInt = 0
     max_characters: PositiveInt | None = None
     max_utterances: PositiveInt | None = None
+    """A sample of this many is taken."""
 
     def reading(self, allow_commands: bool) -> Reading:
         """Only the user can allow commands: a recipe may have come with the data."""
@@ -53,39 +57,47 @@ class Source(Settings):
         return Reading(allow_commands=allow_commands, **{key: getattr(self, key) for key in names})
 
 
-class TrainingSource(Source):
+class TrainingSource(DataSource):
     mix_into: Name | None = None
     """Tasks that train on that data then train on this too."""
     weight: PositiveFloat | None = None
     """Its share of the batches of a mix. With no weights, the corpora are simply pooled."""
     stream: bool = False
-    """Read each recording when its turn comes, and cache none. Planned for a large corpus."""
+    """Read each recording in its turn, and cache none. The plan sets it for a large corpus."""
 
 
-class ValidationSource(Source):
+class ValidationSource(DataSource):
     report_only: bool = False
     """It never selects a model, cuts a rate or stops a run. True of every test split."""
 
 
 class MetaTestSettings(Settings):
+    """Each episode adapts to a held-out group, and scores other utterances of it."""
+
     episodes: PositiveInt = 10
     support: PositiveInt = 6
     query: PositiveInt = 20
 
 
 class ValidationSettings(Settings):
+    """What is scored during training, and what selects the model."""
+
     sets: dict[Name, ValidationSource] = Field(default_factory=dict)
+    """By their tags."""
     hold_out: float = Field(default=USUAL_HOLD_OUT, gt=0, le=0.5)
     """The share of the training data to validate on, when there is nothing else."""
     split_by: str | None = None
+    """The label whose groups are held out whole."""
     max_utterances: PositiveInt | None = None
     """For each set that gives no cap of its own."""
     train_sample: NonNegativeInt = 50
+    """How many training utterances are scored too. The plan sets it."""
     start: Span = 0
     every: Span = "10%"
     select: Name | None = None
     """The tag of the set that selects. By default, the first that may."""
     metric: Literal["cer", "wer", "loss", "accuracy", "bleu"] = "cer"
+    """What selects. Only some heads measure `accuracy`. The plan sets it."""
     patience: PositiveInt | None = None
     """End a stage after this many validations without a new best."""
     decoder: bool = False
@@ -95,6 +107,8 @@ class ValidationSettings(Settings):
 
 
 class LmSettings(NgramSettings):
+    """The n-gram LM that is made, tuned and stored with the model."""
+
     enabled: bool = True
     text: tuple[str, ...] = ()
     """Files of sentences, or corpora, to learn from besides the training transcripts."""
@@ -123,6 +137,8 @@ class LmSettings(NgramSettings):
 
 
 class CheckpointSettings(Settings):
+    """What is saved."""
+
     minutes: PositiveFloat = 5.0
     """The state to resume from is saved at each validation, and at least this often."""
     top: PositiveInt = 1
@@ -144,14 +160,20 @@ class CheckpointSettings(Settings):
 
 
 class WatchSettings(Settings):
+    """What is logged."""
+
     every: PositiveInt = 20
     """Updates to each line of metrics.jsonl, which holds their means."""
     heartbeat_seconds: PositiveFloat = 10.0
+    """Between writes of heartbeat.json."""
     trackers: tuple[Tracker, ...] = ()
 
 
 class InitSettings(Settings):
+    """The model to start from."""
+
     model: str
+    """A run folder, a model file or `hf:NAME`."""
     parts: tuple[str, ...] = Field(("*",), min_length=1)
     """The parameters to take from it, such as `encoder`."""
     train_layers: NonNegativeInt | None = None
@@ -194,6 +216,8 @@ class OneLength(Settings):
 
 
 class Budget(OneLength):
+    """The run's length, in one unit. The plan sets it."""
+
     minutes: PositiveFloat | None = None
     updates: PositiveInt | None = None
     epochs: PositiveFloat | None = None

@@ -15,7 +15,7 @@ from sonant.errors import SonantError, TrainingError
 from sonant.files import write_atomically
 from sonant.model.files import MODEL_FORMAT
 from sonant.model.model import Model
-from sonant.parallel import using_threads
+from sonant.parallel import core_count, using_threads
 from sonant.recognition.model_file import load_model, save_model
 from sonant.training.checkpoints import Checkpoint, average, latest_checkpoint
 from sonant.training.datasets import Datasets
@@ -45,6 +45,7 @@ def conduct(
         for tracker in recipe.watch.trackers:
             tracker.check()
         stack.enter_context(using_threads(recipe.threads))
+        _warn_of_crowding(team)
         stack.enter_context(working_on(device, recipe.deterministic))
         stack.enter_context(torch.enable_grad())
         team.settle(device, recipe.worker_timeout_seconds)
@@ -80,6 +81,13 @@ def conduct(
         else:
             deque(trainer.train(), maxlen=0)
             team.disband()
+
+
+def _warn_of_crowding(team: Team) -> None:
+    threads, cores = torch.get_num_threads() * team.local_size, core_count()
+    if threads > max(cores, team.local_size):
+        cure = f"Pass --threads {max(cores // team.local_size, 1)}"
+        log.warning("%d threads share %d cores, which is far slower. %s.", threads, cores, cure)
 
 
 def _checkpoint_of(run: Run) -> Checkpoint | None:

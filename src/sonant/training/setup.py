@@ -12,7 +12,7 @@ from sonant.training.datasets import Datasets
 from sonant.training.feeding import Feed, feeds
 from sonant.training.language import RunLanguage
 from sonant.training.meta import Meta
-from sonant.training.metatest import Episode, meta_test
+from sonant.training.metatest import Draw, meta_test
 from sonant.training.recipe import TRAINING_SAMPLE, Recipe
 from sonant.training.task import Task, TaskState
 from sonant.training.validation import Criterion, Result, validate
@@ -31,7 +31,7 @@ class Setup:
     fingerprint: dict[str, str]
     language: RunLanguage | None = None
     """`None` if no head transcribes."""
-    episodes: Sequence[Episode] = ()
+    episodes: Sequence[Draw] = ()
     """For a meta-test of the set that selects."""
 
     @property

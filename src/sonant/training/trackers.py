@@ -17,6 +17,8 @@ Record = Callable[[int, Mapping[str, float | Image]], None]
 
 
 class Tracker(Component):
+    """Where else the metrics and pictures go."""
+
     needs: ClassVar[str | None] = None
     """A module from the `track` extra, looked for before any time is spent on the data."""
 
@@ -31,6 +33,8 @@ class Tracker(Component):
 
 
 class TensorBoard(Tracker):
+    """TensorBoard, in the run folder."""
+
     kind: str = "tensorboard"
     needs: ClassVar[str] = "tensorboard"
 
@@ -55,6 +59,8 @@ class TensorBoard(Tracker):
 
 
 class WeightsAndBiases(Tracker):
+    """Weights & Biases."""
+
     kind: str = "wandb"
     needs: ClassVar[str] = "wandb"
     project: str = "sonant"

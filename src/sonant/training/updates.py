@@ -17,7 +17,7 @@ class Episode(NamedTuple):
     """Of its batch's gradient."""
 
 
-class Learner(Protocol):
+class Trainable(Protocol):
     """A task, as an update rule sees it."""
 
     accumulate: int
@@ -39,20 +39,24 @@ class Learner(Protocol):
 
 
 class Rule(Protocol):
-    def find_gradients(self, task: Learner, clocks: Clocks, outcome: Outcome) -> None: ...
+    def find_gradients(self, task: Trainable, clocks: Clocks, outcome: Outcome) -> None: ...
 
 
 class UpdateRule(Component):
+    """How a stage finds each update's gradients."""
+
     needs_groups: ClassVar[bool] = False
 
-    def find_gradients(self, task: Learner, clocks: Clocks, outcome: Outcome) -> None:
+    def find_gradients(self, task: Trainable, clocks: Clocks, outcome: Outcome) -> None:
         """Leave this worker's part of the gradient on each parameter that is to move."""
         raise NotImplementedError
 
 
 class Plain(UpdateRule):
+    """Those of the task's losses."""
+
     kind: str = "plain"
 
-    def find_gradients(self, task: Learner, clocks: Clocks, outcome: Outcome) -> None:
+    def find_gradients(self, task: Trainable, clocks: Clocks, outcome: Outcome) -> None:
         for _ in range(task.accumulate):
             task.learn(task.next_batch(clocks, outcome), outcome, 1 / task.accumulate)

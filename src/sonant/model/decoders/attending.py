@@ -12,12 +12,15 @@ from sonant.settings import Component
 
 
 class AttentionSettings(Component):
+    """How an LSTM decoder attends to the frames."""
+
     is_monotonic: ClassVar[bool] = False
 
     heads: PositiveInt = 1
     width: PositiveInt = 32
     """Of each head's keys."""
     temperature: PositiveFloat = 1.0
+    """Divides the energies."""
 
     def build(self, query_width: int, frame_width: int) -> "Attention":
         raise NotImplementedError
@@ -67,6 +70,8 @@ class Attention(nn.Module):
 
 
 class DotSettings(AttentionSettings):
+    """Scaled dot products."""
+
     kind: str = "dot"
 
     def build(self, query_width: int, frame_width: int) -> Attention:
@@ -84,6 +89,7 @@ class LocationSettings(AttentionSettings):
     kind: str = "location"
     temperature: PositiveFloat = 0.5
     filters: PositiveInt = 10
+    """Over the last weights."""
     reach: NonNegativeInt = 15
     """The frames to each side that a filter covers."""
 

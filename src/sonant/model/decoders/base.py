@@ -60,11 +60,14 @@ class DecoderNetwork(nn.Module):
 
 
 class DecoderSettings(Component):
+    """The network that reads the tokens so far."""
+
     can_attend: ClassVar[bool] = True
     is_recurrent: ClassVar[bool] = False
     """Whether its state has one size, however many tokens it has read."""
 
     width: PositiveInt = 96
+    """The plan sets it."""
     layers: PositiveInt = 1
     dropout: float = Field(default=0.1, ge=0, lt=1)
 

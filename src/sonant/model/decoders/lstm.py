@@ -19,6 +19,8 @@ from sonant.model.taps import Frames
 
 
 class LstmDecoderSettings(DecoderSettings):
+    """LSTM layers."""
+
     kind: str = "lstm"
     is_recurrent: ClassVar[bool] = True
     attention: AttentionSettings = AttentionSettings.parse("location")

@@ -12,6 +12,8 @@ from sonant.model.decoders.base import Memory
 
 
 class MochaSettings(AttentionSettings):
+    """Monotonic chunkwise attention, which can stream."""
+
     kind: str = "mocha"
     is_monotonic: ClassVar[bool] = True
     width: PositiveInt = 64

@@ -10,10 +10,13 @@ from sonant.model.decoders.base import Decoded, DecoderNetwork, DecoderSettings,
 
 
 class StatelessSettings(DecoderSettings):
+    """For a transducer: it sees only the last few tokens."""
+
     kind: str = "stateless"
     can_attend: ClassVar[bool] = False
     is_recurrent: ClassVar[bool] = True
     context: int = Field(default=2, ge=1, le=100)
+    """How many."""
 
     def build(self, tokens: int, frame_width: int | None) -> DecoderNetwork:
         return Stateless(self, tokens)

@@ -21,10 +21,13 @@ from sonant.model.taps import Frames
 
 
 class TransformerDecoderSettings(DecoderSettings):
+    """Transformer layers."""
+
     kind: str = "transformer"
     layers: PositiveInt = 2
     heads: PositiveInt = 2
     expansion: PositiveInt = 4
+    """The feed-forward width, as a multiple of the width."""
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:

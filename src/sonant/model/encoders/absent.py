@@ -7,6 +7,8 @@ from sonant.model.taps import Frames, Tap
 
 
 class AbsentSettings(EncoderSettings):
+    """No encoder. The data is then text, for an `lm` head."""
+
     kind: str = "none"
     width: int = Field(default=0, ge=0, le=0)
     layers: int = Field(default=0, ge=0, le=0)

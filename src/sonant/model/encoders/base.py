@@ -24,7 +24,7 @@ class Encoder(nn.Module):
 
 
 class EncoderSettings(Component):
-    """Where a recipe leaves these three out, they are planned from the data and the budget."""
+    """The layers between the frontend and the heads. Their sizes and dropout are planned."""
 
     reads_samples: ClassVar[bool] = False
     """Whether it can take a waveform as it is."""

@@ -7,6 +7,8 @@ from sonant.model.encoders.stack import ConvolutionalSettings, Layer
 
 
 class ConformerSettings(ConvolutionalSettings):
+    """Conformer blocks, with rotary positions and layer norm."""
+
     kind: str = "conformer"
 
     def layer(self, number: int) -> Layer:

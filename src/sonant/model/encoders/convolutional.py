@@ -17,10 +17,11 @@ class GatedSettings(EncoderSettings):
     dropout: float = Field(default=0.1, ge=0, lt=1)
     weight_norm: bool = True
     kernel_growth: NonNegativeInt = 0
-    """What each layer adds to the kernel of the one before,"""
+    """What each layer adds to the kernel of the one before."""
     width_growth: float = Field(default=1.0, ge=0.5, le=2)
+    """A factor from each layer to the next."""
     dropout_growth: float = Field(default=1.0, ge=0.5, le=2)
-    """and what it multiplies the width and the dropout by."""
+    """A factor from each layer to the next."""
 
     def build(self, input_width: int) -> Encoder:
         blocks, inputs, width = [], input_width, self.width

@@ -28,6 +28,7 @@ class Front(nn.Module):
 
 class FrontedSettings(EncoderSettings):
     front: Literal["patch", "convolutional", "vgg", "linear"] = "patch"
+    """What lowers the frame rate: one convolution, two, four with pooling, or a linear map."""
     front_channels: PositiveInt = 16
 
     def stream_objection(self) -> str | None:

@@ -25,11 +25,15 @@ class PretrainedSettings(EncoderSettings):
     """With fewer than the model that it starts from, those above are cut off."""
     heads: PositiveInt = 12
     inner_width: PositiveInt = 3072
+    """Of the feed-forward layers."""
     pre_norm: bool = False
     dropout: float = Field(default=0.1, ge=0, lt=1)
     bottleneck: NonNegativeInt = 0
+    """The width of MMS's adapters."""
     buckets: NonNegativeInt = 0
+    """Of WavLM's relative positions."""
     max_distance: PositiveInt = 800
+    """Of those positions, in frames."""
 
     adapter_rank: NonNegativeInt = 0
     """With any, low-rank adapters learn in place of the layers' own weights."""
@@ -83,6 +87,8 @@ class PretrainedSettings(EncoderSettings):
 
 
 class Wav2vec2Settings(PretrainedSettings):
+    """The shape of wav2vec 2.0 and its family. `--init hf:NAME` sets its keys."""
+
     kind: str = "wav2vec2"
     stride: Literal[1] = 1
     position_kernel: PositiveInt = 128
@@ -101,6 +107,8 @@ class Wav2vec2Settings(PretrainedSettings):
 
 
 class WhisperSettings(PretrainedSettings):
+    """The shape of Whisper's encoder. `--init hf:NAME` sets its keys."""
+
     kind: str = "whisper"
     stride: Literal[2] = 2
     pre_norm: bool = True

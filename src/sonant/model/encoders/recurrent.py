@@ -30,6 +30,7 @@ class RecurrentSettings(FrontedSettings):
     pyramid: tuple[PositiveInt, ...] = Field(default=(), max_length=8)
     """The layers that read half as many frames as the one before. The stride counts them."""
     halving: Literal["concatenate", "drop"] = "concatenate"
+    """How a pyramid makes one frame of two."""
     residual: bool = True
     """Whether a layer reads normalised frames, and adds its output to them."""
     dropout: float = Field(default=0.1, ge=0, lt=1)
@@ -71,6 +72,8 @@ class RecurrentSettings(FrontedSettings):
 
 
 class LstmSettings(RecurrentSettings):
+    """LSTM layers, of `width` in each direction."""
+
     kind: str = "lstm"
 
     def cell(self, inputs: int) -> nn.RNNBase:
@@ -78,6 +81,8 @@ class LstmSettings(RecurrentSettings):
 
 
 class GruSettings(RecurrentSettings):
+    """GRU layers, of `width` in each direction."""
+
     kind: str = "gru"
 
     def cell(self, inputs: int) -> nn.RNNBase:

@@ -5,6 +5,8 @@ from sonant.model.encoders.stack import Layer, StackSettings
 
 
 class TransformerSettings(StackSettings):
+    """Pre-norm attention with rotary positions, and a feed-forward branch."""
+
     kind: str = "transformer"
 
     def layer(self, number: int) -> Layer:

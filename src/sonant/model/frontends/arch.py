@@ -12,11 +12,13 @@ from sonant.model.taps import Frames
 
 
 class ArchFrontendSettings(LearnedSettings):
-    """The width is what `NLABEL` stands for."""
+    """The layers of a wav2letter file. The width is what `NLABEL` stands for."""
 
     kind: str = "arch"
     file: str | None = None
+    """It is read into `lines`, so that a model never needs it again."""
     name: str = "model.frontend.lines"
+    """What messages call the lines."""
     lines: tuple[str, ...] = ()
 
     @classmethod

@@ -41,6 +41,8 @@ class Frontend(nn.Module):
 
 
 class FrontendSettings(Component):
+    """What turns an utterance into frames."""
+
     def stream_objection(self) -> str | None:
         """Why it cannot take audio as it arrives, if it cannot."""
         return f"the {self.kind} frontend cannot stream. Use logmel."
@@ -51,9 +53,11 @@ class FrontendSettings(Component):
 
 class AudioSettings(FrontendSettings):
     sample_rate: int = Field(default=16_000, ge=1000, le=192_000)
+    """Audio is resampled to this. The plan sets it."""
     channels: int = Field(default=1, ge=1, le=64)
     """With 1, a recording's channels are mixed. With more, their features lie side by side."""
     normalise: Normalisation = "utterance"
+    """How each utterance is normalised."""
     context_seconds: tuple[NonNegativeFloat, NonNegativeFloat] | None = None
     """For `local`, how far back and ahead it looks; for `windows`, their length and their hop."""
 

@@ -35,10 +35,13 @@ class PowerSettings(WindowedSettings):
 
 
 class MfscSettings(PowerSettings):
+    """The log of the FFT magnitudes in mel bins, as in wav2letter."""
+
     kind: str = "mfsc"
     bins: int = Field(default=40, ge=2, le=512)
     low_hz: NonNegativeFloat = 0.0
     high_hz: PositiveFloat | None = None
+    """By default, half the sample rate."""
     floor: NonNegativeFloat = 1.0
     """Of each bin before its logarithm, for samples of 16 bits."""
     deltas: int = Field(default=0, ge=0, le=100)
@@ -63,6 +66,8 @@ class MfscSettings(PowerSettings):
 
 
 class MfccSettings(MfscSettings):
+    """The liftered cepstrum of `mfsc`."""
+
     kind: str = "mfcc"
     bins: int = Field(default=20, ge=2, le=512)
     coefficients: int = Field(default=13, ge=1, le=512)

@@ -22,6 +22,7 @@ class LearnedSettings(AudioSettings):
     channels: Literal[1] = 1
     width: PositiveInt = 512
     final_norm: bool = True
+    """Whether it ends with a layer norm."""
     gradient_scale: NonNegativeFloat = 0.1
     """Multiplies the gradient that reaches the layers below that norm."""
     dropout: float = Field(default=0.1, ge=0, lt=1)
@@ -50,7 +51,9 @@ class Learned(Waveform):
         return Encoded(self.dropout(self.norm(values)), frames.lengths, power)
 
 
-class ConvolutionalSettings(LearnedSettings):
+class ConvolutionalFrontendSettings(LearnedSettings):
+    """wav2vec 2.0's learned convolutions over the samples."""
+
     kind: str = "convolutional"
     kernels: tuple[PositiveInt, ...] = Field(default=(10, 3, 3, 3, 3, 2, 2), min_length=1)
     strides: tuple[PositiveInt, ...] = (5, 2, 2, 2, 2, 2, 2)
@@ -69,7 +72,7 @@ class ConvolutionalSettings(LearnedSettings):
 
 
 class Convolutional(Learned):
-    def __init__(self, settings: ConvolutionalSettings) -> None:
+    def __init__(self, settings: ConvolutionalFrontendSettings) -> None:
         super().__init__(settings, width := settings.width)
         self._own = settings
         kernels, strides = settings.kernels, settings.strides

@@ -12,6 +12,8 @@ from sonant.model.frontends.base import AudioFrontend, Frontend, Normalisation, 
 
 
 class LogMelSettings(WindowedSettings):
+    """The log of the power in mel bins."""
+
     kind: str = "logmel"
     bins: int = Field(default=40, ge=8, le=512)
     normalise: Normalisation = "bins"

@@ -10,6 +10,8 @@ from sonant.model.frontends.base import Frontend, FrontendSettings
 
 
 class StoredSettings(FrontendSettings):
+    """A corpus's own features. The plan takes them, with their `bins`, if it has no audio."""
+
     kind: str = "stored"
     bins: int = Field(80, ge=1, le=8192)
 

@@ -22,6 +22,8 @@ _WORD_CHARACTERS = 6
 
 
 class TextSettings(FrontendSettings):
+    """A learned vector for each symbol of a text. The plan takes it for a corpus of text."""
+
     kind: str = "text"
     units: Literal["char", "word"] = "char"
     width: PositiveInt = 64

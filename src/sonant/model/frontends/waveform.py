@@ -17,6 +17,8 @@ _WINDOW_SECONDS, _HOP_SECONDS, _FLOOR = 0.025, 0.01, 1e-3
 
 
 class WaveformSettings(AudioSettings):
+    """The samples, or the log energy of learned filters every 10 ms."""
+
     kind: str = "waveform"
     filters: int = Field(default=0, ge=0, le=1024)
     """With any, they make a frame every 10 ms. With 0, each sample is a frame."""

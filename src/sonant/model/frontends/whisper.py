@@ -16,6 +16,8 @@ _KNEE_HZ, _KNEE_MELS, _MELS_A_NEPER = 1000, 15, 27 / np.log(6.4)  # Of Slaney's 
 
 
 class WhisperFeatureSettings(AudioSettings):
+    """Whisper's log-mel features."""
+
     kind: str = "whisper"
     sample_rate: Literal[16_000] = 16_000
     channels: Literal[1] = 1

@@ -29,6 +29,8 @@ MAX_STATES = 4000
 
 
 class AsgSettings(FrameHeadSettings):
+    """wav2letter's auto segmentation criterion, with learned transitions and no blank."""
+
     kind: str = "asg"
     losses: ClassVar[tuple[str, ...]] = ("linseg", "zeronet", "aligned", "segmented")
 
@@ -37,10 +39,15 @@ class AsgSettings(FrameHeadSettings):
     surround: bool | str = True
     """Whether a target starts and ends with silence, or the unit that it does with."""
     garbage: bool = False
+    """One more output, which follows every label."""
     states: int = Field(default=1, ge=1, le=10)
+    """Outputs in a row for each label."""
     forced: Join = "logadd"
+    """How the paths that spell the target are joined."""
     full: Join = "logadd"
+    """How all paths are joined."""
     diagonal: float = 0.0
+    """Where the transitions' diagonal starts."""
     segmentation: str | None = None
     """The name of the corpus's timings to take the targets from, such as `words` or `phones`."""
 

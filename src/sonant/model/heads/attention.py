@@ -29,6 +29,8 @@ _LIMITS = "limits"
 
 
 class AttentionHeadSettings(SequenceHeadSettings):
+    """A decoder that attends to the frames, and writes a token at a time."""
+
     kind: str = "attention"
     losses: ClassVar[tuple[str, ...]] = ("embedding", "quantity", "latency")
 

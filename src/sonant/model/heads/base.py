@@ -61,6 +61,8 @@ class HeadContext:
 
 
 class HeadSettings(Component):
+    """What reads a tap, and offers losses."""
+
     losses: ClassVar[tuple[str, ...]] = ()
     """Further losses, which recipes call `HEAD.LOSS`. The main one is just `HEAD`."""
     measured: ClassVar[tuple[str, ...]] = ()

@@ -25,6 +25,8 @@ from sonant.settings import SettingError, Settings
 
 
 class BoundarySettings(Settings):
+    """Where monotonic attention ought to stop for each token."""
+
     head: str | None = None
     """A CTC head, whose forced alignment gives them afresh for each batch,"""
     segmentation: str | None = None

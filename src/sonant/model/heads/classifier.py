@@ -20,6 +20,8 @@ from sonant.text.policy import TextPolicy
 
 
 class ClassifierSettings(HeadSettings):
+    """Tells the value of a label from the mean of its tap."""
+
     kind: str = "classifier"
     losses: ClassVar[tuple[str, ...]] = ("detached", "confusion")
     learns_groups: ClassVar[bool] = True

@@ -24,6 +24,8 @@ _IDLE_PATIENCE = 10
 
 
 class ContrastiveSettings(HeadSettings):
+    """Tells each hidden frame from the others of its utterance, with no transcript."""
+
     kind: str = "contrastive"
     losses: ClassVar[tuple[str, ...]] = ("penalty",)
     measured: ClassVar[tuple[str, ...]] = ("accuracy",)
@@ -32,6 +34,7 @@ class ContrastiveSettings(HeadSettings):
     width: PositiveInt = 256
     """In which the context and the frontend's frames are compared."""
     negatives: int = Field(default=100, ge=1, le=10_000)
+    """The most frames that each is told from."""
     temperature: PositiveFloat = 0.1
 
     def build(self, context: HeadContext) -> Head:

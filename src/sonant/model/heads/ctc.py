@@ -19,6 +19,8 @@ from sonant.text.units import Units
 
 
 class CtcSettings(FrameHeadSettings):
+    """Connectionist temporal classification."""
+
     kind: str = "ctc"
     losses: ClassVar[tuple[str, ...]] = ("smoothing",)
 

@@ -24,12 +24,15 @@ Learned = Literal["fixed", "learned", "per_token"]
 
 
 class EmbeddingSettings(Settings):
+    """The decoder also predicts each token's word vector."""
+
     vectors: FileSetting
     """A file in fastText's text format, or `hf:NAME` for a text encoder's vectors in context."""
     width: int = Field(default=1, ge=1, le=MAX_WIDTH)
     """Of a vector. It is filled in."""
     distance: Literal["cosine", "squared"] = "cosine"
     trainable: bool = False
+    """Whether the table learns."""
     share: float = Field(default=0.0, ge=0, lt=1)
     """Of each token's probability, that which comes from the vectors."""
     share_is: Learned = "fixed"

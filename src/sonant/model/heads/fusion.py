@@ -12,9 +12,12 @@ from sonant.settings import Settings
 
 
 class FusionSettings(Settings):
+    """Cold or deep fusion with a frozen neural LM."""
+
     lm: FileSetting
     """It is read when training begins, and is then a part of the model."""
     reads: Literal["hidden", "logits"] = "hidden"
+    """What the gate lets in: the LM's state, or its scores."""
     decoder: DecoderSettings = DecoderSettings.parse("lstm")
     """The LM's, which is filled in from its file."""
 

@@ -26,6 +26,8 @@ _SENTENCES_AT_ONCE = 32
 
 
 class LmHeadSettings(SequenceHeadSettings):
+    """A neural language model, which reads no frames."""
+
     kind: str = "lm"
     transcribes: ClassVar[bool] = False
 

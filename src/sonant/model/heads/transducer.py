@@ -24,6 +24,8 @@ from sonant.search.sequences import Ints
 
 
 class TransducerSettings(TextHeadSettings):
+    """Writes any number of tokens at each frame, given those before."""
+
     kind: str = "transducer"
     decoder: DecoderSettings = DecoderSettings.parse("stateless")
     """The prediction network."""

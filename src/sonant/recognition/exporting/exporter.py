@@ -8,9 +8,8 @@ import torch
 
 from sonant.console import log
 from sonant.errors import SonantError, suggest
-from sonant.files import refuse_to_replace
+from sonant.files import Location, refuse_to_replace
 from sonant.plugins import load_plugins
-from sonant.recognition.decoding import Location
 from sonant.recognition.exporting.hub_folder import write_hub_folder
 from sonant.recognition.exporting.onnx_files import write_onnx
 from sonant.recognition.model_file import load_model

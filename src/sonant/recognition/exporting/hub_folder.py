@@ -13,7 +13,7 @@ from sonant.errors import SonantError
 from sonant.files import PARTIAL, explaining_writes, refuse_to_replace
 from sonant.model.dense import Dense
 from sonant.model.encoders.pretrained import Wav2vec2Settings
-from sonant.model.frontends.convolutional import Convolutional, ConvolutionalSettings
+from sonant.model.frontends.convolutional import Convolutional, ConvolutionalFrontendSettings
 from sonant.model.heads.base import TextHead
 from sonant.model.heads.ctc import CtcHead
 from sonant.model.hub import quiet_transformers
@@ -68,11 +68,13 @@ def _refuse(place: str, what: str) -> NoReturn:
     )
 
 
-def _settings(model: Model, head: TextHead) -> tuple[ConvolutionalSettings, Wav2vec2Settings]:
+def _settings(
+    model: Model, head: TextHead
+) -> tuple[ConvolutionalFrontendSettings, Wav2vec2Settings]:
     frontend, encoder, own = model.settings.frontend, model.settings.encoder, head.settings
     if not isinstance(encoder, Wav2vec2Settings):
         _refuse("model.encoder", f"the {encoder.kind} encoder")
-    if not isinstance(frontend, ConvolutionalSettings):
+    if not isinstance(frontend, ConvolutionalFrontendSettings):
         _refuse("model.frontend", f"the {frontend.kind} frontend")
     place, symbols = f"model.heads.{head.name}", head.units.symbols
     for key, is_odd, what in (
@@ -88,7 +90,7 @@ def _settings(model: Model, head: TextHead) -> tuple[ConvolutionalSettings, Wav2
     return frontend, encoder
 
 
-def _config(frontend: ConvolutionalSettings, encoder: Wav2vec2Settings) -> Document:
+def _config(frontend: ConvolutionalFrontendSettings, encoder: Wav2vec2Settings) -> Document:
     """HuBERT and UniSpeech are mostly wav2vec 2.0 under other names, and are written as that."""
     config: Document = {
         "model_type": "wav2vec2",

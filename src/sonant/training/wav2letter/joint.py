@@ -9,7 +9,7 @@ _SCHEDULES = "linear", "constant", "inv_sqrt", "step", "custom"
 
 
 class JointRecipe(FlagRecipe):
-    lists = "train2"
+    lists, usual_features = "train2", "raw"
 
     def _criterion(self) -> str:
         return self._flags.choice("criterion2", "ctc")

@@ -22,6 +22,7 @@ _OPTIMISERS = "sgd", "adam", "amsgrad", "rmsprop", "adadelta", "adagrad"
 class FlagRecipe:
     lists = "train"
     """The flag that names the transcribed data."""
+    usual_features = "mfsc"
 
     def __init__(self, flags: Flags) -> None:
         self._flags, self.draft = flags, Draft()
@@ -53,7 +54,7 @@ class FlagRecipe:
         )
         # Before there was --features_type, each had a flag, and with none the input was raw.
         older = {name: flags.get(name, False) for name in ("mfsc", "mfcc", "pow")}
-        usual = "raw" if flags.where(*older) != str(flags.path) else "mfsc"
+        usual = "raw" if flags.where(*older) != str(flags.path) else self.usual_features
         usual = next(filter(older.get, older), usual)
         kind = kinds[flags.choice("features_type", usual, *kinds.keys() - {usual})]
         self._set("model.frontend.kind", kind)

@@ -24,13 +24,14 @@ _ANY_SIZE = 720_720  # Stands in for NFEAT and NLABEL, since many numbers divide
 
 
 class ArchSettings(EncoderSettings):
-    """The width, layers and stride only describe the lines."""
+    """The layers of a wav2letter file. The width, layers and stride only describe its lines."""
 
     kind: str = "arch"
     reads_samples: ClassVar[bool] = True
     file: str | None = None
     """It is read into `lines`, so that a model never needs it again."""
     name: str = "model.encoder.lines"
+    """What messages call the lines."""
     lines: tuple[str, ...] = ()
     project: PositiveInt | None = None
     """The lines then read a linear map of the input to this width, as (features, time, batch)."""

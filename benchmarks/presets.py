@@ -1,0 +1,78 @@
+"""Every preset on AN4 at one budget, as the table of docs/presets.md.
+
+python benchmarks/presets.py FOLDER [--minutes 5] [PRESET …]
+
+What FOLDER already holds is not done again. The groups are the speakers, and the unlabelled audio
+is the training set. `pretrain` shares its budget equally with a `ctc` run that starts from it, and
+`lm` with the `ctc` run that it helps.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+from common import corpus, evaluate, print_hardware, sonant, speed_of
+
+from sonant.recognition.model_file import load_model
+from sonant.training.documents import list_presets
+from sonant.training.run import Run
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("folder", type=Path)
+parser.add_argument("presets", nargs="*", default=list(list_presets()))
+parser.add_argument("--minutes", type=float, default=5)
+options = parser.parse_intermixed_args()
+AN4 = corpus("an4")
+
+
+def train(name, run):
+    own, minutes = ["--preset", name], options.minutes
+    if name in ("pretrain", "lm"):
+        first, minutes = run / "first", minutes / 2
+        sonant("train", AN4, "--out", first, "--minutes", minutes, *own)
+        own = ["--init", first] if name == "pretrain" else ["--set", f"lm.neural=[{first}]"]
+    own += ["--group-by", "speaker"] * name.startswith("accent")
+    own += ["--data", f"unlabelled={AN4}"] * name.startswith("joint")
+    sonant("train", AN4, "--out", run / "run", "--minutes", minutes, *own)
+    return Run(run / "run")
+
+
+def measure(name):
+    shutil.rmtree(options.folder / name, ignore_errors=True)
+    model = load_model(run := train(name, options.folder / name))
+    found = {"greedy": evaluate(run.path, AN4, "--greedy"), "tuned": evaluate(run.path, AN4)}
+    if model.chunk():
+        aligner = options.folder / "ctc/run"
+        found["stream"] = evaluate(run.path, AN4, "--stream", "--aligner", aligner)
+    return found | {
+        "parameters": sum(one.numel() for one in model.parameters()),
+        "megabytes": run.model_path.stat().st_size / 1e6,
+        "training": speed_of(run.metrics()),
+        "minutes": run.metrics()[-1]["elapsed"] / 60,
+    }
+
+
+def row(name, found):
+    def rate(one):
+        return "{:.1f} ({:.1f} to {:.1f})".format(one["wer"], *one["wer_interval"])
+
+    tuned, delay = found["tuned"], found.get("stream", {}).get("delay_median_seconds")
+    cells = [f"`{name}`", rate(found["greedy"]), rate(tuned), f"{found['training']:,.0f}×"]
+    cells.append(f"{tuned['audio_seconds'] / tuned['decode_seconds']:,.0f}×")
+    cells += f"{found['parameters'] / 1e6:.2f}M", "" if delay is None else f"{1000 * delay:.0f} ms"
+    return f"| {' | '.join(cells)} |"
+
+
+print_hardware()
+options.folder.mkdir(parents=True, exist_ok=True)
+print("| Preset | Greedy WER | As tuned | Training | Decoding | Parameters | Delay |")
+print("|---" * 7 + "|")
+for name in dict.fromkeys(["ctc", *options.presets]):  # That one times the streams' words.
+    try:
+        if not (path := options.folder / f"{name}.json").exists():
+            path.write_text(json.dumps(measure(name)))
+        print(row(name, json.loads(path.read_text())), flush=True)
+    except subprocess.CalledProcessError as error:
+        print(f"| `{name}` | It exited {error.returncode} |", flush=True)
