@@ -111,5 +111,5 @@ def test_a_mistake_leaves_the_folder_free_for_the_next_try(corpus, tmp_path, set
 
 def test_more_threads_than_cores_get_a_warning(corpus, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("sonant.training.session.core_count", lambda: 1)
-    train(corpus, tmp_path, updates=1, threads=2)
+    train(corpus, tmp_path, {"threads": 2}, updates=1)
     assert "2 threads share 1 cores, which is far slower. Pass --threads 1" in caplog.text
