@@ -104,22 +104,27 @@ class Peer(torch.nn.Module):
 
 
 def train(settings, utterances, valid, minutes, seed):
-    """Yields its best model at each of these times: the latest, or if it validates better, the mean
-    of ten from the last quarter. The clock stands still from then until it is resumed."""
+    """Yields its best model on validation at each of these times: the one before, one of ten from
+    the last quarter, or their mean. The clock stands still from then until it is resumed."""
     started = time.monotonic()
     torch.manual_seed(seed)
     data = Data(utterances, speeds=(0.9, 1, 1.1))
-    peer = Peer(settings, data.texts)
-    batches = data.batches(peer.symbols, settings.batch_seconds, seed)
+    peer, judged = Peer(settings, data.texts), Peer(settings, data.texts)
+    batches, best = data.batches(peer.symbols, settings.batch_seconds, seed), []
+
+    def error_of(weights):
+        judged.load_state_dict(weights)
+        return judged.score(valid).cer
+
     for limit in minutes:
         recent = []
         for share in torch.linspace(0.75, 1, 10).tolist():
             while time.monotonic() - started < 60 * limit * share:
                 peer.step(*next(batches))
             recent.append(copy.deepcopy(peer.state_dict()))
-        paused, candidates = time.monotonic(), [Peer(settings, data.texts) for _ in range(2)]
-        candidates[0].load_state_dict(recent[-1])
+        paused = time.monotonic()
         mean = {key: sum(one[key] for one in recent) / len(recent) for key in recent[-1]}
-        candidates[1].load_state_dict(mean)
-        yield min(candidates, key=lambda one: one.score(valid).cer)
+        best = [min([mean, *reversed(recent), *best], key=error_of)]
+        judged.load_state_dict(best[0])
+        yield judged
         started += time.monotonic() - paused

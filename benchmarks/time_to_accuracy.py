@@ -5,7 +5,7 @@ python benchmarks/time_to_accuracy.py FOLDER [--plot docs/race.svg]
 Both have the same training and validation utterances, and the same threads. Each of sonant's points
 is a whole `sonant train` command with its defaults, after one that compiles its loops. ESPnet's are
 from one run for each seed, with the best settings of several trials, which are not charged to it.
-It takes two hours. What FOLDER already holds is not done again.
+It takes over two hours. What FOLDER already holds is not done again, so empty it after a change.
 """
 
 import argparse
@@ -51,11 +51,15 @@ def trial(settings):
 
 def theirs(settings, seed):
     models = espnet_peer.train(settings, training, valid, options.theirs, seed)
-    scores = [model.score(test) for model in models]
+    scores = [(model.score(test), model.score(valid).cer) for model in models]
     return [
-        {"minutes": minutes, "wer": one.wer, "interval": one.wer_interval()}
-        for minutes, one in zip(options.theirs, scores, strict=True)
+        {"minutes": minutes, "wer": one.wer, "interval": one.wer_interval(), "valid_cer": cer}
+        for minutes, (one, cer) in zip(options.theirs, scores, strict=True)
     ]
+
+
+def kept_run(settings, seed):
+    return kept(f"espnet-dropout{settings.dropout}-{seed}", theirs, settings, seed)
 
 
 def ours(seed):
@@ -111,6 +115,9 @@ for number, change in enumerate(TRIALS):
     print(settings := replace(best, **change))
     if (cer := kept(f"trial-{number}", trial, settings)) < lowest:
         best, lowest = settings, cer
+# A short trial cannot tell how much dropout a long run needs.
+finalists = [replace(best, dropout=dropout) for dropout in (0.0, 0.1)]
+best = min(finalists, key=lambda one: kept_run(one, 0)[-1]["valid_cer"])
 print("ESPnet's best:", best)
 
 shutil.rmtree(options.folder / "run", ignore_errors=True)
@@ -118,7 +125,7 @@ sonant("train", data, "--out", options.folder / "run", "--updates", 1)
 curves = {"sonant": [], "ESPnet's Conformer": []}
 for seed in range(options.seeds):
     curves["sonant"].append(kept(f"sonant-{seed}", ours, seed))
-    curves["ESPnet's Conformer"].append(kept(f"espnet-{seed}", theirs, best, seed))
+    curves["ESPnet's Conformer"].append(kept_run(best, seed))
 for name, seeds in curves.items():
     for points in zip(*seeds, strict=True):
         print(name, {key: mean(points, key) for key in points[0]})

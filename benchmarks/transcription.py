@@ -20,7 +20,8 @@ options = parser.parse_args()
 
 print_hardware()
 files = [str(one.audio) for one in read_corpus(corpus(options.corpus), "test").utterances]
-for name, is_greedy in {"With its LM": False, "Greedy": True}.items():
+# In this order, since a search loads compiled loops that greedy decoding would then use too.
+for name, is_greedy in {"Greedy": True, "With its LM": False}.items():
     recognizer, speeds = sonant.load(options.model, greedy=is_greedy), []
     for _ in range(options.rounds):
         started = time.perf_counter()

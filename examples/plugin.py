@@ -33,7 +33,7 @@ class GruEncoder(extend.Encoder):
     def forward(self, inputs):
         x = inputs.values.masked_fill(~inputs.is_real()[..., None], 0)
         x = F.pad(x, (0, 0, 0, -x.size(1) % self.stride))
-        x = self.front(x.reshape(len(x), -1, self.stride * x.size(2)))
+        x = self.front(x.reshape(x.size(0), -1, self.stride * x.size(2)))
         lengths, outputs = (inputs.lengths + self.stride - 1) // self.stride, []
         for layer in self.layers:
             packed = rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
@@ -69,7 +69,7 @@ class WordCountHead(extend.Head):
         votes = torch.sigmoid(self.output(frames.values)[..., 0] - 2)
         counted = votes.masked_fill(~frames.is_real(), 0).sum(dim=1)
         truth = torch.tensor(batch.targets(self.name))
-        return extend.Loss((counted - truth).abs(), int(truth.sum()))
+        return extend.Loss((counted - extend.beside(truth, counted)).abs(), int(truth.sum()))
 
 
 class Smoothness(extend.Objective):

@@ -34,7 +34,6 @@ def lay_out(speech, folder):
         rows = list(csv.DictReader(file))
     clips = [soundfile.read(corpus / row["file_name"]) for row in rows[:40]]
     soundfile.write(folder / "talk.mp3", np.concatenate([one for one, _ in clips]), clips[0][1])
-    (folder / "sentences.txt").write_text("".join(f"{row['text']}\n" for row in rows[:20]))
     [row] = (row for row in rows if row["text"] == CORRECTED)
     soundfile.write(folder / "clip.wav", *soundfile.read(corpus / row["file_name"]))
 

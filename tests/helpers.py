@@ -262,9 +262,10 @@ def events(run, event, **fields):
 
 
 def real_data(name):
-    if not os.environ.get("SONANT_DATA"):
-        pytest.skip("SONANT_DATA does not name the folder of real corpora")
-    return Path(os.environ["SONANT_DATA"], name)
+    folder = os.environ.get("SONANT_DATA")
+    if not (folder and Path(folder, name.partition(":")[0]).exists()):
+        pytest.skip(f"SONANT_DATA does not name a folder that holds {name}")
+    return Path(folder, name)
 
 
 def write_text(path, *lines):

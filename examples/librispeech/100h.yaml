@@ -1,5 +1,5 @@
 # LibriSpeech's train-clean-100, for one GPU or a few. It has not yet been run at that size.
-#   sonant train LibriSpeech:train-clean-100 --valid LibriSpeech:dev-other --config 100h.yaml
+#   sonant train LibriSpeech:train-clean-100 --valid LibriSpeech:dev-clean --config 100h.yaml
 extends: hybrid
 model:
   frontend: {bins: 80}

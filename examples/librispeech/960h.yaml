@@ -1,5 +1,5 @@
 # All of LibriSpeech, for about eight GPUs. It has not yet been run at that size.
-#   sonant train LibriSpeech --valid LibriSpeech:dev-other --config 960h.yaml --workers 8
+#   sonant train LibriSpeech --valid LibriSpeech:dev-clean --config 960h.yaml --workers 8
 extends: 100h.yaml
 model:
   encoder: {width: 512, heads: 8}

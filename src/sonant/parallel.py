@@ -4,18 +4,31 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 _A = TypeVar("_A")
 _B = TypeVar("_B")
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def core_count() -> int:
-    """Those that this process may use, where the system tells."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Those that this process may use, where the system tells. A container's quota counts."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((_CGROUP / one).read_text() for one in names).split())
+            if quota > 0:
+                count = min(count or 1, quota // period)
+    return count or 1
+
+
+def usual_threads() -> int:
+    """PyTorch counts the host's cores."""
+    import torch
+
+    return min(torch.get_num_threads(), core_count())
 
 
 def map_ahead(
@@ -55,7 +68,7 @@ def using_threads(count: int | None) -> Iterator[int]:
     import torch  # The data commands use this module, and must not wait for it.
 
     before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
+    torch.set_num_threads(count or usual_threads())
     try:
         yield before
     finally:

@@ -1,8 +1,10 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import soxr
 
-from sonant.audio.augment import Colour, FeatureAxes, SpecAugment, Speed, change_speed
+from sonant.audio.augment import Colour, FeatureAxes, SpecAugment, Speed
 from sonant.audio.features import LogMel, standardise
 from tests.helpers import speak
 
@@ -14,7 +16,8 @@ AXES = FeatureAxes(0.01, MEL.centres_hz)
 def test_speed_on_features_resembles_resampling_the_audio(speed):
     samples = speak("bcd cb")
     truth = MEL(soxr.resample(samples, 16_000 * speed, 16_000))
-    changed = change_speed(MEL(samples), AXES, speed, speed)
+    furthest = SimpleNamespace(uniform=lambda *_, size: np.full(size, np.sign(speed - 1)))
+    changed = Speed(tempo=0.15, pitch=0.15).apply(MEL(samples), AXES, furthest)
     assert abs(len(changed) - len(truth)) <= 1
     loud = np.flatnonzero(truth.max(axis=1) > truth.max() - 2)
     assert np.abs(changed[loud].argmax(axis=1) - truth[loud].argmax(axis=1)).max() <= 1

@@ -103,14 +103,14 @@ def test_each_party_of_a_call_is_transcribed(sonant, trained):
 @pytest.mark.parametrize(
     ("name", "content", "wer"),
     [
-        ("h.ctm", "ann/1 A 0 1 one\nbob/1 A 0 1 two", 0),
-        ("h.json", '{"path": "x/bob/1.wav", "hyp": "two"}\n{"path": "ann/1.wav", "hyp": "one"}', 0),
-        ("h.json", '{"id": "ann/1", "text": "one", "pred_text": null}', 100),
+        ("h.ctm", "s1/1 A 0 1 one\ns2/1 A 0 1 two", 0),
+        ("h.json", '{"path": "x/s2/1.wav", "hyp": "two"}\n{"path": "s1/1.wav", "hyp": "one"}', 0),
+        ("h.json", '{"id": "s1/1", "text": "one", "pred_text": null}', 100),
     ],
 )
 def test_names_that_repeat_and_predictions_that_are_null(sonant, tmp_path, name, content, wer):
     (
-        put(tmp_path / "ref.csv", "path,text\nann/1.wav,one\nbob/1.wav,two"),
+        put(tmp_path / "ref.csv", "path,text\ns1/1.wav,one\ns2/1.wav,two"),
         put(tmp_path / name, content),
     )
     assert json.loads(sonant("eval", "ref.csv", "--hyp", name, "--json")[1])["wer"] == wer

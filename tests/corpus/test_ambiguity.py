@@ -110,11 +110,11 @@ def test_common_voices_overlapping_table_is_read_only_on_request(tmp_path):
 
 
 def test_a_folder_has_speakers_splits_and_strays(tmp_path):
-    for name in ("train/ann/a.wav", "train/ann/a.txt", "test/b.mp3", "train/lost.txt"):
+    for name in ("train/s1/a.wav", "train/s1/a.txt", "test/b.mp3", "train/lost.txt"):
         put(tmp_path / name, "go")
     corpus = read_corpus(tmp_path)
     described = [(one.id, one.text, one.split, one.label("speaker")) for one in corpus.utterances]
-    assert described == [("test/b", None, "test", ""), ("train/ann/a", "go", "train", "ann")]
+    assert described == [("test/b", None, "test", ""), ("train/s1/a", "go", "train", "s1")]
     assert [problem.id for problem in corpus.problems] == ["train/lost"]
 
 

@@ -35,7 +35,7 @@ def table(text):
     "files",
     [
         {"train/list.csv": table("x"), "test/list.csv": table("y")},
-        {"en/train/ann/metadata.csv": table("x"), "en/test/metadata.csv": table("y")},
+        {"en/train/s1/metadata.csv": table("x"), "en/test/metadata.csv": table("y")},
         {"train/metadata.csv": table("x"), "test/deeper/metadata.csv": table("y")},
         {"metadata.csv": table("x"), "test.csv": table("y")},
         {"metadata.csv": "path,text\ndata/train/a.wav,x\ndata/test/a.wav,y\n"},
@@ -131,11 +131,11 @@ def test_a_tarred_nemo_set(tmp_path):
 
 
 def test_a_kaldi_export_sorts_alike_by_id_and_by_speaker(tmp_path):
-    rows = "id,path,text,speaker\n1,a.wav,x,bob\n2,a.wav,y,ann\n"
+    rows = "id,path,text,speaker\n1,a.wav,x,s2\n2,a.wav,y,s1\n"
     export_corpus(
         read_corpus(lay_out(tmp_path, {"a.wav": None, "a.csv": rows})), "kaldi", tmp_path / "k"
     )
-    assert (tmp_path / "k/utt2spk").read_text() == "ann-2 ann\nbob-1 bob\n"
+    assert (tmp_path / "k/utt2spk").read_text() == "s1-2 s1\ns2-1 s2\n"
     assert [one.id for one in read_corpus(tmp_path / "k").utterances] == ["2", "1"]
 
 

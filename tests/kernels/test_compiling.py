@@ -1,6 +1,9 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
+
+from sonant.kernels import compiling
 
 
 def test_compiling_is_announced_only_until_it_is_cached(tmp_path):
@@ -14,3 +17,12 @@ def test_compiling_is_announced_only_until_it_is_cached(tmp_path):
         for name in ("first.arpa", "second.arpa")
     )
     assert (first.stderr.count(b"Compiling"), second.stderr.count(b"Compiling")) == (1, 0)
+
+
+def test_loops_are_kept_wherever_there_is_room(tmp_path, monkeypatch, caplog):
+    (blocked := tmp_path / "a file").touch()
+    monkeypatch.setattr(compiling.config, "CACHE_DIR", str(blocked))
+    monkeypatch.setenv("SONANT_CACHE", str(tmp_path / "cache"))
+    assert Path(compiling._folder.__wrapped__()).parent == tmp_path / "cache"
+    monkeypatch.setenv("SONANT_CACHE", str(blocked))
+    assert Path(compiling._folder.__wrapped__()).is_dir() and "cannot be kept" in caplog.text

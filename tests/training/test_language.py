@@ -107,3 +107,12 @@ def test_the_tuner_moves_the_weight_the_way_that_helps(reference, is_heavier):
     best = tuner.tune(Beam())
     assert (best.scores.wer, best.search.lm_weight > 1.6) == (0, is_heavier)
     assert tuner.score(Greedy()).scores.wer == 50 * is_heavier
+
+
+@pytest.mark.parametrize("has_text", [False, True])
+def test_on_a_tie_only_the_users_own_text_keeps_the_lm(trained, corpus, tmp_path, has_text):
+    text = [write_text(tmp_path / "text", "dab ab")] * has_text
+    settings = {"optimizer.lr": 0}
+    run = train(corpus, tmp_path / "run", settings, init=trained.path, lm_text=text, updates=1)
+    assert events(run, "valid")[-1]["wer"] == 0
+    assert bool(load_model(run).lm) == has_text

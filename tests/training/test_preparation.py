@@ -121,3 +121,17 @@ def test_noam_with_no_rate_peaks_at_the_usual_one():
     result = planned(1, {"schedule": "noam"})
     peak = result.schedule.at(clocks(result.schedule.warmup), result.optimizer.lr)
     assert peak == pytest.approx(planned(1).optimizer.lr, rel=0.01)
+
+
+def test_a_large_alphabet_counts_in_what_a_budget_pays_for(monkeypatch):
+    monkeypatch.setattr(sizing, "matrix_rate", lambda *_: 1e11)
+    draft = recipe({"budget.minutes": 5})
+    few, many = (sizing.from_amount(draft, [3.0] * 900, 300, outputs=n) for n in (60, 10_000))
+    assert many["augment"]["colour"]["probability"] < few["augment"]["colour"]["probability"]
+
+
+def test_many_cores_are_not_all_given_to_compiled_layers(monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: 64)
+    drafts = recipe(), recipe(preset="las"), recipe({"threads": 20})
+    chosen = [plan.fill(one, plan.from_hardware(one, sizing.CPU)).threads for one in drafts]
+    assert chosen == [8, 64, 20]

@@ -1,5 +1,7 @@
 import json
 import shutil
+from functools import reduce
+from operator import getitem
 
 import numpy as np
 import pytest
@@ -194,3 +196,61 @@ def test_a_lexicon_of_pronunciations_gives_a_phone_model(their_files, tmp_path):
 def test_a_mistake_is_blamed_on_its_flag(their_files, flag, message):
     with pytest.raises(sonant.SonantError, match=message):
         their_files(flag)
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        ("--transdiag=4", {"model.heads.asg.diagonal": 4}),
+        (
+            "--linlr=0.3 --linlrcrit=0.04",
+            {
+                "stages.0.tasks.linseg.optimizer.lr": 0.3,
+                "stages.0.tasks.linseg.groups.0.optimizer.lr": 0.04,
+                "optimizer.lr": 0.1,
+            },
+        ),
+        (
+            "--features_type=mfcc --mfcccoeffs=9 --localnrmlleftctx=300",
+            {
+                "model.frontend.coefficients": 9,
+                "model.frontend.normalise": "local",
+                "model.frontend.context_seconds": [3, 0],
+            },
+        ),
+        (
+            "--lrcosine=true --lr_decay=7 --lr_decay_step=2",
+            {"schedule.cosine": True, "schedule.halve_at": 7, "schedule.halve_every": 2},
+        ),
+        (
+            "--sfx_config=sfx.json",
+            {
+                "augment.effect1.factor": [0.5, 3],
+                "augment.effect2.only_down": False,
+                "augment.effect3.rt60_seconds": [0.3, 0.9],
+                "augment.effect4.factor": [0.9, 1.25],
+            },
+        ),
+    ],
+)
+def test_flags_reach_their_keys(their_files, tmp_path, flags, wanted):
+    chain = [
+        {"type": "Amplify", "amplifyConfig": {"ratioMin": 0.5, "ratioMax": 3}},
+        {"type": "Normalize", "normalizeOnlyIfTooHigh": False},
+        {"type": "ReverbEcho", "reverbEchoConfig": {"rt60Max": 0.9}},
+        {"type": "TimeStretch", "timeStretchConfig": {"minFactor": 0.9}},
+    ]
+    (tmp_path / "sfx.json").write_text(json.dumps({"soundEffectChain": chain}))
+    recipe = yaml.safe_load(their_files(*flags.split(), updates=6).recipe_path.read_text())
+    for key, value in wanted.items():
+        path = [int(one) if one.isdigit() else one for one in key.split(".")]
+        assert reduce(getitem, path, recipe) == value, key
+
+
+def test_a_fork_starts_from_another_runs_weights_and_diagonal(their_files):
+    first = their_files("--transdiag=4", "--lrcrit=0", "--linseg=0", out="first", updates=3)
+    fork = their_files("--lr=0", "--lrcrit=0", "--linseg=0", out="fork", updates=1, init=first.path)
+    before, after = (sonant.load(one)._model.state_dict() for one in (first, fork))
+    transitions = after["heads.asg.criterion.transitions"]
+    assert same_tensors(before, after)
+    assert np.array_equal(transitions, 4 * np.eye(len(transitions)))

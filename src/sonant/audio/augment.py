@@ -93,10 +93,6 @@ def _through(knots: NDArray[np.floating], count: int) -> NDArray[np.floating]:
     return np.interp(places, np.arange(len(knots)), knots)
 
 
-def change_speed(features: Features, axes: FeatureAxes, tempo: float, pitch: float) -> Features:
-    return _read_at(features, axes, _at_speed(features.shape, axes, tempo, pitch))
-
-
 def _read_at(features: Features, axes: FeatureAxes, places: Places) -> Features:
     stretched = _rows_at(features, places.rows)
     return stretched if axes.centres_hz is None else _rows_at(stretched.T, places.columns).T

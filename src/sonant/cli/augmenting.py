@@ -31,7 +31,7 @@ def augment(
     Args:
         data: A recording or a corpus.
         out: A new folder.
-        effects: An effect's name. By default, all of them, or those that a recipe or --set gives.
+        effects: An effect's name. By default, those of a recipe or --set, or all but background.
         config: A recipe, whose effects are taken.
         count: How many utterances; 3 by default.
         seed: Seeds the effects' draws.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import Parameter
 
 from sonant.errors import SonantError
+from sonant.parallel import usual_threads
 
 if TYPE_CHECKING:
     from sonant.corpus.options import Reading
@@ -143,10 +144,9 @@ def _assignments(texts: tuple[str, ...], option: str, example: str) -> dict[str,
 def use_threads(count: int | None) -> None:
     import torch
 
-    if count is not None:
-        if not 1 <= count <= 1024:
-            raise SonantError(f"--threads {count}: give a number from 1 to 1,024.")
-        torch.set_num_threads(count)
+    if count is not None and not 1 <= count <= 1024:
+        raise SonantError(f"--threads {count}: give a number from 1 to 1,024.")
+    torch.set_num_threads(count or usual_threads())
 
 
 READ_PLAINLY, USUAL_TEXT, AS_THE_MODEL_SAYS = ReadingOptions(), TextOptions(), DecodingOptions()

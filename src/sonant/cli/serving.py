@@ -11,6 +11,7 @@ from cyclopts import Parameter
 from sonant.cli.options import AS_THE_MODEL_SAYS, DecodingOptions, Plugins, use_threads
 from sonant.console import log
 from sonant.errors import SonantError, import_extra
+from sonant.parallel import usual_threads
 
 
 def serve(
@@ -48,9 +49,7 @@ def serve(
     from sonant.serve.server import opened, usual_corrections
 
     if decoding.threads is None:
-        import torch
-
-        use_threads(max(torch.get_num_threads() // BATCHES_AT_ONCE, 1))
+        use_threads(max(usual_threads() // BATCHES_AT_ONCE, 1))
     folder = corrections or usual_corrections(model) if learn else None
     load = partial(decoding.load, plugins=plugins)
     with opened(model, load, host=host, port=port, key=api_key, corrections=folder) as server:

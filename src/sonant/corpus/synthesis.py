@@ -108,5 +108,5 @@ def _download(voice: str) -> str:
     except Exception as error:  # They come from the hub's client, and from its HTTP library.
         raise SonantError(
             f"Cannot download the voice {voice} ({type(error).__name__}). Check the connection, "
-            f"and its name at huggingface.co/{_REPOSITORY}"
+            f"and its name in the Hugging Face repository {_REPOSITORY}."
         ) from None

@@ -8,9 +8,9 @@ import math
 import numpy as np
 from numba import njit
 
-from sonant.kernels.compiling import Array
+from sonant.kernels.compiling import Array, kept
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+_compiled = kept(njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 _UNREACHED = -1e30
 _NEGLIGIBLE = 1e-100  # Smaller shares would end as denormal numbers, which are slow.
 

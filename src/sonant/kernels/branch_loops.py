@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 from numba import njit
 
-from sonant.kernels.compiling import Array
+from sonant.kernels.compiling import Array, kept
 
-_compiled = njit(cache=True, fastmath={"contract", "reassoc"}, error_model="numpy")
+_compiled = kept(njit, fastmath={"contract", "reassoc"}, error_model="numpy")
 _ONE = np.float32(1)
 
 

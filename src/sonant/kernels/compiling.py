@@ -1,19 +1,58 @@
 """How loops are compiled: on first use, and then cached on disk."""
 
+import atexit
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from numba import int64, njit
+from numba import config, int64, njit
 from numba.core import event
 from numpy.typing import NDArray
 
+from sonant import caching
 from sonant.console import log
 
 Array = NDArray[Any]
 
+
+@cache
+def _folder() -> str:
+    """numba would notice a change only to a loop's own file, and not to what the loop calls."""
+    here = Path(__file__).parent
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(here.glob("*.py"))))
+    for parent in (lambda: Path(config.CACHE_DIR or here / "__pycache__"), caching.folder):
+        with suppress(OSError, RuntimeError):  # It is read-only, or the user has no home.
+            folder = parent() / f"loops-{digest.hexdigest()[:12]}"
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            return str(folder)
+    log.warning("The compiled loops cannot be kept. SONANT_CACHE can name a folder for them.")
+    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(), ignore_errors=True)
+    return scratch
+
+
+def kept(compiler: Any, *signature: Any, **options: Any) -> Callable[[Any], Any]:
+    """One of numba's decorators, with a cache."""
+
+    def decorate(function: Any) -> Any:
+        usual, config.CACHE_DIR = config.CACHE_DIR, _folder()
+        try:
+            return compiler(*signature, cache=True, **options)(function)
+        finally:
+            config.CACHE_DIR = usual
+
+    return decorate
+
+
 # These loops allocate nothing, so numba's reference counting, which would take most of the time
 # of a small function that is passed arrays, can be left out. Threads run them side by side.
 OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-compiled = njit(cache=True, **OPTIONS)
+compiled = kept(njit, **OPTIONS)
 inlined = njit(forceinline=True, no_cpython_wrapper=True, **OPTIONS)
 """For a function that only compiled code calls."""
 whole = int64

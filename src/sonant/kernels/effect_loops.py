@@ -3,9 +3,9 @@
 import numpy as np
 from numba import njit
 
-from sonant.kernels.compiling import Array
+from sonant.kernels.compiling import Array, kept
 
-_compiled = njit(cache=True, nogil=True, fastmath=True)
+_compiled = kept(njit, nogil=True, fastmath=True)
 
 
 @_compiled

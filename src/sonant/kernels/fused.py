@@ -21,6 +21,7 @@ from sonant.kernels.compiling import Array
 from sonant.kernels.product_loops import ROWS, transpose
 
 _BLOCK = 16 * ROWS  # Frames.
+_WORTH_THREADS = 1 << 16  # NumPy starts sooner than PyTorch, but has only one.
 
 
 def _empty(*shape: int) -> Array:
@@ -29,12 +30,12 @@ def _empty(*shape: int) -> Array:
 
 
 def _room(*shape: int, number: int = 0) -> Array:
-    """For each thread to work in. Only one loop runs at a time, and none leaves anything here."""
-    return _shared(number, torch.get_num_threads(), *shape)
+    """For each thread to work in. No loop leaves anything here."""
+    return _shared((threading.get_ident(), number), torch.get_num_threads(), *shape)
 
 
-@lru_cache(maxsize=32)
-def _shared(_: int, *shape: int) -> Array:
+@lru_cache(maxsize=64)
+def _shared(_: tuple[int, int], *shape: int) -> Array:
     return _empty(*shape)
 
 
@@ -44,6 +45,12 @@ def _sums(_: int, threads: int, shapes: tuple[tuple[int, ...], ...]) -> tuple[Ar
     ends = np.cumsum([0, *(threads * math.prod(shape) for shape in shapes)])
     parts = np.split(whole := _empty(ends[-1]), ends[1:-1])
     return whole, [one.reshape(threads, *shape) for one, shape in zip(parts, shapes, strict=True)]
+
+
+def _total(sums: Array, shape: tuple[int, ...]) -> Tensor:
+    if sums.size < _WORTH_THREADS:
+        return torch.from_numpy(np.add.reduce(sums).reshape(shape))
+    return torch.from_numpy(sums).sum(dim=0).view(shape)
 
 
 def _transposed(weight: Array) -> Array:
@@ -244,11 +251,11 @@ class _Steps(torch.autograd.Function):
     def backward(ctx: Any, to_out: Tensor) -> tuple[Tensor | None, ...]:
         kept, above = list(ctx.saved_tensors), np.ascontiguousarray(to_out.numpy())
         whole, sums = _sums(threading.get_ident(), torch.get_num_threads(), ctx.shapes[0])
-        whole.fill(0)
+        torch.from_numpy(whole).zero_()
         parts = list(zip(ctx.steps, ctx.own, _each_ones(ctx.steps, sums), strict=True))
         for step, own, own_sums in reversed(parts):
             note, x = kept.pop().numpy(), kept.pop().numpy()
             above = step.backward(x, own, note, above, *own_sums)
         pairs = zip(sums, ctx.shapes[1], strict=True)
-        totals = [torch.from_numpy(np.add.reduce(one).reshape(shape)) for one, shape in pairs]
+        totals = [_total(one, shape) for one, shape in pairs]
         return None, None if above is None else torch.from_numpy(above), *totals

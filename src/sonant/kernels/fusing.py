@@ -26,7 +26,8 @@ def can_fuse(x: Tensor, layer: nn.Module, *widths: int) -> bool:
 def inference_on(seconds: float) -> Iterator[None]:
     """Importing numba takes longer than it saves on half an hour of audio, so inference fuses only
     where a search has already done that, and never for a short clip."""
-    token = _in_inference.set(seconds >= _WORTHWHILE_SECONDS and "numba" in sys.modules)
+    is_worthwhile = seconds >= _WORTHWHILE_SECONDS and "numba" in sys.modules
+    token = _in_inference.set(is_worthwhile or _in_inference.get())
     try:
         with torch.inference_mode():
             yield

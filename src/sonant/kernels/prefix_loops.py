@@ -7,7 +7,7 @@ range with no logarithms, and makes the score of a next token one dot product.
 
 from numba import njit
 
-from sonant.kernels.compiling import OPTIONS, Array, compiled
+from sonant.kernels.compiling import OPTIONS, Array, compiled, kept
 
 LOWEST_LOG = -80.0
 """Emissions are raised to this, and states below the next are dropped, so no number is denormal."""
@@ -23,7 +23,7 @@ def start(blanks: Array, frames: int, state: Array) -> None:
         state[0, t + 1], state[1, t + 1] = 0.0, blank if blank > _NEGLIGIBLE else 0.0
 
 
-@njit(cache=True, fastmath={"reassoc", "contract"}, **OPTIONS)
+@kept(njit, fastmath={"reassoc", "contract"}, **OPTIONS)
 def gain(state: Array, heard: Array, frames: int, is_repeat: bool) -> float:
     """ψ(prefix + token) / ψ(prefix), where `heard` has the token's probability in each frame."""
     total, share = 0.0, 0.0 if is_repeat else 1.0

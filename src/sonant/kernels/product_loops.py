@@ -10,7 +10,7 @@ from numba import float32, njit, void
 from numba.core.codegen import get_host_cpu_features
 
 from sonant.kernels import LANES
-from sonant.kernels.compiling import OPTIONS, Array, inlined
+from sonant.kernels.compiling import OPTIONS, Array, inlined, kept
 from sonant.kernels.lanes import element, load, store, transpose_eight, zeros
 
 ROWS = 6
@@ -56,7 +56,7 @@ _four, _two, _one = (_columns_of(count * LANES) for count in (4, 2, 1))
 _matrix = float32[:, :]
 
 
-@njit(void(*[_matrix] * 4), cache=True, **OPTIONS)
+@kept(njit, void(*[_matrix] * 4), **OPTIONS)
 def product(left: Array, right: Array, start: Array, out: Array) -> None:
     """out = start + left @ right, whose width is a multiple of `LANES`. `start` may be `out`, one
     row or no rows, and only `left` may be a transposed view."""
@@ -73,7 +73,7 @@ def product(left: Array, right: Array, start: Array, out: Array) -> None:
         at += LANES
 
 
-@njit(void(_matrix, _matrix), cache=True, **OPTIONS)
+@kept(njit, void(_matrix, _matrix), **OPTIONS)
 def transpose(source: Array, target: Array) -> None:
     """Of `source`, as many columns as `target` has rows."""
     rows, columns = len(source), len(target)
@@ -85,7 +85,7 @@ def transpose(source: Array, target: Array) -> None:
             target[j, i] = source[i, j]
 
 
-@njit(void(*[_matrix] * 3), cache=True, **OPTIONS)
+@kept(njit, void(*[_matrix] * 3), **OPTIONS)
 def symmetric_product(left: Array, right: Array, out: Array) -> None:
     """For one that is known to be so."""
     width = LANES * (1 + _HAS_WIDE_REGISTERS)

@@ -35,6 +35,8 @@ class Int8Product:
         self._whole = whole.to(torch.int8)
         self._packed = None
         if not cpu_has("avx512_vnni"):  # Without that, `_int_mm` is a plain loop.
+            if torch.backends.quantized.engine == "none":  # PyTorch chooses none on ARM.
+                torch.backends.quantized.engine = "qnnpack"
             with warnings.catch_warnings(action="ignore"):
                 quantised = torch.quantize_per_tensor(whole, 1, 0, torch.qint8)
                 self._packed = torch.ops.quantized.linear_prepack(quantised, None)

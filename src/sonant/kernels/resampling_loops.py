@@ -3,10 +3,10 @@
 import numpy as np
 from numba import njit
 
-from sonant.kernels.compiling import Array
+from sonant.kernels.compiling import Array, kept
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+@kept(njit, nogil=True, fastmath={"reassoc", "contract"})
 def interpolate(samples: Array, starts: Array, filters: Array, phases: Array) -> Array:
     outputs = np.empty(len(starts), np.float32)
     for at in range(len(starts)):

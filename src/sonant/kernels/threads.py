@@ -1,29 +1,31 @@
 """Compiled loops on as many threads as PyTorch has.
 
-Where both use OpenMP, they use the same threads. Python's own would have to compete with those,
-which spin while they wait. A parallel loop takes numba seconds to compile, so there is only one,
-and it is given the address of the work to do.
+They run on PyTorch's own OpenMP threads, which spin while they wait, so that any others would have
+to compete with them. numba's parallel loops would bring a second runtime on some systems. Where
+PyTorch's cannot be reached, as on Windows, Python's threads serve.
 """
 
-import threading
+import ctypes
 from collections.abc import Callable
-from functools import wraps
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, wraps
 from types import FunctionType
 from typing import Any
 
-import numba
+import numpy as np
 import torch
 from llvmlite import ir
-from numba import types
+from numba import cfunc, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from sonant.kernels.compiling import OPTIONS, compiled, inlined
+from sonant.kernels.compiling import Array, compiled, inlined, kept
+from sonant.parallel import core_count
 
 _WORD = ir.IntType(64)
 _WORK = ir.FunctionType(ir.VoidType(), [_WORD] * 4)  # Its arguments' address, thread, at, end.
-_one_at_a_time = threading.Lock()  # Without OpenMP, numba aborts if two threads start loops.
-_told = threading.local()  # numba keeps a number for each thread, and is slow to take it.
+_ALONE = np.empty(0, np.int64)
+_helpers = ThreadPoolExecutor(core_count())
 
 
 def in_parallel(loops: Callable[..., None]) -> Callable[..., None]:
@@ -38,26 +40,40 @@ def in_parallel(loops: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(loops, assigned=["__name__", "__doc__"])
     def run(count: int, size: int, *given: Any) -> None:
-        with _one_at_a_time:
-            start(_threads(), count, size, *given)
+        job = (threads := torch.get_num_threads()), count, size, *given
+        if threads > 1 and (team := _openmp()) is not None:
+            start(team, 0, *job)
+            return
+        others = [_helpers.submit(start, _ALONE, thread, *job) for thread in range(1, threads)]
+        start(_ALONE, 0, *job)
+        for one in others:
+            one.result()
 
     return run
 
 
-def _threads() -> int:
-    if (threads := torch.get_num_threads()) != getattr(_told, "threads", 0):
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        torch.set_num_threads(threads)  # Starting numba's can change OpenMP's number.
-        _told.threads = threads
-    return threads
+@cache
+def _openmp() -> Array | None:
+    """The addresses that `_entry` needs, from the libraries that PyTorch is linked to."""
+    names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
+    try:
+        library = ctypes.CDLL(torch._C.__file__)
+        found = [ctypes.cast(library[name], ctypes.c_void_p).value for name in names]
+    except (OSError, AttributeError):
+        return None
+    return np.array([*found, _member.address], np.int64)
 
 
 _loops: Any = None  # Each copy of `_entry` has its own.
 
 
-def _entry(threads: int, count: int, size: int, *given: Any) -> None:
+def _entry(team: Array, thread: int, threads: int, count: int, size: int, *given: Any) -> None:
     work, address = _addresses(_loops, given)
-    _deal(work, address, threads, count, size)
+    if len(team):
+        job = _address_of((team[1], team[2], work, address, threads, count, size))
+        _call(team[0], (team[3], job, threads, np.int64(0)))
+    else:
+        _share(thread, work, address, threads, count, size)
 
 
 @intrinsic
@@ -80,15 +96,33 @@ def _addresses(typing: Any, loops: Any, given: Any) -> Any:
 
 
 @intrinsic
-def _do(typing: Any, work: Any, address: Any, thread: Any, at: Any, end: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, given: Any) -> None:
-        builder.call(builder.inttoptr(given[0], _WORK.as_pointer()), given[1:])
+def _address_of(typing: Any, words: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once_value(builder, given[0]), _WORD)
 
-    return types.none(*[types.int64] * 5), build
+    return types.int64(words), build
 
 
-@numba.njit(cache=True, parallel=True, **OPTIONS)
-def _deal(work: int, address: int, threads: int, count: int, size: int) -> None:
-    for thread in numba.prange(threads):
-        for at in range(numba.int64(thread) * size, count, threads * size):
-            _do(work, address, thread, at, min(at + size, count))
+@intrinsic
+def _call(typing: Any, address: Any, words: Any) -> Any:
+    """A C function of integers or pointers, which gives an `int` or nothing."""
+    kind = ir.FunctionType(ir.IntType(32), [_WORD] * len(words))
+
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        function = builder.inttoptr(given[0], kind.as_pointer())
+        return builder.call(function, cgutils.unpack_tuple(builder, given[1], len(words)))
+
+    return types.int32(types.int64, words), build
+
+
+@inlined
+def _share(thread: int, work: int, address: int, threads: int, count: int, size: int) -> None:
+    for at in range(thread * size, count, threads * size):
+        _call(work, (address, thread, at, min(at + size, count)))
+
+
+@kept(cfunc, types.void(types.CPointer(types.int64)))
+def _member(job: Any) -> None:
+    """OpenMP may start fewer threads than it is asked for."""
+    for thread in range(_call(job[0], ()), job[4], _call(job[1], ())):
+        _share(thread, job[2], job[3], job[4], job[5], job[6])

@@ -13,6 +13,7 @@ from sonant.corpus.utterance import Utterance
 from sonant.devices import choose_device
 from sonant.errors import SonantError
 from sonant.files import Location, Locations
+from sonant.kernels.fusing import inference_on
 from sonant.model.dense import to_int8
 from sonant.model.frontends.base import AudioFrontend
 from sonant.model.model import Model
@@ -159,7 +160,9 @@ class Recognizer:
             raise SonantError("This model does not read audio. Name one that does.")
         time = np.arange(USUAL_RATE) / USUAL_RATE
         sweep = 0.3 * np.sin(2000 * time**2) * np.sin(20 * time)
-        self.transcribe(sweep, sample_rate=USUAL_RATE)
+        for seconds in (1, np.inf):  # Large batches have loops of their own.
+            with inference_on(seconds):
+                self.transcribe(sweep, sample_rate=USUAL_RATE)
         if self._can_stream:
             self.stream().feed(sweep)
 

@@ -110,12 +110,10 @@ def _launchers_store(timeout: timedelta) -> "Store":
 
 @contextmanager
 def _leading(size: int, arguments: Sequence[str]) -> Iterator["Team"]:
-    import torch
-
-    from sonant.parallel import using_threads
+    from sonant.parallel import using_threads, usual_threads
     from sonant.training.team import LostWorkerError
 
-    threads = max(torch.get_num_threads() // size, 1)
+    threads = max(usual_threads() // size, 1)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(using_threads(threads))

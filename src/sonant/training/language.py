@@ -112,6 +112,8 @@ class RunLanguage:
             tuner.cases += _cases(model, head, tuner, self._valid)
             plain, best = tuner.score(Greedy()), tuner.tune(self._start)
             is_better = best.scores.wer < plain.scores.wer or is_needed(best.search)
+            # The user's own text has words that the validation data may never test.
+            is_better |= bool(self._recipe.lm.text) and best.scores.wer == plain.scores.wer
             log.info(
                 "The %s takes the validation WER from %.1f%% to %.1f%%, and is %s.",
                 "search" if self.runs_networks else "LM",

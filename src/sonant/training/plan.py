@@ -20,6 +20,7 @@ from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance
 from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.encoders.recurrent import RecurrentSettings
+from sonant.model.encoders.stack import StackSettings
 from sonant.model.frontends.text import TextSettings
 from sonant.model.heads.attention import AttentionHeadSettings
 from sonant.search.sequences import MAX_RATE
@@ -32,6 +33,7 @@ _RATE_TO_SPARE = 2  # Times the most text for its source that training has, but 
 _LONG_TEXT = 60  # Characters. Past this, an LSTM decoder's steps take most of the training time.
 _VALIDATED_A_MINUTE = 500  # Characters of validation data, for each minute of the budget.
 _STRIDES = (3, 2)
+_MOST_THREADS = 8  # More would get too few of a batch's frames to pay for summing their gradients.
 _MOST_CACHED, _MOST_HOURS_CACHED = 100_000, 100.0
 
 
@@ -97,6 +99,8 @@ def from_hardware(recipe: Recipe, device: torch.device) -> Document:
     """cuDNN's recurrent layers may take float16 whatever is asked, and so need its loss scale."""
     is_recurrent = isinstance(recipe.model.encoder, RecurrentSettings)
     own: Document = {"threads": torch.get_num_threads()}
+    if device.type == "cpu" and isinstance(recipe.model.encoder, StackSettings):
+        own["threads"] = min(own["threads"], _MOST_THREADS)
     if device.type == "cuda":
         own["precision"] = "float16" if is_recurrent else quickest_on_gpu()
     return own

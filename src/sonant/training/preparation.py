@@ -49,6 +49,7 @@ def prepare_new(
     recipe = plan.fill(
         recipe, plan.from_listing(recipe, typical) | plan.from_hardware(recipe, device)
     )
+    torch.set_num_threads(recipe.threads or 1)
     recipe = plan.for_text(recipe, every)
     recipe = _agreed(plan.fill(recipe, plan.from_size(recipe, listed)), team)
     if merged := recipe.model.text.merged(one.text or "" for one in typical):
@@ -61,9 +62,11 @@ def prepare_new(
     left = max(started + allowed - team.now(), 0) if allowed else None
     hardware = sizing.Hardware(device, team.size)
     recipe = plan.fill(recipe, finetuning.proposal(recipe, seconds, left, hardware))
-    recipe = _agreed(plan.fill(recipe, sizing.from_amount(recipe, seconds, left, hardware)), team)
-
     inventories = {name: _inventory(recipe, name, data, inheritance) for name in recipe.model.heads}
+    outputs = sum(len(one.get("symbols", ())) for one in inventories.values())
+    sized = sizing.from_amount(recipe, seconds, left, hardware, outputs)
+    recipe = _agreed(plan.fill(recipe, sized), team)
+
     model, strides = Model(recipe.model.model_copy(update={"shifts": 1}), inventories), []
     for name, dataset in data.training.items():
         some = dataset.examples[:: 1 + len(dataset.examples) // 5000]

@@ -159,7 +159,7 @@ class Recipe(TaskDefaults):
     seed: NonNegativeInt = 0
     """Of the weights, the order of the data and its augmentation."""
     threads: PositiveInt | None = Field(None, le=1024)
-    """For each worker. By default, one for each core."""
+    """For each worker. The plan sets it from the cores."""
     device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`. By default, a GPU if there is one."""
     deterministic: bool = False

@@ -62,9 +62,14 @@ ONE_CPU = Hardware()
 
 
 def from_amount(
-    recipe: Recipe, seconds: Lengths, seconds_left: float | None, hardware: Hardware = ONE_CPU
+    recipe: Recipe,
+    seconds: Lengths,
+    seconds_left: float | None,
+    hardware: Hardware = ONE_CPU,
+    outputs: int = 0,
 ) -> Document:
-    """Size, batch, rate, regularisation and length, given each training utterance's duration."""
+    """Size, batch, rate, regularisation and length, given each training utterance's duration
+    and the units of all the heads."""
     total, batch, encoder = float(np.sum(seconds)), recipe.batch, recipe.model.encoder
     batch_seconds, proposal = _batch(recipe, total, float(np.median(seconds)), hardware)
     per_update = batch_seconds * recipe.accumulate
@@ -76,7 +81,8 @@ def from_amount(
 
     def heard(size: _Size) -> float:
         """The seconds of audio that a model of this size would be trained on."""
-        return counted + flops / (_FLOPS_PER_PARAMETER_SECOND * _parameters(recipe, size))
+        parameters = _parameters(recipe, size) + outputs * size.width
+        return counted + flops / (_FLOPS_PER_PARAMETER_SECOND * parameters)
 
     size = _SIZES[0]
     for larger in _SIZES[1:]:
