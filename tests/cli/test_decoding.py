@@ -5,7 +5,9 @@ import shutil
 import pytest
 import soundfile
 
+from sonant.recognition import tuning
 from sonant.recognition.model_file import load_model
+from sonant.training import listing
 from tests.helpers import make_corpus, speak, train, write_table, write_text
 
 
@@ -74,6 +76,24 @@ def test_a_run_is_tuned_on_what_it_held_out_and_resuming_keeps_that(sonant, tmp_
     assert result["utterances"] == 4
     assert "kept as run/tuned-60.sonant" in sonant("resume", "run", "--updates", 61)[2]
     assert {"dab", "cad"} <= set(load_model("run/tuned-60.sonant").lm.words)
+
+
+def test_tuning_never_takes_what_the_run_trained_on(sonant, tmp_path, corpus, monkeypatch):
+    make_corpus(tmp_path / "data", 48)
+    train(tmp_path / "data", "whole", updates=2, valid=f"{corpus}:train")
+    status, _, err = sonant("tune", "whole", "data")
+    assert (status, "trained on all of data" in err) == (2, True)
+
+    held, split = [], listing.hold_out
+    for module in (listing, tuning):
+        monkeypatch.setattr(
+            module, "hold_out", lambda *given: held.append(split(*given)) or held[-1]
+        )
+    settings = {"validation.meta_test": {"support": 1, "episodes": 1}, "batch.groups": 2}
+    train(tmp_path / "data", "meta", settings, preset="accent-maml", group_by="speaker", updates=2)
+    assert sonant("tune", "meta", "data")[0] == 0
+    in_training, in_tuning = ({one.id for one in validation} for _, validation, _ in held)
+    assert in_training == in_tuning
 
 
 def test_many_files_are_written_as_they_come_and_never_replaced(sonant, trained, tmp_path, clip):

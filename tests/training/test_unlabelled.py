@@ -101,6 +101,17 @@ def test_two_stages_go_on_from_a_pretrained_model_with_a_new_head(flagsfile, tmp
     assert {key.split(".")[1] for key in changed} == {"ctc", "category"}
 
 
+def test_trainencoder_lets_the_supervised_task_train_the_frontend(flagsfile, tmp_path):
+    def frontend(name, updates, *flags):
+        own = write_text(tmp_path / f"{name}.cfg", flagsfile.read_text(), "--twostage", *flags)
+        run = sonant.train(out=tmp_path / name, flagsfile=own, updates=updates, quiet=True)
+        return {key: one for key, one in last_state(run).items() if "model/frontend" in key}
+
+    frozen = frontend("frozen", 5)
+    assert frozen and same_tensors(frozen, frontend("sooner", 4))
+    assert not same_tensors(frozen, frontend("trained", 5, "--trainencoder"))
+
+
 def test_order_frozen_weights_and_both_optimisers_are_exact_across_a_resume(
     flagsfile, tmp_path, monkeypatch
 ):

@@ -102,9 +102,10 @@ def evaluate(
 
 
 def _warn_if_trained_on(model: str, data: str) -> None:
-    from sonant.recognition.tuning import held_out_by
+    from sonant.files import absolute_source
+    from sonant.recognition.tuning import trained_on
 
-    if held_out_by(model, data):
+    if absolute_source(data) in trained_on(model):
         log.warning(
             "The model was trained on %s, so this score flatters it. Score other recordings, or "
             "before training, give the corpus a split column of 'train' and 'test'.",

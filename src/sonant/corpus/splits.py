@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError, suggest
@@ -21,6 +21,13 @@ USUAL_HOLD_OUT = 0.05
 _ENOUGH_SPEAKERS = 10
 _ENOUGH_RECORDINGS = 10
 _MOST_HELD_OUT = 500
+
+
+class HeldOut(NamedTuple):
+    """The arguments with which `hold_out` parts a corpus the same way again."""
+
+    share: float = USUAL_HOLD_OUT
+    label: str | None = None
 
 
 @lru_cache(maxsize=1024)

@@ -22,7 +22,7 @@ from sonant.experiments.anchor import Anchor
 from sonant.experiments.gentle import GENTLE_TASK, Gentle, suits
 from sonant.experiments.origins import Lesson, Origins, correction
 from sonant.experiments.vocabulary import add_words, with_letters
-from sonant.files import Location, refuse_to_replace
+from sonant.files import Location, Locations, refuse_to_replace
 from sonant.model.model import Model
 from sonant.plugins import load_plugins
 from sonant.recognition.decoding import Decoder
@@ -85,7 +85,7 @@ def adapt(
     overrides: Overrides = (),
     seed: int = 0,
     reading: Reading | None = None,
-    plugins: Sequence[str | Path] = (),
+    plugins: Locations = (),
     quiet: bool = False,
 ) -> Adaptation:
     """Teach `model` a corpus, or that `audio` says `text`, and write the result to `out`.

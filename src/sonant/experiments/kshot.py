@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,7 +77,7 @@ def kshot(
     greedy: bool = False,
     seed: int = 0,
     reading: Reading | None = None,
-    plugins: Sequence[str | Path] = (),
+    plugins: Locations = (),
     quiet: bool = False,
 ) -> list[Shots]:
     """Score each model as it is, and after adapting a fresh copy to a part of each group.

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
@@ -44,7 +43,7 @@ def load(
     pause_seconds: float | None = None,
     int8: bool = False,
     device: str = "cpu",
-    plugins: Sequence[str | Path] = (),
+    plugins: Locations = (),
 ) -> "Recognizer":
     """Open a run folder, a model file or `hf:NAME`.
 

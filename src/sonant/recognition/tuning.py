@@ -1,20 +1,19 @@
 """`sonant.tune`: giving a finished model a language model, and the weights for it."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from sonant.console import Progress, log
 from sonant.corpus.conversations import in_conversation
 from sonant.corpus.options import Reading
 from sonant.corpus.reading import read_corpus
 from sonant.corpus.sentences import read_sentences
-from sonant.corpus.splits import USUAL_HOLD_OUT, hold_out, role_of, sample
+from sonant.corpus.splits import HeldOut, hold_out, role_of, sample
 from sonant.corpus.utterance import Utterance, warn_of
 from sonant.errors import SonantError
 from sonant.files import (
@@ -58,12 +57,12 @@ def tune(
     data: Location,
     *,
     lm: Locations | None = None,
-    lm_text: Location | Sequence[Location] = (),
+    lm_text: Locations = (),
     lexicon: Location | None = None,
     head: str | None = None,
     out: Location | None = None,
     reading: Reading | None = None,
-    plugins: Sequence[str | Path] = (),
+    plugins: Locations = (),
 ) -> Tuning:
     """Find the decoding weights on validation data, and store them and the LM in the model.
 
@@ -80,7 +79,7 @@ def tune(
         refuse_to_replace(path)
     reading = reading or Reading()
     load_plugins(plugins)
-    training, validation = _parted(data, reading, held_out_by(model, data))
+    training, validation = _parted(data, reading, trained_on(model))
     loaded = load_model(model)
     text_head = loaded.text_head(head)
     language = language_of(loaded, text_head, lm, lexicon)
@@ -118,17 +117,16 @@ def tune(
     )
 
 
-def held_out_by(model: Location, data: Location) -> tuple[float, str | None] | None:
-    """If `model` is a run that was trained on `data`: the share that it held out, and by what."""
-    with suppress(SonantError, yaml.YAMLError, LookupError, TypeError, AttributeError):
-        recipe = yaml.safe_load(read_text(Path(model).expanduser() / "recipe.yaml"))
-        if absolute_source(data) in [source["path"] for source in recipe["data"].values()]:
-            return float(recipe["validation"]["hold_out"]), recipe["validation"]["split_by"]
-    return None
+def trained_on(model: Location) -> dict[str, HeldOut | None]:
+    """If `model` is a run folder: its training data, and how any of that was held out."""
+    with suppress(SonantError, ValueError, LookupError, TypeError, AttributeError):
+        record = json.loads(read_text(Path(model).expanduser() / "run.json"))
+        return {path: how and HeldOut(*how) for path, how in record["held_out"].items()}
+    return {}
 
 
 def _parted(
-    data: Location, reading: Reading, held_out: tuple[float, str | None] | None = None
+    data: Location, reading: Reading, trained: Mapping[str, HeldOut | None]
 ) -> tuple[list[Utterance], list[Utterance]]:
     """Training and validation utterances. The latter are held out as in training, if need be."""
     corpus = read_corpus(data, None, reading)
@@ -136,15 +134,21 @@ def _parted(
     roles = {role_of(one.split) for one in corpus.utterances}
     if roles == {"test"}:
         raise SonantError(f"{data} is a test split, which must not steer tuning. Name another.")
-    if not held_out and (parse_source(data)[1] or not roles & {"train", "valid"}):
+    is_trained = (source := absolute_source(data)) in trained
+    if not is_trained and (parse_source(data)[1] or not roles & {"train", "valid"}):
         log.info("Tuning on all of %s, which the model should not have been trained on.", data)
         return [], [one for one in corpus.utterances if role_of(one.split) != "test"]
     training = (
-        read_corpus(data, "train", reading).utterances if "train" in roles or held_out else []
+        read_corpus(data, "train", reading).utterances if "train" in roles or is_trained else []
     )
     if "valid" in roles:
         return training, read_corpus(data, "valid", reading).utterances
-    training, validation, unit = hold_out(training, *held_out or (USUAL_HOLD_OUT, None))
+    if not (how := trained.get(source, HeldOut())):
+        raise SonantError(
+            f"The model was trained on all of {data}, which would mislead tuning. "
+            "Name other recordings, such as those that it was validated on."
+        )
+    training, validation, unit = hold_out(training, *how)
     log.info("There is no validation split, so some is held out by %s, as in training.", unit)
     return training, validation
 

@@ -49,7 +49,7 @@ def train(
     workers: int | None = None,
     device: str | None = None,
     deterministic: bool = False,
-    plugins: Sequence[Location] = (),
+    plugins: Locations = (),
     quiet: bool = False,
 ) -> Run:
     """Train a recogniser on `data`, and return its run folder.
@@ -130,7 +130,7 @@ def resume(
     workers: int | None = None,
     device: str | None = None,
     deterministic: bool = False,
-    plugins: Sequence[Location] = (),
+    plugins: Locations = (),
     allow_commands: bool = False,
     quiet: bool = False,
 ) -> Run:

@@ -14,7 +14,7 @@ from sonant.corpus.durations import Durations
 from sonant.corpus.reading import Corpus, read_corpus
 from sonant.corpus.selection import NothingSelectedError, check_label
 from sonant.corpus.sentences import read_text_corpus
-from sonant.corpus.splits import Role, hold_out, role_of
+from sonant.corpus.splits import HeldOut, Role, hold_out, role_of
 from sonant.corpus.timings import with_timings
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.corpus.windows import in_windows
@@ -88,6 +88,7 @@ class Listing:
         self.problems: list[Problem] = []
         self.training: dict[str, Dataset] = {}
         self.validation: dict[str, Dataset] = {}
+        self.held_out: dict[str, HeldOut | None] = {one.path: None for one in recipe.data.values()}
         corpora = {}
         for name, source in recipe.data.items():
             corpus = self._read(source.path, "train", source)
@@ -164,9 +165,8 @@ class Listing:
                 len(training.utterances),
             )
             return Dataset(training.utterances, limits, "the training data itself")
-        training.utterances, held, unit = hold_out(
-            training.utterances, settings.hold_out, settings.split_by
-        )
+        how = self.held_out[training.limits.path] = HeldOut(settings.hold_out, settings.split_by)
+        training.utterances, held, unit = hold_out(training.utterances, *how)
         return Dataset(held, limits, f"held out by {unit}")
 
 

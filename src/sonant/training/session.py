@@ -104,7 +104,9 @@ def _lead(trainer: Trainer, resuming: bool) -> None:
     _keep_retuned(run, trainer.timeline.updates)
     write_atomically(run.recipe_path, to_yaml(setup.recipe.dump()))
     launches = read_record(run)["launches"] + [describe_launch(trainer.team.size)] * resuming
-    amend_record(run, launches=launches, fingerprint=setup.fingerprint)
+    amend_record(
+        run, launches=launches, fingerprint=setup.fingerprint, held_out=setup.data.held_out
+    )
     log.info("%s", "\n".join(f"{key:<10} {text}" for key, text in describe_plan(trainer)))
     with trainer.monitor.watching():
         _train(trainer)

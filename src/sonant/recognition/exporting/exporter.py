@@ -1,6 +1,5 @@
 """`sonant.export`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -8,7 +7,7 @@ import torch
 
 from sonant.console import log
 from sonant.errors import SonantError, suggest
-from sonant.files import Location, refuse_to_replace
+from sonant.files import Location, Locations, refuse_to_replace
 from sonant.plugins import load_plugins
 from sonant.recognition.exporting.hub_folder import write_hub_folder
 from sonant.recognition.exporting.onnx_files import write_onnx
@@ -25,7 +24,7 @@ def export(
     head: str | None = None,
     int8: bool = False,
     chunk_seconds: float | None = None,
-    plugins: Sequence[str | Path] = (),
+    plugins: Locations = (),
 ) -> list[Path]:
     """Write a model as ONNX or as a folder for `transformers`, and return the paths, `out` first.
 
