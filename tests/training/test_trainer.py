@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import sonant
+from sonant.training.timeline import Timeline
 from sonant.training.validation import Result
 from tests.helpers import events, last_state, make_corpus, same_tensors, train, write_table
 
@@ -49,6 +50,14 @@ def test_frozen_parameters_stay_bit_identical_under_momentum_and_decay(corpus, t
     before, after = kept(run, 5), kept(run, 10)
     still = {name for name in before if before[name].equal(after[name])}
     assert still == {name for name in before if name.startswith("encoder.layer1.")}
+
+
+def test_a_wavering_estimate_of_the_length_does_not_repeat_a_validation(
+    corpus, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Timeline, "lengths", lambda self: [24 if self.updates == 10 else 20])
+    run = train(corpus, tmp_path, {"validation.every": "50%"}, updates=20)
+    assert sorted({line["update"] for line in events(run, "valid")}) == [10, 20]
 
 
 def test_a_task_carries_its_state_across_stages(corpus, tmp_path):

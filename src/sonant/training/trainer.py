@@ -132,8 +132,10 @@ class Trainer:
             self.save()
 
     def _is_due(self, what: str, clock: Clock, every: int | str) -> bool:
-        before, self._laps[what] = self._laps[what], clock.laps(every)
-        return before < self._laps[what]
+        """A share of the minutes is an estimate, and can slip back over the line just crossed."""
+        before, now = self._laps[what], clock.laps(every)
+        self._laps[what] = before if now == before - 1 else now
+        return before < now
 
     def has_stalled(self) -> bool:
         patience = self.recipe.validation.patience
