@@ -66,9 +66,9 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         file.write(content.encode(errors="replace") if isinstance(content, str) else content)
 
 
-def refuse_to_overwrite(out: Path) -> None:
+def need_empty_folder(out: Path, option: str = "--out") -> None:
     if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
-        raise SonantError(f"{out} exists and is not an empty folder. Choose another --out.")
+        raise SonantError(f"{out} exists and is not an empty folder. Choose another {option}.")
 
 
 def refuse_to_replace(out: Path, option: str = "--out") -> None:

@@ -121,3 +121,14 @@ def test_scoring_the_training_data_is_pointed_out(sonant, trained, corpus, tmp_p
     run = train(tmp_path / "data", tmp_path / "run", updates=1)
     assert "flatters" in sonant("eval", run.path, "data")[2]
     assert "flatters" not in sonant("eval", trained.path, corpus)[2]
+
+
+@pytest.mark.parametrize("option", [("--report", "ref.csv"), ("--trn", "own")])
+def test_scoring_replaces_none_of_the_users_files(sonant, tmp_path, option):
+    files = {tmp_path / "ref.csv": REFERENCE, tmp_path / "own/hyp.trn": "Shut it! (b)\n"}
+    for path, content in files.items():
+        put(path, content)
+    status, _, err = sonant("eval", "ref.csv", "--hyp", "own/hyp.trn", *option)
+    assert status == 2
+    assert option[0] in err
+    assert {path: path.read_text() for path in files} == files

@@ -21,6 +21,7 @@ from sonant.cli.options import (
 )
 from sonant.console import log, printable, tabulate
 from sonant.errors import SonantError
+from sonant.files import absolute_source, need_empty_folder
 
 if TYPE_CHECKING:
     from sonant.recognition.evaluation import Evaluation
@@ -50,8 +51,8 @@ def evaluate(
         hyp: Another system's output: JSONL, TRN, CTM, STM, or lines of id and text. Each system
             after the first is compared with the first.
         by: Also score each value of this label, such as speaker.
-        report: Write an HTML page with diffs, confusions and audio.
-        trn: Write ref.trn and hyp.trn in this folder.
+        report: Write or replace this .html page, with diffs, confusions and audio.
+        trn: Write ref.trn and hyp.trn in this new folder.
         alignment: How errors are counted: as jiwer does (the default), or as sclite does.
         stream: Feed the audio as it would arrive, and also measure the words' delay.
         aligner: An offline model, which finds where the words end for that.
@@ -63,6 +64,10 @@ def evaluate(
         raise SonantError("--hyp is the output for one corpus. Name only that.")
     if not model and (decoding != AS_THE_MODEL_SAYS or stream or aligner):
         raise SonantError("Decoding options are about a model. Name one, or leave them out.")
+    if report and (report.suffix.lower() != ".html" or report.is_dir()):
+        raise SonantError(f"--report {report}: name a file that ends in .html.")
+    if trn:
+        need_empty_folder(trn, "--trn")
     from sonant.corpus.reading import read_corpus
     from sonant.corpus.selection import check_label
     from sonant.plugins import load_plugins
@@ -102,7 +107,6 @@ def evaluate(
 
 
 def _warn_if_trained_on(model: str, data: str) -> None:
-    from sonant.files import absolute_source
     from sonant.recognition.tuning import trained_on
 
     if absolute_source(data) in trained_on(model):

@@ -9,7 +9,7 @@ from sonant.audio.sources import AudioError
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance, list_problems, warn_of
 from sonant.errors import SonantError
-from sonant.files import FileNames, refuse_to_overwrite, write_atomically
+from sonant.files import FileNames, need_empty_folder, write_atomically
 from sonant.seeds import derive_rng
 from sonant.tables import write_table
 
@@ -18,7 +18,7 @@ def write_examples(
     utterances: Sequence[Utterance], effects: Mapping[str, Effect], out: Path, count: int, seed: int
 ) -> int:
     """Each utterance as it is, and through each effect alone. Returns how many files that is."""
-    refuse_to_overwrite(out)
+    need_empty_folder(out)
     for effect in effects.values():
         effect.check()
     rows, problems, names = [], [], FileNames()

@@ -10,7 +10,7 @@ from pathlib import Path
 from sonant.console import log
 from sonant.corpus.downloading import download, unpack
 from sonant.errors import SonantError, suggest
-from sonant.files import refuse_to_overwrite
+from sonant.files import need_empty_folder
 from sonant.tables import write_table
 from sonant.textfiles import read_text
 
@@ -97,7 +97,7 @@ def get_corpus(name: str, out: Path, parts: Sequence[str] = (), mirror: str | No
     if mirror and not re.match(r"https?://[^\s/]+\S*$", mirror):
         raise SonantError(f"--mirror {mirror}: write an address that starts with https://.")
     if not workspace.is_dir():
-        refuse_to_overwrite(out)
+        need_empty_folder(out)
     log.info("%s is by %s.", name, corpus.credit)
     try:
         workspace.mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,7 @@ from sonant.corpus.measuring import Measurement, measure_all
 from sonant.corpus.reading import Corpus
 from sonant.corpus.utterance import Utterance, list_problems, warn_of
 from sonant.errors import SonantError
-from sonant.files import refuse_to_overwrite, write_atomically, writing_atomically
+from sonant.files import need_empty_folder, write_atomically, writing_atomically
 from sonant.tables import write_table
 
 SHARD_UTTERANCES = 1000
@@ -61,7 +61,7 @@ class _Placer:
         if name and not re.search(unfit, name) and span.speed == 1 and (cuts or is_whole):
             return name, span
         if not self._written:
-            refuse_to_overwrite(self._folder)
+            need_empty_folder(self._folder)
             log.info("Audio that this format cannot point to is being copied to %s", self._folder)
         self._written += 1
         path = self._folder / f"{self._written:07}.flac"
@@ -87,7 +87,7 @@ def _flac(row: _Row) -> bytes:
 
 def export_corpus(corpus: Corpus, kind: str, out: Path) -> int:
     """Write every utterance that can be read, and return how many there were."""
-    refuse_to_overwrite(out)
+    need_empty_folder(out)
     problems, count = list(corpus.problems), 0
 
     def rows() -> Iterator[_Row]:

@@ -11,7 +11,7 @@ import numpy as np
 from sonant.audio.reading import Audio
 from sonant.console import Progress, format_amount, log
 from sonant.errors import SonantError, import_extra
-from sonant.files import refuse_to_overwrite, write_atomically
+from sonant.files import need_empty_folder, write_atomically
 from sonant.seeds import derive_rng, derive_seed
 from sonant.tables import write_table
 from sonant.textfiles import read_lines
@@ -48,7 +48,7 @@ def synthesise(
 
     All the takes of a phrase go to the same split, so the test sentences are unseen.
     """
-    refuse_to_overwrite(out)
+    need_empty_folder(out)
     if takes < 1 or not 0 <= test_share < 1:
         raise SonantError("--takes must be at least 1, and --test-share from 0 to below 1.")
     piper = import_extra("piper", "synth")

@@ -13,7 +13,7 @@ from sonant.corpus.export import exported_labels
 from sonant.corpus.splits import role_of
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
-from sonant.files import FileNames, refuse_to_overwrite, write_atomically
+from sonant.files import FileNames, need_empty_folder, write_atomically
 from sonant.recognition.parting import part
 from sonant.recognition.transcript import AlignedWord, Alignment, Transcript
 from sonant.tables import write_table
@@ -87,7 +87,7 @@ class ClipWriter:
 
     def __init__(self, folder: Path, labelled_by: str = "") -> None:
         """`labelled_by` names the model that wrote the texts, if one did."""
-        refuse_to_overwrite(folder)
+        need_empty_folder(folder)
         self._credit = {"labelled_by": labelled_by} if labelled_by else {}
         self._folder, self._names = folder, FileNames()
         self._rows: list[dict[str, object]] = []
