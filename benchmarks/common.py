@@ -72,7 +72,8 @@ def measured(*command, **options):
 
 def speed_of(metrics):
     """Seconds of audio trained per second of updates. The first may have loaded compiled loops."""
-    lines = [line for line in metrics if line["event"] == "train"][1:]
+    lines = [line for line in metrics if line["event"] == "train"]
+    lines = lines[1:] or lines
     seconds = sum(sum(line["seconds"].values()) for line in lines)
     return sum(line["audio_seconds"] for line in lines) / seconds
 

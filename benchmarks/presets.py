@@ -58,9 +58,12 @@ def row(name, found):
     def rate(one):
         return "{:.1f} ({:.1f} to {:.1f})".format(one["wer"], *one["wer_interval"])
 
+    def speed(times):
+        return f"{times:,.{int(times < 10)}f}×"
+
     tuned, delay = found["tuned"], found.get("stream", {}).get("delay_median_seconds")
-    cells = [f"`{name}`", rate(found["greedy"]), rate(tuned), f"{found['training']:,.0f}×"]
-    cells.append(f"{tuned['audio_seconds'] / tuned['decode_seconds']:,.0f}×")
+    cells = [f"`{name}`", rate(found["greedy"]), rate(tuned), speed(found["training"])]
+    cells.append(speed(tuned["audio_seconds"] / tuned["decode_seconds"]))
     cells += f"{found['parameters'] / 1e6:.2f}M", "" if delay is None else f"{1000 * delay:.0f} ms"
     return f"| {' | '.join(cells)} |"
 
