@@ -4,8 +4,9 @@ import av
 import numpy as np
 import pytest
 import soundfile
+import soxr
 
-from sonant.audio.reading import AudioSpan, array_blocks, read_signal
+from sonant.audio.reading import AudioSpan, array_blocks, read_blocks, read_signal
 from sonant.audio.sources import AudioError
 
 
@@ -160,6 +161,21 @@ def test_files_joined_end_to_end_are_read_whole(tmp_path, kind, subtype):
         soundfile.write(tmp_path / name, tone(48_000, 2), 48_000, subtype, format=kind)
         content += (tmp_path / name).read_bytes()
     assert read_signal(span_of(content)).seconds == pytest.approx(4, abs=0.15)
+
+
+@pytest.mark.parametrize(("kind", "subtype"), [("MP3", None), ("OGG", "VORBIS"), ("OGG", "OPUS")])
+def test_stretches_and_blocks_of_a_lossy_file_are_as_in_the_whole(tmp_path, capfd, kind, subtype):
+    rate, random = 48_000, np.random.default_rng(0)
+    bursts = random.uniform(-0.5, 0.5, 6 * rate) * np.repeat(random.random(120) ** 4, rate // 20)
+    speech_band = soxr.resample(soxr.resample(bursts, rate, 8000), 8000, rate)
+    soundfile.write(tmp_path / "a", speech_band, rate, subtype, format=kind, compression_level=0.8)
+    whole = read_signal(span_of(tmp_path / "a")).samples
+    blocks = [block.samples for block in read_blocks(span_of(tmp_path / "a"), 10_000)]
+    assert np.abs(np.concatenate(blocks) - whole).max() < 1e-5
+    for start in range(1000, 5 * rate, 11_000):
+        stretch = read_signal(span_of(tmp_path / "a", offset=start / rate, duration=0.5)).samples
+        assert np.abs(stretch - whole[start : start + rate // 2]).max() < 1e-3, start
+    assert not capfd.readouterr().err
 
 
 def test_an_mp3_that_does_not_state_its_length_is_read_whole(tmp_path):

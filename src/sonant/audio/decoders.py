@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 Decoded = tuple[NDArray[np.float32], int]
 """Samples (N, channels), and their rate."""
 
-_INDEXED_CONTAINERS = ("mov", "matroska", "ogg")  # Those in which a seek knows where it landed.
+_INDEXED_CONTAINERS = ("mov", "matroska", "ogg", "mp3")  # Where a seek knows where it landed.
 _RUN_UP_SECONDS = 1.0  # A lossy codec needs some audio before the start to settle.
 _UNKNOWN_LENGTH = 1 << 60
 _LARGEST_OGG_PAGE = 65_307
@@ -62,8 +62,8 @@ def stated_seconds(file: BinaryIO) -> float | None:
 
 
 def _with_libsndfile(file: BinaryIO, request: Request) -> Iterator[Decoded]:
-    """Nothing, for a file that it would not read whole."""
-    with soundfile.SoundFile(_Mended(file)) as sound:
+    """Nothing, for a file that it would not read whole and right."""
+    with _Onward(_Mended(file)) as sound:
         if sound.frames >= _UNKNOWN_LENGTH:  # As when a FLAC file was written to a pipe.
             return
         rate = sound.samplerate
@@ -74,6 +74,8 @@ def _with_libsndfile(file: BinaryIO, request: Request) -> Iterator[Decoded]:
         block = max(request.block // sound.channels, 1)
         request.check(min(count, block), sound.channels, rate)
         if start + count >= sound.frames and _may_run_on(file, sound.format):
+            return
+        if start and sound.format == "MP3":  # Its run-up is too short, and it prints errors.
             return
         if start:
             sound.seek(start)
@@ -103,6 +105,13 @@ def _may_run_on(file: BinaryIO, kind: str) -> bool:
         return not counts or size - start - int.from_bytes(counts[1]) > _MP3_TAIL_BYTES
     finally:
         file.seek(position)
+
+
+class _Onward(soundfile.SoundFile):
+    """Keeps soundfile from seeking after each read, which would restart an MP3's decoder."""
+
+    def seekable(self) -> bool:
+        return False
 
 
 class _Mended:

@@ -153,8 +153,8 @@ def _objection(result: Adaptation, first: float | None, tolerance: float) -> str
         return None
     since = f" ({first:.1f}% before any adaptation)" if first is not None and first < before else ""
     return (
-        f"The validation WER would go from {before:.1f}%{since} to {after:.1f}%, which is over "
-        f"{tolerance:g} points worse. Check that the text is what was said, or raise --tolerance."
+        f"The validation WER would go from {before:.1f}%{since} to {after:.1f}%, a rise of more "
+        f"than {tolerance:g}. Check that the text is what was said, or raise --tolerance."
     )
 
 
