@@ -99,6 +99,16 @@ def test_reversal_gives_the_encoder_minus_beta_times_the_multitask_gradient(reve
     assert encoder.abs().max() > 1e-3
 
 
+def test_an_encoder_cannot_defeat_the_classifier_by_growing():
+    document = {"encoder": {"width": 16}, "heads": {"own": {"kind": "classifier"}}}
+    model = Model(ModelSettings.parse(document), {"own": {"classes": ["x", "y", "z"]}})
+    batch, head = batch_of([example("", n, {"own": n % 3}) for n in (30, 19)]), model.head("own")
+    taps = model(batch.inputs, batch.lengths)
+    grown = {head.tap: taps[head.tap].through(lambda values: 1000 * values)}
+    usual = head.loss("", taps, batch).mean().item()
+    assert head.loss("", grown, batch).mean().item() == pytest.approx(usual, abs=0.01)
+
+
 def test_with_confusion_each_side_learns_from_its_own_loss_alone():
     encoder, classifier = gradients("detached")
     assert encoder is None and classifier.equal(gradients("")[1])

@@ -66,6 +66,8 @@ class ClassifierHead(Head):
     def _pooled(self, taps: Taps, batch: Batch) -> tuple[Tensor, Tensor]:
         frames = taps[self.tap]
         means = frames.zeroed().sum(dim=1) / beside(frames.lengths, frames.values)[:, None]
+        # Or an adversarial encoder would raise the loss without limit, by its mere scale.
+        means = F.layer_norm(means, means.shape[1:])
         return means, beside(torch.tensor([*map(int, batch.targets(self.name))]), means)
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
