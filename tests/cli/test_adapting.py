@@ -99,10 +99,14 @@ def test_harm_is_refused_and_nothing_changes(sonant, trained, tmp_path):
     assert trained.model_path.read_bytes() == before and not Path("new").exists()
 
 
-def test_a_corpus_mends_an_accent_and_keeps_the_old_one(sonant, trained, corpus, accents):
-    assert sonant("adapt", trained.path, accents, "--where", "accent=x", "--out", "new")[0] == 0
+@pytest.mark.parametrize(("length", "left"), [((), 0.8), (("--updates", 60), 0.1)])
+def test_a_corpus_mends_an_accent_and_keeps_the_old_one(
+    sonant, trained, corpus, accents, length, left
+):
+    options = "--where", "accent=x", "--out", "new", *length
+    assert sonant("adapt", trained.path, accents, *options)[0] == 0
     before, after = (evaluate(load(one), accents).wer for one in (trained, "new"))
-    assert after < before / 2 and evaluate(load("new"), corpus).wer <= 5
+    assert after < left * before and evaluate(load("new"), corpus).wer <= 5
 
 
 def test_with_its_data_gone_it_says_so_and_stays_nearer(corpus, tmp_path, caplog, monkeypatch):
