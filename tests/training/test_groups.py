@@ -75,7 +75,7 @@ def test_the_outer_gradient_has_its_closed_form(rate, steps):
     assert theta.tolist() == [1, -2]
 
 
-def gradients(loss, **head):
+def classifier_and_batch(**head):
     torch.manual_seed(0)
     document = {
         "encoder": {"width": 16, "dropout": 0},
@@ -83,6 +83,11 @@ def gradients(loss, **head):
     }
     model = Model(ModelSettings.parse(document), {"own": {"classes": ["x", "y", "z"]}})
     batch = replace(batch_of([example("", n, {"own": n % 3}) for n in (30, 19)]), clocks=clocks(3))
+    return model, batch
+
+
+def gradients(loss, **head):
+    model, batch = classifier_and_batch(**head)
     value = model.head("own").loss(loss, model(batch.inputs, batch.lengths), batch).mean()
     value.backward()
     return model.encoder.layer1.feed_forward.expand.weight.grad, model.head(
@@ -100,10 +105,8 @@ def test_reversal_gives_the_encoder_minus_beta_times_the_multitask_gradient(reve
 
 
 def test_an_encoder_cannot_defeat_the_classifier_by_growing():
-    document = {"encoder": {"width": 16}, "heads": {"own": {"kind": "classifier"}}}
-    model = Model(ModelSettings.parse(document), {"own": {"classes": ["x", "y", "z"]}})
-    batch, head = batch_of([example("", n, {"own": n % 3}) for n in (30, 19)]), model.head("own")
-    taps = model(batch.inputs, batch.lengths)
+    model, batch = classifier_and_batch()
+    head, taps = model.head("own"), model(batch.inputs, batch.lengths)
     grown = {head.tap: taps[head.tap].through(lambda values: 1000 * values)}
     usual = head.loss("", taps, batch).mean().item()
     assert head.loss("", grown, batch).mean().item() == pytest.approx(usual, abs=0.01)
