@@ -178,6 +178,15 @@ def test_stretches_and_blocks_of_a_lossy_file_are_as_in_the_whole(tmp_path, capf
     assert not capfd.readouterr().err
 
 
+@pytest.mark.parametrize(("rate", "channels"), [(16_000, 1), (44_100, 2)])
+def test_a_stretch_after_the_join_of_tagged_mp3s_is_as_in_the_whole(tmp_path, rate, channels):
+    soundfile.write(tmp_path / "a.mp3", np.tile(tone(rate, 3)[:, None], channels), rate)
+    content = 2 * (b"ID3\x03\0\0\0\0\x01\0" + bytes(128) + (tmp_path / "a.mp3").read_bytes())
+    whole = read_signal(span_of(content)).samples
+    stretch = read_signal(span_of(content, offset=5, duration=0.5)).samples
+    assert np.abs(stretch - whole[5 * rate :][: rate // 2]).max() < 1e-3
+
+
 def test_an_mp3_that_does_not_state_its_length_is_read_whole(tmp_path):
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, 16_000)
     soundfile.write(tmp_path / "a.mp3", np.append(noise, np.zeros(80_000)), 16_000)

@@ -159,15 +159,22 @@ def _starts_chunk(file: BinaryIO, place: int, size: int) -> bool:
 
 
 def _frames(packets: Iterable[Any]) -> Iterator[Any]:
-    """Where two MP3 files were joined, the second one's tag is a packet that cannot be decoded."""
+    """Where two MP3 files were joined, the second one's tag is a packet that cannot be decoded.
+
+    A seek counts that packet's time, so it is read as silence.
+    """
     import av
 
     for packet in packets:
         try:
             yield from packet.decode()
         except av.InvalidDataError:
-            if not packet.stream.codec_context.name.startswith("mp3"):
+            if not (codec := packet.stream.codec_context).name.startswith("mp3"):
                 raise
+            zeros = np.zeros((codec.layout.nb_channels, codec.frame_size), np.float32)
+            silence = av.AudioFrame.from_ndarray(zeros, "fltp", codec.layout.name)
+            silence.sample_rate, silence.pts = codec.sample_rate, packet.pts
+            yield silence
 
 
 def _with_ffmpeg(file: BinaryIO, request: Request) -> Iterator[Decoded]:
