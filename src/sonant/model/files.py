@@ -9,7 +9,7 @@ from pydantic import AfterValidator
 from sonant.errors import SonantError
 from sonant.storage import FileFormat
 
-MODEL_FORMAT = FileFormat("model", version=1)
+MODEL_FORMAT = FileFormat("model", version=2)
 HUB_PREFIX = "hf:"
 
 

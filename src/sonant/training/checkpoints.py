@@ -19,7 +19,7 @@ from sonant.training.run import Run
 from sonant.training.sections import CheckpointSettings
 from sonant.training.validation import Criterion, History
 
-CHECKPOINT_FORMAT = FileFormat("checkpoint", version=1)
+CHECKPOINT_FORMAT = FileFormat("checkpoint", version=2)
 _STATES_KEPT = 2
 
 

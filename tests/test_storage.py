@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from sonant.errors import SonantError
+from sonant.model.files import MODEL_FORMAT
+
+HEADER = {"letters": {1: "é"}, "score": 0.1}
+TENSORS = {
+    "weights": torch.arange(6.0).reshape(2, 3).T,
+    "column": torch.arange(3.0).reshape(1, 3)[:, 1],
+    "half": torch.ones(2, dtype=torch.bfloat16),
+    "count": torch.tensor(3),
+    "mask": torch.zeros(2, dtype=torch.bool),
+    "empty": torch.zeros(0, 2),
+}
+
+
+def test_damage_to_any_byte_is_found(tmp_path):
+    MODEL_FORMAT.write(path := tmp_path / "model.sonant", HEADER, TENSORS)
+    header, tensors = MODEL_FORMAT.read(path)
+    assert header == {"letters": {"1": "é"}, "score": 0.1, "format": "model", "version": 2}
+    assert all(torch.equal(tensors[name], TENSORS[name]) for name in TENSORS)
+    content = path.read_bytes()
+    for at in range(len(content)):
+        for flipped in (1, 3):  # They turn version 2 into 3 and into 1.
+            path.write_bytes(content[:at] + bytes([content[at] ^ flipped]) + content[at + 1 :])
+            with pytest.raises(SonantError, match="damaged"):
+                MODEL_FORMAT.read(path)
+
+
+def test_a_file_from_before_checksums_opens_and_tells_its_version():
+    header, tensors = MODEL_FORMAT.read(Path(__file__).parent / "fixtures/run-v1/model.sonant")
+    assert header["version"] == 1
+    assert tensors
