@@ -6,9 +6,9 @@ import torch
 
 import sonant
 from sonant.errors import TrainingError
+from sonant.locking import locked
 from sonant.model.heads.base import Loss
 from sonant.model.heads.ctc import CtcHead
-from sonant.training.run import locked
 from tests.helpers import events, last_state, make_corpus, speak, train, write_table
 
 

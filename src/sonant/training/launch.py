@@ -16,10 +16,11 @@ from sonant.console import speaking
 from sonant.corpus.options import Reading
 from sonant.errors import SonantError
 from sonant.files import Location, Locations, absolute_source, listed, parse_source
+from sonant.locking import locked_folder
 from sonant.plugins import load_plugins
 from sonant.training.assembly import assembled, launched_rank, team_size
 from sonant.training.documents import DEFAULT_PRESET, Draft, Overrides, preset_path, sources_of
-from sonant.training.run import Run, holds, locked, new_run, read_record, unused_folder
+from sonant.training.run import Run, holds, new_run, read_record, unused_folder
 
 
 def train(
@@ -144,7 +145,7 @@ def resume(
     if record["plugins"] and not plugins:
         options = " ".join(f"--plugin {plugin}" for plugin in record["plugins"])
         raise SonantError(f"This run used code that is loaded only if you ask. Add: {options}")
-    with speaking(quiet), locked(folder):
+    with speaking(quiet), locked_folder(folder):
         draft = Draft(record["request"])
         if folder.recipe_path.exists():
             draft = Draft()

@@ -14,18 +14,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from filelock import FileLock, Timeout
-
 import sonant
 from sonant.errors import SonantError
-from sonant.files import PARTIAL, write_atomically
+from sonant.files import LOCK, PARTIAL, write_atomically
+from sonant.locking import locked_folder
 from sonant.textfiles import read_text
 
 if TYPE_CHECKING:
     from sonant.corpus.utterance import Problem
 
 RUN_VERSION = 1
-_LOCK = ".lock"
 _RECORDED_PACKAGES = ("torch", "numpy", "numba", "soundfile", "soxr", "av", "sentencepiece")
 
 
@@ -110,52 +108,27 @@ def describe_launch(workers: int) -> dict[str, Any]:
 
 
 @contextmanager
-def locked(run: Run) -> Iterator[None]:
-    try:
-        held = FileLock(run.path / _LOCK).acquire(blocking=False)
-    except Timeout:
-        raise SonantError(f"{run.path} is in use by a running trainer. Stop that first.") from None
-    except OSError as error:
-        raise SonantError(f"Cannot write in {run.path}: {error.strerror}.") from None
-    with held:
-        yield
-
-
-@contextmanager
 def new_run(
     run: Run, request: dict[str, Any], plugins: Sequence[str], workers: int
 ) -> Iterator[None]:
     """Claim an empty folder. If a mistake stops the run before it trains, give the folder back."""
-    existed = os.path.lexists(run.path)
     _refuse_unless_empty(run)
-    try:
-        run.path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SonantError(f"Cannot make {run.path}: {error.strerror}. Change --out.") from None
-    unused = False
-    try:
-        with locked(run):
-            _refuse_unless_empty(run)  # Another trainer may have come and gone meanwhile.
-            record = {"version": RUN_VERSION, "id": uuid.uuid4().hex[:12], "plugins": plugins}
-            _write_record(
-                run, record | {"launches": [describe_launch(workers)], "request": request}
-            )
-            try:
-                yield
-            except Exception:
-                unused = not (run.path / "checkpoints").exists()
-                raise
-    finally:
-        if unused:
-            for name in ("run.json", "recipe.yaml", "log.txt", "metrics.jsonl", *_SIDE_FILES):
-                (run.path / name).unlink(missing_ok=True)
-            for name in ("tensorboard", "wandb"):
-                shutil.rmtree(run.path / name, ignore_errors=True)
-            if not existed and not any(run.path.iterdir()):
-                run.path.rmdir()
+    with locked_folder(run):
+        _refuse_unless_empty(run)  # Another trainer may have come and gone meanwhile.
+        record = {"version": RUN_VERSION, "id": uuid.uuid4().hex[:12], "plugins": plugins}
+        _write_record(run, record | {"launches": [describe_launch(workers)], "request": request})
+        try:
+            yield
+        except Exception:
+            if not (run.path / "checkpoints").exists():
+                for name in ("run.json", "recipe.yaml", "log.txt", "metrics.jsonl", *_SIDE_FILES):
+                    (run.path / name).unlink(missing_ok=True)
+                for name in ("tensorboard", "wandb"):
+                    shutil.rmtree(run.path / name, ignore_errors=True)
+            raise
 
 
-_SIDE_FILES = ("problems.jsonl", "guessed.dict", "heartbeat.json", _LOCK)
+_SIDE_FILES = ("problems.jsonl", "guessed.dict", "heartbeat.json")
 
 
 def _refuse_unless_empty(run: Run) -> None:
@@ -166,7 +139,7 @@ def _refuse_unless_empty(run: Run) -> None:
         )
     if os.path.lexists(run.path) and (
         not run.path.is_dir()
-        or any(file.name != _LOCK and file.suffix != PARTIAL for file in run.path.iterdir())
+        or any(file.name != LOCK and file.suffix != PARTIAL for file in run.path.iterdir())
     ):
         raise SonantError(f"{run.path} exists and is not an empty folder. Choose another --out.")
 
