@@ -112,7 +112,9 @@ class LmSettings(NgramSettings):
     enabled: bool = True
     text: tuple[str, ...] = ()
     """Files of sentences, or corpora, to learn from besides the training transcripts."""
-
+    all_ngrams: bool = False
+    """Keep the n-grams that only one sentence of the transcripts has. The model then gives the
+    transcripts away to anyone who has the file."""
     file: str | None = None
     """An ARPA file, in place of an LM that is made."""
     lexicon: str | None = None
@@ -129,7 +131,7 @@ class LmSettings(NgramSettings):
     def _check_enabled(self) -> Self:
         fields = type(self).model_fields
         changed = {key for key in fields if getattr(self, key) != fields[key].default} - {"neural"}
-        if self.file and changed - {"file", "lexicon"}:
+        if self.file and changed - {"file", "lexicon", "all_ngrams"}:
             raise ValueError("with a file, its other keys would do nothing. Drop it, or them.")
         if not self.enabled and changed - {"enabled"}:
             raise ValueError("it is not enabled, so its other keys would do nothing. Drop them.")
