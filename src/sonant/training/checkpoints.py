@@ -105,8 +105,9 @@ def average(model: Model, paths: Sequence[Path]) -> Model:
     """A copy of `model` with the mean of the files' floating tensors, and the first's others."""
     totals: dict[str, Tensor] = {}
     for path in paths:
-        for name, tensor in MODEL_FORMAT.read(path)[1].items():
-            if tensor.is_floating_point():
+        stored = MODEL_FORMAT.read(path)[1]  # A file holds more than the weights.
+        for name in model.state_dict():
+            if (tensor := stored[name]).is_floating_point():
                 totals[name] = totals.get(name, 0) + tensor.double() / len(paths)
             else:
                 totals.setdefault(name, tensor)
