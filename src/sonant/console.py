@@ -4,7 +4,7 @@ import logging
 import re
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from rich import progress
@@ -63,7 +63,8 @@ class _ConsoleHandler(logging.Handler):
             logging.WARNING: ("Warning: ", "yellow"),
             logging.ERROR: ("Error: ", "red"),
         }.get(record.levelno, ("", None))
-        _console.print(prefix + printable(record.getMessage()), style=style, soft_wrap=True)
+        with suppress(OSError):  # Messages that go to a full disk must not stop the work.
+            _console.print(prefix + printable(record.getMessage()), style=style, soft_wrap=True)
 
 
 _handler = _ConsoleHandler()

@@ -1,7 +1,7 @@
 """The `sonant` command."""
 
 import io
-import os
+import logging
 import sys
 from collections.abc import Sequence
 
@@ -22,6 +22,7 @@ from sonant.cli import (
     training,
     tuning,
 )
+from sonant.cli.standard_output import discard_unwritten, explaining_output
 from sonant.console import log, speaking
 from sonant.errors import SonantError
 
@@ -72,7 +73,8 @@ def run(arguments: Sequence[str]) -> int:
     """Carry out one command line, and return its exit status."""
     with speaking():
         try:
-            app(list(arguments), exit_on_error=False, print_error=False)
+            with explaining_output():
+                app(list(arguments), exit_on_error=False, print_error=False)
         except CycloptsError as error:
             log.error(
                 "%s See: sonant %s", error, " ".join([*(error.command_chain or ()), "--help"])
@@ -85,12 +87,19 @@ def run(arguments: Sequence[str]) -> int:
             log.warning("Interrupted. %s", interrupt)
             return getattr(interrupt, "exit_code", 130)
         except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
+        except OSError as error:
+            place = f"{error.filename}: " if error.filename else ""
+            cure = "Check the path, its permissions and the free space."
+            log.error("%s%s. %s", place, error.strerror or error, cure)
+            return SonantError.exit_code
     return 0
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    logging.raiseExceptions = False  # A log on a full disk would print a traceback for each line.
+    status = run(sys.argv[1:])
+    discard_unwritten()
+    sys.exit(status)

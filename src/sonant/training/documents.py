@@ -3,7 +3,9 @@
 Nothing here needs PyTorch, so presets list at once and a run's folder exists at once.
 """
 
+import itertools
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,6 +23,9 @@ PRESETS = Path(__file__).parents[1] / "presets"
 SCHEMA = PRESETS.with_name("recipe.schema.json")
 DEFAULT_PRESET = "ctc"
 _MAX_VALUES = 100_000  # Aliases can make a small file stand for billions.
+_MAX_DEPTH = 50  # Of keys and lists inside each other, and of recipes that extend each other.
+# PyYAML lets the others out for a value that does not fit its tag, such as `!!int x`.
+_NOT_YAML = yaml.YAMLError, ValueError, LookupError
 
 Overrides = Mapping[str, Any] | Sequence[str]
 """`{"a.b": c}`, or as on the command line, `["a.b=c"]`."""
@@ -53,12 +58,14 @@ class Draft:
         """Lay a recipe file over the draft, after whatever it extends."""
         if path.resolve() in within:
             raise SonantError(f"{path} extends itself. Remove an 'extends' line.")
+        if len(within) > _MAX_DEPTH:
+            raise SonantError(f"{path} is extended through over {_MAX_DEPTH} files. Merge some.")
         document, origins = _read_yaml(path)
         has_heads = isinstance(document.get("model"), dict) and "heads" in document["model"]
         if parent := document.pop("extends", None if has_heads else DEFAULT_PRESET):
             is_file = str(parent).endswith((".yaml", ".yml"))
             try:
-                base = path.parent / parent if is_file else preset_path(str(parent))
+                base = path.parent / str(parent) if is_file else preset_path(str(parent))
             except SonantError as error:
                 raise SonantError(f"{origins['extends',]}: {error}") from None
             self.add_file(base, (*within, path.resolve()))
@@ -81,6 +88,8 @@ class Draft:
 
     def override(self, overrides: Overrides) -> None:
         if isinstance(overrides, Mapping):
+            for key, value in overrides.items():
+                check_size(value, f"--set {_shortened(key)}")
             pairs = [(key, _plain(value)) for key, value in overrides.items()]
         else:
             pairs = [
@@ -88,7 +97,11 @@ class Draft:
                 for text in ([overrides] if isinstance(overrides, str) else overrides)
             ]
         for key, value in _kinds_first(pairs):
-            place = tuple(int(part) if part.isdecimal() else part for part in key.split("."))
+            if len(parts := key.split(".")) > _MAX_DEPTH:
+                raise SonantError(
+                    f"--set {_shortened(key)}: the key has over {_MAX_DEPTH} parts. Check it."
+                )
+            place = tuple(int(part) if re.fullmatch(r"\d{1,9}", part) else part for part in parts)
             # `losses.ctc.smoothing` is one loss, but `losses.ctc.warmup` is a key of a schedule.
             if place[-3:-2] == ("losses",) and not _is_schedule_key(place[-1]):
                 place = (*place[:-2], f"{place[-2]}.{place[-1]}")
@@ -135,14 +148,48 @@ def _plain(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value  # NumPy's numbers.
 
 
+def _shortened(text: str) -> str:
+    return text[:80] + "…" * (len(text) > 80)
+
+
+def check_size(value: Any, origin: str) -> None:
+    """Refuse plain data or YAML nodes that are too deep or too many to be part of a recipe.
+
+    It does not recurse, and comes to an end even if the value contains itself.
+    """
+    level, count = [value], 0
+    for _ in range(_MAX_DEPTH):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, yaml.MappingNode):
+                below += itertools.chain.from_iterable(item.value)
+            elif isinstance(item, yaml.SequenceNode):
+                below += item.value
+            elif isinstance(item, Mapping | list | tuple):
+                below += item.values() if isinstance(item, Mapping) else item
+            if count + len(below) > 2 * _MAX_VALUES:  # A node's keys count too.
+                raise SonantError(f"{origin}: the value is too large. Check its aliases.")
+        if not below:
+            return
+        level, count = below, count + len(below)
+    raise _too_deep(origin)
+
+
+def _too_deep(origin: str) -> SonantError:
+    return SonantError(f"{origin}: the value is nested too deeply. Check its brackets and aliases.")
+
+
 def _parse_assignment(text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
+    (key, equals, value), origin = text.partition("="), f"--set {_shortened(text)}"
     if not equals or not key.strip() or not value.strip():
-        raise SonantError(f"--set {text}: write KEY=VALUE, such as optimizer.lr=0.01.")
+        raise SonantError(f"{origin}: write KEY=VALUE, such as optimizer.lr=0.01.")
     try:
+        check_size(yaml.compose(value, _Loader), origin)
         return key.strip(), yaml.load(value, _Loader)
-    except yaml.YAMLError:
-        raise SonantError(f"--set {text}: the value is not YAML. Put text in quotes.") from None
+    except RecursionError:
+        raise _too_deep(origin) from None
+    except _NOT_YAML:
+        raise SonantError(f"{origin}: the value is not YAML. Put text in quotes.") from None
 
 
 def _assign(node: Any, place: Place, value: Any, in_list: bool = False) -> Any:
@@ -201,7 +248,7 @@ def _read_yaml(path: Path) -> tuple[Document, dict[Place, str]]:
             where = f"{path}:{marked.start_mark.line + 1}"
             if (*place, key) in origins:
                 raise SonantError(f"{where}: '{key}' is written twice. Merge the two.")
-            if len(origins) > _MAX_VALUES or len(place) > 50:
+            if len(origins) > _MAX_VALUES or len(place) > _MAX_DEPTH:
                 raise SonantError(f"{where}: the recipe is too large. Check its aliases.")
             origins[*place, key] = where
             walk(child, (*place, key))
@@ -209,7 +256,9 @@ def _read_yaml(path: Path) -> tuple[Document, dict[Place, str]]:
     try:
         walk(yaml.compose(text, _Loader), ())
         document = yaml.load(text, _Loader) or {}
-    except (yaml.YAMLError, RecursionError) as error:
+    except RecursionError:
+        raise _too_deep(str(path)) from None
+    except _NOT_YAML as error:
         mark = getattr(error, "problem_mark", None)
         raise SonantError(
             f"{path}:{mark.line + 1 if mark else 1}: this is not valid YAML "

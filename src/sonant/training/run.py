@@ -14,11 +14,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import BaseModel, Field, ValidationError
+
 import sonant
+from sonant.console import log
 from sonant.errors import SonantError
 from sonant.files import LOCK, PARTIAL, write_atomically
 from sonant.locking import locked_folder
 from sonant.textfiles import read_text
+from sonant.training.documents import check_size
 
 if TYPE_CHECKING:
     from sonant.corpus.utterance import Problem
@@ -56,9 +60,15 @@ class Run:
         return self.path / "metrics.jsonl"
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The whole lines of metrics.jsonl."""
-        text = self.metrics_path.read_text("utf-8") if self.metrics_path.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        """The whole lines of metrics.jsonl. A crash can leave others, which are passed over."""
+        content = self.metrics_path.read_bytes() if self.metrics_path.exists() else b""
+        lines = []
+        for number, line in enumerate(content.split(b"\n")[:-1], start=1):
+            try:
+                lines.append(dict(json.loads(line)))
+            except (ValueError, TypeError, RecursionError):
+                log.warning("%s:%d is damaged, and was passed over.", self.metrics_path, number)
+        return lines
 
     def _list_problems(self, problems: Sequence["Problem"]) -> Path:
         path = self.path / "problems.jsonl"
@@ -67,18 +77,38 @@ class Run:
         return path
 
 
+class _RequiredKeys(BaseModel):
+    """What resuming reads from run.json. It writes the other keys anew."""
+
+    version: int
+    id: str
+    plugins: list[str]
+    launches: list[dict[str, Any]] = Field(min_length=1)
+    request: dict[str, Any]
+
+
 def read_record(run: Run) -> dict[str, Any]:
     """run.json: what was asked for, with which versions, on what data."""
     path = run.path / "run.json"
     if not path.is_file():
         raise SonantError(f"{run.path} is not a run folder. Start a run with: sonant train DATA")
+    cure = "Restore it from a copy, or train on from the model: sonant train DATA --init"
     try:
-        record: dict[str, Any] = json.loads(read_text(path))
-        is_newer = record["version"] > RUN_VERSION
-    except (ValueError, KeyError, TypeError):
-        raise SonantError(f"{path} is damaged. Restore it from a copy.") from None
-    if is_newer:
+        record = json.loads(read_text(path))
+    except (ValueError, RecursionError):
+        record = None
+    if not isinstance(record, dict):
+        raise SonantError(f"{path} is damaged. {cure} {run.path}")
+    if isinstance(record.get("version"), int) and record["version"] > RUN_VERSION:
         raise SonantError(f"{run.path} was written by a newer sonant. Upgrade sonant.")
+    try:
+        _RequiredKeys.model_validate(record, strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        fault = "is missing" if first["type"] == "missing" else "has a wrong value"
+        key = ".".join(map(str, first["loc"]))
+        raise SonantError(f"{path} is damaged: '{key}' {fault}. {cure} {run.path}") from None
+    check_size(record["request"], str(path))
     return record
 
 
