@@ -17,6 +17,8 @@ PARTIAL = ".partial"
 """Ends the name of a file that is still being written."""
 LOCK = ".lock"
 """The name of a folder's lock file, which is there only while a command writes the folder."""
+STAGING = ".sonant-partial"
+"""The name of a subfolder whose presence says that a folder is not yet completely written."""
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 _DEVICE = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d) *(\.|$)")  # On Windows, with any suffix.
 _WAITS_FOR_READERS = (0.05, 0.2, 1, 3) if os.name == "nt" else ()
@@ -69,7 +71,7 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 
 def need_empty_folder(out: Path, option: str = "--out") -> None:
-    if os.path.lexists(out) and (not out.is_dir() or set(os.listdir(out)) - {LOCK}):
+    if os.path.lexists(out) and (not out.is_dir() or set(os.listdir(out)) - {LOCK, STAGING}):
         raise SonantError(f"{out} exists and is not an empty folder. Choose another {option}.")
 
 

@@ -14,6 +14,11 @@ from filelock import FileLock, Timeout
 from sonant.errors import SonantError
 from sonant.files import LOCK, Location, explaining_writes
 
+_IN_USE = (
+    "is in use by another sonant command, which is writing it. "
+    "Wait for that to finish, stop it, or write somewhere else."
+)
+
 
 @contextmanager
 def locked(path: Location) -> Iterator[None]:
@@ -33,9 +38,12 @@ def locked(path: Location) -> Iterator[None]:
 
 
 @contextmanager
-def locked_folder(folder: Location) -> Iterator[None]:
-    """Be the only writer of `folder`. It is made if need be, and taken away if it stays empty."""
-    with _holding(Path(os.path.realpath(folder), LOCK), Path(folder)):
+def locked_folder(folder: Location, refusal: str = _IN_USE) -> Iterator[None]:
+    """Be the only writer of `folder`. It is made if need be, and taken away if it stays empty.
+
+    `refusal` follows the folder's name in the error that a second writer gets.
+    """
+    with _holding(Path(os.path.realpath(folder), LOCK), Path(folder), refusal):
         yield
 
 
@@ -45,7 +53,7 @@ def _run_holding(file: Path) -> Path | None:
 
 
 @contextmanager
-def _holding(lock_file: Path, subject: Path) -> Iterator[None]:
+def _holding(lock_file: Path, subject: Path, refusal: str = _IN_USE) -> Iterator[None]:
     new_folders = [folder for folder in lock_file.parents if not os.path.lexists(folder)]
     lock = FileLock(lock_file, thread_local=False)
     with explaining_writes(subject):
@@ -53,10 +61,7 @@ def _holding(lock_file: Path, subject: Path) -> Iterator[None]:
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            raise SonantError(
-                f"{subject} is in use by another sonant command, which is writing it. "
-                "Wait for that to finish, stop it, or write somewhere else."
-            ) from None
+            raise SonantError(f"{subject} {refusal}") from None
     try:
         yield
     finally:

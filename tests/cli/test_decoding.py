@@ -103,7 +103,8 @@ def test_many_files_are_written_as_they_come_and_never_replaced(sonant, trained,
     command = "transcribe", trained.path, clip, "bad.wav", "more/clip.wav", "--format", "vtt"
     assert "--out FOLDER" in sonant(*command)[2]
     assert sonant(*command, "--out", "subs")[:2] == (2, "")
-    assert sorted(path.name for path in tmp_path.glob("subs/*")) == ["clip.vtt", "more_clip.vtt"]
+    written = sorted(path.name for path in tmp_path.glob("subs/*"))
+    assert written == [".sonant-results", "clip.vtt", "more_clip.vtt"]
     write_text(tmp_path / "subs/clip.vtt", "corrected")
     shutil.copy(clip, "bad.wav")
     status, _, err = sonant(*command, "--out", "subs")

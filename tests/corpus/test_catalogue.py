@@ -68,6 +68,19 @@ def test_a_broken_download_continues_in_a_later_call(server, archive, tmp_path, 
     assert len(server.asked) == requests
 
 
+def test_a_corpus_cannot_be_read_until_every_part_has_come(server, archive, tmp_path, monkeypatch):
+    two_parts = PublicCorpus("us", server.url, {"dev": None, "more": None})
+    monkeypatch.setitem(CATALOGUE, "small", two_parts)
+    with pytest.raises(SonantError, match="404"):
+        get_corpus("small", tmp_path / "out")
+    with pytest.raises(SonantError, match="incomplete"):
+        read_corpus(tmp_path / "out")
+    members = [("Top/dev/1/3/1-3.trans.txt", b"1-3-0 ON"), ("Top/dev/1/3/1-3-0.flac", b"")]
+    server.files["/more.tar.gz"] = writers.shard(tmp_path / "more", members, "w:gz").read_bytes()
+    get_corpus("small", tmp_path / "out")
+    assert [one.text for one in read_corpus(tmp_path / "out").utterances] == ["GO", "ON"]
+
+
 def test_a_wrong_checksum_unpacks_nothing(server, archive, tmp_path):
     server.files["/dev.tar.gz"] += b"!"
     with pytest.raises(SonantError, match="checksum"):

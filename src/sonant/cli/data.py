@@ -96,18 +96,19 @@ def lexicon(
     """Write the pronunciation of each word of a text, with espeak-ng. Needs the phones extra.
 
     Args:
-        sources: Text files, perhaps compressed, or corpora.
+        sources: Text files, perhaps compressed, or corpora, of which the training split is taken.
         language: espeak-ng's code for it, such as en-us, de or ta.
         out: A new file. By default, standard output.
     """
     from sonant.corpus.sentences import read_sentences, words_of
     from sonant.files import refuse_to_replace, write_atomically
+    from sonant.staging import writing_file
     from sonant.text.alignment import UNSPACED
     from sonant.text.espeak import Espeak
 
     if out:
         refuse_to_replace(out)
-    espeak, lines = Espeak(language), read_sentences(sources, None, reading.reading())
+    espeak, lines = Espeak(language), read_sentences(sources, "train", reading.reading())
     words = sorted({word for sentence in words_of(lines, text.settings()) for word in sentence})
     entries = dict(zip(words, espeak.pronounce(words), strict=True))
     if not (content := "".join(f"{word}\t{one}\n" for word, one in entries.items() if one)):
@@ -117,6 +118,7 @@ def lexicon(
     if re.search(f"[{UNSPACED}]", content):
         log.warning("Each character was pronounced alone, which suits Chinese but few others.")
     if out:
-        write_atomically(out, content)
+        with writing_file(out) as partial:
+            write_atomically(partial, content)
         log.info("Wrote %s words.", f"{len(words) - len(silent):,}")
     print(out or content.rstrip("\n"))

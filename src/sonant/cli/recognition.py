@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, TypeVar, get_args
 
@@ -70,6 +71,8 @@ def transcribe(
     from sonant.recognition.outputs import Output, choose_format
 
     kind = "jsonl" if streaming.partial else choose_format(format, out, get_args(TranscriptFormat))
+    options = {"nbest": nbest, "stream": streaming.stream, "plugins": plugins}
+    method = _method(model, out, decoding, **options)
     recognizer = decoding.load(model, plugins, **({} if nbest is None else {"nbest": nbest}))
     if (nbest or any(one.startswith("nbest=") for one in decoding.search)) and "json" not in kind:
         raise SonantError(f"--format {kind} has no place for --nbest. Add --format jsonl.")
@@ -78,21 +81,30 @@ def transcribe(
     if live and kind == "elan":
         raise SonantError(f"ELAN needs a recording, and the {live} leaves none. Use textgrid.")
     if live:
-        output = Output([Utterance(live, AudioSpan.of(live))], kind, out, Style(has_ids=False))
-        return streaming.from_live(recognizer, output)
+        source = [Utterance(live, AudioSpan.of(live))]
+        with Output(source, kind, out, Style(has_ids=False)) as output:
+            return streaming.from_live(recognizer, output)
     utterances, problems = list_inputs(inputs, reading.reading())
     job = _Job("transcribed", utterances, problems, inputs)
-    output = Output(utterances, kind, out, Style(has_ids=not job.is_one_file))
-    if streaming.stream:
-        results = streaming.from_files(recognizer, output.utterances, shows_words=not out)
-    else:
-        results = recognizer._transcribe_corpus(output.utterances)
-    results = job.watch(output.utterances, results, bool(out))
-    if streaming.partial:
-        deque(results, maxlen=0)
-    else:
-        output.write(results)
+    with Output(utterances, kind, out, Style(has_ids=not job.is_one_file), method) as output:
+        if streaming.stream:
+            results = streaming.from_files(recognizer, output.utterances, shows_words=not out)
+        else:
+            results = recognizer._transcribe_corpus(output.utterances)
+        results = job.watch(output.utterances, results, bool(out))
+        if streaming.partial:
+            deque(results, maxlen=0)
+        else:
+            output.write(results)
     job.finish()
+
+
+def _method(model: str, out: Path | None, decoding: DecodingOptions, **options: object) -> str:
+    """A digest of all that decides the results, if they are to be saved."""
+    from sonant.recognition.provenance import describe_method
+
+    options |= vars(replace(decoding, threads=None, device="cpu"))
+    return describe_method(model, options) if out else ""
 
 
 def align(
@@ -129,18 +141,17 @@ def align(
     if tokens and kind != "ctm":
         raise SonantError("--tokens is for --format ctm. JSON, TextGrid and ELAN always have them.")
     clips = ClipWriter(cut) if cut else None
-    recognizer = DecodingOptions(head=head, greedy=True, threads=threads).load(model, plugins)
+    decoding = DecodingOptions(head=head, greedy=True, threads=threads)
+    method = _method(model, out, decoding, aligns=True, tokens=tokens, plugins=plugins)
+    recognizer = decoding.load(model, plugins)
     spelling = recognizer._head.spelling
     utterances, problems = list_transcribed(data, text, spelling.transcript, reading.reading())
     job = _Job("aligned", utterances, problems, [data])
     style = Style(by_token=tokens, token_tier="phones" if spelling.units.are_phones else "tokens")
-    output = Output(utterances, kind, out, style)
-    if clips and len(output.utterances) < len(utterances):
-        raise SonantError(f"--cut needs every recording, and {out} has some. Choose another --out.")
-    recognizer._head.expect(utterances := output.utterances)
-    pairs = ((one.audio, one.transcript(spelling.transcript) or "") for one in utterances)
 
-    def results() -> Iterator["Alignment | SonantError"]:
+    def results(utterances: Sequence["Utterance"]) -> Iterator["Alignment | SonantError"]:
+        recognizer._head.expect(utterances)
+        pairs = ((one.audio, one.transcript(spelling.transcript) or "") for one in utterances)
         aligned = job.watch(utterances, recognizer.align_each(pairs), bool(out or cut))
         for utterance, result in zip(utterances, aligned, strict=True):
             if clips and not isinstance(result, SonantError):
@@ -149,11 +160,18 @@ def align(
                 _tell_of_mismatches(utterance, result)
             yield result
 
-    with clips or nullcontext():
+    with (
+        clips or nullcontext(),
+        Output(utterances, kind, out, style, method, spelling.transcript) as output,
+    ):
+        if clips and len(output.utterances) < len(utterances):
+            raise SonantError(
+                f"--cut needs every recording, and {out} has some. Choose another --out."
+            )
         if format or out or not cut:
-            output.write(results())
+            output.write(results(output.utterances))
         else:
-            deque(results(), maxlen=0)
+            deque(results(output.utterances), maxlen=0)
     job.finish()
 
 

@@ -11,6 +11,8 @@ from sonant.console import log
 from sonant.corpus.downloading import download, unpack
 from sonant.errors import SonantError, suggest
 from sonant.files import need_empty_folder
+from sonant.locking import locked_folder
+from sonant.staging import move_contents, start_staging
 from sonant.tables import write_table
 from sonant.textfiles import read_text
 
@@ -100,18 +102,23 @@ def get_corpus(name: str, out: Path, parts: Sequence[str] = (), mirror: str | No
         need_empty_folder(out)
     log.info("%s is by %s.", name, corpus.credit)
     try:
-        workspace.mkdir(parents=True, exist_ok=True)
-        for part in parts or corpus.usual or corpus.parts:
-            archive, done = workspace / f"{part}.tar.gz", workspace / f"{part}.done"
-            if not done.exists():
+        with locked_folder(out):
+            workspace.mkdir(parents=True, exist_ok=True)
+            staging = start_staging(out)  # Until it goes, `out` is refused as a corpus.
+            for part in parts or corpus.usual or corpus.parts:
+                archive, done = workspace / f"{part}.tar.gz", workspace / f"{part}.done"
+                if done.exists():
+                    continue
                 url = f"{(mirror or corpus.address).rstrip('/')}/{archive.name}"
                 log.info("Fetching %s%s", url, "" if corpus.parts[part] else ", with no checksum")
                 download(url, archive, corpus.parts[part])
-                unpack(archive, out)
+                unpack(archive, staging)
                 if corpus.finish:
-                    corpus.finish(out)
+                    corpus.finish(staging)
+                move_contents(staging, out)
                 done.touch()
                 archive.unlink()
+            staging.rmdir()
     except OSError as error:
         raise SonantError(
             f"Cannot write in {out}: {error.strerror}. Mend that and repeat."

@@ -20,7 +20,7 @@ from sonant.corpus.formats.pairing import (
 from sonant.corpus.options import Reading
 from sonant.corpus.splits import role_of
 from sonant.errors import SonantError
-from sonant.files import expand_range
+from sonant.files import STAGING, expand_range
 
 _PLAIN_SPLIT = re.compile(r"(?i)[a-z]+([-_.]?(clean|other|set|\d+))*")
 _DEPTH = 3  # How many folders down a corpus is looked for.
@@ -42,6 +42,11 @@ def find_parts(path: Path, split: str | None, reading: Reading) -> list[Part]:
         for one in expand_range(path):
             if not one.exists():
                 raise SonantError(f"{one} does not exist. Check the range in {path.name}.")
+            if _is_unfinished(one):
+                raise SonantError(
+                    f"{one} is incomplete: the command that writes it was stopped, or is still "
+                    "running. Wait for that command, or run it again."
+                )
             found |= _search(one, _DEPTH)
         if found and path.is_dir() and path not in found and _are_strays(found, path):
             names = ", ".join(one.name for one in found)
@@ -60,6 +65,10 @@ def find_parts(path: Path, split: str | None, reading: Reading) -> list[Part]:
         ]
     except OSError as error:
         raise SonantError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _is_unfinished(path: Path) -> bool:
+    return os.path.isdir(path / STAGING)
 
 
 def _split_name(name: str, part: Path, root: Path) -> str:
@@ -111,6 +120,9 @@ def _candidates(folder: Path) -> list[Path]:
     if len(texts) <= _MOST_TEXT_FILES:
         texts = [path for path in texts if _has_recording(path)]
     skipped = {*texts, *(path for path in paths if is_about_the_corpus(path))}
+    for path in filter(_is_unfinished, paths):
+        log.warning("Left out %s, because the command that writes it has not finished.", path)
+        skipped.add(path)
     return [path for path in paths if path not in skipped and not reader_of(path, False)]
 
 

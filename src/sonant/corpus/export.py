@@ -6,8 +6,9 @@ import json
 import re
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,12 @@ from sonant.corpus.measuring import Measurement, measure_all
 from sonant.corpus.reading import Corpus
 from sonant.corpus.utterance import Utterance, list_problems, warn_of
 from sonant.errors import SonantError
-from sonant.files import need_empty_folder, write_atomically, writing_atomically
+from sonant.files import write_atomically, writing_atomically
+from sonant.staging import writing_file, writing_folder
 from sonant.tables import write_table
 
 SHARD_UTTERANCES = 1000
+_FOLDER_FORMATS = "kaldi", "tar"
 _RESERVED = {key for field, keys in NAMES.items() if field != "speaker" for key in keys}
 
 
@@ -51,8 +54,9 @@ def exported_labels(utterance: Utterance) -> dict[str, str]:
 class _Placer:
     """Refers to audio where it lies. What a format cannot refer to is written out as FLAC."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._written = folder, 0
+    def __init__(self, folder: Path, open_staging: Callable[[], Path]) -> None:
+        """`open_staging` gives the folder that holds the copies until they move to `folder`."""
+        self._folder, self._staging, self._written = folder, cache(open_staging), 0
         self._name = lru_cache(maxsize=4096)(_name_of)  # Segments share their recording.
 
     def place(self, row: _Row, cuts: bool = True, unfit: str = r"[\r\n]") -> tuple[str, AudioSpan]:
@@ -61,13 +65,12 @@ class _Placer:
         if name and not re.search(unfit, name) and span.speed == 1 and (cuts or is_whole):
             return name, span
         if not self._written:
-            need_empty_folder(self._folder)
             log.info("Audio that this format cannot point to is being copied to %s", self._folder)
         self._written += 1
         path = self._folder / f"{self._written:07}.flac"
         if re.search(unfit, str(path)):
             raise SonantError(f"This format cannot hold the path {path}. Choose a plainer --out.")
-        write_atomically(path, _flac(row))
+        write_atomically(self._staging() / path.name, _flac(row))
         return str(path), AudioSpan.of(path)
 
 
@@ -86,8 +89,10 @@ def _flac(row: _Row) -> bytes:
 
 
 def export_corpus(corpus: Corpus, kind: str, out: Path) -> int:
-    """Write every utterance that can be read, and return how many there were."""
-    need_empty_folder(out)
+    """Write every utterance that can be read, and return how many there were.
+
+    Nothing appears at `out` until all of it is written.
+    """
     problems, count = list(corpus.problems), 0
 
     def rows() -> Iterator[_Row]:
@@ -105,7 +110,14 @@ def export_corpus(corpus: Corpus, kind: str, out: Path) -> int:
             raise SonantError(f"None of {corpus.source} can be read:{list_problems(problems)}")
 
     out = out.absolute()
-    WRITERS[kind](rows(), out, _Placer(out / "audio" if kind == "kaldi" else Path(f"{out}.audio")))
+    with ExitStack() as stack:
+        if kind in _FOLDER_FORMATS:
+            staging = stack.enter_context(writing_folder(out))
+            placer = _Placer(out / "audio", lambda: staging / "audio")
+        else:
+            staging, copies = stack.enter_context(writing_file(out)), Path(f"{out}.audio")
+            placer = _Placer(copies, lambda: stack.enter_context(writing_folder(copies)))
+        WRITERS[kind](rows(), staging, placer)
     warn_of(problems, "Entries left out")
     return count
 

@@ -10,8 +10,10 @@ from sonant.audio.reading import Audio, read_signal
 from sonant.audio.sources import AudioError
 from sonant.corpus.utterance import Utterance, as_key
 from sonant.files import write_atomically
+from sonant.locking import locked
 from sonant.pages import render
 from sonant.recognition.evaluation import Scored
+from sonant.staging import writing_folder
 from sonant.text.alignment import tokens_of
 
 _WORST_SHOWN = 200
@@ -43,7 +45,8 @@ def differences(systems: Mapping[str, Scored]) -> dict[str, Difference]:
 def write_report(path: Path, corpora: Sequence[Mapping[str, Scored]], by: Sequence[str]) -> None:
     """`corpora` holds each corpus's systems, by name."""
     sections = [_section(systems, by) for systems in corpora]
-    write_atomically(path, render("evaluation.html", title="Evaluation", sections=sections))
+    with locked(path):
+        write_atomically(path, render("evaluation.html", title="Evaluation", sections=sections))
 
 
 def _section(systems: Mapping[str, Scored], by: Sequence[str]) -> dict[str, Any]:
@@ -98,5 +101,6 @@ def write_trn(folder: Path, corpora: Sequence[Mapping[str, Scored]]) -> None:
                     texts | {"ref": one.reference} if number == 1 else texts
                 ).items():
                     files.setdefault(file, []).append(" ".join([*tokens_of(text), f"({name})\n"]))
-    for file, lines in files.items():
-        write_atomically(folder / f"{file}.trn", "".join(lines))
+    with writing_folder(folder, "--trn") as staging:
+        for file, lines in files.items():
+            write_atomically(staging / f"{file}.trn", "".join(lines))

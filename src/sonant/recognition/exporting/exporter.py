@@ -8,6 +8,7 @@ import torch
 from sonant.console import log
 from sonant.errors import SonantError, suggest
 from sonant.files import Location, Locations, refuse_to_replace
+from sonant.locking import locked
 from sonant.plugins import load_plugins
 from sonant.recognition.exporting.hub_folder import write_hub_folder
 from sonant.recognition.exporting.onnx_files import write_onnx
@@ -36,17 +37,18 @@ def export(
         raise SonantError(f"There is no format '{format}'. {suggest(format, _FORMATS)}")
     if int8 and format == "hf":
         raise SonantError("--int8 is for ONNX. Leave out it, or --format hf.")
-    refuse_to_replace(path := Path(out).expanduser())
-    load_plugins(plugins)
-    network = load_model(model)
-    network.decode_in_chunks(chunk_seconds)
-    own = network.text_head(head)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        if format == "hf":
-            paths = write_hub_folder(network, own, path)
-        else:
-            paths = write_onnx(network, own, path, int8)
+    with locked(path := Path(out).expanduser()):
+        refuse_to_replace(path)
+        load_plugins(plugins)
+        network = load_model(model)
+        network.decode_in_chunks(chunk_seconds)
+        own = network.text_head(head)
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            if format == "hf":
+                paths = write_hub_folder(network, own, path)
+            else:
+                paths = write_onnx(network, own, path, int8)
     if network.lm or network.neural_lms or network.lexicon or own.units.are_phones:
         log.warning("No LM or lexicon is exported, so expect the units that the head hears.")
     return paths
