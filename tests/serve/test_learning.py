@@ -66,10 +66,12 @@ def test_what_cannot_be_learned_is_told(serving, trained, tmp_path, monkeypatch)
     assert teach(url, "a", "?!").json()["error"]["param"] == "text"
     assert teach(url, "ab " * 200).status_code == 413
     assert httpx.delete(f"{url}/v1/corrections/1").status_code == 404
-    teach(url, "a", "=cad " * 30)
+    teach(url, "a", "cad " * 30)
     [told] = settled(url)
     assert told["status"] == "refused" and "too short" in told["reason"]
-    assert "=cad" in (table := (tmp_path / "metadata.csv").read_text()) and ",=" not in table
+    assert told["text"].startswith("cad") and (tmp_path / "audio/00001.flac").exists()
+    with pytest.raises(sonant.SonantError, match="no rows"):
+        texts(tmp_path)
     with pytest.raises(sonant.SonantError, match="something else"):
         serving(trained, corrections=tmp_path / "audio")
 

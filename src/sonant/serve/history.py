@@ -2,16 +2,17 @@
 
 import hashlib
 import json
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from sonant.audio.reading import Audio
 from sonant.errors import SonantError
-from sonant.files import explaining_writes, write_atomically
+from sonant.files import LOCK, explaining_writes, write_atomically
+from sonant.locking import locked_folder
 from sonant.model.files import model_path
 from sonant.tables import write_table
 
@@ -36,6 +37,12 @@ class Correction(BaseModel):
     def file_name(self) -> str:
         return f"audio/{self.id:05}.flac"
 
+    @property
+    def is_in_corpus(self) -> bool:
+        """One that was refused, and so has a `reason`, stays out until a new trial accepts it."""
+        is_untried = self.status in ("waiting", "learning") and self.reason is None
+        return is_untried or self.status == "learned"
+
 
 class _Record(BaseModel):
     version: int = _VERSION
@@ -49,24 +56,19 @@ class History:
 
     def __init__(self, folder: Path, model: str) -> None:
         self.folder, self._base, self._path = folder, model, folder / "learning/history.json"
-        own = {".lock", "learning"}
+        own = {LOCK, "learning"}
         if folder.exists() and not self._path.exists() and _holds_more(folder, own):
             raise SonantError(f"{folder} holds something else. Choose another --corrections.")
-        base, self._lock = _identity(model), FileLock(folder / ".lock", thread_local=False)
-        with explaining_writes(folder):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire(blocking=False)
-            except Timeout:
-                reason = "is in use by another server. Stop it, or choose another --corrections."
-                raise SonantError(f"{folder} {reason}") from None
-        try:
+        base = _identity(model)
+        refusal = "is in use by another server. Stop it, or choose another --corrections."
+        with ExitStack() as stack:
+            stack.enter_context(locked_folder(folder, refusal))
+            with explaining_writes(folder):
+                self._path.parent.mkdir(exist_ok=True)
             self._record = self._read(base)
-        except SonantError:
-            self.close()
-            raise
-        self.corrections = self._record.corrections
-        self.commit()
+            self.corrections = self._record.corrections
+            self.commit()
+            self._lock = stack.pop_all()
 
     def _read(self, base: str) -> _Record:
         if not self._path.exists():
@@ -75,7 +77,7 @@ class History:
             if (given := json.loads(self._path.read_bytes()))["version"] > _VERSION:
                 raise SonantError(f"{self._path} is from a newer sonant. Upgrade it.")
             record = _Record.model_validate(given)
-        except (ValueError, LookupError, TypeError):
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
             raise SonantError(
                 f"{self._path} is damaged. Learn its corpus with sonant adapt MODEL {self.folder}, "
                 "and choose another --corrections."
@@ -88,7 +90,7 @@ class History:
         return record.model_copy(update={"base": base})
 
     def close(self) -> None:
-        self._lock.release()
+        self._lock.close()
 
     def add(self, audio: Audio, text: str, name: str) -> Correction:
         now = datetime.now(UTC).isoformat(timespec="seconds")
@@ -132,18 +134,28 @@ class History:
         while self._learned and not self.model_after(last := self._learned[-1]).exists():
             last.status = "waiting"
         write_atomically(self._path, self._record.model_dump_json(indent=1))
-        kept = (one for one in self.corrections if one.status != "undone")
-        table = self.folder / "metadata.csv"
-        if rows := [
-            {"file_name": one.file_name, "text": one.text, "corrected_at": one.time} for one in kept
-        ]:
-            write_table(table, rows)
-        else:
-            table.unlink(missing_ok=True)
+        self._write_corpus()
         learning = [one for one in self.corrections if one.status == "learning"]
         wanted = set(map(self.model_after, self._learned[-_MODELS_KEPT:] + learning))
         for path in set(self._path.parent.glob("[0-9]*.sonant")) - wanted:
-            path.unlink(missing_ok=True)
+            for file in path.parent.glob(f"{path.stem}.sonant*"):  # With its private side file.
+                file.unlink(missing_ok=True)
+
+    def _write_corpus(self) -> None:
+        """A refused correction is left out. Its recording stays, and the history has its text."""
+        table = self.folder / "metadata.csv"
+        rows = [
+            {"file_name": one.file_name, "text": one.text, "corrected_at": one.time}
+            for one in self.corrections
+            if one.is_in_corpus
+        ]
+        if rows:
+            write_table(table, rows)
+        elif any(one.status != "undone" for one in self.corrections):
+            # With no table, the refused recordings would read as a corpus of unlabelled audio.
+            write_atomically(table, "file_name,text,corrected_at\r\n")
+        else:
+            table.unlink(missing_ok=True)
 
 
 def _holds_more(folder: Path, names: set[str]) -> bool:
