@@ -20,6 +20,7 @@ from sonant.cli.options import (
 )
 from sonant.console import printable, some_of, tabulate
 from sonant.errors import SonantError, TrainingError
+from sonant.intervals import format_interval
 
 if TYPE_CHECKING:
     from sonant.experiments.adapting import Adaptation
@@ -58,7 +59,8 @@ def adapt(
         text: What was said in that recording.
         replay: Old data to mix in. By default, what the model was trained on.
         valid: Data that must not get worse. By default, what it was validated on.
-        tolerance: By how many points the validation WER may rise (1).
+        tolerance: By how many points the validation WER may rise (1). With inf, no validation
+            data is needed.
         updates: By default, until a correction is right, or 5 passes over DATA.
         seed: Seeds the order of the data and its augmentation.
     """
@@ -88,6 +90,8 @@ def adapt(
 
 
 def _told(result: "Adaptation", is_correction: bool) -> str:
+    from sonant.recognition.model_file import private_path
+
     lines = [f"WER on what it was taught: {result.wer_before:.1f}% → {result.wer_after:.1f}%"]
     if is_correction:
         lines = [f"Before: {result.heard_before}", f"After:  {result.heard_after}"]
@@ -99,6 +103,10 @@ def _told(result: "Adaptation", is_correction: bool) -> str:
         lines.append(f"New words: {some_of(result.new_words)}")
     if result.model:
         lines.append(f"Wrote {result.model}, after {result.updates} updates")
+        lines.append(
+            f"Adapting it again needs {private_path(result.model)}, which holds the paths of its "
+            "data and the text of its corrections. Share the model without that."
+        )
     return printable("\n".join(lines))
 
 
@@ -138,6 +146,7 @@ def kshot(
         raise SonantError(f"--plot {plot}: end its name in .png or .svg.")
     from sonant.experiments import kshot as protocol
     from sonant.files import refuse_to_replace, write_atomically
+    from sonant.locking import locked
 
     if plot:
         refuse_to_replace(plot, "--plot")
@@ -172,14 +181,14 @@ def kshot(
             for model, own in by_model.items()
         }
         across = f"utterances of the new {group_by}"
-        write_atomically(plot, with_intervals(series, across, "WER (%)", plot.suffix[1:]))
+        with locked(plot):
+            refuse_to_replace(plot, "--plot")
+            write_atomically(plot, with_intervals(series, across, "WER (%)", plot.suffix[1:]))
 
 
 def _table(by_model: dict[str, dict[str, "Shots"]]) -> str:
     rows: list[Sequence[str]] = [["WER (%) after", *next(iter(by_model.values()))]]
     for model, own in by_model.items():
-        cells = (
-            "{:.1f} ({:.1f} to {:.1f})".format(one.wer, *one.wer_interval) for one in own.values()
-        )
+        cells = (f"{one.wer:.1f} ({format_interval(one.wer_interval)})" for one in own.values())
         rows.append([model, *cells])
     return tabulate(rows)

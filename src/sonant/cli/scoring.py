@@ -19,9 +19,10 @@ from sonant.cli.options import (
     ReadingOptions,
     TextOptions,
 )
-from sonant.console import log, printable, tabulate
+from sonant.console import printable, tabulate
 from sonant.errors import SonantError
-from sonant.files import absolute_source, need_empty_folder
+from sonant.files import need_empty_folder
+from sonant.intervals import format_interval
 
 if TYPE_CHECKING:
     from sonant.recognition.evaluation import Evaluation
@@ -35,6 +36,7 @@ def evaluate(
     report: Path | None = None,
     trn: Path | None = None,
     alignment: Literal["levenshtein", "sclite"] = "levenshtein",
+    include_training: bool = False,
     stream: bool = False,
     aligner: str | None = None,
     as_json: AsJson = False,
@@ -47,13 +49,15 @@ def evaluate(
 
     Args:
         paths: A run folder, .sonant file or hf:NAME, then corpora. Without DATA:split, the test
-            split, or all of a corpus that has none. With --hyp, the model can be left out.
+            split, or all that the model was not trained on.
+             With --hyp, the model can be left out.
         hyp: Another system's output: JSONL, TRN, CTM, STM, or lines of id and text. Each system
             after the first is compared with the first.
-        by: Also score each value of this label, such as speaker.
+        by: Also score each value of this label, such as speaker or folder.
         report: Write or replace this .html page, with diffs, confusions and audio.
         trn: Write ref.trn and hyp.trn in this new folder.
         alignment: How errors are counted: as jiwer does (the default), or as sclite does.
+        include_training: Also score what the model was trained on, as DATA:train does.
         stream: Feed the audio as it would arrive, and also measure the words' delay.
         aligner: An offline model, which finds where the words end for that.
     """
@@ -68,8 +72,8 @@ def evaluate(
         raise SonantError(f"--report {report}: name a file that ends in .html.")
     if trn:
         need_empty_folder(trn, "--trn")
+    from sonant.corpus.labels import label_values
     from sonant.corpus.reading import read_corpus
-    from sonant.corpus.selection import check_label
     from sonant.plugins import load_plugins
     from sonant.recognition import reports
     from sonant.recognition.evaluation import References
@@ -81,15 +85,15 @@ def evaluate(
         text.refuse_beside_a_model()
         recognizer = decoding.load(model, plugins)
     offline = DecodingOptions(greedy=True).load(aligner, plugins) if aligner else None
-    spelling = recognizer._head.spelling if recognizer else TextPolicy.parse(text.settings())
     corpora = []
     for source in data:
         corpus = read_corpus(source, "test", reading.reading())
-        if model and not corpus.holds_test_data:
-            _warn_if_trained_on(model, source)
-        references = References(corpus, spelling, alignment)
+        if recognizer:
+            references = References.for_model(corpus, recognizer, include_training, alignment)
+        else:
+            references = References(corpus, TextPolicy.parse(text.settings()), alignment)
         for label in by:
-            check_label(label, references.utterances, f"--by {label}")
+            label_values(references.utterances, label, f"--by {label}")
         others = {str(path): references.score_file(path, reading.encoding) for path in hyp}
         own = recognizer and references.score_recognizer(recognizer, stream, offline)
         corpora.append(systems := ({str(model): own} if own else {}) | others)
@@ -104,17 +108,6 @@ def evaluate(
         reports.write_report(report, corpora, by)
     if trn:
         reports.write_trn(trn, corpora)
-
-
-def _warn_if_trained_on(model: str, data: str) -> None:
-    from sonant.recognition.tuning import trained_on
-
-    if absolute_source(data) in trained_on(model):
-        log.warning(
-            "The model was trained on %s, so this score flatters it. Score other recordings, or "
-            "before training, give the corpus a split column of 'train' and 'test'.",
-            data,
-        )
 
 
 def _as_json(result: "Evaluation", system: str | None, versus: "Difference | None") -> str:
@@ -133,6 +126,21 @@ def _as_text(
     result: "Evaluation", system: str | None, versus: "Difference | None", is_text: bool
 ) -> str:
     lines = [f"{result.data}{f' by {system}' if system else ''}: {summarise(result)}"]
+    if result.left_out:
+        lines.append(
+            f"  {result.left_out:,} more are left out, as the model was trained on them. "
+            "--include-training scores those too"
+        )
+    if result.trained_on:
+        lines.append(
+            f"  The model was trained on {result.trained_on:,} of them, so this does not predict "
+            "new recordings"
+        )
+    elif result.validated_on:
+        lines.append(
+            f"  The model was selected and tuned on {result.validated_on:,} of them, which "
+            "flatters it a little"
+        )
     if is_text:
         lines.append(
             f"  BLEU {result.bleu:.1f}; {result.sentence_accuracy:.1f}% of the sentences are right"
@@ -140,15 +148,15 @@ def _as_text(
     if result.word_ends:
         lines.append(f"  {_delays(result)}")
     if versus:
-        low, high = versus.interval
         lines.append(
-            f"  {versus.difference:+.2f} points against {versus.against} (95% interval {low:+.1f} "
-            f"to {high:+.1f}; p = {versus.p_value:.3f}, by paired bootstrap)"
+            f"  {versus.difference:+.2f} points against {versus.against} (95% interval "
+            f"{format_interval(versus.interval, '+')}; p = {versus.p_value:.3f}, "
+            "by paired bootstrap)"
         )
     for label, groups in result.by.items():
         rows = [[label, "errors", "95% interval", "CER", "utterances", "words"]]
         for value, one in groups.items():
-            interval = "{:.1f} to {:.1f}".format(*one["wer_interval"])
+            interval = format_interval(one["wer_interval"])
             rates = [f"{one['wer']:.2f}%", interval, f"{one['cer']:.2f}%"]
             rows.append([value or "(none)", *rates, f"{one['utterances']:,}", f"{one['words']:,}"])
         lines += ["", tabulate(rows)]
@@ -170,11 +178,10 @@ def _delays(result: "Evaluation") -> str:
 
 
 def summarise(result: "Evaluation") -> str:
-    low, high = result.wer_interval
     unit = "phones" if "phones" in result.scored_as else result.scored_as
     name = {"words": "WER", "phones": "PER"}.get(unit, "Error rate by character")
     return (
-        f"{name} {result.wer:.2f}% (95% interval {low:.1f} to {high:.1f})"
+        f"{name} {result.wer:.2f}% (95% interval {format_interval(result.wer_interval)})"
         + (f", CER {result.cer:.2f}%" if unit == "words" else "")
         + f"\n  {result.substitutions:,} substituted, {result.deletions:,} deleted and "
         f"{result.insertions:,} inserted in {result.words:,} {unit}; "

@@ -14,6 +14,7 @@ from sonant.audio.sources import File
 from sonant.console import log
 from sonant.corpus.discovery import Part, find_parts
 from sonant.corpus.formats.base import Entry
+from sonant.corpus.labels import with_speakers
 from sonant.corpus.options import Reading
 from sonant.corpus.selection import select
 from sonant.corpus.splits import Role, choose_splits, role_of
@@ -42,9 +43,14 @@ class Corpus:
 
 
 def read_corpus(
-    source: str | os.PathLike[str], role: Role | None = None, reading: Reading | None = None
+    source: str | os.PathLike[str],
+    role: Role | None = None,
+    reading: Reading | None = None,
+    *,
+    numbered_speakers: bool = False,
 ) -> Corpus:
-    """Read the split that `source` names, or else the one that suits `role`."""
+    """Read the split that `source` names, or else the one that suits `role`. With
+    `numbered_speakers`, any subfolder is a speaker, as it was for runs of format version 1."""
     reading, (path, asked) = reading or _PLAINLY, parse_source(source)
     if not (parts := find_parts(path, asked, reading)):
         if path.is_file() and not path.stat().st_size:
@@ -66,6 +72,7 @@ def read_corpus(
         if splits and (asked or not is_one_split):
             chosen = tuple(choose_splits(splits, asked, role, path))
         utterances, problems = _sort_out(entries, chosen)
+        utterances = with_speakers(utterances, numbered_speakers)
     if not utterances:
         why = list_problems(problems) or " It has no rows. Add one for each recording."
         raise SonantError(f"{source} has no usable utterances.{why}")

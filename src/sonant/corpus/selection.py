@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 
+from sonant.corpus.labels import NESTED_LABELS, label_values
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError, suggest
 
@@ -25,25 +26,30 @@ def check_label(label: str, utterances: Iterable[Utterance], option: str) -> Non
 
 
 def select(utterances: list[Utterance], conditions: Sequence[str]) -> list[Utterance]:
-    kept = utterances
+    kept = list(range(len(utterances)))
     for condition in conditions:
         if not (match := _CONDITION.fullmatch(condition)):
             raise SonantError(f"--where {condition}: write it like speaker=a,b or age>=18.")
         label, relation, wanted = match.groups()
-        check_label(label, utterances, f"--where {condition}")
-        holds = _test(relation, wanted, condition)
-        values = {utterance.label(label) for utterance in kept}
-        passing = set(filter(holds, values))
-        if not (kept := [utterance for utterance in kept if utterance.label(label) in passing]):
-            hint = suggest(wanted, filter(None, values))
+        values = label_values(utterances, label, f"--where {condition}")
+        holds = _test(relation, wanted, condition, is_path=label in NESTED_LABELS)
+        passing = set(filter(holds, present := {values[at] for at in kept}))
+        if not (kept := [at for at in kept if values[at] in passing]):
+            hint = suggest(wanted, filter(None, present))
             raise NothingSelectedError(f"--where {condition} leaves no utterances. {hint}")
-    return kept
+    return [utterances[at] for at in kept]
 
 
-def _test(relation: str, wanted: str, condition: str) -> Callable[[str], bool]:
+def _test(relation: str, wanted: str, condition: str, is_path: bool) -> Callable[[str], bool]:
     if relation in ("=", "!="):
         choices = {wanted, *map(str.strip, wanted.split(","))}
-        return lambda value: (value in choices) == (relation == "=")
+
+        def is_chosen(value: str) -> bool:
+            if is_path:
+                return any(f"/{choice.strip('/')}/" in f"/{value}/" for choice in choices)
+            return value in choices
+
+        return lambda value: is_chosen(value) == (relation == "=")
 
     def compare(value: str) -> bool:
         try:

@@ -39,6 +39,8 @@ class Utterance:
     """The file and line that it came from."""
     timings: Mapping[str, tuple[Timed, ...]] = field(default_factory=lambda: _NOTHING)
     """Its segmentations, such as `words` and `phones`."""
+    folders: tuple[str, ...] = field(default=(), compare=False)
+    """In a corpus that is a bare folder: the subfolders that it lies in, outermost first."""
 
     def label(self, name: str) -> str:
         """Empty if it has none. The id and the split count as labels."""

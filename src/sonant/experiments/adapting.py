@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from sonant.audio.reading import Audio, AudioSpan, array_blocks
 from sonant.console import Progress, log, some_of, speaking
 from sonant.corpus.cache import Example, FeatureCache
+from sonant.corpus.hashing import AudioHasher, AudioHashes
 from sonant.corpus.options import Reading
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance, list_problems, warn_of
@@ -23,15 +25,19 @@ from sonant.experiments.gentle import GENTLE_TASK, Gentle, suits
 from sonant.experiments.origins import Lesson, Origins, correction
 from sonant.experiments.vocabulary import add_words, with_letters
 from sonant.files import Location, Locations, refuse_to_replace
+from sonant.locking import locked
 from sonant.model.model import Model
+from sonant.model.record import RecordedScore
 from sonant.plugins import load_plugins
 from sonant.recognition.decoding import Decoder
+from sonant.recognition.familiarity import record_of
 from sonant.recognition.listening import Input
 from sonant.recognition.model_file import load_model, save_model
 from sonant.seeds import derive_rng
 from sonant.text.scoring import Scores
 from sonant.training.brief import Brief
 from sonant.training.documents import Overrides
+from sonant.training.splitting import without_shared_audio
 
 TASK = {
     "optimizer": {"kind": "adam", "lr": 3e-4},
@@ -40,6 +46,11 @@ TASK = {
 }
 _WITH_NEW_LETTERS = {"groups": [{"match": ["heads"], "optimizer": {"lr": 1e-2}}]}
 USUAL_TOLERANCE = 1.0
+NO_VALIDATION_DATA = (
+    "There is no validation data, so nothing could show whether this harms the model. Name the "
+    "model's run folder, or give --valid some transcribed recordings that it was not trained on. "
+    "--tolerance inf accepts the result unchecked."
+)
 _MOST_UPDATES, _LEAST_UPDATES, _EPOCHS = 40, 20, 5  # The first for a correction; else for a corpus.
 _CORRECTED, _NEW, _EARLIER, _REPLAYED = 2, 8, 2, 8  # Utterances of each kind in a batch.
 _SECONDS_READ, _LARGE = 600.0, 20e6  # Of each kind of old data. A large model reads a fifth.
@@ -90,18 +101,20 @@ def adapt(
 ) -> Adaptation:
     """Teach `model` a corpus, or that `audio` says `text`, and write the result to `out`.
 
-    Nothing is written if the validation WER rises by more than `tolerance` points. `replay` and
-    `valid` name data in place of those that the model was trained with.
+    Nothing is written if the validation WER rises by more than `tolerance` points, or if there is
+    nothing to validate on and `tolerance` is not infinite. `replay` and `valid` name data in place
+    of those that the model was trained with.
     """
     if (data is None) == (audio is None) or (audio is None) != (text is None):
         raise SonantError("Give either a corpus, or --audio with --text.")
     if not tolerance >= 0 or (updates is not None and updates < 1):
         raise SonantError("--tolerance starts at 0, and --updates at 1. Change them.")
-    refuse_to_replace(path := Path(out).expanduser())
-    with speaking(quiet), closing(FeatureCache()) as cache:
+    path = Path(out).expanduser()
+    with speaking(quiet), locked(path), closing(FeatureCache()) as cache:
+        refuse_to_replace(path)
         load_plugins(plugins)
         old, reading = load_model(model), reading or Reading()
-        origins = Origins.of(old, model).with_data(replay, valid, reading)
+        record, origins = record_of(old), Origins.of(old).with_data(replay, valid, reading)
         transcript = old.text_head().spelling.transcript
         if data is not None:
             lesson: Lesson | None = Lesson.of(data, reading)
@@ -112,14 +125,25 @@ def adapt(
                 Lesson.of_file(audio, text or "") if isinstance(audio, str | os.PathLike) else None
             )
             new = [correction(span, text or "", transcript)]
+        earlier = origins.earlier(transcript, reading.allow_commands)
+        named = [key for key, one in {"replay": replay, "valid": valid}.items() if one]
+        replayed, held = origins.listed(record, reading.allow_commands, named)
+        hashes = AudioHasher()
+        held, apart = without_shared_audio(
+            held, {"new": new}, ["new"], AudioHashes(), hashes, "the validation data"
+        )
+        new, earlier, replayed = (
+            apart["new"],
+            *(
+                list(compress(old_data, ~hashes(old_data).found_in(hashes(held))))
+                for old_data in (earlier, replayed)
+            ),
+        )
         learner = with_letters(copy.deepcopy(old), new)
         task = TASK if learner.inventories == old.inventories else TASK | _WITH_NEW_LETTERS
         brief = Brief(learner, task, overrides, cache)
-        earlier = origins.earlier(transcript, reading.allow_commands)
-        named = [key for key, one in {"replay": replay, "valid": valid}.items() if one]
-        replayed, held = origins.listed(old, reading.allow_commands, named)
         session = _Session(old, brief, new, earlier, replayed, held, seed)
-        session.check(named)
+        session.check(named, needs_validation=math.isfinite(tolerance))
         is_usual = task is TASK and not (overrides or updates)
         result = session.run(updates, data is None, may_be_gentle=data is None and is_usual)
         if reason := _objection(result, origins.first_wer, tolerance):
@@ -129,6 +153,10 @@ def adapt(
         brief.model.origins = origins.model_copy(
             update={"lessons": lessons, "first_wer": first}
         ).dump()
+        record = record.having_learned(hashes([*new, *session.replayed]))
+        brief.model.record = replace(
+            record, validated=record.validated | hashes(held), scores=session.scores
+        )
         save_model(brief.model, path, is_retuned=True)
         if data is None and result.wer_after:
             log.warning("It still mishears this recording. Check the text, or give more --updates.")
@@ -170,6 +198,8 @@ class _Session:
         seed: int,
     ) -> None:
         self._old, self._brief, self._seed = old, brief, seed
+        self.scores: tuple[RecordedScore, ...] = ()
+        """On the validation data, once it has run."""
         self._new, problems = brief.load(new, to_learn=True)
         if not self._new:
             raise SonantError(f"There is nothing to learn from:{list_problems(problems)}")
@@ -191,13 +221,16 @@ class _Session:
         self._replay = load([replay[at] for at in order[:most]], "the training data", True)
         self._valid = load(sample(valid, None), "the validation data", False)
 
-    def check(self, named: Sequence[str]) -> None:
+    @property
+    def replayed(self) -> list[Utterance]:
+        return [example.utterance for example in self._replay]
+
+    def check(self, named: Sequence[str], needs_validation: bool) -> None:
         for key in named:
             if not (self._valid if key == "valid" else self._replay):
                 raise SonantError(f"Nothing in --{key} can be used. Check its transcripts.")
-        taught = {one.utterance.audio for one in self._new}
-        if count := sum(one.utterance.audio in taught for one in self._valid):
-            log.warning("%d utterances that it validates on are also being taught.", count)
+        if needs_validation and not self._valid:
+            raise SonantError(NO_VALIDATION_DATA)
 
     def run(self, updates: int | None, is_correction: bool, may_be_gentle: bool) -> Adaptation:
         brief, model, new = self._brief, self._brief.model, self._new
@@ -212,9 +245,10 @@ class _Session:
         after = self._scores(decoder)
         if lost := sorted(known - self._right(decoder)):
             log.warning("It now mishears what it was taught earlier: %s", some_of(lost))
-        if not self._valid:
-            log.warning(
-                "There is no validation data, so nothing checks for harm. --valid names some."
+        if self._valid:
+            is_phones = "phones" in brief.head.units.scored_as
+            self.scores = (
+                RecordedScore.of("its validation data, after adapting", after[1], is_phones),
             )
         return Adaptation(
             model=None,

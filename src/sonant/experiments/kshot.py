@@ -19,9 +19,11 @@ from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance, warn_of
 from sonant.errors import SonantError
 from sonant.files import Location, Locations, listed
+from sonant.intervals import at_least_binomial
 from sonant.model.files import model_path
 from sonant.plugins import load_plugins
 from sonant.recognition.decoding import Decoder
+from sonant.recognition.familiarity import fit_to_validate, record_of
 from sonant.recognition.model_file import load_model
 from sonant.seeds import derive_rng, derive_seed
 from sonant.settings import Document
@@ -91,14 +93,16 @@ def kshot(
     amounts = sorted({*map(int, shots), *map(float, shares)}) or [*USUAL_SHOTS]
     with speaking(quiet):
         load_plugins(plugins)
-        for model in listed(models):
-            model_path(model)  # A slip in the last name shows at once.
+        records = [record_of(load_model(model)) for model in listed(models) if model_path(model)]
         corpus = read_corpus(data, "test", reading)
         warn_of(corpus.problems, "Entries left out")
         if not any(one.text for one in corpus.utterances):
             raise SonantError(f"{corpus.source} has no transcripts to score against. Add them.")
         check_label(group_by, corpus.utterances, "--group-by")
-        groups = _parted(corpus.utterances, group_by, amounts[-1])
+        utterances = corpus.utterances
+        for record in records:
+            utterances = fit_to_validate(record, utterances, corpus.source)
+        groups = _parted(utterances, group_by, amounts[-1])
         protocol = _Protocol(groups, amounts, draws, updates, seed)
         return [one for model in listed(models) for one in protocol.run(model, overrides, greedy)]
 
@@ -199,5 +203,6 @@ def interval(errors: NDArray[np.int64], words: NDArray[np.int64]) -> tuple[float
     for _ in range(_REPLICATES):
         draws, utterances = (rng.integers(size, size=size) for size in errors.shape)
         rates.append(_rate(errors[draws][:, utterances], words[utterances]))
-    low, high = np.percentile(rates, [2.5, 97.5]).round(2).tolist()
-    return low, high
+    low, high = np.percentile(rates, [2.5, 97.5]).tolist()
+    low, high = at_least_binomial((low, high), errors.mean(axis=0).sum(), int(words.sum()))
+    return round(low, 4), round(high, 4)

@@ -1,4 +1,8 @@
-"""What a model has learned from: the data to replay and to validate on, and past adaptations."""
+"""Where a model's data is: what to replay and to validate on, and past adaptations.
+
+This is private, so it stays in the run folder or beside an adapted model. Which of the utterances
+there were trained on is for the model's own record to say.
+"""
 
 import hashlib
 import os
@@ -12,17 +16,18 @@ from pydantic import Field
 
 from sonant.audio.reading import AudioSpan
 from sonant.console import log
+from sonant.corpus.holdout import FEWEST_TO_HOLD_OUT, hold_out
 from sonant.corpus.options import Reading
 from sonant.corpus.reading import Corpus, read_corpus
-from sonant.corpus.splits import Role, hold_out
+from sonant.corpus.splits import Role, role_of
 from sonant.corpus.utterance import Utterance, warn_of
 from sonant.errors import SonantError
-from sonant.files import Location, absolute_source
-from sonant.model.files import model_path
+from sonant.files import Location, absolute_source, parse_source
 from sonant.model.model import Model
+from sonant.model.record import TrainingRecord
+from sonant.recognition.familiarity import Familiarity, fit_to_validate
+from sonant.recognition.model_file import recipe_beside
 from sonant.settings import Settings
-from sonant.training.documents import Draft
-from sonant.training.listing import FEWEST_TO_HOLD_OUT, Listing
 from sonant.training.recipe import Recipe
 from sonant.training.sections import DataSource, TrainingSource, ValidationSettings
 
@@ -82,7 +87,7 @@ def correction(audio: AudioSpan, text: str, transcript: str) -> Utterance:
 class Origins(Settings):
     data: dict[str, TrainingSource] = Field(default_factory=dict)
     validation: ValidationSettings = ValidationSettings()
-    """These two are as in the recipe that trained it, so the same utterances are held out."""
+    """These two are as in the recipe that trained it, and say where its data is."""
     replay: DataSource | None = None
     valid: DataSource | None = None
     """These two were named in their place."""
@@ -91,23 +96,22 @@ class Origins(Settings):
     """On that validation data, before the first adaptation."""
 
     @classmethod
-    def of(cls, model: Model, source: Location) -> Self:
-        """An adapted model holds its own. Any other has those of the run folder that it is in."""
+    def of(cls, model: Model) -> Self:
+        """An adapted model has its own. Any other has those of the run folder that it is in."""
         if model.origins is not None:
-            return cls.parse(model.origins, (os.fspath(source),))
-        path = model_path(source)
-        if not path or path.name != "model.sonant" or not path.with_name("recipe.yaml").is_file():
+            return cls.parse(model.origins, (str(model.path),))
+        if not (model.path and (document := recipe_beside(model.path))):
             return cls()
-        (draft := Draft()).add_file(path.with_name("recipe.yaml"))
-        with draft.blame():
-            recipe = Recipe.parse(draft.document)
-        head = model.settings.main_head
+        recipe, head = Recipe.parse(document, ("recipe.yaml",)), model.settings.main_head
         data = {
             name: one for name, one in recipe.data.items() if head in recipe.trained_heads(name)
         }
-        kept: dict[str, Any] = {"hold_out": recipe.validation.hold_out, "split_by": recipe.split_by}
         sets = {tag: one for tag, one in recipe.validation.sets.items() if not one.report_only}
-        return cls(data=data, validation=ValidationSettings(sets=sets, **kept))
+        return cls(data=data, validation=ValidationSettings(sets=sets))
+
+    @property
+    def names_data(self) -> bool:
+        return bool(self.data or self.validation.sets or self.replay or self.valid)
 
     def with_data(self, replay: Location | None, valid: Location | None, reading: Reading) -> Self:
         """As in training, the labels in `reading` choose only among what is taught."""
@@ -121,50 +125,31 @@ class Origins(Settings):
         return self.model_copy(update=changes)
 
     def listed(
-        self, model: Model, allow_commands: bool, named: Collection[str]
+        self, record: TrainingRecord, allow_commands: bool, named: Collection[str]
     ) -> tuple[list[Utterance], list[Utterance]]:
         """To replay, and to validate on. Either may be gone, unless it was `named` just now."""
         replay, valid = list[Utterance](), list[Utterance]()
         if not (self.replay and self.valid):
-            replay, valid = self._of_the_run(model, allow_commands)
+            for source in (*self.data.values(), *self.validation.sets.values()):
+                with _unless_gone("run's data"):
+                    found = _familiarity(record, source, allow_commands)
+                    replay, valid = replay + found.trained, valid + found.validated
         if self.replay:
             with _unless_gone("data to replay", "replay" in named):
                 replay = _read(self.replay, "train", allow_commands).utterances
+                if not (valid or self.valid):
+                    valid = _familiarity(record, self.replay, allow_commands).validated
         if self.valid:
             with _unless_gone("validation data", "valid" in named):
                 if (corpus := _read(self.valid, "valid", allow_commands)).holds_test_data:
                     raise SonantError(
                         f"{corpus.source} is a test split, which must not decide. Name another."
                     )
-                valid = corpus.utterances
+                valid = fit_to_validate(record, corpus.utterances, corpus.source)
         elif not valid and len(replay) >= FEWEST_TO_HOLD_OUT:
-            valid = hold_out(replay, _HELD_OUT)[1]
-        held = {one.audio for one in valid} if len(valid) < len(replay) else set()
-        return [one for one in replay if one.audio not in held], valid
-
-    def _of_the_run(
-        self, model: Model, allow_commands: bool
-    ) -> tuple[list[Utterance], list[Utterance]]:
-        replay, valid, sets = list[Utterance](), list[Utterance](), self.validation.sets
-        for source in sets.values():
-            with _unless_gone("run's validation data"):
-                corpus = _read(source, "valid", allow_commands)
-                valid += [] if corpus.holds_test_data else corpus.utterances
-        with _unless_gone("run's training data"):
-            if self.data and not sets:
-                listing = Listing(self._recipe(model), allow_commands)
-                replay = [one for own in listing.training.values() for one in own.utterances]
-                valid = listing.validation[listing.steering_tags[0]].utterances
-            for own in self.data.values() if sets else ():
-                replay += _read(own, "train", allow_commands).utterances
+            trained = {utterance.id for utterance in Familiarity.of(record, replay).trained}
+            valid = hold_out(replay, _HELD_OUT, barred=trained).validation
         return replay, valid
-
-    def _recipe(self, model: Model) -> Recipe:
-        """One task for each corpus that is not mixed into another."""
-        tasks = {name: {"data": name} for name, one in self.data.items() if not one.mix_into}
-        own = {"model": model.settings.dump(), "losses": {model.settings.main_head: 1}}
-        data = {key: self.dump()[key] for key in ("data", "validation")}
-        return Recipe.parse(own | data | {"stages": [{"tasks": tasks}]})
 
     def earlier(self, transcript: str, allow_commands: bool) -> list[Utterance]:
         """Of past adaptations, the latest first."""
@@ -173,6 +158,14 @@ class Origins(Settings):
             with _unless_gone("data of an earlier adaptation"):
                 found += lesson.utterances(transcript, allow_commands)
         return found
+
+
+def _familiarity(record: TrainingRecord, source: DataSource, allow_commands: bool) -> Familiarity:
+    """Of all the corpus's splits, since validation may have used another than the one named."""
+    reading = replace(source.reading(allow_commands), where=())
+    path, split = parse_source(source.path)
+    corpus = read_corpus(path if role_of(split or "train") else source.path, None, reading)
+    return Familiarity.of(record, corpus.utterances)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 import torch
@@ -21,6 +22,7 @@ from sonant.model.heads.base import Head, HeadContext, HeadSettings, TextHead, T
 from sonant.model.heads.frames import FrameHeadSettings
 from sonant.model.heads.lm import LmHead, LmHeadSettings
 from sonant.model.masking import MASKED, Masking, MaskingSettings
+from sonant.model.record import TrainingRecord
 from sonant.model.taps import Frames, Tap, Taps
 from sonant.search.base import USUAL_SEARCH, Greedy, Panel, Role, Scorer, Search
 from sonant.settings import Document, SettingError, Settings
@@ -127,8 +129,12 @@ class Model(nn.Module):
         """In the main head's units. They are no part of the network that is trained."""
         self.lexicon: Lexicon | None = None
         """To decode with, in place of any that the units have."""
+        self.record: TrainingRecord | None = None
+        """`recognition.familiarity.record_of` also knows that of a model that has none."""
         self.origins: Document | None = None
-        """If it has been adapted: where the data is that it has learned from."""
+        """If it has been adapted: where to find its data again. This is kept out of its file."""
+        self.path: Path | None = None
+        """The file that it was loaded from."""
         self.frontend = settings.frontend.build()
         self.encoder = settings.encoder.build_for(self.frontend.width, self._outputs())
         if (stride := self.encoder.layer_taps[-1].stride) % settings.shifts:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from sonant.intervals import format_interval
+
 
 def render(template: str, **values: Any) -> str:
     """Every value is escaped, so a user's text stays text."""
@@ -14,4 +16,5 @@ def render(template: str, **values: Any) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
+    environment.filters["interval"] = format_interval
     return environment.get_template(template).render(**values)

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sonant.audio.reading import AudioSpan
-from sonant.console import Progress
+from sonant.console import Progress, log
+from sonant.corpus.holdout import is_pseudo_labelled
+from sonant.corpus.labels import label_values
 from sonant.corpus.options import Reading
 from sonant.corpus.reading import Corpus, read_corpus
-from sonant.corpus.selection import check_label
+from sonant.corpus.splits import role_of
 from sonant.corpus.utterance import Problem, Utterance, warn_of
 from sonant.errors import SonantError
+from sonant.files import parse_source
 from sonant.recognition.hypotheses import read_hypotheses
 from sonant.text.alignment import Method
 from sonant.text.policy import TextPolicy
@@ -38,7 +41,8 @@ class Evaluation:
     audio_seconds: float
     decode_seconds: float
     wer_interval: tuple[float, float]
-    """The 95% bootstrap interval."""
+    """The 95% interval, as is `cer_interval`."""
+    cer_interval: tuple[float, float]
     substitutions: int
     deletions: int
     insertions: int
@@ -47,6 +51,13 @@ class Evaluation:
     bleu: float
     scored_as: str
     """What the "words" are: words, characters, or phones, whose WER is the PER."""
+    left_out: int = 0
+    """Utterances of the corpus that are not scored, because the model was trained on them or on
+    another reading of their sentence."""
+    trained_on: int = 0
+    """Those that are scored although it was trained on them, as is done only on request."""
+    validated_on: int = 0
+    """Those that are scored, and that it was selected or tuned on."""
     by: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
     """For each label that was asked for, each value's scores."""
     look_ahead_seconds: float | None = None
@@ -67,10 +78,14 @@ def evaluate(
     reading: Reading | None = None,
     stream: bool = False,
     aligner: "Recognizer | None" = None,
+    include_training: bool = False,
 ) -> Evaluation:
     """Score on the split that `data` names; without one, on its test split, or all of it.
+    What the model was trained on is scored only with `include_training`, or as `DATA:train`.
     With `stream`, also time the words against their ends, which an offline `aligner` finds."""
-    references = References(read_corpus(data, "test", reading), recognizer._head.spelling)
+    references = References.for_model(
+        read_corpus(data, "test", reading), recognizer, include_training
+    )
     scored = references.score_recognizer(recognizer, stream, aligner)
     return scored.summary([by] if isinstance(by, str) else by)
 
@@ -89,9 +104,9 @@ class Scored:
     def groups(self, label: str) -> dict[str, Scores]:
         utterances = self.references.utterances
         groups: dict[str, list[Comparison]] = {}
-        check_label(label, utterances, f"--by {label}")
-        for utterance, comparison in zip(utterances, self.scores.comparisons, strict=True):
-            groups.setdefault(utterance.label(label), []).append(comparison)
+        values = label_values(utterances, label, f"--by {label}")
+        for value, comparison in zip(values, self.scores.comparisons, strict=True):
+            groups.setdefault(value, []).append(comparison)
         return {value: Scores(groups[value]) for value in sorted(groups)}
 
     def summary(self, by: Sequence[str] = ()) -> Evaluation:
@@ -107,6 +122,7 @@ class Scored:
                 for label in by
             },
             **_figures(self.scores),
+            **self.references.familiar,
             **self.delays,
         )
 
@@ -123,7 +139,8 @@ def _figures(scores: Scores) -> dict[str, Any]:
         "bleu",
     )
     figures = {name: getattr(scores, name) for name in names}
-    return figures | {"utterances": len(scores.comparisons), "wer_interval": scores.wer_interval()}
+    intervals = {"wer_interval": scores.wer_interval(), "cer_interval": scores.cer_interval()}
+    return figures | {"utterances": len(scores.comparisons), **intervals}
 
 
 class References:
@@ -135,6 +152,9 @@ class References:
         if isinstance(spelling, TextPolicy):
             spelling = Spelling(spelling, Units([]))
         self.source, self.spelling, self._method = corpus.source, spelling, method
+        self.familiar: dict[str, Any] = {}
+        """The counts `left_out`, `trained_on` and `validated_on` of an `Evaluation`."""
+        self._left_out: list[Utterance] = []
         self._unreachable: dict[str, Problem] = {}
         candidates, unscored = list(corpus.utterances), []
         for number, problem in enumerate(corpus.problems):
@@ -157,6 +177,39 @@ class References:
         if not any(self._texts):
             raise SonantError(f"{self.source} has no transcripts to score against. Add them.")
         warn_of(unscored, "Entries that cannot be scored")
+
+    @classmethod
+    def for_model(
+        cls,
+        corpus: Corpus,
+        recognizer: "Recognizer",
+        include_training: bool = False,
+        method: Method = "levenshtein",
+    ) -> "References":
+        """Of the utterances that are new to the model, unless its training data is asked for."""
+        from sonant.recognition.familiarity import Familiarity, record_of
+
+        found = Familiarity.of(record_of(recognizer._model), corpus.utterances)
+        is_asked = include_training or role_of(parse_source(corpus.source)[1] or "") == "train"
+        left_out = [] if is_asked else found.trained + found.known_sentences
+        if left_out and not any(utterance.text or utterance.labels for utterance in found.new):
+            raise SonantError(
+                f"The model was trained on all of {corpus.source}, so a score on it would say "
+                "nothing about new speech. Name other recordings, or pass --include-training."
+            )
+        if left_out:  # An entry with no audio is then most likely one of the training data.
+            problems = [replace(problem, text=None) for problem in corpus.problems]
+            corpus = replace(corpus, utterances=found.new, problems=problems)
+        if count := sum(map(is_pseudo_labelled, corpus.utterances)):
+            log.warning("A model wrote %d of the references, so they may be wrong too.", count)
+        references = cls(corpus, recognizer._head.spelling, method)
+        references._left_out = left_out
+        references.familiar = {
+            "left_out": len(left_out),
+            "trained_on": len(found.trained) * is_asked,
+            "validated_on": len(found.validated),
+        }
+        return references
 
     def _score(self, heard: Sequence[str | Problem], heading: str) -> Scored:
         failures = [one for one in heard if isinstance(one, Problem)]
@@ -191,7 +244,7 @@ class References:
         return replace(scored, audio_seconds=audio_seconds, decode_seconds=seconds, delays=delays)
 
     def score_file(self, path: Path, encoding: str | None = None) -> Scored:
-        texts = read_hypotheses(path, self.utterances, encoding)
+        texts = read_hypotheses(path, self.utterances + self._left_out, encoding)
         if not self.spelling.units.scored_as:  # Phones are taken as they are written.
             texts = {name: self.spelling.normalise(text) for name, text in texts.items()}
         reason = f"{path} has nothing for it."

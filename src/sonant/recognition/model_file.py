@@ -1,20 +1,27 @@
 """The self-contained model file."""
 
+import hashlib
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
+import yaml
 
 import sonant
 from sonant.errors import SonantError
+from sonant.files import write_atomically
 from sonant.lm.ngram import NgramModel
 from sonant.model.files import HUB_PREFIX, MODEL_FORMAT, model_path
 from sonant.model.heads.lm import lm_for
 from sonant.model.model import Model, ModelSettings
+from sonant.model.privacy import lacks_paths, with_paths_of, without_paths
+from sonant.model.record import TrainingRecord
 from sonant.recognition import hub
 from sonant.settings import Document, SettingError
 
-_LM, _NEURAL_LM = "lm/", "neural_lm{}/"
+_LM, _NEURAL_LM, _RECORD = "lm/", "neural_lm{}/", "record/"
 
 
 def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bool = False) -> None:
@@ -24,7 +31,7 @@ def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bo
         settings["decode"] |= {"head": head, "search": model.settings.search_for(head).dump()}
     header: Document = {
         "written_by": sonant.__version__,
-        "settings": settings,
+        "settings": without_paths(settings),
         "inventories": model.inventories,
     }
     if is_retuned:  # Its run could not make it again.
@@ -32,14 +39,35 @@ def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bo
     tensors = dict(model.state_dict())
     if model.lexicon is not None:
         header["lexicon"] = model.lexicon
+    if model.record is not None:
+        header["record"], hashes = model.record.dump()
+        tensors |= {_RECORD + key: rows for key, rows in hashes.items()}
     if model.origins is not None:
-        header["origins"] = model.origins
+        private = json.dumps(model.origins, indent=1).encode()
+        header["private_digest"] = hashlib.sha256(private).hexdigest()
+        write_atomically(private_path(path), private)
     if model.lm:
         tensors |= {_LM + key: torch.from_numpy(one) for key, one in model.lm.arrays().items()}
     for number, neural in enumerate(model.neural_lms):
-        header.setdefault("neural_lms", []).append(neural.settings.dump())
+        header.setdefault("neural_lms", []).append(without_paths(neural.settings.dump()))
         tensors |= neural.state_dict(prefix=_NEURAL_LM.format(number))
     MODEL_FORMAT.write(path, header, tensors)
+
+
+def private_path(model: Path) -> Path:
+    """Where an adapted model keeps what only its owner may see: the paths of its data, and the
+    text of its corrections. It transcribes without that file."""
+    return model.with_name(f"{model.name}.private.json")
+
+
+def recipe_beside(model: Path) -> Document | None:
+    """The recipe of the run folder that a model file is in, if it is that run's own model."""
+    folder = model.parent.parent if model.parent.name == "checkpoints" else model.parent
+    if model.name == "model.sonant" or model.name.startswith("tuned-") or folder != model.parent:
+        with suppress(OSError, yaml.YAMLError, RecursionError):
+            recipe = yaml.safe_load((folder / "recipe.yaml").read_bytes())
+            return recipe if isinstance(recipe, dict) else None
+    return None
 
 
 def load_model(source: str | os.PathLike[str], needs_head: bool = True) -> Model:
@@ -53,10 +81,13 @@ def load_model(source: str | os.PathLike[str], needs_head: bool = True) -> Model
         keys = [key for key in weights if key.startswith(prefix)]
         return {key.removeprefix(prefix): weights.pop(key) for key in keys}
 
-    lm = take(_LM)
+    lm, hashes = take(_LM), take(_RECORD)
     try:
+        settings = header["settings"]
+        if lacks_paths(settings):
+            settings = with_paths_of(settings, recipe_beside(path))
         with torch.random.fork_rng(devices=[]):
-            model = Model(ModelSettings.parse(header["settings"]), header["inventories"])
+            model = Model(ModelSettings.parse(settings), header["inventories"])
         for number, settings in enumerate(header.get("neural_lms", ())):
             model.neural_lms.append(lm_for(model.text_head(), settings))
             model.neural_lms[-1].load_state_dict(take(_NEURAL_LM.format(number)))
@@ -70,7 +101,22 @@ def load_model(source: str | os.PathLike[str], needs_head: bool = True) -> Model
         ) from None
     try:
         model.lm = NgramModel.from_arrays({k: v.numpy() for k, v in lm.items()}) if lm else None
-    except (ValueError, LookupError, TypeError):
-        raise SonantError(f"{path}: its language model is damaged. Copy it again.") from None
-    model.lexicon, model.origins = header.get("lexicon"), header.get("origins")
+        model.record = TrainingRecord.parse(header["record"], hashes) if hashes else None
+    except (ValueError, LookupError, TypeError, SettingError):
+        raise SonantError(
+            f"{path}: its language model or its record is damaged. Copy it again."
+        ) from None
+    model.path, model.lexicon = path.absolute(), header.get("lexicon")
+    # Version 1 kept the private state in the model itself.
+    model.origins = header.get("origins") or _read_private(path, header.get("private_digest"))
     return model.eval()
+
+
+def _read_private(model: Path, digest: str | None) -> Document | None:
+    """A file that was written for another model of this name is not taken."""
+    with suppress(OSError, ValueError):
+        content = private_path(model).read_bytes() if digest else b""
+        if hashlib.sha256(content).hexdigest() == digest:
+            origins: Document = json.loads(content)
+            return origins
+    return None

@@ -1,9 +1,7 @@
 """`sonant.tune`: giving a finished model a language model, and the weights for it."""
 
 import itertools
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,31 +9,29 @@ from typing import Any
 from sonant.console import Progress, log
 from sonant.corpus.conversations import in_conversation
 from sonant.corpus.options import Reading
-from sonant.corpus.reading import read_corpus
 from sonant.corpus.sentences import read_sentences
-from sonant.corpus.splits import HeldOut, hold_out, role_of, sample
+from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance, warn_of
 from sonant.errors import SonantError
 from sonant.files import (
     Location,
     Locations,
-    absolute_source,
     holds_tensors,
     listed,
-    parse_source,
     refuse_to_replace,
 )
 from sonant.lm.kneser_ney import NgramSettings, estimate
+from sonant.locking import locked
 from sonant.model.files import model_path
 from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
 from sonant.plugins import load_plugins
 from sonant.recognition.decoding import language_of, search_like
+from sonant.recognition.familiarity import note_tuning, split_for_tuning
 from sonant.recognition.listening import listen
 from sonant.recognition.model_file import load_model, save_model
 from sonant.recognition.weighing import MAX_TUNING_SECONDS, Case, Tuner, is_needed, store
 from sonant.search.base import Greedy
-from sonant.textfiles import read_text
 
 
 @dataclass(frozen=True)
@@ -75,12 +71,24 @@ def tune(
         raise SonantError("--lm and --lm-text each give the language model. Keep one.")
     if not (path := model_path(model) if out is None else Path(out).expanduser()):
         raise SonantError(f"{model} cannot be changed. Name a file for the tuned model with --out.")
-    if out is not None:
-        refuse_to_replace(path)
-    reading = reading or Reading()
-    load_plugins(plugins)
-    training, validation = _parted(data, reading, trained_on(model))
-    loaded = load_model(model)
+    with locked(path):
+        if out is not None:
+            refuse_to_replace(path)
+        load_plugins(plugins)
+        return _tune(load_model(model), path, data, reading or Reading(), lm, texts, lexicon, head)
+
+
+def _tune(
+    loaded: Model,
+    path: Path,
+    data: Location,
+    reading: Reading,
+    lm: Locations | None,
+    texts: Sequence[Location],
+    lexicon: Location | None,
+    head: str | None,
+) -> Tuning:
+    training, validation = split_for_tuning(loaded, data, reading)
     text_head = loaded.text_head(head)
     language = language_of(loaded, text_head, lm, lexicon)
     start = search_like(
@@ -106,6 +114,7 @@ def tune(
     greedy = tuner.score(Greedy())
     if is_kept := best.scores.wer <= greedy.scores.wer or is_needed(best.search):
         store(loaded, text_head, language, best.search)
+        note_tuning(loaded, validation, best.scores)
         save_model(loaded, path, is_retuned=True)
     return Tuning(
         model=path if is_kept else None,
@@ -115,42 +124,6 @@ def tune(
         search=best.search.dump(),
         summary=tuner.describe(best.search),
     )
-
-
-def trained_on(model: Location) -> dict[str, HeldOut | None]:
-    """If `model` is a run folder: its training data, and how any of that was held out."""
-    with suppress(SonantError, ValueError, LookupError, TypeError, AttributeError):
-        record = json.loads(read_text(Path(model).expanduser() / "run.json"))
-        return {path: how and HeldOut(*how) for path, how in record["held_out"].items()}
-    return {}
-
-
-def _parted(
-    data: Location, reading: Reading, trained: Mapping[str, HeldOut | None]
-) -> tuple[list[Utterance], list[Utterance]]:
-    """Training and validation utterances. The latter are held out as in training, if need be."""
-    corpus = read_corpus(data, None, reading)
-    warn_of(corpus.problems, "Entries left out")
-    roles = {role_of(one.split) for one in corpus.utterances}
-    if roles == {"test"}:
-        raise SonantError(f"{data} is a test split, which must not steer tuning. Name another.")
-    is_trained = (source := absolute_source(data)) in trained
-    if not is_trained and (parse_source(data)[1] or not roles & {"train", "valid"}):
-        log.info("Tuning on all of %s, which the model should not have been trained on.", data)
-        return [], [one for one in corpus.utterances if role_of(one.split) != "test"]
-    training = (
-        read_corpus(data, "train", reading).utterances if "train" in roles or is_trained else []
-    )
-    if "valid" in roles:
-        return training, read_corpus(data, "valid", reading).utterances
-    if not (how := trained.get(source, HeldOut())):
-        raise SonantError(
-            f"The model was trained on all of {data}, which would mislead tuning. "
-            "Name other recordings, such as those that it was validated on."
-        )
-    training, validation, unit = hold_out(training, *how)
-    log.info("There is no validation split, so some is held out by %s, as in training.", unit)
-    return training, validation
 
 
 def _cases(

@@ -1,7 +1,8 @@
 """Learning corrections in the background, one after another, and swapping in each new model."""
 
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,7 +12,8 @@ from sonant.audio.reading import Audio, is_silent
 from sonant.console import log
 from sonant.corpus.utterance import MAX_TRAINING_SECONDS
 from sonant.errors import SonantError
-from sonant.experiments.adapting import adapt
+from sonant.experiments.adapting import NO_VALIDATION_DATA, adapt
+from sonant.experiments.origins import Origins
 from sonant.recognition.recognizer import Recognizer
 from sonant.serve.engine import Engine
 from sonant.serve.history import Correction, History
@@ -23,7 +25,18 @@ _REPORTED = "reason", "heard_before", "heard_after", "valid_wer_before", "valid_
 
 
 class Learner:
-    def __init__(self, history: History, engine: Engine, load: Callable[[str], Recognizer]) -> None:
+    def __init__(
+        self,
+        history: History,
+        engine: Engine,
+        load: Callable[[str], Recognizer],
+        adapting: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`adapting` has further arguments for `sonant.adapt`."""
+        self._adapting = dict(adapting or {})
+        is_told = self._adapting.get("valid") or self._adapting.get("tolerance") == math.inf
+        if not (is_told or Origins.of(engine.recognizer._model).names_data):
+            log.warning("Corrections will be kept, but not learned. %s", NO_VALIDATION_DATA)
         self._history, self._engine, self._load = history, engine, load
         self._lock, self._thread, self._is_closed = threading.Lock(), ThreadPoolExecutor(1), False
         self._served = history.model
@@ -81,7 +94,7 @@ class Learner:
         audio, out = self._history.folder / one.file_name, self._history.model_after(one)
         try:
             out.unlink(missing_ok=True)
-            result = adapt(model, audio=audio, text=one.text, out=out, quiet=True)
+            result = adapt(model, audio=audio, text=one.text, out=out, quiet=True, **self._adapting)
             report = {key: getattr(result, key) for key in _REPORTED}
             report["is_right"] = not result.wer_after
             return report, self._load(str(out)) if result.model else None

@@ -11,11 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 
+from sonant.intervals import Interval, at_least_binomial, binomial_interval
 from sonant.text.alignment import UNSPACED, Method, Pair, align, tokens_of
 from sonant.text.bleu import bleu
 
 _IDLE_SPACE = re.compile(f" (?=[{UNSPACED}])|(?<=[{UNSPACED}]) ")
 _DRAWS = 2000
+
+Counts = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,9 @@ class Scores:
             (_IDLE_SPACE.sub("", one.reference), _IDLE_SPACE.sub("", one.hypothesis))
             for one in self.comparisons
         ]
-        edits = sum(Levenshtein.distance(said, heard) for said, heard in texts)
-        self.cer = 100 * edits / max(sum(len(said) for said, _ in texts), 1)
+        self._edits = np.array([Levenshtein.distance(*pair) for pair in texts], dtype=np.int64)
+        self._characters = np.array([len(said) for said, _ in texts], dtype=np.int64)
+        self.cer = 100 * int(self._edits.sum()) / max(int(self._characters.sum()), 1)
 
     @property
     def sentence_accuracy(self) -> float:
@@ -84,25 +88,38 @@ class Scores:
         text = "".join(one.reference for one in self.comparisons)
         return 2 * len(re.findall(f"[{UNSPACED}]", text)) > self.words
 
-    def wer_interval(self) -> tuple[float, float]:
+    def wer_interval(self) -> Interval:
         """The 95% interval of the WER, by resampling utterances (Bisani and Ney, 2004)."""
-        return _middle_95(self._resample(self._errors))
+        return _interval(self._errors, self._words)
 
-    def compare(self, other: "Scores") -> tuple[tuple[float, float], float]:
+    def cer_interval(self) -> Interval:
+        return _interval(self._edits, self._characters)
+
+    def compare(self, other: "Scores") -> tuple[Interval, float]:
         """By paired bootstrap: the 95% interval of this WER minus the other's, and the
         two-sided p-value of there being no difference."""
-        differences = self._resample(self._errors - other._errors)
+        differences = _resample(self._errors - other._errors, self._words)
         rarer = min((differences <= 0).sum(), (differences >= 0).sum())
-        return _middle_95(differences), min(2 * (int(rarer) + 1) / (_DRAWS + 1), 1.0)
-
-    def _resample(self, errors: NDArray[np.int64]) -> NDArray[np.float64]:
-        # Utterances with the same counts are alike, so a draw need only say how many of each.
-        kinds, counts = np.unique(np.stack([errors, self._words], 1), axis=0, return_counts=True)
-        draws = np.random.default_rng(0).multinomial(len(errors), counts / len(errors), _DRAWS)
-        totals = draws @ kinds  # (draws, 2)
-        return 100 * totals[:, 0] / np.maximum(totals[:, 1], 1)
+        low, high = _middle_95(differences)
+        if low == high:  # Other words might tell the systems apart, though these did not.
+            unseen = binomial_interval(0, self.words)[1]
+            low, high = low - unseen, high + unseen
+        return (low, high), min(2 * (int(rarer) + 1) / (_DRAWS + 1), 1.0)
 
 
-def _middle_95(values: NDArray[np.float64]) -> tuple[float, float]:
+def _interval(errors: Counts, lengths: Counts) -> Interval:
+    resampled = _middle_95(_resample(errors, lengths))
+    return at_least_binomial(resampled, int(errors.sum()), int(lengths.sum()))
+
+
+def _resample(errors: Counts, lengths: Counts) -> NDArray[np.float64]:
+    # Utterances with the same counts are alike, so a draw need only say how many of each.
+    kinds, counts = np.unique(np.stack([errors, lengths], 1), axis=0, return_counts=True)
+    draws = np.random.default_rng(0).multinomial(len(errors), counts / len(errors), _DRAWS)
+    totals = draws @ kinds  # (draws, 2)
+    return 100 * totals[:, 0] / np.maximum(totals[:, 1], 1)
+
+
+def _middle_95(values: NDArray[np.float64]) -> Interval:
     low, high = np.percentile(values, [2.5, 97.5])
     return float(low), float(high)

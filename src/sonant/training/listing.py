@@ -1,9 +1,10 @@
 """A run's data, listed and parted into training and validation."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -11,20 +12,33 @@ import numpy as np
 from sonant.console import log, some_of
 from sonant.corpus.cache import Example
 from sonant.corpus.durations import Durations
+from sonant.corpus.hashing import AudioHasher, AudioHashes
+from sonant.corpus.holdout import (
+    FEWEST_TO_HOLD_OUT,
+    hold_out,
+    is_fixed_commands,
+    is_pseudo_labelled,
+    sentence_of,
+)
+from sonant.corpus.holdout_v1 import USUAL_SHARE, hold_out_v1
+from sonant.corpus.novelty import Novelty
 from sonant.corpus.reading import Corpus, read_corpus
 from sonant.corpus.selection import NothingSelectedError, check_label
 from sonant.corpus.sentences import read_text_corpus
-from sonant.corpus.splits import HeldOut, Role, hold_out, role_of
+from sonant.corpus.splits import Role, role_of
 from sonant.corpus.timings import with_timings
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.corpus.windows import in_windows
 from sonant.errors import SonantError, suggest
 from sonant.model.heads.base import TextHeadSettings
+from sonant.model.record import TrainingRecord
 from sonant.settings import SettingError
 from sonant.training.recipe import Recipe
-from sonant.training.sections import DataSource, ValidationSettings
+from sonant.training.sections import DataSource
+from sonant.training.splitting import split_by_sentence, without_pseudo_labels, without_shared_audio
 
-FEWEST_TO_HOLD_OUT = 20
+NEW_SENTENCES, KNOWN_SENTENCES = "new-sentences", "known-sentences"
+"""The tags of the sets that are added where validation would repeat the training sentences."""
 _TYPICAL, _AT_ONCE = 50_000, 1000
 
 
@@ -39,6 +53,12 @@ class Dataset:
     """The usable utterances, once they are loaded. If it is streamed, only a few."""
     stated: Durations | None = None
     """If it is streamed, what the headers say of each utterance."""
+    fetch: Callable[[Utterance], Example | Problem] | None = None
+    """If it is streamed only to start sooner, this decodes an utterance once and caches it."""
+    novelty: Novelty | None = None
+    """For a validation set: what it has that training lacks."""
+    is_training_data: bool = False
+    """For a validation set: whether the corpus was too small to hold any out."""
 
     @property
     def is_streamed(self) -> bool:
@@ -77,18 +97,23 @@ def thinned(utterances: list[Utterance], most: int | None = None) -> list[Uttera
 
 
 class Listing:
-    """Which utterances are for what. No audio has been loaded yet."""
+    """Which utterances are for what. No audio has been decoded yet."""
 
-    def __init__(self, recipe: Recipe, allow_commands: bool = False) -> None:
+    def __init__(
+        self, recipe: Recipe, allow_commands: bool = False, inherited: AudioHashes | None = None
+    ) -> None:
+        """`inherited` is what the model that the run starts from was trained on."""
         self._settings = settings = recipe.validation.model_copy(
             update={"split_by": recipe.split_by}
         )
-        self._allow_commands = allow_commands
-        self._reader = read_corpus if recipe.model.encoder.layers else read_text_corpus
+        self._allow_commands, self._is_version_1 = allow_commands, settings.split_version == 1
+        self._has_input = bool(recipe.model.encoder.layers)  # A language model has none.
+        self._hashes, self._inherited = AudioHasher(), inherited or AudioHashes()
+        text_heads = set(recipe.model.text_heads)
+        self._transcribed = [x for x in recipe.data if text_heads & {*recipe.trained_heads(x)}]
         self.problems: list[Problem] = []
         self.training: dict[str, Dataset] = {}
         self.validation: dict[str, Dataset] = {}
-        self.held_out: dict[str, HeldOut | None] = {one.path: None for one in recipe.data.values()}
         corpora = {}
         for name, source in recipe.data.items():
             corpus = self._read(source.path, "train", source)
@@ -100,26 +125,21 @@ class Listing:
             corpus = _cut(self._read(named.path, "valid", named), named, recipe, recipe.model.heads)
             self.validation[tag] = _dataset(corpus, named)
             self.validation[tag].report_only = named.report_only or corpus.holds_test_data
+            self._separate(tag)
 
         main = "train" if "train" in corpora else next(iter(corpora))
         self.main = self.training[main]
-        members = list(recipe.members(recipe.data[main].mix_into or main))
-        if not self.steering_tags:
-            found = [self._find_validation(corpora[name], self.training[name]) for name in members]
-            for name, dataset in zip(members, found, strict=True) if len(found) > 1 else ():
-                dataset.utterances = _from_corpus(dataset.utterances, name)
-            pooled = [utterance for dataset in found for utterance in dataset.utterances]
-            origin = "; ".join(dict.fromkeys(dataset.origin for dataset in found))
-            tag = "held-out" if "valid" in self.validation else "valid"
-            self.validation = {tag: Dataset(pooled, found[0].limits, origin)} | self.validation
-        elif settings.split_by or settings.hold_out != ValidationSettings().hold_out:
+        if not (is_given := bool(self.steering_tags)):
+            members = recipe.members(recipe.data[main].mix_into or main)
+            self._add_validation({name: corpora[name] for name in members})
+        elif settings.split_by or settings.hold_out not in (None, USUAL_SHARE):
             option = "--split-by" if settings.split_by else "validation.hold_out"
             raise SonantError(f"{option} has nothing to do when --valid is given. Drop one.")
-        else:
-            self._warn_of_overlap()
         for name, source in recipe.data.items():
             if len(recipe.members(source.mix_into or name)) > 1:
                 self.training[name].utterances = _from_corpus(self.training[name].utterances, name)
+        if not (self._is_version_1 or settings.meta_test or settings.select):
+            self._hold_out_sentences(is_given)
         if recipe.group_by:
             every = [one for dataset in self.training.values() for one in dataset.utterances]
             check_label(recipe.group_by, every, "--group-by")
@@ -129,19 +149,43 @@ class Listing:
             hint = suggest(settings.select, self.steering_tags)
             reason = f"'{settings.select}' is not a set that may select (tests may not). {hint}"
             raise SettingError(("validation", "select"), reason)
+        taught = self.taught
+        for dataset in self.validation.values():
+            if taught and not dataset.is_training_data:
+                dataset.novelty = Novelty.of(dataset.utterances, taught)
 
     @property
     def steering_tags(self) -> list[str]:
         return [tag for tag, dataset in self.validation.items() if not dataset.report_only]
 
-    def _warn_of_overlap(self) -> None:
-        seen = {one.audio for dataset in self.training.values() for one in dataset.utterances}
-        for tag, dataset in self.validation.items():
-            if count := sum(utterance.audio in seen for utterance in dataset.utterances):
-                log.warning("%d utterances of '%s' are also trained on.", count, tag)
+    @property
+    def taught(self) -> list[Utterance]:
+        """The training utterances whose transcripts a recogniser learns."""
+        return [item for name in self._transcribed for item in self.training[name].utterances]
+
+    def record(self) -> TrainingRecord:
+        """Of the data as it is split. Audio that no head learns a transcript of is left out, so
+        that a model pretrained on a whole archive can still be scored on part of it."""
+        if not self._has_input:
+            return TrainingRecord()
+        validated = [self.validation[tag] for tag in self.steering_tags]
+        known = self.validation.get(KNOWN_SENTENCES)
+        trained = self._hashes(item for item in self.taught if item.text or item.labels)
+        return TrainingRecord(
+            trained=trained,
+            inherited=self._inherited,
+            validated=self._hashes(x for data in validated for x in data.utterances).without(
+                trained
+            ),
+            known_sentences=self._hashes(known.utterances if known else ()),
+        )
 
     def _read(self, path: str | Path, role: Role, source: DataSource) -> Corpus:
-        corpus = self._reader(path, role, source.reading(self._allow_commands))
+        reading = source.reading(self._allow_commands)
+        if self._has_input:
+            corpus = read_corpus(path, role, reading, numbered_speakers=self._is_version_1)
+        else:
+            corpus = read_text_corpus(path, role, reading)
         self.problems += corpus.problems
         for name, file in source.timings.items():
             timed = with_timings(corpus.utterances, name, Path(file), source.encoding)
@@ -150,24 +194,124 @@ class Listing:
             corpus = replace(corpus, utterances=timed)
         return corpus
 
-    def _find_validation(self, corpus: Corpus, training: Dataset) -> Dataset:
-        settings = self._settings
-        limits = training.limits.model_copy(update={"max_utterances": None, "weight": None})
+    def _separate(self, tag: str) -> None:
+        """Leave nothing in a validation set that is trained on, and drop it if that is all."""
+        if self._is_version_1 or not self._has_input:
+            return
+        dataset, name = self.validation[tag], f"'{tag}'"
+        dataset.utterances, kept = without_shared_audio(
+            without_pseudo_labels(dataset.utterances, name),
+            {key: data.utterances for key, data in self.training.items()},
+            *(self._transcribed, self._inherited, self._hashes, name),
+        )
+        for key, utterances in kept.items():
+            self.training[key].utterances = utterances
+        if not dataset.utterances:
+            del self.validation[tag]
+
+    def _add_validation(self, corpora: Mapping[str, Corpus]) -> None:
+        """From each of the corpora that are mixed: its validation split, or a part held out."""
+        tag, given = "held-out" if "valid" in self.validation else "valid", self.validation
+        for may_take_split in (True, False):  # The split may turn out to be training data.
+            found = {
+                name: dataset
+                for name, corpus in corpora.items()
+                if (dataset := self._find_validation(corpus, self.training[name], may_take_split))
+            }
+            self.validation = {tag: _pooled(found, len(corpora) > 1)} | given if found else given
+            if found:
+                self._separate(tag)
+            if tag in self.validation:
+                return
+        itself = {name: self.training[name] for name in corpora}
+        if all(is_pseudo_labelled(item) for data in itself.values() for item in data.utterances):
+            raise SonantError(
+                "A model wrote all the training transcripts, so none can show what is right. "
+                "Give --valid recordings that a person has transcribed."
+            )
+        log.warning(
+            "%d utterances are too few to hold any out, so validation uses the training data "
+            "and says nothing about new speech.",
+            sum(len(dataset.utterances) for dataset in itself.values()),
+        )
+        pooled = _pooled({k: _as_validation(data) for k, data in itself.items()}, len(corpora) > 1)
+        self.validation = {tag: pooled} | given
+
+    def _find_validation(
+        self, corpus: Corpus, training: Dataset, may_take_split: bool
+    ) -> Dataset | None:
+        settings, itself = self._settings, _as_validation(training)
         in_training = {utterance.split for utterance in corpus.utterances}
         is_spare = [role_of(split) == "valid" for split in set(corpus.splits) - in_training]
-        if any(is_spare) and not settings.split_by:
+        if may_take_split and any(is_spare) and not settings.split_by:
             with suppress(NothingSelectedError):  # The conditions may name training speakers.
-                return _dataset(self._read(corpus.path, "valid", limits), limits)
+                return _dataset(self._read(corpus.path, "valid", itself.limits), itself.limits)
         if len(training.utterances) < FEWEST_TO_HOLD_OUT and not settings.split_by:
-            log.warning(
-                "%d utterances are too few to hold any out, so validation uses the training data "
-                "and says nothing about new speech.",
-                len(training.utterances),
-            )
-            return Dataset(training.utterances, limits, "the training data itself")
-        how = self.held_out[training.limits.path] = HeldOut(settings.hold_out, settings.split_by)
-        training.utterances, held, unit = hold_out(training.utterances, *how)
-        return Dataset(held, limits, f"held out by {unit}")
+            return itself if self._is_version_1 else None
+        how = training.utterances, settings.hold_out, settings.split_by
+        if self._is_version_1:
+            split = hold_out_v1(*how)
+        else:
+            split = hold_out(*how, barred=self._learned_before(training.utterances))
+        training.utterances = split.training
+        origin = f"held out by {split.unit}"
+        return Dataset(split.validation, itself.limits, origin) if split.validation else None
+
+    def _learned_before(self, utterances: Sequence[Utterance]) -> set[str]:
+        """The ids of those that the model which the run starts from was trained on."""
+        if not self._inherited:
+            return set()
+        is_learned = self._hashes(utterances).found_in(self._inherited)
+        return {utterance.id for utterance in compress(utterances, is_learned)}
+
+    def _hold_out_sentences(self, is_given: bool) -> None:
+        """If the set that selects repeats the training sentences, put one before it that does not.
+        A set that the user named stays whole, and any other is parted in two."""
+        tag, taught, wanted = self.steering_tags[0], self.taught, self._settings.new_sentences
+        first = self.validation[tag]
+        if not taught or wanted is False or first.is_training_data:
+            return
+        if wanted is None and is_fixed_commands(taught):
+            return
+        barred = self._learned_before(taught)
+        split = split_by_sentence(first.utterances, taught, self._settings.hold_out, barred)
+        if split is None:
+            return
+        for name in self._transcribed:
+            dataset = self.training[name]
+            dataset.utterances = [
+                item for item in dataset.utterances if sentence_of(item) not in split.held_out
+            ]
+        origin = "held out by sentence" if split.held_out else first.origin
+        new, known = replace(first, utterances=split.new, origin=origin, examples=[]), split.known
+        if is_given:
+            self.validation = {NEW_SENTENCES: new} | self.validation
+        elif first.origin in ("held out by stretch", "held out by utterance") and split.held_out:
+            self.validation[tag] = new  # Those are no new speakers, and are better trained on.
+            self.main.utterances = self.main.utterances + known
+        else:
+            self.validation[tag] = new
+            if known:
+                self.validation[KNOWN_SENTENCES] = replace(
+                    first, utterances=known, report_only=True
+                )
+
+
+def _as_validation(training: Dataset) -> Dataset:
+    limits = training.limits.model_copy(update={"max_utterances": None, "weight": None})
+    return Dataset(training.utterances, limits, "the training data itself", is_training_data=True)
+
+
+def _pooled(datasets: Mapping[str, Dataset], is_mix: bool) -> Dataset:
+    utterances = [
+        utterance
+        for name, data in datasets.items()
+        for utterance in (_from_corpus(data.utterances, name) if is_mix else data.utterances)
+    ]
+    origin = "; ".join(dict.fromkeys(dataset.origin for dataset in datasets.values()))
+    first = next(iter(datasets.values()))
+    is_training_data = all(dataset.is_training_data for dataset in datasets.values())
+    return Dataset(utterances, first.limits, origin, is_training_data=is_training_data)
 
 
 def _cut(corpus: Corpus, source: DataSource, recipe: Recipe, heads: Iterable[str]) -> Corpus:

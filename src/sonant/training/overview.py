@@ -92,8 +92,9 @@ def _dataset(name: str, dataset: Dataset) -> str:
     parts += [f"where {condition}" for condition in dataset.limits.where]
     if len(used) == dataset.limits.max_utterances:
         parts.append("capped by max_utterances")
-    parts += ["streamed"] * dataset.is_streamed
-    origin = dataset.origin + ("; only reported on" if dataset.report_only else "")
+    parts += ["read during training" if dataset.fetch else "streamed"] * dataset.is_streamed
+    origin = dataset.origin + (f": {dataset.novelty}" if dataset.novelty else "")
+    origin += "; only reported on" if dataset.report_only else ""
     return f"{name}: {', '.join(parts)} ({origin})"
 
 

@@ -19,6 +19,7 @@ from sonant.training.overview import describe_plan
 from sonant.training.recipe import TRAINING_SAMPLE
 from sonant.training.trainer import Trainer
 from sonant.training.validation import Result
+from sonant.training.verdict import Verdict
 
 _WORST_SHOWN = 20
 _POINTS_PLOTTED = 300
@@ -26,7 +27,7 @@ _BY_GROUP, _GROUPS_PLOTTED = "WER by group (%)", 10
 
 
 def write_report(
-    trainer: Trainer, model: Model, result: Result, name: str, diagnosis: str | None = None
+    trainer: Trainer, model: Model, result: Result, name: str, verdict: Verdict | None = None
 ) -> None:
     """Report on `model`, whose validation gave `result`, and which the page calls `name`."""
     from sonant.training import plots  # Matplotlib is slow to import.
@@ -44,7 +45,7 @@ def write_report(
         "training.html",
         title=trainer.run.path.resolve().name,
         model_name=name,
-        diagnosis=diagnosis,
+        verdict=verdict,
         criterion=criterion,
         metrics=result.metrics,
         updates=trainer.timeline.updates,

@@ -14,8 +14,8 @@ from pydantic import (
     model_validator,
 )
 
+from sonant.corpus.holdout import SPLIT_VERSION
 from sonant.corpus.options import Reading
-from sonant.corpus.splits import USUAL_HOLD_OUT
 from sonant.corpus.utterance import MAX_TRAINING_SECONDS
 from sonant.lm.kneser_ney import NgramSettings
 from sonant.model.encoders.base import EncoderSettings
@@ -84,10 +84,16 @@ class ValidationSettings(Settings):
 
     sets: dict[Name, ValidationSource] = Field(default_factory=dict)
     """By their tags."""
-    hold_out: float = Field(default=USUAL_HOLD_OUT, gt=0, le=0.5)
-    """The share of the training data to validate on, when there is nothing else."""
+    hold_out: float | None = Field(default=None, gt=0, le=0.5)
+    """The share of the training data to validate on, when there is nothing else. By default, a
+    twentieth, or up to a tenth of a small corpus."""
     split_by: str | None = None
     """The label whose groups are held out whole."""
+    new_sentences: bool | None = None
+    """Whether the model is selected and tuned on sentences that training lacks. By default it is,
+    unless the corpus is plainly a small fixed set of commands."""
+    split_version: int = Field(default=1, ge=1, le=SPLIT_VERSION)
+    """Of the rules for holding out. A new run always takes the latest, and keeps it on resuming."""
     max_utterances: PositiveInt | None = None
     """For each set that gives no cap of its own."""
     train_sample: NonNegativeInt = 50

@@ -5,17 +5,22 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 
 import torch
 
 from sonant.console import format_seconds, log, logging_to, silenced
 from sonant.corpus.cache import FeatureCache
+from sonant.corpus.hashing import AudioHashes
+from sonant.corpus.holdout import SPLIT_VERSION
 from sonant.devices import choose_device, is_out_of_memory, keep_freed_memory, working_on
 from sonant.errors import SonantError, TrainingError
 from sonant.files import write_atomically
-from sonant.model.files import MODEL_FORMAT
+from sonant.model.files import MODEL_FORMAT, model_path
 from sonant.model.model import Model
+from sonant.model.record import TrainingRecord
 from sonant.parallel import core_count, using_threads
+from sonant.recognition.familiarity import record_of
 from sonant.recognition.model_file import load_model, save_model
 from sonant.training.checkpoints import Checkpoint, average, latest_checkpoint
 from sonant.training.datasets import Datasets
@@ -30,7 +35,8 @@ from sonant.training.resumption import check_changes, check_new_budget
 from sonant.training.run import Run, amend_record, describe_launch, read_record
 from sonant.training.team import Team
 from sonant.training.trainer import Trainer
-from sonant.training.validation import Result, describe
+from sonant.training.validation import Result
+from sonant.training.verdict import judge
 
 _SECONDS_BETWEEN_REPORTS = 600.0
 
@@ -56,6 +62,9 @@ def conduct(
             if checkpoint.header["finished"] and not changes:
                 log.info("This run has finished. To extend it, give it a larger budget.")
                 return
+        else:
+            recipe = recipe.changed({"validation": {"split_version": SPLIT_VERSION}})
+        inherited = team.agree(_inherited(run, recipe) if team.leads else None, "the first model")  # noqa: F841
 
         room, folder = (recipe.cache_megabytes << 20) // team.local_size, run.path
         cache = stack.enter_context(
@@ -68,6 +77,7 @@ def conduct(
             setup = prepare_again(run, recipe, data, checkpoint, device)
         else:
             setup = prepare_new(run, recipe, data, started, device)
+        setup.model.record = data.record() if team.leads else None
         team.gather(None, "the start")
         keep_freed_memory()
         trainer = Trainer(run, setup, heartbeat, started)
@@ -99,14 +109,25 @@ def _checkpoint_of(run: Run) -> Checkpoint | None:
     return checkpoint
 
 
+def _inherited(run: Run, recipe: Recipe) -> AudioHashes:
+    """What the model that the run starts from was trained on. The run's own models say so too,
+    since that one may be gone when the run is resumed."""
+    if not recipe.init or recipe.validation.split_version == 1:
+        return AudioHashes()
+    for path in (run.model_path, *run.path.glob("checkpoints/*.sonant")):
+        with suppress(SonantError):
+            return record_of(load_model(path)).inherited
+    if not model_path(recipe.init.model):
+        return AudioHashes()
+    return record_of(load_model(recipe.init.model)).learned
+
+
 def _lead(trainer: Trainer, resuming: bool) -> None:
     run, setup = trainer.run, trainer.setup
     _keep_retuned(run, trainer.timeline.updates)
     write_atomically(run.recipe_path, to_yaml(setup.recipe.dump()))
     launches = read_record(run)["launches"] + [describe_launch(trainer.team.size)] * resuming
-    amend_record(
-        run, launches=launches, fingerprint=setup.fingerprint, held_out=setup.data.held_out
-    )
+    amend_record(run, launches=launches, fingerprint=setup.fingerprint)
     log.info("%s", "\n".join(f"{key:<10} {text}" for key, text in describe_plan(trainer)))
     with trainer.monitor.watching():
         _train(trainer)
@@ -144,13 +165,15 @@ def _finish(trainer: Trainer) -> None:
         result = trainer.setup.validate(model, decoder)
         trainer.monitor.validated(result.metrics, criterion, event="decoded")
         name += ", with its LM" if model.lm or model.neural_lms else ""
+    verdict = judge(trainer, model, result, diagnosis)
+    model.record = replace(trainer.model.record or TrainingRecord(), scores=verdict.scores)
     save_model(model, run.model_path)
-    write_report(trainer, model, result, name, diagnosis)
+    write_report(trainer, model, result, name, verdict)
     trainer.save(finished=True)
     log.info(
-        "Finished in %s. Kept %s: %s %s\nModel:  %s\nReport: %s",
-        *(format_seconds(trainer.timeline.elapsed), name, criterion.tag),
-        *(describe(result.metrics[criterion.tag][criterion.head]), run.model_path, run.report_path),
+        "Finished in %s, and kept %s.\nModel:  %s\nReport: %s\n\n%s",
+        *(format_seconds(trainer.timeline.elapsed), name, run.model_path, run.report_path),
+        "\n".join(verdict.lines),
     )
     if diagnosis:
         log.warning("%s", diagnosis)

@@ -13,6 +13,7 @@ from sonant.model.encoders.base import EncoderSettings
 from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.heads.base import HeadSettings, TextHeadSettings
 from sonant.model.model import Model, ModelSettings, select_names
+from sonant.model.privacy import lacks_paths, with_paths_of
 from sonant.recognition.model_file import load_model
 from sonant.settings import Document, SettingError
 from sonant.text.policy import TextPolicy
@@ -32,6 +33,8 @@ class Inheritance:
             recipe.init,
             load_model(recipe.init.model, needs_head=False) if recipe.init else None,
         )
+        if self._donor and lacks_paths(stored := self._donor.settings.dump()):
+            self._donor.settings = ModelSettings.parse(with_paths_of(stored, recipe.model.dump()))
         self._taken = _heads_taken(self._donor, self._init) if self._donor and self._init else {}
         self.lent: dict[str, Document] = {}
         """The inventories that come from `units_of`, by head."""

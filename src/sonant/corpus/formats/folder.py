@@ -28,13 +28,13 @@ from sonant.corpus.formats.pairing import (
     is_transcript,
     walk,
 )
+from sonant.corpus.labels import AUDIO_FOLDERS
 from sonant.corpus.options import Reading
 from sonant.corpus.splits import role_of
 from sonant.corpus.utterance import Problem, Timed, Utterance
 from sonant.errors import SonantError
 from sonant.textfiles import read_lines
 
-_NOT_SPEAKERS = ("audio", "clips", "wav", "wavs", "recordings", "data")
 _TIMED_LINE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s+(\d{1,15}(?:\.\d+)?)\s+(\S+)(\s+\S+)*")
 _HTK_TICKS = 1e7  # To a second.
 
@@ -141,13 +141,10 @@ def _name(root: Path, file: Path) -> str:
 
 
 def _placed(entry: Entry, root: Path, file: Path) -> Entry:
-    """A folder called `train` or `test` is a split, and any other is taken for a speaker."""
+    """A folder called `train` or `test` is a split, and the others may name the speaker."""
     folders = file.relative_to(root).parts[:-1] if file.is_relative_to(root) else ()
     entry = replace(entry, split=next(filter(role_of, folders), ""))
-    speakers = [one for one in folders if not role_of(one) and one.lower() not in _NOT_SPEAKERS]
-    if isinstance(entry, Utterance) and speakers:
-        return replace(entry, labels={"speaker": speakers[-1], **entry.labels})
-    return entry
+    return replace(entry, folders=folders) if isinstance(entry, Utterance) else entry
 
 
 def _gather(
@@ -159,7 +156,7 @@ def _gather(
     except SonantError as error:
         yield Problem(file.stem, "", str(error))
         return
-    folders = (str(file.parent), *(str(file.parent / name) for name in _NOT_SPEAKERS[:4]))
+    folders = (str(file.parent), *(str(file.parent / name) for name in AUDIO_FOLDERS[:4]))
     for annotation in annotations:
         found = (File(name, folders).find() for name in annotation.recording)
         usable = (one for one in found if one and is_audio(Path(one)))

@@ -1,0 +1,130 @@
+"""Labels that follow from where an utterance lies: its folder, its recording and its times."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import PurePath
+
+from sonant.corpus.splits import role_of
+from sonant.corpus.utterance import Utterance
+from sonant.errors import SonantError, suggest
+
+AUDIO_FOLDERS = ("audio", "clips", "wav", "wavs", "recordings", "data")
+"""Names of folders that say nothing about what is in them."""
+_NUMBERED_PART = re.compile(
+    r"(?i)(audio|batch|chapter|chunk|clip|disc|episode|file|item|part|rec|recording|sample|seg|"
+    r"segment|sentence|session|shard|story|take|tape|track|utt|utterance)s?[ _.-]*\d+"
+)
+
+
+def label_values(utterances: Sequence[Utterance], label: str, option: str) -> list[str]:
+    """Each utterance's value, which is empty if it has none. A label that the corpus gives wins
+    over a derived one of the same name. `option` is blamed if there is no such label."""
+    if any(values := [utterance.label(label) for utterance in utterances]):
+        return values
+    if label in _DERIVED:
+        return _DERIVED[label](utterances)
+    known = {"id", *_DERIVED}.union(*(utterance.labels for utterance in utterances))
+    raise SonantError(f"{option}: the data has no label '{label}'. {suggest(label, known)}")
+
+
+def recordings_of(utterances: Sequence[Utterance]) -> list[str]:
+    """The path of each one's recording. A clip that sonant cut belongs to its original."""
+    sources = {utterance.audio.source for utterance in utterances}
+    names = {source: str(source) for source in sources}
+    return [item.labels.get("cut_from") or names[item.audio.source] for item in utterances]
+
+
+def folders_of(utterances: Sequence[Utterance]) -> list[str]:
+    """The folder of each one's recording, counted from the one that holds them all. Where clips
+    have a folder each, it is the folder around those."""
+    folders = [os.path.dirname(recording) for recording in recordings_of(utterances)]
+    paths = {folder: _above_audio_folders(PurePath(folder).parts) for folder in set(folders)}
+    counts = Counter(paths[folder] for folder in folders)
+    alone = {path for path, count in counts.items() if count == 1}
+    if 2 * len(alone) > len(folders):
+        paths |= {
+            folder: _above_audio_folders(path[:-1])
+            for folder, path in paths.items()
+            if path in alone
+        }
+    root = _shared_depth(paths.values())
+    names = {folder: "/".join(path[root:] or path[-1:]) for folder, path in paths.items()}
+    return [names[folder] for folder in folders]
+
+
+def _shared_depth(paths: Iterable[tuple[str, ...]]) -> int:
+    levels = zip(*paths, strict=False)
+    return len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+
+
+def _above_audio_folders(path: tuple[str, ...]) -> tuple[str, ...]:
+    while len(path) > 1 and path[-1].lower() in AUDIO_FOLDERS:
+        path = path[:-1]
+    return path
+
+
+def _recording_names(utterances: Sequence[Utterance]) -> list[str]:
+    """Without their suffixes, and counted from the folder that holds them all."""
+    recordings = recordings_of(utterances)
+    paths = {name: PurePath(os.path.splitext(name)[0]).parts for name in set(recordings)}
+    root = _shared_depth(path[:-1] for path in paths.values())
+    return ["/".join(paths[recording][root:]) for recording in recordings]
+
+
+def _times(
+    time_of: Callable[[float, float], float],
+) -> Callable[[Sequence[Utterance]], list[str]]:
+    """A label that needs the utterance's length, which a whole file has only in its header."""
+
+    def values(utterances: Sequence[Utterance]) -> list[str]:
+        from sonant.corpus.durations import measure_each
+
+        whole = iter(measure_each([item for item in utterances if item.audio.duration is None]))
+        spans = (utterance.audio for utterance in utterances)
+        pairs = (
+            (span.offset, next(whole) if span.duration is None else span.duration) for span in spans
+        )
+        return [f"{time_of(*pair):.10g}" for pair in pairs]
+
+    return values
+
+
+_DERIVED: dict[str, Callable[[Sequence[Utterance]], list[str]]] = {
+    "folder": folders_of,
+    "recording": _recording_names,
+    "offset": lambda utterances: [f"{item.audio.offset:.10g}" for item in utterances],
+    "end": _times(lambda offset, duration: offset + duration),
+    "duration": _times(lambda offset, duration: duration),
+}
+NESTED_LABELS = ("folder", "recording")
+"""Their values are paths, and a condition may name any part of one."""
+
+
+def with_speakers(utterances: list[Utterance], numbered_too: bool = False) -> list[Utterance]:
+    """In a corpus that is a bare folder, a subfolder names the speaker, unless it is a split,
+    a numbered part such as `chapter3`, or one of many numbered folders that hold a clip each."""
+    counts = Counter(utterance.folders for utterance in utterances if utterance.folders)
+    if not counts:
+        return utterances
+    numbered = [path for path in counts if re.search(r"\d", path[-1])]
+    clips = {path for path in numbered if counts[path] == 1}
+    if numbered_too or 2 * len(clips) <= len(numbered):
+        numbered = []
+    outer = {path: path for path in counts} | {path: path[:-1] for path in numbered}
+    speakers = {}
+    for path, folders in outer.items():
+        names = [
+            name for name in folders if name.lower() not in AUDIO_FOLDERS and not role_of(name)
+        ]
+        names = [name for name in names if numbered_too or not _NUMBERED_PART.fullmatch(name)]
+        speakers[path] = {"speaker": names[-1]} if names else {}
+    return [
+        replace(item, labels={**speaker, **item.labels})
+        if (speaker := speakers.get(item.folders))
+        else item
+        for item in utterances
+    ]

@@ -1,0 +1,110 @@
+"""Keeping a model's training data out of what it is scored and tuned on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from sonant.console import log
+from sonant.corpus.hashing import AudioHasher, AudioHashes
+from sonant.corpus.holdout import FEWEST_TO_HOLD_OUT, hold_out, is_pseudo_labelled
+from sonant.corpus.options import Reading
+from sonant.corpus.reading import read_corpus
+from sonant.corpus.splits import role_of
+from sonant.corpus.utterance import Utterance, warn_of
+from sonant.errors import SonantError
+from sonant.files import Location, parse_source
+from sonant.model.model import Model
+from sonant.model.record import RecordedScore, TrainingRecord
+from sonant.recognition.record_v1 import rebuild_record
+from sonant.text.scoring import Scores
+
+
+def record_of(model: Model) -> TrainingRecord:
+    """It is empty for a model from elsewhere, whose training data nobody here can know."""
+    if model.record is None:
+        model.record = rebuild_record(model)
+    return model.record
+
+
+@dataclass(frozen=True)
+class Familiarity:
+    """A corpus, sorted by what a model has had to do with each utterance."""
+
+    trained: list[Utterance]
+    known_sentences: list[Utterance]
+    """Held-out readings of its training sentences. They are told apart only beside `trained`,
+    since a split that is named alone is meant whole."""
+    new: list[Utterance]
+    validated: list[Utterance]
+    """Those of `new` that it was selected or tuned on."""
+
+    @classmethod
+    def of(cls, record: TrainingRecord, utterances: Sequence[Utterance]) -> "Familiarity":
+        is_empty = not (record.learned or record.validated)
+        hashes = AudioHashes() if is_empty else AudioHasher()(utterances)
+        found = cls([], [], [*utterances] if is_empty else [], [])
+        is_trained = hashes.found_in(record.learned)
+        is_known = hashes.found_in(record.known_sentences) & is_trained.any()
+        for at, is_validated in enumerate(hashes.found_in(record.validated)):
+            if is_trained[at] or is_known[at]:
+                (found.trained if is_trained[at] else found.known_sentences).append(utterances[at])
+            else:
+                found.new.append(utterances[at])
+                found.validated.extend([utterances[at]] if is_validated else [])
+        return found
+
+
+def fit_to_validate(
+    record: TrainingRecord, utterances: Sequence[Utterance], source: object
+) -> list[Utterance]:
+    """Without what the model was trained on, and without transcripts that a model wrote."""
+    labelled = [utterance for utterance in utterances if not is_pseudo_labelled(utterance)]
+    if not labelled:
+        raise SonantError(
+            f"A model wrote the transcripts of {source}, so they cannot show what is right. "
+            "Name recordings that a person has transcribed."
+        )
+    if not (new := Familiarity.of(record, labelled).new):
+        raise SonantError(
+            f"The model was trained on all of {source}, so a score on it would mislead. "
+            "Name other recordings, such as those that it was validated on."
+        )
+    if left_out := len(utterances) - len(new):
+        log.info(
+            "Using %s utterances of %s. The other %s are training data or model-labelled.",
+            *(f"{len(new):,}", source, f"{left_out:,}"),
+        )
+    return new
+
+
+def split_for_tuning(
+    model: Model, data: Location, reading: Reading
+) -> tuple[list[Utterance], list[Utterance]]:
+    """The utterances of `data` whose transcripts an LM may learn, and those to tune on."""
+    corpus, record = read_corpus(data, None, reading), record_of(model)
+    warn_of(corpus.problems, "Entries left out")
+    if not (usable := [item for item in corpus.utterances if role_of(item.split) != "test"]):
+        raise SonantError(f"{data} is a test split, which must not steer tuning. Name another.")
+    found, is_named = Familiarity.of(record, usable), bool(parse_source(data)[1])
+    training = [] if is_named else [item for item in usable if role_of(item.split) == "train"]
+    spare = {item.id for item in usable if role_of(item.split) == "valid"}
+    if spare:  # Training holds out more if those repeat its sentences.
+        wanted = spare | {item.id for item in found.validated}
+        validation = [item for item in found.new if item.id in wanted] or usable
+    elif len(training) >= FEWEST_TO_HOLD_OUT and not (found.trained or found.validated):
+        validation = (split := hold_out(training)).validation
+        log.info("There is no validation split, so some is held out by %s.", split.unit)
+    else:
+        validation = found.validated if found.trained and found.validated else usable
+    validation = fit_to_validate(record, validation, data)
+    held = {utterance.id for utterance in validation}
+    return [item for item in training or found.trained if item.id not in held], validation
+
+
+def note_tuning(model: Model, utterances: Sequence[Utterance], scores: Scores) -> None:
+    """Bring the record up to date with a new search, which was tuned on these utterances."""
+    record, is_phones = record_of(model), "phones" in model.text_head().units.scored_as
+    model.record = replace(
+        record,
+        validated=record.validated | AudioHasher()(utterances),
+        scores=(RecordedScore.of("the data that its search was tuned on", scores, is_phones),),
+    )
