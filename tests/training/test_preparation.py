@@ -82,16 +82,6 @@ def test_a_validation_split_is_used_and_caps_apply(tmp_path):
     assert "split dev" in log
 
 
-def test_reading_stops_when_it_would_use_up_the_minutes(tmp_path, monkeypatch, caplog):
-    make_corpus(tmp_path / "data", 120)
-    monkeypatch.setattr("sonant.training.preparation._SHARE_FOR_READING", 1e-9)
-    run = train(tmp_path / "data", tmp_path / "run", minutes=1e-4)
-    assert "time to read only 100 of" in caplog.text
-    assert written(run)["data"]["train"]["max_utterances"] == 100
-    sonant.resume(run, updates=3, quiet=True)
-    assert run.metrics()[-1]["update"] == 3
-
-
 def test_init_takes_the_shape_and_weights_of_its_model(trained, corpus, tmp_path):
     still = {"optimizer.lr": 0}
     run = sonant.train(corpus, out=tmp_path, init=trained, updates=1, overrides=still, quiet=True)

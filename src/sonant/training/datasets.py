@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from sonant import caching
 from sonant.audio.reading import Audio, Sentence, Signal, is_silent
-from sonant.console import Progress
+from sonant.console import Progress, log
 from sonant.corpus.cache import Example, FeatureCache, load_examples
 from sonant.corpus.durations import Durations, digest_of, estimate_hours, measure_each
 from sonant.corpus.splits import sample
@@ -23,12 +23,14 @@ from sonant.model.frontends.base import AudioFrontend, Frontend
 from sonant.settings import SettingError
 from sonant.training.heartbeat import Heartbeat
 from sonant.training.listing import Dataset, Listing, thinned
+from sonant.training.on_demand import Allowance, OnDemandReader, decoded_seconds, estimate_seconds
 from sonant.training.recipe import Recipe
 from sonant.training.sections import DataSource
 from sonant.training.team import Team
 
 _FEWEST_READ, _BETWEEN_MEETINGS = 100, 25
 _PLANNED_FROM, _MEASURED_AT_ONCE = 300, 5000
+_MEASURED_IN_A_HURRY = 200  # Between looks at the clock, for each worker.
 
 
 class Datasets(Listing):
@@ -45,11 +47,13 @@ class Datasets(Listing):
         super().__init__(recipe, allow_commands)
         self.cache, self._heartbeat, self.team = cache, heartbeat, team
         self.measured: dict[str, Durations] = {}
-        """Of all that a streamed set lists. A run keeps them, so that no batch ever changes."""
+        """Of all that a set lists, if it is streamed or read on demand. A run keeps them, so that
+        no batch ever changes, and so that a resumed run reads the same sets on demand."""
         self.digests: dict[str, str] = {}
 
-    def load(self, recipe: Recipe, deadline: float | None) -> dict[str, int]:
-        """Decode all but what is streamed. Returns how much was read of each set cut short."""
+    def load(self, recipe: Recipe, deadline: float | None) -> None:
+        """Decode all but what is streamed. A training set that could not be read by the `deadline`
+        is read on demand instead, during training."""
         frontend, keep = recipe.model.frontend.build(), None
         if recipe.effects:
             if not isinstance(frontend, AudioFrontend):
@@ -60,48 +64,78 @@ class Datasets(Listing):
         load = partial(self._load, frontend)
         for dataset in self.validation.values():
             load(dataset, dataset.limits.max_utterances or recipe.validation.max_utterances)
-        cut_short = {}
         for index, (name, dataset) in enumerate(self.training.items()):
             if recipe.data[name].stream:
                 self._shelve(name, dataset, frontend)
                 continue
-            now = self.team.now()  # The sets still to come share the time that is left.
-            stop_at = deadline and now + (deadline - now) / (len(self.training) - index)
-            if not load(dataset, dataset.limits.max_utterances, stop_at, keep):
-                cut_short[name] = len(dataset.examples)
-        return cut_short
+            now, sets_left = self.team.now(), len(self.training) - index  # They share the time.
+            allowance = Allowance(now, now + (deadline - now) / sets_left) if deadline else None
+            is_resumed_on_demand = name in self.measured
+            cap = dataset.limits.max_utterances
+            if is_resumed_on_demand or not load(dataset, cap, allowance, keep):
+                log.info("'%s' will be read during training, so that training starts sooner.", name)
+                if allowance:  # Measuring gets the time that reading gave up.
+                    allowance = replace(allowance, started=self.team.now())
+                check = partial(objection, dataset.limits)
+                dataset.fetch = OnDemandReader(frontend, self.cache, check, keep, dataset.examples)
+                self._list_lengths(name, dataset, allowance)
+                self._fetch_sample(dataset, dataset.fetch)
 
-    def convert(
-        self, change: Callable[[Example], Example], deadline: float | None
-    ) -> dict[str, int]:
-        """Replace every example, in the order of reading. Returns the same as `load`."""
-        sets = [*(("", one) for one in self.validation.values()), *self.training.items()]
-        total, done, cut_short = sum(len(one.examples) for _, one in sets), 0, {}
+    def convert(self, change: Callable[[Example], Example], deadline: float | None) -> None:
+        """Replace every example by one whose features are computed on first use. Compute them now,
+        except for training data if that could not be done by the `deadline`."""
+        for dataset in (*self.validation.values(), *self.training.values()):
+            dataset.examples = list(map(change, dataset.examples))
+            if dataset.fetch:
+                dataset.fetch = _converting(dataset.fetch, change, dataset.examples)
+        urgent = [one for dataset in self.validation.values() for one in dataset.examples]
+        others = [one for data in self.training.values() if not data.fetch for one in data.examples]
+        self._compute(urgent, None)
+        self._compute(others, Allowance(self.team.now(), deadline) if deadline else None)
+
+    def _compute(self, examples: Sequence[Example], allowance: Allowance | None) -> None:
+        total, done = sum(example.seconds for example in examples), 0.0
         with Progress("Running the frozen layers") as progress:
-            for name, dataset in sets:
-                left, changed = (
-                    {one.utterance.id: one for one in dataset.examples},
-                    dict[str, Example](),
-                )
-                for utterance in sample([one.utterance for one in dataset.examples], None):
-                    if self._is_late(len(changed), deadline if name else None):
-                        cut_short[name] = len(changed)
-                        break
-                    changed[utterance.id] = change(left[utterance.id])
-                    self._heartbeat.report("running the frozen layers")
-                    progress.show((done := done + 1) / total)
-                dataset.examples = [changed[key] for key in left if key in changed]
-        return cut_short
+            for count, example in enumerate(examples):
+                if self._is_late(count, done / total, allowance):
+                    log.info("The frozen layers will run on each utterance when it is first used.")
+                    return
+                example.features()
+                self._heartbeat.report("running the frozen layers")
+                progress.show((done := done + example.seconds) / total)
 
     def _shelve(self, name: str, dataset: Dataset, frontend: Frontend) -> None:
+        listed = dataset.utterances
+        self._list_lengths(name, dataset, None)
+        few = replace(dataset, utterances=thinned(dataset.utterances, _PLANNED_FROM) or listed[:9])
+        self._load(frontend, few, None)
+        dataset.examples = few.examples
+
+    def _fetch_sample(
+        self, dataset: Dataset, fetch: Callable[[Utterance], Example | Problem]
+    ) -> None:
+        """To plan the run from. They are the first that `_load` reads, so most are cached."""
+        dataset.examples = []
+        for utterance in sample(dataset.utterances, None):
+            if isinstance(result := fetch(utterance), Problem):
+                self.problems.append(result)
+            else:
+                dataset.examples.append(result)
+            self._heartbeat.report("reading audio")
+            if len(dataset.examples) == _FEWEST_READ:
+                return
+        if not dataset.examples:
+            raise _none_usable(dataset, self.problems)
+
+    def _list_lengths(self, name: str, dataset: Dataset, allowance: Allowance | None) -> None:
+        """Keep the utterances whose lengths are within the limits, without decoding them."""
         limits, utterances = dataset.limits, dataset.utterances
         if limits.max_utterances:
             utterances = sample(utterances, limits.max_utterances)
         self.digests[name] = digest = digest_of(utterances)
         if len(self.measured.get(name, ())) != len(utterances):
-            self.measured[name] = self._measure(
-                f"lengths {limits.path} {digest} {estimate_hours(utterances)}", utterances, limits
-            )
+            key = f"lengths {limits.path} {digest} {estimate_hours(utterances)}"
+            self.measured[name] = self._measure(key, utterances, dataset, allowance)
         seconds = self.measured[name]
         is_kept = _is_within(seconds, limits)
         for at in np.flatnonzero(~is_kept).tolist():
@@ -109,46 +143,55 @@ class Datasets(Listing):
             own = _past_limits(limits, utterances[at], seconds[at]) if seconds[at] > 0 else reason
             self.problems.append(utterances[at].problem(own))
         dataset.utterances = list(itertools.compress(utterances, is_kept.tolist()))
-        few = replace(
-            dataset, utterances=thinned(dataset.utterances, _PLANNED_FROM) or utterances[:9]
-        )
-        self._load(frontend, few, None)
-        dataset.examples, dataset.stated = few.examples, seconds[is_kept]
+        dataset.stated = seconds[is_kept]
 
-    def _measure(self, key: str, utterances: list[Utterance], limits: DataSource) -> Durations:
-        """Each worker takes a share. What was out of bounds the last time may have been mended."""
+    def _measure(
+        self, key: str, utterances: list[Utterance], dataset: Dataset, allowance: Allowance | None
+    ) -> Durations:
+        """Each worker takes a share. What was out of bounds the last time may have been mended.
+        What there is no time to measure is estimated, and checked when it is read."""
+        limits = dataset.limits
         known = self.team.agree(self.team.leads and dict(caching.recall(key)), "the lengths") or {}
         seconds = np.array(known.get("seconds", np.zeros(len(utterances))))
-        wanted = np.flatnonzero(~_is_within(seconds, limits))
+        wanted, done = np.flatnonzero(~_is_within(seconds, limits)), 0
+        step = _MEASURED_IN_A_HURRY * self.team.size if allowance else _MEASURED_AT_ONCE
         with Progress("Measuring audio") as progress:
-            for start in range(0, len(wanted), _MEASURED_AT_ONCE):
-                own = wanted[start : start + _MEASURED_AT_ONCE][self.team.share]
+            while done < len(wanted):
+                own = wanted[done : done + step][self.team.share]
                 found = measure_each([utterances[at] for at in own])
+                for at in np.flatnonzero(found == 0):
+                    found[at] = decoded_seconds(utterances[own[at]].audio)
                 for places, values in self.team.gather((own, found), "the lengths"):
                     seconds[places] = values
                 self._heartbeat.report("measuring audio")
-                progress.show(min((start + _MEASURED_AT_ONCE) / len(wanted), 1))
+                progress.show((done := min(done + step, len(wanted))) / len(wanted))
+                if allowance and allowance.is_too_short(self.team.now(), done / len(wanted)):
+                    break
         if self.team.leads and len(wanted):
             caching.keep(key, {"seconds": seconds})
+        if len(rest := wanted[done:]):
+            guesses = estimate_seconds([utterances[at] for at in rest], dataset.examples)
+            seconds[rest] = guesses.clip(limits.min_seconds, limits.max_seconds)
         return seconds
 
-    def _is_late(self, count: int, deadline: float | None) -> bool:
+    def _is_late(self, count: int, share_done: float, allowance: Allowance | None) -> bool:
         if self.team.size > 1:  # Meeting now and then also keeps one from waiting long at the end.
             if count % _BETWEEN_MEETINGS:
                 return False
             self.team.gather(None, "the reading of the data")
-        return bool(deadline and count >= _FEWEST_READ and self.team.now() > deadline)
+        return bool(allowance and allowance.is_too_short(self.team.now(), share_done))
 
     def _load(
         self,
         frontend: Frontend,
         dataset: Dataset,
         cap: int | None,
-        stop_at: float | None = None,
+        allowance: Allowance | None = None,
         keep: Callable[[Signal], Audio] | None = None,
     ) -> bool:
-        """Reads in a fixed random order, so stopping early gives a fair, repeatable sample."""
-        utterances, in_time = dataset.utterances, True
+        """Reads in a fixed random order, so stopping early gives a fair, repeatable sample.
+        Returns `False` if it gave up for lack of time."""
+        utterances = dataset.utterances
         wanted = min(cap or len(utterances), len(utterances))
         check = partial(objection, dataset.limits)
         results = load_examples(sample(utterances, None), frontend.extract, self.cache, check, keep)
@@ -160,21 +203,40 @@ class Datasets(Listing):
                 else:
                     dataset.examples.append(result)
                 self._heartbeat.report("reading audio")
-                progress.show(max(len(dataset.examples) / wanted, seen / len(utterances)))
+                progress.show(share := max(len(dataset.examples) / wanted, seen / len(utterances)))
                 if len(dataset.examples) == wanted or seen == len(utterances):
                     break
-                if self._is_late(seen, stop_at):
-                    in_time = False
-                    break
+                if self._is_late(seen, share, allowance) and len(dataset.examples) >= _FEWEST_READ:
+                    return False
         order = {utterance.id: index for index, utterance in enumerate(utterances)}
         dataset.examples.sort(key=lambda example: order[example.utterance.id])
         self.problems += sorted(problems, key=lambda problem: order[problem.id])
         if not dataset.examples:
-            raise SonantError(
-                f"No utterance of {dataset.limits.path} ({dataset.origin}) can be used:"
-                + list_problems(problems)
-            )
-        return in_time
+            raise _none_usable(dataset, problems)
+        return True
+
+
+def _none_usable(dataset: Dataset, problems: Sequence[Problem]) -> SonantError:
+    return SonantError(
+        f"No utterance of {dataset.limits.path} ({dataset.origin}) can be used:"
+        + list_problems(problems)
+    )
+
+
+def _converting(
+    fetch: Callable[[Utterance], Example | Problem],
+    change: Callable[[Example], Example],
+    converted: Sequence[Example],
+) -> Callable[[Utterance], Example | Problem]:
+    known = {example.utterance.id: example for example in converted}
+
+    def fetch_converted(utterance: Utterance) -> Example | Problem:
+        result = fetch(utterance)
+        if isinstance(result, Problem):
+            return result
+        return known.setdefault(utterance.id, change(result))
+
+    return fetch_converted
 
 
 def _is_within(seconds: Durations, limits: DataSource) -> NDArray[np.bool_]:

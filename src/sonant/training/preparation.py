@@ -1,7 +1,7 @@
 """From a recipe with gaps to all that the trainer needs: plan, data and model."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -34,8 +34,9 @@ from sonant.training.team import Team
 from sonant.training.transfer import Inheritance
 
 _SHARE_UNREAD = 0.05  # Of a text input's symbols. More that are unknown get a warning.
-_SHARE_FOR_READING = 0.4  # Of a budget of minutes. Data not read by then is left out.
-_SHARE_FOR_STORING = 0.6  # Likewise, for running frozen layers over it.
+# Of a budget of minutes. Work that would take longer is done during training, as it is needed.
+_SHARE_FOR_READING = 0.15
+_SHARE_FOR_STORING = 0.6  # The frozen layers' outputs, counted from the start of the command.
 
 
 def prepare_new(
@@ -56,8 +57,7 @@ def prepare_new(
         log.warning("Capitals lose these letters: %s. --case lower keeps them.", " ".join(merged))
 
     allowed = 60 * recipe.budget.minutes if recipe.budget.minutes else None
-    deadline = started + _SHARE_FOR_READING * allowed if allowed else None
-    recipe = _cut_short(recipe, data, data.load(recipe, deadline))
+    data.load(recipe, team.now() + _SHARE_FOR_READING * allowed if allowed else None)
     seconds = np.concatenate([one.durations for one in data.training.values()])
     left = max(started + allowed - team.now(), 0) if allowed else None
     hardware = sizing.Hardware(device, team.size)
@@ -81,25 +81,13 @@ def prepare_new(
     for name in inheritance.lent:
         _warn_of_unknown(model.head(name), data.main.examples, "The training data")
     if store := storer(recipe, model, data.cache):
-        deadline = started + _SHARE_FOR_STORING * allowed if allowed else None
-        recipe = _cut_short(recipe, data, data.convert(store, deadline))
+        data.convert(store, started + _SHARE_FOR_STORING * allowed if allowed else None)
     return _screen(run, recipe, model, data)
 
 
 def _agreed(recipe: Recipe, team: Team) -> Recipe:
     """Plans depend on the machine, and the leader's hold."""
     return recipe if team.size == 1 else Recipe.parse(team.agree(recipe.given(), "the plan"))
-
-
-def _cut_short(recipe: Recipe, data: Datasets, counts: Mapping[str, int]) -> Recipe:
-    for name, count in counts.items():
-        log.warning(
-            "There was time to read only %s of the %s utterances in '%s'. "
-            "Give more --minutes to train on them all.",
-            *(f"{count:,}", f"{len(data.training[name].utterances):,}", name),
-        )
-        recipe = recipe.changed({"data": {name: {"max_utterances": count}}})
-    return recipe
 
 
 def prepare_again(
@@ -112,7 +100,8 @@ def prepare_again(
     model.load_state_dict(checkpoint.under("model/"))
     model.move_to(device)
     if store := storer(recipe, model, data.cache):
-        data.convert(store, deadline=None)
+        allowed = 60 * (recipe.budget.minutes or 0)
+        data.convert(store, data.team.now() + _SHARE_FOR_STORING * allowed if allowed else None)
     setup = _screen(run, recipe, model, data)
     if changed := set(setup.fingerprint.items()) ^ set(header["fingerprint"].items()):
         names = ", ".join(sorted({name for name, _ in changed}))

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import threading
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -35,7 +36,9 @@ class Shelf:
     ) -> None:
         self._model, self._heads = model, list(heads)
         self.is_streamed = any(one.is_streamed for one in datasets)
-        self.can_defer = bool(model.frontend.batched) and all(one.is_streamed for one in datasets)
+        self.can_defer = bool(model.frontend.batched) and all(
+            one.is_streamed and not one.fetch for one in datasets
+        )
         """Whether every example has audio, of which a device can make the features."""
         self.utterances: list[Utterance] = []
         self.seconds: list[np.ndarray] = []
@@ -75,6 +78,15 @@ class Shelf:
         return np.array(found) if found else None
 
     def _read(self, dataset: Dataset, utterance: Utterance) -> Example | Problem:
+        result = dataset.fetch(utterance) if dataset.fetch else self._decode(dataset, utterance)
+        if isinstance(result, Problem):
+            return result
+        example = replace(result)  # A cached one may also serve a task with other heads.
+        with _spelling:
+            problems = attach_targets(self._model, [example], self._heads, is_training=True)
+        return problems[0] if problems else example
+
+    def _decode(self, dataset: Dataset, utterance: Utterance) -> Example | Problem:
         frontend = self._model.frontend
         try:
             signal = read_signal(utterance.audio)
@@ -92,6 +104,4 @@ class Shelf:
         except AudioError as error:
             return utterance.problem(error)
         example.audio = (lambda: audio) if audio else None
-        with _spelling:
-            problems = attach_targets(self._model, [example], self._heads, is_training=True)
-        return problems[0] if problems else example
+        return example

@@ -1,5 +1,7 @@
 """Running a pretrained encoder's frozen layers once, and keeping their outputs as the features."""
 
+import copy
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -47,23 +49,35 @@ def layers_to_store(recipe: Recipe, model: Model) -> tuple[int, ...]:
 def storer(
     recipe: Recipe, model: Model, cache: FeatureCache
 ) -> Callable[[Example], Example] | None:
-    """What turns an example into one that holds those layers' outputs, if there are any."""
+    """What turns an example into one that holds those layers' outputs, if there are any.
+    They are computed when they are first asked for, which may be in the middle of training."""
     if not (layers := layers_to_store(recipe, model)):
         return None
-    encoder = model.eval().encoder
+    # These share the model's tensors, but stay in evaluation mode while it trains.
+    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    frontend = copy.deepcopy(model.frontend, shared).eval()
+    encoder = copy.deepcopy(model.encoder, shared).eval()
     assert isinstance(encoder, PretrainedEncoder)
+    one_at_a_time = threading.Lock()
 
     @torch.no_grad()
     def compute(features: Features) -> Features:
         with computing_in(recipe.precision, model.device):
-            known = encoder.climb(
-                {0: model.frontend(Frames.of(send(torch.from_numpy(features), model.device)))},
-                layers[-1],
-            )
-        return (
-            torch.cat([known[number].values[0] for number in layers], dim=1)
-            .float()
-            .numpy(force=True)
-        )
+            inputs = Frames.of(send(torch.from_numpy(features), model.device))
+            known = encoder.climb({0: frontend(inputs)}, layers[-1])
+        outputs = torch.cat([known[number].values[0] for number in layers], dim=1)
+        return outputs.float().numpy(force=True)
 
-    return lambda one: replace(one, features=cache.add(compute(one.features())), stored=layers)
+    def convert(example: Example) -> Example:
+        fetch, is_computed = example.features, False
+
+        def features() -> Features:
+            nonlocal fetch, is_computed
+            with one_at_a_time:
+                if not is_computed:
+                    fetch, is_computed = cache.add(compute(fetch())), True
+            return fetch()
+
+        return replace(example, features=features, stored=layers)
+
+    return convert
