@@ -15,6 +15,7 @@ from sonant.cli import (
     data,
     demo,
     exporting,
+    info,
     lm,
     recognition,
     scoring,
@@ -45,6 +46,7 @@ app.command(adapting.adapt, sort_key=5)
 app.command(adapting.kshot, sort_key=5)
 app.command(serving.serve, sort_key=5)
 app.command(exporting.export, sort_key=5)
+app.command(info.info, sort_key=5)
 corpora = App(
     name="data",
     help="Check, convert, download and make corpora, lexicons and examples.",
