@@ -16,6 +16,7 @@ from sonant.audio.reading import Audio, Sentence, Signal, is_silent
 from sonant.console import Progress, log
 from sonant.corpus.cache import Example, FeatureCache, load_examples
 from sonant.corpus.durations import Durations, digest_of, estimate_hours, measure_each
+from sonant.corpus.hashing import AudioHashes
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Problem, Utterance, list_problems
 from sonant.errors import SonantError
@@ -43,8 +44,9 @@ class Datasets(Listing):
         heartbeat: Heartbeat,
         allow_commands: bool,
         team: Team,
+        inherited: AudioHashes | None = None,
     ) -> None:
-        super().__init__(recipe, allow_commands)
+        super().__init__(recipe, allow_commands, inherited)
         self.cache, self._heartbeat, self.team = cache, heartbeat, team
         self.measured: dict[str, Durations] = {}
         """Of all that a set lists, if it is streamed or read on demand. A run keeps them, so that

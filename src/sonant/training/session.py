@@ -64,7 +64,7 @@ def conduct(
                 return
         else:
             recipe = recipe.changed({"validation": {"split_version": SPLIT_VERSION}})
-        inherited = team.agree(_inherited(run, recipe) if team.leads else None, "the first model")  # noqa: F841
+        inherited = team.agree(_inherited(run, recipe) if team.leads else None, "the first model")
 
         room, folder = (recipe.cache_megabytes << 20) // team.local_size, run.path
         cache = stack.enter_context(
@@ -72,7 +72,7 @@ def conduct(
         )
         beats = run.path / "heartbeat.json" if team.leads else None
         heartbeat = stack.enter_context(Heartbeat(beats, recipe.watch.heartbeat_seconds))
-        data = Datasets(recipe, cache, heartbeat, allow_commands, team)
+        data = Datasets(recipe, cache, heartbeat, allow_commands, team, inherited)
         if checkpoint:
             setup = prepare_again(run, recipe, data, checkpoint, device)
         else:
