@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from sonant.cores.sharing import allowed_cores, renew_claim, sharing_cores
+
 _A = TypeVar("_A")
 _B = TypeVar("_B")
 _CGROUP = Path("/sys/fs/cgroup")
@@ -15,7 +17,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 def core_count() -> int:
     """Those that this process may use, where the system tells. A container's quota counts."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    count = len(allowed_cores()) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):
             quota, period = map(int, " ".join((_CGROUP / one).read_text() for one in names).split())
@@ -64,12 +66,15 @@ def map_threaded(function: Callable[[_A], _B], items: Sequence[_A]) -> list[_B]:
 
 @contextmanager
 def using_threads(count: int | None) -> Iterator[int]:
-    """Give PyTorch this many inside the block, and yield how many it had."""
+    """Give PyTorch this many inside the block, and yield how many it had. On a busy machine they
+    take turns on the free cores, which changes no result."""
     import torch  # The data commands use this module, and must not wait for it.
 
     before = torch.get_num_threads()
     torch.set_num_threads(count or usual_threads())
     try:
-        yield before
+        with sharing_cores(exact=True):
+            yield before
     finally:
         torch.set_num_threads(before)
+        renew_claim()

@@ -3,6 +3,9 @@
 They run on PyTorch's own OpenMP threads, which spin while they wait, so that any others would have
 to compete with them. numba's parallel loops would bring a second runtime on some systems. Where
 PyTorch's cannot be reached, as on Windows, Python's threads serve.
+
+The work is divided into one share for each of PyTorch's threads, and each share has its own partial
+sums. So the results are the same when a busy machine leaves one thread to run all the shares.
 """
 
 import ctypes
@@ -19,6 +22,8 @@ from numba import cfunc, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from sonant.cores import openmp
+from sonant.cores.sharing import has_one_core
 from sonant.kernels.compiling import Array, compiled, inlined, kept
 from sonant.parallel import core_count
 
@@ -41,7 +46,7 @@ def in_parallel(loops: Callable[..., None]) -> Callable[..., None]:
     @wraps(loops, assigned=["__name__", "__doc__"])
     def run(count: int, size: int, *given: Any) -> None:
         job = (threads := torch.get_num_threads()), count, size, *given
-        if threads > 1 and (team := _openmp()) is not None:
+        if threads > 1 and (team := _openmp(has_one_core())) is not None:
             start(team, 0, *job)
             return
         others = [_helpers.submit(start, _ALONE, thread, *job) for thread in range(1, threads)]
@@ -53,15 +58,13 @@ def in_parallel(loops: Callable[..., None]) -> Callable[..., None]:
 
 
 @cache
-def _openmp() -> Array | None:
-    """The addresses that `_entry` needs, from the libraries that PyTorch is linked to."""
+def _openmp(is_serial: bool = False) -> Array | None:
+    """The addresses that `_entry` needs, and the size of its team, where 0 means the usual one."""
     names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
-    try:
-        library = ctypes.CDLL(torch._C.__file__)
-        found = [ctypes.cast(library[name], ctypes.c_void_p).value for name in names]
-    except (OSError, AttributeError):
+    if not all(functions := [openmp.function(name) for name in names]):
         return None
-    return np.array([*found, _member.address], np.int64)
+    found = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+    return np.array([*found, _member.address, is_serial], np.int64)
 
 
 _loops: Any = None  # Each copy of `_entry` has its own.
@@ -71,7 +74,7 @@ def _entry(team: Array, thread: int, threads: int, count: int, size: int, *given
     work, address = _addresses(_loops, given)
     if len(team):
         job = _address_of((team[1], team[2], work, address, threads, count, size))
-        _call(team[0], (team[3], job, threads, np.int64(0)))
+        _call(team[0], (team[3], job, team[4], np.int64(0)))
     else:
         _share(thread, work, address, threads, count, size)
 

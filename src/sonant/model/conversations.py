@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sonant.audio.features import Features
+from sonant.cores.sharing import renew_claim
 from sonant.corpus.batching import Batch, Indices, decoding_batches, pad
 from sonant.corpus.cache import Example
 from sonant.corpus.conversations import in_conversation
@@ -34,6 +35,7 @@ class Conversations:
         """Inference: each batch's members, inputs, lengths and taps. Utterances with the same name
         are a conversation, in the order given."""
         for indices in decoding_batches(seconds, names if self._heads else None):
+            renew_claim()
             inputs, lengths = pad([features(at) for at in indices.tolist()])
             own = [names[at] for at in indices]
             self.keep(taps := self.recall(self._model(inputs, lengths, stored=stored), own), own)

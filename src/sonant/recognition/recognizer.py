@@ -7,6 +7,7 @@ from typing import Any, overload
 import numpy as np
 
 from sonant.audio.live import USUAL_RATE
+from sonant.cores.sharing import sharing_cores
 from sonant.corpus.conversations import in_conversation
 from sonant.corpus.utterance import Utterance
 from sonant.devices import choose_device
@@ -29,6 +30,7 @@ from sonant.recognition.transcript import Alignment, Transcript
 from sonant.search.language import MAX_PHRASE_CHARACTERS
 
 
+@sharing_cores(exact=False)  # By the time that it returns, the free cores are known.
 def load(
     model: Location,
     *,

@@ -116,7 +116,6 @@ def _leading(size: int, arguments: Sequence[str]) -> Iterator["Team"]:
     threads = max(usual_threads() // size, 1)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stack.enter_context(using_threads(threads))
         stack.enter_context(_on_loopback())
         shared = os.environ | {_MEETING: str(folder / "meeting"), "OMP_NUM_THREADS": str(threads)}
         shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size))
@@ -135,6 +134,7 @@ def _leading(size: int, arguments: Sequence[str]) -> Iterator["Team"]:
                 )
             stack.callback(process.wait)
             stack.callback(process.kill)
+        stack.enter_context(using_threads(threads))  # The others must not inherit fewer cores.
         try:
             yield stack.enter_context(_meeting(shared[_MEETING], 0, size, 0, size))
         except LostWorkerError as error:

@@ -1,18 +1,22 @@
 """One task's optimisers: groups, rates, clipping, and state that is saved by name."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
+from sonant.cores.openmp import single_threaded
 from sonant.devices import beside
 from sonant.model.model import select_names
 from sonant.schedules import Clocks, Schedule, current
 from sonant.settings import SettingError
 from sonant.training.optimizers import OptimizerSettings
 from sonant.training.recipe import TaskDefaults
+
+_WORTH_THREADS = 32_768  # Elements. PyTorch's other operations have the same threshold.
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,8 @@ class Optimization:
                     options["weight_decay"] = decay * options.get("decay_scale", 1.0)
                     if (eps := getattr(group.settings, "eps", None)) is not None:
                         options["eps"] = current(eps, clocks)
-                optimizer.step()
+                with single_threaded() if _has_small_steps(optimizer) else nullcontext():
+                    optimizer.step()
         return rates
 
     def clear(self) -> None:
@@ -141,3 +146,9 @@ class Optimization:
                     kind = group.settings.kind + ("+momentum" if options.get("momentum") else "")
                     for parameter in options["params"]:
                         yield f"{kind}/{self._names[parameter]}", optimizer, parameter
+
+
+def _has_small_steps(optimizer: optim.Optimizer) -> bool:
+    """A fused optimiser wakes all the threads for each parameter, however small."""
+    sizes = [tensor.numel() for group in optimizer.param_groups for tensor in group["params"]]
+    return bool(optimizer.defaults.get("fused")) and sum(sizes) < _WORTH_THREADS * len(sizes)

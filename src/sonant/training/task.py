@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sonant.console import log
+from sonant.cores.sharing import sharing_cores
 from sonant.corpus.batching import Batch
 from sonant.corpus.groups import groups_in
 from sonant.devices import seed_with
@@ -86,6 +87,7 @@ class Task:
             if learning and not any(learning):
                 module.eval()
 
+    @sharing_cores(exact=True)
     def update(self, rule: Rule, clocks: Clocks, seed: int) -> Outcome:
         """One that has a fault moves nothing. The outcome is the same for every worker."""
         position, carried = self.stream.position, dict(self._carried.states)

@@ -1,0 +1,160 @@
+"""Default threads against `--threads 1`, beside a busy process that starts and stops (Linux).
+
+Each command runs once for each thread setting, and goes through four phases: an idle machine, a
+busy process at normal priority, idle again, and a busy process at the lowest priority. So a phase's
+speed includes the time taken to notice the change. Speeds are multiples of real time, and medians
+of the rounds. Other options, such as `--preset las`, are passed on to the command.
+
+python benchmarks/busy.py [--only train|transcribe|serve] [--model MODEL] [--against CHECKOUT]
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import numpy as np
+import soundfile
+from common import SONANT, corpus, print_hardware, sonant
+
+from sonant.corpus.reading import read_corpus
+
+PHASES = {"idle": None, "normal priority": 0, "idle again": None, "lowest priority": 19}
+CLIENTS = 4
+
+parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+parser.add_argument("--only", choices=["train", "transcribe", "serve"], action="append")
+parser.add_argument("--model", help="to transcribe with. By default, one is trained briefly")
+parser.add_argument("--against", type=Path, help="another checkout, to time on an idle machine")
+parser.add_argument("--seconds", type=float, default=10, help="of each phase")
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--busy", type=int, default=1, help="how many busy processes")
+parser.add_argument("--threads", type=int, help="to time in place of the default")
+options, passed_on = parser.parse_known_args()
+
+
+@contextmanager
+def running(*command, **keywords):
+    with subprocess.Popen([*map(str, command)], text=True, **keywords) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def train(start, folder):
+    """This and the next two yield the seconds of audio in each piece of work as it is done."""
+    settings = "--set=watch.every=1", "--set=validation.every=100%", "--set=lm.enabled=false"
+    process = start("train", corpus("an4"), "--out", folder, "--updates=9999", *settings, "--quiet")
+    metrics = folder / "metrics.jsonl"
+    while not metrics.exists() and process.poll() is None:
+        time.sleep(0.1)
+    with metrics.open() as file:
+        while process.poll() is None:
+            time.sleep(0.05)
+            if lines := file.readlines():
+                yield sum(json.loads(line).get("audio_seconds", 0) for line in lines)
+
+
+def transcribe(start, folder):
+    folder.mkdir()
+    rows = enumerate(clips * 300)
+    lines = [json.dumps({"id": str(number), "audio": str(path)}) for number, (path, _) in rows]
+    (folder / "clips.jsonl").write_text("\n".join(lines))
+    process = start("transcribe", model, folder / "clips.jsonl")
+    for _, (_, seconds) in zip(process.stdout, itertools.cycle(clips)):
+        yield seconds
+
+
+def serve(start, folder):
+    process, answered = start("serve", model, "--port=0"), []
+    route = httpx.URL(process.stdout.readline().strip()).join("v1/audio/transcriptions")
+
+    def client(first):
+        with httpx.Client(trust_env=False) as session, suppress(httpx.TransportError):
+            for path, seconds in itertools.cycle(clips[first::CLIENTS]):
+                session.post(route, files={"file": path.read_bytes()}).raise_for_status()
+                answered.append(seconds)
+
+    for first in range(CLIENTS):
+        threading.Thread(target=client, args=[first], daemon=True).start()
+    while process.poll() is None:
+        time.sleep(0.05)
+        if answered:
+            yield sum(answered.pop() for _ in range(len(answered)))
+
+
+def speeds(work, threads, phases, checkout=None):
+    """The speed in each phase of one run of a command."""
+    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
+    environment |= {"PYTHONPATH": str(checkout / "src")} if checkout else {}
+    with ExitStack() as stack:
+
+        def start(*arguments):
+            command = (
+                *SONANT,
+                *arguments,
+                *passed_on,
+                *([f"--threads={threads}"] if threads else []),
+            )
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            return stack.enter_context(running(*command, env=environment, **pipes))
+
+        done = work(start, Path(stack.enter_context(tempfile.TemporaryDirectory()), "run"))
+        next(done)
+        speed_over(done, 1.0)  # The first pieces of work load compiled loops.
+        return [beside_busy_processes(done, niceness) for niceness in phases]
+
+
+def beside_busy_processes(done, niceness):
+    with ExitStack() as stack:
+        for _ in range(0 if niceness is None else options.busy):
+            loop = sys.executable, "-c", "while True: pass"
+            stack.enter_context(running("nice", "-n", niceness, *loop))
+        return speed_over(done, options.seconds)
+
+
+def speed_over(done, seconds):
+    """Results come in bursts, so a measurement runs from the start of one to that of another."""
+    started = previous = time.perf_counter()
+    audio_seconds = 0.0
+    for piece in done:
+        now, audio_seconds = time.perf_counter(), audio_seconds + piece
+        if now - started >= seconds and now - previous > 0.03:
+            return audio_seconds / (now - started)
+        previous = now
+    sys.exit("The command ended early. Run it by itself to see why, or lower --seconds.")
+
+
+def compare(work):
+    settings = [(options.threads, PHASES.values()), (1, PHASES.values())]
+    settings += [(options.threads, [None], options.against)] if options.against else []
+    rounds = [[speeds(work, *setting) for setting in settings] for _ in range(options.rounds)]
+    default, single, *other = (np.median(runs, axis=0) for runs in zip(*rounds, strict=True))
+    for phase, ours, theirs in zip(PHASES, default, single, strict=True):
+        print(
+            f"{work.__name__}, {phase}: {ours:,.0f}× against {theirs:,.0f}× ({ours / theirs:.2f})"
+        )
+    for [theirs] in other:
+        print(
+            f"{work.__name__}, idle, {options.against}: {theirs:,.0f}× ({default[0] / theirs:.2f})"
+        )
+
+
+print_hardware()
+paths = [Path(str(utterance.audio)) for utterance in read_corpus(corpus("an4"), "test").utterances]
+clips = [(path, soundfile.info(path).duration) for path in paths]
+chosen = options.only or ["train", "transcribe", "serve"]
+with tempfile.TemporaryDirectory() as scratch:
+    if not (model := options.model) and chosen != ["train"]:
+        sonant("train", corpus("an4"), "--out", model := f"{scratch}/run", "--epochs=20", "--quiet")
+    for name in chosen:
+        compare(globals()[name])

@@ -1,0 +1,131 @@
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from sonant.cores import governor, openmp, sharing, usage
+from sonant.cores.governor import Claim, Governor
+from sonant.cores.sharing import has_one_core, sharing_cores, sharing_cores_between_yields
+from sonant.cores.usage import Counters, Usage
+from sonant.parallel import core_count, using_threads
+
+
+@pytest.fixture
+def set_threads():
+    yield torch.set_num_threads
+    torch.set_num_threads(1)
+
+
+def placement(thread=0):
+    return os.sched_getaffinity(thread), os.sched_getscheduler(thread)
+
+
+@pytest.mark.parametrize(
+    ("threads", "available", "granted"),
+    [(2, 1.9, 2), (2, 1.4, 1), (2, 0.3, 1), (8, 7.0, 7), (8, 15.0, 8), (16, 11.9, 12)],
+)
+def test_inference_takes_a_thread_for_each_free_core(
+    threads, available, granted, leave_free, set_threads
+):
+    set_threads(threads)
+    with sharing_cores(exact=False):
+        leave_free(available)
+        sharing.renew_claim()
+        assert torch.get_num_threads() == granted
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(torch.get_num_threads).result() == threads
+    assert torch.get_num_threads() == threads
+
+
+def test_callers_at_the_same_time_divide_the_free_cores(leave_free, set_threads):
+    set_threads(4)
+    with sharing_cores(exact=False), ThreadPoolExecutor(1) as pool:
+        pool.submit(sharing_cores(exact=False)(lambda: None)).result()
+        leave_free(6.0, intervals=1)
+        sharing.renew_claim()
+        assert torch.get_num_threads() == 3
+
+
+def test_a_core_is_given_up_at_once_and_taken_back_after_a_while(leave_free):
+    with using_threads(2):
+        leave_free(2.0)
+        assert not has_one_core()
+        leave_free(1.0, intervals=1)
+        assert has_one_core()
+        leave_free(2.0, intervals=1)
+        assert not has_one_core()  # That was only a moment's work.
+        leave_free(1.0)
+        leave_free(2.0, intervals=2)
+        assert has_one_core()
+        leave_free(2.0, intervals=2)
+        assert not has_one_core()
+
+
+def test_a_generators_reader_keeps_its_threads(leave_free, set_threads):
+    @sharing_cores_between_yields
+    def counts():
+        for available in (1.0, 3.0, 3.0):
+            leave_free(available)
+            yield torch.get_num_threads()
+
+    set_threads(3)
+    assert [(count, torch.get_num_threads()) for count in counts()] == [(3, 3), (1, 3), (3, 3)]
+
+
+def test_training_keeps_its_threads_and_moves_them_to_the_free_cores_and_back(leave_free):
+    usual, cores = placement(), core_count()
+    with ThreadPoolExecutor(1) as pool:
+        bystander = pool.submit(threading.get_native_id).result()
+        with using_threads(2):
+            leave_free(1.0)
+            with sharing_cores(exact=False):  # As when training transcribes its validation data.
+                assert torch.get_num_threads() == 2
+            assert len(placement()[0]) == 1 and placement()[1] == os.SCHED_BATCH
+            assert placement(bystander) == usual and core_count() == cores
+            leave_free(2.0)
+            assert placement() == usual
+            leave_free(1.0)
+            with ThreadPoolExecutor(1) as late_pool:
+                late = late_pool.submit(threading.get_native_id).result()
+                leave_free(1.0)
+                assert placement(late) == usual
+        assert placement() == usual
+
+
+def test_the_cores_that_other_programs_use_least_are_chosen():
+    chooser = Governor()
+    assert chooser._freest(Usage(1.0, {0: 0.0, 1: 0.6, 2: 0.1, 3: 0.9}), 2) == {1, 3}
+    chooser._confinement.cores = {2}
+    assert chooser._freest(Usage(0.9, {0: 0.0, 1: 0.6, 2: 0.0}), 1) == {2}
+    assert chooser._freest(Usage(0.5, {0: 0.0, 1: 1.0, 2: 0.0}), 1) == {1}
+
+
+def test_the_governor_starts_when_needed_and_leaves_no_thread_behind(leave_free, monkeypatch):
+    monkeypatch.setattr(governor, "_INTERVAL_SECONDS", (0.001, 0.002))
+    monkeypatch.setattr(governor, "_LINGER_SECONDS", 0.0)
+    monkeypatch.setattr(Counters, "since", lambda _, __, cores: Usage(1, dict.fromkeys(cores, 0)))
+    watcher = Governor()
+    watcher.claim(Claim(1, is_exact=False))
+    assert watcher._thread is None
+    watcher.claim(Claim(2, is_exact=False))
+    thread = watcher._thread
+    while watcher.granted(2) == 2 and thread.is_alive():
+        time.sleep(0.001)
+    keeper = watcher._passive_waiting._thread
+    watcher.claim(None)
+    thread.join(30)
+    assert not thread.is_alive() and not keeper.is_alive() and watcher.granted(2) == 2
+
+
+def test_nothing_is_changed_on_a_system_without_the_means(monkeypatch, tmp_path):
+    monkeypatch.setattr(sharing, "_governor", watcher := Governor())
+    monkeypatch.setattr(usage, "STATISTICS", tmp_path / "missing")
+    monkeypatch.setattr(openmp, "function", lambda _: None)
+    for name in ("sched_getaffinity", "sched_setaffinity", "SCHED_BATCH"):
+        monkeypatch.delattr(os, name, raising=False)
+    with using_threads(2), sharing_cores(exact=False), openmp.single_threaded():
+        assert torch.get_num_threads() == 2 and not has_one_core() and core_count() > 0
+    assert watcher._thread is None

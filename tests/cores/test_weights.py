@@ -1,0 +1,67 @@
+"""A seed fixes the weights, whatever else the machine is doing."""
+
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+import sonant
+from sonant.errors import Interrupted
+from sonant.training.trainer import Trainer
+from tests.helpers import last_state, make_corpus, same_tensors, train
+
+QUICK = ["ctc", "las"]
+SLOW = ["conformer", "transformer", "hybrid", "transducer", "streaming", "mocha", "wav2letter"]
+SLOW += ["joint-cpc", "pretrain"]
+SETTINGS = {"model.encoder.width": 64, "batch.seconds": 16, "lm.enabled": False}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    make_corpus(folder := tmp_path_factory.mktemp("tones"), 30)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "preset", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+)
+def test_losing_and_regaining_cores_and_resuming_change_no_bit(
+    preset, data, tmp_path, leave_free, monkeypatch
+):
+    def run(name, threads=3):
+        return train(
+            data, tmp_path / name, SETTINGS | {"threads": threads}, preset=preset, updates=4
+        )
+
+    def disturb(trainer, _):
+        leave_free({1: 1.0, 2: 2.0, 3: 3.0, 4: 1.0}[trainer.timeline.updates])
+        if trainer.timeline.updates == 2:
+            signal.raise_signal(signal.SIGINT)
+        return ()
+
+    idle = last_state(run("idle"))
+    # The comparison would notice if the sums were divided differently.
+    assert not same_tensors(last_state(run("alone", threads=1)), idle)
+    monkeypatch.setattr(Trainer, "_after_update", disturb)
+    with pytest.raises(Interrupted):
+        run("busy")
+    assert same_tensors(last_state(sonant.resume(tmp_path / "busy", quiet=True)), idle)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", QUICK)
+def test_the_command_gives_the_same_weights_beside_busy_programs(preset, data, tmp_path):
+    def weights(name):
+        command = [sys.executable, "-m", "sonant", "train", data, "--out", tmp_path / name]
+        options = f"--preset={preset}", "--updates=30", "--threads=2", "--set=lm.enabled=false"
+        subprocess.run([*command, *options, "--quiet"], check=True)
+        return last_state(tmp_path / name)
+
+    idle = weights("idle")
+    with ExitStack() as stack:
+        for _ in range(2):
+            busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            stack.callback(busy.kill)
+        assert same_tensors(weights("busy"), idle)
