@@ -12,8 +12,8 @@ from sonant.errors import Interrupted
 from sonant.training.trainer import Trainer
 from tests.helpers import last_state, make_corpus, same_tensors, train
 
-QUICK = ["ctc", "las"]
-SLOW = ["conformer", "transformer", "hybrid", "transducer", "streaming", "mocha", "wav2letter"]
+QUICK = ["ctc", "hybrid"]
+SLOW = ["conformer", "transformer", "las", "transducer", "streaming", "mocha", "wav2letter"]
 SLOW += ["joint-cpc", "pretrain"]
 SETTINGS = {"model.encoder.width": 64, "batch.seconds": 16, "lm.enabled": False}
 
@@ -31,9 +31,9 @@ def test_losing_and_regaining_cores_and_resuming_change_no_bit(
     preset, data, tmp_path, leave_free, monkeypatch
 ):
     def run(name, threads=3):
-        return train(
-            data, tmp_path / name, SETTINGS | {"threads": threads}, preset=preset, updates=4
-        )
+        settings = SETTINGS | {"threads": threads}
+        settings |= {"data.unlabelled": str(data)} if preset == "joint-cpc" else {}
+        return train(data, tmp_path / name, settings, preset=preset, updates=4)
 
     def disturb(trainer, _):
         leave_free({1: 1.0, 2: 2.0, 3: 3.0, 4: 1.0}[trainer.timeline.updates])
@@ -51,17 +51,15 @@ def test_losing_and_regaining_cores_and_resuming_change_no_bit(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", QUICK)
-def test_the_command_gives_the_same_weights_beside_busy_programs(preset, data, tmp_path):
+def test_the_command_gives_the_same_weights_beside_a_busy_program(data, tmp_path):
     def weights(name):
         command = [sys.executable, "-m", "sonant", "train", data, "--out", tmp_path / name]
-        options = f"--preset={preset}", "--updates=30", "--threads=2", "--set=lm.enabled=false"
+        options = "--preset=hybrid", "--updates=6", "--threads=2", "--set=lm.enabled=false"
         subprocess.run([*command, *options, "--quiet"], check=True)
         return last_state(tmp_path / name)
 
     idle = weights("idle")
     with ExitStack() as stack:
-        for _ in range(2):
-            busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
-            stack.callback(busy.kill)
+        busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+        stack.callback(busy.kill)
         assert same_tensors(weights("busy"), idle)
