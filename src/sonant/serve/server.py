@@ -3,9 +3,10 @@
 import os
 import re
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 
@@ -56,8 +57,10 @@ def opened(
     port: int = 0,
     key: str | None = None,
     corrections: Path | None = None,
+    adapting: Mapping[str, Any] | None = None,
 ) -> Iterator[Server]:
-    """A server that is ready to run. With a folder for `corrections`, it learns."""
+    """A server that is ready to run. With a folder for `corrections`, it learns, and
+    `adapting` has further arguments of `sonant.adapt`."""
     if key is not None and not re.fullmatch(r"[!-~]+", key):
         raise SonantError("The API key is empty, or not plain ASCII without spaces. Change it.")
     if not (key or is_loopback(host)):
@@ -72,7 +75,7 @@ def opened(
             stack.enter_context(closing(history))
         engine = Engine(load(history.model if history else model), metrics)
         if history:
-            learner = stack.enter_context(closing(Learner(history, engine, load)))
+            learner = stack.enter_context(closing(Learner(history, engine, load, adapting)))
         name = Path(os.path.abspath(model)).name.removesuffix(".sonant")
         streams = Streams(engine, metrics)
         config = uvicorn.Config(
