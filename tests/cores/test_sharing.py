@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from sonant.cores import governor, openmp, sharing, usage
+from sonant.cores.affinity import current_core
 from sonant.cores.governor import Claim, Governor
 from sonant.cores.sharing import has_one_core, sharing_cores, sharing_cores_between_yields
 from sonant.cores.usage import Counters, Usage
@@ -95,12 +96,14 @@ def test_training_keeps_its_threads_and_moves_them_to_the_free_cores_and_back(le
         assert placement() == usual
 
 
-def test_the_cores_that_other_programs_use_least_are_chosen():
-    chooser = Governor()
-    assert chooser._freest(Usage(1.0, {0: 0.0, 1: 0.6, 2: 0.1, 3: 0.9}), 2) == {1, 3}
-    chooser._confinement.cores = {2}
-    assert chooser._freest(Usage(0.9, {0: 0.0, 1: 0.6, 2: 0.0}), 1) == {2}
-    assert chooser._freest(Usage(0.5, {0: 0.0, 1: 1.0, 2: 0.0}), 1) == {1}
+def test_the_core_on_which_a_thread_runs_is_found(leave_free):
+    def pinned_to(core):
+        os.sched_setaffinity(0, {core})
+        return current_core(threading.get_native_id())
+
+    cores = sorted(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(1) as pool:
+        assert list(pool.map(pinned_to, cores)) == cores
 
 
 def test_the_governor_starts_when_needed_and_leaves_no_thread_behind(leave_free, monkeypatch):

@@ -1,7 +1,7 @@
 import pytest
 
 from sonant.cores import usage
-from sonant.cores.usage import Counters
+from sonant.cores.usage import Counters, Usage
 
 
 def counters(path, monkeypatch, seconds, own_seconds, rows):
@@ -31,3 +31,10 @@ def test_a_sandbox_that_keeps_no_count_does_not_look_busy(tmp_path, monkeypatch)
     renumbered = counters(tmp_path, monkeypatch, 1.0, 0.5, ["cpu0 50 0 0 50 0 0 0 0 0 0"])
     assert still.since(before, {0}) is None
     assert renumbered.since(before, {4}) is None
+
+
+def test_the_process_moves_only_to_a_core_that_is_clearly_freer():
+    assert Usage(1.0, {0: 0.0, 1: 0.6, 2: 0.1, 3: 0.9}).freest(3, in_use={0}) == {0, 1, 3}
+    assert Usage(0.5, {0: 0.0, 1: 1.0}).freest(1, in_use={0}) == {1}
+    assert Usage(0.6, {0: 0.0, 1: 0.8}).freest(1, in_use={0}) == {0}
+    assert Usage(0.5, {0: 0.0, 1: 0.0}).freest(1, in_use={1}) == {1}

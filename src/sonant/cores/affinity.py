@@ -4,6 +4,15 @@ import os
 import threading
 from collections.abc import Set
 from contextlib import suppress
+from pathlib import Path
+
+_THREADS = Path("/proc/self/task")
+
+
+def current_core(thread: int) -> int:
+    """Where the thread with this native id last ran."""
+    after_name = (_THREADS / str(thread) / "stat").read_bytes().rpartition(b")")[2]
+    return int(after_name.split()[36])
 
 
 class Confinement:
@@ -30,7 +39,7 @@ class Confinement:
             return
         self._imposed.add(frozenset(cores))
         free = {thread.native_id for thread in threading.enumerate()} - callers
-        for thread in map(int, os.listdir("/proc/self/task")):
+        for thread in map(int, os.listdir(_THREADS)):
             with suppress(OSError):  # It has just ended, or a sandbox forbids this.
                 if (current := os.sched_getaffinity(thread)) == allowed or self.imposed(current):
                     is_confined = bool(cores) and thread not in free

@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from sonant.cores import usage
-from sonant.cores.affinity import Confinement
+from sonant.cores.affinity import Confinement, current_core
 from sonant.cores.openmp import PassiveWaiting
 from sonant.cores.usage import Counters, Usage
 
@@ -101,7 +101,7 @@ class Governor:
             self._allowed_cores = frozenset(usage.idle)
             self._passive_waiting = self._passive_waiting or PassiveWaiting(len(usage.idle))
             self.share = cores / self._wanted_threads
-            self._best_cores = self._freest(usage, max(int(cores), 1))
+            self._best_cores = usage.freest(max(int(cores), 1), self._cores_in_use())
             self._confine()
             return
         self.share, self._best_cores = 1.0, frozenset()
@@ -115,13 +115,8 @@ class Governor:
         self._recently_available.append(usage.available)
         return min(usage.available, fmean(self._recently_available)) + _TOLERATED_CORES
 
-    def _freest(self, usage: Usage, count: int) -> Set[int]:
-        """The cores of which other programs used least."""
-        held = self._confinement.cores or usage.idle.keys()
-        free = {
-            core: idle + (core in held) * usage.own / len(held) for core, idle in usage.idle.items()
-        }
-        return frozenset(sorted(free, key=free.__getitem__, reverse=True)[:count])
+    def _cores_in_use(self) -> Set[int]:
+        return self._confinement.cores or {*map(current_core, self._claims)} or self._best_cores
 
     def _confine(self) -> None:
         callers = self._exact_callers()

@@ -9,6 +9,9 @@ STATISTICS = Path("/proc/stat")
 _TICKS_PER_SECOND = 100  # The unit of that file.
 # Idle, waiting for a disk, and stolen by a hypervisor. Fewer threads would not win the last back.
 _UNUSED_COLUMNS = 3, 4, 7
+# Another core must have been this much freer. Otherwise the system may already have moved the
+# other program there, and this one would follow it back and forth.
+_WORTH_MOVING = 0.4
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,12 @@ class Usage:
     @property
     def available(self) -> float:
         return self.own + sum(self.idle.values())
+
+    def freest(self, count: int, in_use: Set[int]) -> frozenset[int]:
+        """The cores that other programs used least, given those that this process ran on."""
+        ours = self.own / max(len(in_use), 1) + _WORTH_MOVING
+        ranked = sorted(self.idle, key=lambda core: -self.idle[core] - ours * (core in in_use))
+        return frozenset(ranked[:count])
 
 
 @dataclass(frozen=True)
