@@ -5,9 +5,9 @@ import shutil
 import pytest
 import soundfile
 
-from sonant.recognition import tuning
+from sonant.corpus.hashing import AudioHasher
+from sonant.corpus.reading import read_corpus
 from sonant.recognition.model_file import load_model
-from sonant.training import listing
 from tests.helpers import make_corpus, speak, train, write_table, write_text
 
 
@@ -45,6 +45,8 @@ def test_each_option_changes_the_decoding(sonant, trained, tmp_path, clip):
     assert heard("--lm", "lm.arpa", *closed) == "cab ab"
     assert heard("--lexicon", write_text(tmp_path / "words", "AB", "CAB"), *closed) == "cab ab"
     assert heard("--lm", "lm.arpa", *closed, "--boost", "cad") == "cad ab"
+    phrases = write_text(tmp_path / "phrases", "ddd dd", "cad")
+    assert heard("--lm", "lm.arpa", *closed, "--boost-file", phrases) == "cad ab"
     record = json.loads(heard("--nbest", 3, "--format", "jsonl", "--search", "threshold=99"))
     assert [list(one) for one in record["alternatives"]] == [["text", "score"]] * 2
 
@@ -78,22 +80,18 @@ def test_a_run_is_tuned_on_what_it_held_out_and_resuming_keeps_that(sonant, tmp_
     assert {"dab", "cad"} <= set(load_model("run/tuned-60.sonant").lm.words)
 
 
-def test_tuning_never_takes_what_the_run_trained_on(sonant, tmp_path, corpus, monkeypatch):
+def test_tuning_never_takes_what_the_run_trained_on(sonant, tmp_path, corpus):
     make_corpus(tmp_path / "data", 48)
     train(tmp_path / "data", "whole", updates=2, valid=f"{corpus}:train")
     status, _, err = sonant("tune", "whole", "data")
     assert (status, "trained on all of data" in err) == (2, True)
 
-    held, split = [], listing.hold_out
-    for module in (listing, tuning):
-        monkeypatch.setattr(
-            module, "hold_out", lambda *given: held.append(split(*given)) or held[-1]
-        )
     settings = {"validation.meta_test": {"support": 1, "episodes": 1}, "batch.groups": 2}
     train(tmp_path / "data", "meta", settings, preset="accent-maml", group_by="speaker", updates=2)
-    assert sonant("tune", "meta", "data")[0] == 0
-    in_training, in_tuning = ({one.id for one in validation} for _, validation, _ in held)
-    assert in_training == in_tuning
+    held_out = load_model("meta").record.validated
+    utterances = read_corpus("data").utterances
+    result = json.loads(sonant("tune", "meta", "data", "--json")[1])
+    assert 0 < result["utterances"] == AudioHasher()(utterances).found_in(held_out).sum() < 48
 
 
 def test_many_files_are_written_as_they_come_and_never_replaced(sonant, trained, tmp_path, clip):

@@ -6,11 +6,12 @@ from sonant.lm.kneser_ney import NgramSettings, estimate
 from sonant.recognition.decoding import Decoder
 from sonant.search.base import Greedy
 from sonant.search.beam import Beam
+from sonant.search.boosting import read_phrases
 from sonant.search.emissions import Emissions, FrameScores
 from sonant.search.language import Language
 from sonant.text.policy import TextPolicy
 from sonant.text.units import Characters, Units
-from tests.helpers import posteriors
+from tests.helpers import posteriors, write_text
 
 UNITS = Characters(list(" abcd"), TextPolicy())
 LM = estimate([["ab", "cad", "dc"], ["dc", "bad", "cad"]] * 3, NgramSettings()).model
@@ -70,3 +71,23 @@ def test_on_any_input_only_phrases_are_new():
 def test_a_phrase_that_cannot_be_written_is_refused(phrase, message):
     with pytest.raises(SonantError, match=message):
         hear(posteriors(UNITS.symbols, "a"), Greedy(), None, phrase)
+
+
+@SEARCHES
+@pytest.mark.parametrize("boost", [1, 4, 20, 100])
+def test_no_boost_turns_unrelated_words_into_a_phrase(search, lm, boost):
+    search = search.model_copy(update={"boost": boost, "threshold": 100.0}) if lm else search
+    frames = posteriors(UNITS.symbols, *"ab cad dc bad", floor=0.01)
+    for phrase in ("dbb", "bcda", "ab cad ba bad"):
+        assert hear(frames, search, lm, phrase).text == "ab cad dc bad"
+    close_call = posteriors(UNITS.symbols, *"ab ca", {"d": 0.6, "b": 0.4}, *" dc", floor=0.01)
+    assert hear(close_call, search, lm, "cab").text == "ab cab dc"
+
+
+def test_phrases_are_read_from_files(tmp_path):
+    path = write_text(tmp_path / "phrases", "cab dc", "", "  dad ")
+    assert read_phrases(path) == ["cab dc", "dad"]
+    assert read_phrases(["ab", path]) == ["ab", "cab dc", "dad"]
+    assert read_phrases(str(path)) == [str(path)]
+    with pytest.raises(SonantError, match="has no phrases"):
+        read_phrases(write_text(tmp_path / "empty"))

@@ -1,6 +1,8 @@
 import pytest
+import soundfile
 
 import sonant
+from sonant.lm.arpa import write_arpa
 from sonant.lm.kneser_ney import NgramSettings, estimate
 from sonant.recognition.listening import Heard
 from sonant.recognition.model_file import load_model
@@ -12,11 +14,13 @@ from sonant.search.language import Language
 from tests.helpers import (
     LETTER_SECONDS,
     PAUSE_SECONDS,
+    WORDS,
     events,
     posteriors,
     speak,
     tiny_model,
     train,
+    write_table,
     write_text,
 )
 
@@ -67,9 +71,9 @@ def test_the_case_of_phones_is_never_changed(corpus, tmp_path):
     assert sonant.load(run).transcribe(speak("cad"), sample_rate=16_000).text == "C A D"
 
 
-def test_the_lm_is_kept_only_if_it_helps(corpus, trained, tmp_path):
+def test_the_lm_is_kept_on_a_tie_and_helps_a_weak_model(corpus, trained, tmp_path):
     assert events(trained, "valid", set="valid", head="ctc")[-1]["wer"] == 0
-    assert load_model(trained).lm is None
+    assert load_model(trained).lm
     weak = train(corpus, tmp_path, updates=35)
     [plain], [decoded] = (
         events(weak, name, head="ctc", set="valid") for name in ("valid", "decoded")
@@ -109,10 +113,73 @@ def test_the_tuner_moves_the_weight_the_way_that_helps(reference, is_heavier):
     assert tuner.score(Greedy()).scores.wer == 50 * is_heavier
 
 
-@pytest.mark.parametrize("has_text", [False, True])
-def test_on_a_tie_only_the_users_own_text_keeps_the_lm(trained, corpus, tmp_path, has_text):
-    text = [write_text(tmp_path / "text", "dab ab")] * has_text
-    settings = {"optimizer.lr": 0}
-    run = train(corpus, tmp_path / "run", settings, init=trained.path, lm_text=text, updates=1)
-    assert events(run, "valid")[-1]["wer"] == 0
-    assert bool(load_model(run).lm) == has_text
+SECRETS = ["ab cad dc bad a", "dc a ab bad cad", "bad dc cad a ab"]
+NEW_WORDS = ["dab", "cab", "abd", "bac", "dca"]
+
+
+@pytest.fixture(scope="module")
+def confidential(tmp_path_factory):
+    """Each long training sentence has two takes, and each validation sentence has a new word."""
+    folder = tmp_path_factory.mktemp("confidential")
+    texts = {"train": [*SECRETS * 2, *WORDS], "valid": [f"ab {word} dc a" for word in NEW_WORDS]}
+    rows = []
+    for split, sentences in texts.items():
+        for text in sentences:
+            soundfile.write(folder / f"{len(rows)}.wav", speak(text, seed=len(rows)), 16_000)
+            rows.append({"file_name": f"{len(rows)}.wav", "text": text, "split": split})
+    write_table(folder / "metadata.csv", rows)
+    return folder, [row["text"] for row in rows]
+
+
+def holds_a_secret(model):
+    lm = model.lm
+    ngrams = [()]
+    for parent, word in zip(lm.parents[1:], lm.tables.word[1:], strict=True):
+        ngrams.append((*ngrams[parent], lm.words[word]))
+    chains = (["<s>", *secret.split(), "</s>"] for secret in SECRETS)
+    return any(set(ngrams) >= set(zip(c, c[1:], c[2:], strict=False)) for c in chains)
+
+
+@pytest.mark.parametrize("source", ["nothing", "corpus", "text", "arpa", "words"])
+def test_the_stored_model_has_no_training_sentence_and_no_held_out_word(
+    trained, confidential, tmp_path, source
+):
+    data, texts = confidential
+    text, arpa = write_text(tmp_path / "text", *texts), tmp_path / "lm.arpa"
+    write_arpa(estimate(map(str.split, texts), NgramSettings()).model, arpa)
+    words = write_text(tmp_path / "words", *dict.fromkeys(" ".join(texts).split()))
+    settings, options = {
+        "nothing": ({}, {}),
+        "corpus": ({"lm.text": [str(data)]}, {"lm_text": data}),
+        "text": ({"lm.text": [str(text)]}, {"lm_text": text}),
+        "arpa": ({"lm.file": str(arpa)}, {"lm": arpa}),
+        "words": ({"lm.lexicon": str(words)}, {"lexicon": words}),
+    }[source]
+    run = train(
+        data, tmp_path / "run", settings | {"optimizer.lr": 0}, init=trained.path, updates=1
+    )
+    tuned = sonant.tune(run, data, out=tmp_path / "tuned.sonant", **options).model
+    for model in map(load_model, (run, tuned)):
+        assert (holds_a_secret(model), model.lm.transcript_ngrams) == (False, "shared")
+        assert model.lm.words[3:] == list(model.lexicon or sorted(WORDS)) == sorted(WORDS)
+
+
+def test_every_ngram_is_kept_on_request_and_tuning_takes_them_out_again(
+    trained, confidential, tmp_path
+):
+    data, settings = confidential[0], {"lm.all_ngrams": True, "optimizer.lr": 0}
+    run = train(data, tmp_path / "run", settings, init=trained.path, updates=1)
+    assert (holds_a_secret(load_model(run)), load_model(run).lm.transcript_ngrams) == (True, "all")
+    assert not holds_a_secret(load_model(sonant.tune(run, data).model))
+    assert holds_a_secret(load_model(sonant.tune(run, data, all_ngrams=True).model))
+
+
+@pytest.mark.parametrize("listed", [WORDS, [*WORDS, *NEW_WORDS]], ids=["guessed", "listed"])
+def test_a_phone_model_cannot_write_the_words_that_only_validation_has(
+    confidential, tmp_path, caplog, listed
+):
+    lexicon = write_text(tmp_path / "lexicon", *(f"{word} {' '.join(word)}" for word in listed))
+    run = train(confidential[0], tmp_path / "run", lexicon=lexicon, updates=2)
+    assert ("made from the corpus" in (run.path / "log.txt").read_text()) == ("dab" in listed)
+    for inventory in load_model(run).inventories.values():
+        assert {*inventory["lexicon"], *inventory["guessed"]} == set(WORDS)

@@ -66,6 +66,7 @@ def train(
         neural: Train a network, in a run folder that is named as OUT is, with the suffix .run.
     """
     from sonant.files import refuse_to_replace
+    from sonant.locking import locked
 
     counting = {"order": order, "prune": prune or None, "vocabulary": vocabulary}
     counting = {key: value for key, value in counting.items() if value is not None}
@@ -75,11 +76,12 @@ def train(
         raise SonantError("Some of these options are for a neural LM. Add --neural.")
     if neural and ".arpa" in out.suffixes:
         raise SonantError(f"{out}: a neural LM is no ARPA file. Name it as in lm.sonant.")
-    refuse_to_replace(out)
-    if neural:
-        _train_network(sources, out, network, reading, text)
-    else:
-        _count(sources, out, counting, reading, text)
+    with locked(out):
+        refuse_to_replace(out)
+        if neural:
+            _train_network(sources, out, network, reading, text)
+        else:
+            _count(sources, out, counting, reading, text)
     print(out)
 
 

@@ -106,6 +106,9 @@ class DecodingOptions:
     lm: Lm = ()
     lexicon: LexiconFile = None
     boost: Annotated[tuple[str, ...], Parameter(help="A word or phrase to favour.")] = ()
+    boost_file: Annotated[
+        tuple[Path, ...], Parameter(help="A file of words or phrases to favour, one on each line.")
+    ] = ()
     search: Annotated[
         tuple[str, ...], Parameter(help="KEY=VALUE: a setting of the search, such as lm_weight=2.")
     ] = ()
@@ -130,6 +133,7 @@ class DecodingOptions:
         use_threads(self.threads)
         search |= _assignments(self.search, "--search", "lm_weight=2")
         options: dict[str, Any] = vars(self) | {"search": search}
+        options["boost"] = *self.boost, *options.pop("boost_file")
         del options["threads"]
         return load(model, plugins=plugins, **options)
 

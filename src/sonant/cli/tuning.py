@@ -26,6 +26,7 @@ def tune(
     lm: Lm = (),
     lm_text: tuple[str, ...] = (),
     lexicon: LexiconFile = None,
+    all_ngrams: bool = False,
     out: Path | None = None,
     head: HeadName = None,
     as_json: AsJson = False,
@@ -39,6 +40,8 @@ def tune(
         model: A run folder, a .sonant file, or hf:NAME.
         data: A corpus. Its validation split is used, or what training would hold out.
         lm_text: Sentences to make the LM from, besides the corpus's training transcripts.
+        all_ngrams: Keep the n-grams that only one sentence of the transcripts has. The model then
+            gives the transcripts away to anyone who has the file.
         out: Write the tuned model to this new file, and leave the old one as it is.
     """
     from sonant.recognition import tuning
@@ -49,6 +52,7 @@ def tune(
         lm=lm,
         lm_text=lm_text,
         lexicon=lexicon,
+        all_ngrams=all_ngrams,
         head=head,
         out=out,
         reading=reading.reading(),
@@ -59,7 +63,8 @@ def tune(
     else:
         print(
             f"WER {result.greedy_wer:.2f}% with no LM, and {result.wer:.2f}% as tuned, on "
-            f"{result.utterances:,} utterances\n  {result.summary}"
+            f"{result.utterances:,} utterances\n  CER {result.greedy_cer:.2f}% with no LM, and "
+            f"{result.cer:.2f}% as tuned\n  {result.summary}"
             + (f"\n  Stored in {result.model}" if result.model else "")
         )
     if not result.model:

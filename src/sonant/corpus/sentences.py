@@ -14,7 +14,7 @@ from sonant.corpus.reading import Corpus, read_corpus
 from sonant.corpus.splits import Role
 from sonant.corpus.utterance import Utterance, warn_of
 from sonant.errors import SonantError
-from sonant.files import parse_source
+from sonant.files import Location, parse_source
 from sonant.text.alignment import tokens_of
 from sonant.text.policy import TextPolicy, usual_case
 from sonant.textfiles import numbered_lines, read_lines
@@ -57,11 +57,27 @@ def read_text_corpus(source: str | os.PathLike[str], role: Role | None, reading:
     return replace(corpus, utterances=utterances)
 
 
+def readings_of(
+    sources: Iterable[Location], corpora: Mapping[Any, Reading], usual: Reading
+) -> dict[Location, Reading]:
+    """How to read each source of text. One of `corpora` keeps its tier and columns."""
+    own = {parse_source(path)[0].resolve(): reading for path, reading in corpora.items()}
+    return {
+        source: replace(own.get(parse_source(source)[0].resolve(), usual), where=())
+        for source in sources
+    }
+
+
+def is_corpus(source: str | os.PathLike[str], reading: Reading) -> bool:
+    """Whether it has recordings, and is not plain text."""
+    path, split = parse_source(source)
+    return bool(split or path.is_dir() or find_parts(path, split, reading))
+
+
 def _as_corpus(
     source: str | os.PathLike[str], role: Role | None, reading: Reading
 ) -> Corpus | None:
-    path, split = parse_source(source)
-    if split or path.is_dir() or find_parts(path, split, reading):
+    if is_corpus(source, reading):
         return read_corpus(source, role, reading)
     if reading.where:
         raise SonantError(f"{source} is plain text, with no labels. Leave out --where.")

@@ -44,14 +44,16 @@ def add_words(model: Model, utterances: Sequence[Utterance]) -> list[str]:
     """To the LM and to any lexicon. Returns those that either lacked."""
     head = model.text_head()
     texts = (one.transcript(head.spelling.transcript) or "" for one in utterances)
-    words = list(dict.fromkeys(word for own in head.spelling.sentences(texts) for word in own))
+    # In the order in which they were said, the words would give the texts away.
+    words = sorted({word for own in head.spelling.sentences(texts) for word in own})
     language, new = language_of(model, head), list[str]()
     if model.lm and (new := [word for word in words if word not in language.lm_words]):
         model.lm = model.lm.with_words(new)
     if model.lexicon is not None:
         unlisted = [word for word in words if word not in model.lexicon]
-        model.lexicon, new = {**model.lexicon, **{word: [] for word in unlisted}}, new + unlisted
+        lexicon = model.lexicon | {word: [] for word in unlisted}
+        model.lexicon, new = dict(sorted(lexicon.items())), new + unlisted
     if language.pronouncer:
-        language.pronouncer.guess(words)
+        language.pronouncer.add_words(words)
         model.inventories[head.name] = head.units.state()
     return list(dict.fromkeys(new))

@@ -16,6 +16,7 @@ THE_END = -2
 """In place of a token."""
 _ROOT, _NO_TOKEN = 0, -1
 _UNKNOWN_WORD, _END_OF_SENTENCE = 0, 2
+_END_OF_WORD, _FIRST_LETTER = 2, 3  # In the spelling model.
 
 Place = tuple[float, int, int, int]
 """A score, a node of the trie, a state of the LM and a history."""
@@ -131,11 +132,21 @@ def _offer(work: Any, rules: Any, place: Place, token: int, link: int, ends: Any
 
 
 @inlined
+def _spell_freely(trie: Any, node: int, symbol: int) -> tuple[float, int]:
+    """The spelling model's weighted score for the symbol, and the node that it leads to."""
+    if not trie.spelling_weight:
+        return 0.0, whole(trie.outside)
+    log10, state = step(trie.spelling, whole(trie.spelling_state[node]), symbol)
+    return trie.spelling_weight * log10, trie.outside + state
+
+
+@inlined
 def _end_word(trie: Any, lm: Any, rules: Any, place: Place, entry: int) -> Place:
     """Trade the smear that was paid for the word's true score."""
     score, node, state, history = place
     if entry == UNLISTED:
         word, name, bonus = _UNKNOWN_WORD, ~node, trie.spelt[node] + trie.unlisted_bonus
+        bonus += _spell_freely(trie, node, whole(_END_OF_WORD))[0]
     else:
         word, name, bonus = trie.lm_word[entry], trie.word[entry], trie.bonus[entry]
     log10, state = step(lm, state, whole(word))
@@ -152,8 +163,9 @@ def _spell(trie: Any, place: Place, token: int) -> Place:
         letter = whole(trie.letters[at])
         child = find(trie.letter, trie.children[node], trie.children[node + 1], letter)
         if child < 0:
-            score += trie.spelt[node] + trie.letter_scores[letter]
-            history, child = _mix(history, node << 24 ^ letter), len(trie.letter) - 1
+            gain, child = _spell_freely(trie, node, letter + _FIRST_LETTER)
+            score += trie.spelt[node] + trie.letter_scores[letter] + gain
+            history = _mix(history, node << 24 ^ letter)
         node = child
     return score + trie.smear[node], node, state, history
 

@@ -150,7 +150,7 @@ class _Reader:
             orders.pop()
         # Where an n-gram is given twice the first counts, so these serve only if they are needed.
         orders[0] = _with(orders[0], np.arange(len(MARKERS))[:, None], _ABSENT)
-        return NgramModel.from_levels(self._words, _levels(orders, len(self._words)))
+        return NgramModel.from_levels(self._words, sorted_levels(orders, len(self._words)))
 
 
 def _with(rows: tuple[Any, ...], ids: Ints, log10: Any) -> tuple[Ints, Floats]:
@@ -159,7 +159,7 @@ def _with(rows: tuple[Any, ...], ids: Ints, log10: Any) -> tuple[Ints, Floats]:
     return np.concatenate([rows[0], ids]), np.concatenate([rows[1], values])
 
 
-def _levels(orders: list[tuple[Any, ...]], size: int) -> list[Level]:
+def sorted_levels(orders: list[tuple[Any, ...]], size: int) -> list[Level]:
     """Sort each order's rows of word ids, adding any context that pruning has removed."""
     levels: list[Level] = []
     keys: list[NDArray[np.int64]] = []
@@ -196,7 +196,6 @@ def _arpa_pieces(model: NgramModel) -> Iterator[bytes | memoryview]:
     tables, spellings = model.tables, [word.encode() for word in model.words]
     letters = np.frombuffer(b"".join(spellings), np.uint8)
     starts = np.cumsum([0, *map(len, spellings)])
-    parents = np.repeat(np.arange(-1, len(tables.backoff)), np.diff(tables.children, prepend=0))
     counts = (f"ngram {order}={len(one)}\n" for order, one in enumerate(model.orders, start=1))
     yield f"\\data\\\n{''.join(counts)}".encode()
     for order, nodes in enumerate(model.orders, start=1):
@@ -205,7 +204,7 @@ def _arpa_pieces(model: NgramModel) -> Iterator[bytes | memoryview]:
             part = slice(first, min(first + _LINES_AT_ONCE, nodes.stop))
             chain = [np.arange(part.start, part.stop)]
             while len(chain) < order:
-                chain.insert(0, parents[chain[0]])
+                chain.insert(0, model.parents[chain[0]])
             ids = tables.word[np.stack(chain, axis=1)]
             out = np.empty(np.diff(starts)[ids].sum() + (order + 40) * len(ids), np.uint8)
             values = tables.log10[part], tables.backoff[part]

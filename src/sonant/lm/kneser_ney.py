@@ -4,7 +4,7 @@ import itertools
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
@@ -26,6 +26,8 @@ from sonant.settings import Settings
 
 MAX_WORDS = 300_000_000
 """Of text. It is all held in memory, at about 100 bytes a word for a trigram."""
+PUBLIC = -1
+"""The owner of a token whose n-grams need not be kept secret."""
 _USUAL_DISCOUNTS = (0.5, 1.0, 1.5)
 
 
@@ -63,40 +65,57 @@ class _Counted(NamedTuple):
     word: Ints
     suffix: Ints
     seen: Ints
+    is_secret: Any = np.False_
+
+
+class WordIds:
+    """Numbers words as they come."""
+
+    def __init__(self) -> None:
+        self._ids: dict[str, int] = defaultdict(itertools.count(len(MARKERS)).__next__)
+        self._ids |= dict.fromkeys(MARKERS, UNKNOWN)
+
+    @property
+    def words(self) -> list[str]:
+        return list(self._ids)
+
+    def encode(self, sentences: Iterable[Sequence[str]]) -> Ints:
+        """The text as ids, with each sentence between markers."""
+        text, id_of = array("i"), self._ids.__getitem__
+        for sentence in filter(None, sentences):
+            text.fromlist([START, *map(id_of, sentence), END])
+            if len(text) > MAX_WORDS:
+                raise SonantError(f"The text is over the limit of {MAX_WORDS:,} words. Use a part.")
+        return np.frombuffer(text, np.int32)
+
+    def select(self, text: Ints, settings: NgramSettings) -> tuple[list[str], Ints]:
+        """The vocabulary that the settings keep of an encoded text, sorted, and the text in it."""
+        if not len(text):
+            raise SonantError("The text has no words to learn from. Write a sentence on each line.")
+        ids = self._ids
+        counts = np.bincount(text, minlength=len(ids)).tolist()
+        common = [
+            word for word in list(ids)[len(MARKERS) :] if counts[ids[word]] > settings.threshold(1)
+        ]
+        common.sort(key=lambda word: (-counts[ids[word]], word))
+        if not (kept := sorted(common[: settings.vocabulary])) and settings.threshold(1):
+            raise SonantError("Pruning leaves no word. Start it with 0, as in --prune 0 1.")
+        renumbered = np.full(len(ids), UNKNOWN, np.int32)
+        renumbered[[START, END, *map(ids.__getitem__, kept)]] = range(1, len(kept) + len(MARKERS))
+        return [*MARKERS, *kept], renumbered[text]
 
 
 def estimate(sentences: Iterable[Sequence[str]], settings: NgramSettings) -> Estimate:
-    words, tokens = _number_words(sentences, settings)
-    return estimate_from_ids(words, tokens, settings)
+    ids = WordIds()
+    return estimate_from_ids(*ids.select(ids.encode(sentences), settings), settings)
 
 
-def _number_words(
-    sentences: Iterable[Sequence[str]], settings: NgramSettings
-) -> tuple[list[str], Ints]:
-    """The vocabulary, sorted, and the text as its ids, with each sentence between markers."""
-    ids: dict[str, int] = defaultdict(itertools.count(len(MARKERS)).__next__)
-    ids |= dict.fromkeys(MARKERS, UNKNOWN)
-    text, id_of = array("i"), ids.__getitem__
-    for sentence in filter(None, sentences):
-        text.fromlist([START, *map(id_of, sentence), END])
-        if len(text) > MAX_WORDS:
-            raise SonantError(f"The text is over the limit of {MAX_WORDS:,} words. Use a part.")
-    if not text:
-        raise SonantError("The text has no words to learn from. Write a sentence on each line.")
-    counts = np.bincount(text, minlength=len(ids)).tolist()
-    common = [
-        word for word in list(ids)[len(MARKERS) :] if counts[ids[word]] > settings.threshold(1)
-    ]
-    common.sort(key=lambda word: (-counts[ids[word]], word))
-    if not (kept := sorted(common[: settings.vocabulary])) and settings.threshold(1):
-        raise SonantError("Pruning leaves no word. Start it with 0, as in --prune 0 1.")
-    renumbered = np.full(len(ids), UNKNOWN, np.int32)
-    renumbered[[START, END, *map(id_of, kept)]] = np.arange(1, len(kept) + len(MARKERS))
-    return [*MARKERS, *kept], renumbered[text]
-
-
-def estimate_from_ids(words: Sequence[str], tokens: Ints, settings: NgramSettings) -> Estimate:
-    orders = _count(tokens, len(words), settings.order)
+def estimate_from_ids(
+    words: Sequence[str], tokens: Ints, settings: NgramSettings, owners: Ints | None = None
+) -> Estimate:
+    """`owners` has a number for each token. An n-gram of two words or more is pruned if it always
+    ends in a token of the same owner, unless that is `PUBLIC`."""
+    orders = _count(tokens, len(words), settings.order, owners)
     levels: list[Level] = []
     remarks, unestimated = [], []
     if len(orders) < settings.order:
@@ -115,6 +134,7 @@ def estimate_from_ids(words: Sequence[str], tokens: Ints, settings: NgramSetting
             discounts = _USUAL_DISCOUNTS
             unestimated.append(str(order))
         is_kept = counted.seen > (settings.threshold(order) if order > 1 else -1)
+        is_kept &= ~counted.is_secret & was_kept[counted.context] & was_kept[counted.suffix]
         own = (counts - np.array([0, *discounts])[counts.clip(max=3)]) * is_kept
         totals = np.bincount(counted.context, counts, len(lower)).clip(min=1)
         left_over = 1 - np.bincount(counted.context, own, len(lower)) / totals
@@ -136,7 +156,7 @@ def estimate_from_ids(words: Sequence[str], tokens: Ints, settings: NgramSetting
     return Estimate(NgramModel.from_levels(words, levels), remarks)
 
 
-def _count(tokens: Ints, size: int, highest: int) -> list[_Counted]:
+def _count(tokens: Ints, size: int, highest: int, owners: Ints | None) -> list[_Counted]:
     zeros = np.zeros(size, np.int32)
     orders = [_Counted(zeros, np.arange(size), zeros, np.bincount(tokens, minlength=size))]
     ending_at = tokens  # The row of the longest n-gram so far that ends at each place, or -1.
@@ -152,6 +172,9 @@ def _count(tokens: Ints, size: int, highest: int) -> list[_Counted]:
         context, word = (part.astype(np.int32) for part in np.divmod(keys[firsts], size))
         counts = np.diff(firsts, append=len(keys)).astype(np.int32)
         orders.append(_Counted(context, word, ending_at[places[firsts]], counts))
+        if owners is not None:
+            least, most = (how.reduceat(owners[places], firsts) for how in (np.minimum, np.maximum))
+            orders[-1] = orders[-1]._replace(is_secret=(least == most) & (least != PUBLIC))
         if len(orders) < highest:
             ending_at = np.full(len(tokens), -1, np.int32)
             ending_at[places] = is_first.cumsum(dtype=np.int32) - 1

@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,9 @@ UNKNOWN, START, END = range(3)
 NEVER = -99.0
 """What ARPA files write for a probability of zero."""
 MAX_ORDER = 32
+TranscriptNgrams = Literal["shared", "all", "unknown"]
+"""Which n-grams of the user's transcripts an LM holds: only those that different sentences share,
+or all of them. That is unknown for an LM that was made elsewhere, or by an early release."""
 
 
 class Tables(NamedTuple):
@@ -60,6 +63,7 @@ class Perplexity:
 class NgramModel:
     words: Sequence[str]
     tables: Tables
+    transcript_ngrams: TranscriptNgrams = "unknown"
 
     @classmethod
     def from_levels(cls, words: Sequence[str], levels: Sequence[Level]) -> Self:
@@ -109,6 +113,12 @@ class NgramModel:
             bounds.append(int(self.tables.children[bounds[-1]]))
         return [range(*pair) for pair in itertools.pairwise(bounds)]
 
+    @cached_property
+    def parents(self) -> Ints:
+        """Each node's context, which for node 0 is -1."""
+        contexts = np.arange(-1, len(self.tables.backoff), dtype=np.int32)
+        return np.repeat(contexts, np.diff(self.tables.children, prepend=0))
+
     def __str__(self) -> str:
         counts = f"{len(self.words) - len(MARKERS):,} words, {len(self.tables.word) - 1:,} n-grams"
         return f"{len(self.orders)}-gram, {counts}"
@@ -154,21 +164,25 @@ class NgramModel:
             backoff = np.insert(backoff, at, np.zeros(count))
             shorter = np.insert(np.where(shorter >= at, shorter + count, shorter), at, [0] * count)
             children = np.insert(children, at, [children[at]] * count)
-        return type(self)([*self.words, *new], Tables(word, log10, backoff, shorter, children))
+        tables = Tables(word, log10, backoff, shorter, children)
+        return replace(self, words=[*self.words, *new], tables=tables)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         words = np.frombuffer(bytearray("\n".join(self.words).encode()), np.uint8)
-        return {"words": words, **self.tables._asdict()}
+        kind = np.frombuffer(bytearray(self.transcript_ngrams.encode()), np.uint8)
+        return {"words": words, "transcript_ngrams": kind, **self.tables._asdict()}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> Self:
         """Raises `ValueError` for arrays that could lead compiled code out of their bounds."""
         words = arrays["words"].tobytes().decode().split("\n")
         tables = Tables(*(arrays[name] for name in Tables._fields))
+        kind: Any = bytes(arrays.get("transcript_ngrams", b"unknown")).decode()
         word, log10, backoff, shorter, children = tables
         kinds = [one.dtype if one.ndim == 1 else None for one in tables]
         is_sound = (
             kinds == [np.int32, np.float32, np.float32, np.int32, np.int32]
+            and kind in get_args(TranscriptNgrams)
             and tuple(words[:3]) == MARKERS
             and len(word) == len(log10) == children[-1]
             and len(backoff) == len(shorter) == len(children) - 1 <= len(word)
@@ -179,4 +193,4 @@ class NgramModel:
         )
         if not is_sound:
             raise ValueError("its language model is damaged")
-        return cls(words, tables)
+        return cls(words, tables, kind)

@@ -7,13 +7,14 @@ from typing import Any, Self
 
 from sonant.errors import SonantError
 from sonant.files import Location, Locations, holds_tensors, listed
+from sonant.lm.ngram import MARKERS
 from sonant.model.heads.base import TextHead
 from sonant.model.heads.lm import StoredLm
 from sonant.model.model import Model
 from sonant.recognition.transcript import Transcript, Word
 from sonant.search.base import USUAL_SEARCH, Greedy, Hypothesis, Role, Scorer, Search
 from sonant.search.beam import Beam, WordSearch
-from sonant.search.boosting import splice
+from sonant.search.boosting import Phrases, read_phrases, splice
 from sonant.search.emissions import Token
 from sonant.search.language import Language
 from sonant.search.rescoring import Rescore
@@ -69,12 +70,12 @@ class Decoder:
         beam: int | None = None,
         lm: Locations | None = None,
         lexicon: Location | None = None,
-        boost: Sequence[str] = (),
+        boost: Phrases = (),
         search: Mapping[str, Any] | None = None,
     ) -> Self:
         """The model's own decoder, changed as `sonant.load` describes."""
         changes = {**(search or {}), **({} if beam is None else {"size": beam})}
-        phrases = [boost] if isinstance(boost, str) else list(boost)
+        phrases = read_phrases(boost)
         language = language_of(model, head, lm, lexicon)
         if greedy:
             if changes or lm or (lexicon and not language.pronouncer):
@@ -84,6 +85,8 @@ class Decoder:
             )
         is_own = not greedy and _shares_language(model, head)
         chosen = model.settings.search_for(head.name) if is_own else Greedy()
+        if isinstance(chosen, WordSearch) and _loses_words(model, language):
+            chosen = chosen.model_copy(update={"vocabulary": "open"})
         if changes or (not greedy and (lm or lexicon)):
             chosen = _changed(chosen, changes, head.settings.role, language, bool(lexicon))
             idle = chosen.idle(model.panel(head), replace(language, phrases=phrases))
@@ -97,7 +100,8 @@ class Decoder:
         found = self._search(scorer)
         if self._boosted_search:
             pairs = zip(found, self._boosted_search(scorer), strict=True)
-            found = [[splice(one, boosted[0]) for one in plain] for plain, boosted in pairs]
+            units = self.language.units
+            found = [[splice(one, boosted[0], units) for one in plain] for plain, boosted in pairs]
         return [self._transcript(*pair) for pair in zip(found, durations, strict=True)]
 
     def _transcript(self, hypotheses: list[Hypothesis], duration: float) -> Transcript:
@@ -155,6 +159,14 @@ def _shares_language(model: Model, head: TextHead) -> bool:
         main.spelling.transcript,
         main.units.scored_as,
     )
+
+
+def _loses_words(model: Model, language: Language) -> bool:
+    """Whether another LM lacks words of the model's own. Tuning may have shown that the model's
+    vocabulary is closed, but that says nothing for a smaller one."""
+    if not model.lm or language.lm is model.lm or language.lexicon or language.pronouncer:
+        return False
+    return any(word not in language.lm_words for word in model.lm.words[len(MARKERS) :])
 
 
 def _changed(

@@ -1,15 +1,15 @@
 """`sonant.tune`: giving a finished model a language model, and the weights for it."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from sonant.console import Progress, log
 from sonant.corpus.conversations import in_conversation
+from sonant.corpus.holdout import is_fixed_commands
 from sonant.corpus.options import Reading
-from sonant.corpus.sentences import read_sentences
+from sonant.corpus.sentences import readings_of
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance, warn_of
 from sonant.errors import SonantError
@@ -20,7 +20,8 @@ from sonant.files import (
     listed,
     refuse_to_replace,
 )
-from sonant.lm.kneser_ney import NgramSettings, estimate
+from sonant.lm.kneser_ney import NgramSettings
+from sonant.lm.transcripts import Transcripts
 from sonant.locking import locked
 from sonant.model.files import model_path
 from sonant.model.heads.base import TextHead
@@ -29,9 +30,11 @@ from sonant.plugins import load_plugins
 from sonant.recognition.decoding import language_of, search_like
 from sonant.recognition.familiarity import note_tuning, split_for_tuning
 from sonant.recognition.listening import listen
+from sonant.recognition.lm_building import estimate_lm, screen_lexicons, screen_lm, transcripts_of
 from sonant.recognition.model_file import load_model, save_model
-from sonant.recognition.weighing import MAX_TUNING_SECONDS, Case, Tuner, is_needed, store
+from sonant.recognition.weighing import MAX_TUNING_SECONDS, Case, Tuner, store
 from sonant.search.base import Greedy
+from sonant.search.language import Language
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Tuning:
     search: dict[str, Any]
     summary: str
     """The settings that were tuned, in a line."""
+    greedy_cer: float
+    cer: float
 
 
 def tune(
@@ -55,6 +60,7 @@ def tune(
     lm: Locations | None = None,
     lm_text: Locations = (),
     lexicon: Location | None = None,
+    all_ngrams: bool = False,
     head: str | None = None,
     out: Location | None = None,
     reading: Reading | None = None,
@@ -64,7 +70,8 @@ def tune(
 
     The LM is the ARPA file `lm`, or one made from `lm_text` and the training transcripts in
     `data`, or the model's own, or one made from those transcripts alone. `lm` may also
-    name neural LMs.
+    name neural LMs. N-grams that only one sentence of the transcripts has are left out, since
+    they give that sentence away, unless `all_ngrams` is set.
     """
     texts = listed(lm_text)
     if texts and not all(map(holds_tensors, listed(lm))):
@@ -75,7 +82,8 @@ def tune(
         if out is not None:
             refuse_to_replace(path)
         load_plugins(plugins)
-        return _tune(load_model(model), path, data, reading or Reading(), lm, texts, lexicon, head)
+        loaded, reading = load_model(model), reading or Reading()
+        return _tune(loaded, path, data, reading, lm, texts, lexicon, head, all_ngrams)
 
 
 def _tune(
@@ -87,6 +95,7 @@ def _tune(
     texts: Sequence[Location],
     lexicon: Location | None,
     head: str | None,
+    all_ngrams: bool,
 ) -> Tuning:
     training, validation = split_for_tuning(loaded, data, reading)
     text_head = loaded.text_head(head)
@@ -99,20 +108,23 @@ def _tune(
             f"The model has no LM, and {data} has no training split to make one from. "
             "Add --lm-text TEXT or --lm FILE."
         )
-    if texts or (training and not language.lm):
-        written = (one.transcript(text_head.spelling.transcript) or "" for one in training)
-        extra = read_sentences(texts, "train", Reading(encoding=reading.encoding))
-        sentences = text_head.spelling.sentences(itertools.chain(written, extra))
-        language = replace(language, lm=estimate(sentences, NgramSettings()).model, is_quiet=False)
+    transcripts = transcripts_of(text_head.spelling, training, validation)
+    sources = readings_of(texts, {data: reading}, Reading(encoding=reading.encoding))
+    language = _with_lm(language, loaded, text_head, transcripts, sources, all_ngrams)
+    language = screen_lexicons(language, transcripts, loaded.lm.words if loaded.lm else ())
     log.info("N-gram language model: %s", language.lm or "none")
 
-    tuner = Tuner(loaded, text_head, language)
+    tuner = Tuner(
+        *(loaded, text_head, language),
+        training_sentences=transcripts.sentence_counts,
+        is_fixed_commands=is_fixed_commands([*training, *validation]),
+    )
     tuner.cases += _cases(loaded, text_head, tuner, validation)
     if not any(case.reference for case in tuner.cases):
         raise SonantError(f"{data} has no audio with a transcript to tune on. Add some.")
     best = tuner.tune(start)
     greedy = tuner.score(Greedy())
-    if is_kept := best.scores.wer <= greedy.scores.wer or is_needed(best.search):
+    if is_kept := bool(texts or lexicon) or tuner.is_worth_keeping(best):
         store(loaded, text_head, language, best.search)
         note_tuning(loaded, validation, best.scores)
         save_model(loaded, path, is_retuned=True)
@@ -123,7 +135,33 @@ def _tune(
         utterances=len(tuner.cases),
         search=best.search.dump(),
         summary=tuner.describe(best.search),
+        greedy_cer=greedy.scores.cer,
+        cer=best.scores.cer,
     )
+
+
+def _with_lm(
+    language: Language,
+    model: Model,
+    head: TextHead,
+    transcripts: Transcripts,
+    texts: Mapping[Location, Reading],
+    all_ngrams: bool,
+) -> Language:
+    """With an LM that is made now, or with the one that it has, less the transcripts in that."""
+    lm, words = language.lm, transcripts.training_words
+    is_private = lm is not None and lm is model.lm and lm.transcript_ngrams == "shared"
+    if is_private and all_ngrams and not texts:
+        if not words.issuperset(language.lm_words):
+            raise SonantError(
+                "--all-ngrams makes the LM again, but it has words that these training "
+                "transcripts lack. Add the text that it was made from, with --lm-text."
+            )
+        lm = None
+    if texts or (words and not lm):
+        lm = estimate_lm(head.spelling, transcripts, texts, NgramSettings(), all_ngrams)
+        return replace(language, lm=lm, is_quiet=False)
+    return language if is_private else screen_lm(language, transcripts, all_ngrams)
 
 
 def _cases(

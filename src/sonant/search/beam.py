@@ -23,6 +23,7 @@ from sonant.search.emissions import Emissions, Token, Writing, ctc_writing
 from sonant.search.language import Language
 
 MAX_BEAM = 100_000
+_MAX_BOOST = 4.0  # With more, false starts of phrases fill the beam and crowd out the true ones.
 _LOWEST_SCORE = -1e20  # An impossible class stays finite, so that sums of it can be compared.
 _TOKEN_SHARE = 0.6  # Of the threshold. A token that is further below a frame's best is not tried.
 _UNPARSED = -1000.0  # For a token that `parse` has to leave out.
@@ -45,12 +46,15 @@ class WordSearch(Search):
     """For each word that the LM knows."""
     unknown_score: float = Field(default=0.0, ge=-1000, le=1000)
     """For each word that it does not."""
+    spelling: Literal["uniform", "ngram"] = "uniform"
+    """How the letters of a word that the LM lacks are scored: all alike, or by a character n-gram
+    model that is learned from the LM's words."""
     vocabulary: Literal["open", "closed"] = "open"
     """Whether words that the LM lacks can be written."""
     smearing: Literal["max", "logadd", "none"] = "max"
     """How a word's beginning is scored from the words that it may become."""
     boost: NonNegativeFloat = Field(default=1.0, le=100)
-    """For each letter or phone of a boosted phrase."""
+    """For each letter or phone of a boosted phrase. Any value above 4 acts as 4."""
     nbest: int = Field(default=1, ge=1, le=MAX_BEAM)
     """How many transcripts are given."""
 
@@ -62,6 +66,10 @@ class WordSearch(Search):
             idle["vocabulary"] = "there is no vocabulary. Add --lm FILE or --lexicon FILE."
         if self.vocabulary == "closed" and not language.lexicon:
             idle["unknown_score"] = "the vocabulary is closed."
+        if not language.lm:
+            idle["spelling"] = idle["lm_weight"]
+        elif self.vocabulary == "closed" or language.pronouncer:
+            idle["spelling"] = "only listed words can be written."
         if not language.phrases:
             idle["boost"] = "there is no phrase. Add --boost PHRASE."
         if not language.neural:
@@ -137,6 +145,7 @@ class BeamSearcher:
     def __init__(self, settings: Beam, language: Language) -> None:
         from sonant.kernels import beam_loops  # Importing numba takes a while.
 
+        settings = settings.model_copy(update={"boost": min(settings.boost, _MAX_BOOST)})
         self._loops, self._settings, self._language = beam_loops, settings, language
         self._trie = language.trie
         self._weighted, self._size = self._trie.weigh(settings), max(settings.size, settings.nbest)

@@ -2,18 +2,42 @@
 
 A search that favours a phrase also bends the words around it, to make room. So the audio is
 searched with and without the favour, and a phrase only ever replaces whole words that the plain
-search heard in its place. No other word changes, and silence stays empty.
+search heard in its place, and only if they sound like it. No other word changes, and silence stays
+empty.
 """
 
 import itertools
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
+from rapidfuzz.distance import Levenshtein
+
+from sonant.errors import SonantError
 from sonant.search.base import Hypothesis, Spelt
+from sonant.text.units import Units
+from sonant.textfiles import read_lines
+
+Phrases = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+"""A string is a phrase, and a `Path` is a file with a phrase on each line."""
 
 _INSIDE, _OUTSIDE = 0.6, 0.35  # Shares of a word's tokens. Between them, the phrase splits it.
+_WHOLE_MAY_DIFFER, _PART_MAY_DIFFER = 0.35, 0.5  # Shares of the letters or phones.
 
 
-def splice(plain: Hypothesis, boosted: Hypothesis) -> Hypothesis:
+def read_phrases(given: Phrases) -> list[str]:
+    phrases = []
+    for item in [given] if isinstance(given, str | os.PathLike) else given:
+        if isinstance(item, str):
+            phrases.append(item)
+        elif lines := [line for _, line in read_lines(Path(item).expanduser())]:
+            phrases += lines
+        else:
+            raise SonantError(f"{item} has no phrases to boost. Write one on each line.")
+    return phrases
+
+
+def splice(plain: Hypothesis, boosted: Hypothesis, units: Units) -> Hypothesis:
     words = list(plain.words)
     others = [word for word in boosted.words if word.phrase is None]
     for number, group in itertools.groupby(boosted.words, lambda word: word.phrase):
@@ -32,10 +56,33 @@ def splice(plain: Hypothesis, boosted: Hypothesis) -> Hypothesis:
         if (
             is_heard
             and not is_there
+            and _sounds_alike(phrase, words[place], units)
             and all(_share_within(word, words[place]) < _INSIDE for word in others)
         ):
             words[place] = phrase
     return plain._replace(words=words)
+
+
+def _sounds_alike(phrase: Sequence[Spelt], heard: Sequence[Spelt], units: Units) -> bool:
+    """Whether their letters or phones are close, as a whole and wherever their words differ. A
+    long phrase must not carry an unrelated word in with those that match."""
+
+    def sounds(words: Sequence[Spelt]) -> Sequence[str]:
+        symbols = [units.symbols[token.id].strip() for word in words for token in word.tokens]
+        return list(filter(None, symbols)) if units.are_phones else "".join(symbols)
+
+    def is_within(share: float, least: int, *pair: Sequence[Spelt]) -> bool:
+        first, second = map(sounds, pair)
+        allowed = max(share * max(len(first), len(second)), least)
+        return Levenshtein.distance(first, second) <= allowed
+
+    start = heard_start = 0
+    texts = ([word.word for word in words] for words in (phrase, heard))
+    for same in Levenshtein.editops(*texts).as_matching_blocks():  # The last is empty.
+        if not is_within(_PART_MAY_DIFFER, 1, phrase[start : same.a], heard[heard_start : same.b]):
+            return False
+        start, heard_start = same.a + same.size, same.b + same.size
+    return is_within(_WHOLE_MAY_DIFFER, 0, phrase, heard)
 
 
 def _share_within(word: Spelt, span: Sequence[Spelt]) -> float:

@@ -144,6 +144,7 @@ class Language:
             raise SonantError(f"At most {MAX_PHRASES:,} phrases can be boosted. Use an LM instead.")
         phrases = {self.units.normalise(one, self.policy): one for one in self.phrases}
         given, entries = self.lexicon or {}, []
+        unwritable: dict[str, set[str]] = {}
         if self.pronouncer:
             self._guess([one for text in phrases for one in tokens_of(text) if not given.get(one)])
         for text, written in phrases.items():
@@ -158,12 +159,15 @@ class Language:
                 phones = " ".join(one[0] for one in own).split()
                 entry = Entry(text, phones, UNKNOWN, needs_gap=False, parts=parts)
             if missing := set(entry.letters) - letters - {" "}:
-                raise SonantError(
-                    f"--boost '{written}': the model cannot write {' '.join(sorted(missing))}. "
-                    "Spell the phrase as its training transcripts would."
-                )
+                unwritable[f"'{written}'"] = missing
             ids = tuple(self.lm_words.get(word, UNKNOWN) for word in words)
             entries.append(entry._replace(lm_word=ids[-1], boosted=ids))
+        if unwritable:
+            lacking = " ".join(sorted(set().union(*unwritable.values())))
+            raise SonantError(
+                f"--boost {some_of(list(unwritable))}: the model cannot write {lacking}. "
+                "Spell each phrase as its training transcripts would."
+            )
         return entries
 
     def _tell_of_unknown(self, lexicon: Lexicon) -> None:

@@ -5,17 +5,19 @@ A token walks the trie letter by letter, so subwords reach a word however they d
 
 import itertools
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sonant.lm.ngram import MARKERS, NEVER, UNKNOWN, NgramModel
+from sonant.lm.ngram import MARKERS, NEVER, UNKNOWN, NgramModel, Tables
+from sonant.lm.spelling import spelling_model, unknown_log10
 
 if TYPE_CHECKING:
     from sonant.search.beam import Beam
 
-_LETTER_LOG10 = -0.5  # For each letter of a word that is spelt freely.
+_LETTER_LOG10 = -0.5  # For each letter of a word that is spelt freely, with no spelling model.
 _RAREST_TOKEN = 0.05  # Of an even share. No prior is lower.
 _BOOSTED_LOG10 = -4.0  # A boosted phrase counts as at least this common.
 
@@ -37,7 +39,8 @@ class Entry(NamedTuple):
 
 
 class WeightedTrie(NamedTuple):
-    """What the compiled search reads. Node 0 is the root, and the last is outside the trie."""
+    """What the compiled search reads. Node 0 is the root. The last nodes are outside the trie, and
+    there is one of those for each state of the spelling model."""
 
     letter: NDArray[np.int32]  # By node: the letter that leads to it,
     children: NDArray[np.int32]  # where its children begin,
@@ -56,6 +59,18 @@ class WeightedTrie(NamedTuple):
     letter_scores: NDArray[np.float32]
     unlisted_bonus: float
     ends_without_gap: bool
+    outside: int  # The first node that is outside the trie.
+    spelling: Tables
+    spelling_state: NDArray[np.int32]  # By node.
+    spelling_weight: float
+
+
+class _Spelling(NamedTuple):
+    """A spelling model, and what it makes of the letters that lead to each node of the trie."""
+
+    model: NgramModel
+    states: NDArray[np.int32]
+    log10: NDArray[np.float64]
 
 
 class Trie:
@@ -69,7 +84,7 @@ class Trie:
         """`tokens` has each token's letters, and `free` those that may spell an unlisted word."""
         self.lm = lm
         alphabet = [" ", *sorted({letter for token in tokens for letter in token} - {" "})]
-        ids = {letter: index for index, letter in enumerate(alphabet)}
+        self._ids = ids = {letter: index for index, letter in enumerate(alphabet)}
         self._is_free = np.array([letter in free and letter != " " for letter in alphabet])
         self._has_gap = np.array([*(token[0] == " " for token in tokens), False])
         spellings = [[ids[one] for one in token if one != " "] for token in tokens]
@@ -119,8 +134,27 @@ class Trie:
         priors = (sums + logs[0] * self._has_gap)[:-1]
         return priors.clip(min=np.log(_RAREST_TOKEN / len(priors)))
 
+    @cached_property
+    def _spelling(self) -> _Spelling | None:
+        """It is learned from the LM's words, if any of them are in letters that are free."""
+        words = [
+            entry.letters
+            for entry in self.entries
+            if entry.lm_word != UNKNOWN and entry.needs_gap and not entry.boosted
+        ]
+        if not (words and self._is_free.any()):
+            return None
+        model = spelling_model(words, list(self._ids))
+        states, log10 = np.zeros(len(self._letter), np.int32), np.zeros(len(self._letter))
+        states[0] = model.start
+        for level in self._levels:
+            parents, letters = self._parent[level], self._letter[level] + len(MARKERS)
+            gains, states[level] = model.step(states[parents], letters)
+            log10[level] = log10[parents] + gains
+        return _Spelling(model, states, log10)
+
     def weigh(self, beam: "Beam") -> WeightedTrie:
-        """Whatever an LM says of `<unk>`, an unknown word starts as likely as its rarest word."""
+        """An LM's own figure for `<unk>` is not used, as it differs between toolkits."""
         unigrams, is_open = self.lm.unigrams.astype(float), beam.vocabulary == "open"
         real = unigrams[len(MARKERS) :]
         rarest = real[real > NEVER].min(initial=0)
@@ -130,7 +164,9 @@ class Trie:
         bonus[self._is_spare & (not is_open)] = -np.inf
         expected = weight * unigrams[self._lm_word] + bonus
 
-        letter_scores = np.where(self._is_free & is_open, weight * _LETTER_LOG10, -np.inf)
+        spelling = self._spelling if beam.spelling == "ngram" and is_open else None
+        per_letter = 0.0 if spelling else weight * _LETTER_LOG10
+        letter_scores = np.where(self._is_free & is_open, per_letter, -np.inf)
         spelt, smear = np.zeros(len(self._letter)), np.full(len(self._letter), -np.inf)
         for level in self._levels:
             spelt[level] = spelt[self._parent[level]] + letter_scores[self._letter[level]]
@@ -139,7 +175,11 @@ class Trie:
         combine.at(smear, self._ends, expected)
         for level in reversed(self._levels):
             combine.at(smear, self._parent[level], smear[level])
-        smear[-1] = beam.unknown_score + weight * rarest
+        smear[-1] = beam.unknown_score + weight * (unknown_log10(self.lm) if spelling else rarest)
+        if spelling:
+            unlisted_bonus = smear[-1] - weight * unigrams[UNKNOWN]
+            spelt += weight * spelling.log10
+            smear = np.maximum(smear, smear[-1] + spelt)
         for index in self._boosted:
             entry, node = self.entries[index], self._ends[index]
             usual = sum(rarest if word == UNKNOWN else unigrams[word] for word in entry.boosted)
@@ -157,13 +197,19 @@ class Trie:
         waits = np.bincount(self._ends[self._needs_gap], minlength=count) > 0
         is_dead_end = (np.diff(self._children) == 0) & ~waits & (spelt == -np.inf)
         is_silence = self._has_gap & (np.diff(self._starts) == 0)
+        tables = (spelling.model if spelling else NgramModel.empty()).tables
+        states = spelling.states if spelling else np.zeros(count, np.int32)
+
+        def for_each_state(by_node: NDArray[Any]) -> NDArray[Any]:
+            return np.pad(by_node, (0, len(tables.backoff) - 1), "edge")
+
         return WeightedTrie(
-            letter=self._letter,
-            children=self._children,
-            entries=_offsets(self._ends, count),
-            is_dead_end=is_dead_end,
-            smear=smear.astype(np.float32),
-            spelt=spelt.astype(np.float32),
+            letter=for_each_state(self._letter),
+            children=for_each_state(self._children),
+            entries=for_each_state(_offsets(self._ends, count)),
+            is_dead_end=for_each_state(is_dead_end),
+            smear=for_each_state(smear.astype(np.float32)),
+            spelt=for_each_state(spelt.astype(np.float32)),
             word=self._word,
             lm_word=self._lm_word,
             needs_gap=self._needs_gap,
@@ -175,6 +221,10 @@ class Trie:
             letter_scores=letter_scores.astype(np.float32),
             unlisted_bonus=float(unlisted_bonus),
             ends_without_gap=not self._needs_gap.all(),
+            outside=count - 1,
+            spelling=tables,
+            spelling_state=np.append(states[:-1], np.arange(len(tables.backoff), dtype=np.int32)),
+            spelling_weight=float(weight if spelling else 0),
         )
 
 

@@ -3,7 +3,7 @@
 import itertools
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -62,6 +62,9 @@ class Phones(Units):
     ) -> None:
         super().__init__(symbols)
         self._settings, self.lexicon, self.guessed = settings, lexicon, guessed
+        # `guessed` is part of the vocabulary, and is stored. A word that is only scored, aligned
+        # or boosted must not join it, so its guess is merely remembered here.
+        self._guess_cache: dict[str, str] = {}
         self.writes_words = bool(lexicon) and settings.writes == "words"
         self._is_timit = f" {_TIMIT_SILENCE}" in symbols and not self.writes_words
         if not self.writes_words:
@@ -69,26 +72,32 @@ class Phones(Units):
         self.can_vary = settings.sample > 0
 
     def guess(self, words: Iterable[str]) -> dict[str, str]:
-        """Give a pronunciation to those of `words` that have none, and return the new ones."""
+        """Guess a pronunciation for each of `words` that the vocabulary lacks."""
         new = [word for word in words if word not in self.lexicon and word not in self.guessed]
-        if not (new := list(dict.fromkeys(new))):
-            return {}
-        guessed = dict(zip(new, guess_pronunciations(self.lexicon, new), strict=True))
-        self.guessed |= guessed
-        return guessed
+        if wanted := [word for word in dict.fromkeys(new) if word not in self._guess_cache]:
+            guesses = guess_pronunciations(self.lexicon, wanted)
+            self._guess_cache |= zip(wanted, guesses, strict=True)
+        return {word: self._guess_cache[word] for word in new}
+
+    def add_words(self, words: Iterable[str]) -> None:
+        """Make these words part of the vocabulary, guessing any pronunciation that is missing."""
+        self.guessed |= self.guess(words)
+
+    def without(self, words: Collection[str]) -> "Phones":
+        """The same phones, with these words taken out of the vocabulary."""
+        lexicon = {word: own for word, own in self.lexicon.items() if word not in words}
+        guessed = {word: own for word, own in self.guessed.items() if word not in words}
+        return Phones(self.symbols, self._settings, lexicon, guessed)
 
     def pronunciations(self, word: str) -> list[str]:
-        if word in self.lexicon:
-            return self.lexicon[word]
-        self.guess([word])
-        return [self.guessed[word]]
+        return self.lexicon.get(word) or [self.guessed.get(word) or self.guess([word])[word]]
 
     def amend(self, lexicon: Lexicon) -> None:
         """Take these pronunciations from now on, where they are in its own phones."""
         phones = {symbol.strip() for symbol in self.symbols}
         usable = {
             word: [one for one in own if phones >= set(one.split())]
-            for word, own in lexicon.items()
+            for word, own in sorted(lexicon.items())
         }
         self.lexicon = self.lexicon | {word: own for word, own in usable.items() if own}
 
@@ -114,7 +123,9 @@ class Phones(Units):
 
     def literal(self) -> Units:
         settings = self._settings.model_copy(update={"writes": "phones"})
-        return Phones(self.symbols, settings, self.lexicon, self.guessed)
+        literal = Phones(self.symbols, settings, self.lexicon, self.guessed)
+        literal._guess_cache = self._guess_cache
+        return literal
 
     def normalise(self, text: str, policy: TextPolicy) -> str:
         return self._settings.normalise(text, policy)
@@ -152,7 +163,8 @@ class Phones(Units):
         return " ".join(fold_timit(text.split())) if self._is_timit else text
 
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "lexicon": self.lexicon, "guessed": self.guessed}
+        guessed = dict(sorted(self.guessed.items()))  # Their order would spell out the sentences.
+        return {**super().state(), "lexicon": self.lexicon, "guessed": guessed}
 
 
 class PhoneSettings(UnitsSettings):
@@ -186,14 +198,15 @@ class PhoneSettings(UnitsSettings):
         phones = set(fold_timit(phones)) if self.fold else phones
         # With no LM to choose among homophones the first wins, so the commonest go first.
         counts = Counter(word for text in texts for word in text.split())
-        lexicon = dict(sorted(lexicon.items(), key=lambda entry: -counts[entry[0]]))
+        lexicon = dict(sorted(lexicon.items(), key=lambda entry: (-counts[entry[0]], entry[0])))
         units = Phones([f" {phone}" for phone in sorted(phones)], self, lexicon, {})
         if lexicon and not any(word in lexicon for text in texts for word in units.words_of(text)):
             raise SonantError(
                 f"{self.lexicon} has no word of the transcripts. Check that it is for their "
                 "language and alphabet, or make one: sonant data lexicon DATA --language CODE"
             )
-        units.expect(texts)
+        if lexicon:
+            units.add_words(word for text in texts for word in units.words_of(text))
         return units
 
     def restore(self, state: dict[str, Any], policy: TextPolicy) -> Units:

@@ -3,26 +3,30 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from sonant.console import log, some_of
 from sonant.corpus.cache import Example
+from sonant.corpus.holdout import is_fixed_commands
 from sonant.corpus.options import Reading
-from sonant.corpus.sentences import read_sentences
+from sonant.corpus.sentences import readings_of
 from sonant.corpus.utterance import Utterance
 from sonant.files import write_atomically
-from sonant.lm.kneser_ney import estimate
+from sonant.lm.transcripts import Transcripts
 from sonant.model.conversations import run_over
 from sonant.model.heads.base import TextHead
 from sonant.model.heads.lm import StoredLm
 from sonant.model.model import Model
 from sonant.recognition.decoding import Decoder, search_like
 from sonant.recognition.listening import Heard
-from sonant.recognition.weighing import MAX_TUNING_SECONDS, Case, Tuner, is_needed, store
+from sonant.recognition.lm_building import estimate_lm, screen_lexicons, screen_lm, transcripts_of
+from sonant.recognition.weighing import MAX_TUNING_SECONDS, Case, Tuner, store, store_pronunciations
 from sonant.search.base import Greedy, Panel, Scorer, Search
 from sonant.search.emissions import FrameScores
+from sonant.search.joint import Joint
 from sonant.search.language import Language
 from sonant.search.lattices import Lattices
 from sonant.search.sequences import Sequences
@@ -40,30 +44,28 @@ class RunLanguage:
     """How the main head is to decode."""
 
     def __init__(
-        self, recipe: Recipe, model: Model, training: Iterable[Utterance], valid: Sequence[Example]
+        self,
+        recipe: Recipe,
+        model: Model,
+        training: Sequence[Utterance],
+        valid: Sequence[Example],
+        held_out: Iterable[Utterance] = (),
     ) -> None:
+        """The search is tuned on `valid`. Its text is kept out of the LM and the lexicon, and so
+        is that of any other validation utterances, which are `held_out`."""
         self._recipe, self._head = recipe, model.text_head()
         self._valid = _at_most(valid, MAX_TUNING_SECONDS)
-        lm = None
         example = self._scorer(model)
         is_searchable = isinstance(Panel.of(example).lead, FrameScores | Sequences | Lattices)
-        can_search = recipe.lm.enabled and is_searchable
-        if can_search and recipe.lm.file:
-            from sonant.lm.arpa import load_arpa  # It imports numba, which takes a while.
-
-            lm = load_arpa(Path(recipe.lm.file))
-        elif can_search:
-            name = self._head.spelling.transcript
-            written = (one.transcript(name) or "" for one in training)
-            lines = itertools.chain(written, read_sentences(recipe.lm.text, "train", Reading()))
-            lm = estimate(self._head.spelling.sentences(lines), recipe.lm).model
         if not is_searchable and not recipe.lm.is_plain:
             raise SettingError(("lm",), f"the head '{self._head.name}' cannot use an LM.")
-        units, policy, listed = self._head.units, recipe.model.text, recipe.lm.lexicon
-        lexicon = units.read_lexicon(Path(listed), policy) if listed else None
-        neural = [StoredLm(one).for_head(self._head).to(model.device) for one in recipe.lm.neural]
-        self.language = Language(units, policy, lm, lexicon, neural=neural)
-        self._head.units.expect(self.language.lm_words)  # Guesses are listed in a file instead.
+        held_out = [*held_out, *(example.utterance for example in valid)]
+        transcripts = transcripts_of(self._head.spelling, training, held_out)
+        self._training_sentences = transcripts.sentence_counts
+        self._is_training_data = all(example.utterance in training for example in valid)
+        self._is_fixed_commands = is_fixed_commands(training)
+        self.language = self._language(model, transcripts, recipe.lm.enabled and is_searchable)
+        lm, neural = self.language.lm, self.language.neural
         _warn_if_parted(model, self._head)
         search = recipe.model.decode.search
         self._start = search_like(search, self._head.settings.role, self.language)
@@ -74,6 +76,27 @@ class RunLanguage:
         self.decoder = self._decoder(model, self._start if self._is_tuned else search)
         if self._is_tuned or lm:  # It is compiled on first use, and that must precede the deadline.
             self.decoder(example, [0.0])
+
+    def _language(self, model: Model, transcripts: Transcripts, has_lm: bool) -> Language:
+        settings, head, policy = self._recipe.lm, self._head, self._recipe.model.text
+        listed = settings.lexicon
+        lexicon = head.units.read_lexicon(Path(listed), policy) if listed else None
+        neural = [StoredLm(path).for_head(head).to(model.device) for path in settings.neural]
+        language = Language(head.units, policy, None, lexicon, neural=neural)
+        if has_lm and settings.file:
+            from sonant.lm.arpa import load_arpa  # It imports numba, which takes a while.
+
+            language = replace(language, lm=load_arpa(Path(settings.file)))
+            language = screen_lm(language, transcripts, settings.all_ngrams)
+        elif has_lm:
+            corpora = {data.path: data.reading(False) for data in self._recipe.data.values()}
+            sources = readings_of(settings.text, corpora, Reading())
+            lm = estimate_lm(head.spelling, transcripts, sources, settings, settings.all_ngrams)
+            language = replace(language, lm=lm)
+        language = screen_lexicons(language, transcripts)
+        if language.pronouncer:  # Its guesses are then listed in a file, and not on the console.
+            language.pronouncer.add_words(language.lm_words)
+        return language
 
     def _decoder(self, model: Model, search: Search) -> Decoder:
         try:
@@ -101,31 +124,40 @@ class RunLanguage:
             write_atomically(path, "".join(f"{word}\t{guess}\n" for word, guess in entries))
             log.warning(
                 "Words that the lexicon lacks, whose guessed pronunciations are in %s (%s): %s",
-                *(path, f"{len(entries):,}", some_of(list(phones.guessed))),
+                *(path, f"{len(entries):,}", some_of(sorted(phones.guessed))),
             )
 
     def give_to(self, model: Model) -> Decoder | None:
-        """Store the LM in `model` if it helps, and return its decoder unless that is plain."""
+        """Store the LM in `model` unless it does harm, and return its decoder unless that is
+        plain. What the user supplied is always stored."""
         head, search = model.text_head(), self._recipe.model.decode.search
         if self._is_tuned:
-            tuner = Tuner(model, head, self.language, self.seconds_to_tune or math.inf)
-            tuner.cases += _cases(model, head, tuner, self._valid)
-            plain, best = tuner.score(Greedy()), tuner.tune(self._start)
-            is_better = best.scores.wer < plain.scores.wer or is_needed(best.search)
-            # The user's own text has words that the validation data may never test.
-            is_better |= bool(self._recipe.lm.text) and best.scores.wer == plain.scores.wer
-            log.info(
-                "The %s takes the validation WER from %.1f%% to %.1f%%, and is %s.",
-                "search" if self.runs_networks else "LM",
-                *(plain.scores.wer, best.scores.wer),
-                f"kept ({tuner.describe(best.search)})" if is_better else "left out",
+            # With no time, the tuner keeps its first weights, which training data would spoil.
+            seconds = 0 if self._is_training_data else self.seconds_to_tune or math.inf
+            tuner = Tuner(
+                *(model, head, self.language, seconds),
+                training_sentences=self._training_sentences,
+                is_fixed_commands=self._is_fixed_commands,
             )
-            if is_better and best.scores.wer > plain.scores.wer:
+            tuner.cases += _cases(model, head, tuner, self._valid)
+            best, plain = tuner.tune(self._start), tuner.score(Greedy())
+            supplied = self._recipe.lm.text or self._recipe.lm.file or self._recipe.lm.lexicon
+            is_kept = bool(supplied) or tuner.is_worth_keeping(best)
+            log.info(
+                "The %s takes the validation WER from %.1f%% to %.1f%% and the CER from %.1f%% to "
+                "%.1f%%, and is %s.",
+                "search" if self.runs_networks else "LM",
+                *(plain.scores.wer, best.scores.wer, plain.scores.cer, best.scores.cer),
+                f"kept ({tuner.describe(best.search)})" if is_kept else "left out",
+            )
+            if isinstance(best.search, Joint) and best.effort > plain.effort:
                 log.info("Without it, a decoder can lose its place in a longer utterance.")
-            search = best.search if is_better else search
+            search = best.search if is_kept else search
         if not isinstance(search, Greedy):
             store(model, head, self.language, search)
-        elif not self.language.pronouncer:
+        elif self.language.pronouncer:
+            store_pronunciations(model, head, self.language.without_lms())
+        else:
             return None
         return self._decoder(model, search)
 

@@ -66,7 +66,13 @@ class Setup:
             texts += taught
         texts = texts or [one.utterance for dataset in sets for one in dataset.examples]
         valid = self.validation_sets[self.criterion.tag]
-        return replace(self, language=RunLanguage(self.recipe, self.model, texts, valid))
+        held_out = [
+            example.utterance
+            for tag, examples in self.validation_sets.items()
+            if tag != TRAINING_SAMPLE
+            for example in examples
+        ]
+        return replace(self, language=RunLanguage(self.recipe, self.model, texts, valid, held_out))
 
     def validate(self, model: Model, decoder: Decoder | None = None) -> Result:
         if self.language and self.recipe.validation.decoder:
