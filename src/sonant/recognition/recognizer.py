@@ -27,6 +27,7 @@ from sonant.recognition.partials import Partials
 from sonant.recognition.stitching import stitch
 from sonant.recognition.streaming import TranscriptStream
 from sonant.recognition.transcript import Alignment, Transcript
+from sonant.search.boosting import Phrases, read_phrases
 from sonant.search.language import MAX_PHRASE_CHARACTERS
 
 
@@ -39,7 +40,7 @@ def load(
     beam: int | None = None,
     lm: Locations | None = None,
     lexicon: Location | None = None,
-    boost: Sequence[str] = (),
+    boost: Phrases = (),
     search: Mapping[str, Any] | None = None,
     chunk_seconds: float | None = None,
     pause_seconds: float | None = None,
@@ -51,11 +52,11 @@ def load(
 
     The model names its own head, search and LM, and the other arguments change them: `greedy`
     decodes with no LM, `lm` is an ARPA file or a neural LM or a list of them, `boost` has phrases
-    to favour, and `search` has settings of the search, such as `lm_weight` or `nbest`. A model that
-    streams hears `chunk_seconds` at a time, or with 0 whole utterances, and ends one after
-    `pause_seconds`. `int8` speeds up a pretrained encoder on the CPU, and `device` may be a GPU.
-    `plugins` are the files or entry points that define its components, if it has
-    any of a user's own.
+    to favour or a `Path` to a file with one on each line, and `search` has settings of the search,
+    such as `lm_weight` or `nbest`. A model that streams hears `chunk_seconds` at a time, or with 0
+    whole utterances, and ends one after `pause_seconds`. `int8` speeds up a pretrained encoder on
+    the CPU, and `device` may be a GPU. `plugins` are the files or entry points that define its
+    components, if it has any of a user's own.
     """
     load_plugins(plugins)
     network = load_model(model)
@@ -63,7 +64,13 @@ def load(
     network.move_to(choose_device(device))
     if int8:
         to_int8(network)
-    options = {"beam": beam, "lm": lm, "lexicon": lexicon, "boost": boost, "search": search}
+    options = {
+        "beam": beam,
+        "lm": lm,
+        "lexicon": lexicon,
+        "boost": read_phrases(boost),
+        "search": search,
+    }
     return Recognizer(network, head, greedy=greedy, **options)
 
 
