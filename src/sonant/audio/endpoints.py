@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sonant.audio.pieces import Piece, whole_seconds
-from sonant.audio.reading import SILENCE, Audio, Samples, Signal
+from sonant.audio.reading import Audio, Samples, Signal, is_digital_silence
 from sonant.audio.running import Resampler
 from sonant.audio.sources import AudioError
+from sonant.seeds import derive_rng
 
 _STEP_SECONDS = 0.01
 _BANDS_HZ = 250, 1500  # Where each begins. Below is rumble; in hiss, only the first stands out.
@@ -19,6 +20,7 @@ _SMOOTHING = 0.25  # Each step's share in the power that is judged.
 _FLOOR_RISE_DB, _PEAK_FALL_DB = 0.03, 0.02  # In a step.
 _LEAST_DB, _MOST_DB, _RANGE_SHARE = 5.0, 12.0, 0.3  # By how much speech is above the floor.
 _RANGE_DB = 45.0  # What is further below the peak is never speech.
+_ROOM_DB = 35.0  # Made-up room noise is at least this far below the peak.
 # These are in steps.
 _OPENING = 50  # Speech this early may have been going on from the start.
 _LEAST_PAUSE, _LEAST_MARGIN, _MARGIN = 10, 5, 40
@@ -51,6 +53,30 @@ class _Band:
         return level > max(floor + above, peak - _RANGE_DB)
 
 
+class _Room:
+    """Remembers the quietest step of late, to make noise that is like it."""
+
+    def __init__(self, size: int) -> None:
+        self._step: Samples = np.zeros(size, np.float32)
+        self._power, self._limit, self._peak = 1.0, math.inf, 0.0
+
+    def hear(self, step: Samples, power: float) -> None:
+        self._limit *= 10 ** (_FLOOR_RISE_DB / 10)
+        self._peak = max(power, self._peak * 10 ** (-_PEAK_FALL_DB / 10))
+        if 0 < power < self._limit:
+            self._step, self._power, self._limit = step, power, power
+
+    def noise(self, steps: int) -> Samples:
+        """Well below the speech, even if there has been no pause to learn from."""
+        size = len(self._step)
+        response = (self._step - self._step.mean()) * np.hanning(size) / math.sqrt(0.375 * size)
+        noise = np.convolve(
+            derive_rng("room").standard_normal((steps + 1) * size - 1), response, "valid"
+        )
+        gain = min(math.sqrt(self._peak / self._power) * 10 ** (-_ROOM_DB / 20), 1)
+        return (gain * noise).astype(np.float32)
+
+
 class Endpointer:
     """Passes on the speech, with a margin of each pause. How the audio is parted changes nothing.
 
@@ -71,6 +97,7 @@ class Endpointer:
         )
         self._margin = min(max(self._usual // 10, _LEAST_MARGIN), _MARGIN)
         self._bands = [_Band() for _ in _BANDS_HZ]
+        self._room = _Room(size)
         self._rest: Samples = np.zeros(0, np.float32)  # Less than a step.
         self._held: deque[Samples] = deque()  # The latest steps, which may yet be passed on.
         self._passed: list[Samples] = []
@@ -85,7 +112,7 @@ class Endpointer:
         if is_last and self._start is None and self._is_brief(len(self._held)):
             self._start = self._now - len(self._held)
         if is_last and self._start is not None:
-            self._passed += [*self._held, self._rest]
+            self._end_stream()
         return [*stretches, self._stretch(is_last)] if self._passed else stretches
 
     def close(self) -> list[Stretch]:
@@ -100,18 +127,38 @@ class Endpointer:
         steps = min(self._now + pause - self._quiet, self._start + 1.5 * self._whole)
         return steps * self._size / self._rate
 
+    def _end_stream(self) -> None:
+        rest = [*self._held, self._rest]
+        while rest and is_digital_silence(rest[-1]):
+            rest.pop()
+        self._passed += rest
+        silent = max(len(self._held) - len(rest), 0)
+        self._fill_pause(self._margin - (self._quiet - silent))
+
+    def _fill_pause(self, steps: int) -> None:
+        """A model writes the end of a word only when it has heard some of the pause after it. So
+        an utterance that ends in nothing, or in digital silence, is given the sound of a room."""
+        if steps > 0:
+            self._passed.append(self._room.noise(steps))
+
     def _through(self, steps: NDArray[np.float32]) -> Iterator[Stretch]:
         spectra = np.fft.rfft(steps * self._window)
         powers = np.add.reduceat(spectra.real**2 + spectra.imag**2, self._edges, axis=1).tolist()
-        sounding = (np.ptp(steps, axis=1) >= SILENCE).tolist()
+        sounding = (~is_digital_silence(steps)).tolist()
         for step, own, is_sound in zip(steps, powers, sounding, strict=True):
             # Digital silence is unlike any room. It is no floor, and the model is spared it.
             is_active = is_sound and any([*map(_Band.is_active, self._bands, own)])
             self._now, self._quiet = self._now + 1, 0 if is_active else self._quiet + 1
             self._held.append(step)
+            if is_sound:
+                self._room.hear(step, sum(own))
             if self._start is None:
                 self._wait(is_sound, is_active)
             elif not self._goes_on(self._now - self._start, is_sound):
+                if not is_sound:
+                    self._fill_pause(
+                        min(self._margin, self._quiet) - (self._quiet - len(self._held))
+                    )
                 yield self._stretch(is_last=True)
             self._sounding = self._sounding + 1 if is_sound else 0
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sonant.audio.mixing import StreamMixer
 from sonant.audio.reading import Audio, Samples, check_size
 from sonant.audio.sources import AudioError
 from sonant.console import log
@@ -33,6 +34,8 @@ class SampleReader:
         """Bytes have this many channels."""
         check_size(name, 0, 1, rate)
         self._name, self._channels, self._rest, self._is_new = name, channels, b"", True
+        self._rate = rate
+        self._mixer: StreamMixer | None = None
 
     def __call__(self, piece: object) -> Samples:
         if isinstance(piece, bytes | bytearray | memoryview):
@@ -54,7 +57,11 @@ class SampleReader:
         samples: Samples = array.astype(np.float32) / np.float32(1 if is_float else 32768)
         if not np.isfinite(samples).all():
             raise AudioError(self._name, "was given samples that are not numbers. Leave those out.")
-        return samples.mean(axis=1) if samples.ndim == 2 else samples
+        if samples.ndim == 1 or shape[1] == 1:
+            return samples.reshape(-1)
+        if not self._mixer or self._mixer.channels != shape[1]:
+            self._mixer = StreamMixer(self._rate, shape[1])
+        return self._mixer(samples)
 
 
 def read_pipe(pipe: Any, rate: int | None) -> Iterator[Audio]:

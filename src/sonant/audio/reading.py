@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from sonant.audio.decoders import Decoded, NotAudioError, Request, decode, stated_seconds
 from sonant.audio.matrices import read_matrix
+from sonant.audio.mixing import mix_to_mono
 from sonant.audio.sources import AudioError, Bytes, File, Member, Source, Text
 from sonant.errors import SonantError
 
@@ -28,6 +29,7 @@ CHARACTER_SECONDS = 0.0625
 MAX_CHARACTERS = 5000
 SILENCE = 1e-4
 """From peak to peak: three steps of 16-bit audio."""
+_FAINTEST = 3e-7  # The same, for 24 bits.
 _BLOCK_SAMPLES, _ALL_AT_ONCE = 1 << 19, 1 << 62  # The first is under the limit at any rate.
 _OVERSHOOT_SECONDS = 0.5  # A segment may end this far past its recording, as in Kaldi.
 
@@ -122,6 +124,15 @@ def is_silent(signal: Signal) -> bool:
     if isinstance(signal, Sentence):
         return not signal.text.strip()
     return not signal.samples.size or bool(np.ptp(signal.samples) < SILENCE)
+
+
+def is_digital_silence(samples: Samples) -> NDArray[np.bool_]:
+    """Along the last axis, whether there is nothing, or only the dither of 16-bit audio. With more
+    bits than that, far fainter sound can still be speech."""
+    spread = samples.max(axis=-1, initial=-np.inf) - samples.min(axis=-1, initial=np.inf)
+    if not (is_faint := np.asarray(spread < SILENCE)).any():
+        return is_faint
+    return is_faint & ((spread < _FAINTEST) | (samples * 32768 % 1 == 0).all(axis=-1))
 
 
 def read_signal(span: AudioSpan) -> Signal:
@@ -234,11 +245,7 @@ def array_blocks(array: object, rate: int | None) -> Iterator[Audio]:
 def _to_mono(samples: Samples, rate: int, name: object) -> Audio:
     if not np.isfinite(samples).all():
         raise AudioError(name, "has samples that are not numbers (NaN). Export it again.")
-    mono = samples[:, 0]
-    if samples.shape[1] > 1 and len(samples):
-        mono = samples.mean(axis=1)
-        if np.ptp(mono) < 0.01 * np.ptp(samples[:, 0]):  # Channels in opposite phase cancel out.
-            mono = samples[:, 0]
+    mono = mix_to_mono(samples, rate) if samples.shape[1] > 1 else samples[:, 0]
     return Audio(np.ascontiguousarray(mono), rate, samples if samples.shape[1] > 1 else None)
 
 

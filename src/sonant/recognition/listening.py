@@ -15,7 +15,15 @@ from numpy.typing import NDArray
 from sonant.audio.endpoints import Endpointer, Utterances
 from sonant.audio.features import Features
 from sonant.audio.pieces import Cutter
-from sonant.audio.reading import Audio, AudioSpan, Signal, array_blocks, is_silent, read_blocks
+from sonant.audio.reading import (
+    Audio,
+    AudioSpan,
+    Signal,
+    array_blocks,
+    is_digital_silence,
+    is_silent,
+    read_blocks,
+)
 from sonant.audio.sources import AudioError, Text
 from sonant.console import SECONDS_BETWEEN_LINES, format_seconds, log
 from sonant.errors import SonantError
@@ -80,7 +88,7 @@ def listen(
         try:
             cutter = _cutter(model, _blocks(source, sample_rate, reads_text))
             for piece in cutter:
-                if is_silent(piece.signal):
+                if _is_empty(piece.signal):
                     continue
                 heard.spans.append((piece.start, piece.start + piece.signal.seconds))
                 features = model.frontend.extract(piece.signal)
@@ -104,6 +112,12 @@ def endpointer_of(model: Model, rate: int) -> Endpointer:
     assert isinstance(model.frontend, AudioFrontend)
     decode = model.settings.decode
     return Endpointer(rate, model.frontend.rate, decode.piece_seconds, decode.pause_seconds)
+
+
+def _is_empty(signal: Signal) -> bool:
+    return bool(
+        is_digital_silence(signal.samples) if isinstance(signal, Audio) else is_silent(signal)
+    )
 
 
 def _cutter(model: Model, blocks: Iterator[Signal]) -> Cutter | Utterances:

@@ -1,6 +1,5 @@
 """Transcribing audio as it arrives."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,8 +32,8 @@ class _Utterance:
         self._taps = {one.tap for one in model.panel(head).values()}
         self._chunks: list[dict[str, torch.Tensor]] = []
 
-    def hear(self, stretch: Stretch) -> Transcript | None:
-        """On the stream's clock, if there is a new chunk to tell of."""
+    def hear(self, stretch: Stretch, now: float) -> Transcript | None:
+        """On the stream's clock, which is at `now`, if there is a new chunk to tell of."""
         self._count += len(stretch.audio.samples)
         seconds = self._count / stretch.audio.rate
         chunks = list(self._network(stretch.audio.samples, stretch.is_last))
@@ -49,7 +48,7 @@ class _Utterance:
             words = self._follow(chunks[0] if len(chunks) == 1 else self._joined(len(chunks)))
             timed = (timed_word(w.word, w.tokens, self._head.frame_seconds, seconds) for w in words)
             own = Transcript(tuple(timed), seconds)
-        return stitch(Heard(end := stretch.start + seconds, [(stretch.start, end)], [own]))
+        return stitch(Heard(now, [(stretch.start, stretch.start + seconds)], [own]))
 
     def _joined(self, count: int) -> Taps:
         """The last so many chunks."""
@@ -100,10 +99,9 @@ class TranscriptStream:
         for stretch in self._endpointer(samples, is_last):
             utterance = self._utterance or self._begin()
             self._utterance = None if stretch.is_last else utterance
-            heard = utterance.hear(stretch)
+            heard = utterance.hear(stretch, self.seconds)
             if heard and (heard.text != self._shown or (stretch.is_last and heard.text)):
-                own = vars(replace(heard, duration=self.seconds))
-                results.append(LiveTranscript(**own, is_final=stretch.is_last))
+                results.append(LiveTranscript(**vars(heard), is_final=stretch.is_last))
                 self._shown = "" if stretch.is_last else heard.text
         chunk = self._utterance.next_chunk if self._utterance else 0.0
         self._due = min(chunk, self._endpointer.earliest_end)
