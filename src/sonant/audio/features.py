@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from torch.nn import functional as F
 
 from sonant.audio.reading import Samples
+from sonant.audio.speech_normalisation import standardise_by_speech
 from sonant.devices import beside
 
 Features = NDArray[np.float32]
@@ -30,8 +31,11 @@ def mel_triangles(
 class LogMel:
     """Hann-windowed power in unit-height mel triangles. Frame t is centred on sample t · hop."""
 
-    def __init__(self, rate: int, bins: int, window_samples: int, hop_samples: int) -> None:
-        self.hop = hop_samples
+    def __init__(
+        self, rate: int, bins: int, window_samples: int, hop_samples: int, by_speech: bool = False
+    ) -> None:
+        """With `by_speech`, `of_batch` standardises by the speech and not by every frame."""
+        self.hop, self._by_speech, self._frame_seconds = hop_samples, by_speech, hop_samples / rate
         self.window = torch.hann_window(window_samples)
         self.fft_size = 1 << (window_samples - 1).bit_length()
         spare = self.fft_size - window_samples
@@ -60,6 +64,8 @@ class LogMel:
         )
         floors = (power * is_real).amax(dim=(1, 2), keepdim=True) * DYNAMIC_RANGE
         logs, counts = (power + floors.where(floors > 0, 1)).log(), is_real.sum(dim=1, keepdim=True)
+        if self._by_speech:
+            return standardise_by_speech(logs, is_real, self._frame_seconds)
         centred = (logs - (logs * is_real).sum(dim=1, keepdim=True) / counts) * is_real
         variances = centred.square().mean(dim=2, keepdim=True).sum(dim=1, keepdim=True) / counts
         return centred / (variances.sqrt() + _LEAST_DEVIATION)

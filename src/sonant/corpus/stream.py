@@ -2,19 +2,24 @@
 
 import itertools
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from sonant.audio.augment import Augmentation, FeatureAxes
 from sonant.audio.effects import Effect
 from sonant.audio.features import Features
+from sonant.audio.non_speech import NonSpeech
 from sonant.audio.reading import Audio
 from sonant.corpus.batching import Batch, BatchOrder, pad
 from sonant.corpus.cache import Example
+from sonant.corpus.non_speech import NonSpeechBank
 from sonant.corpus.utterance import Problem
+from sonant.devices import send
 from sonant.errors import SonantError, TrainingError
 from sonant.parallel import map_ahead
 from sonant.schedules import Clocks, current
@@ -22,6 +27,7 @@ from sonant.seeds import derive_rng, derive_seed
 
 Chances = Sequence[tuple[Augmentation, float]]
 _ALL = slice(None)
+_CHANCES = 1 << 20  # A seed modulo this is an even draw, and quicker than starting a generator.
 
 
 class Examples(Protocol):
@@ -48,8 +54,11 @@ class Stream:
         extract: Callable[[Audio], Features] | None = None,
         loaders: int = 1,
         rows: slice = _ALL,
+        non_speech: NonSpeechBank | None = None,
     ) -> None:
-        """`rows` are those of each batch that this worker takes."""
+        """`rows` are those of each batch that this worker takes. Without a bank of `non_speech`,
+        the augmentation of that kind adds nothing."""
+        self._non_speech = non_speech
         self._examples, self._augmentations = examples, augmentations
         self._axes, self._seed, self._rows = axes, seed, rows
         self._ahead, self._loaders, self._extract = prefetch, loaders, extract
@@ -70,9 +79,38 @@ class Stream:
         number = self.sampler.pass_at(position)
         seeds = [derive_seed(self._seed, number, example.utterance.id) for example in examples]
         chances = [(one, current(one.probability, clocks)) for one in self._augmentations.values()]
+        share = sum(chance for one, chance in chances if isinstance(one, NonSpeech))
+        chances = [(one, chance) for one, chance in chances if not isinstance(one, NonSpeech)]
         rngs = [derive_rng(seed, "augment") for seed in seeds if chances]
         padded, lengths = self._finish(examples, inputs, chances, rngs)
-        return Batch(examples, padded, lengths, clocks, seeds, problems)
+        batch = Batch(examples, padded, lengths, clocks, seeds, problems)
+        return self._with_non_speech(batch, share, chances)
+
+    def _with_non_speech(self, batch: Batch, share: float, chances: Chances) -> Batch:
+        """This share of the utterances each bring a sound along, which is no longer than they are.
+        It follows from the utterance's seed, so it does not matter how workers share the batch."""
+        if not self._non_speech:
+            return batch
+        examples, seeds, rows = list(batch.examples), list(batch.seeds), []
+        for companion, seed, length in zip(
+            batch.examples, batch.seeds, batch.lengths.tolist(), strict=True
+        ):
+            if derive_seed(seed, "has non-speech") % _CHANCES >= share * _CHANCES:
+                continue
+            sound = self._non_speech.draw(rng := derive_rng(seed, "non-speech"))
+            features = self._augmented(whole := sound.features(), 1, chances, rng)
+            start = rng.integers(max(len(features) - length, 0) + 1)
+            rows.append(features[start : start + length])
+            seconds = min(sound.seconds * len(rows[-1]) / len(whole), companion.seconds)
+            examples.append(replace(sound, seconds=seconds))
+            seeds.append(seed)
+        if not rows:
+            return batch
+        added, lengths = pad(rows)
+        added = F.pad(added, (0, 0, 0, batch.inputs.size(1) - added.size(1)))
+        inputs = torch.cat([batch.inputs, send(added, batch.inputs.device)])
+        lengths = torch.cat([batch.lengths, lengths])
+        return replace(batch, examples=examples, inputs=inputs, lengths=lengths, seeds=seeds)
 
     def _gather(self, examples: Sequence[Example]) -> Any:
         """The work that needs no clock, and so can be done ahead."""
@@ -90,12 +128,18 @@ class Stream:
         for index, (example, rng) in enumerate(zip(examples, rngs, strict=False)):
             if (heard := self._through(effects, example, rng)) is not None:
                 features[index] = heard
-            for augmentation, probability in chances:
-                if not isinstance(augmentation, Effect) and rng.random() < probability:
-                    changed = augmentation.apply(features[index], self._axes, rng)
-                    if len(changed) >= example.min_frames:  # Too fast, and the text no longer fits.
-                        features[index] = changed
+            features[index] = self._augmented(features[index], example.min_frames, chances, rng)
         return pad(features)
+
+    def _augmented(
+        self, features: Features, min_frames: int, chances: Chances, rng: np.random.Generator
+    ) -> Features:
+        for augmentation, probability in chances:
+            if not isinstance(augmentation, Effect) and rng.random() < probability:
+                changed = augmentation.apply(features, self._axes, rng)
+                if len(changed) >= min_frames:  # Too fast, and the text no longer fits.
+                    features = changed
+        return features
 
     def _through(
         self, effects: Sequence[tuple[Effect, float]], example: Example, rng: np.random.Generator

@@ -9,6 +9,7 @@ augment:
   speed: {}
   colour: {}
   specaugment: {}
+  non_speech: {}
 optimizer: {kind: muon}
 schedule: {kind: linear, hold: 60%, final: 0.01}
 clip_norm: 2

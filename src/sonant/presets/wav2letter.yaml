@@ -9,6 +9,7 @@ augment:
   speed: {}
   colour: {}
   specaugment: {}
+  non_speech: {}
 optimizer: {kind: muon}
 groups:
   - match: [heads.asg.criterion.transitions]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sonant.audio.augment import FeatureAxes, Rereading
+from sonant.audio.non_speech import NonSpeech
 from sonant.corpus.batching import BatchOrder, BatchSettings, Mixture, Sampler
 from sonant.corpus.conversations import RECORDING, ConversationSampler, conversations_in
 from sonant.corpus.device_stream import DeviceStream
@@ -22,6 +23,7 @@ from sonant.parallel import core_count
 from sonant.seeds import derive_seed
 from sonant.settings import SettingError
 from sonant.training.datasets import Datasets
+from sonant.training.non_speech import non_speech_bank
 from sonant.training.recipe import Recipe, TaskSettings
 from sonant.training.shelves import Shelf
 from sonant.training.team import ALONE, Team
@@ -104,7 +106,11 @@ def _stream(
 
     kind: Callable[..., Stream] = Stream
     augment = {name: one for name, one in task.augment.items() if one.probability}
-    if model.device != CPU and all(isinstance(one, Rereading) for one in augment.values()):
+    bank, wants_sounds = None, any(isinstance(one, NonSpeech) for one in augment.values())
+    # Synthetic sounds belong to no group or conversation, and objectives need a text to compare.
+    if wants_sounds and isinstance(sampler, Sampler | Mixture) and not recipe.objectives:
+        bank = non_speech_bank(recipe, model, heads, shelf, data.cache)
+    if model.device != CPU and all(isinstance(x, Rereading | NonSpeech) for x in augment.values()):
         kind = partial(
             DeviceStream, model.device, model.frontend.batched if shelf.can_defer else None
         )
@@ -115,7 +121,7 @@ def _stream(
     cores = min(max(core_count() // data.team.local_size, 1), _MOST_LOADERS)
     loaders = batch.loaders or (cores if shelf.is_streamed else 1)
     given = shelf, sampler, augment, axes_of(model, shelf.stored), seed, prefetch
-    return kind(*given, model.frontend.extract, loaders, sharing.share), turns
+    return kind(*given, model.frontend.extract, loaders, sharing.share, bank), turns
 
 
 def axes_of(model: Model, stored: Sequence[int]) -> FeatureAxes:

@@ -21,6 +21,7 @@ from sonant.corpus.utterance import Utterance
 from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.encoders.recurrent import RecurrentSettings
 from sonant.model.encoders.stack import StackSettings
+from sonant.model.frontends.logmel import LogMelSettings
 from sonant.model.frontends.text import TextSettings
 from sonant.model.heads.attention import AttentionHeadSettings
 from sonant.search.sequences import MAX_RATE
@@ -73,6 +74,8 @@ def from_listing(recipe: Recipe, utterances: Sequence[Utterance]) -> Document:
     rates = [signal.rate for signal in signals if isinstance(signal, Audio)]
     frontend: Document = {"sample_rate": 8000 if rates and np.median(rates) <= 8000 else 16_000}
     frontend["filters"] = 0 if recipe.model.encoder.reads_samples else 40
+    if isinstance(recipe.model.frontend, LogMelSettings):
+        frontend["normalise"] = "speech"
     if any(isinstance(signal, Sentence) for signal in signals):
         frontend = {"kind": "text"}
     elif len(rates) < len(signals) / 2:

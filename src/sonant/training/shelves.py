@@ -50,7 +50,7 @@ class Shelf:
                 listed = list_problems(list(dict.fromkeys(problems)))
                 raise SonantError(f"No utterance of {dataset.limits.path} can be used:{listed}")
             self._add(dataset, usable)
-        self.stored = usable[0].stored
+        self.typical, self.stored = usable[0], usable[0].stored
         self._starts = [0, *itertools.accumulate(map(len, self.seconds))]
 
     def _add(self, dataset: Dataset, usable: list[Example]) -> None:

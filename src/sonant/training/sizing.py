@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from sonant.audio.non_speech import NonSpeech
 from sonant.corpus.batching import Lengths
 from sonant.devices import CPU
 from sonant.model.encoders.stack import StackSettings
@@ -95,6 +96,7 @@ def from_amount(
     proposal["model"] = {"decode": {"piece_seconds": round(longish, 1)}}
     proposal = merge(proposal, _model(recipe, size, passes=max(heard(size) / total, 1)))
     clock = Clock(1, heard(size) / per_update, per_epoch / per_update)
+    proposal["augment"]["non_speech"] = {"probability": _non_speech_probability(clock.total)}
     return proposal | _optimization(recipe, size.width, clock)
 
 
@@ -161,6 +163,12 @@ def _model(recipe: Recipe, size: _Size, passes: float) -> Document:
         "specaugment": {"probability": masks},
     }
     return {"model": model, "augment": augment}
+
+
+def _non_speech_probability(updates: float) -> float:
+    """CTC begins by writing nothing at all, and in a very short run, examples that reward this
+    would only hold it back."""
+    return round(NonSpeech.USUAL_PROBABILITY * _ramp(updates, _MIN_UPDATES, 2 * _MIN_UPDATES), 3)
 
 
 def _optimization(recipe: Recipe, width: int, clock: Clock) -> Document:

@@ -3,6 +3,7 @@
 from typing import Literal, Self
 
 import numpy as np
+import torch
 from pydantic import Field, NonNegativeFloat, model_validator
 from torch import nn
 
@@ -12,10 +13,13 @@ from sonant.audio.features import Features, LogMel, standardise
 from sonant.audio.reading import Audio, Samples, Signal
 from sonant.audio.running import Reach, RunningNormaliser
 from sonant.audio.sources import AudioError
+from sonant.audio.speech_normalisation import standardise_by_speech
 from sonant.model.taps import Frames
 from sonant.settings import Component
 
-Normalisation = Literal["bins", "utterance", "peak", "local", "windows", "running", "none"]
+Normalisation = Literal[
+    "speech", "bins", "utterance", "peak", "local", "windows", "running", "none"
+]
 
 
 class Frontend(nn.Module):
@@ -65,6 +69,12 @@ class AudioSettings(FrontendSettings):
     def _check_context(self) -> Self:
         if self.context_seconds and self.normalise not in ("local", "windows"):
             raise ValueError("context_seconds is for normalise: local or windows. Choose one.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_spectra(self) -> Self:
+        if self.normalise == "speech" and not isinstance(self, WindowedSettings):
+            raise ValueError("normalise: speech is for log spectra, such as logmel. Use utterance.")
         return self
 
     def __str__(self) -> str:
@@ -132,6 +142,10 @@ class AudioFrontend(Frontend):
 
     def _normalised(self, features: Features) -> Features:
         match self.settings.normalise:
+            case "speech":
+                batch = torch.from_numpy(features)[None]
+                is_real = torch.ones(1, len(features), 1, dtype=torch.bool)
+                return standardise_by_speech(batch, is_real, self.axes.frame_seconds)[0].numpy()
             case "bins":
                 return standardise(features)
             case "utterance":

@@ -17,6 +17,7 @@ class LogMelSettings(WindowedSettings):
     kind: str = "logmel"
     bins: int = Field(default=40, ge=8, le=512)
     normalise: Normalisation = "bins"
+    """How each utterance is normalised. The plan chooses `speech`, which ignores silence."""
 
     def build(self) -> Frontend:
         return LogMelFrontend(self)
@@ -24,11 +25,13 @@ class LogMelSettings(WindowedSettings):
 
 class LogMelFrontend(AudioFrontend):
     def __init__(self, settings: LogMelSettings) -> None:
-        mel = LogMel(settings.sample_rate, settings.bins, settings.window, settings.hop)
+        by_speech = settings.normalise == "speech"
+        mel = LogMel(settings.sample_rate, settings.bins, settings.window, settings.hop, by_speech)
         axes = FeatureAxes(settings.hop / settings.sample_rate, mel.centres_hz)
         super().__init__(settings, settings.bins, axes)
         self._mel = mel.absolute if settings.normalise == "running" else mel
-        self.batched = mel if (settings.normalise, settings.channels) == ("bins", 1) else None
+        can_batch = settings.normalise in ("speech", "bins") and settings.channels == 1
+        self.batched = mel if can_batch else None
         half = settings.window // 2
         self.reach = Reach(settings.hop, half + 1, max(half - settings.hop, 0))
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from sonant.audio.speech_normalisation import standardise_by_speech
 from sonant.model.frontends.base import AudioFrontend
 from sonant.recognition.exporting.features import count_of
 
@@ -29,6 +30,9 @@ class Totals(NamedTuple):
 def normalised(frontend: AudioFrontend, features: Tensor) -> Tensor:  # (T, F)
     x = features.double()  # A sum over many samples needs the bits.
     match frontend.settings.normalise:
+        case "speech":
+            is_real = torch.ones_like(features[None, :, :1], dtype=torch.bool)
+            return standardise_by_speech(features[None], is_real, frontend.axes.frame_seconds)[0]
         case "bins":
             x = x - x.mean(dim=0)
             x = x / (x.square().mean().sqrt() + 1e-3)

@@ -1,0 +1,187 @@
+"""Synthetic sounds with no speech in them: clicks, tones, music, hum and noise.
+
+A model that has only ever heard speech writes words for any sound. Training therefore adds a few
+of these, with empty transcripts. They are examples among the user's own, so whatever the user's
+data calls speech is still learned as speech.
+"""
+
+import math
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sonant.audio.augment import Augmentation
+from sonant.audio.reading import Samples
+from sonant.schedules import Scheduled
+
+Rng = np.random.Generator
+Wave = NDArray[np.floating]
+
+_TABLE_SIZE = 1 << 14  # Samples in one period of a note: enough to need no interpolation.
+_FFT_BLOCK = 4096  # Transforms are quick at multiples of this.
+_NEPERS_PER_DB = math.log(10) / 20
+_MAJOR_SCALE = np.array([0, 2, 4, 5, 7, 9, 11, 12, 14, 16])
+
+
+class NonSpeech(Augmentation):
+    """Adds synthetic clicks, tones, music and noise to batches, with empty transcripts."""
+
+    USUAL_PROBABILITY: ClassVar[float] = 0.15
+
+    kind: str = "non_speech"
+    probability: Scheduled = USUAL_PROBABILITY
+    """The chance that an utterance brings one such sound into its batch. The plan sets it."""
+
+
+def synthesise_non_speech(seconds: float, rate: int, rng: Rng) -> Samples:
+    """One or two sources of sound, usually over a steady background."""
+    count = max(round(seconds * rate), 2)
+    sources = _clicks, _notes, _notes, _notes, _glide, _swelling_noise
+    sound = np.zeros(count)
+    for _ in range(1 + (rng.random() < 0.25)):
+        source = sources[rng.integers(len(sources))](count, rate, rng)
+        sound += _with_peak(source, rng.uniform(-15, 0))
+    if rng.random() < 0.2:
+        sound = _reverberated(sound, rate, rng)
+    if rng.random() < 0.75:
+        sound = _with_peak(sound, 0) + _with_peak(
+            _background(count, rate, rng), rng.uniform(-70, -5)
+        )
+    return _with_peak(sound, rng.uniform(-35, -1)).astype(np.float32)
+
+
+def _with_peak(wave: Wave, decibels: float) -> Wave:
+    return wave * (10 ** (decibels / 20) / (float(np.abs(wave).max()) or 1))
+
+
+def _log_uniform(low: float, high: float, rng: Rng) -> float:
+    return math.exp(rng.uniform(math.log(low), math.log(high)))
+
+
+def _coloured_noise(count: int, rate: int, rng: Rng) -> Wave:
+    """White noise, or noise with a sloping and uneven spectrum."""
+    size = -(-count // _FFT_BLOCK) * _FFT_BLOCK
+    noise = rng.standard_normal(size, np.float32)
+    if rng.random() < 0.25:
+        return noise[:count]
+    octaves = np.log2(np.fft.rfftfreq(size, 1 / rate).clip(min=30) / 30)
+    knots = rng.normal(0, rng.uniform(0, 10), 9) + rng.uniform(-8, 4) * np.arange(9)
+    gains = np.exp(np.interp(octaves, np.arange(9), knots * _NEPERS_PER_DB).astype(np.float32))
+    return np.fft.irfft(np.fft.rfft(noise) * gains, size)[:count]
+
+
+def _background(count: int, rate: int, rng: Rng) -> Wave:
+    noise = _with_peak(_coloured_noise(count, rate, rng), 0)
+    if rng.random() < 0.8:
+        return noise
+    hz = rng.uniform(45, 125)
+    hum = _oscillator(_harmonics(rng), hz, rate)(np.arange(count) * (hz / rate))
+    return hum + _with_peak(noise, rng.uniform(-40, 0))
+
+
+def _harmonics(rng: Rng) -> Wave:
+    """The amplitudes of a timbre, from a pure tone to a sawtooth or a square wave."""
+    numbers = np.arange(1, rng.choice([1, 1, 2, 3, 4, 6, 10, 40]) + 1)
+    amplitudes = numbers ** -rng.uniform(0.3, 2) * np.exp(
+        rng.normal(0, rng.uniform(0, 0.7), len(numbers))
+    )
+    return amplitudes * (numbers % 2 if rng.random() < 0.2 else 1)
+
+
+def _oscillator(harmonics: Wave, highest_hz: float, rate: int) -> Callable[[Wave], Wave]:
+    """From phases, in turns, to samples. Harmonics that would alias are left out."""
+    audible = harmonics[: max(int(rate / 2 / highest_hz), 1)]
+    period = _with_peak(np.fft.irfft(np.append(0, -1j * audible), _TABLE_SIZE), 0)
+    return lambda turns: period[(turns * _TABLE_SIZE).astype(np.intp) & (_TABLE_SIZE - 1)]
+
+
+def _repeated(count: int, gap: float, event: Callable[[], Wave], rng: Rng) -> Wave:
+    """Events that start about `gap` samples apart, evenly or not. The first may be cut off."""
+    sound, unevenness = np.zeros(count), rng.choice([0, 0, 0.3, 0.7])
+    start = int(min(gap, count) * rng.uniform(-0.3, 0.6))
+    while start < count:
+        wave = event()[max(-start, 0) : count - start]
+        sound[max(start, 0) :][: len(wave)] += wave
+        start += int(gap * math.exp(unevenness * rng.normal())) + 1
+    return sound
+
+
+def _clicks(count: int, rate: int, rng: Rng) -> Wave:
+    """Ticks, knocks, claps, steps and drums: bursts of noise or ringing that die away."""
+    decay = _log_uniform(0.0003, 0.08, rng) * rate
+    time = np.arange(int(8 * decay) + 2, dtype=np.float32)
+    timbres = []
+    for _ in range(rng.integers(1, 4)):
+        timbre = _coloured_noise(len(time), rate, rng)
+        if rng.random() < 0.45:
+            partials = [_log_uniform(60, 0.45 * rate, rng) for _ in range(rng.integers(1, 4))]
+            ringing = np.sin(2 * np.pi / rate * np.outer(partials, time)).sum(axis=0)
+            timbre = ringing + _with_peak(timbre, rng.uniform(-50, 0))
+        envelope = np.exp(-time / decay) if rng.random() < 0.8 else time < 2 * decay
+        timbres.append(_with_peak(timbre, 0) * envelope)
+
+    def click() -> Wave:
+        return timbres[rng.integers(len(timbres))] * rng.uniform(0.4, 1)
+
+    return _repeated(count, _log_uniform(0.06, 1.5, rng) * rate, click, rng)
+
+
+def _notes(count: int, rate: int, rng: Rng) -> Wave:
+    """Beeps, a melody or chords, on one instrument."""
+    harmonics, gap = _harmonics(rng), _log_uniform(0.1, 1.5, rng)
+    seconds = gap * rng.choice([1, 1, rng.uniform(0.15, 1), rng.uniform(1, 2)])
+    time = np.arange(int(seconds * rate)) / rate
+    attack, release = (seconds * _log_uniform(0.001, 0.5, rng) for _ in range(2))
+    envelope = np.minimum(time / attack, (seconds - time) / release).clip(max=1)
+    envelope = np.sin(np.pi / 2 * envelope) ** 2
+    envelope *= np.exp(-time / seconds * rng.choice([0, rng.uniform(0, 6)]))
+    depth = rng.uniform(0, 0.025) * (rng.random() < 0.25)
+    vibrato = 2 * np.pi * rng.uniform(4, 7)
+    clock = time + depth / vibrato * np.sin(vibrato * time.astype(np.float32))
+    is_pure = len(harmonics) < 3
+    tonic = _log_uniform(130 if is_pure else 90, 3000 if is_pure else 900, rng)
+    scale = _MAJOR_SCALE[: 1 if rng.random() < 0.2 else None]
+    pitches = (tonic * 2 ** (scale / 12)).clip(max=0.45 * rate)
+    play, voices = _oscillator(harmonics, pitches[-1], rate), rng.choice([1, 1, 1, 2, 3, 4])
+
+    def note() -> Wave:
+        waves = [play(hz * clock) for hz in rng.choice(pitches, voices)]
+        return np.sum(waves, axis=0) * envelope * rng.uniform(0.6, 1)
+
+    return _repeated(count, gap * rate, note, rng)
+
+
+def _wandering(count: int, step: float, rng: Rng) -> Wave:
+    """A curve between -1 and 1 that turns every `step` samples, regularly or at random."""
+    turns = np.arange(count) / step + rng.random()
+    if rng.random() < 0.4:
+        return np.sin(np.pi * (turns + rng.integers(2)))
+    knots = rng.uniform(-1, 1, int(turns[-1]) + 2)
+    return np.interp(turns, np.arange(len(knots)), knots)
+
+
+def _glide(count: int, rate: int, rng: Rng) -> Wave:
+    """A siren, a whistle or a bird, mostly above the pitch of a voice."""
+    octaves = rng.uniform(0, 0.8) * _wandering(count, _log_uniform(0.05, 3, rng) * rate, rng)
+    hz = (_log_uniform(350, 4000, rng) * 2**octaves).clip(max=0.45 * rate)
+    loudness = _wandering(count, _log_uniform(0.05, 1, rng) * rate, rng) + rng.uniform(0, 3)
+    play = _oscillator(_harmonics(rng)[:6], hz.max(), rate)
+    return play(hz.cumsum() / rate) * loudness.clip(0, 1)
+
+
+def _swelling_noise(count: int, rate: int, rng: Rng) -> Wave:
+    """Wind, traffic, breath, or a machine that starts and stops."""
+    curve = _wandering(count, _log_uniform(0.08, 2, rng) * rate, rng)
+    curve = np.sign(curve) if rng.random() < 0.3 else curve
+    return _background(count, rate, rng) * np.exp(curve * (rng.uniform(0, 25) * _NEPERS_PER_DB))
+
+
+def _reverberated(sound: Wave, rate: int, rng: Rng) -> Wave:
+    decay = rng.uniform(0.02, 0.15) * rate
+    time = np.arange(int(6 * decay))
+    response = rng.standard_normal(len(time)) * np.exp(-time / decay)
+    response[0] = math.sqrt(decay) * rng.uniform(0.3, 3)
+    size = -(-(len(sound) + len(time)) // _FFT_BLOCK) * _FFT_BLOCK
+    return np.fft.irfft(np.fft.rfft(sound, size) * np.fft.rfft(response, size), size)[: len(sound)]
