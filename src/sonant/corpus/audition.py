@@ -9,8 +9,9 @@ from sonant.audio.sources import AudioError
 from sonant.corpus.splits import sample
 from sonant.corpus.utterance import Utterance, list_problems, warn_of
 from sonant.errors import SonantError
-from sonant.files import FileNames, need_empty_folder, write_atomically
+from sonant.files import FileNames, write_atomically
 from sonant.seeds import derive_rng
+from sonant.staging import writing_folder
 from sonant.tables import write_table
 
 
@@ -18,7 +19,13 @@ def write_examples(
     utterances: Sequence[Utterance], effects: Mapping[str, Effect], out: Path, count: int, seed: int
 ) -> int:
     """Each utterance as it is, and through each effect alone. Returns how many files that is."""
-    need_empty_folder(out)
+    with writing_folder(out) as staging:
+        return _write_examples(utterances, effects, staging, count, seed)
+
+
+def _write_examples(
+    utterances: Sequence[Utterance], effects: Mapping[str, Effect], out: Path, count: int, seed: int
+) -> int:
     for effect in effects.values():
         effect.check()
     rows, problems, names = [], [], FileNames()

@@ -13,6 +13,7 @@ from sonant.console import Progress, format_amount, log
 from sonant.errors import SonantError, import_extra
 from sonant.files import need_empty_folder, write_atomically
 from sonant.seeds import derive_rng, derive_seed
+from sonant.staging import writing_folder
 from sonant.tables import write_table
 from sonant.textfiles import read_lines
 
@@ -58,7 +59,7 @@ def synthesise(
 
     rows = []
     jobs, seconds = [phrase for phrase in phrases for _ in range(takes)], 0.0
-    with Progress("Speaking") as progress:
+    with writing_folder(out) as staging, Progress("Speaking") as progress:
         for index, phrase in enumerate(jobs):
             speaker, voice = loaded[index % len(loaded)]
             rng, people = derive_rng("synthesis", index), voice.config.num_speakers
@@ -70,16 +71,16 @@ def synthesise(
                 continue
             audio = Audio(np.concatenate(pieces), voice.config.sample_rate)
             name = f"audio/{index:06}.flac"
-            write_atomically(out / name, Audio(audio.at_rate(_RATE), _RATE).encode())
+            write_atomically(staging / name, Audio(audio.at_rate(_RATE), _RATE).encode())
             split = "test" if phrase.casefold() in unseen else "train"
             speaker += "" if person is None else f"-{person}"
             row = {"file_name": name, "text": phrase, "speaker": speaker, "split": split}
             rows.append(row | {"origin": "synthetic"})
             seconds += audio.seconds
             progress.show((index + 1) / len(jobs))
-    if not rows:
-        raise SonantError("None of the phrases has anything to say in it. Write some words.")
-    write_table(out / "metadata.csv", rows)
+        if not rows:
+            raise SonantError("None of the phrases has anything to say in it. Write some words.")
+        write_table(staging / "metadata.csv", rows)
     log.info("Wrote %d synthetic utterances (%s) to %s", len(rows), format_amount(seconds), out)
 
 

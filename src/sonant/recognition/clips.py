@@ -1,9 +1,10 @@
 """Cutting aligned recordings into a training corpus, leaving out what does not match."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from sonant.errors import SonantError
 from sonant.files import FileNames, need_empty_folder, write_atomically
 from sonant.recognition.parting import part
 from sonant.recognition.transcript import AlignedWord, Alignment, Transcript
+from sonant.staging import writing_folder
 from sonant.tables import write_table
 
 LONGEST_SECONDS = 15.0
@@ -83,7 +85,7 @@ def confident(transcript: Transcript, least: float) -> Alignment:
 
 
 class ClipWriter:
-    """Writes FLAC files and `metadata.csv`. The table lists what is there, however it ends."""
+    """Writes FLAC files and `metadata.csv`. They appear only if its block ends with no error."""
 
     def __init__(self, folder: Path, labelled_by: str = "") -> None:
         """`labelled_by` names the model that wrote the texts, if one did."""
@@ -101,7 +103,7 @@ class ClipWriter:
         sounds = zip(clips, _sounds(utterance.audio, clips), strict=True)
         for number, (clip, audio) in enumerate(sounds, start=1):
             file = f"audio/{name}-{number:04}.flac"
-            write_atomically(self._folder / file, audio.encode())
+            write_atomically(self._staging / file, audio.encode())
             start = round(utterance.audio.offset + clip.start, 3)
             origin = {"cut_from": str(utterance.audio), "cut_at": start}
             self._rows.append(
@@ -113,22 +115,31 @@ class ClipWriter:
             self._kept += audio.seconds
 
     def __enter__(self) -> Self:
+        self._stack = ExitStack()
+        self._staging = self._stack.enter_context(writing_folder(self._folder))
         return self
 
-    def __exit__(self, error: object, *_: object) -> None:
+    def __exit__(self, *exception: Any) -> None:
+        if exception[0]:
+            self._stack.__exit__(*exception)
+            return
+        with self._stack:
+            self._write_table()
+
+    def _write_table(self) -> None:
         if self._rows:
-            write_table(self._folder / "metadata.csv", self._rows)
+            write_table(self._staging / "metadata.csv", self._rows)
             log.info(
                 "Cut %s clips into %s: %s of the %s.",
                 *(f"{len(self._rows):,}", self._folder),
                 *(format_amount(self._kept), format_amount(self._total)),
             )
-        elif not error and self._credit:
+        elif self._credit:
             raise SonantError(
                 "The model is sure of no stretch between two pauses, so nothing was written. "
                 "Lower --confidence, or use a better model."
             )
-        elif not error:
+        else:
             raise SonantError(
                 "No stretch between two pauses matches its text, so there is nothing to cut. "
                 "Check that they belong together, and that the model knows the language."
