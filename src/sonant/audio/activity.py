@@ -26,7 +26,7 @@ _CLEAR_RISE_DB, _CLEAR_SHARE = 12.0, 0.3
 _TAIL_DB, _LOUDEST_DB, _SLOPE_DB = 35.0, 3.0, 9.0
 _PITCH_HZ, _APERIODICITY = (60, 500), 0.35
 # These are in steps, to each side.
-_SMOOTHING, _BACKGROUND, _NEARBY, _CLOSE_BY, _SLOPE = 2, 75, 150, 50, 25
+_SMOOTHING, _BACKGROUND, _NEARBY, _CLOSE_BY, _SLOPE = 2, 75, 150, 50, 12
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,13 @@ class Activity:
 
     def _is_slope(self) -> Flags:
         """The onset and decay of speech that has no pauses, and so raises its own background."""
-        is_raised = self.levels > around(np.minimum, self.levels, _SLOPE) + _SLOPE_DB
-        is_below = self.levels < around(np.maximum, self.levels, _SLOPE) - _SLOPE_DB
-        return (is_raised & is_below).any(axis=0)
+        levels, count = self.levels, self.levels.shape[1]
+        padded = _padded(levels, 2 * _SLOPE, levels[:, :1], levels[:, -1:])
+        lowest = _running(np.minimum, padded, _SLOPE) + _SLOPE_DB
+        highest = _running(np.maximum, padded, _SLOPE) - _SLOPE_DB
+        is_rising = (lowest[:, :count] < levels) & (levels < highest[:, -count:])
+        is_falling = (highest[:, :count] > levels) & (levels > lowest[:, -count:])
+        return (is_rising | is_falling).any(axis=0)
 
     def is_clear(self) -> Flags:
         """What stands well out of the background. Its gaps are the places to cut at."""

@@ -20,6 +20,8 @@ class FeatureAxes:
 
     frame_seconds: float
     centres_hz: NDArray[np.floating] | None  # (F,), or `None` if the columns are not frequencies
+    is_by_speech: bool = False
+    """Whether the features are normalised by their speech, and not by all their frames."""
 
 
 class Augmentation(Component):
@@ -135,8 +137,22 @@ class Colour(Augmentation):
             floor = rng.uniform(-1.85, -0.35) + 0.35 * shape + 0.7 * grain
             # A deviation is about three nepers, and powers add.
             powers = np.exp(((features - mean) * (3 / spread)).clip(max=80)) + np.exp(3 * floor)
-            features = standardise(np.log(powers)) * spread + mean
+            if axes.is_by_speech:
+                features = _matched_in_speech(np.log(powers), features)
+            else:
+                features = standardise(np.log(powers)) * spread + mean
         return features * (1 + self.contrast * gain) + self.contrast * spread * offset
+
+
+def _matched_in_speech(changed: Features, original: Features) -> Features:
+    """`changed`, with the original's means and deviation over the louder frames. This stands in for
+    normalising by the speech again, which takes several times as long."""
+    levels = original.sum(axis=1)
+    is_loud = levels >= min(levels.mean(), levels.max())
+    before, after = original[is_loud], changed[is_loud]
+    mean, wanted = after.mean(axis=0), before.mean(axis=0)
+    scale = (before - wanted).std() / ((after - mean).std() + np.float32(1e-3))
+    return (changed - mean) * scale + wanted
 
 
 class SpecAugment(Rereading):

@@ -59,12 +59,18 @@ class _Room:
     def __init__(self, size: int) -> None:
         self._step: Samples = np.zeros(size, np.float32)
         self._power, self._limit, self._peak = 1.0, math.inf, 0.0
+        self.pause = 0
+        """How many steps in a row have been only the room."""
 
     def hear(self, step: Samples, power: float) -> None:
         self._limit *= 10 ** (_FLOOR_RISE_DB / 10)
         self._peak = max(power, self._peak * 10 ** (-_PEAK_FALL_DB / 10))
         if 0 < power < self._limit:
             self._step, self._power, self._limit = step, power, power
+        is_room = power < min(
+            self._power * 10 ** (_MOST_DB / 10), self._peak / 10 ** (_MOST_DB / 10)
+        )
+        self.pause = self.pause + 1 if is_room else 0
 
     def noise(self, steps: int) -> Samples:
         """Well below the speech, even if there has been no pause to learn from."""
@@ -131,14 +137,13 @@ class Endpointer:
         rest = [*self._held, self._rest]
         while rest and is_digital_silence(rest[-1]):
             rest.pop()
-        self._passed += rest
-        silent = max(len(self._held) - len(rest), 0)
-        self._fill_pause(self._margin - (self._quiet - silent))
+        self._passed += rest or [self._rest[:0]]  # Even an empty stretch ends the utterance.
+        self._fill_pause(self._margin)
 
     def _fill_pause(self, steps: int) -> None:
         """A model writes the end of a word only when it has heard some of the pause after it. So
         an utterance that ends in nothing, or in digital silence, is given the sound of a room."""
-        if steps > 0:
+        if steps > 0 and self._room.pause < _LEAST_PAUSE:
             self._passed.append(self._room.noise(steps))
 
     def _through(self, steps: NDArray[np.float32]) -> Iterator[Stretch]:
@@ -155,10 +160,8 @@ class Endpointer:
             if self._start is None:
                 self._wait(is_sound, is_active)
             elif not self._goes_on(self._now - self._start, is_sound):
-                if not is_sound:
-                    self._fill_pause(
-                        min(self._margin, self._quiet) - (self._quiet - len(self._held))
-                    )
+                if not is_sound:  # No more than was withheld, so that utterances never overlap.
+                    self._fill_pause(min(self._margin, len(self._held)))
                 yield self._stretch(is_last=True)
             self._sounding = self._sounding + 1 if is_sound else 0
 

@@ -11,10 +11,11 @@ from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from sonant.audio.augment import Augmentation
 from sonant.audio.reading import Samples
-from sonant.schedules import Scheduled
+from sonant.schedules import Clocks, Constant, Scheduled, Span, current
 
 Rng = np.random.Generator
 Wave = NDArray[np.floating]
@@ -28,17 +29,23 @@ _MAJOR_SCALE = np.array([0, 2, 4, 5, 7, 9, 11, 12, 14, 16])
 class NonSpeech(Augmentation):
     """Adds synthetic clicks, tones, music and noise to batches, with empty transcripts."""
 
-    USUAL_PROBABILITY: ClassVar[float] = 0.15
+    USUAL_PROBABILITY: ClassVar[float] = 0.3
 
     kind: str = "non_speech"
     probability: Scheduled = USUAL_PROBABILITY
     """The chance that an utterance brings one such sound into its batch. The plan sets it."""
+    warmup: Span = Field(default="80%", validate_default=True)
+    """The chance rises from zero over this long. What is learned early is mostly forgotten."""
+
+    def share(self, clocks: Clocks) -> float:
+        """Of the utterances, which bring a sound along in this update."""
+        return Constant(warmup=self.warmup).at(clocks, current(self.probability, clocks))
 
 
 def synthesise_non_speech(seconds: float, rate: int, rng: Rng) -> Samples:
     """One or two sources of sound, usually over a steady background."""
     count = max(round(seconds * rate), 2)
-    sources = _clicks, _notes, _notes, _notes, _glide, _swelling_noise
+    sources = _clicks, _glide, _swelling_noise, *[_notes] * 6  # Notes are the most like speech.
     sound = np.zeros(count)
     for _ in range(1 + (rng.random() < 0.25)):
         source = sources[rng.integers(len(sources))](count, rate, rng)
@@ -82,12 +89,11 @@ def _background(count: int, rate: int, rng: Rng) -> Wave:
 
 
 def _harmonics(rng: Rng) -> Wave:
-    """The amplitudes of a timbre, from a pure tone to a sawtooth or a square wave."""
-    numbers = np.arange(1, rng.choice([1, 1, 2, 3, 4, 6, 10, 40]) + 1)
-    amplitudes = numbers ** -rng.uniform(0.3, 2) * np.exp(
-        rng.normal(0, rng.uniform(0, 0.7), len(numbers))
-    )
-    return amplitudes * (numbers % 2 if rng.random() < 0.2 else 1)
+    """The amplitudes of a timbre, from a pure tone to a sawtooth, a square wave or a string."""
+    numbers = np.arange(1, rng.choice([1, 1, 2, 3, 5, 7, 10, 15, 25, 50, 80]) + 1)
+    unevenness = np.exp(rng.normal(0, rng.choice([0, 0.3, 0.7]), len(numbers)))
+    amplitudes = numbers ** -rng.uniform(0, 1.8) * unevenness
+    return amplitudes * (numbers % 2 if rng.random() < 0.15 else 1)
 
 
 def _oscillator(harmonics: Wave, highest_hz: float, rate: int) -> Callable[[Wave], Wave]:
@@ -130,27 +136,49 @@ def _clicks(count: int, rate: int, rng: Rng) -> Wave:
 
 def _notes(count: int, rate: int, rng: Rng) -> Wave:
     """Beeps, a melody or chords, on one instrument."""
-    harmonics, gap = _harmonics(rng), _log_uniform(0.1, 1.5, rng)
+    harmonics, gap = _harmonics(rng), _log_uniform(0.12, 1.0, rng)
     seconds = gap * rng.choice([1, 1, rng.uniform(0.15, 1), rng.uniform(1, 2)])
-    time = np.arange(int(seconds * rate)) / rate
-    attack, release = (seconds * _log_uniform(0.001, 0.5, rng) for _ in range(2))
-    envelope = np.minimum(time / attack, (seconds - time) / release).clip(max=1)
-    envelope = np.sin(np.pi / 2 * envelope) ** 2
-    envelope *= np.exp(-time / seconds * rng.choice([0, rng.uniform(0, 6)]))
-    depth = rng.uniform(0, 0.025) * (rng.random() < 0.25)
-    vibrato = 2 * np.pi * rng.uniform(4, 7)
-    clock = time + depth / vibrato * np.sin(vibrato * time.astype(np.float32))
-    is_pure = len(harmonics) < 3
-    tonic = _log_uniform(130 if is_pure else 90, 3000 if is_pure else 900, rng)
-    scale = _MAJOR_SCALE[: 1 if rng.random() < 0.2 else None]
+    time = np.arange(int(seconds * rate), dtype=np.float32) / rate
+    envelope = _envelope(time / seconds, rng)
+    depth, vibrato = rng.uniform(0, 0.02) * (rng.random() < 0.2), 2 * np.pi * rng.uniform(4, 7)
+    clock = np.arange(len(time)) / rate + depth / vibrato * np.sin(vibrato * time)
+    tonic = _log_uniform(*((130, 3000) if len(harmonics) < 3 else (60, 600)), rng)
+    scale = _MAJOR_SCALE[: 1 if rng.random() < 0.15 else None]
     pitches = (tonic * 2 ** (scale / 12)).clip(max=0.45 * rate)
-    play, voices = _oscillator(harmonics, pitches[-1], rate), rng.choice([1, 1, 1, 2, 3, 4])
+    play, voices = _instrument(harmonics, time, pitches[-1], rate, rng), rng.choice([1, 1, 1, 2, 3])
 
     def note() -> Wave:
         waves = [play(hz * clock) for hz in rng.choice(pitches, voices)]
         return np.sum(waves, axis=0) * envelope * rng.uniform(0.6, 1)
 
     return _repeated(count, gap * rate, note, rng)
+
+
+def _envelope(progress: Wave, rng: Rng) -> Wave:
+    """A note's loudness as `progress` goes from 0 to 1. It is struck, switched or swelling."""
+    attack, release = (_log_uniform(0.001, 0.2, rng) for _ in range(2))
+    if rng.random() < 0.3:
+        attack, release = rng.uniform(0.1, 0.6, 2).tolist()
+    shape = np.minimum(progress / attack, (1 - progress) / release).clip(max=1)
+    return np.sin(np.pi / 2 * shape) ** 2 * np.exp(-progress * max(rng.uniform(-5, 6), 0))
+
+
+def _instrument(
+    harmonics: Wave, time: Wave, highest_hz: float, rate: int, rng: Rng
+) -> Callable[[Wave], Wave]:
+    """From the phases of a note, in turns, to its samples. Its timbre may dull as it goes on."""
+    bright, kind = _oscillator(harmonics, highest_hz, rate), rng.random()
+    if kind < 0.55:
+        return bright
+    fading = np.exp(-time / _log_uniform(0.03, 0.6, rng))
+    if kind < 0.85:  # A string loses its higher partials first.
+        damping = np.exp(-np.arange(len(harmonics)) / _log_uniform(1, 12, rng))
+        dull = _oscillator(harmonics * damping, highest_hz, rate)
+        return lambda turns: bright(turns) * fading + 0.6 * dull(turns) * (1 - fading)
+    # Frequency modulation gives the partials of a bell or an electric piano.
+    sine, ratio = _oscillator(np.ones(1), highest_hz, rate), rng.uniform(0.5, 4)
+    depth = rng.uniform(0.1, 0.8) * fading
+    return lambda turns: sine(turns + 1 + depth * sine(ratio * turns))
 
 
 def _wandering(count: int, step: float, rng: Rng) -> Wave:

@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 from sonant.audio.activity import Activity, Flags, Span, is_voiced, runs_of
 from sonant.audio.reading import Samples
 
+Steps = NDArray[np.intp]
+
 # These are in steps of 10 ms.
 _LONG_PAUSE, _LONG_DIGITAL_SILENCE = 150, 50  # Utterances seldom hold a longer one.
 _SURE_PAUSE, _LEAST_PAUSE = 80, 15  # One always parts two pieces, and the other if they are long.
@@ -25,8 +27,9 @@ _VOICE = 200  # Of speech, whose spectrum stands for the speaker and the channel
 _BANDS, _SAME_VOICE_DB, _DB_TO_DOUBLE = 20, 3.0, 1.0
 _OTHER_BACKGROUND_DB = 6.0
 _LOUDNESS_REACH, _ONSET, _LEAST_VOICED, _LEAST_TURN_PAUSE = 120, 25, 15, 5
-_OTHER_LOUDNESS_DB, _SPEECH_RISE_DB, _VOWEL_RANGE_DB = 16.0, 12.0, 12.0
-_CLICK, _CLICK_RISE_DB = 3, 15.0
+_OTHER_LOUDNESS_DB, _SPEECH_RISE_DB = 16.0, 12.0
+_TURN_PAUSE, _OTHER_LOUDNESS_IN_TURN_DB = 40, 11.0  # No word has such a pause, so less will do.
+_CLICK, _CLICK_SPREAD, _CLICK_RISE_DB = 3, 8, 15.0  # Its steps, before and after smoothing.
 
 
 class Segmenter:
@@ -109,24 +112,33 @@ class Segmenter:
         for low, high in _longer_than(_LEAST_TURN_PAUSE, ~self._is_speech[start:end], start):
             before = np.arange(low - 1, max(low - _LOUDNESS_REACH, cuts[-1]) - 1, -1)
             after = np.arange(high, min(high + _LOUDNESS_REACH, end))
-            if len(before) and len(after) and self._is_other_voice(before, after):
-                cuts.append(self._cut_in(low, high))
+            if min(len(before), len(after)) >= _LEAST_VOICED:
+                cuts += self._turn_in(np.arange(low, high), before, after)
         return self._trimmed([*cuts, end]) if len(cuts) > 1 else [(start, end)]
 
-    def _is_other_voice(self, *sides: NDArray[np.intp]) -> bool:
-        """Each side's steps lead away from a pause. The quieter must have a pitch, as breaths are
-        just as quiet, and the louder must begin at this pause and not at a later one."""
+    def _turn_in(self, pause: Steps, before: Steps, after: Steps) -> list[int]:
+        """Where to cut the pause, if at all. The steps of each side lead away from it."""
         level = self._activity.levels[1]
-        peaks = [level[side].max() for side in sides]
-        if abs(peaks[0] - peaks[1]) < _OTHER_LOUDNESS_DB:
-            return False
-        quiet, loud = sides if peaks[0] < peaks[1] else sides[::-1]
-        if level[loud[:_ONSET]].max() < min(peaks) + _OTHER_LOUDNESS_DB / 2:
-            return False
-        vowels = quiet[self._is_speech[quiet] & (level[quiet] > min(peaks) - _VOWEL_RANGE_DB)]
-        if len(vowels) < _LEAST_VOICED:
-            return False
-        return bool(is_voiced(self._samples, self._step, vowels).sum() >= _LEAST_VOICED)
+        peaks = [np.sort(level[side])[-_CLICK_SPREAD] for side in (before, after)]
+        needed = _OTHER_LOUDNESS_DB if len(pause) < _TURN_PAUSE else _OTHER_LOUDNESS_IN_TURN_DB
+        if abs(peaks[0] - peaks[1]) < needed:
+            return []
+        quiet, loud, pause = (
+            (before, after, pause) if peaks[0] < peaks[1] else (after, before, pause[::-1])
+        )
+        # The louder voice, or a louder background, must begin here and not at another pause.
+        floor = level[pause].min() + _OTHER_BACKGROUND_DB
+        if level[loud[:_ONSET]].max() < sum(peaks) / 2 and level[loud].min() < floor + needed / 2:
+            return []
+        sounds = quiet[self._is_speech[quiet]]
+        if len(sounds) < _LEAST_VOICED or self._count_voiced(sounds) < _LEAST_VOICED:
+            return []  # Breaths are just as quiet, but have no pitch.
+        # The quiet voice is spared any background that came with the loud one.
+        last = np.flatnonzero(level[pause] < floor)[-1]
+        return [int(pause[min(last, max(len(pause) // 2, len(pause) - _MARGIN))])]
+
+    def _count_voiced(self, steps: Steps) -> int:
+        return int(is_voiced(self._samples, self._step, steps).sum())
 
     def _is_click(self, start: int, end: int) -> bool:
         """Whether all its sound is one burst, too brief for any syllable, in a longer recording."""

@@ -79,7 +79,7 @@ class Stream:
         number = self.sampler.pass_at(position)
         seeds = [derive_seed(self._seed, number, example.utterance.id) for example in examples]
         chances = [(one, current(one.probability, clocks)) for one in self._augmentations.values()]
-        share = sum(chance for one, chance in chances if isinstance(one, NonSpeech))
+        share = sum(one.share(clocks) for one, _ in chances if isinstance(one, NonSpeech))
         chances = [(one, chance) for one, chance in chances if not isinstance(one, NonSpeech)]
         rngs = [derive_rng(seed, "augment") for seed in seeds if chances]
         padded, lengths = self._finish(examples, inputs, chances, rngs)

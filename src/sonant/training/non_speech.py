@@ -51,6 +51,7 @@ def _transcribers(model: Model, head_names: Sequence[str], typical: Utterance) -
         try:
             head.target(untimed)
             head.check_training(untimed)
+            head.spell("")
         except NoTargetError:
             return []
         heads.append(head)

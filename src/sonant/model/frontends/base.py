@@ -1,5 +1,6 @@
 """What a frontend provides, and what those that read audio share."""
 
+from dataclasses import replace
 from typing import Literal, Self
 
 import numpy as np
@@ -110,6 +111,7 @@ class AudioFrontend(Frontend):
         super().__init__()
         self.settings, self.width = settings, width * settings.channels
         self.channels, self.rate = settings.channels, settings.sample_rate
+        axes = replace(axes, is_by_speech=settings.normalise == "speech")
         self.axes = axes if settings.channels == 1 else FeatureAxes(axes.frame_seconds, None)
 
     def features(self, samples: Samples) -> Features:

@@ -39,6 +39,8 @@ class Targets:
 
     def of_text(self, text: str, encode: Callable[[str], Sequence[int]]) -> Target:
         """Between words of phones, and between whole words, goes the head's own silence."""
+        if not text:  # Non-speech is all silence.
+            return Target(self._labels.pack([self._gap])[0])
         words = self._units.words_of(text) if self._is_parted else [text]
         if not (ids := [one for word in words for one in (self._gap, *encode(word))][1:]):
             raise NoTargetError("the head's units can spell none of it. Check the transcript.")
