@@ -26,6 +26,7 @@ from sonant.audio.reading import (
 )
 from sonant.audio.sources import AudioError, Text
 from sonant.console import SECONDS_BETWEEN_LINES, format_seconds, log
+from sonant.cores.sharing import sharing_cores_between_yields
 from sonant.errors import SonantError
 from sonant.kernels.fusing import inference_on
 from sonant.model.conversations import Conversations
@@ -61,6 +62,7 @@ class _Piece(Generic[_T]):
     conversation: int
 
 
+@sharing_cores_between_yields
 def listen(
     model: Model,
     inputs: Iterable[Input],

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from sonant.audio.endpoints import Stretch
 from sonant.audio.live import SampleReader
 from sonant.audio.reading import Samples
+from sonant.cores.sharing import sharing_cores
 from sonant.errors import SonantError
 from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
@@ -92,6 +93,7 @@ class TranscriptStream:
         was_closed, self._is_closed = self._is_closed, True
         return [] if was_closed else self._hear(is_last=True)
 
+    @sharing_cores(exact=False)
     @torch.inference_mode()
     def _hear(self, is_last: bool = False) -> list[LiveTranscript]:
         samples, results = np.concatenate([np.zeros(0, np.float32), *self._waiting]), []
