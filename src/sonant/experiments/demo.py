@@ -59,9 +59,7 @@ def run_demo(data: str | None, out: Path, minutes: float) -> Demo:
     else:
         corpus, scored_on = _validation_data(run), "validation utterances (there is no test split)"
     recognizer = load(run)
-    evaluation = (
-        References(corpus, recognizer._head.spelling).score_recognizer(recognizer).summary()
-    )
+    evaluation = References.for_model(corpus, recognizer).score_recognizer(recognizer).summary()
     utterances = sample(corpus.utterances, None)
     for utterance in utterances:
         if isinstance(
