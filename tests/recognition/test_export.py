@@ -90,6 +90,7 @@ def assert_close(found, wanted):
     ("frontend", "encoder", "shifts"),
     [
         ("logmel", {"kind": "lean"}, 1),
+        ({"kind": "logmel", "normalise": "speech"}, {"kind": "lean", "layers": 1}, 1),
         ({"kind": "logmel", "normalise": "running"}, {"kind": "conformer", "layers": 1}, 1),
         ({"kind": "power", "normalise": "peak"}, {"kind": "transformer", "front": "linear"}, 1),
         ({"kind": "mfsc", "normalise": "local"}, {"kind": "gated", "stride": 3}, 1),
