@@ -18,8 +18,8 @@ import torch
 from common import corpus, print_hardware
 
 import sonant
+from sonant.corpus.holdout import hold_out
 from sonant.corpus.reading import read_corpus
-from sonant.corpus.splits import hold_out
 from sonant.experiments.kshot import interval
 from sonant.training.plots import with_intervals
 
@@ -72,7 +72,7 @@ def speechocean762(method):
     )
     data, speakers = DATA, read_corpus(DATA, "test").utterances
     if options.validation:
-        data, speakers = f"{DATA}:train", hold_out(read_corpus(DATA, "train").utterances, 0.05)[1]
+        data, speakers = f"{DATA}:train", hold_out(read_corpus(DATA, "train").utterances).validation
     chosen = sorted({one.labels["speaker"] for one in speakers})
     more = {"shots": [1, 3], "draws": 1, "updates": 10, "overrides": options.set}
     more["reading"] = sonant.Reading(where=f"speaker={','.join(chosen[:: 1 + len(chosen) // 20])}")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from common import corpus, evaluate, print_hardware, sonant, with_interval
 
+from sonant.corpus.holdout import hold_out
 from sonant.corpus.reading import read_corpus
-from sonant.corpus.splits import hold_out
 
 ARCH = """V -1 1 NFEAT 0
 WN 3 C NFEAT 160 7 3 -1
@@ -29,7 +29,8 @@ FLAGS = """--train=train.lst --valid=dev:dev.lst --tokens=tokens.txt --lexicon=l
 print_hardware()
 with tempfile.TemporaryDirectory() as scratch:
     folder, data = Path(scratch), corpus("an4")
-    train, dev, _ = hold_out(read_corpus(data, "train").utterances, 0.05)
+    split = hold_out(read_corpus(data, "train").utterances)
+    train, dev = split.training, split.validation
     texts = {one.id: one.text.replace("<s>", "").replace("</s>", "") for one in train + dev}
     words = sorted(set(" ".join(texts.values()).split()))
     files = {

@@ -20,8 +20,8 @@ import espnet_peer
 from common import corpus, evaluate, print_hardware, sonant
 from matplotlib.figure import Figure
 
+from sonant.corpus.holdout import hold_out
 from sonant.corpus.reading import read_corpus
-from sonant.corpus.splits import USUAL_HOLD_OUT, hold_out
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
@@ -107,7 +107,8 @@ def plot(curves):
 print_hardware()
 options.folder.mkdir(parents=True, exist_ok=True)
 data = corpus(options.corpus)
-training, held, _ = hold_out(read_corpus(data, "train").utterances, USUAL_HOLD_OUT)
+split = hold_out(read_corpus(data, "train").utterances)
+training, held = split.training, split.validation
 valid, test = espnet_peer.Data(held), espnet_peer.Data(read_corpus(data, "test").utterances)
 
 best, lowest = espnet_peer.Settings(), float("inf")

@@ -15,8 +15,9 @@ from pathlib import Path
 import numpy as np
 from common import corpus, evaluate, print_hardware, sonant, with_interval
 
+from sonant.corpus.holdout import hold_out
 from sonant.corpus.reading import read_corpus
-from sonant.corpus.splits import hold_out, sample
+from sonant.corpus.splits import sample
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
@@ -41,7 +42,8 @@ METHODS = {
 def write_data():
     """The speakers that are held out are in neither of the other two."""
     every = read_corpus(AN4, "train").utterances
-    training, held, _ = hold_out(every, 0.15)
+    split = hold_out(every, 0.15)
+    training, held = split.training, split.validation
     sets = {"labelled": sample(training, round(len(every) / 10)), "valid": held}
     for name, own in (sets | {"unlabelled": training}).items():
         with open(f"{name}.jsonl", "w") as file:

@@ -1,6 +1,7 @@
 """`adapt` and `kshot`, for a speaker whose tones are higher."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -113,15 +114,12 @@ def test_with_its_data_gone_it_says_so_and_stays_nearer(corpus, tmp_path, caplog
     make_corpus(tmp_path / "data", 60)
     run = train(tmp_path / "data", tmp_path / "run", updates=200)
     shutil.rmtree(tmp_path / "data")
-    held = adapt(
-        run, audio=accented("cad ab"), text="cad ab", out=tmp_path / "held", updates=40, **RATE
-    )
+    told = {"audio": accented("cad ab"), "text": "cad ab", "updates": 40, "tolerance": math.inf}
+    held = adapt(run, out=tmp_path / "held", **told, **RATE)
     assert held.valid_wer_after is None and held.wer_after == 0
-    assert "nothing checks" in caplog.text and "held near" in caplog.text
+    assert "held near" in caplog.text
     monkeypatch.setattr("sonant.experiments.adapting._ANCHOR_WEIGHT", 0)
-    free = adapt(
-        run, audio=accented("cad ab"), text="cad ab", out=tmp_path / "free", updates=40, **RATE
-    )
+    free = adapt(run, out=tmp_path / "free", **told, **RATE)
     old, *new = (load_model(one) for one in (run, held.model, free.model))
     features = pad([old.frontend.extract(Audio(speak("dc bad a"), 16_000))])
     moved = [
@@ -133,7 +131,12 @@ def test_with_its_data_gone_it_says_so_and_stays_nearer(corpus, tmp_path, caplog
 def test_a_pretrained_model_adapts_its_top(corpus, tmp_path):
     tiny_pretrained(tmp_path, num_hidden_layers=5)
     result = adapt(
-        f"hf:{tmp_path}", audio=corpus / "u0.wav", text="ab c", out=tmp_path / "new", updates=2
+        f"hf:{tmp_path}",
+        audio=corpus / "u0.wav",
+        text="ab c",
+        out=tmp_path / "new",
+        updates=2,
+        tolerance=math.inf,
     )
     old, new = (load_model(one).encoder for one in (f"hf:{tmp_path}", result.model))
     assert [

@@ -9,7 +9,7 @@ import soundfile
 from sonant.audio.reading import AudioSpan, read_signal
 from tests.corpus import writers
 from tests.corpus.writers import put
-from tests.helpers import make_corpus, real_data, speak, train, write_table
+from tests.helpers import make_corpus, real_data, speak, write_table
 
 REFERENCE = "path,text,speaker\nx/a.wav,Open the gate!,p\nx/b.wav,shut it,q\n"
 
@@ -78,6 +78,7 @@ def test_a_model_is_compared_with_a_file_in_every_output(sonant, trained, tmp_pa
     write_table(tmp_path / "data/metadata.csv", [row | {"room": "<script>"} for row in rows])
     put(tmp_path / "h", [f"u{n} {row['text']} <b c>" for n, row in enumerate(rows)])
     options = "--hyp", "h", "--by", "room", "--report", "r.html", "--trn", "trn", "--json"
+    options += ("--include-training",)
     ours, theirs = map(json.loads, sonant("eval", trained.path, "data", *options)[1].splitlines())
     assert (ours["system"], ours["wer"], theirs["insertions"]) == (str(trained.path), 0, 60)
     assert theirs["versus"]["interval"][0] > 0 < theirs["versus"]["p_value"] < 0.01
@@ -114,13 +115,6 @@ def test_names_that_repeat_and_predictions_that_are_null(sonant, tmp_path, name,
         put(tmp_path / name, content),
     )
     assert json.loads(sonant("eval", "ref.csv", "--hyp", name, "--json")[1])["wer"] == wer
-
-
-def test_scoring_the_training_data_is_pointed_out(sonant, trained, corpus, tmp_path):
-    make_corpus(tmp_path / "data", 5)
-    run = train(tmp_path / "data", tmp_path / "run", updates=1)
-    assert "flatters" in sonant("eval", run.path, "data")[2]
-    assert "flatters" not in sonant("eval", trained.path, corpus)[2]
 
 
 @pytest.mark.parametrize("option", [("--report", "ref.csv"), ("--trn", "own")])

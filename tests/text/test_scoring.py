@@ -7,7 +7,9 @@ import jiwer
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import binomtest
 
+from sonant.intervals import binomial_interval, format_interval
 from sonant.text.scoring import Comparison, Scores
 
 
@@ -81,4 +83,28 @@ def test_a_paired_comparison_sees_what_separate_intervals_hide():
     assert worse.wer_interval()[0] < better.wer_interval()[1]
     (low, high), p_value = worse.compare(better)
     assert (0 < low < 3 < high, p_value < 0.01) == (True, True)
-    assert better.compare(better) == ((0, 0), 1)
+    (low, high), p_value = better.compare(better)
+    assert p_value == 1 and -1 < low == -high < 0
+
+
+@pytest.mark.parametrize(("errors", "words"), [(0, 232), (1, 232), (232, 232), (0, 1), (40, 90)])
+def test_the_binomial_interval_is_wilsons(errors, words):
+    expected = binomtest(errors, words).proportion_ci(method="wilson")
+    assert binomial_interval(errors, words) == pytest.approx([100 * end for end in expected])
+
+
+@pytest.mark.parametrize("hypothesis", ["a b c d", "", "a b x d", "w x y z and more"])
+@pytest.mark.parametrize("utterances", [1, 58, 30_000])
+def test_an_interval_is_never_a_point(hypothesis, utterances):
+    scores = Scores([Comparison("", "a b c d", hypothesis)] * utterances)
+    for rate, interval in [
+        (scores.wer, scores.wer_interval()),
+        (scores.cer, scores.cer_interval()),
+    ]:
+        low, high = format_interval(interval).split(" to ")
+        assert interval[0] <= rate <= interval[1] and float(low) < float(high)
+
+
+def test_no_errors_in_232_words_allow_one_and_a_half_percent():
+    scores = Scores([Comparison("", "a b c d", "a b c d")] * 58)
+    assert format_interval(scores.wer_interval()) == "0.0 to 1.6"

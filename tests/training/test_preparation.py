@@ -93,6 +93,7 @@ def test_init_can_take_a_part(trained, corpus, tmp_path):
     ours = load_file(train(corpus, tmp_path, settings, init=trained, updates=1).model_path)
     theirs = load_file(trained.model_path)
     same = {name for name in ours if name in theirs and ours[name].equal(theirs[name])}
+    same = {name for name in same if not name.startswith("record/")}
     assert same == {name for name in ours if name.startswith("encoder.layer1.")}
 
 
