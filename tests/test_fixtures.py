@@ -1,10 +1,13 @@
 """What earlier releases wrote still opens."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
 import sonant
+from sonant.recognition.familiarity import record_of
+from sonant.recognition.model_file import load_model
 from tests.helpers import ROOT, events, speak, streamed
 
 RUNS = sorted(ROOT.glob("tests/fixtures/run-v*"))
@@ -50,3 +53,33 @@ def test_a_model_keeps_its_decoders_and_its_neural_lms(path, head):
 @pytest.mark.parametrize("head", ["attention", "ctc"])
 def test_a_model_still_streams(path, head):
     assert streamed(sonant.load(path, head=head), speak("cad ab"))[-1].text == "cad ab"
+
+
+@pytest.fixture
+def held_out(tmp_path, monkeypatch):
+    """Version 1 took each numbered clip folder for a speaker, and held out two of the 24."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/heldout-v1", tmp_path / "copy"))
+
+
+@pytest.mark.parametrize("model", ["run", "run/model.sonant", "adapted.sonant"])
+def test_a_version_1_model_is_scored_on_what_it_held_out(held_out, model):
+    result = sonant.evaluate(sonant.load(model), "data")
+    assert (result.utterances, result.left_out, result.wer) == (2, 22, 0)
+
+
+def test_a_version_1_run_resumes_with_the_same_validation_data(held_out):
+    before = record_of(load_model("run"))
+    for updates in (302, 304):
+        run = sonant.resume("run", updates=updates, quiet=True)
+    after = load_model(run).record
+    assert len(after.validated) == 2 and after.validated.found_in(before.validated).all()
+    assert [line["update"] for line in events(run, "valid", head="ctc")] == [300, 302, 304]
+
+
+def test_an_adapted_model_of_version_1_goes_on_and_gives_up_its_secrets(held_out):
+    told = {"audio": speak("ab dc"), "sample_rate": 16_000, "text": "ab dc", "updates": 1}
+    result = sonant.adapt("adapted.sonant", out="next.sonant", **told)
+    assert (result.replayed, result.valid_wer_before) == (23, 0)
+    assert b"correction.flac" in Path("adapted.sonant").read_bytes()
+    assert b"correction.flac" not in result.model.read_bytes()
+    assert sonant.adapt(result.model, out="last.sonant", **told).replayed == 23

@@ -46,7 +46,7 @@ def test_tune_takes_only_what_was_held_out(moved):
 
 def test_nothing_scores_or_tunes_on_training_data_alone(sonant, moved):
     model, data = moved
-    held = {one for one in evaluate(load(model), data, by="speaker").by["speaker"]}
+    held = set(evaluate(load(model), data, by="speaker").by["speaker"])
     where, before = f"--where=speaker!={','.join(held)}", Path(model).read_bytes()
     for command in (["eval"], ["tune"], ["kshot", "--group-by=speaker"]):
         status, _, err = sonant(*command, model, data, where)

@@ -160,3 +160,11 @@ def test_a_label_that_cannot_split_is_refused():
 )
 def test_version_1_holds_out_what_its_release_did(utterances, held):
     assert " ".join(item.id for item in hold_out_v1(utterances, None, None).validation) == held
+
+
+def test_of_a_few_recordings_the_last_that_costs_little_is_held_out():
+    def held(*sizes):
+        return set(map(recording_of, hold_out(segments(*sizes)).validation))
+
+    assert held(200, 190, 180, 205, 210) == {"r4.wav"}
+    assert held(200, 190, 180, 205, 300) == {"r3.wav"}

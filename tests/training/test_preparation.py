@@ -1,11 +1,11 @@
 import pytest
 import soundfile
 import yaml
-from safetensors.torch import load_file
 
 import sonant
 from sonant.training import plan, sizing
 from tests.helpers import clocks, make_corpus, recipe, same_tensors, speak, train, write_table
+from tests.training.weights import weights_in
 
 
 def planned(hours, settings=None, seconds_left=None):
@@ -85,15 +85,14 @@ def test_a_validation_split_is_used_and_caps_apply(tmp_path):
 def test_init_takes_the_shape_and_weights_of_its_model(trained, corpus, tmp_path):
     still = {"optimizer.lr": 0}
     run = sonant.train(corpus, out=tmp_path, init=trained, updates=1, overrides=still, quiet=True)
-    assert same_tensors(load_file(run.model_path), load_file(trained.model_path))
+    assert same_tensors(weights_in(run.model_path), weights_in(trained.model_path))
 
 
 def test_init_can_take_a_part(trained, corpus, tmp_path):
     settings = {"optimizer.lr": 0, "init.parts": ["encoder.layer1"]}
-    ours = load_file(train(corpus, tmp_path, settings, init=trained, updates=1).model_path)
-    theirs = load_file(trained.model_path)
+    ours = weights_in(train(corpus, tmp_path, settings, init=trained, updates=1).model_path)
+    theirs = weights_in(trained.model_path)
     same = {name for name in ours if name in theirs and ours[name].equal(theirs[name])}
-    same = {name for name in same if not name.startswith("record/")}
     assert same == {name for name in ours if name.startswith("encoder.layer1.")}
 
 

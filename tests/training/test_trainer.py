@@ -2,12 +2,12 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import sonant
 from sonant.training.timeline import Timeline
 from sonant.training.validation import Result
 from tests.helpers import events, last_state, make_corpus, same_tensors, train, write_table
+from tests.training.weights import weights_in
 
 
 def weights(run, prefix="model/"):
@@ -28,7 +28,7 @@ def script_scores(monkeypatch, scores):
 
 
 def kept(run, update):
-    return load_file(run.path / f"checkpoints/periodic-{update:09}.sonant")
+    return weights_in(run.path / f"checkpoints/periodic-{update:09}.sonant")
 
 
 def test_a_seed_fixes_the_weights_wherever_the_features_are_cached(corpus, tmp_path):
@@ -116,8 +116,8 @@ def test_only_the_selecting_set_chooses_and_tests_never_do(corpus, tmp_path, mon
     settings = {"validation.every": 1, "checkpoints.every": 1, "checkpoints.top": 2}
     run = train(corpus, tmp_path / "run", settings | {"lm.enabled": False}, valid=valid, updates=4)
     folder = run.path / "checkpoints"
-    assert same_tensors(load_file(run.model_path), kept(run, 2))
-    assert same_tensors(load_file(folder / "best-b-intermediate.sonant"), kept(run, 3))
+    assert same_tensors(weights_in(run.model_path), kept(run, 2))
+    assert same_tensors(weights_in(folder / "best-b-intermediate.sonant"), kept(run, 3))
     assert sonant.load(folder / "best-b-intermediate.sonant")._head.name == "intermediate"
     assert sorted(path.stem[-1] for path in folder.glob("top-*")) == ["2", "3"]
     assert not list(folder.glob("best-exam-*"))
@@ -130,7 +130,7 @@ def test_the_loss_can_select(corpus, tmp_path, monkeypatch):
     script_scores(monkeypatch, {"valid": [3, 9, 1]})
     settings = {"validation.every": 1, "checkpoints.every": 1, "validation.metric": "loss"}
     run = train(corpus, tmp_path, settings, updates=3)
-    assert same_tensors(load_file(run.model_path), kept(run, 2))
+    assert same_tensors(weights_in(run.model_path), kept(run, 2))
 
 
 def test_rate_cuts_do_not_put_off_early_stopping(corpus, tmp_path, monkeypatch):
@@ -146,13 +146,13 @@ def test_rate_cuts_do_not_put_off_early_stopping(corpus, tmp_path, monkeypatch):
 def test_the_average_is_the_mean_of_the_models_kept(corpus, tmp_path, which):
     checkpoints = {"top": 3, "every": 2, "keep": 3, "average": which}
     run = train(corpus, tmp_path, {"checkpoints": checkpoints, "validation.every": 3}, updates=12)
-    models = [load_file(path) for path in run.path.glob(f"checkpoints/{which}-*")]
+    models = [weights_in(path) for path in run.path.glob(f"checkpoints/{which}-*")]
     assert len(models) == 3
     mean = {name: sum(model[name] for model in models) / 3 for name in models[0]}
-    torch.testing.assert_close(load_file(run.path / "checkpoints/average.sonant"), mean)
+    torch.testing.assert_close(weights_in(run.path / "checkpoints/average.sonant"), mean)
     [averaged] = events(run, "average", head="ctc")
     wins = averaged["cer"] <= min(line["cer"] for line in events(run, "valid", head="ctc"))
-    final = load_file(run.model_path)
+    final = weights_in(run.model_path)
     assert all(final[name].allclose(mean[name], atol=1e-6) for name in mean) == wins
 
 

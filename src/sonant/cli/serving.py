@@ -11,6 +11,7 @@ from cyclopts import Parameter
 from sonant.cli.options import AS_THE_MODEL_SAYS, DecodingOptions, Plugins, use_threads
 from sonant.console import log
 from sonant.errors import SonantError, import_extra
+from sonant.files import absolute_source
 from sonant.parallel import usual_threads
 
 
@@ -23,6 +24,8 @@ def serve(
     api_key: Annotated[str | None, Parameter(env_var="SONANT_API_KEY")] = None,
     learn: bool = False,
     corrections: Path | None = None,
+    valid: str | None = None,
+    tolerance: float | None = None,
     plugins: Plugins = (),
     decoding: DecodingOptions = AS_THE_MODEL_SAYS,
 ) -> None:
@@ -35,9 +38,15 @@ def serve(
         api_key: What callers must send.
         learn: Let callers teach it corrections.
         corrections: The folder that keeps those. By default, it is with the model.
+        valid: Data that a correction must not make worse. By default, what the run validated on.
+        tolerance: By how many points its WER may rise (1). With inf, no such data is needed.
     """
-    if corrections and not learn:
-        raise SonantError("--corrections needs --learn. Add it.")
+    adapting = {"valid": valid and absolute_source(valid), "tolerance": tolerance}
+    adapting = {name: value for name, value in adapting.items() if value is not None}
+    if not learn and (options := [*adapting, *["corrections"] * bool(corrections)]):
+        raise SonantError(f"--{options[0]} needs --learn. Add it.")
+    if tolerance is not None and not tolerance >= 0:
+        raise SonantError("--tolerance starts at 0. Raise it.")
     if learn and (decoding.head or decoding.lm or decoding.lexicon):
         raise SonantError(
             "--learn checks corrections with the model's own head, LM and lexicon. Leave out "
@@ -52,7 +61,9 @@ def serve(
         use_threads(max(usual_threads() // BATCHES_AT_ONCE, 1))
     folder = corrections or usual_corrections(model) if learn else None
     load = partial(decoding.load, plugins=plugins)
-    with opened(model, load, host=host, port=port, key=api_key, corrections=folder) as server:
+    with opened(
+        model, load, host=host, port=port, key=api_key, corrections=folder, adapting=adapting
+    ) as server:
         print(server.url, flush=True)
         if folder:
             log.info("Corrections are kept in %s", folder)

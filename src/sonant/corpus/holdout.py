@@ -20,7 +20,8 @@ from sonant.text.alignment import tokens_of
 SPLIT_VERSION = 2
 FEWEST_TO_HOLD_OUT = 20
 _LEAST_SHARE, _MOST_SHARE, _WANTED, _MOST_HELD_OUT = 0.05, 0.1, 50, 500
-_FEWEST_GROUPS, _DEAREST_GROUP = 4, 0.25  # The latter is a share of the utterances.
+_FEWEST_GROUPS, _DEAREST_GROUP = 4, 0.3  # The latter is a share of the corpus.
+_NEARLY_AS_SMALL = 1.25
 _FEWEST_FOR_COMMANDS = 10  # Of speakers or recordings. A few people's commands are for their use.
 _MOST_STRETCHES = 4
 _CHANCE_REPEATS = 0.1  # Of the characters. "Yes" and greetings recur in any speech.
@@ -135,7 +136,7 @@ def _choose(
             fewest = _FEWEST_FOR_COMMANDS if is_commands else _FEWEST_GROUPS
             if fewest <= len(groups) and (unit == "speaker" or 2 * len(groups) <= len(utterances)):
                 held = _some_groups(groups, target)
-                if len(held) <= max(_DEAREST_GROUP * len(utterances), 2 * target):
+                if len(held) <= 2 * target or _size(held) <= _DEAREST_GROUP * _size(utterances):
                     return held, unit
         if not is_commands:  # A list of commands is often sorted by command.
             return _stretches(utterances, target), "stretch"
@@ -189,8 +190,24 @@ def _some_groups(groups: Groups, target: float) -> list[Utterance]:
         else:
             spare.append(group)
     if len(held) < target / 2 and (spare or not held):
-        held += sorted([*spare, shuffled[-1]], key=len)[0]
+        held += _latest_of_the_smallest([*spare, shuffled[-1]])
     return held
+
+
+def _latest_of_the_smallest(groups: Groups) -> list[Utterance]:
+    """For when one group must stand for all later speech. Voices and topics drift through a
+    collection, so of those that cost about as little as any, the last by name is the best guide."""
+
+    def place(group: list[Utterance]) -> str:
+        return re.sub(r"\d+", lambda digits: digits[0].zfill(12), group[0].id)
+
+    most = _NEARLY_AS_SMALL * min(map(_size, groups))
+    return sorted((group for group in groups if _size(group) <= most), key=place)[-1]
+
+
+def _size(utterances: Iterable[Utterance]) -> int:
+    """The length of their text, which follows the amount of speech better than a count does."""
+    return sum(len(utterance.text or "") or 1 for utterance in utterances)
 
 
 def _stretches(utterances: Sequence[Utterance], target: float) -> list[Utterance]:

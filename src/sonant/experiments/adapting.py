@@ -14,6 +14,7 @@ import numpy as np
 
 from sonant.audio.reading import Audio, AudioSpan, array_blocks
 from sonant.console import Progress, log, some_of, speaking
+from sonant.cores.sharing import sharing_cores
 from sonant.corpus.cache import Example, FeatureCache
 from sonant.corpus.hashing import AudioHasher, AudioHashes
 from sonant.corpus.options import Reading
@@ -81,6 +82,7 @@ class Adaptation:
     """How many old utterances it had to draw on."""
 
 
+@sharing_cores(exact=True)
 def adapt(
     model: Location,
     data: Location | None = None,

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sonant.console import Progress, log, some_of, speaking
+from sonant.cores.sharing import sharing_cores
 from sonant.corpus.cache import Example, FeatureCache
 from sonant.corpus.groups import groups_in
 from sonant.corpus.options import Reading
@@ -66,6 +67,7 @@ class _Group:
         return [one for _, one in ranked[: _count(shots, len(self.pool) + len(self.scored))]]
 
 
+@sharing_cores(exact=True)
 def kshot(
     models: Locations,
     data: Location,

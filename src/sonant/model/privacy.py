@@ -19,7 +19,12 @@ _SEPARATOR = re.compile(r"[/\\]")
 
 
 def without_paths(settings: Any) -> Any:
-    return _changed(settings, _stand_in)
+    """The comments of an architecture file go too, since they often say where it came from."""
+    settings = _changed(settings, _stand_in)
+    for part in (settings.get("frontend"), settings.get("encoder")):
+        if part and part["kind"] == "arch":
+            part["lines"] = [line.partition("#")[0] for line in part["lines"]]
+    return settings
 
 
 def with_paths_of(settings: Any, recipe: Any) -> Any:

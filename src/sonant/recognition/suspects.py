@@ -9,6 +9,7 @@ import torch
 from sonant.audio.reading import read_signal
 from sonant.audio.sources import AudioError
 from sonant.console import Progress
+from sonant.cores.sharing import sharing_cores_between_yields
 from sonant.corpus.batching import Batch, pad
 from sonant.corpus.cache import Example
 from sonant.corpus.utterance import Utterance
@@ -38,6 +39,7 @@ def rank_transcripts(recognizer: Recognizer, utterances: Sequence[Utterance]) ->
     return suspects
 
 
+@sharing_cores_between_yields
 @torch.inference_mode()
 def _suspects(recognizer: Recognizer, utterances: Sequence[Utterance]) -> Iterator[Suspect]:
     model, head = recognizer._model, recognizer._head

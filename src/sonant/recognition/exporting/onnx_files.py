@@ -18,7 +18,6 @@ from sonant.recognition.exporting.heads import ending_of
 from sonant.recognition.exporting.quantising import quantise
 from sonant.recognition.exporting.streams import Stream
 from sonant.recognition.exporting.utterances import Utterances
-from sonant.settings import Document
 
 VERSION = 1
 """Of the graphs' inputs, outputs and metadata."""
@@ -51,21 +50,12 @@ def write_onnx(model: Model, head: TextHead, out: Path, int8: bool) -> list[Path
         "parts": {name: path.name for name, path in paths.items()},
         "int8": int8,
         "head": head.name,
-        "settings": _public_settings(model),
+        "settings": without_paths(model.settings.dump()),
     }
     metadata |= ending.metadata | main.metadata
     onnx.helper.set_model_props(graph, {key: json.dumps(one) for key, one in metadata.items()})
     _write({out: graph} | {paths[name]: part.checked() for name, part in ending.parts.items()})
     return [out, *paths.values()]
-
-
-def _public_settings(model: Model) -> Document:
-    """Without paths, and without the comments of an architecture file, which may name some."""
-    settings: Document = without_paths(model.settings.dump())
-    for part in (settings["frontend"], settings["encoder"]):
-        if part["kind"] == "arch":
-            part["lines"] = [line.partition("#")[0] for line in part["lines"]]
-    return settings
 
 
 def _audio_frontend(model: Model) -> AudioFrontend:
