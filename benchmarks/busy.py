@@ -110,7 +110,7 @@ def speeds(work, threads, phases, checkout=None):
 
         done = work(start, Path(stack.enter_context(tempfile.TemporaryDirectory()), "run"))
         next(done)
-        speed_over(done, 1.0)  # The first pieces of work load compiled loops.
+        speed_over(done, 2.0)  # The first pieces of work load compiled loops.
         return [beside_busy_processes(done, niceness) for niceness in phases]
 
 

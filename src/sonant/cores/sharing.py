@@ -40,8 +40,7 @@ def sharing_cores(*, exact: bool) -> Iterator[None]:
         if is_outermost:
             _caller.claim = None
             _governor.claim(None)
-            if not exact:
-                set_threads(claim.threads)
+            set_threads(claim.threads)
 
 
 def renew_claim() -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sonant.console import log
+from sonant.cores.openmp import set_threads
 from sonant.cores.sharing import sharing_cores
 from sonant.corpus.batching import Batch
 from sonant.corpus.groups import groups_in
@@ -91,7 +92,9 @@ class Task:
     def update(self, rule: Rule, clocks: Clocks, seed: int) -> Outcome:
         """One that has a fault moves nothing. The outcome is the same for every worker."""
         position, carried = self.stream.position, dict(self._carried.states)
+        threads = torch.get_num_threads()
         while self._can_retry(outcome := self._attempt(rule, clocks, seed)):
+            set_threads(threads)  # The backward pass may have failed inside `run_serially`.
             self.optimization.clear()
             self.stream.close()
             self.stream.position, self._carried.states = position, dict(carried)
