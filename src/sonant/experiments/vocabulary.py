@@ -51,7 +51,7 @@ def add_words(model: Model, utterances: Sequence[Utterance]) -> list[str]:
         model.lm = model.lm.with_words(new)
     if model.lexicon is not None:
         unlisted = [word for word in words if word not in model.lexicon]
-        lexicon = model.lexicon | {word: [] for word in unlisted}
+        lexicon = model.lexicon | {word: list[str]() for word in unlisted}
         model.lexicon, new = dict(sorted(lexicon.items())), new + unlisted
     if language.pronouncer:
         language.pronouncer.add_words(words)

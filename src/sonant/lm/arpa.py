@@ -202,7 +202,7 @@ def _arpa_pieces(model: NgramModel) -> Iterator[bytes | memoryview]:
         yield f"\n\\{order}-grams:\n".encode()
         for first in nodes[::_LINES_AT_ONCE]:
             part = slice(first, min(first + _LINES_AT_ONCE, nodes.stop))
-            chain = [np.arange(part.start, part.stop)]
+            chain: list[Ints] = [np.arange(part.start, part.stop)]
             while len(chain) < order:
                 chain.insert(0, model.parents[chain[0]])
             ids = tables.word[np.stack(chain, axis=1)]

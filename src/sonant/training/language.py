@@ -59,12 +59,15 @@ class RunLanguage:
         is_searchable = isinstance(Panel.of(example).lead, FrameScores | Sequences | Lattices)
         if not is_searchable and not recipe.lm.is_plain:
             raise SettingError(("lm",), f"the head '{self._head.name}' cannot use an LM.")
+        self._is_training_data = all(example.utterance in training for example in valid)
         held_out = [*held_out, *(example.utterance for example in valid)]
+        has_lm = recipe.lm.enabled and is_searchable
+        if not (has_lm or self._head.units.are_phones):  # Nothing is made from the transcripts.
+            training = held_out = []
         transcripts = transcripts_of(self._head.spelling, training, held_out)
         self._training_sentences = transcripts.sentence_counts
-        self._is_training_data = all(example.utterance in training for example in valid)
         self._is_fixed_commands = is_fixed_commands(training)
-        self.language = self._language(model, transcripts, recipe.lm.enabled and is_searchable)
+        self.language = self._language(model, transcripts, has_lm)
         lm, neural = self.language.lm, self.language.neural
         _warn_if_parted(model, self._head)
         search = recipe.model.decode.search
