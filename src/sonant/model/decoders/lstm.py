@@ -1,11 +1,13 @@
 """The LSTM decoder of Listen, Attend and Spell (Chan et al., 2016), and the LSTM language model."""
 
+from functools import partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sonant.cores.serial import run_serially
 from sonant.model.decoders.attending import AttentionSettings
 from sonant.model.decoders.base import (
     HIDDEN,
@@ -16,6 +18,9 @@ from sonant.model.decoders.base import (
     State,
 )
 from sonant.model.taps import Frames
+
+# Up to this width and this many elements of keys, a step is no faster on several threads.
+_SERIAL_WIDTH, _SERIAL_KEYS = 128, 50_000
 
 
 class LstmDecoderSettings(DecoderSettings):
@@ -80,10 +85,20 @@ class AttendingLstm(Lstm):
         return *state[:3], F.pad(state[3], (0, frames - state[3].size(2))), *state[4:]
 
     def forward(self, tokens: Tensor, state: State, memory: Memory) -> Decoded:
+        steps = partial(self._steps, state=state, memory=memory)
+        embeddings = self.dropout(self.embedding(tokens))
+        is_small = self.lstm.hidden_size <= _SERIAL_WIDTH and memory[0].numel() <= _SERIAL_KEYS
+        results = run_serially(steps, embeddings) if is_small else steps(embeddings)
+        outputs, contexts, attended, carried, *after = results
+        features = self.project(self.dropout(torch.cat([outputs, contexts], dim=2))).tanh()
+        return Decoded(features, tuple(after), attended.mean(dim=2), carried)
+
+    def _steps(self, embeddings: Tensor, state: State, memory: Memory) -> tuple[Tensor, ...]:
+        """Every step's output, context, alignment and carried state, and then the last state."""
         hidden, cells = [*state[0].unbind(1)], [*state[1].unbind(1)]
         context, weights, *limits = state[2:]
         layers, steps, own = self.lstm.all_weights, [], memory
-        for embedded in self.dropout(self.embedding(tokens)).unbind(1):
+        for embedded in embeddings.unbind(1):
             x = torch.cat([embedded, context], dim=1)
             for at, parameters in enumerate(layers):
                 x = self.dropout(x) if at else x
@@ -95,9 +110,5 @@ class AttendingLstm(Lstm):
                 limits = [limits[0][:, 1:]]
             context, weights = self.attention(x, weights, own)
             steps.append((x, context, weights, torch.cat(hidden + cells, dim=1).detach()))
-        outputs, contexts, attended, carried = (
-            torch.stack(one, 1) for one in zip(*steps, strict=True)
-        )
-        features = self.project(self.dropout(torch.cat([outputs, contexts], dim=2))).tanh()
-        after = torch.stack(hidden, 1), torch.stack(cells, 1), context, weights, *limits
-        return Decoded(features, after, attended.mean(dim=2), carried)
+        stacked = [torch.stack(part, 1) for part in (*zip(*steps, strict=True), hidden, cells)]
+        return *stacked, context, weights, *limits
