@@ -14,7 +14,8 @@ def function(name: str) -> Any:
     import torch
 
     try:
-        return ctypes.CDLL(torch._C.__file__)[name]
+        # These calls are too short to let go of Python's lock, and then wait to get it back.
+        return ctypes.PyDLL(torch._C.__file__)[name]
     except (OSError, AttributeError):
         return None
 
@@ -27,7 +28,8 @@ def set_threads(count: int) -> None:
     """
     import torch
 
-    torch.get_num_threads()  # A thread's first call applies that default.
+    if torch.get_num_threads() == count:  # A thread's first call also applies that default.
+        return
     for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
         if setter := function(name):
             setter(count)
