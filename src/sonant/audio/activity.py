@@ -105,9 +105,9 @@ def is_voiced(samples: Samples, step: int, places: NDArray[np.intp]) -> Flags:
     longest, shortest = (round(step / STEP_SECONDS / hz) for hz in _PITCH_HZ)
     starts = ((places - 1) * step).clip(min=0)
     windows = samples.take(starts[:, None] + np.arange(2 * step + longest), mode="clip")
-    windows = windows.astype(np.float64)  # (places, samples)
-    size, lags = windows.shape[1], np.arange(1, longest + 1)
-    spectra = np.fft.rfft(windows) * np.fft.rfft(windows[:, : 2 * step], size).conj()
+    windows = windows - windows.mean(axis=1, keepdims=True)  # (places, samples)
+    size, lags = 1 << windows.shape[1].bit_length(), np.arange(1, longest + 1)
+    spectra = np.fft.rfft(windows, size) * np.fft.rfft(windows[:, : 2 * step], size).conj()
     products = np.fft.irfft(spectra, size)[:, : longest + 1]
     energies = np.square(windows).cumsum(axis=1)
     shifted = energies[:, lags + 2 * step - 1] - energies[:, lags - 1]

@@ -37,7 +37,6 @@ class Segmenter:
         """Pieces are to have about `usual` steps of `step` samples, and at most `longest`."""
         self._samples, self._step, self._usual, self._longest = samples, step, usual, longest
         self._activity = Activity.of(samples, step)
-        self._is_sound = self._activity.is_sound()
         self._is_digital = self._activity.is_digital_silence()
         self._is_speech = self._activity.rise[1] > _SPEECH_RISE_DB
 
@@ -54,7 +53,10 @@ class Segmenter:
         return min(steps, round(_PAUSE_SHARE * self._usual))
 
     def _passages(self) -> list[Span]:
-        count, passages = len(self._is_sound), []
+        count, passages = len(self._is_speech), []
+        has_pause = _longer_than(min(_LONG_PAUSE, count), ~self._is_speech)
+        if not (has_pause or self._is_digital.any()):  # Most utterances need no closer look.
+            return [(0, count)]
         silences = _longer_than(_LONG_DIGITAL_SILENCE, self._is_digital)
         for low, high in _between(silences, 0, count):
             pauses = _longer_than(_LONG_PAUSE, ~self._is_sound[low:high], low)
@@ -138,18 +140,25 @@ class Segmenter:
         return [int(pause[min(last, max(len(pause) // 2, len(pause) - _MARGIN))])]
 
     def _count_voiced(self, steps: Steps) -> int:
-        return int(is_voiced(self._samples, self._step, steps).sum())
+        """From every third step, since their windows overlap."""
+        return 3 * int(is_voiced(self._samples, self._step, steps[::3]).sum())
 
     def _is_click(self, start: int, end: int) -> bool:
         """Whether all its sound is one burst, too brief for any syllable, in a longer recording."""
+        if end - start == len(self._is_speech):
+            return False
         sounds = np.flatnonzero(self._is_sound[start:end])
-        if end - start == len(self._is_sound) or sounds[-1] - sounds[0] >= _LEAST_PAUSE:
+        if sounds[-1] - sounds[0] >= _LEAST_PAUSE:
             return False
         levels = self._activity.step_levels[:, start:end]
         is_loud = levels > levels.max(axis=1, keepdims=True) - _CLICK_RISE_DB
         is_above = levels > self._activity.background[:, start:end] + _OTHER_BACKGROUND_DB
         is_strong = self._activity.rise[:, start:end].max() > _CLICK_RISE_DB
         return bool(is_strong and (is_loud & is_above).any(axis=0).sum() <= _CLICK)
+
+    @cached_property
+    def _is_sound(self) -> Flags:
+        return self._activity.is_sound()
 
     @cached_property
     def _is_active(self) -> Flags:
