@@ -52,6 +52,12 @@ def to_16_bits(samples):
     return np.round(samples * 32768) / 32768
 
 
+def without_last_pause(clip):
+    """It ends with its last 10 ms that are within 25 dB of the loudest."""
+    powers = clip[: len(clip) // 160 * 160].reshape(-1, 160).var(axis=1)
+    return clip[: 160 * (np.flatnonzero(powers > powers.max() * gain(-50))[-1] + 1)]
+
+
 ALTERED = {
     "As they are": lambda clip, rng: clip,
     "1 s of silence on each side": lambda clip, rng: around(clip, lambda: silence(1)),
@@ -74,6 +80,7 @@ ALTERED = {
         clip, lambda: noise(5, -50, rng, slope=1)
     ),
     "5 s of hum at -45 dB on each side": lambda clip, rng: around(clip, lambda: hum(5, -45)),
+    "Ending on their last sound": lambda clip, rng: without_last_pause(clip),
     "50 dB quieter": lambda clip, rng: clip * gain(-50),
     "50 dB quieter, in 16 bits": lambda clip, rng: to_16_bits(clip * gain(-50)),
     "Stereo of opposite polarity": lambda clip, rng: np.stack(

@@ -64,6 +64,18 @@ def test_an_ordinary_utterance_is_heard_whole_with_or_without_digital_silence():
     assert piece.start == 4 and np.array_equal(piece.signal.samples, said)
 
 
+@pytest.mark.parametrize(("seconds", "start"), [(1, 0), (3, 3)])
+def test_a_model_that_counts_silence_keeps_the_pauses_that_it_was_trained_with(seconds, start):
+    blocks = iter([Audio(np.append(hiss(seconds, 0), SAID), RATE)])
+    assert [piece.start for piece in Cutter(blocks, 5, keep_usual_pauses=True)] == [start]
+
+
+@pytest.mark.parametrize("seconds", [0.3, 1])
+def test_brief_hiss_around_an_utterance_is_left_out_too(seconds):
+    found = spans(hiss(seconds, 0.03), SAID, hiss(seconds, 0.03))
+    assert found == [pytest.approx((seconds, seconds + len(SAID) / RATE), abs=0.04)]
+
+
 @pytest.mark.parametrize("gain", [1e-2, 1e-4])
 def test_gain_changes_no_cut(gain):
     said = np.concatenate([hiss(6, 0.003), SAID, hiss(6, 0.003)])

@@ -24,7 +24,8 @@ _LOW_BAND_BLOCKS = 20  # In a step. Differences between their sums pass about 30
 _LEAST_RISE_DB = np.array([[3.0], [6.0]], np.float32)
 _CLEAR_RISE_DB, _CLEAR_SHARE = 12.0, 0.3
 _TAIL_DB, _LOUDEST_DB, _SLOPE_DB = 35.0, 3.0, 9.0
-_PITCH_HZ, _APERIODICITY = (60, 500), 0.35
+_LEAST_NOISE = 25  # Steps. No sound of speech is steady for so long.
+_PITCH_HZ, _APERIODICITY = (70, 500), 0.25
 # These are in steps, to each side.
 _SMOOTHING, _BACKGROUND, _NEARBY, _CLOSE_BY, _SLOPE = 2, 75, 150, 50, 12
 
@@ -87,6 +88,18 @@ class Activity:
         is_rising = (lowest[:, :count] < levels) & (levels < highest[:, -count:])
         is_falling = (highest[:, :count] > levels) & (levels > lowest[:, -count:])
         return (is_rising | is_falling).any(axis=0)
+
+    def noise_at_edge(self, direction: int) -> int:
+        """How many steps at the start (1) or the end (-1) are steady noise that then stops. It may
+        be too brief to count as background, but it is not the loudest sound, as a note would be."""
+        levels = self.levels[:, ::direction]
+        if np.ptp(levels[0, :_LEAST_NOISE]) > _LEAST_RISE_DB[0, 0]:
+            return 0
+        noise = levels[:, :_LEAST_NOISE].mean(axis=1, keepdims=True)
+        count = int((np.abs(levels - noise) > _LEAST_RISE_DB).any(axis=0).argmax())
+        has_stopped = (levels[:, count : count + _SLOPE] < noise - 2 * _LEAST_RISE_DB).any()
+        is_loudest = levels[1].max() < noise[1, 0] + _LOUDEST_DB
+        return count + 1 if count >= _LEAST_NOISE and has_stopped and not is_loudest else 0
 
     def is_clear(self) -> Flags:
         """What stands well out of the background. Its gaps are the places to cut at."""

@@ -30,10 +30,15 @@ class Cutter:
     """Yields the pieces of the blocks that it is given, and counts their `seconds`."""
 
     def __init__(
-        self, blocks: Iterator[Signal], piece_seconds: float, unmixed: bool = False
+        self,
+        blocks: Iterator[Signal],
+        piece_seconds: float,
+        unmixed: bool = False,
+        keep_usual_pauses: bool = False,
     ) -> None:
-        """With `unmixed`, the pieces keep their channels."""
-        self._unmixed = unmixed
+        """With `unmixed`, the pieces keep their channels. `keep_usual_pauses` is for a model whose
+        normalisation counts silence, and so must hear an utterance as it did in training."""
+        self._unmixed, self._keep_usual_pauses = unmixed, keep_usual_pauses
         self._blocks, self._piece_seconds = blocks, piece_seconds
         self._whole_seconds = whole_seconds(piece_seconds)
         self.seconds = 0.0
@@ -70,5 +75,7 @@ class Cutter:
         )
         return [
             (start * step, end * step if end < len(mixed) // step else len(mixed))
-            for start, end in Segmenter(mixed, step, usual, longest).spans()
+            for start, end in Segmenter(
+                mixed, step, usual, longest, self._keep_usual_pauses
+            ).spans()
         ]

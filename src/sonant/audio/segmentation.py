@@ -20,21 +20,27 @@ Steps = NDArray[np.intp]
 
 # These are in steps of 10 ms.
 _LONG_PAUSE, _LONG_DIGITAL_SILENCE = 150, 50  # Utterances seldom hold a longer one.
+_UNUSUAL_PAUSE = 200
 _SURE_PAUSE, _LEAST_PAUSE = 80, 15  # One always parts two pieces, and the other if they are long.
 _MARGIN, _PASSAGE_MARGIN = 20, 40  # Of a pause, kept on either side of speech.
 _PAUSE_SHARE = 0.1  # None of the last three is more of a piece, as short ones are tightly cut.
 _VOICE = 200  # Of speech, whose spectrum stands for the speaker and the channel.
 _BANDS, _SAME_VOICE_DB, _DB_TO_DOUBLE = 20, 3.0, 1.0
 _OTHER_BACKGROUND_DB = 6.0
-_LOUDNESS_REACH, _ONSET, _LEAST_VOICED, _LEAST_TURN_PAUSE = 120, 25, 15, 5
-_OTHER_LOUDNESS_DB, _SPEECH_RISE_DB = 16.0, 12.0
-_TURN_PAUSE, _OTHER_LOUDNESS_IN_TURN_DB = 40, 11.0  # No word has such a pause, so less will do.
+_LOUDNESS_REACH, _ONSET, _SPEECH_RISE_DB = 150, 25, 12.0
+# For a pause of at least so many steps to part two voices, by how many dB they must differ, and for
+# how many steps the quieter must have a pitch. A brief pause may lie inside a word, and needs more.
+_TURNS = (40, 11.0, 21), (20, 16.0, 30), (5, 16.0, 54)
 _CLICK, _CLICK_SPREAD, _CLICK_RISE_DB = 3, 8, 15.0  # Its steps, before and after smoothing.
 
 
 class Segmenter:
-    def __init__(self, samples: Samples, step: int, usual: int, longest: int) -> None:
-        """Pieces are to have about `usual` steps of `step` samples, and at most `longest`."""
+    def __init__(
+        self, samples: Samples, step: int, usual: int, longest: int, keep_usual_pauses: bool
+    ) -> None:
+        """Pieces are to have about `usual` steps of `step` samples, and at most `longest`. With
+        `keep_usual_pauses`, audio that fits loses only its unusually long pauses."""
+        self._keep_usual_pauses = keep_usual_pauses
         self._samples, self._step, self._usual, self._longest = samples, step, usual, longest
         self._activity = Activity.of(samples, step)
         self._is_digital = self._activity.is_digital_silence()
@@ -42,7 +48,11 @@ class Segmenter:
 
     def spans(self) -> list[Span]:
         spans = []
-        for start, end in self._passages():
+        first = self._activity.noise_at_edge(1)
+        last = len(self._is_speech) - self._activity.noise_at_edge(-1)
+        for low, high in self._passages():
+            if (start := max(low, first)) >= (end := min(high, last)):
+                continue
             pieces = [(start, end)] if end - start <= self._longest else self._pieces(start, end)
             for piece in pieces:
                 for turn in self._turns(*piece):
@@ -56,6 +66,9 @@ class Segmenter:
         count, passages = len(self._is_speech), []
         has_pause = _longer_than(min(_LONG_PAUSE, count), ~self._is_speech)
         if not (has_pause or self._is_digital.any()):  # Most utterances need no closer look.
+            return [(0, count)]
+        may_keep = self._keep_usual_pauses and count <= self._longest and self._is_sound.any()
+        if may_keep and not _longer_than(_UNUSUAL_PAUSE, ~self._is_sound):
             return [(0, count)]
         silences = _longer_than(_LONG_DIGITAL_SILENCE, self._is_digital)
         for low, high in _between(silences, 0, count):
@@ -111,10 +124,10 @@ class Segmenter:
     def _turns(self, start: int, end: int) -> list[Span]:
         """Cut at the pauses that have speech of very different loudness on their two sides."""
         cuts = [start]
-        for low, high in _longer_than(_LEAST_TURN_PAUSE, ~self._is_speech[start:end], start):
+        for low, high in _longer_than(_TURNS[-1][0], ~self._is_speech[start:end], start):
             before = np.arange(low - 1, max(low - _LOUDNESS_REACH, cuts[-1]) - 1, -1)
             after = np.arange(high, min(high + _LOUDNESS_REACH, end))
-            if min(len(before), len(after)) >= _LEAST_VOICED:
+            if min(len(before), len(after)) >= _ONSET:
                 cuts += self._turn_in(np.arange(low, high), before, after)
         return self._trimmed([*cuts, end]) if len(cuts) > 1 else [(start, end)]
 
@@ -122,7 +135,7 @@ class Segmenter:
         """Where to cut the pause, if at all. The steps of each side lead away from it."""
         level = self._activity.levels[1]
         peaks = [np.sort(level[side])[-_CLICK_SPREAD] for side in (before, after)]
-        needed = _OTHER_LOUDNESS_DB if len(pause) < _TURN_PAUSE else _OTHER_LOUDNESS_IN_TURN_DB
+        _, needed, voiced = next(turn for turn in _TURNS if len(pause) >= turn[0])
         if abs(peaks[0] - peaks[1]) < needed:
             return []
         quiet, loud, pause = (
@@ -133,7 +146,7 @@ class Segmenter:
         if level[loud[:_ONSET]].max() < sum(peaks) / 2 and level[loud].min() < floor + needed / 2:
             return []
         sounds = quiet[self._is_speech[quiet]]
-        if len(sounds) < _LEAST_VOICED or self._count_voiced(sounds) < _LEAST_VOICED:
+        if len(sounds) < voiced or self._count_voiced(sounds) < voiced:
             return []  # Breaths are just as quiet, but have no pitch.
         # The quiet voice is spared any background that came with the loud one.
         last = np.flatnonzero(level[pause] < floor)[-1]
@@ -148,7 +161,7 @@ class Segmenter:
         if end - start == len(self._is_speech):
             return False
         sounds = np.flatnonzero(self._is_sound[start:end])
-        if sounds[-1] - sounds[0] >= _LEAST_PAUSE:
+        if not len(sounds) or sounds[-1] - sounds[0] >= _LEAST_PAUSE:
             return False
         levels = self._activity.step_levels[:, start:end]
         is_loud = levels > levels.max(axis=1, keepdims=True) - _CLICK_RISE_DB

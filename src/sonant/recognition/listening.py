@@ -125,7 +125,9 @@ def _is_empty(signal: Signal) -> bool:
 def _cutter(model: Model, blocks: Iterator[Signal]) -> Cutter | Utterances:
     if model.chunk():
         return Utterances(blocks, partial(endpointer_of, model))
-    return Cutter(blocks, model.settings.decode.piece_seconds, model.frontend.channels > 1)
+    frontend, piece_seconds = model.frontend, model.settings.decode.piece_seconds
+    counts_silence = not frontend.axes.is_by_speech
+    return Cutter(blocks, piece_seconds, frontend.channels > 1, keep_usual_pauses=counts_silence)
 
 
 def _numbered(
