@@ -99,7 +99,7 @@ class Activity:
         count = int((np.abs(levels - noise) > _LEAST_RISE_DB).any(axis=0).argmax())
         has_stopped = (levels[:, count : count + _SLOPE] < noise - 2 * _LEAST_RISE_DB).any()
         is_loudest = levels[1].max() < noise[1, 0] + _LOUDEST_DB
-        return count + 1 if count >= _LEAST_NOISE and has_stopped and not is_loudest else 0
+        return count if count >= _LEAST_NOISE and has_stopped and not is_loudest else 0
 
     def is_clear(self) -> Flags:
         """What stands well out of the background. Its gaps are the places to cut at."""

@@ -83,10 +83,12 @@ class Segmenter:
     def _with_margins(self, start: int, end: int, low: int, high: int) -> Span:
         """Widened towards `low` and `high`, but not into digital silence or a louder background,
         which would skew the normalisation of the features."""
-        background = self._activity.background
+        background, levels = self._activity.background, self._activity.step_levels
 
         def reach(edge: int, steps: slice, direction: int) -> int:
-            is_louder = background[:, steps] > background[:, [edge]] + _OTHER_BACKGROUND_DB
+            # Smoothing spreads a background by two steps, which the steps' own levels undo.
+            beside = np.minimum(background[:, steps], levels[:, steps])
+            is_louder = beside > background[:, [edge]] + _OTHER_BACKGROUND_DB
             is_barred = is_louder.any(axis=0) | self._is_digital[steps]
             return int(np.append(is_barred[::direction], True).argmax())
 
