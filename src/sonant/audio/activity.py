@@ -50,7 +50,8 @@ class Activity:
         low = (sums / block).reshape(len(steps), -1)
         powers = np.stack([_power_of_differences(steps), _power_of_differences(low)])
         width = 2 * _SMOOTHING + 1
-        smooth = sum(powers[:, at : at + len(steps) + 1 - width] for at in range(width)) / width
+        shifted = [powers[:, at : at + len(steps) + 1 - width] for at in range(width)]
+        smooth = np.add.reduce(shifted) / width
         levels = 10 * np.log10(_padded(smooth, _SMOOTHING, smooth[:, :1], smooth[:, -1:]))
         # Beyond its ends, a recording is taken to be as quiet as it ever is.
         lowest = levels.min(axis=1, keepdims=True)
@@ -77,7 +78,7 @@ class Activity:
         low = self.levels[1:]
         is_raised = low > around(np.minimum, low, _NEARBY) + _CLEAR_RISE_DB
         is_loudest = low > around(np.maximum, low, 2 * _NEARBY) - _LOUDEST_DB
-        return (is_raised & is_loudest).any(axis=0)
+        return np.asarray((is_raised & is_loudest).any(axis=0))
 
     def _is_slope(self) -> Flags:
         """The onset and decay of speech that has no pauses, and so raises its own background."""
@@ -87,7 +88,7 @@ class Activity:
         highest = _running(np.maximum, padded, _SLOPE) - _SLOPE_DB
         is_rising = (lowest[:, :count] < levels) & (levels < highest[:, -count:])
         is_falling = (highest[:, :count] > levels) & (levels > lowest[:, -count:])
-        return (is_rising | is_falling).any(axis=0)
+        return np.asarray((is_rising | is_falling).any(axis=0))
 
     def noise_at_edge(self, direction: int) -> int:
         """How many steps at the start (1) or the end (-1) are steady noise that then stops. It may
@@ -105,11 +106,13 @@ class Activity:
         """What stands well out of the background. Its gaps are the places to cut at."""
         span = around(np.maximum, self.levels, _NEARBY) - self.background
         needed = np.minimum(np.maximum(_CLEAR_SHARE * span, _LEAST_RISE_DB), _CLEAR_RISE_DB)
-        return (self.rise > needed).any(axis=0)
+        return np.asarray((self.rise > needed).any(axis=0))
 
     def is_tail(self) -> Flags:
         """What is far below a sound close by, such as its echo or a breath."""
-        return (self.levels < around(np.maximum, self.levels, _CLOSE_BY) - _TAIL_DB).all(axis=0)
+        return np.asarray(
+            (self.levels < around(np.maximum, self.levels, _CLOSE_BY) - _TAIL_DB).all(axis=0)
+        )
 
 
 def is_voiced(samples: Samples, step: int, places: NDArray[np.intp]) -> Flags:

@@ -46,7 +46,7 @@ def synthesise_non_speech(seconds: float, rate: int, rng: Rng) -> Samples:
     """One or two sources of sound, usually over a steady background."""
     count = max(round(seconds * rate), 2)
     sources = _clicks, _glide, _swelling_noise, *[_notes] * 6  # Notes are the most like speech.
-    sound = np.zeros(count)
+    sound: Wave = np.zeros(count)
     for _ in range(1 + (rng.random() < 0.25)):
         source = sources[rng.integers(len(sources))](count, rate, rng)
         sound += _with_peak(source, rng.uniform(-15, 0))
