@@ -163,7 +163,7 @@ def test_word_pieces_effects_and_an_lm_are_taken_and_the_command_line_wins(their
     assert (recipe["clip_norm"], recipe["model"]["decode"]["search"]["size"]) == (7, 9)
     model = sonant.load(run)._model
     assert model.text_head().units.split("cad dc") == [" ca", "d", " ", "d", "c"]
-    assert (len(model.lm.words), list(model.lexicon)) == (3 + len(WORDS), ["cad", "ab"])
+    assert (len(model.lm.words), list(model.lexicon)) == (3 + len(WORDS), ["ab", "cad"])
     again = sonant.train(config=shutil.copy(run.recipe_path, "again.yaml"), out="again", quiet=True)
     assert same_tensors(last_state(again), last_state(run))
 

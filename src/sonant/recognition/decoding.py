@@ -12,13 +12,17 @@ from sonant.model.heads.base import TextHead
 from sonant.model.heads.lm import StoredLm
 from sonant.model.model import Model
 from sonant.recognition.transcript import Transcript, Word
-from sonant.search.base import USUAL_SEARCH, Greedy, Hypothesis, Role, Scorer, Search
+from sonant.search.base import USUAL_SEARCH, Greedy, Hypothesis, Role, Scorer, Search, Searcher
 from sonant.search.beam import Beam, WordSearch
 from sonant.search.boosting import Phrases, read_phrases, splice
 from sonant.search.emissions import Token
 from sonant.search.language import Language
 from sonant.search.rescoring import Rescore
 from sonant.settings import SettingError
+
+# A strong boost fills the beam with false starts of phrases, which crowd out the true ones. So a
+# search with this much comes first.
+_MODERATE_BOOST = 4.0
 
 
 class Decoder:
@@ -35,11 +39,13 @@ class Decoder:
         if isinstance(search, Greedy) and language.pronouncer:  # Phones need a search to be words.
             search = search_like(search, role, language := language.without_lms())
         self.search, self.language = search, language
-        self._search, self._boosted_search = search.prepare(language), None
+        self._search, self._boosted_searches = search.prepare(language), list[Searcher]()
         if phrases:
             wide = search_like(search, role, language)
             boosted = replace(language, phrases=phrases, is_quiet=True)
-            self._boosted_search = wide.model_copy(update={"nbest": 1}).prepare(boosted)
+            for boost in sorted({min(wide.boost, _MODERATE_BOOST), wide.boost}):
+                settings = wide.model_copy(update={"nbest": 1, "boost": boost})
+                self._boosted_searches.append(settings.prepare(boosted))
 
     @classmethod
     def for_head(
@@ -98,8 +104,8 @@ class Decoder:
 
     def __call__(self, scorer: Scorer, durations: Sequence[float]) -> list[Transcript]:
         found = self._search(scorer)
-        if self._boosted_search:
-            pairs = zip(found, self._boosted_search(scorer), strict=True)
+        for boosted_search in self._boosted_searches:
+            pairs = zip(found, boosted_search(scorer), strict=True)
             units = self.language.units
             found = [[splice(one, boosted[0], units) for one in plain] for plain, boosted in pairs]
         return [self._transcript(*pair) for pair in zip(found, durations, strict=True)]

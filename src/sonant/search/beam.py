@@ -23,7 +23,6 @@ from sonant.search.emissions import Emissions, Token, Writing, ctc_writing
 from sonant.search.language import Language
 
 MAX_BEAM = 100_000
-_MAX_BOOST = 4.0  # With more, false starts of phrases fill the beam and crowd out the true ones.
 _LOWEST_SCORE = -1e20  # An impossible class stays finite, so that sums of it can be compared.
 _TOKEN_SHARE = 0.6  # Of the threshold. A token that is further below a frame's best is not tried.
 _UNPARSED = -1000.0  # For a token that `parse` has to leave out.
@@ -54,7 +53,7 @@ class WordSearch(Search):
     smearing: Literal["max", "logadd", "none"] = "max"
     """How a word's beginning is scored from the words that it may become."""
     boost: NonNegativeFloat = Field(default=1.0, le=100)
-    """For each letter or phone of a boosted phrase. Any value above 4 acts as 4."""
+    """For each letter or phone of a boosted phrase. No value lets it replace words unlike it."""
     nbest: int = Field(default=1, ge=1, le=MAX_BEAM)
     """How many transcripts are given."""
 
@@ -145,7 +144,6 @@ class BeamSearcher:
     def __init__(self, settings: Beam, language: Language) -> None:
         from sonant.kernels import beam_loops  # Importing numba takes a while.
 
-        settings = settings.model_copy(update={"boost": min(settings.boost, _MAX_BOOST)})
         self._loops, self._settings, self._language = beam_loops, settings, language
         self._trie = language.trie
         self._weighted, self._size = self._trie.weigh(settings), max(settings.size, settings.nbest)
