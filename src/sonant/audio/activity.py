@@ -6,6 +6,7 @@ nor the loudness of its hiss or hum makes any difference.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,18 +48,17 @@ class Activity:
         steps = samples[: len(samples) - len(samples) % step].reshape(-1, step)
         block = max(step // _LOW_BAND_BLOCKS, 1)
         sums = steps[:, : step - step % block].reshape(-1, block) @ np.ones(block, np.float32)
-        low = (sums / block).reshape(len(steps), -1)
+        low = (sums / np.float32(block)).reshape(len(steps), -1)
         powers = np.stack([_power_of_differences(steps), _power_of_differences(low)])
         width = 2 * _SMOOTHING + 1
         shifted = [powers[:, at : at + len(steps) + 1 - width] for at in range(width)]
         smooth = np.add.reduce(shifted) / width
         levels = 10 * np.log10(_padded(smooth, _SMOOTHING, smooth[:, :1], smooth[:, -1:]))
         # Beyond its ends, a recording is taken to be as quiet as it ever is.
-        lowest = levels.min(axis=1, keepdims=True)
-        floors = _running(np.minimum, _padded(levels, 2 * _BACKGROUND, lowest, lowest), _BACKGROUND)
-        return cls(10 * np.log10(powers), levels, _running(np.maximum, floors, _BACKGROUND))
+        background = opening(levels, _BACKGROUND, levels.min(axis=1, keepdims=True))
+        return cls(10 * np.log10(powers), levels, background)
 
-    @property
+    @cached_property
     def rise(self) -> Levels:
         return self.levels - self.background
 
@@ -139,6 +139,12 @@ def runs_of(flags: Flags) -> list[Span]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
+def opening(levels: Levels, reach: int, beyond: Levels) -> Levels:
+    """Without the peaks that are narrower than 2 · reach + 1. `beyond` lies past both ends."""
+    floors = _running(np.minimum, _padded(levels, 2 * reach, beyond, beyond), reach)
+    return _running(np.maximum, floors, reach)
+
+
 def around(extreme: np.ufunc, levels: Levels, reach: int) -> Levels:
     """`np.minimum` or `np.maximum` of each level and those within `reach` of it."""
     return _running(extreme, _padded(levels, reach, levels[:, :1], levels[:, -1:]), reach)
@@ -161,6 +167,8 @@ def _padded(levels: Levels, count: int, before: Levels, after: Levels) -> Levels
 
 def _power_of_differences(steps: Samples) -> Levels:
     """Taking differences leaves out rumble and any offset, which are not speech."""
-    differences = steps[:, 1:] - steps[:, :-1]
-    power = np.einsum("ij,ij->i", differences, differences) / differences.shape[1]
+    samples, differences = steps.ravel(), np.empty(steps.shape, np.float32)
+    np.subtract(samples[1:], samples[:-1], out=differences.ravel()[1:])  # Quicker than by rows.
+    differences[:, 0] = 0  # No sound spills into a step of digital silence.
+    power = np.einsum("ij,ij->i", differences, differences) / (steps.shape[1] - 1)
     return power + np.float32(_LEAST_POWER)

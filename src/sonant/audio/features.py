@@ -45,7 +45,7 @@ class LogMel:
 
     def __call__(self, samples: Samples) -> Features:
         """The result is relative to the peak sample, so gain makes no difference."""
-        peak = float(np.abs(samples).max(initial=0))
+        peak = max(float(samples.max(initial=0)), -float(samples.min(initial=0)))
         power = self._power(samples / np.float32(peak or 1))
         # A floor keeps digital silence from dominating the utterance's statistics.
         floor = float(power.max()) * DYNAMIC_RANGE or 1.0

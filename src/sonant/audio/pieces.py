@@ -52,7 +52,8 @@ class Cutter:
                 return
             rate = rate or block.rate
             channels = block.channels() if self._unmixed else [block]
-            new = np.stack([one.at_rate(rate) for one in channels], axis=1)
+            rows = [one.at_rate(rate) for one in channels]
+            new = np.stack(rows, axis=1) if len(rows) > 1 else rows[0][:, None]
             held = np.concatenate([held, new]) if len(held) else new
             self.seconds = (origin + len(held)) / rate
             if len(held) > (_HORIZON_SECONDS + 2 * self._whole_seconds) * rate:

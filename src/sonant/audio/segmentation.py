@@ -125,11 +125,12 @@ class Segmenter:
 
     def _turns(self, start: int, end: int) -> list[Span]:
         """Cut at the pauses that have speech of very different loudness on their two sides."""
-        cuts = [start]
+        cuts, counts = [start], self._speech_before
         for low, high in _longer_than(_TURNS[-1][0], ~self._is_speech[start:end], start):
-            before = np.arange(low - 1, max(low - _LOUDNESS_REACH, cuts[-1]) - 1, -1)
-            after = np.arange(high, min(high + _LOUDNESS_REACH, end))
-            if min(len(before), len(after)) >= _ONSET:
+            first, last = max(low - _LOUDNESS_REACH, cuts[-1]), min(high + _LOUDNESS_REACH, end)
+            speech = min(counts[low] - counts[first], counts[last] - counts[high])
+            if speech >= _TURNS[0][2]:
+                before, after = np.arange(low - 1, first - 1, -1), np.arange(high, last)
                 cuts += self._turn_in(np.arange(low, high), before, after)
         return self._trimmed([*cuts, end]) if len(cuts) > 1 else [(start, end)]
 
@@ -170,6 +171,11 @@ class Segmenter:
         is_above = levels > self._activity.background[:, start:end] + _OTHER_BACKGROUND_DB
         is_strong = self._activity.rise[:, start:end].max() > _CLICK_RISE_DB
         return bool(is_strong and (is_loud & is_above).any(axis=0).sum() <= _CLICK)
+
+    @cached_property
+    def _speech_before(self) -> list[int]:
+        """How many steps of speech come before each step."""
+        return [0, *self._is_speech.cumsum().tolist()]
 
     @cached_property
     def _is_sound(self) -> Flags:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Literal, Self
 
 import numpy as np
-import torch
 from pydantic import Field, NonNegativeFloat, model_validator
 from torch import nn
 
@@ -14,7 +13,7 @@ from sonant.audio.features import Features, LogMel, standardise
 from sonant.audio.reading import Audio, Samples, Signal
 from sonant.audio.running import Reach, RunningNormaliser
 from sonant.audio.sources import AudioError
-from sonant.audio.speech_normalisation import standardise_by_speech
+from sonant.audio.speech_normalisation import standardise_utterance_by_speech
 from sonant.model.taps import Frames
 from sonant.settings import Component
 
@@ -145,9 +144,7 @@ class AudioFrontend(Frontend):
     def _normalised(self, features: Features) -> Features:
         match self.settings.normalise:
             case "speech":
-                batch = torch.from_numpy(features)[None]
-                is_real = torch.ones(1, len(features), 1, dtype=torch.bool)
-                return standardise_by_speech(batch, is_real, self.axes.frame_seconds)[0].numpy()
+                return standardise_utterance_by_speech(features, self.axes.frame_seconds)
             case "bins":
                 return standardise(features)
             case "utterance":
