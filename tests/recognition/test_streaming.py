@@ -5,7 +5,15 @@ import pytest
 
 import sonant
 from sonant.recognition.delays import Appearances
-from tests.helpers import STREAMING_ENCODERS, speak_long, streamed, tiny_model, tiny_streaming
+from tests.helpers import (
+    PAUSE_SECONDS,
+    STREAMING_ENCODERS,
+    speak,
+    speak_long,
+    streamed,
+    tiny_model,
+    tiny_streaming,
+)
 
 SAMPLES, _ = speak_long([["cad", "ab"], ["dc", "a"]], pause=1)
 MOCHA = {"kind": "lstm", "width": 16, "attention": {"kind": "mocha", "offset": 0.5}}
@@ -50,6 +58,16 @@ def test_a_model_that_cannot_stream_names_a_preset_and_a_closed_stream_stays_clo
     assert stream.feed(b"") == stream.close() == stream.close() == []
     with pytest.raises(sonant.SonantError, match="closed"):
         stream.feed(np.zeros(10))
+
+
+@pytest.mark.parametrize("silence", [0, 32_000])
+def test_a_stream_that_ends_on_its_last_sound_keeps_the_end_of_the_word(streaming, silence):
+    recognizer = sonant.load(streaming, greedy=True)
+    for text in ("ab cad", "dc", "a bad", "cad ab"):
+        samples = np.pad(speak(text)[: -round(PAUSE_SECONDS * 16_000)], (0, silence))
+        last = streamed(recognizer, samples)[-1]
+        assert last.text == recognizer.transcribe(samples, sample_rate=16_000).text == text
+        assert last.is_final and last.words[-1].end <= len(samples) / 16_000
 
 
 def test_a_word_appears_when_it_comes_to_stay():

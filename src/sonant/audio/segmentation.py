@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from sonant.audio.activity import Activity, Flags, Span, is_voiced, runs_of
+from sonant.audio.activity import Activity, Flags, Levels, Span, is_voiced, runs_of
 from sonant.audio.reading import Samples
 
 Steps = NDArray[np.intp]
@@ -27,7 +27,7 @@ _PAUSE_SHARE = 0.1  # None of the last three is more of a piece, as short ones a
 _VOICE = 200  # Of speech, whose spectrum stands for the speaker and the channel.
 _BANDS, _SAME_VOICE_DB, _DB_TO_DOUBLE = 20, 3.0, 1.0
 _OTHER_BACKGROUND_DB = 6.0
-_LOUDNESS_REACH, _ONSET, _SPEECH_RISE_DB = 150, 25, 12.0
+_LOUDNESS_REACH, _SHORTEST_TURN, _ONSET, _SPEECH_RISE_DB = 150, 80, 25, 12.0
 # For a pause of at least so many steps to part two voices, by how many dB they must differ, and for
 # how many steps the quieter must have a pitch. A brief pause may lie inside a word, and needs more.
 _TURNS = (40, 11.0, 21), (20, 16.0, 30), (5, 16.0, 54)
@@ -137,6 +137,10 @@ class Segmenter:
     def _turn_in(self, pause: Steps, before: Steps, after: Steps) -> list[int]:
         """Where to cut the pause, if at all. The steps of each side lead away from it."""
         level = self._activity.levels[1]
+        before, after = (
+            _until_loud(side, level, level[other[:_SHORTEST_TURN]].max() - _OTHER_BACKGROUND_DB)
+            for side, other in ((before, after), (after, before))
+        )
         peaks = [np.sort(level[side])[-_CLICK_SPREAD] for side in (before, after)]
         _, needed, voiced = next(turn for turn in _TURNS if len(pause) >= turn[0])
         if abs(peaks[0] - peaks[1]) < needed:
@@ -184,6 +188,12 @@ class Segmenter:
     @cached_property
     def _is_active(self) -> Flags:
         return self._activity.is_clear() & ~self._activity.is_tail()
+
+
+def _until_loud(side: Steps, level: Levels, loud: float) -> Steps:
+    """One side of a pause, up to where the loud voice comes back after a brief quiet turn."""
+    first = int((level[side] > loud).argmax())
+    return side[: first - _CLICK_SPREAD] if first >= _SHORTEST_TURN else side
 
 
 def _longer_than(steps: int, flags: Flags, offset: int = 0) -> list[Span]:

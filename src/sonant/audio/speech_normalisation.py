@@ -1,7 +1,7 @@
 """Feature normalisation that counts speech, and ignores however much silence surrounds it.
 
-The tensor version serves batches on any device, and exported graphs. The NumPy version gives the same
-for one utterance, in a fraction of the time.
+The tensor version serves batches on any device, and exported graphs. The NumPy version gives
+the same for one utterance, in a fraction of the time.
 """
 
 import numpy as np
