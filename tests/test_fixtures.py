@@ -83,3 +83,10 @@ def test_an_adapted_model_of_version_1_goes_on_and_gives_up_its_secrets(held_out
     assert b"correction.flac" in Path("adapted.sonant").read_bytes()
     assert b"correction.flac" not in result.model.read_bytes()
     assert sonant.adapt(result.model, out="last.sonant", **told).replayed == 23
+
+
+def test_a_version_1_run_whose_corpus_has_grown_validates_on_nothing(held_out):
+    for number in range(25, 60):
+        shutil.copytree("data/01", f"data/{number}")
+    record = record_of(load_model("run"))
+    assert (len(record.trained), len(record.validated)) == (59, 0)

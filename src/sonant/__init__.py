@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from sonant.training.launch import resume, train
     from sonant.training.run import Run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Adaptation",
     "AlignedWord",

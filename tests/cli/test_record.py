@@ -114,3 +114,23 @@ def test_info_says_what_a_model_holds_and_scored(sonant, moved):
     assert "It lists 5 words" in out and "WER 0.0%" in out and "no path" in out
     out = sonant("info", ROOT / "tests/fixtures/phones-v1.sonant")[1]
     assert "format 1" in out and "does not record" in out and "can be rebuilt" in out
+
+
+@pytest.mark.parametrize(
+    "command", [["data", "export", "--format=tar"], ["data", "label", "MODEL"]]
+)
+def test_audio_that_sonant_copies_is_still_known(sonant, moved, command):
+    model, data = moved
+    assert (
+        sonant(*[model if word == "MODEL" else word for word in command], data, "--out=x")[0] == 0
+    )
+    result = evaluate(load(model), "x")
+    assert result.validated_on == result.utterances == 5 and result.left_out >= 50
+
+
+def test_tuning_on_other_data_keeps_the_words_of_the_run(trained, tmp_path):
+    soundfile.write(tmp_path / "a.wav", speak("ab", seed=77), 16_000)
+    write_table(tmp_path / "dev.csv", [{"file_name": "a.wav", "text": "ab"}])
+    texts = write_text(tmp_path / "more.txt", "cab")
+    result = tune(trained, tmp_path / "dev.csv", lm_text=texts, out=tmp_path / "new.sonant")
+    assert {*WORDS, "cab"} <= set(load_model(result.model).lm.words)

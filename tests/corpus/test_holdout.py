@@ -85,7 +85,7 @@ def test_a_few_long_recordings_give_one_unbroken_stretch_each(sizes):
     for recording in set(map(recording_of, split.validation)):
         times = sorted(x.audio.offset for x in split.validation if recording_of(x) == recording)
         assert {after - before for before, after in pairwise(times)} == {3}
-    assert "known recording" in str(Novelty.of(split.validation, split.training))
+    assert "training recording" in str(Novelty.of(split.validation, split.training))
 
 
 def test_a_speaker_with_most_of_the_data_stays_in_training():

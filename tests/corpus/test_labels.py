@@ -27,7 +27,8 @@ def lay_out(root, paths):
         ("{name}/take{n}/wav/clip", {"ana", "ben"}),
         ("{name}/{n}", {"ana", "ben"}),
         ("p22{group}/{n}", {"p220", "p221"}),
-        ("1{group}/{n}", {"10", "11"}),
+        ("1{group}/{n}", {""}),
+        ("2023-05-0{group}/{n}", {""}),
     ],
 )
 def test_numbered_clip_folders_are_not_speakers(tmp_path, pattern, speakers):

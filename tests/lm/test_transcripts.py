@@ -121,7 +121,7 @@ def test_an_lm_of_the_whole_corpus_loses_its_sentences_and_keeps_other_text(sett
     transcripts = Transcripts(TRAINING, HELD_OUT)
     whole = estimate(TRAINING + HELD_OUT + BOOKS, settings).model
     lm, had_held_out, had_training = screened(whole, transcripts)
-    assert (had_held_out, had_training, lm.transcript_ngrams) == (True, True, "shared")
+    assert (had_held_out, had_training, lm.transcript_ngrams) == (True, True, "screened")
     assert set(lm.words[3:]) == set(itertools.chain(*TRAINING, *BOOKS))
     ngrams = ngrams_of(lm)
     for text, low, high in ((TRAINING, 0, 0.3), (HELD_OUT, 0, 0.3), (BOOKS, 0.85, 1)):

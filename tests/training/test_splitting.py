@@ -1,15 +1,18 @@
 """What a run validates on, and what it says that the score means."""
 
 import itertools
+import shlex
+from types import SimpleNamespace
 
 import pytest
 import soundfile
 
 import sonant
 from sonant.corpus.holdout import SPLIT_VERSION
-from sonant.recognition.model_file import load_model
+from sonant.recognition.model_file import load_model, recipe_beside
 from sonant.training.listing import Listing
-from sonant.training.verdict import _share
+from sonant.training.recipe import Recipe
+from sonant.training.verdict import _share, _train_again
 from tests.helpers import make_corpus, real_data, recipe, speak, train, write_table
 
 WORDS = ["".join(letters) for letters in itertools.product("abcd", repeat=4)]
@@ -48,8 +51,8 @@ def test_shared_prompts_give_a_set_of_new_sentences_and_one_of_new_speakers(tmp_
     assert not values(new, "text") & values(data.main, "text")
     assert not values(known, "speaker") & values(data.main, "speaker")
     assert sum(len(dataset.utterances) for dataset in (new, known, data.main)) == 800
-    assert str(new.novelty) == "new sentences from 20 known speakers"
-    assert str(known.novelty) == "known sentences from 1 new speaker"
+    assert str(new.novelty) == "new sentences from 19 training speakers"
+    assert str(known.novelty) == "training sentences from 1 new speaker"
 
 
 @pytest.mark.parametrize("is_named", [False, True])
@@ -127,7 +130,7 @@ def test_the_verdict_gives_both_scores_and_the_model_keeps_them(tmp_path):
     run = train(tmp_path, tmp_path / "run", updates=60)
     new, known = load_model(run).record.scores
     assert new.data.startswith("new sentences") and known.data.startswith(
-        "known sentences from 1 new"
+        "training sentences from 1 new"
     )
     log = (run.path / "log.txt").read_text()
     assert (
@@ -149,7 +152,7 @@ def test_rates_are_put_in_plain_words():
     rates = 13.7, 0.43, 5.2, 33, 45.6, 81, 100.9
     assert [_share(rate, "word") for rate in rates] == [
         *("one word in seven", "one word in 230", "one word in 19", "one word in three"),
-        *("five words in ten", "eight words in ten", "nearly every word"),
+        *("one word in two", "eight words in ten", "nearly every word"),
     ]
 
 
@@ -157,3 +160,28 @@ def test_malayalam_is_validated_on_sentences_that_nobody_reads_in_training():
     data = listing(real_data("malayalam"))
     assert not values(data.validation["valid"], "text") & values(data.main, "text")
     assert len(values(data.validation["valid"], "text")) >= 30
+
+
+def test_commands_that_are_mixed_with_open_speech_are_all_trained_on(tmp_path):
+    commands = table(tmp_path / "commands.csv", readings(range(20), WORDS[200:210]))
+    rows = [{"file_name": f"free{n}.wav", "text": " ".join(WORDS[n : n + 2])} for n in range(150)]
+    mixed = {"data.free": {"path": str(table(tmp_path / "free.csv", rows)), "mix_into": "train"}}
+    assert len(values(listing(commands, mixed).main, "text")) == 10
+
+
+def test_a_few_true_transcripts_among_many_of_a_model_validate_alone(tmp_path):
+    rows = [
+        {"file_name": f"{n}.wav", "text": WORDS[n], "labelled_by": "model" * (n >= 8)}
+        for n in range(100)
+    ]
+    valid = listing(table(tmp_path / "all.csv", rows)).validation["valid"]
+    assert valid.is_training_data and values(valid, "text") == set(WORDS[:8])
+
+
+def test_the_suggested_command_keeps_the_options_that_decide_the_score(corpus, tmp_path):
+    make_corpus(other := tmp_path / "other speech", 20, seed=5)
+    run = train(corpus, tmp_path / "run", valid=other, text={"case": "upper"}, updates=1)
+    trainer = SimpleNamespace(run=run, recipe=Recipe.parse(recipe_beside(run.model_path)))
+    assert shlex.split(_train_again(trainer))[2:] == [
+        *(str(corpus), "--valid", str(other), '--set=model.text.case="upper"')
+    ]

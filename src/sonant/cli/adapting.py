@@ -187,7 +187,9 @@ def kshot(
 
 
 def _table(by_model: dict[str, dict[str, "Shots"]]) -> str:
-    rows: list[Sequence[str]] = [["WER (%) after", *next(iter(by_model.values()))]]
+    rows: list[Sequence[str]] = [
+        ["WER (%) after so many utterances", *next(iter(by_model.values()))]
+    ]
     for model, own in by_model.items():
         cells = (f"{one.wer:.1f} ({format_interval(one.wer_interval)})" for one in own.values())
         rows.append([model, *cells])

@@ -1,5 +1,7 @@
 """Features, computed once: kept in memory up to a bound, and on disk past it."""
 
+import hashlib
+import json
 import zlib
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field, replace
@@ -74,10 +76,19 @@ def halved(features: Features) -> Features:
     return torch.from_numpy(features).half().float().numpy()
 
 
-def _checksum(signal: Signal) -> int:
+def checksum_of(signal: Signal) -> int:
     """Of its length and loudness. The samples themselves can differ between decoders' versions."""
     energy = float(np.square(signal.samples).sum(dtype=np.float64))
     return zlib.crc32(f"{signal.samples.size} {energy:.2e}".encode())
+
+
+def digest_of_set(checksums: Iterable[tuple[Utterance, int]]) -> str:
+    """Of the utterances' ids, transcripts, labels and audio, but not their paths."""
+    digest = hashlib.sha256()
+    for utterance, checksum in checksums:
+        fields = [utterance.id, utterance.text, sorted(utterance.labels.items()), checksum]
+        digest.update(json.dumps(fields).encode())
+    return digest.hexdigest()[:16]
 
 
 def load_examples(
@@ -97,7 +108,7 @@ def load_examples(
                 return utterance.problem(reason)
             features = extract(signal)
             example = Example(
-                utterance, signal.seconds, len(features), features.copy, _checksum(signal)
+                utterance, signal.seconds, len(features), features.copy, checksum_of(signal)
             )
             return example, features, keep(signal) if keep else None
         except AudioError as error:

@@ -16,6 +16,7 @@ from sonant.audio.reading import Audio, AudioSpan, Sentence, read_signal
 from sonant.audio.sources import AudioError, File, Member, Source
 from sonant.console import log
 from sonant.corpus.formats.columns import NAMES, column_key
+from sonant.corpus.hashing import marked_as_copy
 from sonant.corpus.measuring import Measurement, measure_all
 from sonant.corpus.reading import Corpus
 from sonant.corpus.utterance import Utterance, list_problems, warn_of
@@ -85,7 +86,7 @@ def _flac(row: _Row) -> bytes:
     if not isinstance(signal, Audio):
         cure = "Keep it as it is." if isinstance(signal, Sentence) else "Use --format jsonl."
         raise SonantError(f"{row.utterance.audio} is not audio. {cure}")
-    return signal.encode()
+    return marked_as_copy(signal.encode(), row.utterance.audio)
 
 
 def export_corpus(corpus: Corpus, kind: str, out: Path) -> int:

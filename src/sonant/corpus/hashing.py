@@ -1,14 +1,18 @@
 """Recognising audio by its content, wherever it has been moved and whatever it is called."""
 
 import hashlib
+import math
 import os
-from collections.abc import Iterable, Sequence
+import struct
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sonant.audio.reading import AudioSpan
 from sonant.audio.sources import Member, Source, Text
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
@@ -17,7 +21,12 @@ from sonant.parallel import map_ahead
 _BLOCKS, _BLOCK_BYTES = 8, 8192  # So much of a file is hashed, at even distances.
 _SOURCES_PER_JOB = 256
 _UNREADABLE, _ALL_CHANNELS, _TO_THE_END = 0, -1, 1 << 40
+_SOURCE_BLOCK_AT = 42  # In a FLAC file, just after the STREAMINFO block.
+_SOURCE_BLOCK = struct.Struct("<8s4q")  # Its mark, and a row of `AudioHashes`.
+_SOURCE_MARK = b"\x02\x00\x00\x24SNNT"  # An APPLICATION block of 36 bytes, and its id.
 _SAME_SPEECH = 0.2  # Of the shorter span. Neighbouring annotations often overlap by less.
+
+_Row = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
@@ -57,32 +66,49 @@ class AudioHasher:
     """Hashes utterances, and reads each recording only once."""
 
     def __init__(self) -> None:
-        self._hashes: dict[Source, int] = {}
+        self._wholes: dict[Source, _Row] = {}
 
     def __call__(self, utterances: Iterable[Utterance]) -> AudioHashes:
         spans = [utterance.audio for utterance in utterances]
-        new = [*dict.fromkeys(span.source for span in spans if span.source not in self._hashes)]
+        new = [*dict.fromkeys(span.source for span in spans if span.source not in self._wholes)]
         jobs = [new[at : at + _SOURCES_PER_JOB] for at in range(0, len(new), _SOURCES_PER_JOB)]
-        for sources, hashes in zip(jobs, map_ahead(_hash_each, jobs), strict=True):
-            self._hashes.update(zip(sources, hashes, strict=True))
+        results = map_ahead(lambda sources: [*map(_row_of_whole, sources)], jobs)
+        for sources, wholes in zip(jobs, results, strict=True):
+            self._wholes.update(zip(sources, wholes, strict=True))
         rows = np.empty((len(spans), 4), np.int64)
-        for row, span in enumerate(spans):
-            end = _TO_THE_END if span.duration is None else span.offset + span.duration
-            times = (min(1000 * span.speed * time, _TO_THE_END) for time in (span.offset, end))
-            channel = _ALL_CHANNELS if span.channel is None else span.channel
-            rows[row] = self._hashes[span.source], *map(round, times), channel
+        for number, span in enumerate(spans):
+            rows[number] = _row_of(span, self._wholes[span.source])
         return AudioHashes(rows)
 
 
-def _hash_each(sources: Sequence[Source]) -> list[int]:
-    hashes = []
-    for source in sources:
-        try:
-            digest = hashlib.sha256(_sample_of(source)).digest()
-            hashes.append(int.from_bytes(digest[:8], "little", signed=True))
-        except (OSError, ValueError, SonantError):  # Whoever reads the audio reports that.
-            hashes.append(_UNREADABLE)
-    return hashes
+def marked_as_copy(flac: bytes, original: AudioSpan) -> bytes:
+    """A FLAC file that holds the audio of `original`, with a note that makes it hash the same.
+    Without that, a model would take an exported copy of its training data for new speech."""
+    block = _SOURCE_BLOCK.pack(_SOURCE_MARK, *_row_of(original, _row_of_whole(original.source)))
+    is_followed = not flac[4] & 0x80  # Or STREAMINFO is the last block, and nothing may follow.
+    return flac[:_SOURCE_BLOCK_AT] + block * is_followed + flac[_SOURCE_BLOCK_AT:]
+
+
+def _row_of(span: AudioSpan, whole: _Row) -> _Row:
+    digest, first, last, channel = whole
+    end = math.inf if span.duration is None else span.offset + span.duration
+    start, end = (min(first + 1000 * span.speed * time, last) for time in (span.offset, end))
+    is_chosen = span.channel is not None and channel == _ALL_CHANNELS
+    return digest, round(start), round(end), span.channel or 0 if is_chosen else channel
+
+
+def _row_of_whole(source: Source) -> _Row:
+    try:
+        sample = _sample_of(source)
+    except (OSError, ValueError, SonantError):  # Whoever reads the audio reports that.
+        return _UNREADABLE, 0, _TO_THE_END, _ALL_CHANNELS
+    if sample.startswith(b"fLaC") and sample.startswith(_SOURCE_MARK, _SOURCE_BLOCK_AT):
+        with suppress(struct.error):
+            _, digest, start, end, channel = _SOURCE_BLOCK.unpack_from(sample, _SOURCE_BLOCK_AT)
+            if 0 <= start <= end <= _TO_THE_END:
+                return digest, start, end, channel
+    digest = int.from_bytes(hashlib.sha256(sample).digest()[:8], "little", signed=True)
+    return digest, 0, _TO_THE_END, _ALL_CHANNELS
 
 
 def _sample_of(source: Source) -> bytes:
@@ -102,8 +128,8 @@ def _sample_between(file: BinaryIO, start: int, size: int) -> bytes:
     if size <= _BLOCKS * _BLOCK_BYTES:
         file.seek(start)
         return file.read(size)
-    blocks = [size.to_bytes(8, "little")]
+    blocks = []
     for number in range(_BLOCKS):
         file.seek(start + (size - _BLOCK_BYTES) * number // (_BLOCKS - 1))
         blocks.append(file.read(_BLOCK_BYTES))
-    return b"".join(blocks)
+    return b"".join(blocks) + size.to_bytes(8, "little")

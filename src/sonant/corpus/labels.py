@@ -16,7 +16,8 @@ AUDIO_FOLDERS = ("audio", "clips", "wav", "wavs", "recordings", "data")
 """Names of folders that say nothing about what is in them."""
 _NUMBERED_PART = re.compile(
     r"(?i)(audio|batch|chapter|chunk|clip|disc|episode|file|item|part|rec|recording|sample|seg|"
-    r"segment|sentence|session|shard|story|take|tape|track|utt|utterance)s?[ _.-]*\d+"
+    r"segment|sentence|session|shard|story|take|tape|track|utt|utterance)s?[ _.-]*\d+|"
+    r"[\d _.-]+"
 )
 
 
@@ -105,8 +106,8 @@ NESTED_LABELS = ("folder", "recording")
 
 
 def with_speakers(utterances: list[Utterance], numbered_too: bool = False) -> list[Utterance]:
-    """In a corpus that is a bare folder, a subfolder names the speaker, unless it is a split,
-    a numbered part such as `chapter3`, or one of many numbered folders that hold a clip each."""
+    """In a corpus that is a bare folder, a subfolder names the speaker, unless it is a split, a
+    number or date, a part such as `chapter3`, or one of many numbered folders with a clip each."""
     counts = Counter(utterance.folders for utterance in utterances if utterance.folders)
     if not counts:
         return utterances

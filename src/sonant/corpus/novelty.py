@@ -36,13 +36,15 @@ class Novelty:
             sentences=sentences,
             speakers=_mostly_new(speakers, known_speakers) if any(known_speakers) else None,
             recordings=_mostly_new(recordings, known_recordings),
-            speaker_count=len(set(speakers)),
-            recording_count=len(set(recordings)),
+            speaker_count=_count(speakers, known_speakers),
+            recording_count=_count(recordings, known_recordings),
         )
 
     def __str__(self) -> str:
         """Such as "new sentences from 3 new speakers"."""
-        parts = [{True: "new sentences", False: "known sentences", None: "speech"}[self.sentences]]
+        parts = [
+            {True: "new sentences", False: "training sentences", None: "speech"}[self.sentences]
+        ]
         if self.speakers is not None:
             parts.append(f"from {_counted(self.speaker_count, self.speakers, 'speaker')}")
         if self.recordings is not None:
@@ -72,5 +74,10 @@ def _mostly_new(values: Sequence[str], known: set[str]) -> bool | None:
     return sum(value not in known for value in values) >= _MOSTLY * len(values) if values else None
 
 
+def _count(values: Sequence[str], known: set[str]) -> int:
+    """Of the new ones if those prevail, and otherwise of the known ones."""
+    return len(set(values) - known if _mostly_new(values, known) else set(values) & known)
+
+
 def _counted(count: int, is_new: bool, noun: str) -> str:
-    return f"{count:,} {'new' if is_new else 'known'} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {'new' if is_new else 'training'} {noun}{'s' * (count != 1)}"

@@ -131,11 +131,17 @@ def adapt(
         named = [key for key, one in {"replay": replay, "valid": valid}.items() if one]
         replayed, held = origins.listed(record, reading.allow_commands, named)
         hashes = AudioHasher()
+        had_validation, name = bool(held), "the data to learn"
         held, apart = without_shared_audio(
-            held, {"new": new}, ["new"], AudioHashes(), hashes, "the validation data"
+            held, {name: new}, [name], AudioHashes(), hashes, "the validation data"
         )
+        if had_validation and not held and math.isfinite(tolerance):
+            raise SonantError(
+                "All the validation data is among what is being taught, so nothing could show "
+                "whether that harms the model. Give --valid other recordings."
+            )
         new, earlier, replayed = (
-            apart["new"],
+            apart[name],
             *(
                 list(compress(old_data, ~hashes(old_data).found_in(hashes(held))))
                 for old_data in (earlier, replayed)
@@ -293,8 +299,8 @@ class _Session:
         if not self._replay:
             objectives["anchor"] = Anchor(kind="anchor", before=self._old), _ANCHOR_WEIGHT
             log.warning(
-                "There is no training data to replay, so the model is held near its old outputs. "
-                "--replay names some."
+                "There is no other training data to replay, so the model is held near its old "
+                "outputs. --replay names some."
             )
         for_corpus = max(_LEAST_UPDATES, math.ceil(_EPOCHS * len(new) / _NEW))
         total = updates or (_MOST_UPDATES if is_correction else for_corpus)

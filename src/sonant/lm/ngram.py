@@ -18,9 +18,10 @@ UNKNOWN, START, END = range(3)
 NEVER = -99.0
 """What ARPA files write for a probability of zero."""
 MAX_ORDER = 32
-TranscriptNgrams = Literal["shared", "all", "unknown"]
+TranscriptNgrams = Literal["shared", "screened", "all", "unknown"]
 """Which n-grams of the user's transcripts an LM holds: only those that different sentences share,
-or all of them. That is unknown for an LM that was made elsewhere, or by an early release."""
+or all of them. A `screened` LM lost those of the transcripts that were at hand, but was made from
+other text too. It is unknown for an LM that was made elsewhere, or by an early release."""
 
 
 class Tables(NamedTuple):

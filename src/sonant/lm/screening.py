@@ -1,6 +1,6 @@
 """Taking the transcripts out of a finished LM, such as an ARPA file that was made from them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -58,7 +58,13 @@ def screen(
         bigrams = _ngrams(transcripts.held_out, 2)[0]
         had_held_out &= len(np.unique(bigrams)) >= _VARIED_SHARE * len(bigrams)
     if had_training:
-        lm = replace(lm, transcript_ngrams="all" if all_ngrams else "shared")
+        known = sum(
+            len(np.unique(_ngrams(side, 2)[0]))
+            for side in (transcripts.training, transcripts.held_out)
+        )
+        has_other_text = len(lm.tables.word[lm.orders[1]]) > known
+        kind = "screened" if has_other_text else "shared"
+        lm = replace(lm, transcript_ngrams="all" if all_ngrams else kind)
     loses_training = had_training and not all_ngrams
 
     is_kept = np.ones(len(lm.tables.word), bool)
@@ -74,6 +80,18 @@ def screen(
     if is_kept.all():
         return Screened(lm, False, False)
     return Screened(_pruned(lm, is_kept), had_held_out or bool(words), loses_training)
+
+
+def has_sentences(
+    lm: NgramModel, lm_ids: Mapping[str, int], sentences: Sequence[Sequence[str]]
+) -> Flags:
+    """For each sentence, whether the LM has every one of its bigrams."""
+    ids = [[START, *(lm_ids.get(word, -1) for word in words), END] for words in sentences]
+    tokens = np.concatenate(ids)
+    owners = np.repeat(np.arange(len(ids)), [len(sentence) for sentence in ids])
+    starts = np.flatnonzero(tokens != END)
+    is_missing = _find(lm, tokens, starts, 2) < 0
+    return np.asarray(np.bincount(owners[starts], is_missing, len(ids)) == 0)
 
 
 def _ngrams(tokens: Ints, order: int) -> tuple[NDArray[np.uint64], Ints]:

@@ -32,10 +32,10 @@ class RecordedScore(Settings):
         return cls(
             data=data,
             utterances=len(scores.comparisons),
-            wer=round(scores.wer, 2),
-            wer_interval=_rounded(scores.wer_interval()),
-            cer=None if is_phones else round(scores.cer, 2),
-            cer_interval=None if is_phones else _rounded(scores.cer_interval()),
+            wer=scores.wer,
+            wer_interval=scores.wer_interval(),
+            cer=None if is_phones else scores.cer,
+            cer_interval=None if is_phones else scores.cer_interval(),
         )
 
     def __str__(self) -> str:
@@ -47,10 +47,6 @@ class RecordedScore(Settings):
         return (
             f"{rates} on {self.utterances:,} utterance{'s' * (self.utterances != 1)}: {self.data}"
         )
-
-
-def _rounded(interval: tuple[float, float]) -> tuple[float, float]:
-    return round(interval[0], 4), round(interval[1], 4)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 from sonant.audio.reading import Audio, AudioSpan, read_blocks
 from sonant.console import format_amount, log
 from sonant.corpus.export import exported_labels
+from sonant.corpus.hashing import marked_as_copy
 from sonant.corpus.splits import role_of
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
@@ -103,8 +104,9 @@ class ClipWriter:
         sounds = zip(clips, _sounds(utterance.audio, clips), strict=True)
         for number, (clip, audio) in enumerate(sounds, start=1):
             file = f"audio/{name}-{number:04}.flac"
-            write_atomically(self._staging / file, audio.encode())
             start = round(utterance.audio.offset + clip.start, 3)
+            original = replace(utterance.audio, offset=start, duration=audio.seconds)
+            write_atomically(self._staging / file, marked_as_copy(audio.encode(), original))
             origin = {"cut_from": str(utterance.audio), "cut_at": start}
             self._rows.append(
                 {"file_name": file, "text": clip.text}

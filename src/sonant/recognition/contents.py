@@ -101,11 +101,13 @@ def _revealed(model: Model, header: Document, words: int) -> Iterator[str]:
     if model.lm:
         yield {
             "shared": "Its LM has no run of words that only one training sentence has.",
+            "screened": "The transcripts that it was tuned with were taken out of its LM. "
+            "Any other text that the LM was made from can be rebuilt from it.",
             "all": "Its LM has every n-gram of the transcripts, from which they can be rebuilt.",
         }.get(
-            getattr(model.lm, "transcript_ngrams", ""),
+            model.lm.transcript_ngrams,
             "If its LM was made from the transcripts, they can be rebuilt from it. "
-            "sonant tune MODEL DATA --out NEW.sonant writes a model that does not give them away.",
+            "sonant tune RUN DATA --out NEW.sonant writes a model that does not give them away.",
         )
     if model.neural_lms or any("decoder" in head.dump() for head in model.settings.heads.values()):
         yield "It has a network that predicts text, which may have learned sentences by heart."

@@ -2,19 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 from sonant.console import log
 from sonant.corpus.hashing import AudioHasher, AudioHashes
-from sonant.corpus.holdout import FEWEST_TO_HOLD_OUT, hold_out, is_pseudo_labelled
+from sonant.corpus.holdout import (
+    FEWEST_TO_HOLD_OUT,
+    hold_out,
+    is_fixed_commands,
+    is_pseudo_labelled,
+)
 from sonant.corpus.options import Reading
 from sonant.corpus.reading import read_corpus
 from sonant.corpus.splits import role_of
 from sonant.corpus.utterance import Utterance, warn_of
 from sonant.errors import SonantError
 from sonant.files import Location, parse_source
+from sonant.lm.screening import has_sentences
 from sonant.model.model import Model
 from sonant.model.record import RecordedScore, TrainingRecord
-from sonant.recognition.record_v1 import rebuild_record
+from sonant.recognition.decoding import language_of
+from sonant.recognition.model_file import recipe_beside
+from sonant.recognition.record_v1 import read_as_in_recipe, rebuild_record
 from sonant.text.scoring import Scores
 
 
@@ -84,6 +93,8 @@ def split_for_tuning(
     warn_of(corpus.problems, "Entries left out")
     if not (usable := [item for item in corpus.utterances if role_of(item.split) != "test"]):
         raise SonantError(f"{data} is a test split, which must not steer tuning. Name another.")
+    if not record.learned:
+        model.record = record = replace(record, trained=_record_from_lm(model, usable).trained)
     found, is_named = Familiarity.of(record, usable), bool(parse_source(data)[1])
     training = [] if is_named else [item for item in usable if role_of(item.split) == "train"]
     spare = {item.id for item in usable if role_of(item.split) == "valid"}
@@ -97,7 +108,38 @@ def split_for_tuning(
         validation = found.validated if found.trained and found.validated else usable
     validation = fit_to_validate(record, validation, data)
     held = {utterance.id for utterance in validation}
-    return [item for item in training or found.trained if item.id not in held], validation
+    training = [item for item in training or found.trained if item.id not in held]
+    return training + _other_training_data(model, training), validation
+
+
+def _other_training_data(model: Model, known: Sequence[Utterance]) -> list[Utterance]:
+    """What else the model was trained on, if it lies in a run folder that says where that is.
+    Its transcripts belong in a new LM, and must be taken out of an old one."""
+    hashes, record = AudioHasher(), record_of(model)
+    missing = record.trained.without(hashes(known))
+    recipe = (model.origins or recipe_beside(model.path)) if missing and model.path else None
+    found: list[Utterance] = []
+    for source in recipe.get("data", {}).values() if recipe else ():
+        try:
+            utterances = read_as_in_recipe(source, "train").utterances
+            found += compress(utterances, hashes(utterances).found_in(missing))
+        except (SonantError, LookupError, TypeError) as error:
+            log.warning("Going on without the run's training transcripts: %s", error)
+    return found
+
+
+def _record_from_lm(model: Model, utterances: Sequence[Utterance]) -> TrainingRecord:
+    """For a model of format version 1 that has left its run folder. Its LM has every n-gram of
+    its training sentences, which new speech hardly ever has, unless it is a set of commands."""
+    if not model.lm or model.lm.transcript_ngrams != "unknown" or is_fixed_commands(utterances):
+        return TrainingRecord()
+    head = model.text_head()
+    texts = (utterance.transcript(head.spelling.transcript) or "" for utterance in utterances)
+    sentences = [next(head.spelling.sentences([text]), []) for text in texts]
+    is_known = has_sentences(model.lm, language_of(model, head).lm_words, sentences)
+    if 2 * is_known.sum() < len(utterances):
+        return TrainingRecord()
+    return TrainingRecord(trained=AudioHasher()(compress(utterances, is_known)))
 
 
 def note_tuning(model: Model, utterances: Sequence[Utterance], scores: Scores) -> None:

@@ -89,7 +89,8 @@ def screen_lexicons(
     log.warning(
         "The lexicon seems to be made from the corpus, since it has the words that only the "
         "validation data uses. New recordings will have words that it lacks, so to keep the score "
-        "honest these are left out of the model (%s): %s. To decode with them, pass --lexicon.",
+        "honest these are left out of the model (%s): %s. To decode with them, give transcribe "
+        "the same --lexicon.",
         f"{len(leaked):,}",
         some_of(sorted(leaked)),
     )

@@ -1,8 +1,6 @@
 """A run's data, decoded and held to its limits."""
 
-import hashlib
 import itertools
-import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -14,7 +12,7 @@ from numpy.typing import NDArray
 from sonant import caching
 from sonant.audio.reading import Audio, Sentence, Signal, is_silent
 from sonant.console import Progress, log
-from sonant.corpus.cache import Example, FeatureCache, load_examples
+from sonant.corpus.cache import Example, FeatureCache, digest_of_set, load_examples
 from sonant.corpus.durations import Durations, digest_of, estimate_hours, measure_each
 from sonant.corpus.hashing import AudioHashes
 from sonant.corpus.splits import sample
@@ -273,12 +271,7 @@ def _past_limits(
 
 def fingerprint(sets: Mapping[str, Sequence[Example]]) -> dict[str, str]:
     """A digest of each set's ids, transcripts, labels and audio, but not its paths."""
-    digests = {}
-    for name, examples in sets.items():
-        digest = hashlib.sha256()
-        for example in examples:
-            one = example.utterance
-            fields = [one.id, one.text, sorted(one.labels.items()), example.checksum]
-            digest.update(json.dumps(fields).encode())
-        digests[name] = digest.hexdigest()[:16]
-    return digests
+    return {
+        name: digest_of_set((example.utterance, example.checksum) for example in examples)
+        for name, examples in sets.items()
+    }

@@ -198,7 +198,7 @@ class Listing:
         """Leave nothing in a validation set that is trained on, and drop it if that is all."""
         if self._is_version_1 or not self._has_input:
             return
-        dataset, name = self.validation[tag], f"'{tag}'"
+        dataset, name = self.validation[tag], f"the validation set '{tag}'"
         dataset.utterances, kept = without_shared_audio(
             without_pseudo_labels(dataset.utterances, name),
             {key: data.utterances for key, data in self.training.items()},
@@ -223,18 +223,20 @@ class Listing:
                 self._separate(tag)
             if tag in self.validation:
                 return
-        itself = {name: self.training[name] for name in corpora}
-        if all(is_pseudo_labelled(item) for data in itself.values() for item in data.utterances):
+        itself = {name: _as_validation(self.training[name]) for name in corpora}
+        pooled = _pooled(itself, len(corpora) > 1)
+        pooled.utterances = without_pseudo_labels(pooled.utterances, "the training data")
+        if len(self._learned_before(pooled.utterances)) >= FEWEST_TO_HOLD_OUT:
             raise SonantError(
-                "A model wrote all the training transcripts, so none can show what is right. "
-                "Give --valid recordings that a person has transcribed."
+                "The --init model was trained on all of this data, so none of it can show how good "
+                "the new model is. Give --valid other recordings, such as those that it was "
+                "validated on."
             )
         log.warning(
             "%d utterances are too few to hold any out, so validation uses the training data "
             "and says nothing about new speech.",
-            sum(len(dataset.utterances) for dataset in itself.values()),
+            len(pooled.utterances),
         )
-        pooled = _pooled({k: _as_validation(data) for k, data in itself.items()}, len(corpora) > 1)
         self.validation = {tag: pooled} | given
 
     def _find_validation(
@@ -246,7 +248,8 @@ class Listing:
         if may_take_split and any(is_spare) and not settings.split_by:
             with suppress(NothingSelectedError):  # The conditions may name training speakers.
                 return _dataset(self._read(corpus.path, "valid", itself.limits), itself.limits)
-        if len(training.utterances) < FEWEST_TO_HOLD_OUT and not settings.split_by:
+        drafts = 0 if self._is_version_1 else sum(map(is_pseudo_labelled, training.utterances))
+        if len(training.utterances) - drafts < FEWEST_TO_HOLD_OUT and not settings.split_by:
             return itself if self._is_version_1 else None
         how = training.utterances, settings.hold_out, settings.split_by
         if self._is_version_1:
@@ -267,18 +270,19 @@ class Listing:
     def _hold_out_sentences(self, is_given: bool) -> None:
         """If the set that selects repeats the training sentences, put one before it that does not.
         A set that the user named stays whole, and any other is parted in two."""
-        tag, taught, wanted = self.steering_tags[0], self.taught, self._settings.new_sentences
+        tag, wanted = self.steering_tags[0], self._settings.new_sentences
         first = self.validation[tag]
-        if not taught or wanted is False or first.is_training_data:
+        if wanted is False or first.is_training_data:
             return
-        if wanted is None and is_fixed_commands(taught):
-            return
+        # Every one of a fixed set of commands is to be learned, whatever it is mixed with.
+        datasets = [self.training[name] for name in self._transcribed]
+        datasets = [data for data in datasets if wanted or not is_fixed_commands(data.utterances)]
+        taught = [utterance for dataset in datasets for utterance in dataset.utterances]
         barred = self._learned_before(taught)
         split = split_by_sentence(first.utterances, taught, self._settings.hold_out, barred)
         if split is None:
             return
-        for name in self._transcribed:
-            dataset = self.training[name]
+        for dataset in datasets:
             dataset.utterances = [
                 item for item in dataset.utterances if sentence_of(item) not in split.held_out
             ]

@@ -12,7 +12,7 @@ from pydantic import (
     field_validator,
 )
 
-from sonant.audio import background  # noqa: F401 (registers its effect)
+from sonant.audio import background, non_speech  # noqa: F401 (they register their kinds)
 from sonant.audio.augment import Augmentation
 from sonant.audio.effects import Effect
 from sonant.corpus.batching import BatchSettings

@@ -112,7 +112,7 @@ def _checkpoint_of(run: Run) -> Checkpoint | None:
 def _inherited(run: Run, recipe: Recipe) -> AudioHashes:
     """What the model that the run starts from was trained on. The run's own models say so too,
     since that one may be gone when the run is resumed."""
-    if not recipe.init or recipe.validation.split_version == 1:
+    if not recipe.init:
         return AudioHashes()
     for path in (run.model_path, *run.path.glob("checkpoints/*.sonant")):
         with suppress(SonantError):

@@ -40,18 +40,24 @@ def without_shared_audio(
     hashes: AudioHasher,
     name: str,
 ) -> tuple[list[Utterance], dict[str, list[Utterance]]]:
-    """Both sides, with the speech that they share on only one. Training gives it up, so that the
-    validation set stays comparable, unless that would cost a corpus more than half of itself.
-    Audio that is not `transcribed` then stays on both sides, since it teaches no words."""
+    """Both sides, with the speech that they share on only one. It is removed from training, so
+    that the validation set stays comparable, unless a corpus would lose over half of its true
+    transcripts. Audio that is not `transcribed` then stays on both sides: it teaches no words."""
     held, kept = hashes(validation), {}
     is_trained = held.found_in(inherited)
     for data, utterances in training.items():
         is_shared = (trained := hashes(utterances)).found_in(AudioHashes(held.rows[~is_trained]))
-        if 2 * is_shared.sum() > len(utterances):
+        is_draft = np.array([is_pseudo_labelled(utterance) for utterance in utterances], bool)
+        if 2 * (is_shared & ~is_draft).sum() > len(utterances):
             is_trained |= held.found_in(trained) & (data in transcribed)
             is_shared = np.zeros_like(is_shared)
+        elif is_shared.all() and utterances:
+            raise SonantError(
+                f"All of {data} is a model's labelling of the audio in {name}, which would then "
+                "show nothing. Label other recordings, or validate on others."
+            )
         elif is_shared.any():
-            message = "%d utterances of '%s' are also in %s, and so are not trained on."
+            message = "%d utterances of %s are also in %s, and so are not trained on."
             log.warning(message, is_shared.sum(), data, name)
         kept[data] = list(compress(utterances, ~is_shared))
     if is_trained.any():

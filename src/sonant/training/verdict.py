@@ -1,6 +1,7 @@
 """What a finished run tells its user: the scores, what they mean, and what to do next."""
 
 import importlib.util
+import json
 import math
 import shlex
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from sonant.model.record import RecordedScore
 from sonant.recognition.decoding import language_of
 from sonant.text.alignment import tokens_of
 from sonant.text.scoring import Scores
-from sonant.training.recipe import TRAINING_SAMPLE, Recipe
+from sonant.training.recipe import TRAINING_SAMPLE
+from sonant.training.run import read_record
+from sonant.training.sections import DataSource
 from sonant.training.trainer import Trainer
 from sonant.training.validation import Result, describe
 
@@ -71,7 +74,7 @@ def _share(percent: float, unit: str) -> str:
     """Such as "one letter in seven"."""
     if percent >= 95:
         return f"nearly every {unit}"
-    if percent >= 37:
+    if percent >= 55:
         return f"{_NUMBERS[round(percent / 10) - 2]} {unit}s in ten"
     count = round(100 / max(percent, 0.01))
     count = round(count, 1 - math.floor(math.log10(count)))  # To two figures.
@@ -87,7 +90,7 @@ def _next_step(trainer: Trainer, model: Model, result: Result, score: RecordedSc
     if unknown >= _MANY_UNKNOWN and language_of(model, model.text_head()).pronouncer:
         return (
             f"A phone model writes only the words of its lexicon, which lacks {unknown:.0%} of "
-            f"these. Next, let it spell: {_train_again(recipe)}"
+            f"these. Next, let it spell: {_train_again(trainer)}"
         )
     if _is_underfitted(trainer):
         [(unit, amount), *_] = [item for item in recipe.budget.dump().items() if item[1]]
@@ -103,12 +106,12 @@ def _next_step(trainer: Trainer, model: Model, result: Result, score: RecordedSc
         )
         return (
             "A pretrained encoder usually removes a quarter to a half of the wrong letters. "
-            f"Next, run{install}: {_train_again(recipe)} --preset low-resource"
+            f"Next, run{install}: {_train_again(trainer)} --preset low-resource"
         )
     if unknown >= _MANY_UNKNOWN and not recipe.lm.text:
         return (
             f"{unknown:.0%} of these words are not in the training transcripts. Next, give it more "
-            f"text in this language: sonant tune {run} {_data_options(recipe)} --lm-text TEXT"
+            f"text in this language: {_tune_again(trainer)} --lm-text TEXT"
         )
     return (
         "More transcribed speech will help most. Next, draft some, correct it and train again: "
@@ -144,20 +147,35 @@ def _use_of(trainer: Trainer, model: Model) -> str:
     return f"It cannot transcribe yet. Next, teach it to: sonant train DATA --init {run}"
 
 
-def _train_again(recipe: Recipe) -> str:
-    """The command that trains on the same data, and validates on the same."""
-    words = [f"--valid={tag}={source.path}" for tag, source in recipe.validation.sets.items()]
+def _train_again(trainer: Trainer) -> str:
+    """The command that trains on the same data and text, and validates in the same way."""
+    recipe, record = trainer.recipe, read_record(trainer.run)
+    main = recipe.data.get("train") or next(iter(recipe.data.values()))
+    mixed = [main, *(source for source in recipe.data.values() if source.mix_into)]
+    words = ["sonant", "train", *(source.path for source in mixed), *_reading_options(main)]
+    words += [f"--weight={source.weight:g}" for source in mixed if source.weight]
+    for tag, source in recipe.validation.sets.items():
+        words += ["--valid", source.path if tag == "valid" else f"{tag}={source.path}"]
     words += [f"--lm-text={text}" for text in recipe.lm.text]
-    words += [f"--split-by={recipe.validation.split_by}"] * bool(recipe.validation.split_by)
-    mixed = [source.path for source in recipe.data.values() if source.mix_into]
-    return f"sonant train {_data_options(recipe, *mixed)} {shlex.join(words)}".strip()
+    words += [f"--plugin={plugin}" for plugin in record["plugins"]]
+    request = record["request"]
+    given = {f"model.text.{key}": value for key, value in request["model"].get("text", {}).items()}
+    for key in request.get("validation", {}).keys() & {"hold_out", "split_by", "new_sentences"}:
+        given[f"validation.{key}"] = request["validation"][key]
+    words += [f"--set={key}={json.dumps(given[key], ensure_ascii=False)}" for key in sorted(given)]
+    return shlex.join(words)
 
 
-def _data_options(recipe: Recipe, *more: str) -> str:
-    source = recipe.data.get("train") or next(iter(recipe.data.values()))
-    words = [source.path, *more, *(f"--tier={tier}" for tier in source.tiers)]
+def _tune_again(trainer: Trainer) -> str:
+    source = trainer.setup.data.validation[trainer.history.criterion.tag].limits
+    return shlex.join(
+        ["sonant", "tune", str(trainer.run.path), source.path, *_reading_options(source)]
+    )
+
+
+def _reading_options(source: DataSource) -> list[str]:
+    words = [f"--tier={tier}" for tier in source.tiers]
     words += [f"--where={condition}" for condition in source.where]
     words += [f"--column={field}={name}" for field, name in source.columns.items()]
     words += [f"--encoding={source.encoding}"] * bool(source.encoding)
-    words += [f"--channel={source.channel}"] * (source.channel != "mix")
-    return shlex.join(words)
+    return words + [f"--channel={source.channel}"] * (source.channel != "mix")
