@@ -152,7 +152,7 @@ def test_rates_are_put_in_plain_words():
     rates = 13.7, 0.43, 5.2, 33, 45.6, 81, 100.9
     assert [_share(rate, "word") for rate in rates] == [
         *("one word in seven", "one word in 230", "one word in 19", "one word in three"),
-        *("one word in two", "eight words in ten", "nearly every word"),
+        *("half of the words", "eight words in ten", "nearly every word"),
     ]
 
 

@@ -74,7 +74,9 @@ def _share(percent: float, unit: str) -> str:
     """Such as "one letter in seven"."""
     if percent >= 95:
         return f"nearly every {unit}"
-    if percent >= 55:
+    if 45 <= percent < 55:
+        return f"half of the {unit}s"
+    if percent >= 37:
         return f"{_NUMBERS[round(percent / 10) - 2]} {unit}s in ten"
     count = round(100 / max(percent, 0.01))
     count = round(count, 1 - math.floor(math.log10(count)))  # To two figures.
