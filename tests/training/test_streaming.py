@@ -1,6 +1,7 @@
 """Whole runs of models that stream."""
 
 import gc
+import sys
 import tracemalloc
 
 import pytest
@@ -51,6 +52,7 @@ def test_a_stream_keeps_nothing_of_past_utterances(streaming):
     for _ in range(4):
         assert sum(one.is_final for one in stream.feed(samples)) == 10
         gc.collect()
+        sys._clear_type_cache()  # Python keeps up to 4,096 of the names that numba looks up.
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert held[-1] - held[0] < 20_000
