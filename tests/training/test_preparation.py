@@ -54,7 +54,7 @@ def test_what_the_recipe_says_is_left_alone():
         None,
         0.5,
     )
-    assert list(result.augment) == ["speed", "colour"]
+    assert list(result.augment) == ["speed", "colour", "non_speech"]
 
 
 def test_fast_speech_gets_more_frames_and_wrong_transcripts_have_no_say():

@@ -83,7 +83,7 @@ def test_a_task_inherits_from_the_top_and_from_its_earlier_self():
     ]
     first, second = recipe({"stages": stages, "optimizer.momentum": 0.7}).tasks
     assert first["a"].losses == second["a"].losses == {"intermediate": 1}
-    assert list(second["a"].augment) == ["colour", "specaugment"]
+    assert list(second["a"].augment) == ["colour", "specaugment", "non_speech"]
     assert (second["a"].optimizer.lr, second["a"].optimizer.momentum) == (0.5, 0.7)
     assert (second["b"].optimizer.momentum, second["b"].losses["ctc"]) == (0, 0.7)
 
