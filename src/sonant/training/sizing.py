@@ -193,7 +193,7 @@ def _optimization(recipe: Recipe, width: int, clock: Clock) -> Document:
 
 def _ramp(value: float, start: float, end: float) -> float:
     """From 0 at `start` to 1 at `end`, on a logarithmic scale."""
-    return round(min(max(math.log(value / start) / math.log(end / start), 0.0), 1.0), 2)
+    return round(min(max(math.log(max(value, start) / start) / math.log(end / start), 0.0), 1.0), 2)
 
 
 def matrix_rate(precision: Precision, device: torch.device) -> float:
