@@ -93,6 +93,6 @@ def test_an_utterance_that_cannot_be_decoded_counts_as_deleted(recognizer, tmp_p
     words = sum(len(row["text"].split()) for row in rows)
     rows += [{"file_name": "absent.wav", "text": "One, two."}, {"file_name": "", "text": "three"}]
     write_table(tmp_path / "metadata.csv", rows)
-    result = sonant.evaluate(recognizer, tmp_path)
+    result = sonant.evaluate(recognizer, tmp_path, include_training=True)
     assert (result.utterances, result.words, result.failed) == (7, words + 3, 2)
     assert result.wer == pytest.approx(300 / (words + 3))

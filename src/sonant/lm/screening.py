@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sonant.lm.ngram import END, MARKERS, START, Floats, Ints, NgramModel
+from sonant.lm.ngram import END, MARKERS, START, Floats, Ints, NgramModel, TranscriptNgrams
 from sonant.lm.transcripts import Flags, Transcripts, ngram_hashes
 
 # An LM that has this share of a text's rare n-grams was made from it. Even one of billions of
@@ -63,8 +63,8 @@ def screen(
             for side in (transcripts.training, transcripts.held_out)
         )
         has_other_text = len(lm.tables.word[lm.orders[1]]) > known
-        kind = "screened" if has_other_text else "shared"
-        lm = replace(lm, transcript_ngrams="all" if all_ngrams else kind)
+        left: TranscriptNgrams = "screened" if has_other_text else "shared"
+        lm = replace(lm, transcript_ngrams="all" if all_ngrams else left)
     loses_training = had_training and not all_ngrams
 
     is_kept = np.ones(len(lm.tables.word), bool)

@@ -197,9 +197,12 @@ class References:
                 f"The model was trained on all of {corpus.source}, so a score on it would say "
                 "nothing about new speech. Name other recordings, or pass --include-training."
             )
-        if left_out:  # An entry with no audio is then most likely one of the training data.
-            problems = [replace(problem, text=None) for problem in corpus.problems]
-            corpus = replace(corpus, utterances=found.new, problems=problems)
+        if len(left_out) > len(found.new):  # An entry with no audio was then meant for training.
+            corpus = replace(
+                corpus, problems=[replace(item, text=None) for item in corpus.problems]
+            )
+        if left_out:
+            corpus = replace(corpus, utterances=found.new)
         if count := sum(map(is_pseudo_labelled, corpus.utterances)):
             log.warning("A model wrote %d of the references, so they may be wrong too.", count)
         references = cls(corpus, recognizer._head.spelling, method)
