@@ -221,7 +221,7 @@ def test_replay_and_validation_data_are_named_apart(trained, corpus, accents, tm
     other = adapt(own.model, out=tmp_path / "b", replay=accents, **told)
     assert other.replayed == 40 and other.valid_wer_before == own.valid_wer_after
     assert load_model(other.model).origins["first_wer"] == own.valid_wer_before
-    write_table(tmp_path / "bare.csv", [{"file_name": corpus / "u1.wav", "text": "", "x": 1}])
+    write_table(tmp_path / "bare.csv", [{"file_name": corpus / "u61.wav", "text": "", "x": 1}])
     with pytest.raises(SonantError, match="Nothing in --valid"):
         adapt(trained, out=tmp_path / "c", valid=tmp_path / "bare.csv", **told)
     with pytest.raises(SonantError, match="no transcripts"):

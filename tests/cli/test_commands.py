@@ -25,6 +25,7 @@ def test_eval_prints_a_json_line_for_each_set(sonant, trained, corpus):
     test, training = map(json.loads, out.splitlines())
     fields = "data wer cer utterances words failed audio_seconds decode_seconds wer_interval"
     fields += " substitutions deletions insertions scored_as bleu sentence_accuracy"
+    fields += " cer_interval left_out trained_on validated_on"
     assert (status, set(test)) == (0, set(fields.split()))
     assert (test["utterances"], test["wer"], training["utterances"]) == (12, 0, 60)
     assert "WER 0.00% (95% interval" in sonant("eval", trained.path, corpus)[1]

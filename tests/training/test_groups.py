@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from sonant.corpus.batching import BatchSettings
 from sonant.corpus.groups import GroupSampler
 from sonant.model.model import Model, ModelSettings
 from sonant.training.meta import Meta
+from sonant.training.metatest import meta_test
 from sonant.training.outcome import Outcome
 from sonant.training.setup import Setup
 from sonant.training.task import Task
@@ -177,7 +179,13 @@ def test_a_meta_test_adapts_and_then_leaves_everything_bit_identical(corpus, tmp
         assert same_tensors(before, model.state_dict())
         return result
 
+    def compared(tag, episodes, task, rule, score):
+        unadapted.append(fmean([score(query).metrics[tag]["ctc"]["loss"] for _, query in episodes]))
+        return meta_test(tag, episodes, task, rule, score)
+
+    unadapted = []
     monkeypatch.setattr(Setup, "validate", watched)
+    monkeypatch.setattr("sonant.training.setup.meta_test", compared)
     runs = [
         sonant.train(
             corpus,
@@ -192,8 +200,7 @@ def test_a_meta_test_adapts_and_then_leaves_everything_bit_identical(corpus, tmp
         for at, more in enumerate([{}, {"validation.meta_test": {"support": 2, "query": 99}}])
     ]
     assert same_tensors(*map(last_state, runs))
-    plain, adapted = (events(run, "valid", set="valid", head="ctc")[0]["loss"] for run in runs)
-    assert adapted < plain
+    assert events(runs[1], "valid", set="valid", head="ctc")[0]["loss"] < unadapted[0]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from sonant.errors import SonantError, suggest
 
 AUDIO_FOLDERS = ("audio", "clips", "wav", "wavs", "recordings", "data")
 """Names of folders that say nothing about what is in them."""
+_MANY_FOLDERS = 5
 _NUMBERED_PART = re.compile(
     r"(?i)(audio|batch|chapter|chunk|clip|disc|episode|file|item|part|rec|recording|sample|seg|"
     r"segment|sentence|session|shard|story|take|tape|track|utt|utterance)s?[ _.-]*\d+|"
@@ -113,7 +114,7 @@ def with_speakers(utterances: list[Utterance], numbered_too: bool = False) -> li
         return utterances
     numbered = [path for path in counts if re.search(r"\d", path[-1])]
     clips = {path for path in numbered if counts[path] == 1}
-    if numbered_too or 2 * len(clips) <= len(numbered):
+    if numbered_too or len(clips) < max(len(numbered) / 2, _MANY_FOLDERS):
         numbered = []
     outer = {path: path for path in counts} | {path: path[:-1] for path in numbered}
     speakers = {}

@@ -125,6 +125,12 @@ class Listing:
             corpus = _cut(self._read(named.path, "valid", named), named, recipe, recipe.model.heads)
             self.validation[tag] = _dataset(corpus, named)
             self.validation[tag].report_only = named.report_only or corpus.holds_test_data
+        if self.steering_tags and (
+            settings.split_by or settings.hold_out not in (None, USUAL_SHARE)
+        ):
+            option = "--split-by" if settings.split_by else "validation.hold_out"
+            raise SonantError(f"{option} has nothing to do when --valid is given. Drop one.")
+        for tag in settings.sets:
             self._separate(tag)
 
         main = "train" if "train" in corpora else next(iter(corpora))
@@ -132,9 +138,6 @@ class Listing:
         if not (is_given := bool(self.steering_tags)):
             members = recipe.members(recipe.data[main].mix_into or main)
             self._add_validation({name: corpora[name] for name in members})
-        elif settings.split_by or settings.hold_out not in (None, USUAL_SHARE):
-            option = "--split-by" if settings.split_by else "validation.hold_out"
-            raise SonantError(f"{option} has nothing to do when --valid is given. Drop one.")
         for name, source in recipe.data.items():
             if len(recipe.members(source.mix_into or name)) > 1:
                 self.training[name].utterances = _from_corpus(self.training[name].utterances, name)
