@@ -70,6 +70,11 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         file.write(content.encode(errors="replace") if isinstance(content, str) else content)
 
 
+def run_folder_of(model: Path) -> Path:
+    """The folder that is a model file's run folder, if the file belongs to a run."""
+    return model.parent.parent if model.parent.name == "checkpoints" else model.parent
+
+
 def need_empty_folder(out: Path, option: str = "--out") -> None:
     if os.path.lexists(out) and (not out.is_dir() or set(os.listdir(out)) - {LOCK, STAGING}):
         raise SonantError(f"{out} exists and is not an empty folder. Choose another {option}.")

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from sonant.errors import SonantError
-from sonant.files import LOCK, Location, explaining_writes
+from sonant.files import LOCK, Location, explaining_writes, run_folder_of
 
 _IN_USE = (
     "is in use by another sonant command, which is writing it. "
@@ -48,7 +48,7 @@ def locked_folder(folder: Location, refusal: str = _IN_USE) -> Iterator[None]:
 
 
 def _run_holding(file: Path) -> Path | None:
-    folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
+    folder = run_folder_of(file)
     return folder if file.suffix == ".sonant" and os.path.isfile(folder / "run.json") else None
 
 

@@ -73,7 +73,7 @@ def test_groups_are_held_out_whole(utterances, label, unit, keys):
     split = hold_out(utterances, label=label)
     assert split.unit == unit
     assert sorted(split.training + split.validation, key=utterances.index) == utterances
-    assert 10 <= len(split.validation) <= (67 if label == "room" else 50)
+    assert 20 <= len(split.validation) <= (67 if label == "room" else 50)
     for key in keys:
         assert not set(map(key, split.training)) & set(map(key, split.validation))
 
@@ -168,3 +168,8 @@ def test_of_a_few_recordings_the_last_that_costs_little_is_held_out():
 
     assert held(200, 190, 180, 205, 210) == {"r4.wav"}
     assert held(200, 190, 180, 205, 300) == {"r3.wav"}
+
+
+@pytest.mark.parametrize("utterances", [clips(speakers=40), segments(*[4] * 50), clips()])
+def test_small_groups_give_the_share_that_was_asked_for(utterances):
+    assert 20 <= len(hold_out(utterances, 0.1).validation) <= 24

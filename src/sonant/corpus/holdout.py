@@ -19,8 +19,8 @@ from sonant.text.alignment import tokens_of
 
 SPLIT_VERSION = 2
 FEWEST_TO_HOLD_OUT = 20
-_LEAST_SHARE, _MOST_SHARE, _WANTED, _MOST_HELD_OUT = 0.05, 0.1, 50, 500
-_FEWEST_GROUPS, _DEAREST_GROUP = 4, 0.3  # The latter is a share of the corpus.
+_LEAST_SHARE, _MOST_SHARE, _TARGET_COUNT, _MOST_HELD_OUT = 0.05, 0.1, 50, 500
+_FEWEST_GROUPS, _MAX_GROUP_SHARE = 4, 0.3  # The latter is a share of the corpus.
 _NEARLY_AS_SMALL = 1.25
 _FEWEST_FOR_COMMANDS = 10  # Of speakers or recordings. A few people's commands are for their use.
 _MOST_STRETCHES = 4
@@ -114,7 +114,7 @@ def hold_out_sentences(
 
 def _target(count: int, share: float | None) -> float:
     """A small corpus gives a larger share, or its score would be mostly noise."""
-    share = share or min(max(_WANTED / max(count, 1), _LEAST_SHARE), _MOST_SHARE)
+    share = share or min(max(_TARGET_COUNT / max(count, 1), _LEAST_SHARE), _MOST_SHARE)
     return min(share * count, _MOST_HELD_OUT)
 
 
@@ -136,7 +136,7 @@ def _choose(
             fewest = _FEWEST_FOR_COMMANDS if is_commands else _FEWEST_GROUPS
             if fewest <= len(groups) and (unit == "speaker" or 2 * len(groups) <= len(utterances)):
                 held = _some_groups(groups, target)
-                if len(held) <= 2 * target or _size(held) <= _DEAREST_GROUP * _size(utterances):
+                if len(held) <= 2 * target or _size(held) <= _MAX_GROUP_SHARE * _size(utterances):
                     return held, unit
         if not is_commands:  # A list of commands is often sorted by command.
             return _stretches(utterances, target), "stretch"
@@ -222,7 +222,7 @@ def _stretches(utterances: Sequence[Utterance], target: float) -> list[Utterance
     held: list[Utterance] = []
     for listed in lists:
         wanted = target * len(listed) / len(utterances)
-        count = min(max(int(wanted / _WANTED), 1), _MOST_STRETCHES)
+        count = min(max(int(wanted / _TARGET_COUNT), 1), _MOST_STRETCHES)
         for number in range(1, count + 1):
             start = round(number * len(listed) / (count + 1) - wanted / count / 2)
             held += listed[start : start + round(wanted / count)]

@@ -11,7 +11,7 @@ import yaml
 
 import sonant
 from sonant.errors import SonantError
-from sonant.files import write_atomically
+from sonant.files import run_folder_of, write_atomically
 from sonant.lm.ngram import NgramModel
 from sonant.model.files import HUB_PREFIX, MODEL_FORMAT, model_path
 from sonant.model.heads.lm import lm_for
@@ -62,7 +62,7 @@ def private_path(model: Path) -> Path:
 
 def recipe_beside(model: Path) -> Document | None:
     """The recipe of the run folder that a model file is in, if it is that run's own model."""
-    folder = model.parent.parent if model.parent.name == "checkpoints" else model.parent
+    folder = run_folder_of(model)
     if model.name == "model.sonant" or model.name.startswith("tuned-") or folder != model.parent:
         with suppress(OSError, yaml.YAMLError, RecursionError):
             recipe = yaml.safe_load((folder / "recipe.yaml").read_bytes())

@@ -19,6 +19,7 @@ from sonant.corpus.reading import Corpus, read_corpus
 from sonant.corpus.splits import Role, role_of, sample
 from sonant.corpus.utterance import Utterance
 from sonant.errors import SonantError
+from sonant.files import run_folder_of
 from sonant.model.files import model_path
 from sonant.model.model import Model
 from sonant.model.record import TrainingRecord
@@ -68,7 +69,7 @@ def _inherited(recipe: Document) -> AudioHashes:
 def _is_as_validated(model: Path, recipe: Document, validation: Sequence[Utterance]) -> bool:
     """Whether the utterances held out now have the fingerprint of those that the run held out.
     Rows that were added to the corpus later would have changed the choice."""
-    run = model.parent.parent if model.parent.name == "checkpoints" else model.parent
+    run = run_folder_of(model)
     with suppress(OSError, ValueError):
         record = json.loads((run / "run.json").read_bytes())
         if [*record["held_out"].values()] != [None] and len(recipe["data"]) == 1:

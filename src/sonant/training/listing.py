@@ -167,7 +167,7 @@ class Listing:
         return [item for name in self._transcribed for item in self.training[name].utterances]
 
     def record(self) -> TrainingRecord:
-        """Of the data as it is split. Audio that no head learns a transcript of is left out, so
+        """Hash the training and validation audio. Audio with no transcript is left out, so
         that a model pretrained on a whole archive can still be scored on part of it."""
         if not self._has_input:
             return TrainingRecord()
@@ -251,8 +251,8 @@ class Listing:
         if may_take_split and any(is_spare) and not settings.split_by:
             with suppress(NothingSelectedError):  # The conditions may name training speakers.
                 return _dataset(self._read(corpus.path, "valid", itself.limits), itself.limits)
-        drafts = 0 if self._is_version_1 else sum(map(is_pseudo_labelled, training.utterances))
-        if len(training.utterances) - drafts < FEWEST_TO_HOLD_OUT and not settings.split_by:
+        pseudo = 0 if self._is_version_1 else sum(map(is_pseudo_labelled, training.utterances))
+        if len(training.utterances) - pseudo < FEWEST_TO_HOLD_OUT and not settings.split_by:
             return itself if self._is_version_1 else None
         how = training.utterances, settings.hold_out, settings.split_by
         if self._is_version_1:

@@ -47,14 +47,14 @@ def without_shared_audio(
     is_trained = held.found_in(inherited)
     for data, utterances in training.items():
         is_shared = (trained := hashes(utterances)).found_in(AudioHashes(held.rows[~is_trained]))
-        is_draft = np.array([is_pseudo_labelled(utterance) for utterance in utterances], bool)
-        if 2 * (is_shared & ~is_draft).sum() > len(utterances):
+        is_pseudo = np.array([is_pseudo_labelled(utterance) for utterance in utterances], bool)
+        if 2 * (is_shared & ~is_pseudo).sum() > len(utterances):
             is_trained |= held.found_in(trained) & (data in transcribed)
             is_shared = np.zeros_like(is_shared)
         elif is_shared.all() and utterances:
             raise SonantError(
-                f"All of {data} is a model's labelling of the audio in {name}, which would then "
-                "show nothing. Label other recordings, or validate on others."
+                f"All of {data} is pseudo-labelled audio from {name}, so a score on that set "
+                "would mean nothing. Label other recordings, or validate on others."
             )
         elif is_shared.any():
             message = "%d utterances of %s are also in %s, and so are not trained on."
