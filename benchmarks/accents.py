@@ -18,10 +18,10 @@ import torch
 from common import corpus, print_hardware
 
 import sonant
+from sonant.adaptation.kshot import bootstrap_wer_interval
 from sonant.corpus.holdout import hold_out
-from sonant.corpus.reading import read_corpus
-from sonant.experiments.kshot import interval
-from sonant.training.plots import with_intervals
+from sonant.corpus.reader import read_corpus
+from sonant.training.reporting.plots import plot_error_bars
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("corpus", choices=["fsdd", "speechocean762"])
@@ -91,10 +91,10 @@ for method in options.methods:
             np.hstack([one.words for one in results]),
         )
         wer, shots = 100 * errors.mean(axis=0).sum() / words.sum(), results[0].shots
-        series.setdefault(method, {})[str(shots)] = wer, *interval(errors, words)
-        apart = interval(errors - first.setdefault(shots, errors), words)
+        series.setdefault(method, {})[str(shots)] = wer, *bootstrap_wer_interval(errors, words)
+        apart = bootstrap_wer_interval(errors - first.setdefault(shots, errors), words)
         print(
-            f"{method}, {shots}: WER {wer:.2f}% {interval(errors, words)}; difference {apart}",
+            f"{method}, {shots}: WER {wer:.2f}% {bootstrap_wer_interval(errors, words)}; difference {apart}",  # noqa: E501
             flush=True,
         )
-Path("kshot.svg").write_bytes(with_intervals(series, "utterances adapted on", "WER (%)", "svg"))
+Path("kshot.svg").write_bytes(plot_error_bars(series, "utterances adapted on", "WER (%)", "svg"))

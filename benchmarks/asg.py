@@ -8,7 +8,7 @@ from common import print_hardware
 from torch.nn import functional as F
 
 from sonant import AsgLoss
-from sonant.kernels.asg import force_align_tensor, full_connect_tensor
+from sonant.kernels.losses.asg_loss import force_align_torch, full_connect_torch
 
 BATCH, FRAMES, CLASSES, TOKENS = 16, 500, 30, 150
 torch.manual_seed(0)
@@ -20,8 +20,8 @@ moves = torch.nn.init.normal_(criterion.transitions)
 LOSSES = {
     "compiled": lambda: criterion(emissions, targets, lengths, counts),
     "plain PyTorch": lambda: (
-        full_connect_tensor(emissions, lengths, moves, False)
-        - force_align_tensor(emissions, lengths, moves, targets, counts, False)
+        full_connect_torch(emissions, lengths, moves, False)
+        - force_align_torch(emissions, lengths, moves, targets, counts, False)
     ).sum(),
     "CTC": lambda: F.ctc_loss(emissions.log_softmax(2).transpose(0, 1), targets, lengths, counts),
 }

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from common import corpus, evaluate, print_hardware, sonant, with_interval
 
-from sonant.corpus.reading import read_corpus
-from sonant.model.hub import text_encoder
+from sonant.corpus.reader import read_corpus
+from sonant.model.hf_hub import load_text_encoder
 from sonant.text.lexicon import read_lexicon
-from sonant.text.policy import TextPolicy
+from sonant.text.normalizer import TextPolicy
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
@@ -53,8 +53,8 @@ def write_inputs():
     words = sorted(
         {word for one in utterances if one.split == "train" for word in one.text.split()}
     )
-    encoder = text_encoder("hf:sentence-transformers/all-MiniLM-L6-v2")
-    rows = zip([*words, "</s>"], encoder.vectors([[one] for one in [*words, "."]]), strict=True)
+    encoder = load_text_encoder("hf:sentence-transformers/all-MiniLM-L6-v2")
+    rows = zip([*words, "</s>"], encoder.embed([[one] for one in [*words, "."]]), strict=True)
     lines = [" ".join([word, *map(str, vector[0].tolist())]) for word, vector in rows]
     Path("words.vec").write_text("\n".join([f"{len(lines)} {encoder.width}", *lines]))
     lexicon = read_lexicon(AN4 / "etc/an4.dic", TextPolicy(case="upper"))

@@ -25,7 +25,7 @@ import numpy as np
 import soundfile
 from common import SONANT, corpus, print_hardware, sonant
 
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.reader import read_corpus
 
 PHASES = {"idle": None, "normal priority": 0, "idle again": None, "lowest priority": 19}
 CLIENTS = 4

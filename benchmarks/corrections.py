@@ -15,8 +15,8 @@ import numpy as np
 from common import SONANT, corpus, print_hardware
 
 import sonant
-from sonant.corpus.reading import read_corpus
-from sonant.text.scoring import Comparison, Scores
+from sonant.corpus.reader import read_corpus
+from sonant.text.scoring import ErrorRates, UtteranceScore
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("run", type=Path)
@@ -27,7 +27,9 @@ utterances = read_corpus(options.data, "test").utterances
 
 def compared(model, chosen):
     heard = sonant.load(model).transcribe([str(one.audio) for one in chosen])
-    return Scores(Comparison(u.id, u.text, h.text) for u, h in zip(chosen, heard, strict=True))
+    return ErrorRates(
+        UtteranceScore(u.id, u.text, h.text) for u, h in zip(chosen, heard, strict=True)
+    )
 
 
 def adapt(model, out, *arguments):

@@ -22,14 +22,14 @@ from flashlight.lib.text import decoder as flashlight
 from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
 
-from sonant.corpus.reading import read_corpus
-from sonant.recognition.decoding import language_of
-from sonant.recognition.emitting import emit
-from sonant.recognition.model_file import load_model
-from sonant.search.base import Greedy
-from sonant.search.beam import Beam
-from sonant.search.emissions import Emissions, FrameScores
-from sonant.text.scoring import Comparison, Scores
+from sonant.corpus.reader import read_corpus
+from sonant.model.io import load_model
+from sonant.recognition.alignment import compute_emissions
+from sonant.recognition.decoding import load_language
+from sonant.search.base import GreedySettings
+from sonant.search.beam import BeamSettings
+from sonant.search.scorers import Emissions, FrameScores
+from sonant.text.scoring import ErrorRates, UtteranceScore
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("corpus", nargs="?", default="librispeech")
@@ -44,9 +44,9 @@ utterances = read_corpus(corpus(options.corpus), "test").utterances
 if not arpa.exists():
     sonant("lm", "train", books(), "--out", arpa)
 if not saved.exists():
-    emitted = emit(model, head, (one.audio for one in utterances))
+    emitted = compute_emissions(model, head, (one.audio for one in utterances))
     np.savez(saved, *(one.emissions.frames for one in emitted))
-emissions, language = list(np.load(saved).values()), language_of(model, head, arpa)
+emissions, language = list(np.load(saved).values()), load_language(model, head, arpa)
 audio_seconds = sum(map(len, emissions)) * head.frame_seconds
 torch.set_num_threads(1)
 print_hardware()
@@ -60,7 +60,7 @@ def run(name, decode, rounds=1):
         started, texts = time.perf_counter(), [decode(frames) for frames in emissions]
         seconds.append(time.perf_counter() - started)
     pairs = zip(utterances, texts, strict=True)
-    scores = Scores(Comparison(one.id, head.reference(one), text) for one, text in pairs)
+    scores = ErrorRates(UtteranceScore(one.id, head.reference(one), text) for one, text in pairs)
     speed, interval = (
         audio_seconds / min(seconds),
         "{:.1f} to {:.1f}".format(*scores.wer_interval()),
@@ -70,7 +70,7 @@ def run(name, decode, rounds=1):
 
 
 def ours(search):
-    searcher = search.prepare(language)
+    searcher = search.build(language)
 
     def decode(frames):
         [[best]] = searcher(FrameScores([Emissions(frames)]))
@@ -80,10 +80,10 @@ def ours(search):
 
 
 def flashlight_decoders():
-    words, blank = list(language.lm_words), len(head.units)
+    words, blank = list(language.lm_word_ids), len(head.tokenizer)
     lm, trie = KenLM(str(arpa), Dictionary([*words, "<unk>"])), flashlight.Trie(blank + 1, 0)
     for index, word in enumerate(words):
-        trie.insert(head.units.encode(f"{word} "), index, lm.score(lm.start(False), index)[1])
+        trie.insert(head.tokenizer.encode(f"{word} "), index, lm.score(lm.start(False), index)[1])
     trie.smear(flashlight.SmearingMode.MAX)
 
     def make(beam, weight, threshold, tokens):
@@ -105,7 +105,9 @@ def flashlight_decoders():
 
 def pyctcdecode_decoders():
     logging.getLogger("pyctcdecode").setLevel(logging.ERROR)
-    decoder = pyctcdecode.build_ctcdecoder([*head.units.symbols, ""], str(arpa), alpha=0.5, beta=1)
+    decoder = pyctcdecode.build_ctcdecoder(
+        [*head.tokenizer.tokens, ""], str(arpa), alpha=0.5, beta=1
+    )
 
     def make(beam, threshold, token_floor):
         settings = {"beam_prune_logp": -threshold, "token_min_logp": -token_floor}
@@ -130,7 +132,7 @@ def race(peer, make, grid, beams):
         print(f"  {speed / their_speed:.1f}× as fast as {peer}\n")
 
 
-run("greedy", ours(Greedy()))
+run("greedy", ours(GreedySettings()))
 make = flashlight_decoders()
 for size in (50, 500):
     grid = {"beam": [size], "weight": [1.2, 2], "threshold": [25, 18, 14], "tokens": [29, 10, 5]}
@@ -138,7 +140,7 @@ for size in (50, 500):
         "flashlight-text",
         make,
         grid,
-        [Beam(size=size, vocabulary=one) for one in ("closed", "open")],
+        [BeamSettings(size=size, vocabulary=one) for one in ("closed", "open")],
     )
 grid = {"beam": [50], "threshold": [10, 7], "token_floor": [5, 3]}
-race("pyctcdecode", pyctcdecode_decoders(), grid, [Beam()])
+race("pyctcdecode", pyctcdecode_decoders(), grid, [BeamSettings()])

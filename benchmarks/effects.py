@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from common import corpus, print_hardware
 
-from sonant.audio.background import Background
-from sonant.audio.effects import Effect
-from sonant.audio.reading import read_signal
-from sonant.corpus.reading import read_corpus
+from sonant.audio.effects import BackgroundNoise, Effect
+from sonant.audio.io import read_signal
+from sonant.corpus.reader import read_corpus
 from sonant.model.frontends.base import FrontendSettings
 
 torch.set_num_threads(1)
@@ -18,8 +17,8 @@ print_hardware()
 utterances, rng = read_corpus(corpus("an4"), "test").utterances, np.random.default_rng(0)
 sounds = [read_signal(one.audio) for one in utterances]
 kinds = {name: one for name, one in Effect.kinds.items() if issubclass(one, Effect)}
-kinds["background"] = partial(Background, source=str(utterances[0].audio))
-jobs = {name: partial(kind().play, rng=rng) for name, kind in kinds.items()}
+kinds["background"] = partial(BackgroundNoise, source=str(utterances[0].audio))
+jobs = {name: partial(kind().process_audio, rng=rng) for name, kind in kinds.items()}
 for name, job in (jobs | {"features": FrontendSettings.parse("logmel").build().extract}).items():
     job(sounds[0])
     started = time.perf_counter()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from common import SONANT, corpus, measured, print_hardware, sonant, speed_of
 
-from sonant.training.run import Run
+from sonant.training.run_dir import Run
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--copies", type=int, nargs="+", default=[1, 10, 100])

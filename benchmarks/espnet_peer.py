@@ -15,10 +15,11 @@ from espnet2.asr.encoder.conformer_encoder import ConformerEncoder
 from espnet2.asr.specaug.specaug import SpecAug
 from espnet2.schedulers.warmup_lr import WarmupLR
 
-from sonant.audio.reading import Audio, read_signal
-from sonant.corpus.batching import BatchSettings, Sampler, pad
-from sonant.model.frontends.logmel import LogMelSettings
-from sonant.text.scoring import Comparison, Scores
+from sonant.audio.io import Audio, read_signal
+from sonant.corpus.batch import BatchSettings, pad_features
+from sonant.model.frontends.spectral import LogMelSettings
+from sonant.text.scoring import ErrorRates, UtteranceScore
+from sonant.training.data.sampler import BucketingSampler
 
 POSITIONS = {
     "relative": {"pos_enc_layer_type": "rel_pos", "selfattention_layer_type": "rel_selfattn"},
@@ -40,18 +41,18 @@ class Settings:
 class Data:
     def __init__(self, utterances, speeds=(1,)):
         signals = [read_signal(one.audio) for one in utterances]
-        played = (Audio(one.samples, round(one.rate * s)) for one in signals for s in speeds)
+        played = (Audio(one.samples, round(one.sample_rate * s)) for one in signals for s in speeds)
         self.features = [_FRONTEND.extract(one) for one in played]
         self.texts = [one.text for one in utterances for _ in speeds]
 
     def batches(self, symbols, seconds, seed=0):
         lengths = [len(one) / 100 for one in self.features]
-        sampler = Sampler(lengths, BatchSettings(seconds=seconds), seed)
+        sampler = BucketingSampler(lengths, BatchSettings(seconds=seconds), seed)
         targets = [torch.tensor([symbols.index(one) for one in text]) for text in self.texts]
         for position in itertools.count():
             own = [targets[at] for at in sampler[position]]
             padded = torch.nn.utils.rnn.pad_sequence(own, batch_first=True, padding_value=-1)
-            inputs = pad([self.features[at] for at in sampler[position]])
+            inputs = pad_features([self.features[at] for at in sampler[position]])
             yield *inputs, padded, torch.tensor([*map(len, own)])
 
 
@@ -97,10 +98,12 @@ class Peer(torch.nn.Module):
         self.eval()
         comparisons = []
         for features, text in zip(data.features, data.texts, strict=True):
-            best = self.ctc.argmax(self.encoder(*pad([features]))[0])[0].unique_consecutive()
+            best = self.ctc.argmax(self.encoder(*pad_features([features]))[0])[
+                0
+            ].unique_consecutive()
             heard = "".join(self.symbols[one] for one in best.tolist())
-            comparisons.append(Comparison("", text, " ".join(heard.split())))
-        return Scores(comparisons)
+            comparisons.append(UtteranceScore("", text, " ".join(heard.split())))
+        return ErrorRates(comparisons)
 
 
 def train(settings, utterances, valid, minutes, seed):

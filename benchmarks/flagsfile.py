@@ -8,7 +8,7 @@ from pathlib import Path
 from common import corpus, evaluate, print_hardware, sonant, with_interval
 
 from sonant.corpus.holdout import hold_out
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.reader import read_corpus
 
 ARCH = """V -1 1 NFEAT 0
 WN 3 C NFEAT 160 7 3 -1

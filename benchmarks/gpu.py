@@ -14,8 +14,8 @@ from torch.utils.benchmark import Timer
 from torch.utils.flop_counter import FlopCounterMode
 
 import sonant
-from sonant.training.precision import quickest_on_gpu
-from sonant.training.task import Task
+from sonant.training.optim.optimizers import best_gpu_precision
+from sonant.training.step import Task
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("settings", nargs="*")
@@ -25,12 +25,12 @@ options = parser.parse_args()
 if options.device != "cpu" and not torch.cuda.is_available():
     sys.exit(print("Skipped: there is no GPU."))
 
-precision = "float32" if options.device == "cpu" else quickest_on_gpu()
+precision = "float32" if options.device == "cpu" else best_gpu_precision()
 SETTINGS = ["accumulate=1", "batch.seconds=600", f"precision={precision}", "lm.enabled=false"]
 SETTINGS += [f"model.heads.{name}.units.size=1000" for name in ("ctc", "attention")]
 SETTINGS += ["validation={every: 100%, max_utterances: 2, train_sample: 0}", "checkpoints=null"]
 SETTINGS += [f"watch.every={max(options.updates // 5, 1)}", *options.settings]
-update, counted = Task.update, []
+update, counted = Task.train_step, []
 
 
 def counting(*given):
@@ -44,7 +44,7 @@ def counting(*given):
 
 
 print_hardware()
-Task.update = counting
+Task.train_step = counting
 with tempfile.TemporaryDirectory() as folder:
     own = {"preset": "conformer-paper", "overrides": SETTINGS, "device": options.device}
     run = sonant.train(corpus("librispeech"), out=folder, updates=options.updates, **own)

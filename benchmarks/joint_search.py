@@ -20,8 +20,8 @@ from espnet2.asr.decoder.transformer_decoder import TransformerDecoder
 
 from sonant.model.model import Model, ModelSettings
 from sonant.model.taps import Frames
-from sonant.search.joint import Joint
-from sonant.search.language import Language
+from sonant.search.joint import JointSettings
+from sonant.search.lexicon import SearchLexicon
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--beam", type=int, default=10)
@@ -62,8 +62,8 @@ def ours(encoded, width, layers, units, tokens, together):
     head, seconds = model.text_head(), 0.04 * encoded.size(1)
     head.output.bias.data[-1] = -1e4
     rate = (tokens - 9.5) / seconds  # Ten more are always allowed.
-    search = Joint(size=options.beam, ctc_weight=CTC_WEIGHT, threshold=1e3, max_rate=rate)
-    searcher = search.prepare(Language(head.units, settings.text))
+    search = JointSettings(size=options.beam, ctc_weight=CTC_WEIGHT, threshold=1e3, max_rate=rate)
+    searcher = search.build(SearchLexicon(head.tokenizer, settings.text))
 
     def run():
         for batch in encoded.split(together):

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from common import SONANT, corpus, print_hardware
 
-from sonant.audio.reading import read_signal
-from sonant.corpus.reading import read_corpus
+from sonant.audio.io import read_signal
+from sonant.corpus.reader import read_corpus
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--utterances", type=int, default=1_000_000)
@@ -23,12 +23,12 @@ options = parser.parse_args()
 STOP = """
 import os, resource, time
 from sonant.training.trainer import Trainer
-def update(*given, real=Trainer._update):
+def update(*given, real=Trainer._train_step):
     real(*given)
     seconds = time.time() - float(os.environ["STARTED"])
     print(f"{seconds:.1f} s, {resource.getrusage(0).ru_maxrss * 1024 / 1e9:.2f} GB", flush=True)
     os._exit(0)
-Trainer._update = update
+Trainer._train_step = update
 """
 
 print_hardware()

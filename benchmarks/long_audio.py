@@ -14,7 +14,7 @@ import numpy as np
 import soundfile
 from common import SONANT, corpus, evaluate, measured, print_hardware, sonant, with_interval
 
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.reader import read_corpus
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")

@@ -18,11 +18,11 @@ import torch
 from common import corpus, print_hardware
 
 import sonant
-from sonant.audio.reading import read_signal
-from sonant.corpus.reading import read_corpus
-from sonant.recognition.exporting.probes import taps_of
-from sonant.recognition.model_file import load_model
-from sonant.text.scoring import Comparison, Scores
+from sonant.audio.io import read_signal
+from sonant.corpus.reader import read_corpus
+from sonant.exporting.tracing import run_reference
+from sonant.model.io import load_model
+from sonant.text.scoring import ErrorRates, UtteranceScore
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("models", nargs="+")
@@ -39,14 +39,18 @@ torch.set_num_threads(1)
 @torch.no_grad()
 def by_pytorch(model, samples):
     head = model.text_head()
-    [tokens] = head.scorer(taps_of(model, torch.from_numpy(samples))).best_path()
-    return " ".join(word for word, _ in head.units.words([token.id for token in tokens]))
+    [tokens] = head.scorer(run_reference(model, torch.from_numpy(samples))).best_path()
+    return " ".join(word for word, _ in head.tokenizer.decode_words([token.id for token in tokens]))
 
 
 def systems(source, model, folder):
     yield "PyTorch", partial(by_pytorch, model), ""
     recognizer = sonant.load(source, greedy=True)
-    yield "sonant", lambda one: recognizer.transcribe(one, sample_rate=model.frontend.rate).text, ""
+    yield (
+        "sonant",
+        lambda one: recognizer.transcribe(one, sample_rate=model.frontend.sample_rate).text,
+        "",
+    )
     for name, int8 in (("ONNX", False), ("ONNX int8", True)):
         paths = sonant.export(source, Path(folder, f"{name}.onnx"), int8=int8)
         size = f", {sum(path.stat().st_size for path in paths) / 1e6:.1f} MB"
@@ -56,15 +60,15 @@ def systems(source, model, folder):
 def compare(source, utterances):
     model, first = load_model(source), None
     spelling, rate = model.text_head().spelling, model.frontend.rate
-    clips = [read_signal(one.audio).at_rate(rate) for one in utterances]
+    clips = [read_signal(one.audio).resample(rate) for one in utterances]
     with tempfile.TemporaryDirectory() as folder:
         for name, transcribe, size in systems(source, model, folder):
             transcribe(clips[0])  # Loads any compiled loops.
             started, texts = time.process_time(), list(map(transcribe, clips))
             speed = sum(map(len, clips)) / rate / (time.process_time() - started)
             same = sum(map(str.__eq__, texts, first := first or texts))
-            scores = Scores(
-                Comparison(one.id, spelling.reference(one.text), spelling.scored(text))
+            scores = ErrorRates(
+                UtteranceScore(one.id, spelling.reference(one.text), spelling.for_scoring(text))
                 for one, text in zip(utterances, texts, strict=True)
             )
             print(

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from common import corpus, evaluate, print_hardware, sonant, speed_of
 
-from sonant.recognition.model_file import load_model
-from sonant.training.documents import list_presets
-from sonant.training.run import Run
+from sonant.model.io import load_model
+from sonant.training.config.loader import list_presets
+from sonant.training.run_dir import Run
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
@@ -43,7 +43,7 @@ def measure(name):
     shutil.rmtree(options.folder / name, ignore_errors=True)
     model = load_model(run := train(name, options.folder / name))
     found = {"greedy": evaluate(run.path, AN4, "--greedy"), "tuned": evaluate(run.path, AN4)}
-    if model.chunk():
+    if model.chunk_frames():
         aligner = options.folder / "ctc/run"
         found["stream"] = evaluate(run.path, AN4, "--stream", "--aligner", aligner)
     return found | {

@@ -14,8 +14,8 @@ from pathlib import Path
 from common import corpus, evaluate, print_hardware, sonant
 
 from sonant.corpus.options import Reading
-from sonant.corpus.reading import read_corpus
-from sonant.recognition.model_file import load_model
+from sonant.corpus.reader import read_corpus
+from sonant.model.io import load_model
 
 MAX_GUESSES = 1_000_000
 TIER = "--tier", "default"
@@ -46,7 +46,7 @@ def report(name, path, data):
     model = load_model(path)
     spelling, ngrams = model.text_head().spelling, ngrams_of(model.lm)
     utterances = read_corpus(data, "train", Reading(tiers=["default"])).utterances
-    sentences = {tuple(words) for words in spelling.sentences(u.text for u in utterances)}
+    sentences = {tuple(words) for words in spelling.lm_sentences(u.text for u in utterances)}
     sentences = {words for words in sentences if len(words) >= 5}
     rebuilt = sentences.intersection(chained(ngrams, 3))
     # No chaining of n-grams, however it is guided, finds a sentence that lacks one of its bigrams.

@@ -24,9 +24,9 @@ from common import SONANT, corpus, print_hardware
 from websockets.asyncio.client import connect
 
 import sonant
-from sonant.audio.reading import read_signal
-from sonant.corpus.reading import read_corpus
-from sonant.text.scoring import Comparison, Scores
+from sonant.audio.io import read_signal
+from sonant.corpus.reader import read_corpus
+from sonant.text.scoring import ErrorRates, UtteranceScore
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("kind", choices=["uploads", "streams"])
@@ -138,11 +138,13 @@ async def speak(url, seed, clips):
             late.append(time.perf_counter() - started - told.get("duration", len(samples) / 16_000))
             heard += [told["text"]] if told["type"] == "final" else []
         await sending
-    return late, Comparison(str(seed), " ".join(text for text, _ in order[:count]), " ".join(heard))
+    return late, UtteranceScore(
+        str(seed), " ".join(text for text, _ in order[:count]), " ".join(heard)
+    )
 
 
 def streams():
-    clips = [(one.text, read_signal(one.audio).at_rate(16_000)) for one in utterances]
+    clips = [(one.text, read_signal(one.audio).resample(16_000)) for one in utterances]
 
     async def everyone(url):
         return await asyncio.gather(*(speak(url, n, clips) for n in range(options.clients or 50)))
@@ -151,7 +153,9 @@ def streams():
         late, comparisons = zip(*asyncio.run(everyone(url)), strict=True)
     spread = np.percentile(np.concatenate(late), [50, 99, 100]).round(2)
     print(f"{len(late)} streams: results are {spread} s behind the audio (median, 99%, most)")
-    print(f"at the end, {max(one[-1] for one in late):.2f} s; WER {Scores(comparisons).wer:.2f}%")
+    print(
+        f"at the end, {max(one[-1] for one in late):.2f} s; WER {ErrorRates(comparisons).wer:.2f}%"
+    )
 
 
 print_hardware()

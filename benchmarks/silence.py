@@ -13,10 +13,10 @@ import numpy as np
 from common import corpus, print_hardware
 
 import sonant
-from sonant.audio.reading import read_signal
-from sonant.corpus.reading import read_corpus
-from sonant.corpus.splits import sample
-from sonant.text.scoring import Comparison, Scores
+from sonant.audio.io import read_signal
+from sonant.corpus.reader import read_corpus
+from sonant.corpus.splits import sample_utterances
+from sonant.text.scoring import ErrorRates, UtteranceScore
 
 RATE, SECONDS = 16_000, 30
 TIME = np.arange(RATE * SECONDS) / RATE
@@ -175,16 +175,16 @@ def print_wer(name, recognizer, recordings, texts):
     transcripts = recognizer.transcribe_each(
         (samples.astype("float32") for samples in recordings), sample_rate=RATE
     )
-    spelling = recognizer._head.spelling
-    scores = Scores(
-        Comparison("", spelling.reference(text), spelling.scored(transcript.text))
+    spelling = recognizer.head.spelling
+    scores = ErrorRates(
+        UtteranceScore("", spelling.reference(text), spelling.for_scoring(transcript.text))
         for text, transcript in zip(texts, transcripts, strict=True)
     )
     print(f"| {name} | {scores.wer:.1f}% |", flush=True)
 
 
 def measure_speech(recognizer, utterances):
-    clips = [read_signal(utterance.audio).at_rate(RATE) for utterance in utterances]
+    clips = [read_signal(utterance.audio).resample(RATE) for utterance in utterances]
     texts, rng = [utterance.text for utterance in utterances], np.random.default_rng(0)
     print("\n| Clips | WER |\n|---|---|")
     for name, alter in ALTERED.items():
@@ -221,6 +221,6 @@ if __name__ == "__main__":
     loaded = sonant.load(options.model, greedy=options.greedy)
     if options.only != "non-speech":
         listed = read_corpus(corpus(options.corpus), options.split).utterances
-        measure_speech(loaded, sample(listed, None)[: options.clips])
+        measure_speech(loaded, sample_utterances(listed, None)[: options.clips])
     if options.only != "speech":
         measure_non_speech(loaded)

@@ -14,9 +14,9 @@ import torch
 from common import corpus, print_hardware
 
 import sonant
-from sonant.audio.reading import read_signal
-from sonant.corpus.reading import read_corpus
-from sonant.text.scoring import Comparison, Scores
+from sonant.audio.io import read_signal
+from sonant.corpus.reader import read_corpus
+from sonant.text.scoring import ErrorRates, UtteranceScore
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
@@ -27,7 +27,7 @@ options = parser.parse_args()
 torch.set_num_threads(1)
 print_hardware()
 utterances = read_corpus(corpus("an4"), "test").utterances
-clips = [(one.text, read_signal(one.audio).at_rate(16_000)) for one in utterances]
+clips = [(one.text, read_signal(one.audio).resample(16_000)) for one in utterances]
 rounds = (random.Random(seed).sample(clips, len(clips)) for seed in itertools.count())
 recognizer, size = sonant.load(options.model), round(16_000 * options.piece)
 recognizer.stream().feed(clips[0][1])  # Loads the compiled loops.
@@ -49,4 +49,4 @@ for text, samples in itertools.chain.from_iterable(rounds):  # With no pause bet
         if not len(marks := marks[1:]):
             break
 heard += [one.text for one in stream.close()]
-print(f"WER {Scores([Comparison('', ' '.join(said), ' '.join(heard))]).wer:.2f}%")
+print(f"WER {ErrorRates([UtteranceScore('', ' '.join(said), ' '.join(heard))]).wer:.2f}%")

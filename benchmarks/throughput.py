@@ -15,9 +15,9 @@ import time
 import espnet_peer
 from common import corpus, print_hardware, training_speed
 
-from sonant.corpus.reading import read_corpus
-from sonant.devices import keep_freed_memory
+from sonant.corpus.reader import read_corpus
 from sonant.model.encoders.conformer import ConformerSettings
+from sonant.utils.devices import disable_malloc_trim
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--width", type=int, default=80)
@@ -54,7 +54,7 @@ def size(encoder):
 
 
 print_hardware()
-keep_freed_memory()  # Our runs do, so ESPnet has it from the start too.
+disable_malloc_trim()  # Our runs do, so ESPnet has it from the start too.
 data = espnet_peer.Data(read_corpus(corpus("an4"), "train").utterances)
 choices = itertools.product((20, 40, 80), espnet_peer.POSITIONS)
 trials = {one: theirs(*one, seconds=3) for one in choices}

@@ -21,7 +21,7 @@ from common import corpus, evaluate, print_hardware, sonant
 from matplotlib.figure import Figure
 
 from sonant.corpus.holdout import hold_out
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.reader import read_corpus
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)

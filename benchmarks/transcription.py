@@ -10,7 +10,7 @@ import time
 from common import corpus, print_hardware
 
 import sonant
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.reader import read_corpus
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")

@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 from common import print_hardware
 
-from sonant.kernels.lattice import sum_paths
-from sonant.model.joiner import Joiner
+from sonant.kernels.losses.rnnt_loss import rnnt_log_likelihood
+from sonant.model.heads.transducer import Joiner
 from sonant.model.taps import Frames
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -34,7 +34,7 @@ def whole(joiner, frames, predicted, targets, counts):
     following = torch.nn.functional.pad(targets, (0, 1))
     classes = torch.stack([torch.full_like(following, CLASSES - 1), following], dim=2)
     moves = log_probs.gather(3, classes[:, None].expand(-1, log_probs.size(1), -1, -1))
-    return -sum_paths(moves, frames.lengths, counts)[0]
+    return -rnnt_log_likelihood(moves, frames.lengths, counts)[0]
 
 
 def pruned(joiner, *batch):

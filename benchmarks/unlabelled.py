@@ -16,8 +16,8 @@ import numpy as np
 from common import corpus, evaluate, print_hardware, sonant, with_interval
 
 from sonant.corpus.holdout import hold_out
-from sonant.corpus.reading import read_corpus
-from sonant.corpus.splits import sample
+from sonant.corpus.reader import read_corpus
+from sonant.corpus.splits import sample_utterances
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
@@ -44,7 +44,7 @@ def write_data():
     every = read_corpus(AN4, "train").utterances
     split = hold_out(every, 0.15)
     training, held = split.training, split.validation
-    sets = {"labelled": sample(training, round(len(every) / 10)), "valid": held}
+    sets = {"labelled": sample_utterances(training, round(len(every) / 10)), "valid": held}
     for name, own in (sets | {"unlabelled": training}).items():
         with open(f"{name}.jsonl", "w") as file:
             for one in own:

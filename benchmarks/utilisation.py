@@ -16,7 +16,7 @@ import torch
 from common import print_hardware, training_speed
 from torch.utils.flop_counter import FlopCounterMode
 
-from sonant.recognition.model_file import load_model
+from sonant.model.io import load_model
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", type=Path, help="its recipe is trained again, briefly")
@@ -45,7 +45,7 @@ def operations_a_second(model, seconds=60):
     inputs = torch.randn(1, frames, model.frontend.width).double()
     with FlopCounterMode(display=False) as counter:
         taps = model.double().requires_grad_()(inputs, torch.tensor([frames]))
-        sum(head.scores(taps).sum() for head in model.heads.values()).backward()
+        sum(head.logits(taps).sum() for head in model.heads.values()).backward()
     counts = counter.get_flop_counts()["Global"]
     return (counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm]) / seconds
 

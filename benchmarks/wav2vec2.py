@@ -17,10 +17,10 @@ import transformers
 from common import corpus, print_hardware
 
 import sonant
-from sonant.audio.reading import read_signal
-from sonant.corpus.batching import pad
-from sonant.corpus.reading import read_corpus
-from sonant.text.scoring import Comparison, Scores
+from sonant.audio.io import read_signal
+from sonant.corpus.batch import pad_features
+from sonant.corpus.reader import read_corpus
+from sonant.text.scoring import ErrorRates, UtteranceScore
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--every", type=int, default=1, help="take one utterance in this many")
@@ -58,7 +58,9 @@ for start in range(0, len(paths), GROUP):
 
 audio = sum(soundfile.info(path).duration for path in paths)
 for name, own in texts.items():
-    scores = Scores(Comparison(u.id, u.text, text) for u, text in zip(utterances, own, strict=True))
+    scores = ErrorRates(
+        UtteranceScore(u.id, u.text, text) for u, text in zip(utterances, own, strict=True)
+    )
     same = sum(a.split() == b.split() for a, b in zip(own, texts["transformers"], strict=True))
     print(
         f"{name}: WER {scores.wer:.2f}% {np.round(scores.wer_interval(), 1)}, "
@@ -70,7 +72,7 @@ for name, own in texts.items():
 def scores(model, inputs, dtype):
     with torch.no_grad():
         taps = model.to(dtype)(inputs[0].to(dtype), inputs[1])
-        rows = zip(model.text_head().scores(taps), taps["encoder"].lengths, strict=True)
+        rows = zip(model.text_head().logits(taps), taps["encoder"].lengths, strict=True)
     return [row[:length] for row, length in rows]
 
 
@@ -80,12 +82,12 @@ def largest(first, second):
 
 columns = [*range(4, network.config.vocab_size), 0]
 some = sorted(utterances, key=lambda one: Path(str(one.audio)).stat().st_size)[:8]
-features = [exact._model.frontend.extract(read_signal(one.audio)) for one in some]
+features = [exact.model.frontend.extract(read_signal(one.audio)) for one in some]
 theirs = {}
 for dtype in (torch.float32, torch.float64):
     with torch.no_grad():
         rows = (network.to(dtype)(torch.tensor(one.T, dtype=dtype)).logits for one in features)
         theirs[dtype] = [row[0][:, columns] for row in rows]
-    ours = scores(exact._model, pad(features), dtype)
+    ours = scores(exact.model, pad_features(features), dtype)
     print(f"logits of a padded batch in {dtype}: within {largest(ours, theirs[dtype])}")
 print(f"transformers in the two precisions: within {largest(*theirs.values())}")

@@ -27,8 +27,8 @@ from pathlib import Path
 import atheris
 
 from scripts.fuzz_targets import TARGETS
-from sonant.errors import SonantError
 from sonant.kernels import __path__ as KERNELS  # numba cannot compile instrumented functions.
+from sonant.utils.errors import SonantError
 
 HANG_CPU_SECONDS = 20
 MAX_MEGABYTES = 2000
@@ -131,7 +131,7 @@ def main():
     print(f"Working in {out}", flush=True)
 
     (corpus := out / "corpus").mkdir(parents=True, exist_ok=True)
-    kernels = [f"sonant.kernels.{module.name}" for module in pkgutil.iter_modules(KERNELS)]
+    kernels = [module.name for module in pkgutil.walk_packages(KERNELS, "sonant.kernels.")]
     with atheris.instrument_imports(include=["sonant"], exclude=kernels):
         fuzzer = Fuzzer(TARGETS[options.target](), out)
         for number, seed in enumerate(fuzzer.seeds()):

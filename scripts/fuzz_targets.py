@@ -32,7 +32,7 @@ def arpa():
     from sonant.lm.ngram import NgramModel
 
     def read(path):
-        model = NgramModel.from_arrays(read_arpa(path).arrays())  # As the cache stores it.
+        model = NgramModel.from_arrays(read_arpa(path).to_arrays())  # As the cache stores it.
         model.perplexity([model.words[3:9], ["a", "b", "new"]])
 
     sample = (
@@ -46,7 +46,7 @@ def arpa():
 
 @target
 def kaldi():
-    from sonant.corpus.reading import read_corpus
+    from sonant.corpus.reader import read_corpus
 
     segmented = {
         "wav.scp": "a a.wav\nb sph2pipe -f wav -p -c 2 b.sph |\nc sox c.wav -t wav - trim 1 2 |\n",
@@ -64,7 +64,7 @@ def kaldi():
 @target
 def lexicon():
     from sonant.text.lexicon import read_lexicon
-    from sonant.text.policy import TextPolicy
+    from sonant.text.normalizer import TextPolicy
 
     def read(path):
         read_lexicon(path, TextPolicy(), bare_words=True)
@@ -82,8 +82,8 @@ def lexicon():
 @target
 def model():
     """The header of a model file. Its checksum is made anew, or nothing else would be reached."""
-    from sonant.model.files import MODEL_FORMAT
-    from sonant.recognition.contents import contents_of
+    from sonant.model.file_format import MODEL_FORMAT
+    from sonant.model.io import read_model_info
     from sonant.recognition.recognizer import load
 
     paths = [FIXTURES / "run-v2/model.sonant", *sorted(FIXTURES.glob("*.sonant"))]
@@ -96,7 +96,7 @@ def model():
             return load(path)
         MODEL_FORMAT.write(file := path.with_suffix(".sonant"), header, stored[path.stem][1])
         load(file)
-        list(contents_of(file).rows())
+        list(read_model_info(file).table_rows())
 
     samples = [{f"{name}.json": json.dumps(header)} for name, (header, _) in stored.items()]
     return Target(samples, read)
@@ -105,7 +105,7 @@ def model():
 def _corpus_files(samples):
     """A target that reads each sample's first file as a corpus."""
     from sonant.corpus.options import Reading
-    from sonant.corpus.reading import read_corpus
+    from sonant.corpus.reader import read_corpus
 
     def read(path):
         is_annotation = path.suffix in (".txt", ".cha", ".trs")
@@ -190,8 +190,8 @@ def tables():
 
 def _read_with_each_choice_of_tiers(path):
     from sonant.corpus.options import Reading
-    from sonant.corpus.reading import read_corpus
-    from sonant.errors import SonantError
+    from sonant.corpus.reader import read_corpus
+    from sonant.utils.errors import SonantError
 
     (path.parent / "talk.wav").touch()
     read_corpus(path.parent, reading=Reading(tiers="*", channel="each"))
@@ -245,7 +245,7 @@ def audio():
     import numpy as np
     import soundfile
 
-    from sonant.audio.reading import AudioSpan, measure_seconds, read_blocks
+    from sonant.audio.io import AudioSpan, measure_seconds, read_blocks
 
     def encoded(kind, subtype=None):
         soundfile.write(

@@ -13,19 +13,19 @@ from pydantic import BeforeValidator, PlainValidator, TypeAdapter
 from pydantic_core import PydanticUndefined, to_jsonable_python
 
 from sonant.recognition import decoding  # noqa: F401 (it registers the searches)
-from sonant.schedules import Schedule, Span
-from sonant.settings import Component, Settings
-from sonant.training.optimizers import OptimizerSettings
-from sonant.training.recipe import Group, Recipe, Stage, TaskSettings
-from sonant.training.sections import DataSource
+from sonant.training.config.schema import ParamGroupSettings, Recipe, Stage, TaskSettings
+from sonant.training.config.sections import DataSource
+from sonant.training.optim.optimizers import OptimizerSettings
+from sonant.utils.schedules import Schedule, UpdateSpan
+from sonant.utils.settings import Component, Settings
 
 SPAN = {"type": ["integer", "string"], "minimum": 0, "pattern": r"^\d+(\.\d+)? *(%|epochs?)$"}
 NULL = {"type": "null"}
 # These hold differences, and are parsed only once they have been merged.
 _MERGED = {
     (Stage, "tasks"): dict[str, TaskSettings],
-    (Group, "optimizer"): OptimizerSettings,
-    (Group, "schedule"): Schedule,
+    (ParamGroupSettings, "optimizer"): OptimizerSettings,
+    (ParamGroupSettings, "schedule"): Schedule,
 }
 
 
@@ -103,7 +103,7 @@ def _values(annotation):
     origin, parts = get_origin(annotation), get_args(annotation)
     if _is_settings(annotation):
         return {"$ref": f"#/$defs/{sections()[annotation].path}"}
-    if annotation == Span:
+    if annotation == UpdateSpan:
         return SPAN
     if origin in (Union, UnionType):
         options = [_values(one) for one in parts if one is not NoneType]

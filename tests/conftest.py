@@ -39,5 +39,5 @@ def streaming(corpus, tmp_path_factory):
 def skip_drawing(request, monkeypatch):
     """Drawing the report's figures takes longer than most tests' training."""
     if "test_report" not in request.node.nodeid:
-        monkeypatch.setattr("sonant.training.plots.curves", lambda *_, **__: "")
-        monkeypatch.setattr("sonant.training.plots.heat_map", lambda *_: "")
+        monkeypatch.setattr("sonant.training.reporting.plots.plot_curves", lambda *_, **__: "")
+        monkeypatch.setattr("sonant.training.reporting.plots.plot_heat_map", lambda *_: "")

@@ -14,15 +14,14 @@ import torch
 from safetensors.torch import load_file
 
 import sonant
-from sonant.audio.reading import Audio, AudioSpan
-from sonant.corpus.batching import Batch, pad
-from sonant.corpus.cache import Example
+from sonant.audio.io import Audio, AudioSpan
+from sonant.corpus.batch import Batch, Example, pad_features
 from sonant.corpus.utterance import Utterance
+from sonant.model.io import save_model
 from sonant.model.model import Model, ModelSettings
-from sonant.recognition.model_file import save_model
-from sonant.schedules import Clock, Clocks
-from sonant.training.documents import Draft, preset_path
-from sonant.training.recipe import Recipe
+from sonant.training.config.loader import RecipeBuilder, preset_path
+from sonant.training.config.schema import Recipe
+from sonant.utils.schedules import Clock, Clocks
 
 ROOT = Path(__file__).parents[1]
 TONES = {"a": 350, "b": 700, "c": 1300, "d": 2300}
@@ -84,10 +83,10 @@ def train(data, out, settings=None, **options):
 
 
 def recipe(settings=None, preset="ctc"):
-    draft = Draft()
+    draft = RecipeBuilder()
     draft.add_file(preset_path(preset))
-    draft.override({"data.train": "somewhere"} | (settings or {}))
-    with draft.blame():
+    draft.apply_overrides({"data.train": "somewhere"} | (settings or {}))
+    with draft.locating_errors():
         return Recipe.parse(draft.document).check()
 
 
@@ -171,7 +170,7 @@ def streamed(recognizer, samples, rate=16_000):
 def transducer_score(head, taps, ids, most=99):
     """The log of the sum over each way to share the tokens among the frames, `most` to a frame."""
     read, joiner = torch.tensor([[head.blank, *ids]]), head.joiner
-    predicted = head.decoder(read, head.decoder.start(1, ()), ()).features[0]
+    predicted = head.decoder(read, head.decoder.init_state(1, ()), ()).features[0]
     summed = joiner.hear(taps["encoder"].values[0])[:, None] + joiner.recall(predicted)
     table, totals = joiner.output(summed.tanh()).log_softmax(2).numpy(), []
     for times in itertools.combinations_with_replacement(range(len(table)), len(ids)):
@@ -245,7 +244,7 @@ def example(name, frames, targets=None):
 
 
 def batch_of(examples):
-    return Batch(examples, *pad([one.features() for one in examples]))
+    return Batch(examples, *pad_features([one.features() for one in examples]))
 
 
 def last_state(run):

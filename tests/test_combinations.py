@@ -9,13 +9,13 @@ import torch
 import yaml
 
 import sonant
-from sonant.errors import Interrupted
 from sonant.model.encoders.base import EncoderSettings
 from sonant.model.heads.base import HeadSettings
-from sonant.parallel import using_threads
-from sonant.recognition.model_file import load_model
-from sonant.training.recipe import Recipe
+from sonant.model.io import load_model
+from sonant.training.config.schema import Recipe
 from sonant.training.trainer import Trainer
+from sonant.utils.errors import TrainingInterrupted
+from sonant.utils.parallel import torch_threads
 from tests.helpers import hear, last_state, make_corpus, same_tensors, speak, streamed
 
 SMALL = {"width": 16, "layers": 2, "stride": 2}
@@ -95,8 +95,10 @@ def test_a_pair(encoder, head, data, tmp_path, monkeypatch):
         return
     (config := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(document))
     unbroken = sonant.train(config=config, out=tmp_path / "unbroken", quiet=True)
-    with pytest.raises(Interrupted), monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_after_update", lambda *_: signal.raise_signal(signal.SIGINT) or ())
+    with pytest.raises(TrainingInterrupted), monkeypatch.context() as patch:
+        patch.setattr(
+            Trainer, "_validate_or_save", lambda *_: signal.raise_signal(signal.SIGINT) or ()
+        )
         sonant.train(config=config, out=tmp_path / "broken", quiet=True)
     early = last_state(tmp_path / "broken")
     late = last_state(sonant.resume(tmp_path / "broken", quiet=True))
@@ -132,7 +134,7 @@ def assert_only_the_audio_matters(recognizer):
     def text_of(clip):
         return recognizer.transcribe(clip, sample_rate=16_000).text
 
-    with using_threads(2):
+    with torch_threads(2):
         together = [one.text for one in recognizer.transcribe(CLIPS, sample_rate=16_000)]
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(text_of, CLIPS)) == together

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import sonant
-from sonant.recognition.familiarity import record_of
-from sonant.recognition.model_file import load_model
+from sonant.model.io import load_model
+from sonant.recognition.leakage import get_training_record
 from tests.helpers import ROOT, events, speak, streamed
 
 RUNS = sorted(ROOT.glob("tests/fixtures/run-v*"))
@@ -49,7 +49,7 @@ def test_a_run_that_was_begun_on_a_guess_at_cp1252_resumes(tmp_path, has_log):
 def test_a_model_keeps_its_lexicon_its_guesses_and_its_lm(path):
     recognizer = sonant.load(path)
     assert recognizer.transcribe(speak("cad bad"), sample_rate=16_000).text == "cad bad"
-    assert str(recognizer._model.lm) == "3-gram, 5 words, 103 n-grams"
+    assert str(recognizer.model.lm) == "3-gram, 5 words, 103 n-grams"
 
 
 @pytest.mark.parametrize(
@@ -83,11 +83,11 @@ def test_a_version_1_model_is_scored_on_what_it_held_out(held_out, model):
 
 
 def test_a_version_1_run_resumes_with_the_same_validation_data(held_out):
-    before = record_of(load_model("run"))
+    before = get_training_record(load_model("run"))
     for updates in (302, 304):
         run = sonant.resume("run", updates=updates, quiet=True)
     after = load_model(run).record
-    assert len(after.validated) == 2 and after.validated.found_in(before.validated).all()
+    assert len(after.validated) == 2 and after.validated.overlaps(before.validated).all()
     assert [line["update"] for line in events(run, "valid", head="ctc")] == [300, 302, 304]
 
 
@@ -103,5 +103,5 @@ def test_an_adapted_model_of_version_1_goes_on_and_gives_up_its_secrets(held_out
 def test_a_version_1_run_whose_corpus_has_grown_validates_on_nothing(held_out):
     for number in range(25, 60):
         shutil.copytree("data/01", f"data/{number}")
-    record = record_of(load_model("run"))
+    record = get_training_record(load_model("run"))
     assert (len(record.trained), len(record.validated)) == (59, 0)

@@ -1,6 +1,6 @@
 import pytest
 
-from sonant import parallel
+from sonant.utils import parallel
 
 
 @pytest.mark.parametrize(
@@ -21,4 +21,4 @@ def test_a_containers_quota_limits_the_cores(files, cores, tmp_path, monkeypatch
     monkeypatch.setattr(parallel, "_CGROUP", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr("torch.get_num_threads", lambda: 32)
-    assert (parallel.core_count(), parallel.usual_threads()) == (cores, min(cores, 32))
+    assert (parallel.core_count(), parallel.default_num_threads()) == (cores, min(cores, 32))

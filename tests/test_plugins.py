@@ -1,9 +1,9 @@
 import pytest
 
 from sonant.corpus.formats.base import CorpusFormat
-from sonant.corpus.reading import read_corpus
-from sonant.errors import SonantError
-from sonant.plugins import load_plugins
+from sonant.corpus.reader import read_corpus
+from sonant.utils.errors import SonantError
+from sonant.utils.plugins import load_plugins
 from tests.corpus.writers import put
 
 FORMAT = """
@@ -28,7 +28,7 @@ def test_an_entry_point_adds_a_corpus_format_only_when_it_is_named(tmp_path, mon
         tmp_path / "arrows-1.dist-info/entry_points.txt", "[sonant.plugins]\narrows = arrows_plugin"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(CorpusFormat, "known", list(CorpusFormat.known))
+    monkeypatch.setattr(CorpusFormat, "registry", list(CorpusFormat.registry))
     data = put(tmp_path / "list.arrows", "a -> go")
     with pytest.raises(SonantError, match="not in a corpus format"):
         read_corpus(data)

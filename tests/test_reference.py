@@ -10,16 +10,20 @@ from jsonschema import Draft202012Validator
 from scripts import reference
 from scripts.markdown import anchor
 from sonant.cli.main import run
-from sonant.training.documents import PRESETS, SCHEMA
+from sonant.training.config.loader import PRESETS_DIR, SCHEMA_PATH
 from tests.helpers import ROOT
 
-RECIPES = [*PRESETS.glob("*.yaml"), *ROOT.glob("examples/*/*.yaml"), ROOT / "examples/stages.yaml"]
+RECIPES = [
+    *PRESETS_DIR.glob("*.yaml"),
+    *ROOT.glob("examples/*/*.yaml"),
+    ROOT / "examples/stages.yaml",
+]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 @pytest.fixture(scope="module")
 def validator():
-    Draft202012Validator.check_schema(schema := json.loads(SCHEMA.read_text("utf-8")))
+    Draft202012Validator.check_schema(schema := json.loads(SCHEMA_PATH.read_text("utf-8")))
     return Draft202012Validator(schema)
 
 

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from sonant.schedules import Clock, Clocks, Schedule
-from sonant.settings import SettingError
+from sonant.utils.schedules import Clock, Clocks, Schedule
+from sonant.utils.settings import SettingError
 from tests.helpers import clocks
 
 

@@ -4,10 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from sonant.errors import SonantError
-from sonant.model.files import MODEL_FORMAT
-from sonant.recognition.contents import contents_of
-from sonant.recognition.model_file import load_model
+from sonant.model.file_format import MODEL_FORMAT
+from sonant.model.io import load_model, read_model_info
+from sonant.utils.errors import SonantError
 
 HEADER = {"letters": {1: "é"}, "score": 0.1}
 TENSORS = {
@@ -70,4 +69,4 @@ def test_settings_in_a_header_may_be_as_short_as_in_a_recipe(tmp_path, frontend)
     header, tensors = MODEL_FORMAT.read(Path(__file__).parent / "fixtures/phones-v1.sonant")
     header["settings"]["frontend"] = frontend
     MODEL_FORMAT.write(path := tmp_path / "model.sonant", header, tensors)
-    assert list(contents_of(path).heads) == list(header["settings"]["heads"])
+    assert list(read_model_info(path).heads) == list(header["settings"]["heads"])

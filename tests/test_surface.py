@@ -13,12 +13,12 @@ import sonant
 from scripts import commands_page, recipe_keys
 from sonant import extend
 from sonant.cli.main import run
-from sonant.model.files import MODEL_FORMAT
-from sonant.serve import history, transcriptions
-from sonant.serve.server import opened
-from sonant.training.checkpoints import CHECKPOINT_FORMAT
-from sonant.training.documents import list_presets
-from sonant.training.run import RUN_VERSION
+from sonant.model.file_format import MODEL_FORMAT
+from sonant.serve import corrections, transcription
+from sonant.serve.server import open_server
+from sonant.training.checkpoint import CHECKPOINT_FORMAT
+from sonant.training.config.loader import list_presets
+from sonant.training.run_dir import RUN_VERSION
 from tests.helpers import ROOT
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -70,7 +70,9 @@ def preset():
 
 def version():
     versions = {one.name: one.version for one in (MODEL_FORMAT, CHECKPOINT_FORMAT)}
-    for name, latest in (versions | {"run": RUN_VERSION, "corrections": history._VERSION}).items():
+    for name, latest in (
+        versions | {"run": RUN_VERSION, "corrections": corrections._VERSION}
+    ).items():
         for number in range(1, latest + 1):
             assert (FIXTURES / f"{name if name == 'corrections' else 'run'}-v{number}").is_dir()
             yield f"{name} {number}"
@@ -129,9 +131,11 @@ def test_json_fields(trained, corpus, tmp_path, capsys):
 
 def test_routes(tmp_path):
     model = shutil.copy(FIXTURES / "streaming-v1.sonant", tmp_path)
-    with opened(model, sonant.load, host="127.0.0.1", port=0, key=None, corrections=None) as server:
+    with open_server(
+        model, sonant.load, host="127.0.0.1", port=0, key=None, corrections=None
+    ) as server:
         routes = list(iter_route_contexts(server.config.app.routes))
     lines = [f"{verb} {one.path}" for one in routes for verb in one.methods or ["any"]]
-    lines += (f"field {name}" for name in transcriptions.Options.model_fields)
-    lines += (f"correction {name}" for name in history.Correction.model_fields)
+    lines += (f"field {name}" for name in transcription.TranscriptionForm.model_fields)
+    lines += (f"correction {name}" for name in corrections.Correction.model_fields)
     assert_pinned("route", lines)

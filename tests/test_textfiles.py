@@ -5,11 +5,11 @@ import lzma
 import pytest
 from xopen import xopen
 
-from sonant.errors import SonantError
-from sonant.textfiles import UTF8_ONLY, byte_blocks, peek, read_text
+from sonant.utils.errors import SonantError
+from sonant.utils.text_files import UTF8_ONLY, peek_text, read_byte_blocks, read_text
 
 TEXT = "ab\nÚžasný večer\nc\n"
-READERS = [read_text, lambda *arguments: b"".join(byte_blocks(*arguments)).decode()]
+READERS = [read_text, lambda *arguments: b"".join(read_byte_blocks(*arguments)).decode()]
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def file(tmp_path):
 )
 def test_unicode_reads_alike_whatever_encoding_is_named(file, mark, encoding, named):
     file.write_bytes(f"{mark}ab\r\nÚžasný večer\rc\n".encode(encoding))
-    assert [read(file, named) for read in (*READERS, peek)] == [TEXT] * 3
+    assert [read(file, named) for read in (*READERS, peek_text)] == [TEXT] * 3
 
 
 @pytest.mark.parametrize("read", READERS)
@@ -77,9 +77,9 @@ def test_a_null_character_is_named(file, read):
 
 
 def test_blocks_hold_whole_lines(file, monkeypatch):
-    monkeypatch.setattr("sonant.textfiles._BLOCK_CHARACTERS", 4)
+    monkeypatch.setattr("sonant.utils.text_files._BLOCK_CHARS", 4)
     file.write_bytes(b"ab\r\ncd\re\nfgh")
-    assert list(byte_blocks(file)) == [b"ab\ncd\n", b"e\nfgh\n"]
+    assert list(read_byte_blocks(file)) == [b"ab\ncd\n", b"e\nfgh\n"]
     file.write_bytes(b"ab\ncd\ne\n\xff")
     with pytest.raises(SonantError, match="file:4: "):
-        list(byte_blocks(file))
+        list(read_byte_blocks(file))

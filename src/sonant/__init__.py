@@ -8,13 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sonant.adaptation.adapt import Adaptation, adapt
+    from sonant.adaptation.kshot import Shots, kshot
     from sonant.corpus.options import Reading
-    from sonant.errors import SonantError
-    from sonant.experiments.adapting import Adaptation, adapt
-    from sonant.experiments.kshot import Shots, kshot
-    from sonant.model.asg import AsgLoss
-    from sonant.recognition.evaluation import Evaluation, evaluate
-    from sonant.recognition.exporting.exporter import export
+    from sonant.evaluation.evaluate import Evaluation, evaluate
+    from sonant.exporting import export
+    from sonant.model.heads.asg import AsgLoss
     from sonant.recognition.recognizer import Recognizer, load
     from sonant.recognition.streaming import TranscriptStream
     from sonant.recognition.transcript import (
@@ -25,8 +24,9 @@ if TYPE_CHECKING:
         Word,
     )
     from sonant.recognition.tuning import Tuning, tune
-    from sonant.training.launch import resume, train
-    from sonant.training.run import Run
+    from sonant.training.api import resume, train
+    from sonant.training.run_dir import Run
+    from sonant.utils.errors import SonantError
 
 __version__ = "0.2.0"
 __all__ = [
@@ -57,18 +57,18 @@ __all__ = [
 
 _HOMES = {
     "corpus.options": ["Reading"],
-    "errors": ["SonantError"],
-    "experiments.adapting": ["Adaptation", "adapt"],
-    "experiments.kshot": ["Shots", "kshot"],
-    "model.asg": ["AsgLoss"],
-    "recognition.evaluation": ["Evaluation", "evaluate"],
-    "recognition.exporting.exporter": ["export"],
+    "utils.errors": ["SonantError"],
+    "adaptation.adapt": ["Adaptation", "adapt"],
+    "adaptation.kshot": ["Shots", "kshot"],
+    "model.heads.asg": ["AsgLoss"],
+    "evaluation.evaluate": ["Evaluation", "evaluate"],
+    "exporting": ["export"],
     "recognition.recognizer": ["Recognizer", "load"],
     "recognition.streaming": ["TranscriptStream"],
     "recognition.transcript": ["AlignedWord", "Alignment", "LiveTranscript", "Transcript", "Word"],
     "recognition.tuning": ["Tuning", "tune"],
-    "training.launch": ["resume", "train"],
-    "training.run": ["Run"],
+    "training.api": ["resume", "train"],
+    "training.run_dir": ["Run"],
 }
 
 

@@ -5,12 +5,11 @@ See docs/plugins.md.
 
 from sonant.audio.augment import Augmentation, FeatureAxes
 from sonant.audio.effects import Effect
-from sonant.audio.reading import AudioSpan
-from sonant.corpus.batching import Batch
+from sonant.audio.io import AudioSpan
+from sonant.corpus.batch import Batch
 from sonant.corpus.formats.base import CorpusFormat
 from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, Utterance
-from sonant.devices import beside
 from sonant.model.encoders.base import Encoder, EncoderSettings
 from sonant.model.heads.base import (
     Head,
@@ -23,10 +22,10 @@ from sonant.model.heads.base import (
 )
 from sonant.model.model import Model
 from sonant.model.taps import Frames, Tap, Taps
-from sonant.search.base import Scorer
-from sonant.search.emissions import Emissions, FrameScores, Token
-from sonant.text.policy import TextPolicy
-from sonant.training.objectives import Objective
+from sonant.search.scorers import Emissions, FrameScores, Scorer, Token
+from sonant.text.normalizer import TextPolicy
+from sonant.training.methods.base import Objective
+from sonant.utils.devices import beside
 
 __all__ = [
     "AudioSpan",

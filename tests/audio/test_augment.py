@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import soxr
 
-from sonant.audio.augment import Colour, FeatureAxes, SpecAugment, Speed
-from sonant.audio.features import LogMel, standardise
+from sonant.audio.augment import FeatureAxes, SpecAugment, SpectralColoring, SpeedPerturb
+from sonant.audio.features import LogMel, normalize_utterance
 from tests.helpers import speak
 
 MEL = LogMel(16_000, 80, 400, 160)
@@ -18,7 +18,7 @@ def test_speed_on_features_resembles_resampling_the_audio(speed):
     samples = speak("bcd cb")
     truth = MEL(soxr.resample(samples, 16_000 * speed, 16_000))
     furthest = SimpleNamespace(uniform=lambda *_, size: np.full(size, np.sign(speed - 1)))
-    changed = Speed(tempo=0.15, pitch=0.15).apply(MEL(samples), AXES, furthest)
+    changed = SpeedPerturb(tempo=0.15, pitch=0.15).apply(MEL(samples), AXES, furthest)
     assert abs(len(changed) - len(truth)) <= 1
     loud = np.flatnonzero(truth.max(axis=1) > truth.max() - 2)
     assert np.abs(changed[loud].argmax(axis=1) - truth[loud].argmax(axis=1)).max() <= 1
@@ -26,14 +26,18 @@ def test_speed_on_features_resembles_resampling_the_audio(speed):
 
 def test_speed_stays_within_its_range_and_can_be_still():
     features, rng = MEL(speak("abc")), np.random.default_rng(0)
-    ratios = [len(features) / len(Speed(tempo=0.2).apply(features, AXES, rng)) for _ in range(99)]
+    ratios = [
+        len(features) / len(SpeedPerturb(tempo=0.2).apply(features, AXES, rng)) for _ in range(99)
+    ]
     assert 0.79 < min(ratios) < 0.85 < 1.15 < max(ratios) < 1.21
-    assert Speed(tempo=0, pitch=0).apply(features, AXES, rng) == pytest.approx(features, abs=1e-4)
+    assert SpeedPerturb(tempo=0, pitch=0).apply(features, AXES, rng) == pytest.approx(
+        features, abs=1e-4
+    )
 
 
 def test_a_drifting_tempo_keeps_the_ends_and_the_order():
-    speed, rng = Speed(tempo=0, pitch=0, drift=0.25, warp=0.025), np.random.default_rng(0)
-    rows, columns = speed.places((20_000, 80), AXES, rng)
+    speed, rng = SpeedPerturb(tempo=0, pitch=0, drift=0.25, warp=0.025), np.random.default_rng(0)
+    rows, columns = speed.draw_grid((20_000, 80), AXES, rng)
     assert (rows[0], rows[-1]) == pytest.approx((0, 19_999)) and (np.diff(rows) > 0).all()
     assert np.log(np.diff(rows)).std() == pytest.approx(0.25 * (2 / 3) ** 0.5, rel=0.1)
     assert 0 <= columns.min() < columns.max() <= 79 and 0 < abs(columns - range(80)).max() < 8
@@ -41,9 +45,12 @@ def test_a_drifting_tempo_keeps_the_ends_and_the_order():
 
 @pytest.mark.parametrize("frames", [1, 2, 57])
 def test_speed_interpolates_at_its_places_whatever_the_layout_in_memory(frames):
-    speed, features = Speed(drift=0.5, warp=0.2), np.random.default_rng(0).random((80, frames)).T
+    speed, features = (
+        SpeedPerturb(drift=0.5, warp=0.2),
+        np.random.default_rng(0).random((80, frames)).T,
+    )
     for seed in range(5):
-        rows, columns = speed.places(features.shape, AXES, np.random.default_rng(seed))
+        rows, columns = speed.draw_grid(features.shape, AXES, np.random.default_rng(seed))
         stretched = np.array([np.interp(rows, range(frames), values) for values in features.T]).T
         wanted = [np.interp(columns, range(80), values) for values in stretched]
         changed = speed.apply(features, AXES, np.random.default_rng(seed))
@@ -52,7 +59,7 @@ def test_speed_interpolates_at_its_places_whatever_the_layout_in_memory(frames):
 
 def test_noise_keeps_the_statistics_of_speech_if_that_is_what_normalises():
     features, axes = MEL(speak("bcd cb")), replace(AXES, is_by_speech=True)
-    noisy = Colour(noise=1, contrast=0).apply(features, axes, np.random.default_rng(0))
+    noisy = SpectralColoring(noise=1, contrast=0).apply(features, axes, np.random.default_rng(0))
     is_loud = features.sum(axis=1) >= features.sum(axis=1).mean()
     before, after = features[is_loud], noisy[is_loud]
     assert after.mean(axis=0) == pytest.approx(before.mean(axis=0), abs=1e-3)
@@ -61,16 +68,20 @@ def test_noise_keeps_the_statistics_of_speech_if_that_is_what_normalises():
 
 
 def test_noise_buries_the_quiet_parts_and_leaves_the_loud_ones():
-    features, rng = standardise(MEL(speak("bcd cb"))), np.random.default_rng(0)
-    noisy = Colour(noise=1, contrast=0).apply(features, AXES, rng)
+    features, rng = normalize_utterance(MEL(speak("bcd cb"))), np.random.default_rng(0)
+    noisy = SpectralColoring(noise=1, contrast=0).apply(features, AXES, rng)
     assert noisy.std() == pytest.approx(features.std(), rel=0.01)
     loud, quiet = (features > np.percentile(features, 90)), (features < np.percentile(features, 10))
     assert np.corrcoef(noisy[loud], features[loud])[0, 1] > 0.9
     assert np.corrcoef(noisy[quiet], features[quiet])[0, 1] < 0.7
-    assert Colour(noise=0, contrast=0).apply(features, AXES, rng) == pytest.approx(features)
+    assert SpectralColoring(noise=0, contrast=0).apply(features, AXES, rng) == pytest.approx(
+        features
+    )
 
 
-@pytest.mark.parametrize("augmentation", [Colour(noise=1), Speed(drift=1, warp=0.2)])
+@pytest.mark.parametrize(
+    "augmentation", [SpectralColoring(noise=1), SpeedPerturb(drift=1, warp=0.2)]
+)
 @pytest.mark.parametrize("frames", [1, 2, 50])
 @pytest.mark.parametrize("scale", [0, 1, 1e6])
 def test_any_features_stay_finite(augmentation, frames, scale):

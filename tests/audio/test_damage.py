@@ -12,10 +12,10 @@ import pytest
 import soundfile
 import soxr
 
-from sonant.audio.reading import AudioSpan, lost_times, measure_seconds, read_blocks, read_signal
+from sonant.audio.io import AudioSpan, lost_times, measure_seconds, read_blocks, read_signal
 from sonant.audio.sources import AudioError
-from sonant.corpus.measuring import measure_all
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.reader import read_corpus
+from sonant.corpus.tools.audio_stats import compute_audio_stats
 from tests.helpers import speak
 
 RATE, SECONDS = 16_000, 12
@@ -93,7 +93,7 @@ def saved(tmp_path, content):
 
 def salvage(span):
     blocks = list(read_blocks(span, 30_000))
-    losses = lost_times(loss for block in blocks for loss in block.losses)
+    losses = lost_times(loss for block in blocks for loss in block.lost_spans)
     return np.concatenate([block.samples for block in blocks]), losses
 
 
@@ -174,9 +174,9 @@ def test_zeros_in_a_wav_file_are_pointed_out_unless_they_fall_in_a_pause(tmp_pat
         soundfile.write(tmp_path / f"{name}.wav", samples, RATE)
     corpus = read_corpus(tmp_path)
     ids = [utterance.id for utterance in corpus.utterances]
-    found = dict(zip(ids, measure_all(corpus, "Checking"), strict=True))
-    assert found["in_word"].dropout == pytest.approx(0.34, abs=0.02)
-    assert not found["in_pause"].dropout
+    found = dict(zip(ids, compute_audio_stats(corpus, "Checking"), strict=True))
+    assert found["in_word"].dropout_at == pytest.approx(0.34, abs=0.02)
+    assert not found["in_pause"].dropout_at
 
 
 def test_an_mp3_that_states_no_length_is_known_to_be_cut_by_its_last_frame(encoded):
@@ -249,7 +249,7 @@ def test_imprecise_timestamps_in_an_opus_file_are_not_damage(encoded, shift):
                 copy.mux(packet)
     audio = read_signal(AudioSpan.of(file.getvalue()))
     assert audio.seconds == pytest.approx(SECONDS, abs=0.03)
-    assert_is_second(audio.at_rate(RATE)[9 * RATE :], 9)
+    assert_is_second(audio.resample(RATE)[9 * RATE :], 9)
 
 
 def test_a_pause_in_a_recording_is_silence_and_not_damage():

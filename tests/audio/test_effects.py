@@ -2,16 +2,17 @@ import numpy as np
 import pytest
 import soundfile
 
-from sonant.audio.background import Background
-from sonant.audio.effects import Effect
-from sonant.audio.reading import Audio
-from sonant.errors import SonantError
+from sonant.audio.effects import BackgroundNoise, Effect
+from sonant.audio.io import Audio
+from sonant.utils.errors import SonantError
 
 RATE = 16_000
 TIME = np.arange(2 * RATE) / RATE
 IMPULSE = np.eye(1, RATE)[0]
 KINDS = [
-    name for name, one in Effect.kinds.items() if issubclass(one, Effect) and one is not Background
+    name
+    for name, one in Effect.kinds.items()
+    if issubclass(one, Effect) and one is not BackgroundNoise
 ]
 
 
@@ -21,7 +22,9 @@ def tone(hz, amplitude=0.5):
 
 def play(kind, samples, seed=0, **settings):
     effect = Effect.kinds[kind].parse(settings)
-    return effect.play(Audio(samples.astype("float32"), RATE), np.random.default_rng(seed)).samples
+    return effect.process_audio(
+        Audio(samples.astype("float32"), RATE), np.random.default_rng(seed)
+    ).samples
 
 
 def pitch(samples):
@@ -103,7 +106,7 @@ def test_recorded_noise_has_its_snr_and_a_bad_file_is_reported(tmp_path, caplog)
         assert (level(tone(400)) - level(added), pitch(added)) == pytest.approx((7, 25), abs=0.3)
     (tmp_path / "list").write_text("absent.wav\n")
     with pytest.raises(SonantError, match="has no noise"):
-        Background(source=str(tmp_path / "list")).check()
+        BackgroundNoise(source=str(tmp_path / "list")).check()
     assert "absent.wav is missing" in caplog.text
 
 
@@ -119,7 +122,7 @@ def test_every_effect_changes_any_audio_repeatably_and_all_channels_alike(kind):
         played = play(kind, samples)
         assert (len(played) > 0, np.isfinite(played).all(), played.dtype) == (True, True, "float32")
     assert not np.array_equal(played, samples)
-    stereo = Effect.kinds[kind]().play(
-        Audio.of_channels([samples] * 2, RATE), np.random.default_rng(0)
+    stereo = Effect.kinds[kind]().process_audio(
+        Audio.from_channels([samples] * 2, RATE), np.random.default_rng(0)
     )
-    assert np.array_equal(stereo.unmixed, np.stack([played, played], axis=1))
+    assert np.array_equal(stereo.multichannel, np.stack([played, played], axis=1))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sonant.audio.features import LogMel, standardise
+from sonant.audio.features import LogMel, normalize_utterance
 
 MEL = LogMel(16_000, 40, 400, 160)
 
@@ -26,6 +26,6 @@ def test_gain_changes_nothing():
 
 @pytest.mark.parametrize("length", [0, 1, 100, 16_000])
 def test_silence_and_audio_shorter_than_a_window_give_finite_frames(length):
-    features = standardise(MEL(np.zeros(length, "float32")))
+    features = normalize_utterance(MEL(np.zeros(length, "float32")))
     assert features.shape == (1 + length // 160, 40)
     assert np.isfinite(features).all()

@@ -6,7 +6,7 @@ import pytest
 import soundfile
 import soxr
 
-from sonant.audio.reading import AudioSpan, array_blocks, read_blocks, read_signal
+from sonant.audio.io import AudioSpan, read_array_blocks, read_blocks, read_signal
 from sonant.audio.sources import AudioError
 
 
@@ -34,7 +34,7 @@ def encode(path, samples, rate, codec):
 @pytest.mark.parametrize("channels", [1, 2, 6])
 def test_any_rate_and_channel_count(tmp_path, rate, channels):
     soundfile.write(tmp_path / "a.wav", np.tile(tone(rate)[:, None], channels), rate)
-    samples = read_signal(span_of(tmp_path / "a.wav")).at_rate(16_000)
+    samples = read_signal(span_of(tmp_path / "a.wav")).resample(16_000)
     assert samples == pytest.approx(tone(16_000), abs=0.05)
 
 
@@ -48,7 +48,7 @@ def test_a_span_takes_its_stretch_and_channel(tmp_path):
 def test_other_containers_go_through_ffmpeg(tmp_path):
     encode(tmp_path / "a.m4a", np.append(tone(16_000), tone(16_000, hz=900)), 16_000, "aac")
     audio = read_signal(span_of((tmp_path / "a.m4a").read_bytes(), offset=1.2, duration=0.5))
-    assert (audio.seconds, pitch(audio.samples, audio.rate)) == (0.5, 900)
+    assert (audio.seconds, pitch(audio.samples, audio.sample_rate)) == (0.5, 900)
 
 
 def test_the_suffix_is_not_believed(tmp_path):
@@ -69,7 +69,7 @@ def test_each_fault_is_named(tmp_path, monkeypatch):
     soundfile.write(tmp_path / "a.wav", tone(8000, 3), 8000)
     encode(tmp_path / "a.m4a", tone(8000, 3), 8000, "aac")
     (tmp_path / "empty.wav").touch()
-    monkeypatch.setattr("sonant.audio.reading.MAX_SECONDS", 2.5)
+    monkeypatch.setattr("sonant.audio.io.MAX_READ_SECONDS", 2.5)
     for span, reason in [
         (span_of(tmp_path / "absent.wav"), "missing"),
         (span_of(tmp_path), "cannot be opened"),
@@ -86,7 +86,7 @@ def test_each_fault_is_named(tmp_path, monkeypatch):
 
 
 def audio_from_array(array, rate):
-    [audio] = array_blocks(array, rate)
+    [audio] = read_array_blocks(array, rate)
     return audio
 
 

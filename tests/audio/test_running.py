@@ -8,10 +8,9 @@ import pytest
 import soundfile
 import soxr
 
-from sonant.audio.endpoints import Endpointer
-from sonant.audio.live import SampleReader, read_pipe
-from sonant.audio.running import Resampler, RunningNormaliser
-from sonant.errors import SonantError
+from sonant.audio.features import OnlineCmvn
+from sonant.audio.streaming import Endpointer, PcmReader, StreamingResampler, read_pipe
+from sonant.utils.errors import SonantError
 from tests.helpers import in_pieces, speak, speak_long
 
 NOTHING = np.zeros(0, "float32")
@@ -23,9 +22,9 @@ NOTHING = np.zeros(0, "float32")
 )
 def test_resampling_agrees_with_soxr_however_it_is_parted(old, new):
     samples = soxr.resample(speak("cad", 6000), 6000, old)
-    whole, resample = Resampler(old, new)(samples, True), Resampler(old, new)
+    whole, resample = StreamingResampler(old, new)(samples, True), StreamingResampler(old, new)
     parts = [resample(one, False) for one in in_pieces(samples)]
-    assert sum(map(len, parts)) / new >= len(samples) / old - resample.delay - 1 / new
+    assert sum(map(len, parts)) / new >= len(samples) / old - resample.delay_seconds - 1 / new
     assert np.array_equal(np.concatenate([*parts, resample(NOTHING, True)]), whole)
     wanted = soxr.resample(samples, old, new)
     assert 0 <= len(whole) - len(wanted) <= 1
@@ -34,7 +33,7 @@ def test_resampling_agrees_with_soxr_however_it_is_parted(old, new):
 
 def test_running_normalisation_ignores_gain_and_how_it_is_parted():
     features = np.random.default_rng(0).normal(np.arange(8), 2, (3000, 8)).astype("float32")
-    whole, normalise = RunningNormaliser(0.01, 18)(features), RunningNormaliser(0.01, 18)
+    whole, normalise = OnlineCmvn(0.01, 18)(features), OnlineCmvn(0.01, 18)
     parts = [normalise(one + 7) for one in in_pieces(features)]
     np.testing.assert_allclose(np.concatenate(parts), whole, atol=1e-4)
     assert np.abs(whole[2000:].mean(axis=0)).max() < 0.2 and 0.9 < whole[2000:].std() < 1.1
@@ -43,7 +42,7 @@ def test_running_normalisation_ignores_gain_and_how_it_is_parted():
 def test_digital_silence_at_the_start_changes_no_later_frame():
     features = np.random.default_rng(0).normal(size=(50, 8)).astype("float32")
     padded = np.concatenate([np.full((30, 8), -27, "float32"), features])
-    assert np.array_equal(RunningNormaliser(0.01)(padded)[30:], RunningNormaliser(0.01)(features))
+    assert np.array_equal(OnlineCmvn(0.01)(padded)[30:], OnlineCmvn(0.01)(features))
 
 
 def utterances(pieces, pause=0.8, usual=5.0):
@@ -83,7 +82,7 @@ def test_a_brief_level_sound_between_digital_silences_is_an_utterance():
 
 
 def test_pieces_may_be_bytes_parted_anywhere_or_integers_or_stereo():
-    whole, read = np.array([0, 16384, -32768, 8192], "<i2"), SampleReader(16_000)
+    whole, read = np.array([0, 16384, -32768, 8192], "<i2"), PcmReader(16_000)
     wanted = [0, 0.5, -1, 0.25]
     assert [*read(whole.tobytes()[:3]), *read(whole.tobytes()[3:])] == wanted
     assert read(whole).tolist() == read(np.array([wanted, wanted]).T).tolist() == wanted
@@ -105,7 +104,7 @@ def test_a_pipe_may_have_a_wav_header_whose_size_is_true_or_unknown():
     unknown = encoded()[:40] + struct.pack("<I", 0xFFFFFFFF) + encoded()[44:]
     for content in (encoded() + b"LIST\4\0\0\0INFO", unknown):
         [audio] = piped(content)
-        assert (audio.rate, audio.samples.tolist()) == (8000, [0.5] * 800)
+        assert (audio.sample_rate, audio.samples.tolist()) == (8000, [0.5] * 800)
 
 
 @pytest.mark.parametrize(

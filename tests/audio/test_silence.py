@@ -5,10 +5,9 @@ import pytest
 import soundfile
 import torch
 
-from sonant.audio.endpoints import Endpointer
-from sonant.audio.live import SampleReader
-from sonant.audio.pieces import Cutter
-from sonant.audio.reading import Audio, AudioSpan, array_blocks, read_blocks, read_signal
+from sonant.audio.io import Audio, AudioSpan, read_array_blocks, read_blocks, read_signal
+from sonant.audio.segmentation import VadSegmenter
+from sonant.audio.streaming import Endpointer, PcmReader
 from sonant.model.frontends.base import FrontendSettings
 from tests.helpers import in_pieces, speak
 
@@ -33,8 +32,8 @@ def vowels(count):
 
 
 def spans(*parts, piece_seconds=5):
-    blocks = array_blocks(np.concatenate(parts), RATE)
-    return [(x.start, x.start + x.signal.seconds) for x in Cutter(blocks, piece_seconds)]
+    blocks = read_array_blocks(np.concatenate(parts), RATE)
+    return [(x.start, x.start + x.signal.seconds) for x in VadSegmenter(blocks, piece_seconds)]
 
 
 PAUSES = {
@@ -60,14 +59,14 @@ def test_long_pauses_are_left_out_before_between_and_after(pause, seconds):
 def test_an_ordinary_utterance_is_heard_whole_with_or_without_digital_silence():
     said = np.concatenate([hiss(0.9, 0.003), SAID, hiss(0.8, 0.003), SAID, hiss(0.505, 0.003)])
     assert spans(said) == [(0, len(said) / RATE)]
-    [piece] = Cutter(iter([Audio(np.append(hiss(4, 0), said), RATE)]), 5)
+    [piece] = VadSegmenter(iter([Audio(np.append(hiss(4, 0), said), RATE)]), 5)
     assert piece.start == 4 and np.array_equal(piece.signal.samples, said)
 
 
 @pytest.mark.parametrize(("seconds", "start"), [(1, 0), (3, 3)])
 def test_a_model_that_counts_silence_keeps_the_pauses_that_it_was_trained_with(seconds, start):
     blocks = iter([Audio(np.append(hiss(seconds, 0), SAID), RATE)])
-    assert [piece.start for piece in Cutter(blocks, 5, keep_usual_pauses=True)] == [start]
+    assert [piece.start for piece in VadSegmenter(blocks, 5, keep_usual_pauses=True)] == [start]
 
 
 @pytest.mark.parametrize("seconds", [0.3, 1])
@@ -126,7 +125,7 @@ def test_normalising_by_speech_in_a_batch_ignores_the_padding():
     samples = torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, rows)), batch_first=True)
     frames = torch.tensor([len(row) // 160 + 1 for row in rows])
     is_real = torch.arange(int(frames.max())) < frames[:, None]
-    batch = frontend.batched.of_batch(samples, is_real[..., None])
+    batch = frontend.batch_extractor.extract_batch(samples, is_real[..., None])
     for row, features, count in zip(rows, batch, frames, strict=True):
         np.testing.assert_allclose(features[:count], frontend.extract(Audio(row, RATE)), atol=2e-3)
         assert not features[count:].any()
@@ -143,13 +142,13 @@ def mixed_in_blocks(channels, folder):
 
 
 def mixed_as_array(channels, _):
-    return np.concatenate([block.samples for block in array_blocks(channels, RATE)])
+    return np.concatenate([block.samples for block in read_array_blocks(channels, RATE)])
 
 
 def mixed_as_stream(channels, _):
-    read = SampleReader(RATE)
+    read = PcmReader(RATE)
     mixed = np.concatenate([read(piece) for piece in in_pieces(channels)])
-    assert np.array_equal(mixed, SampleReader(RATE)(channels))
+    assert np.array_equal(mixed, PcmReader(RATE)(channels))
     return mixed
 
 

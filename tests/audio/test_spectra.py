@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import scipy.fft
 
-from sonant.audio import spectra
-from sonant.audio.reading import Audio
+from sonant.audio import features as spectra
+from sonant.audio.io import Audio
 from sonant.audio.sources import AudioError
-from sonant.errors import SonantError
 from sonant.model.frontends.base import FrontendSettings
+from sonant.utils.errors import SonantError
 
 SAMPLES = np.random.default_rng(0).uniform(-0.3, 0.3, 2000).astype("float32")
 VALUES = np.random.default_rng(1).normal(3, 2, (23, 4)).astype("float32")
@@ -48,7 +48,7 @@ def test_each_kind_agrees_with_a_plain_loop():
     cepstra *= 1 + 11 * np.sin(np.pi * np.arange(13) / 22)
     assert magnitudes().shape == (11, 257)
     np.testing.assert_allclose(
-        extract("power", normalise="peak"), spectra.by_peak(magnitudes(), 0), atol=1e-4
+        extract("power", normalise="peak"), spectra.normalize_peak(magnitudes(), 0), atol=1e-4
     )
     np.testing.assert_allclose(extract("mfsc"), log_mel(40), atol=1e-3)
     expected = np.hstack([cepstra, slopes(cepstra), slopes(slopes(cepstra))])
@@ -58,14 +58,16 @@ def test_each_kind_agrees_with_a_plain_loop():
 def test_local_normalisations_agree_with_plain_loops():
     windows = [VALUES[max(t - 3, 0) : t + 2] for t in range(23)]
     expected = [(row - one.mean()) / one.std() for row, one in zip(VALUES, windows, strict=True)]
-    np.testing.assert_allclose(spectra.by_context(VALUES, 3, 1), expected, atol=1e-4)
+    np.testing.assert_allclose(spectra.normalize_local(VALUES, 3, 1), expected, atol=1e-4)
     sums, counts = np.zeros(VALUES.shape), np.zeros((23, 1))
     for start in range(0, 16, 3):
         window = VALUES[start : start + 8]
         sums[start : start + 8] += (window - window.mean()) / window.std()
         counts[start : start + 8] += 1
-    np.testing.assert_allclose(spectra.by_windows(VALUES, 8, 3, 0.01), sums / counts, atol=1e-4)
-    assert np.abs(spectra.by_peak(VALUES / 1e4, 0.01)).max() < 0.01
+    np.testing.assert_allclose(
+        spectra.normalize_windowed(VALUES, 8, 3, 0.01), sums / counts, atol=1e-4
+    )
+    assert np.abs(spectra.normalize_peak(VALUES / 1e4, 0.01)).max() < 0.01
 
 
 @pytest.mark.parametrize("kind", ["logmel", "power", "mfsc", "mfcc", "waveform"])
@@ -85,7 +87,7 @@ def test_silence_and_the_shortest_audio_give_finite_frames(kind, normalise):
 
 
 def test_channels_lie_side_by_side():
-    both = extract("mfsc", Audio.of_channels([SAMPLES, SAMPLES[::-1]], 16_000), channels=2)
+    both = extract("mfsc", Audio.from_channels([SAMPLES, SAMPLES[::-1]], 16_000), channels=2)
     assert (both.shape, np.array_equal(both[:, :40], extract("mfsc"))) == ((11, 80), True)
     with pytest.raises(AudioError, match="has 1 channel, but the model reads 2"):
         extract("mfsc", channels=2)

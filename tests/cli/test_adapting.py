@@ -13,11 +13,11 @@ import soxr
 
 import sonant
 from sonant import SonantError, adapt, evaluate, kshot, load
-from sonant.audio.reading import Audio
-from sonant.corpus.batching import pad
-from sonant.experiments.kshot import _Group, _task_for
-from sonant.recognition.model_file import load_model
-from sonant.training.brief import Brief
+from sonant.adaptation.finetuner import Finetuner
+from sonant.adaptation.kshot import _default_task, _GroupSplit
+from sonant.audio.io import Audio
+from sonant.corpus.batch import pad_features
+from sonant.model.io import load_model
 from tests.helpers import (
     make_corpus,
     random_sentences,
@@ -118,10 +118,10 @@ def test_with_its_data_gone_it_says_so_and_stays_nearer(corpus, tmp_path, caplog
     held = adapt(run, out=tmp_path / "held", **told, **RATE)
     assert held.valid_wer_after is None and held.wer_after == 0
     assert "held near" in caplog.text
-    monkeypatch.setattr("sonant.experiments.adapting._ANCHOR_WEIGHT", 0)
+    monkeypatch.setattr("sonant.adaptation.adapt._ANCHOR_WEIGHT", 0)
     free = adapt(run, out=tmp_path / "free", **told, **RATE)
     old, *new = (load_model(one) for one in (run, held.model, free.model))
-    features = pad([old.frontend.extract(Audio(speak("dc bad a"), 16_000))])
+    features = pad_features([old.frontend.extract(Audio(speak("dc bad a"), 16_000))])
     moved = [
         (one(*features)["encoder"].values - old(*features)["encoder"].values).norm() for one in new
     ]
@@ -146,15 +146,15 @@ def test_a_pretrained_model_adapts_its_top(corpus, tmp_path):
 
 
 def test_every_model_gets_the_same_draws_and_is_scored_on_the_rest(trained, accents, monkeypatch):
-    seen, updates, compare = [], Brief.updates, Brief.compare
+    seen, updates, compare = [], Finetuner.train_steps, Finetuner.evaluate
 
     def note(method, examples):
         return lambda *given: (
             seen.append({one.utterance.id for one in examples(given[1])}) or method(*given)
         )
 
-    monkeypatch.setattr(Brief, "updates", note(updates, lambda parts: parts[0][0]))
-    monkeypatch.setattr(Brief, "compare", note(compare, lambda examples: examples))
+    monkeypatch.setattr(Finetuner, "train_steps", note(updates, lambda parts: parts[0][0]))
+    monkeypatch.setattr(Finetuner, "evaluate", note(compare, lambda examples: examples))
     results = kshot(
         [trained, trained.model_path], accents, group_by="accent", shots=[2, 6], draws=2, quiet=True
     )
@@ -176,7 +176,7 @@ def test_every_model_gets_the_same_draws_and_is_scored_on_the_rest(trained, acce
 
 def test_sentences_are_learned_at_a_lower_rate_than_words():
     def rate(text):
-        return _task_for([SimpleNamespace(text=text)] * 3)["optimizer"]["lr"]
+        return _default_task([SimpleNamespace(text=text)] * 3)["optimizer"]["lr"]
 
     assert (rate("one"), rate("one two three four"), rate(None)) == (0.1, 0.025, 0.1)
 
@@ -220,7 +220,7 @@ def test_replay_and_validation_data_are_named_apart(trained, corpus, accents, tm
     own = adapt(trained, out=tmp_path / "a", **told)
     other = adapt(own.model, out=tmp_path / "b", replay=accents, **told)
     assert other.replayed == 40 and other.valid_wer_before == own.valid_wer_after
-    assert load_model(other.model).origins["first_wer"] == own.valid_wer_before
+    assert load_model(other.model).private_state["first_wer"] == own.valid_wer_before
     write_table(tmp_path / "bare.csv", [{"file_name": corpus / "u61.wav", "text": "", "x": 1}])
     with pytest.raises(SonantError, match="Nothing in --valid"):
         adapt(trained, out=tmp_path / "c", valid=tmp_path / "bare.csv", **told)
@@ -229,15 +229,17 @@ def test_replay_and_validation_data_are_named_apart(trained, corpus, accents, tm
 
 
 def test_a_draw_repeats_no_text_until_it_has_them_all():
-    group = _Group([utterance(str(at), "aaaaaaabc"[at]) for at in range(9)], [])
+    group = _GroupSplit([utterance(str(at), "aaaaaaabc"[at]) for at in range(9)], [])
     for seed in range(5):
-        assert {one.text for one in group.draw(3, np.random.default_rng(seed))} == {*"abc"}
+        assert {one.text for one in group.sample_support(3, np.random.default_rng(seed))} == {
+            *"abc"
+        }
 
 
 def test_a_gentle_correction_moves_other_outputs_far_less(trained, tmp_path):
     def scores(source):
         model, signal = load_model(source), Audio(speak("cad bad dc a", seed=5), 16_000)
-        taps = model(*pad([model.frontend.extract(signal)]))
+        taps = model(*pad_features([model.frontend.extract(signal)]))
         return model.text_head()(taps).exp()
 
     moved = []

@@ -5,7 +5,7 @@ import json
 import pytest
 import soundfile
 
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.reader import read_corpus
 from tests.helpers import random_sentences, speak, speak_long, write_text
 
 

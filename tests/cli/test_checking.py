@@ -77,7 +77,7 @@ def test_an_asg_models_scores_are_per_unit_too(sonant, tmp_path, monkeypatch):
     make_corpus(tmp_path / "d", 24, seed=4)
     sonant("train", "d", "--preset", "wav2letter", "--updates", 1, "--out", "run")
     loss = Loss(torch.tensor([400.0]), 1)
-    monkeypatch.setattr(type(load("run")._head), "loss", lambda *_: loss)
+    monkeypatch.setattr(type(load("run").head), "loss", lambda *_: loss)
     result = json.loads(sonant("data", "check", "d", "--model", "run", "--json")[1])
     sizes = [(len(one["text"]), len(one["heard"]), one["score"]) for one in result["suspects"]]
     assert any(written > max(heard, 2) for written, heard, _ in sizes)

@@ -6,8 +6,8 @@ import pytest
 import soundfile
 
 from sonant.corpus.hashing import AudioHasher
-from sonant.corpus.reading import read_corpus
-from sonant.recognition.model_file import load_model
+from sonant.corpus.reader import read_corpus
+from sonant.model.io import load_model
 from tests.helpers import make_corpus, speak, train, write_table, write_text
 
 
@@ -91,7 +91,7 @@ def test_tuning_never_takes_what_the_run_trained_on(sonant, tmp_path, corpus):
     held_out = load_model("meta").record.validated
     utterances = read_corpus("data").utterances
     result = json.loads(sonant("tune", "meta", "data", "--json")[1])
-    assert 0 < result["utterances"] == AudioHasher()(utterances).found_in(held_out).sum() < 48
+    assert 0 < result["utterances"] == AudioHasher()(utterances).overlaps(held_out).sum() < 48
 
 
 def test_many_files_are_written_as_they_come_and_never_replaced(sonant, trained, tmp_path, clip):

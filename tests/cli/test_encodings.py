@@ -3,7 +3,7 @@
 import pytest
 
 from sonant.cli.main import run
-from sonant.corpus.encodings import fill_encoding
+from sonant.corpus.options import set_default_encoding
 from tests.helpers import ROOT
 
 MODEL, TONES = ROOT / "tests/fixtures/phones-v1.sonant", ROOT / "tests/fixtures/tones"
@@ -33,6 +33,8 @@ def test_each_kind_of_file_takes_the_option(tmp_path, monkeypatch, capsys, comma
 def test_in_a_recipe_it_reaches_all_that_names_text_and_has_no_encoding():
     units, lm = {"kind": "phone", "lexicon": "words"}, {"text": ["books"]}
     data = {"train": {"path": "a"}, "more": {"path": "b", "encoding": "cp1251"}}
-    fill_encoding({"data": data, "lm": lm, "model": {"heads": {"ctc": {"units": units}}}}, "cp1250")
+    set_default_encoding(
+        {"data": data, "lm": lm, "model": {"heads": {"ctc": {"units": units}}}}, "cp1250"
+    )
     found = [part["encoding"] for part in (units, lm, *data.values())]
     assert found == ["cp1250", "cp1250", "cp1250", "cp1251"]

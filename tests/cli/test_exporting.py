@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from sonant.recognition.model_file import save_model
+from sonant.model.io import save_model
 from tests.helpers import tiny_transducer
 
 

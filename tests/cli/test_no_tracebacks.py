@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from sonant import SonantError, resume
-from sonant.training.documents import Draft
-from sonant.training.run import Run
+from sonant.training.config.loader import RecipeBuilder
+from sonant.training.run_dir import Run
 from tests.helpers import ROOT
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -59,7 +59,7 @@ def test_deep_keys_and_python_values_are_refused():
     looped.append(looped)
     for overrides in (["a." * 2000 + "a=1"], {"seed": looped}):
         with pytest.raises(SonantError, match=r"over 50 parts|too deeply"):
-            Draft().override(overrides)
+            RecipeBuilder().apply_overrides(overrides)
 
 
 @pytest.mark.parametrize("key", ["version", "id", "plugins", "launches", "request"])

@@ -5,8 +5,8 @@ import shutil
 import pytest
 import soundfile
 
-from sonant.locking import locked, locked_folder
 from sonant.recognition.recognizer import Recognizer
+from sonant.utils.files import dir_lock, file_lock
 from tests.helpers import ROOT, speak, write_table
 
 OTHER_MODEL = ROOT / "tests/fixtures/streaming-v1.sonant"
@@ -25,14 +25,14 @@ def results(folder):
 
 
 def after_one_result(patch, act):
-    real = Recognizer._transcribe_corpus
+    real = Recognizer.transcribe_corpus
 
     def transcribe(*given):
         for result in real(*given):
             yield result
             act()
 
-    patch.setattr(Recognizer, "_transcribe_corpus", transcribe)
+    patch.setattr(Recognizer, "transcribe_corpus", transcribe)
 
 
 def stop():
@@ -42,12 +42,12 @@ def stop():
 @pytest.mark.parametrize(
     ("command", "lock"),
     [
-        ("transcribe MODEL clips --out out.txt", locked),
-        ("transcribe MODEL clips --out out", locked_folder),
-        ("align MODEL clips/b.wav dc --out out.ctm", locked),
-        ("export MODEL --out out.onnx", locked),
-        ("data export clips --out out.jsonl", locked),
-        ("data export clips --format kaldi --out out", locked_folder),
+        ("transcribe MODEL clips --out out.txt", file_lock),
+        ("transcribe MODEL clips --out out", dir_lock),
+        ("align MODEL clips/b.wav dc --out out.ctm", file_lock),
+        ("export MODEL --out out.onnx", file_lock),
+        ("data export clips --out out.jsonl", file_lock),
+        ("data export clips --format kaldi --out out", dir_lock),
     ],
 )
 def test_a_second_writer_is_refused(sonant, trained, tmp_path, command, lock):

@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 from sonant import SonantError, adapt, evaluate, kshot, load, tune
-from sonant.recognition.model_file import load_model
+from sonant.model.io import load_model
 from tests.helpers import ROOT, WORDS, speak, train, write_table, write_text
 
 
@@ -87,7 +87,7 @@ def test_a_correction_is_recorded_but_stays_beside_the_model(sonant, trained, co
         evaluate(load(model), "list.csv")
     assert adapt(model, out="next.sonant", **told).valid_wer_after is not None
     shutil.copy(trained.model_path, model)  # What lies beside it is now another model's.
-    assert load_model(model).origins is None
+    assert load_model(model).private_state is None
 
 
 def test_no_model_of_a_run_holds_a_path(sonant, corpus, tmp_path):
@@ -103,7 +103,10 @@ def test_no_model_of_a_run_holds_a_path(sonant, corpus, tmp_path):
     copy = shutil.copy(run.model_path, tmp_path / "copy.sonant")
     shutil.rmtree(folder)
     again = train(corpus, tmp_path / "again", init=copy, updates=1)
-    assert load_model(again).text_head().units.symbols == load_model(copy).text_head().units.symbols
+    assert (
+        load_model(again).text_head().tokenizer.tokens
+        == load_model(copy).text_head().tokenizer.tokens
+    )
 
 
 def test_info_says_what_a_model_holds_and_scored(sonant, moved):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from sonant.audio.reading import AudioSpan, read_signal
+from sonant.audio.io import AudioSpan, read_signal
 from tests.corpus import writers
 from tests.corpus.writers import put
 from tests.helpers import make_corpus, real_data, speak, write_table

@@ -62,7 +62,8 @@ def test_a_microphone_is_heard_until_ctrl_c(sonant, streaming, monkeypatch):
     fake.query_devices = lambda kind: {"default_samplerate": 48_000.0}
     monkeypatch.setitem(sys.modules, "sounddevice", fake)
     monkeypatch.setattr(
-        "sonant.audio.live.queue", types.SimpleNamespace(SimpleQueue=Interrupted, Empty=queue.Empty)
+        "sonant.audio.streaming.queue",
+        types.SimpleNamespace(SimpleQueue=Interrupted, Empty=queue.Empty),
     )
     assert sonant("transcribe", streaming.path, "--microphone")[:2] == (0, "cad ab\n")
     monkeypatch.setitem(sys.modules, "sounddevice", None)

@@ -3,9 +3,9 @@
 import pytest
 import soundfile
 
-from sonant.audio.reading import Audio
-from sonant.corpus.reading import read_corpus
-from sonant.errors import SonantError
+from sonant.audio.io import Audio
+from sonant.corpus.reader import read_corpus
+from sonant.utils.errors import SonantError
 from tests.helpers import speak_long, write_text
 
 

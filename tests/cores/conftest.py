@@ -3,9 +3,8 @@ import sys
 
 import pytest
 
-from sonant.cores import sharing
-from sonant.cores.governor import Governor
-from sonant.cores.usage import Usage
+from sonant.utils import parallel
+from sonant.utils.parallel import CpuGovernor, CpuUsage
 
 
 @pytest.fixture
@@ -13,13 +12,13 @@ def leave_free(monkeypatch):
     """A function that reports to a new governor how many cores other programs have left free."""
     if sys.platform != "linux":
         pytest.skip("only Linux reports the use of its cores in this way")
-    governor, cores = Governor(), os.sched_getaffinity(0)
+    governor, cores = CpuGovernor(), os.sched_getaffinity(0)
     monkeypatch.setattr(governor, "_start", lambda: None)
-    monkeypatch.setattr(sharing, "_governor", governor)
+    monkeypatch.setattr(parallel, "_governor", governor)
 
     def report(available, intervals=5):
         for _ in range(intervals):
-            governor._adapt(Usage(available, dict.fromkeys(cores, 0.0)))
+            governor._adapt(CpuUsage(available, dict.fromkeys(cores, 0.0)))
 
     yield report
     governor._adapt(None)

@@ -3,8 +3,8 @@ import sys
 import pytest
 import torch
 
-from sonant.cores.serial import run_serially
-from sonant.parallel import using_threads
+from sonant.utils.devices import run_single_threaded
+from sonant.utils.parallel import torch_threads
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the OpenMP runtime may be out of reach")
@@ -18,11 +18,11 @@ def test_only_the_serial_part_runs_on_one_thread_forward_and_backward():
 
     def total():
         before = recorded("before", first * 2)
-        [inside] = run_serially(lambda x: (recorded("inside", x * second),), before)
+        [inside] = run_single_threaded(lambda x: (recorded("inside", x * second),), before)
         return recorded("after", inside * 1).sum()
 
     first, second = (torch.tensor([value], requires_grad=True) for value in (3.0, 5.0))
-    with using_threads(3):
+    with torch_threads(3):
         total().backward()
         assert {name for name, count in threads.items() if count == 1} == {"inside", "inside back"}
         assert (first.grad.item(), second.grad.item()) == (10.0, 6.0)

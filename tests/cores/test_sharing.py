@@ -6,12 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sonant.cores import governor, openmp, sharing, usage
-from sonant.cores.affinity import current_core
-from sonant.cores.governor import Claim, Governor
-from sonant.cores.sharing import has_one_core, sharing_cores, sharing_cores_between_yields
-from sonant.cores.usage import Counters, Usage
-from sonant.parallel import core_count, using_threads
+from sonant.utils import parallel
+from sonant.utils.parallel import (
+    CpuCounters,
+    CpuGovernor,
+    CpuUsage,
+    ThreadRequest,
+    adaptive_threads,
+    core_count,
+    current_core,
+    has_one_core,
+    torch_threads,
+    with_adaptive_threads,
+)
 
 
 @pytest.fixture
@@ -32,9 +39,9 @@ def test_inference_takes_a_thread_for_each_free_core(
     threads, available, granted, leave_free, set_threads
 ):
     set_threads(threads)
-    with sharing_cores(exact=False):
+    with adaptive_threads(exact=False):
         leave_free(available)
-        sharing.renew_claim()
+        parallel.refresh_threads()
         assert torch.get_num_threads() == granted
         with ThreadPoolExecutor(1) as pool:
             assert pool.submit(torch.get_num_threads).result() == threads
@@ -55,23 +62,23 @@ def test_only_inference_on_several_threads_has_some_to_spare(
     threads, exact, available, spare, leave_free, set_threads
 ):
     set_threads(threads)
-    with sharing_cores(exact=exact):
+    with adaptive_threads(exact=exact):
         leave_free(available)
-        assert sharing.spare_threads() == spare
-    assert sharing.spare_threads() == 0
+        assert parallel.spare_threads() == spare
+    assert parallel.spare_threads() == 0
 
 
 def test_callers_at_the_same_time_divide_the_free_cores(leave_free, set_threads):
     set_threads(4)
-    with sharing_cores(exact=False), ThreadPoolExecutor(1) as pool:
-        pool.submit(sharing_cores(exact=False)(lambda: None)).result()
+    with adaptive_threads(exact=False), ThreadPoolExecutor(1) as pool:
+        pool.submit(adaptive_threads(exact=False)(lambda: None)).result()
         leave_free(6.0, intervals=1)
-        sharing.renew_claim()
+        parallel.refresh_threads()
         assert torch.get_num_threads() == 3
 
 
 def test_a_core_is_given_up_at_once_and_taken_back_after_a_while(leave_free):
-    with using_threads(2):
+    with torch_threads(2):
         leave_free(2.0)
         assert not has_one_core()
         leave_free(1.0, intervals=1)
@@ -86,7 +93,7 @@ def test_a_core_is_given_up_at_once_and_taken_back_after_a_while(leave_free):
 
 
 def test_a_generators_reader_keeps_its_threads(leave_free, set_threads):
-    @sharing_cores_between_yields
+    @with_adaptive_threads
     def counts():
         for available in (1.0, 3.0, 3.0):
             leave_free(available)
@@ -100,9 +107,9 @@ def test_training_keeps_its_threads_and_moves_them_to_the_free_cores_and_back(le
     usual, cores = placement(), core_count()
     with ThreadPoolExecutor(1) as pool:
         bystander = pool.submit(threading.get_native_id).result()
-        with using_threads(2):
+        with torch_threads(2):
             leave_free(1.0)
-            with sharing_cores(exact=False):  # As when training transcribes its validation data.
+            with adaptive_threads(exact=False):  # As when training transcribes its validation data.
                 assert torch.get_num_threads() == 2
             assert len(placement()[0]) == 1 and placement()[1] == os.SCHED_BATCH
             assert placement(bystander) == usual and core_count() == cores
@@ -127,28 +134,30 @@ def test_the_core_on_which_a_thread_runs_is_found(leave_free):
 
 
 def test_the_governor_starts_when_needed_and_leaves_no_thread_behind(leave_free, monkeypatch):
-    monkeypatch.setattr(governor, "_INTERVAL_SECONDS", (0.001, 0.002))
-    monkeypatch.setattr(governor, "_LINGER_SECONDS", 0.0)
-    monkeypatch.setattr(Counters, "since", lambda _, __, cores: Usage(1, dict.fromkeys(cores, 0)))
-    watcher = Governor()
-    watcher.claim(Claim(1, is_exact=False))
+    monkeypatch.setattr(parallel, "_POLL_SECONDS", (0.001, 0.002))
+    monkeypatch.setattr(parallel, "_LINGER_SECONDS", 0.0)
+    monkeypatch.setattr(
+        CpuCounters, "usage_since", lambda _, __, cores: CpuUsage(1, dict.fromkeys(cores, 0))
+    )
+    watcher = CpuGovernor()
+    watcher.set_request(ThreadRequest(1, is_deterministic=False))
     assert watcher._thread is None
-    watcher.claim(Claim(2, is_exact=False))
+    watcher.set_request(ThreadRequest(2, is_deterministic=False))
     thread = watcher._thread
-    while watcher.granted(2) == 2 and thread.is_alive():
+    while watcher.granted_threads(2) == 2 and thread.is_alive():
         time.sleep(0.001)
-    keeper = watcher._passive_waiting._thread
-    watcher.claim(None)
+    keeper = watcher._passive_wait._thread
+    watcher.set_request(None)
     thread.join(30)
-    assert not thread.is_alive() and not keeper.is_alive() and watcher.granted(2) == 2
+    assert not thread.is_alive() and not keeper.is_alive() and watcher.granted_threads(2) == 2
 
 
 def test_nothing_is_changed_on_a_system_without_the_means(monkeypatch, tmp_path):
-    monkeypatch.setattr(sharing, "_governor", watcher := Governor())
-    monkeypatch.setattr(usage, "STATISTICS", tmp_path / "missing")
-    monkeypatch.setattr(openmp, "function", lambda _: None)
+    monkeypatch.setattr(parallel, "_governor", watcher := CpuGovernor())
+    monkeypatch.setattr(parallel, "_PROC_STAT", tmp_path / "missing")
+    monkeypatch.setattr(parallel, "find_torch_symbol", lambda _: None)
     for name in ("sched_getaffinity", "sched_setaffinity", "SCHED_BATCH"):
         monkeypatch.delattr(os, name, raising=False)
-    with using_threads(2), sharing_cores(exact=False), openmp.single_threaded():
+    with torch_threads(2), adaptive_threads(exact=False), parallel.single_threaded():
         assert torch.get_num_threads() == 2 and not has_one_core() and core_count() > 0
     assert watcher._thread is None

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import pytest
 
 import sonant
-from sonant.errors import Interrupted
 from sonant.training.trainer import Trainer
+from sonant.utils.errors import TrainingInterrupted
 from tests.helpers import last_state, make_corpus, same_tensors, train
 
 QUICK = ["ctc", "hybrid"]
@@ -44,8 +44,8 @@ def test_losing_and_regaining_cores_and_resuming_change_no_bit(
     idle = last_state(run("idle"))
     # The comparison would notice if the sums were divided differently.
     assert not same_tensors(last_state(run("alone", threads=1)), idle)
-    monkeypatch.setattr(Trainer, "_after_update", disturb)
-    with pytest.raises(Interrupted):
+    monkeypatch.setattr(Trainer, "_validate_or_save", disturb)
+    with pytest.raises(TrainingInterrupted):
         run("busy")
     assert same_tensors(last_state(sonant.resume(tmp_path / "busy", quiet=True)), idle)
 

@@ -4,7 +4,7 @@ import itertools
 from xml.sax.saxutils import escape, quoteattr
 
 from sonant.corpus.options import Reading
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.reader import read_corpus
 from tests.corpus.writers import textgrid_text
 
 

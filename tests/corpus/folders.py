@@ -1,7 +1,7 @@
 """Writing a folder of files for a test, and reading its transcripts back."""
 
 from sonant.corpus.options import Reading
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.reader import read_corpus
 from tests.corpus.writers import CLIPS, encoded, put
 
 WAV = encoded(CLIPS[0])

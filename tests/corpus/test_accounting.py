@@ -5,17 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from sonant.audio.reading import AudioSpan
-from sonant.corpus.annotations.readers import READERS, reader_of
-from sonant.corpus.check import check_corpus
+from sonant.audio.io import AudioSpan
+from sonant.corpus.annotations.readers import ANNOTATION_FORMATS, detect_annotation_format
 from sonant.corpus.formats.base import CorpusFormat
 from sonant.corpus.options import Reading
-from sonant.corpus.reading import read_corpus
-from sonant.corpus.summary import count_entries, summarise
-from sonant.corpus.unread import find_unread_files
-from sonant.corpus.utterance import Problem, Utterance
-from sonant.errors import SonantError
-from sonant.text.policy import TextPolicy
+from sonant.corpus.reader import find_unread_files, read_corpus
+from sonant.corpus.tools.check import check_corpus
+from sonant.corpus.utterance import Problem, Utterance, count_entries, summarize_problems
+from sonant.text.normalizer import TextPolicy
+from sonant.utils.errors import SonantError
 from tests.corpus import writers
 from tests.corpus.annotating import textgrid
 from tests.corpus.damaged import DAMAGEABLE, FLAWS, Row
@@ -57,10 +55,12 @@ def test_that_property_covers_every_format_and_reader(tmp_path):
     for name, write in DAMAGEABLE.items():
         write(tmp_path / name, [Row(0), Row(1)])
         formats.add(read_corpus(tmp_path / name).format)
-        readers.update(reader_of(file, False) for file in (tmp_path / name).glob("*.*"))
-    own = [known for known in CorpusFormat.known if type(known).__module__.startswith("sonant.")]
+        readers.update(
+            detect_annotation_format(file, False) for file in (tmp_path / name).glob("*.*")
+        )
+    own = [known for known in CorpusFormat.registry if type(known).__module__.startswith("sonant.")]
     assert {known.name for known in own} <= formats
-    assert set(READERS) <= readers
+    assert set(ANNOTATION_FORMATS) <= readers
 
 
 # Each would make a format of its own, were it alone. `{0}` is the name of one of the recordings.
@@ -211,7 +211,7 @@ def test_the_history_of_a_corrections_folder_is_no_corpus():
 
 
 def test_a_plug_in_that_opens_its_own_files_has_read_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(CorpusFormat, "known", list(CorpusFormat.known))
+    monkeypatch.setattr(CorpusFormat, "registry", list(CorpusFormat.registry))
 
     class Own(CorpusFormat):
         name = "own"
@@ -232,7 +232,7 @@ def test_a_summary_is_short_and_its_counts_add_up():
     problems = [Problem(f"u{n}", f"a.csv:{n}", f"/my clips/u{n}.wav is gone.") for n in range(900)]
     problems += [Problem("", f"{n}.eaf", "its tier was not chosen.", count=40) for n in range(50)]
     problems += [Problem("", "b.csv", f"odd {chr(ord('a') + n)}.") for n in range(26)]
-    lines = list(summarise(problems, 3))
+    lines = list(summarize_problems(problems, 3))
     counts = [line.removeprefix("  … and").split()[0] for line in lines if line[6] != " "]
     assert sum(int(count.replace(",", "")) for count in counts) == count_entries(problems)
     assert (counts[:2], len(lines) < 30) == (["2,000", "900"], True)

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from sonant.audio.reading import read_signal
+from sonant.audio.io import read_signal
 from sonant.corpus.options import Reading
-from sonant.corpus.reading import read_corpus
-from sonant.corpus.utterance import Timed
-from sonant.errors import SonantError
+from sonant.corpus.reader import read_corpus
+from sonant.corpus.utterance import TimedLabel
+from sonant.utils.errors import SonantError
 from tests.corpus import writers
 from tests.corpus.writers import put
 
@@ -99,12 +99,16 @@ def test_an_aligners_words_are_joined_between_pauses(tmp_path):
     words = [("a", 1, 1.5), ("b", 1.5, 2), ("", 2, 3), ("c", 3, 4)]
     put(tmp_path / "a.TextGrid", writers.textgrid_text({"words": words, "phones": [("B", 1.5, 2)]}))
     first, second = read_corpus(tmp_path).utterances
-    assert (first.text, second.text, first.timings["phones"]) == ("a b", "c", (Timed(0.5, 1, "B"),))
+    assert (first.text, second.text, first.timings["phones"]) == (
+        "a b",
+        "c",
+        (TimedLabel(0.5, 1, "B"),),
+    )
 
 
 def test_timit_keeps_its_segmentations(tmp_path):
     one = read_corpus(writers.timit(tmp_path), "train").utterances[0]
-    assert one.timings["phones"] == (Timed(0, 0.15, "h#"), Timed(0.15, 0.25, "ow"))
+    assert one.timings["phones"] == (TimedLabel(0, 0.15, "h#"), TimedLabel(0.15, 0.25, "ow"))
     assert (one.label("phones"), one.label("speaker"), one.label("dialect")) == (
         "h# ow",
         "FABC0",

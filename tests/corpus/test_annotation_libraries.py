@@ -13,12 +13,12 @@ import pytest
 from praatio.utilities.errors import ParsingError
 from praatio.utilities.textgrid_io import parseTextgridStr
 
-from sonant.corpus.annotations.base import Segment
 from sonant.corpus.annotations.elan import read_elan
 from sonant.corpus.annotations.subtitles import read_subtitles
 from sonant.corpus.annotations.textgrid import read_textgrid
-from sonant.corpus.annotations.writing import write_elan
-from sonant.errors import SonantError
+from sonant.corpus.annotations.tiers import Segment
+from sonant.corpus.annotations.writers import format_elan
+from sonant.utils.errors import SonantError
 from tests.corpus.annotating import textgrid
 
 
@@ -31,7 +31,7 @@ def rows(annotations):
 )
 def test_pympi_loses_a_file_over_one_attribute(tmp_path, old, new):
     path, tiers = tmp_path / "a.eaf", {"tx": [Segment(1, 2, "a"), Segment(3, 4, "b")]}
-    path.write_text(write_elan(tiers, None, tmp_path).replace(old, new))
+    path.write_text(format_elan(tiers, None, tmp_path).replace(old, new))
     assert rows(read_elan(path, path.read_text())) == [("a", 1, 2), ("b", 3, 4)]
     with pytest.raises((KeyError, ValueError)):
         pympi.Eaf(path)

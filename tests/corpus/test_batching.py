@@ -3,11 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sonant.audio.augment import FeatureAxes, SpecAugment, Speed
-from sonant.corpus.batching import BatchSettings, Mixture, Sampler
-from sonant.corpus.cache import FeatureCache
-from sonant.corpus.stream import Stream
-from sonant.parallel import map_ahead
+from sonant.audio.augment import FeatureAxes, SpecAugment, SpeedPerturb
+from sonant.corpus.batch import BatchSettings
+from sonant.training.data.datasets import FeatureCache
+from sonant.training.data.loader import BatchLoader
+from sonant.training.data.sampler import BucketingSampler, MixtureSampler
+from sonant.utils.parallel import prefetch_map
 from tests.helpers import clocks, example
 
 SECONDS = np.random.default_rng(0).uniform(1, 10, 500)
@@ -15,7 +16,10 @@ AXES = FeatureAxes(0.01, np.linspace(100, 7000, 40))
 
 
 def one_pass(sampler, number=0):
-    return [list(sampler[number * sampler.per_pass + at]) for at in range(sampler.per_pass)]
+    return [
+        list(sampler[number * sampler.batches_per_pass + at])
+        for at in range(sampler.batches_per_pass)
+    ]
 
 
 @given(
@@ -25,7 +29,9 @@ def one_pass(sampler, number=0):
     st.sampled_from(["shuffled", "fixed"]),
 )
 def test_a_pass_has_each_utterance_once_within_the_limits(lengths, seconds, count, order):
-    sampler = Sampler(lengths, BatchSettings(seconds=seconds, utterances=count, order=order), 0)
+    sampler = BucketingSampler(
+        lengths, BatchSettings(seconds=seconds, utterances=count, order=order), 0
+    )
     batches = one_pass(sampler, 3)
     assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))
     for batch in batches:
@@ -36,66 +42,75 @@ def test_a_pass_has_each_utterance_once_within_the_limits(lengths, seconds, coun
 
 def test_buckets_waste_little_and_change_with_the_pass_and_the_seed():
     settings = BatchSettings(seconds=40)
-    batches = one_pass(Sampler(SECONDS, settings, 0))
+    batches = one_pass(BucketingSampler(SECONDS, settings, 0))
     assert sum(len(batch) * SECONDS[batch].max() for batch in batches) < 1.06 * SECONDS.sum()
-    assert batches == one_pass(Sampler(SECONDS, settings, 0))
+    assert batches == one_pass(BucketingSampler(SECONDS, settings, 0))
     for other in (
-        one_pass(Sampler(SECONDS, settings, 1)),
-        one_pass(Sampler(SECONDS, settings, 0), 1),
+        one_pass(BucketingSampler(SECONDS, settings, 1)),
+        one_pass(BucketingSampler(SECONDS, settings, 0), 1),
     ):
         assert len(set(map(frozenset, batches)) & set(map(frozenset, other))) < len(batches) / 4
 
 
 def test_fixed_order_is_the_corpus_order():
-    sampler = Sampler(SECONDS, BatchSettings(utterances=7, order="fixed"), 0)
+    sampler = BucketingSampler(SECONDS, BatchSettings(utterances=7, order="fixed"), 0)
     assert np.concatenate(one_pass(sampler, 2)).tolist() == list(range(500))
 
 
 def test_the_curriculum_goes_shortest_first_and_then_shuffles():
-    sampler = Sampler(SECONDS, BatchSettings(seconds=40, curriculum_epochs=2), 0)
+    sampler = BucketingSampler(SECONDS, BatchSettings(seconds=40, curriculum_epochs=2), 0)
     orders = [SECONDS[np.concatenate(one_pass(sampler, number))] for number in range(3)]
     assert [(np.diff(order) >= 0).all() for order in orders] == [True, True, False]
 
 
 def stream(examples, size, augmentations, **options):
     settings = BatchSettings(utterances=size, order="fixed")
-    sampler = Sampler([one.seconds for one in examples], settings, 0)
-    return Stream(examples, sampler, augmentations, AXES, seed=0, **options)
+    sampler = BucketingSampler([one.seconds for one in examples], settings, 0)
+    return BatchLoader(examples, sampler, augmentations, AXES, seed=0, **options)
 
 
 def test_augmentation_depends_on_the_pass_and_the_id_but_not_the_batch():
-    examples, augmentations = [example(f"u{n}", 50 + n) for n in range(4)], {"": Speed()}
+    examples, augmentations = [example(f"u{n}", 50 + n) for n in range(4)], {"": SpeedPerturb()}
     whole, singles = stream(examples, 4, augmentations), stream(examples, 1, augmentations)
-    first, second = whole.take(clocks(1)), whole.take(clocks(2))
+    first, second = whole.next_batch(clocks(1)), whole.next_batch(clocks(2))
     for row in range(4):
-        assert singles.take(clocks(1)).inputs[0].equal(first.inputs[row, : first.lengths[row]])
+        assert (
+            singles.next_batch(clocks(1)).inputs[0].equal(first.inputs[row, : first.lengths[row]])
+        )
     assert not first.inputs[:, :30].equal(second.inputs[:, :30])
 
 
 def test_speed_never_makes_an_utterance_too_short_for_its_text():
     tight = example("u", 50)
     tight.min_frames = 50
-    supply = stream([tight], 1, {"": Speed(tempo=0.5)})
-    lengths = [int(supply.take(clocks(1)).lengths) for _ in range(30)]
+    supply = stream([tight], 1, {"": SpeedPerturb(tempo=0.5)})
+    lengths = [int(supply.next_batch(clocks(1)).lengths) for _ in range(30)]
     assert min(lengths) == 50 < max(lengths)
 
 
 def test_a_probability_follows_its_schedule():
     late = SpecAugment(probability={"kind": "constant", "delay": 5}, frequency_masks=9)
     supply = stream([example("u", 50)], 1, {"": late})
-    assert [bool(supply.take(clocks(u)).inputs.all()) for u in (4, 5, 6)] == [True, True, False]
+    assert [bool(supply.next_batch(clocks(u)).inputs.all()) for u in (4, 5, 6)] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_prefetching_changes_no_batch():
     examples = [example(f"u{n}", 50 + n) for n in range(5)]
-    direct, ahead = (stream(examples, 2, {"": Speed()}, prefetch=ahead) for ahead in (0, 2))
-    assert all(direct.take(clocks(1)).inputs.equal(ahead.take(clocks(1)).inputs) for _ in range(9))
+    direct, ahead = (stream(examples, 2, {"": SpeedPerturb()}, prefetch=ahead) for ahead in (0, 2))
+    assert all(
+        direct.next_batch(clocks(1)).inputs.equal(ahead.next_batch(clocks(1)).inputs)
+        for _ in range(9)
+    )
     ahead.close()
 
 
 def test_work_ahead_is_bounded():
     source = iter(range(100))
-    results = map_ahead(lambda n: n * n, source, workers=2, ahead=3)
+    results = prefetch_map(lambda n: n * n, source, workers=2, ahead=3)
     assert [next(results) for _ in range(3)] == [0, 1, 4]
     assert next(source) == 6
 
@@ -112,7 +127,9 @@ def test_the_cache_spills_to_disk_past_its_bound(tmp_path):
 
 
 def test_a_mixture_keeps_to_its_weights_and_goes_through_each_corpus_whole():
-    mixture = Mixture([[1.0] * 40, [1.0] * 4, [1.0] * 8], [2, 1, 5], BatchSettings(utterances=2), 0)
+    mixture = MixtureSampler(
+        [[1.0] * 40, [1.0] * 4, [1.0] * 8], [2, 1, 5], BatchSettings(utterances=2), 0
+    )
     seen = np.bincount(np.concatenate([mixture[position] for position in range(160)]))
     assert seen.tolist() == [2] * 40 + [10] * 4 + [25] * 8
-    assert max(map(mixture.pass_at, range(160))) == 24
+    assert max(map(mixture.pass_index, range(160))) == 24

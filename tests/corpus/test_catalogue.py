@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from sonant.corpus.catalogue import CATALOGUE, PublicCorpus, get_corpus
-from sonant.corpus.reading import read_corpus
-from sonant.errors import SonantError
+from sonant.corpus.reader import read_corpus
+from sonant.corpus.tools.download import CATALOG, PublicCorpus, download_corpus
+from sonant.utils.errors import SonantError
 from tests.corpus import writers
 
 
@@ -52,39 +52,39 @@ def archive(server, tmp_path, monkeypatch):
     content = writers.shard(tmp_path / "made.tgz", members, "w:gz").read_bytes()
     server.files["/dev.tar.gz"] = content
     small = PublicCorpus("us", server.url, {"dev": hashlib.md5(content).hexdigest()})
-    monkeypatch.setitem(CATALOGUE, "small", small)
+    monkeypatch.setitem(CATALOG, "small", small)
 
 
 @pytest.mark.parametrize("honours_ranges", [True, False])
 def test_a_broken_download_continues_in_a_later_call(server, archive, tmp_path, honours_ranges):
     server.cuts, server.honours_ranges = [1 << 17], honours_ranges
     with pytest.raises(SonantError, match="again to continue"):
-        get_corpus("small", tmp_path / "out")
-    get_corpus("small", tmp_path / "out")
+        download_corpus("small", tmp_path / "out")
+    download_corpus("small", tmp_path / "out")
     assert server.asked[-1] == f"bytes={1 << 17}-"
     assert [one.text for one in read_corpus(tmp_path / "out").utterances] == ["GO"]
     requests = len(server.asked)
-    get_corpus("small", tmp_path / "out")
+    download_corpus("small", tmp_path / "out")
     assert len(server.asked) == requests
 
 
 def test_a_corpus_cannot_be_read_until_every_part_has_come(server, archive, tmp_path, monkeypatch):
     two_parts = PublicCorpus("us", server.url, {"dev": None, "more": None})
-    monkeypatch.setitem(CATALOGUE, "small", two_parts)
+    monkeypatch.setitem(CATALOG, "small", two_parts)
     with pytest.raises(SonantError, match="404"):
-        get_corpus("small", tmp_path / "out")
+        download_corpus("small", tmp_path / "out")
     with pytest.raises(SonantError, match="incomplete"):
         read_corpus(tmp_path / "out")
     members = [("Top/dev/1/3/1-3.trans.txt", b"1-3-0 ON"), ("Top/dev/1/3/1-3-0.flac", b"")]
     server.files["/more.tar.gz"] = writers.shard(tmp_path / "more", members, "w:gz").read_bytes()
-    get_corpus("small", tmp_path / "out")
+    download_corpus("small", tmp_path / "out")
     assert [one.text for one in read_corpus(tmp_path / "out").utterances] == ["GO", "ON"]
 
 
 def test_a_wrong_checksum_unpacks_nothing(server, archive, tmp_path):
     server.files["/dev.tar.gz"] += b"!"
     with pytest.raises(SonantError, match="checksum"):
-        get_corpus("small", tmp_path / "out")
+        download_corpus("small", tmp_path / "out")
     assert not [path for path in tmp_path.glob("out/**/*") if path.is_file()]
 
 
@@ -93,14 +93,14 @@ def test_nothing_lands_outside_the_folder(server, tmp_path, name):
     made = writers.shard(tmp_path / "made", [(name, b"x")], "w:gz")
     server.files["/HEAD.tar.gz"] = made.read_bytes()
     with pytest.raises(SonantError, match="outside"):
-        get_corpus("an4", tmp_path / "out", mirror=server.url)
+        download_corpus("an4", tmp_path / "out", mirror=server.url)
     assert not list(tmp_path.rglob("*escaped"))
 
 
 def test_an_absolute_name_lands_inside_the_folder(server, tmp_path):
     made = writers.shard(tmp_path / "made", [(str(tmp_path / "escaped"), b"x")], "w:gz")
     server.files["/HEAD.tar.gz"] = made.read_bytes()
-    get_corpus("an4", tmp_path / "out", mirror=server.url)
+    download_corpus("an4", tmp_path / "out", mirror=server.url)
     [file] = tmp_path.rglob("escaped")
     assert file.is_relative_to(tmp_path / "out")
 
@@ -112,7 +112,7 @@ def test_links_are_never_made(server, tmp_path):
         tar.addfile(link)
         tar.addfile(tarfile.TarInfo("top/link/inside"))
     server.files["/HEAD.tar.gz"] = (tmp_path / "made").read_bytes()
-    get_corpus("an4", tmp_path / "out", mirror=server.url)
+    download_corpus("an4", tmp_path / "out", mirror=server.url)
     assert not (tmp_path / "inside").exists()
     assert not (tmp_path / "out/link").is_symlink()
 
@@ -121,7 +121,7 @@ def test_fsdd_gets_its_transcripts_accents_and_official_split(server, tmp_path):
     members = [(f"top/recordings/{name}.wav", b"") for name in ("7_theo_4", "0_theo_5")]
     members += [("top/metadata.py", b"metadata = {'theo': {'accent': 'USA/neutral'}}\n")]
     server.files["/v1.0.10.tar.gz"] = writers.shard(tmp_path / "made", members, "w:gz").read_bytes()
-    get_corpus("fsdd", tmp_path / "out", mirror=server.url)
+    download_corpus("fsdd", tmp_path / "out", mirror=server.url)
     [test] = read_corpus(tmp_path / "out", "test").utterances
     assert (test.text, test.labels) == ("seven", {"speaker": "theo", "accent": "USA/neutral"})
 
@@ -133,6 +133,6 @@ def test_mistakes(server, tmp_path):
         ("an4", (), "404"),
     ]:
         with pytest.raises(SonantError, match=message):
-            get_corpus(name, tmp_path, parts, server.url)
+            download_corpus(name, tmp_path, parts, server.url)
     with pytest.raises(SonantError, match="not an empty folder"):
-        get_corpus("fsdd", tmp_path, mirror=server.url)
+        download_corpus("fsdd", tmp_path, mirror=server.url)

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from sonant.audio.reading import AudioSpan
-from sonant.corpus.batching import BatchSettings, decoding_batches
-from sonant.corpus.conversations import ConversationSampler, conversations_in
+from sonant.audio.io import AudioSpan
+from sonant.corpus.batch import BatchSettings, group_conversations, inference_batches
+from sonant.training.data.sampler import ConversationSampler
 from tests.helpers import utterance
 
 
@@ -17,17 +17,17 @@ def test_a_recordings_segments_are_put_in_the_order_of_time():
         )
         for n, (name, at) in enumerate(spans)
     ]
-    assert conversations_in(utterances, "recording") == [[2, 4, 0], [1], [3]]
-    assert conversations_in(utterances, "speaker") == [[2, 4, 0, 3], [1]]
-    assert conversations_in(utterances, None) == [[0], [1], [2], [3], [4]]
+    assert group_conversations(utterances, "recording") == [[2, 4, 0], [1], [3]]
+    assert group_conversations(utterances, "speaker") == [[2, 4, 0, 3], [1]]
+    assert group_conversations(utterances, None) == [[0], [1], [2], [3], [4]]
 
 
 def test_each_pass_has_every_conversation_once_and_in_order():
     conversations = [one.tolist() for one in np.split(np.arange(40), [1, 4, 9, 20, 22, 30, 33])]
     sampler = ConversationSampler(conversations, [1.0] * 40, BatchSettings(utterances=3), seed=0)
     passes = []
-    for first in (0, sampler.per_pass):
-        batches = [sampler[first + at].tolist() for at in range(sampler.per_pass)]
+    for first in (0, sampler.batches_per_pass):
+        batches = [sampler[first + at].tolist() for at in range(sampler.batches_per_pass)]
         when = {index: at for at, batch in enumerate(batches) for index in batch}
         assert sum(map(len, batches)) == len(when) == 40
         assert max(map(len, batches)) == 3
@@ -37,5 +37,5 @@ def test_each_pass_has_every_conversation_once_and_in_order():
 
 
 def test_decoding_hears_each_utterance_after_the_one_before_it():
-    batches = decoding_batches([5, 1, 3, 2, 4], "aabab")
+    batches = inference_batches([5, 1, 3, 2, 4], "aabab")
     assert [one.tolist() for one in batches] == [[2, 0], [1, 4], [3]]

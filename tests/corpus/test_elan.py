@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 import pympi
 import pytest
 
-from sonant.corpus.annotations.base import Segment
-from sonant.corpus.annotations.writing import write_elan
-from sonant.errors import SonantError
+from sonant.corpus.annotations.tiers import Segment
+from sonant.corpus.annotations.writers import format_elan
+from sonant.utils.errors import SonantError
 from tests.corpus.annotating import annotation, eaf, element, link, read, texts
 
 HELLO = {"tx": [("hello", 1000, 2000)]}
@@ -217,7 +217,7 @@ def test_a_file_that_is_not_elans_is_refused(tmp_path):
 )
 def test_a_written_file_links_its_recording_as_elan_does(tmp_path, name, mime):
     media, tiers = tmp_path / "my media" / name, {"tx": [Segment(1, 2, "a <b>")], "empty": []}
-    text = write_elan(tiers, media, tmp_path / "out")
+    text = format_elan(tiers, media, tmp_path / "out")
     corpus = read(tmp_path, {f"my media/{name}": None, "out/x.eaf": text})
     assert (texts(corpus), placed(corpus, tmp_path)) == (["a <b>"], [(f"my media/{name}", 1)])
 

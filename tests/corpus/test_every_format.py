@@ -5,12 +5,12 @@ import lhotse
 import numpy as np
 import pytest
 
-from sonant.audio.reading import read_signal
-from sonant.corpus.export import WRITERS as EXPORTS
-from sonant.corpus.export import export_corpus
+from sonant.audio.io import read_signal
 from sonant.corpus.options import Reading
-from sonant.corpus.reading import read_corpus
-from sonant.errors import SonantError
+from sonant.corpus.reader import read_corpus
+from sonant.corpus.tools.export import WRITERS as EXPORTS
+from sonant.corpus.tools.export import export_corpus
+from sonant.utils.errors import SonantError
 from tests.corpus import writers
 from tests.corpus.writers import ROWS, TIMED, WRITERS, put
 from tests.helpers import real_data
@@ -22,7 +22,7 @@ def assert_is_the_corpus(data):
     found = {one.text: read_signal(one.audio) for one in corpus.utterances}
     assert (sorted(found), len(corpus.utterances)) == (sorted(writers.TEXTS), 4)
     for _, text, clip in ROWS:
-        assert found[text].rate == writers.RATE
+        assert found[text].sample_rate == writers.RATE
         assert np.array_equal(found[text].samples * 32768, clip)
     return corpus
 

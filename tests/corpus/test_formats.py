@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from sonant.audio.reading import read_signal
-from sonant.corpus.reading import read_corpus
-from sonant.errors import SonantError
+from sonant.audio.io import read_signal
+from sonant.corpus.reader import read_corpus
+from sonant.utils.errors import SonantError
 from tests.helpers import real_data
 
 
@@ -62,7 +62,7 @@ def test_librispeech_subsets_are_splits(tmp_path):
         ("3-4-0", "SHUT IT", "3"),
     ]
     assert listing(read_corpus(f"{tmp_path}:train-other", "test")) == [("3-4-0", "SHUT IT", "3")]
-    assert read_corpus(tmp_path / "test-clean", "valid").holds_test_data
+    assert read_corpus(tmp_path / "test-clean", "valid").has_test_data
     with pytest.raises(SonantError, match=r"no 'tset' split.*test-clean"):
         read_corpus(f"{tmp_path}:tset")
 

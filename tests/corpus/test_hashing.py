@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sonant.audio.reading import AudioSpan
-from sonant.audio.sources import File, Member
+from sonant.audio.io import AudioSpan
+from sonant.audio.sources import ArchiveSource, FileSource
 from sonant.corpus.hashing import AudioHasher
 from sonant.corpus.utterance import Utterance
 
 
 def is_found(spans, among):
     hashes = [AudioHasher()(Utterance("", span) for span in side) for side in (spans, among)]
-    return hashes[0].found_in(hashes[1]).tolist()
+    return hashes[0].overlaps(hashes[1]).tolist()
 
 
 @pytest.mark.parametrize("size", [3000, 900_000])
@@ -26,7 +26,9 @@ def test_a_recording_is_known_under_any_name_and_inside_an_archive(tmp_path, siz
     with tarfile.open(tmp_path / "shard.tar", "w") as archive:
         archive.add(tmp_path / "a.wav", "x.wav")
     with tarfile.open(tmp_path / "shard.tar") as archive:
-        member = Member(File(str(tmp_path / "shard.tar")), archive.next().offset_data, size)
+        member = ArchiveSource(
+            FileSource(str(tmp_path / "shard.tar")), archive.next().offset_data, size
+        )
     spans = [AudioSpan.of(tmp_path / name) for name in ("moved.wav", "other.wav", "missing.wav")]
     trained = [AudioSpan.of(tmp_path / name) for name in ("a.wav", "gone.wav")]
     assert is_found([*spans, AudioSpan(member)], trained) == [True, False, False, True]

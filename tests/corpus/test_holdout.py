@@ -7,12 +7,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sonant.audio.reading import AudioSpan
-from sonant.corpus.holdout import hold_out, hold_out_sentences, is_fixed_commands, sentence_of
+from sonant.audio.io import AudioSpan
+from sonant.corpus.holdout import (
+    ValidationNovelty,
+    hold_out,
+    hold_out_sentences,
+    is_command_corpus,
+    sentence_key,
+)
 from sonant.corpus.holdout_v1 import hold_out_v1
-from sonant.corpus.novelty import Novelty
 from sonant.corpus.utterance import Utterance
-from sonant.errors import SonantError
+from sonant.utils.errors import SonantError
 from tests.helpers import utterance
 
 
@@ -71,7 +76,7 @@ def recording_of(item):
 )
 def test_groups_are_held_out_whole(utterances, label, unit, keys):
     split = hold_out(utterances, label=label)
-    assert split.unit == unit
+    assert split.grouped_by == unit
     assert sorted(split.training + split.validation, key=utterances.index) == utterances
     assert 20 <= len(split.validation) <= (67 if label == "room" else 50)
     for key in keys:
@@ -81,11 +86,11 @@ def test_groups_are_held_out_whole(utterances, label, unit, keys):
 @pytest.mark.parametrize("sizes", [(200,), (120, 80), (70, 60, 70), (95, 100, 2, 3)])
 def test_a_few_long_recordings_give_one_unbroken_stretch_each(sizes):
     split = hold_out(segments(*sizes)[::-1])
-    assert split.unit == "stretch" and 18 <= len(split.validation) <= 22
+    assert split.grouped_by == "stretch" and 18 <= len(split.validation) <= 22
     for recording in set(map(recording_of, split.validation)):
         times = sorted(x.audio.offset for x in split.validation if recording_of(x) == recording)
         assert {after - before for before, after in pairwise(times)} == {3}
-    assert "training recording" in str(Novelty.of(split.validation, split.training))
+    assert "training recording" in str(ValidationNovelty.measure(split.validation, split.training))
 
 
 def test_a_speaker_with_most_of_the_data_stays_in_training():
@@ -96,7 +101,7 @@ def test_a_speaker_with_most_of_the_data_stays_in_training():
 def test_every_one_of_a_few_commands_is_trained_on():
     utterances = [utterance(f"u{n}", f"word{n // 20}", speaker=f"s{n % 5}") for n in range(200)]
     split = hold_out(utterances)
-    assert split.unit == "utterance" and len({item.text for item in split.training}) == 10
+    assert split.grouped_by == "utterance" and len({item.text for item in split.training}) == 10
 
 
 @pytest.mark.parametrize(
@@ -111,12 +116,12 @@ def test_every_one_of_a_few_commands_is_trained_on():
     ],
 )
 def test_only_a_small_repeated_set_counts_as_commands(texts, expected):
-    assert is_fixed_commands([utterance("", text) for text in texts]) is expected
+    assert is_command_corpus([utterance("", text) for text in texts]) is expected
 
 
 def test_sentences_are_told_apart_by_their_words_alone():
     same = ["Où est-il ?", "où est il", "Ou\u0300 EST-IL [noise]"]
-    assert len({sentence_of(utterance("", text)) for text in same}) == 1
+    assert len({sentence_key(utterance("", text)) for text in same}) == 1
 
 
 def test_a_sentence_with_a_letter_of_its_own_is_not_held_out():

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from sonant.corpus.options import Version1Reading
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.options import ReadingV1
+from sonant.corpus.reader import read_corpus
 
 FILES = {
     "wav.scp": "r a.wav\n",
@@ -57,5 +57,5 @@ def test_a_recording_with_no_file_or_with_two_costs_only_itself(tmp_path):
 def test_without_utt2spk_the_speakers_come_from_spk2utt(tmp_path):
     write(tmp_path, {"wav.scp": "a a.wav\nb b.wav\n", "spk2utt": "ann a b\n"})
     assert [item.labels for item in read_corpus(tmp_path).utterances] == [{"speaker": "ann"}] * 2
-    as_before = read_corpus(tmp_path, reading=Version1Reading())
+    as_before = read_corpus(tmp_path, reading=ReadingV1())
     assert [item.labels for item in as_before.utterances] == [{}] * 2

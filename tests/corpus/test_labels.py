@@ -4,7 +4,7 @@ import pytest
 import soundfile
 
 from sonant import Reading, SonantError
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.reader import read_corpus
 from tests.helpers import speak, write_table, write_text
 
 

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from sonant.audio.reading import read_signal
-from sonant.corpus.check import check_corpus
-from sonant.corpus.export import export_corpus
-from sonant.corpus.reading import read_corpus
-from sonant.errors import SonantError
-from sonant.text.policy import TextPolicy
+from sonant.audio.io import read_signal
+from sonant.corpus.reader import read_corpus
+from sonant.corpus.tools.check import check_corpus
+from sonant.corpus.tools.export import export_corpus
+from sonant.text.normalizer import TextPolicy
+from sonant.utils.errors import SonantError
 from tests.corpus import writers
 from tests.corpus.folders import WAV, lay_out, texts
 from tests.corpus.writers import put

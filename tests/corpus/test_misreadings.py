@@ -5,14 +5,12 @@ import json
 import numpy as np
 import pytest
 
-from sonant.corpus.check import check_corpus
-from sonant.corpus.holdout import hold_out
-from sonant.corpus.novelty import Novelty
+from sonant.corpus.holdout import ValidationNovelty, hold_out
 from sonant.corpus.options import Reading
-from sonant.corpus.reading import read_corpus
-from sonant.corpus.unread import find_unread_files
-from sonant.errors import SonantError
-from sonant.text.policy import TextPolicy
+from sonant.corpus.reader import find_unread_files, read_corpus
+from sonant.corpus.tools.check import check_corpus
+from sonant.text.normalizer import TextPolicy
+from sonant.utils.errors import SonantError
 from tests.corpus.annotating import read, texts
 from tests.corpus.writers import RATE, encoded, put, table
 from tests.helpers import utterance
@@ -225,4 +223,4 @@ def test_the_spellings_of_one_speaker_are_held_out_together(label):
     )
     assert held
     assert training.isdisjoint(held)
-    assert Novelty.of(clips[1:2], clips[:1]).speakers is False
+    assert ValidationNovelty.measure(clips[1:2], clips[:1]).has_new_speakers is False

@@ -14,12 +14,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sonant.audio.reading import AudioSpan, read_signal
-from sonant.corpus.reading import read_corpus
-from sonant.errors import SonantError
-from sonant.recognition.hypotheses import read_hypotheses
+from sonant.audio.io import AudioSpan, read_signal
+from sonant.corpus.reader import read_corpus
+from sonant.evaluation.evaluate import read_hypotheses
 from sonant.text.lexicon import read_lexicon
-from sonant.text.policy import TextPolicy, read_alphabet
+from sonant.text.normalizer import TextPolicy, read_alphabet
+from sonant.utils.errors import SonantError
 from tests.corpus import writers
 from tests.corpus.writers import WRITERS, put
 from tests.helpers import utterance
@@ -162,7 +162,7 @@ def test_a_cut_shard_is_not_taken_for_a_short_one(tmp_path, length):
 
 
 def test_a_workbook_or_xml_that_would_swell_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("sonant.spreadsheets.MAX_WORKBOOK_BYTES", 10_000)
+    monkeypatch.setattr("sonant.utils.spreadsheets.MAX_WORKBOOK_BYTES", 10_000)
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as book:
         book.writestr("xl/workbook.xml", " " * 20_000)
     with pytest.raises(SonantError, match="limit"):

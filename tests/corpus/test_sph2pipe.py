@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from sonant.audio.reading import read_signal
+from sonant.audio.io import read_signal
 from sonant.audio.sources import AudioError
 from sonant.corpus.options import Reading
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.reader import read_corpus
 from tests.helpers import speak, write_text
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="The stand-in is a shell script.")

@@ -1,21 +1,25 @@
 import pytest
 
 from sonant.corpus.options import Reading
-from sonant.corpus.reading import read_corpus
-from sonant.corpus.splits import role_of, sample
-from sonant.errors import SonantError
+from sonant.corpus.reader import read_corpus
+from sonant.corpus.splits import sample_utterances, split_role
+from sonant.utils.errors import SonantError
 from tests.corpus.writers import put
 from tests.helpers import utterance
 
 
 def test_roles():
     names = ["train-clean-100", "TEST", "train_dev", "eval92", "validated", "contest"]
-    assert list(map(role_of, names)) == ["train", "test", "valid", "test", None, None]
+    assert list(map(split_role, names)) == ["train", "test", "valid", "test", None, None]
 
 
 def test_a_larger_sample_contains_a_smaller_one_in_any_order():
     utterances = [utterance(f"u{n}") for n in range(200)]
-    assert sample(utterances, 30)[:10] == sample(utterances[::-1], 10) != utterances[:10]
+    assert (
+        sample_utterances(utterances, 30)[:10]
+        == sample_utterances(utterances[::-1], 10)
+        != utterances[:10]
+    )
 
 
 def table(root, splits, heading="split"):
@@ -72,7 +76,7 @@ def test_abbreviated_splits_are_asked_about(tmp_path, layout, first, second):
             read_corpus(data, role)
     given = {"train": first, "test": second}
     assert [texts(data, role, splits=given) for role in given] == [[first], [second]]
-    assert read_corpus(data, "test", Reading(splits=given)).holds_test_data
+    assert read_corpus(data, "test", Reading(splits=given)).has_test_data
     assert texts(data, "train", splits={"train": "*"}) == sorted([first, second])
     assert texts(f"{data}:{first}", "train") == [first]
 

@@ -1,15 +1,15 @@
 import pytest
 
-from sonant.audio.reading import read_signal
-from sonant.corpus.reading import read_corpus
-from sonant.corpus.synthesis import DEFAULT_VOICES, read_phrases, synthesise
-from sonant.errors import SonantError
+from sonant.audio.io import read_signal
+from sonant.corpus.reader import read_corpus
+from sonant.corpus.tools.synthesize import DEFAULT_VOICES, read_phrases, synthesize_corpus
+from sonant.utils.errors import SonantError
 
 
 def test_phrases_become_a_corpus_whose_test_sentences_are_unseen(tmp_path):
     phrases = ["Yes, please", "=one", "stop", "?!"]
     try:
-        synthesise(phrases, tmp_path, DEFAULT_VOICES[:1], takes=2, test_share=0.5)
+        synthesize_corpus(phrases, tmp_path, DEFAULT_VOICES[:1], takes=2, test_share=0.5)
     except SonantError as error:
         if "Cannot download" not in str(error):
             raise
@@ -27,6 +27,6 @@ def test_mistakes_are_refused_before_any_download(tmp_path):
     with pytest.raises(SonantError, match=r"phrases\.txt:2: .*limit"):
         read_phrases(tmp_path / "phrases.txt")
     with pytest.raises(SonantError, match="not an empty folder"):
-        synthesise(["go"], tmp_path)
+        synthesize_corpus(["go"], tmp_path)
     with pytest.raises(SonantError, match="not a Piper voice"):
-        synthesise(["go"], tmp_path / "new", ["../other"])
+        synthesize_corpus(["go"], tmp_path / "new", ["../other"])

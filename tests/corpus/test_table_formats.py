@@ -5,8 +5,8 @@ import json
 import pytest
 
 from sonant.corpus.options import Reading
-from sonant.corpus.reading import read_corpus
-from sonant.errors import SonantError
+from sonant.corpus.reader import read_corpus
+from sonant.utils.errors import SonantError
 from tests.corpus.writers import put
 
 

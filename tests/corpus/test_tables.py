@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sonant.corpus.options import Reading, Version1Reading
-from sonant.corpus.reading import read_corpus
-from sonant.errors import SonantError
-from sonant.spreadsheets import read_rows
+from sonant.corpus.options import Reading, ReadingV1
+from sonant.corpus.reader import read_corpus
+from sonant.utils.errors import SonantError
+from sonant.utils.spreadsheets import read_rows
 from tests.corpus.writers import put, table
 
 
@@ -106,7 +106,7 @@ def test_a_column_with_an_unknown_name_is_not_taken_for_the_transcript(tmp_path)
 
 def test_the_table_of_a_version_1_run_reads_as_it_did(tmp_path):
     data = put(tmp_path / "a.csv", "file,Kichwa,speaker\na.wav,ari,kim\nb.wav,mana, mana,\n")
-    corpus = read_corpus(data, reading=Version1Reading.of(Reading()))
+    corpus = read_corpus(data, reading=ReadingV1.from_reading(Reading()))
     assert [item.text for item in corpus.utterances] == ["ari", "mana"]
 
 

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sonant.corpus.annotations.base import Segment
 from sonant.corpus.annotations.subtitles import read_subtitles
 from sonant.corpus.annotations.textgrid import read_textgrid
-from sonant.corpus.annotations.writing import write_srt, write_textgrid, write_vtt
-from sonant.errors import SonantError
+from sonant.corpus.annotations.tiers import Segment
+from sonant.corpus.annotations.writers import format_srt, format_textgrid, format_vtt
+from sonant.utils.errors import SonantError
 from tests.corpus.annotating import read, textgrid, texts
 
 
@@ -54,9 +54,9 @@ TEXTS = st.lists(st.sampled_from([*PIECES, "1", "NOTE", "item ["]), min_size=1).
 def test_written_text_reads_back_the_same(labels):
     segments = [Segment(at + 0.5, at + 1.25, text) for at, text in enumerate(labels)]
     for [annotation] in (
-        read_textgrid(Path("a"), write_textgrid({"tx": segments}, 9)),
-        read_subtitles(Path("a.srt"), write_srt(segments)),
-        read_subtitles(Path("a.vtt"), write_vtt(segments)),
+        read_textgrid(Path("a"), format_textgrid({"tx": segments}, 9)),
+        read_subtitles(Path("a.srt"), format_srt(segments)),
+        read_subtitles(Path("a.vtt"), format_vtt(segments)),
     ):
         [tier] = annotation.tiers
         found = [Segment(item.start, item.end, item.text) for item in tier.segments if item.text]
@@ -65,8 +65,8 @@ def test_written_text_reads_back_the_same(labels):
 
 def test_written_subtitles_have_no_live_markup():
     cues = [Segment(0, 1, "<b>{\\an8}")]
-    assert "<b" not in write_srt(cues) and "{\\" not in write_srt(cues) + write_vtt(cues)
-    assert html.escape("<b>") in write_vtt(cues)
+    assert "<b" not in format_srt(cues) and "{\\" not in format_srt(cues) + format_vtt(cues)
+    assert html.escape("<b>") in format_vtt(cues)
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sonant.corpus.annotations.stm import parse_channel
-from sonant.corpus.check import check_corpus
-from sonant.corpus.export import export_corpus
-from sonant.corpus.options import Version1Reading
-from sonant.corpus.reading import read_corpus
-from sonant.errors import SonantError
-from sonant.text.policy import TextPolicy
+from sonant.corpus.annotations.chat_stm_trs import parse_nist_channel
+from sonant.corpus.options import ReadingV1
+from sonant.corpus.reader import read_corpus
+from sonant.corpus.tools.check import check_corpus
+from sonant.corpus.tools.export import export_corpus
+from sonant.text.normalizer import TextPolicy
+from sonant.utils.errors import SonantError
 from tests.corpus.annotating import eaf, link, read, textgrid, texts
 from tests.corpus.writers import encoded
 
@@ -225,7 +225,7 @@ def test_stm_channels_are_read_in_either_case_and_gaps_are_listed(tmp_path):
     lines = "t a s 0 1 one\nt b s 0 1 two\nt a gap 1 2 ignore_time_segment_in_scoring\n"
     corpus = read(tmp_path, {"t.wav": None, "t.stm": lines})
     assert (channels(corpus), len(corpus.skipped)) == ([("one", 0), ("two", 1)], 1)
-    assert [parse_channel(name) for name in ("A", "B", "1", "2")] == [0, 1, 0, 1]
+    assert [parse_nist_channel(name) for name in ("A", "B", "1", "2")] == [0, 1, 0, 1]
 
 
 def test_points_and_an_aligners_silences_are_listed(tmp_path):
@@ -254,7 +254,7 @@ def test_an_unusable_utterance_is_not_also_worth_a_look(tmp_path):
     grid = textgrid({"A": [("inside", 4, 6), ("beyond", 5, 60)]})
     corpus = read(tmp_path, {"a.wav": conversation([(0, 0, 6)], (1, 1), 0), "a.TextGrid": grid})
     findings = check_corpus(corpus, TextPolicy())
-    assert [[x.id for x in listed] for listed in (findings.doubts, findings.errors)] == [
+    assert [[x.id for x in listed] for listed in (findings.warnings, findings.errors)] == [
         ["a-0001"],
         ["a-0002"],
     ]
@@ -272,7 +272,7 @@ def test_a_run_of_format_version_1_reads_what_it_began_with(tmp_path):
     }
     options = {"tiers": "t?", "channel": "each"}
     assert texts(read(tmp_path, files, **options)) == ["ə", "first", "second", "go"]
-    then = read_corpus(tmp_path, reading=Version1Reading(**options))
+    then = read_corpus(tmp_path, reading=ReadingV1(**options))
     assert texts(then)[:4] == [r"\sw", r"\sw", "%ignore%", "%ignore%"]
     assert texts(then)[4:] == ["first first", "sil", "go", "go", None]
 

@@ -5,11 +5,11 @@ import itertools
 import pytest
 from hypothesis import given
 
-from sonant.audio.reading import read_signal
-from sonant.corpus.annotations.chat import spoken_words
+from sonant.audio.io import read_signal
+from sonant.corpus.annotations.chat_stm_trs import strip_chat_codes
 from sonant.corpus.options import Reading
-from sonant.corpus.reading import read_corpus
-from sonant.errors import SonantError
+from sonant.corpus.reader import read_corpus
+from sonant.utils.errors import SonantError
 from tests.corpus.test_robustness import EDITS, damaged
 from tests.corpus.writers import put
 
@@ -123,7 +123,7 @@ def test_a_transcript_that_begins_with_numbers_is_not_a_label_file(tmp_path, tex
     ],
 )
 def test_chat_codes_leave_what_was_said(line, said):
-    assert spoken_words(line) == said
+    assert strip_chat_codes(line) == said
 
 
 CHAT = """@UTF8

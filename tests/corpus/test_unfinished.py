@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from sonant.corpus import export
-from sonant.corpus.reading import read_corpus
-from sonant.errors import SonantError
+from sonant.corpus.reader import read_corpus
+from sonant.corpus.tools import export
+from sonant.utils.errors import SonantError
 from tests.helpers import make_corpus
 
 
@@ -24,7 +24,7 @@ def segments(tmp_path):
 def test_an_unfinished_export_cannot_be_read_and_can_be_repeated(
     segments, tmp_path, monkeypatch, kind
 ):
-    real, written = export._flac, []
+    real, written = export._encode_flac, []
     failed, killed, name = tmp_path / "failed", tmp_path / "killed", f"out.{kind}"
 
     def fail_on_the_fourth(row):
@@ -34,8 +34,8 @@ def test_an_unfinished_export_cannot_be_read_and_can_be_repeated(
             raise SonantError("The disk is full.")
         return real(row)
 
-    monkeypatch.setattr(export, "SHARD_UTTERANCES", 2)
-    monkeypatch.setattr(export, "_flac", fail_on_the_fourth)
+    monkeypatch.setattr(export, "UTTERANCES_PER_SHARD", 2)
+    monkeypatch.setattr(export, "_encode_flac", fail_on_the_fourth)
     with pytest.raises(SonantError, match="full"):
         export.export_corpus(segments, kind, failed / name)
     assert not list(failed.glob("[!.]*"))

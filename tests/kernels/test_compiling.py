@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sonant.kernels import compiling
+from sonant.kernels.runtime import jit
 
 
 def test_compiling_is_announced_only_until_it_is_cached(tmp_path):
@@ -21,8 +21,8 @@ def test_compiling_is_announced_only_until_it_is_cached(tmp_path):
 
 def test_loops_are_kept_wherever_there_is_room(tmp_path, monkeypatch, caplog):
     (blocked := tmp_path / "a file").touch()
-    monkeypatch.setattr(compiling.config, "CACHE_DIR", str(blocked))
+    monkeypatch.setattr(jit.config, "CACHE_DIR", str(blocked))
     monkeypatch.setenv("SONANT_CACHE", str(tmp_path / "cache"))
-    assert Path(compiling._folder.__wrapped__()).parent == tmp_path / "cache"
+    assert Path(jit._cache_dir.__wrapped__()).parent == tmp_path / "cache"
     monkeypatch.setenv("SONANT_CACHE", str(blocked))
-    assert Path(compiling._folder.__wrapped__()).is_dir() and "cannot be kept" in caplog.text
+    assert Path(jit._cache_dir.__wrapped__()).is_dir() and "cannot be kept" in caplog.text

@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from sonant.kernels.ctc import ctc_loss, ctc_loss_tensor
-from sonant.parallel import using_threads
+from sonant.kernels.losses.ctc_loss import ctc_loss, ctc_loss_torch
+from sonant.utils.parallel import torch_threads
 
 
 def both(logits, frames, targets):
     """Each version's losses and gradient. PyTorch's has double precision."""
     tokens = torch.tensor([one for target in targets for one in target], dtype=torch.long)
     given = torch.tensor(frames), tokens, torch.tensor(list(map(len, targets))), logits.size(2) - 1
-    for version, kind in ((ctc_loss, torch.float32), (ctc_loss_tensor, torch.float64)):
+    for version, kind in ((ctc_loss, torch.float32), (ctc_loss_torch, torch.float64)):
         own = logits.to(kind).clone().requires_grad_()
         losses = version(own.log_softmax(dim=2), *given)
         (losses * torch.arange(1, len(frames) + 1)).sum().backward()
@@ -22,7 +22,7 @@ def test_it_agrees_with_pytorch_at_every_length(threads, sharpness):
     torch.manual_seed(0)
     targets = [torch.randint(3, (count,)).tolist() for count in [*range(26), 0, 1]]
     frames = [2 * len(one) + 1 + len(one) % 5 for one in targets[:-1]] + [1]
-    with using_threads(threads):
+    with torch_threads(threads):
         ours, theirs = both(sharpness * torch.randn(len(frames), 56, 4), frames, targets)
     torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=1e-5)
 

@@ -1,6 +1,6 @@
 import torch
 
-from sonant.kernels.depthwise import depthwise_conv
+from sonant.model.encoders.blocks import depthwise_conv
 
 LENGTHS = torch.tensor([9, 4, 1])
 

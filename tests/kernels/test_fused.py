@@ -6,23 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sonant.kernels import fused
-from sonant.kernels.fusing import inference_on
-from sonant.kernels.orthogonal import Descent, Moving
-from sonant.kernels.product_loops import product, transpose
-from sonant.model.encoders.branches import FeedForward, GatedConvolution, SelfAttention
-from sonant.model.encoders.fronts import PatchFront
-from sonant.model.encoders.packing import Packing
-from sonant.model.encoders.stack import Layer
+from sonant.kernels.encoder import fused, fused_inference
+from sonant.kernels.runtime.matmul import matmul, transpose
+from sonant.model.encoders.base import Packing
+from sonant.model.encoders.blocks import ConvModule, EncoderBlock, FeedForward, SelfAttention
+from sonant.model.encoders.subsampling import PatchSubsampling
 from sonant.model.taps import Frames
-from sonant.parallel import using_threads
+from sonant.training.optim.optimizers import MuonParam, MuonUpdate
+from sonant.utils.parallel import torch_threads
 
 BRANCHES = {
     "feed-forward": lambda width: FeedForward(width, 2, 0.3, scale=0.5),
     "square": lambda width: FeedForward(width, 1, 0),
-    "centred": lambda width: GatedConvolution(width, 15, 7, 0.3),
-    "causal": lambda width: GatedConvolution(width, 4, 0, 0, inner_norm=True),
-    "all ahead": lambda width: GatedConvolution(width, 5, 4, 0),
+    "centred": lambda width: ConvModule(width, 15, 7, 0.3),
+    "causal": lambda width: ConvModule(width, 4, 0, 0, inner_norm=True),
+    "all ahead": lambda width: ConvModule(width, 5, 4, 0),
     "attention": lambda width: SelfAttention(width, 2, 8, 0.3, rotary=True),
     "unturned": lambda width: SelfAttention(width, 4, 0, 0),
 }
@@ -30,8 +28,8 @@ BRANCHES = {
 
 def results(branch, x, above, packing):
     x = x.clone().requires_grad_()
-    y = Layer(branch=branch)(x, packing)
-    assert ("Steps" in y.grad_fn.name()) == (x.dtype == torch.float32)
+    y = EncoderBlock(branch=branch)(x, packing)
+    assert ("Fused" in y.grad_fn.name()) == (x.dtype == torch.float32)
     return [y.detach(), *torch.autograd.grad(y, [x, *branch.parameters()], above)]
 
 
@@ -57,9 +55,9 @@ def case(kind, width, lengths, chunk=0):
 )
 def test_a_branch_and_its_gradients_are_the_plain_ones(kind, width, lengths, chunk, threads):
     branch, x, above, packing = case(kind, width, lengths, chunk)
-    plain, kept = copy.deepcopy(branch).double(), branch._kept(x, packing)
-    branch._kept = plain._kept = lambda like, _: kept.to(like)
-    with using_threads(threads):
+    plain, kept = copy.deepcopy(branch).double(), branch._dropout_scales(x, packing)
+    branch._dropout_scales = plain._dropout_scales = lambda like, _: kept.to(like)
+    with torch_threads(threads):
         ours = results(branch, x, above, packing)
     theirs = results(plain, x.double(), above.double(), packing)
     assert_close(ours, theirs)
@@ -71,12 +69,12 @@ def test_a_branch_and_its_gradients_are_the_plain_ones(kind, width, lengths, chu
 def test_the_patch_front_and_its_gradients_are_the_plain_ones(bins, channels, stride, lengths):
     def through(front, x):
         y, _ = front(Frames(x, torch.tensor(lengths)))
-        assert ("Steps" in y.grad_fn.name()) == (x.dtype == torch.float32)
+        assert ("Fused" in y.grad_fn.name()) == (x.dtype == torch.float32)
         above = torch.arange(y.numel()).view(y.shape).sin().to(y)
         return [y.detach(), *torch.autograd.grad(y, [*front.parameters()], above)]
 
     torch.manual_seed(0)
-    front, x = PatchFront(bins, channels, 48, stride), torch.randn(len(lengths), 700, bins)
+    front, x = PatchSubsampling(bins, channels, 48, stride), torch.randn(len(lengths), 700, bins)
     assert_close(through(front, x), through(front.double(), x.double()))
 
 
@@ -105,7 +103,7 @@ def test_the_product_adds_to_what_it_starts_from_and_writes_nowhere_else(rows, c
         out = torch.randn(rows + 1, columns)
         wanted = torch.cat([left @ right + (out[:count] if count else 0), out[rows:]])
         start = out[:count] if count == rows else out[:count].clone()
-        product(left.numpy(), right.numpy(), start.numpy(), out[:rows].numpy())
+        matmul(left.numpy(), right.numpy(), start.numpy(), out[:rows].numpy())
         torch.testing.assert_close(out, wanted)
 
 
@@ -122,18 +120,18 @@ def test_muons_step_is_as_with_tensors(steps, rank):
     torch.manual_seed(0)
     shapes, sizes = [(160, 80), (16, 48), (32, 32), (80, 272), (16, 41)], [1, 0, 1e3, 1e-4, 1]
     ours = [
-        Moving(
+        MuonParam(
             torch.randn(shape), *size * torch.randn(2, shape[0], rank) @ torch.randn(rank, shape[1])
         )
         for shape, size in zip(shapes, sizes, strict=True)
     ]
     theirs, descent = (
-        [Moving(*map(torch.Tensor.double, one)) for one in ours],
-        Descent(0.1, 0.5, 0.9, steps),
+        [MuonParam(*map(torch.Tensor.double, one)) for one in ours],
+        MuonUpdate(0.1, 0.5, 0.9, steps),
     )
-    assert [one.suits_loops for one in ours] == [True] * 4 + [False]
+    assert [one.can_use_kernel for one in ours] == [True] * 4 + [False]
     for own in (ours, theirs):
-        descent.move(own)
+        descent.apply(own)
     for own, wanted in zip(ours, theirs, strict=True):
         assert_close(own, wanted)
 
@@ -141,9 +139,9 @@ def test_muons_step_is_as_with_tensors(steps, rank):
 @pytest.mark.parametrize(("seconds", "fuses"), [(5, False), (100, True)])
 def test_inference_fuses_only_much_audio_and_gives_the_same(monkeypatch, seconds, fuses):
     branch, x, _, packing = case("centred", 32, [99, 11])
-    layer, calls, through = Layer(branch=branch).eval(), [], fused.through
-    monkeypatch.setattr(fused, "through", lambda *given: calls.append(1) or through(*given))
-    with inference_on(seconds):
+    layer, calls, through = EncoderBlock(branch=branch).eval(), [], fused.run_fused
+    monkeypatch.setattr(fused, "run_fused", lambda *given: calls.append(1) or through(*given))
+    with fused_inference(seconds):
         ours = layer(x, packing)
     with torch.no_grad():
         assert_close([ours], [layer(x, packing).double()])

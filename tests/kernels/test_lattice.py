@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from sonant.kernels.lattice import sum_paths, sum_paths_tensor
+from sonant.kernels.losses.rnnt_loss import rnnt_log_likelihood, rnnt_log_likelihood_torch
 
 SIZES = [(4, 2), (1, 3), (2, 5), (3, 0), (1, 0)]
 FRAMES, TOKENS = torch.tensor(SIZES).T
@@ -26,7 +26,7 @@ def moves():
     return torch.randn(len(SIZES), 4, 6, 2, dtype=torch.float64, requires_grad=True)
 
 
-@pytest.mark.parametrize("version", [sum_paths, sum_paths_tensor])
+@pytest.mark.parametrize("version", [rnnt_log_likelihood, rnnt_log_likelihood_torch])
 def test_the_sum_and_the_shares_equal_the_enumerated_alignments(version, moves):
     wanted = torch.stack([enumerated(own, *size) for own, size in zip(moves, SIZES, strict=True)])
     padded = moves.detach().clone()
@@ -37,6 +37,6 @@ def test_the_sum_and_the_shares_equal_the_enumerated_alignments(version, moves):
     torch.testing.assert_close(shares, torch.autograd.grad(wanted.sum(), moves)[0])
 
 
-@pytest.mark.parametrize("version", [sum_paths, sum_paths_tensor])
+@pytest.mark.parametrize("version", [rnnt_log_likelihood, rnnt_log_likelihood_torch])
 def test_gradients_match_finite_differences(version, moves):
     assert torch.autograd.gradcheck(lambda x: version(x, FRAMES, TOKENS)[0], moves, fast_mode=True)

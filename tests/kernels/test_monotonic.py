@@ -3,9 +3,9 @@ import itertools
 import pytest
 import torch
 
-from sonant.kernels.monotonic import expected_alignment, expected_alignment_tensor
+from sonant.model.decoders.attention import expected_alignment, expected_alignment_torch
 
-VERSIONS = pytest.mark.parametrize("version", [expected_alignment, expected_alignment_tensor])
+VERSIONS = pytest.mark.parametrize("version", [expected_alignment, expected_alignment_torch])
 
 
 def arguments(frames, rows=2):

@@ -6,20 +6,20 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from sonant.kernels import prefix_loops
-from sonant.kernels.repeating_loops import looped
+from sonant.kernels import beam_search
+from sonant.kernels.beam_search import count_looping_tokens
 
 
 def follow(heard, tokens):
     """The log of the prefix's probability, and of that of its being the whole text."""
     frames, total = heard.shape[1], 0.0
-    prefix_loops.start(heard[-1], frames, state := np.empty((2, frames + 1)))
+    beam_search.ctc_prefix_init(heard[-1], frames, state := np.empty((2, frames + 1)))
     for last, token in itertools.pairwise([-1, *tokens]):
-        if not prefix_loops.gain(state, heard[token], frames, token == last):
+        if not beam_search.ctc_prefix_score(state, heard[token], frames, token == last):
             return -np.inf, -np.inf
         arguments = heard[token], heard[-1], frames, token == last
-        total += np.log(prefix_loops.advance(state.copy(), *arguments, state))
-    return total, total + np.log(prefix_loops.ending(state, frames))
+        total += np.log(beam_search.ctc_prefix_extend(state.copy(), *arguments, state))
+    return total, total + np.log(beam_search.ctc_prefix_final(state, frames))
 
 
 def test_prefix_scores_equal_the_enumerated_paths():
@@ -59,4 +59,4 @@ def test_a_long_text_scores_as_the_ctc_loss_does_far_below_the_range_of_a_float(
 )
 def test_a_loop_is_a_repeat_that_listens_to_the_same_frames(text, peaks, surplus):
     trail = np.array([list(map(ord, text)), peaks], float).T.copy()
-    assert looped(trail, len(text)) == surplus
+    assert count_looping_tokens(trail, len(text)) == surplus

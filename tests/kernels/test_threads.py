@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sonant.kernels import threads
-from sonant.kernels.fusing import inference_on
+from sonant.kernels.encoder import fused_inference
+from sonant.kernels.runtime import threads
 from sonant.model.encoders.conformer import ConformerSettings
 from sonant.model.taps import Frames
-from sonant.parallel import using_threads
+from sonant.utils.parallel import torch_threads
 
 
 @pytest.fixture(scope="module")
@@ -23,27 +23,27 @@ def encoded(encoder, seed):
 
 
 def gradients(encoder, count):
-    with using_threads(count):
+    with torch_threads(count):
         total = encoded(encoder, 0).sin().sum()
         return torch.autograd.grad(total, list(encoder.parameters()))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it may rightly be missing")
 def test_pytorchs_own_threads_are_found():
-    assert threads._openmp()[:4].all()
+    assert threads._openmp_addresses()[:4].all()
 
 
 def test_pythons_threads_give_the_same_bits_and_one_thread_the_same_values(encoder, monkeypatch):
     usual = gradients(encoder, 3)
     torch.testing.assert_close(gradients(encoder, 1), usual, atol=2e-3, rtol=1e-3)
-    monkeypatch.setattr(threads, "_openmp", lambda _: None)
+    monkeypatch.setattr(threads, "_openmp_addresses", lambda _: None)
     assert all(map(torch.equal, gradients(encoder, 3), usual))
 
 
 def test_callers_at_the_same_time_do_not_disturb_each_other(encoder):
     def heard(seed):
-        with inference_on(1000):
+        with fused_inference(1000):
             return encoded(encoder, seed)
 
-    with using_threads(2), ThreadPoolExecutor(4) as pool:
+    with torch_threads(2), ThreadPoolExecutor(4) as pool:
         assert all(map(torch.equal, list(pool.map(heard, range(12))), map(heard, range(12))))

@@ -5,12 +5,11 @@ import kenlm
 import numpy as np
 import pytest
 
-from sonant import caching
-from sonant.errors import SonantError
 from sonant.lm import arpa
 from sonant.lm.arpa import load_arpa, read_arpa, write_arpa
-from sonant.lm.kneser_ney import NgramSettings, estimate
-from sonant.lm.ngram import NgramModel
+from sonant.lm.ngram import NgramModel, NgramSettings, train_ngram
+from sonant.utils import disk_cache
+from sonant.utils.errors import SonantError
 from tests.helpers import random_sentences, real_data
 
 VOCABULARY = [f"w{number}é" for number in range(200)]
@@ -48,7 +47,7 @@ def assert_agrees_with_kenlm(model, path, sentences):
 @pytest.mark.parametrize("settings", [{"order": 2}, {"order": 5}, {"prune": (0, 1, 1)}])
 def test_what_is_written_scores_alike_in_kenlm_and_when_read_again(tmp_path, settings):
     text = random_sentences(500, VOCABULARY, longest=9)
-    model = estimate(text, NgramSettings(**settings)).model
+    model = train_ngram(text, NgramSettings(**settings)).model
     write_arpa(model, tmp_path / "lm.arpa")
     write_arpa(model, packed := tmp_path / ("lm.gz" if "prune" in settings else "lm.xz"))
     assert b"ngram" not in packed.read_bytes()
@@ -124,13 +123,13 @@ def test_a_bad_file_is_blamed_by_line(tmp_path, content, message):
 
 def test_the_cache_is_used_until_the_file_changes_or_it_is_damaged(tmp_path, monkeypatch):
     monkeypatch.setenv("SONANT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(arpa, "_BYTES_WORTH_CACHING", 0)
+    monkeypatch.setattr(arpa, "_MIN_BYTES_TO_CACHE", 0)
     reads = []
     monkeypatch.setattr(arpa, "read_arpa", lambda path, _: reads.append(path) or read_arpa(path))
     (path := tmp_path / "lm").write_text(PLAIN)
     assert [load_arpa(path).score(["a"])[0] for _ in range(2)] == pytest.approx([-0.2] * 2)
     assert len(reads) == 1
-    [entry] = caching.folder().iterdir()
+    [entry] = disk_cache.cache_dir().iterdir()
     entry.write_bytes(entry.read_bytes()[:-9])
     assert (load_arpa(path).score(["a"])[0], len(reads)) == (pytest.approx(-0.2), 2)
     path.write_text(PLAIN.replace("-0.2\t", "-0.75\t"))
@@ -140,7 +139,7 @@ def test_the_cache_is_used_until_the_file_changes_or_it_is_damaged(tmp_path, mon
 @pytest.mark.parametrize("name", ["shorter", "children"])
 def test_arrays_that_point_astray_never_reach_compiled_code(tmp_path, name):
     (tmp_path / "lm").write_text(PLAIN)
-    arrays = read_arpa(tmp_path / "lm").arrays()
+    arrays = read_arpa(tmp_path / "lm").to_arrays()
     arrays[name][3] = np.iinfo(np.int32).max
     with pytest.raises(ValueError, match="damaged"):
         NgramModel.from_arrays(arrays)

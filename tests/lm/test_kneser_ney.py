@@ -5,9 +5,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from sonant.errors import SonantError
-from sonant.lm.kneser_ney import NgramSettings, estimate
-from sonant.lm.ngram import START, NgramModel
+from sonant.lm.ngram import BOS_ID, NgramModel, NgramSettings, train_ngram
+from sonant.utils.errors import SonantError
 from tests.helpers import random_sentences
 
 VOCABULARY = [f"w{number}" for number in range(300)]
@@ -47,7 +46,7 @@ def textbook(sentences, order):
 
 @pytest.mark.parametrize("order", [2, 3])
 def test_it_agrees_with_the_textbook(order):
-    model, remarks = estimate(TEXT, NgramSettings(order=order))
+    model, remarks = train_ngram(TEXT, NgramSettings(order=order))
     probability = textbook(TEXT, order)
     assert not remarks
     for sentence in [*TEXT[:3], *random_sentences(5, [*VOCABULARY, "new"], 1, 8), ["new", "w0"]]:
@@ -65,43 +64,43 @@ def test_it_agrees_with_the_textbook(order):
 )
 @pytest.mark.parametrize("count", [1, 4, 300])
 def test_every_context_sums_to_one(settings, count):
-    model = estimate(TEXT[:count], NgramSettings(**settings)).model
+    model = train_ngram(TEXT[:count], NgramSettings(**settings)).model
     states, words = np.arange(len(model.tables.backoff)), np.arange(len(model.words))
-    scores, _ = model.step(states[:, None], words[words != START])
+    scores, _ = model.step(states[:, None], words[words != BOS_ID])
     assert (10**scores).sum(axis=1) == pytest.approx(1, abs=1e-4)
 
 
 def test_longer_contexts_help_and_pruning_shrinks():
     text = [[f"w{(start + step) % 9}" for step in range(5)] for start in range(9)] * 3 + TEXT[:20]
-    one, three = (estimate(text, NgramSettings(order=order)).model for order in (1, 3))
-    pruned = estimate(text, NgramSettings(prune=(0, 1))).model
+    one, three = (train_ngram(text, NgramSettings(order=order)).model for order in (1, 3))
+    pruned = train_ngram(text, NgramSettings(prune=(0, 1))).model
     assert three.perplexity(text[:9]).perplexity < one.perplexity(text[:9]).perplexity / 2
     assert len(pruned.tables.word) < len(three.tables.word)
 
 
 def test_a_capped_vocabulary_keeps_the_commonest():
-    model = estimate([["a", "b", "a", "c", "b", "a"]], NgramSettings(vocabulary=2)).model
+    model = train_ngram([["a", "b", "a", "c", "b", "a"]], NgramSettings(vocabulary=2)).model
     result = model.perplexity([["a", "c", "d", "b"]])
     assert (model.words[3:], result.unknown, result.unknown_rate) == (["a", "b"], 2, 50)
 
 
 def test_too_little_text_is_remarked_on_and_none_is_refused():
-    remarks = estimate([["go"], ["go", "on"]], NgramSettings(order=9)).remarks
+    remarks = train_ngram([["go"], ["go", "on"]], NgramSettings(order=9)).warnings
     assert ["long enough" in remarks[0], "discounts" in remarks[1]] == [True, True]
     with pytest.raises(SonantError, match="no words"):
-        estimate([[]], NgramSettings())
+        train_ngram([[]], NgramSettings())
     with pytest.raises(SonantError, match="leaves no word"):
-        estimate([["go"]], NgramSettings(prune=(1,)))
+        train_ngram([["go"]], NgramSettings(prune=(1,)))
 
 
 @pytest.mark.parametrize("order", [1, 2, 3])
 def test_added_words_are_known_and_change_little_else(order):
-    old = estimate(sentences := random_sentences(200), NgramSettings(order=order)).model
-    new = NgramModel.from_arrays(old.with_words(["x", "y"]).arrays())
+    old = train_ngram(sentences := random_sentences(200), NgramSettings(order=order)).model
+    new = NgramModel.from_arrays(old.with_words(["x", "y"]).to_arrays())
     assert new.perplexity([["ab", "x", "y", "dc"]]).unknown == 0
     assert (10**new.unigrams).sum() == pytest.approx(1, abs=1e-4)
     shift = new.unigrams[3] - old.unigrams[3]
     for sentence in [*sentences[:20], ["dc"] * 4]:
         changes = new.score(sentence) - old.score(sentence)
         assert all(min(abs(one), abs(one - shift)) < 1e-5 for one in changes)
-    assert new.score(["x", "ab"])[1] == new.unigrams[new.ids["ab"]]
+    assert new.score(["x", "ab"])[1] == new.unigrams[new.word_ids["ab"]]

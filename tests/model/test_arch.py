@@ -5,11 +5,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from sonant.errors import SonantError
-from sonant.model.encoders.base import EncoderSettings
-from sonant.model.encoders.shifting import run_shifted
+from sonant.model.encoders.base import EncoderSettings, run_shifted
 from sonant.model.taps import Frames
-from sonant.training.documents import Draft, preset_path
+from sonant.training.config.loader import RecipeBuilder, preset_path
+from sonant.utils.errors import SonantError
 
 CHANNELS, IMAGE, VECTORS = "V -1 1 NFEAT 0", "V -1 NFEAT 1 0", "RO 1 0 3 2"
 # Lines, the parameters counted by hand, the stride and the width, for 6 features and 5 labels.
@@ -54,7 +53,7 @@ NETWORKS = [
 def network(lines, features=6):
     torch.manual_seed(0)
     settings = EncoderSettings.parse({"kind": "arch", "lines": lines.split(";")})
-    return settings.build_for(features, 5).double().eval()
+    return settings.build_with_outputs(features, 5).double().eval()
 
 
 def alone(encoder, values):
@@ -121,11 +120,13 @@ def test_shifting_slides_the_receptive_field():
 
 
 def test_the_published_network_has_its_published_size():
-    draft = Draft()
+    draft = RecipeBuilder()
     draft.add_file(preset_path("wav2letter-paper"))
     settings = EncoderSettings.parse(draft.document["model"]["encoder"])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sonant.model.encoders.convolutional._network", lambda _, blocks, __: blocks)
+        patch.setattr(
+            "sonant.compat.wav2letter.arch._encoder_from_blocks", lambda _, blocks, __: blocks
+        )
         blocks = settings.build(40)
     assert [block[0] for block in blocks[-2:]] == [
         "WN 3 C 826 1816 29 1 -1",

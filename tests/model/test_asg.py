@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional as F
 
 from sonant import AsgLoss
-from sonant.kernels import asg
-from sonant.search.asg import Labels
+from sonant.kernels.losses import asg_loss
+from sonant.search.scorers import AsgLabels
 
 VARIANTS = pytest.mark.parametrize(
     "variant", [{}, {"garbage": True}, {"states": 2}], ids=["plain", "garbage", "states"]
@@ -78,7 +78,7 @@ def test_gradients_match_finite_differences_and_the_tensor_version(variant, join
 
     assert torch.autograd.gradcheck(run, inputs)
     compiled = results()
-    monkeypatch.setattr(asg, "_is_compiled", lambda _: False)
+    monkeypatch.setattr(asg_loss, "_can_use_kernel", lambda _: False)
     torch.testing.assert_close(results(), compiled)
 
 
@@ -123,4 +123,4 @@ def test_bad_input_never_reaches_compiled_code(target, length, message):
     ("replabels", "packed"), [(2, [1, 4, 1, 3, 0, 2]), (1, [1, 3, 1, 3, 1, 0, 2]), (0, [1, 0, 2])]
 )
 def test_runs_are_packed_as_replabels_and_silence_merges(replabels, packed):
-    assert Labels(3, 0, replabels).pack([1, 1, 1, 1, 1, 0, 0, 2])[0].tolist() == packed
+    assert AsgLabels(3, 0, replabels).pack([1, 1, 1, 1, 1, 0, 0, 2])[0].tolist() == packed

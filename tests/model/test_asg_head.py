@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from sonant.corpus.utterance import Timed
+from sonant.corpus.utterance import TimedLabel
 from sonant.model.heads.base import NoTargetError
 from sonant.model.model import Model, ModelSettings
 from sonant.model.taps import Frames
 from tests.helpers import batch_of, example, utterance
 from tests.model.test_asg import every_path
 
-WORDS = (Timed(0.02, 0.06, "AB"), Timed(0.06, 0.07, "<sil>"), Timed(0.07, 0.09, "b"))
+WORDS = (TimedLabel(0.02, 0.06, "AB"), TimedLabel(0.06, 0.07, "<sil>"), TimedLabel(0.07, 0.09, "b"))
 
 
 def head_of(symbols=" ab", **settings):
@@ -33,33 +33,33 @@ def case(head, frames, text="ab", **timings):
 
 
 def test_targets_are_surrounded_and_packed():
-    assert head_of().spell("abb a").labels.tolist() == [0, 1, 2, 3, 0, 1, 0]
-    assert head_of(surround="a", replabels=0).spell("abb").labels.tolist() == [1, 2, 1]
+    assert head_of().tokenize("abb a").labels.tolist() == [0, 1, 2, 3, 0, 1, 0]
+    assert head_of(surround="a", replabels=0).tokenize("abb").labels.tolist() == [1, 2, 1]
     words = head_of([" go", " on"], units="word", surround=False)
-    assert words.spell("go go on").labels.tolist() == [0, 2, 0, 2, 1]
+    assert words.tokenize("go go on").labels.tolist() == [0, 2, 0, 2, 1]
 
 
 def test_word_pieces_need_no_silence_between_words_and_each_has_its_row():
     tokens = {"symbols": [" a", "a", " b"], "aliases": {}, "spellings": {}, "ending": []}
     head = head_of(tokens, units={"kind": "tokens", "file": "given"}, surround=False)
-    assert head.spell("aa b").labels.tolist() == [0, 1, 2]
-    assert len(head.pictured()[1]) == head.criterion.outputs
+    assert head.tokenize("aa b").labels.tolist() == [0, 1, 2]
+    assert len(head.heatmap_labels()[1]) == head.criterion.outputs
 
 
 def test_segments_are_folded_and_one_that_is_no_unit_is_reported():
     head = head_of(
         [" aa", " h#"], units={"kind": "phone", "fold": True}, segmentation="phones", surround=False
     )
-    phones = [Timed(at, at + 1, label) for at, label in enumerate(["pau", "ao", "q", "h#"])]
+    phones = [TimedLabel(at, at + 1, label) for at, label in enumerate(["pau", "ao", "q", "h#"])]
     assert case(head, 9, phones=phones)[1].targets("asg")[0].labels.tolist() == [1, 0, 1]
     with pytest.raises(NoTargetError, match="'zh' in its segmentation"):
-        case(head, 9, phones=[Timed(0, 1, "zh")])
+        case(head, 9, phones=[TimedLabel(0, 1, "zh")])
 
 
 def test_each_stage_has_the_loss_that_enumeration_gives():
     head = head_of(replabels=0, surround=False)
     taps, batch = case(head, 5)
-    scores, moves = head.scores(taps)[0], head.criterion.transitions
+    scores, moves = head.logits(taps)[0], head.criterion.transitions
 
     def loss(name):
         return head.loss(name, taps, batch).values.sum()
@@ -91,10 +91,10 @@ def test_a_segmentation_gives_each_frame_its_label_and_loses_none(frames, path):
     head = head_of(segmentation="words")
     taps, batch = case(head, frames, words=WORDS)
     batch.examples[0].seconds = 0.1
-    given = head._given_paths(batch, torch.tensor([frames]))
+    given = head._segmented_paths(batch, torch.tensor([frames]))
     assert "".join(map(str, given[0].tolist())) == path
     wrong = head.scorer(taps).emissions[0].best_path() != given[0]
-    assert head.measures(taps, batch)["fer"].mean().item() == pytest.approx(100 * wrong.mean())
+    assert head.metrics(taps, batch)["fer"].mean().item() == pytest.approx(100 * wrong.mean())
     with pytest.raises(NoTargetError, match="no timings called 'words'"):
         case(head, frames, phones=WORDS)
 
@@ -105,7 +105,7 @@ def test_viterbi_finds_the_best_path_with_its_transitions(variant):
     for _ in range(3):
         taps, _ = case(head, 5)
         paths = every_path(
-            head.scores(taps)[0].tolist(), head.criterion.transitions.tolist(), **variant
+            head.logits(taps)[0].tolist(), head.criterion.transitions.tolist(), **variant
         )
         _, spelt = max(paths, key=lambda one: one[0])
         assert spelt is None or [token.id for token in head.scorer(taps).best_path()[0]] == spelt

@@ -6,10 +6,10 @@ import torch
 from torch.nn import functional as F
 
 from sonant import SonantError
-from sonant.model.conversations import Conversations
-from sonant.model.decoders.attending import AttentionSettings
-from sonant.model.heads.lm import StoredLm
-from sonant.model.model import select_names
+from sonant.model.batched_inference import BatchRunner
+from sonant.model.decoders.attention import AttentionSettings
+from sonant.model.heads.lm import NeuralLmFile
+from sonant.model.model import match_parameters
 from sonant.model.taps import Frames
 from tests.helpers import clocks, hear, tiny_hybrid, tiny_lm
 
@@ -37,9 +37,12 @@ def test_padding_changes_no_loss(decoder, name):
 def test_a_token_at_a_time_gives_what_all_at_once_does(decoder):
     head = (model := tiny_hybrid(decoder=decoder)).text_head()
     taps, _ = hear(model, *FRAMES)
-    whole, stepped = head.teach(taps, TARGETS), head.teach(taps, TARGETS, sampling=1e-12)
+    whole, stepped = (
+        head.teacher_force(taps, TARGETS),
+        head.teacher_force(taps, TARGETS, sampling=1e-12),
+    )
     torch.testing.assert_close(stepped.log_probs, whole.log_probs)
-    torch.testing.assert_close(stepped.decoded.attention, whole.decoded.attention)
+    torch.testing.assert_close(stepped.output.attention, whole.output.attention)
 
 
 @pytest.mark.parametrize("decoder", DECODERS, ids=str)
@@ -59,8 +62,8 @@ def test_gradients_match_finite_differences(decoder):
 def test_location_aware_attention_follows_its_formula():
     attention = AttentionSettings.parse({"kind": "location", "reach": 2}).build(5, 6)
     frames, query = Frames(torch.randn(1, 9, 6), torch.tensor([7])), torch.randn(1, 5)
-    memory, real = attention.remember(frames), frames.values[0, :7]
-    assert attention.start(memory).tolist() == [[pytest.approx([1 / 7] * 7 + [0] * 2)]]
+    memory, real = attention.init_memory(frames), frames.values[0, :7]
+    assert attention.init_alignment(memory).tolist() == [[pytest.approx([1 / 7] * 7 + [0] * 2)]]
     previous = F.pad(torch.rand(1, 1, 7), (0, 2))
     place = F.conv1d(previous[0, :, :7], attention.filters.weight[:, None], padding=2).T
     summed = attention.query(query) + attention.key(real) + attention.place(place).tanh()
@@ -73,16 +76,16 @@ def test_location_aware_attention_follows_its_formula():
 def test_dot_product_attention_equals_pytorchs():
     attention = AttentionSettings.parse("dot").build(5, 6)
     frames, query = Frames(torch.randn(1, 9, 6), torch.tensor([9])), torch.randn(1, 5)
-    memory = attention.remember(frames)
+    memory = attention.init_memory(frames)
     parts = attention.query(query)[None], attention.key(frames.values), frames.values
-    context, _ = attention(query, attention.start(memory), memory)
+    context, _ = attention(query, attention.init_alignment(memory), memory)
     torch.testing.assert_close(context, F.scaled_dot_product_attention(*parts)[0])
 
 
 def test_label_smoothing_equals_pytorchs_and_is_only_for_training():
     head = (model := tiny_hybrid(smoothing=0.2)).text_head()
     taps, batch = hear(model, *FRAMES, targets=TARGETS)
-    taught = head.taught(taps, batch)
+    taught = head.forward_batch(taps, batch)
     real = taught.log_probs[taught.is_real], taught.targets[taught.is_real]
     torch.testing.assert_close(head.loss("", taps, batch).mean(), F.cross_entropy(*real))
     wanted = F.cross_entropy(*real, label_smoothing=0.2 * 4 / 3)
@@ -91,7 +94,7 @@ def test_label_smoothing_equals_pytorchs_and_is_only_for_training():
 
 def test_a_backward_head_reverses_before_it_pads_and_ends():
     model = tiny_hybrid()
-    taught = model.head("backward").taught(*hear(model, 9, 9, targets=[[1, 2, 0], [2]]))
+    taught = model.head("backward").forward_batch(*hear(model, 9, 9, targets=[[1, 2, 0], [2]]))
     assert taught.targets.tolist() == [[0, 2, 1, 3], [2, 3, 3, 3]]
 
 
@@ -112,25 +115,27 @@ def test_it_reads_its_own_tokens_as_often_as_the_schedule_says(feed):
 
 def test_a_conversation_goes_on_from_its_last_real_token_and_starts_as_if_alone():
     head = (model := tiny_hybrid(conversation="speaker")).text_head()
-    carried, (taps, batch) = Conversations(model), hear(model, *FRAMES, targets=TARGETS)
+    carried, (taps, batch) = BatchRunner(model), hear(model, *FRAMES, targets=TARGETS)
     alone = head.loss("", taps, batch).values
-    carried.keep(taps, "xyz", batch)
-    short = head.taught(*hear(model, FRAMES[1], targets=TARGETS[1:2])).decoded.state[:2]
+    carried.save_states(taps, "xyz", batch)
+    short = head.forward_batch(*hear(model, FRAMES[1], targets=TARGETS[1:2])).output.state[:2]
     torch.testing.assert_close(carried.states["attention/y"], torch.cat(short, 1).flatten())
     assert not carried.states["attention/y"].requires_grad
-    carried.forget("z")
-    later = head.loss("", carried.recall(taps, ["new", "y", "z"]), batch).values
+    carried.drop_states("z")
+    later = head.loss("", carried.restore_states(taps, ["new", "y", "z"]), batch).values
     assert torch.isclose(later, alone).tolist() == [True, False, True]
 
 
 def test_an_lm_is_put_into_the_heads_order_and_refused_if_it_lacks_a_unit(tmp_path):
     head, theirs = tiny_hybrid().text_head(), tiny_lm(tmp_path / "lm", "ba ")
-    ours = StoredLm(tmp_path / "lm").for_head(head)
-    wanted = theirs.sequences(1).score([[theirs.units.encode("ab b")]])
-    assert ours.sequences(1).score([[head.units.encode("ab b")]])[0] == pytest.approx(wanted[0])
+    ours = NeuralLmFile(tmp_path / "lm").load_for(head)
+    wanted = theirs.batch_scorer(1).score([[theirs.tokenizer.encode("ab b")]])
+    assert ours.batch_scorer(1).score([[head.tokenizer.encode("ab b")]])[0] == pytest.approx(
+        wanted[0]
+    )
     tiny_lm(tmp_path / "small", " a")
     with pytest.raises(SonantError, match=r"lacks units.*'b'.*--units-of"):
-        StoredLm(tmp_path / "small").for_head(head)
+        NeuralLmFile(tmp_path / "small").load_for(head)
 
 
 @pytest.mark.parametrize(
@@ -139,9 +144,9 @@ def test_an_lm_is_put_into_the_heads_order_and_refused_if_it_lacks_a_unit(tmp_pa
 def test_a_decoder_that_starts_as_an_lm_has_its_states(tmp_path, decoder):
     lm = tiny_lm(tmp_path / "lm", decoder=decoder)
     head = (model := tiny_hybrid(decoder=decoder, init_lm=str(tmp_path / "lm"))).text_head()
-    head.read_files()
+    head.load_init_weights()
     taps, _ = hear(model, *FRAMES)
-    ours, theirs = (one.teach(taps, TARGETS).decoded.state for one in (head, lm))
+    ours, theirs = (one.teacher_force(taps, TARGETS).output.state for one in (head, lm))
     torch.testing.assert_close(ours[: len(theirs)], theirs)
 
 
@@ -151,14 +156,14 @@ def test_fusion_hears_a_frozen_lm_unless_its_gate_is_closed(tmp_path, reads):
     fusion = {"lm": str(tmp_path / "lm"), "reads": reads, "decoder": {"width": 16}}
     head = (model := tiny_hybrid(fusion=fusion).train()).text_head()
     taps, batch = hear(model, *FRAMES, targets=TARGETS)
-    before = head.teach(taps, TARGETS).log_probs
-    head.read_files()
-    assert not torch.allclose(head.teach(taps, TARGETS).log_probs, before)
+    before = head.teacher_force(taps, TARGETS).log_probs
+    head.load_init_weights()
+    assert not torch.allclose(head.teacher_force(taps, TARGETS).log_probs, before)
     head.loss("", taps, batch).mean().backward()
     named = dict(head.named_parameters())
     idle = {name for name, one in named.items() if one.grad is None}
-    assert idle == select_names(named, ["fusion.lm"], "")
+    assert idle == match_parameters(named, ["fusion.lm"], "")
     head.fusion.gate.bias.data.fill_(-1e4)
-    closed = head.teach(taps, TARGETS).log_probs
+    closed = head.teacher_force(taps, TARGETS).log_probs
     head.fusion.lm.decoder.embedding.weight.data.normal_()
-    assert np.array_equal(head.teach(taps, TARGETS).log_probs.data, closed.data)
+    assert np.array_equal(head.teacher_force(taps, TARGETS).log_probs.data, closed.data)

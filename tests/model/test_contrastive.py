@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from sonant.corpus.batching import Batch
-from sonant.model.heads.contrastive import draw_negatives
-from sonant.model.masking import MASKED, draw_spans
+from sonant.corpus.batch import Batch
+from sonant.model.heads.contrastive import sample_negatives
+from sonant.model.masking import MASK_TAP, sample_span_mask
 from sonant.model.model import Model, ModelSettings
 from sonant.model.taps import Frames
 
@@ -29,15 +29,15 @@ def tiny(frontend="logmel", **head):
 
 def test_spans_hide_about_half_and_never_padding():
     torch.manual_seed(0)
-    hidden = draw_spans(torch.tensor([10_000, 40, 13]), 10_000, 0.075, 10)
+    hidden = sample_span_mask(torch.tensor([10_000, 40, 13]), 10_000, 0.075, 10)
     assert hidden[0].float().mean() == pytest.approx(1 - 0.925**10, abs=0.03)
     assert 5 <= hidden[1, :40].sum() == hidden[1].sum() <= 30 and not hidden[2].any()
-    assert draw_spans(LENGTHS, 200, 0.1, 1).sum(dim=1).tolist() == [20, 9, 0]
+    assert sample_span_mask(LENGTHS, 200, 0.1, 1).sum(dim=1).tolist() == [20, 9, 0]
 
 
 def test_negatives_are_any_other_hidden_frame_but_a_neighbour():
     torch.manual_seed(0)
-    places, is_used = draw_negatives(torch.tensor([6] * 100 + [9, 3, 0]), 8)
+    places, is_used = sample_negatives(torch.tensor([6] * 100 + [9, 3, 0]), 8)
     assert is_used.sum(dim=2)[-4:].tolist() == [[6] * 6 + [0] * 3, [8] * 9, [0] * 9, [0] * 9]
     for own in range(6):
         drawn = set(places[:100, own][is_used[:100, own]].tolist())
@@ -47,9 +47,9 @@ def test_negatives_are_any_other_hidden_frame_but_a_neighbour():
 def test_the_loss_is_cross_entropy_over_the_negatives_and_both_sides_learn():
     model, head, inputs = tiny(negatives=5)
     taps = model(inputs.requires_grad_(), LENGTHS, mask=0.1)
-    hidden = taps[MASKED].values[..., 0]
+    hidden = taps[MASK_TAP].values[..., 0]
     torch.manual_seed(1)
-    places, _ = draw_negatives(hidden.sum(dim=1), 5)
+    places, _ = sample_negatives(hidden.sum(dim=1), 5)
     torch.manual_seed(1)
     loss = head.loss("", taps, UNSEEDED)
     for row in range(2):
@@ -70,7 +70,7 @@ def test_the_encoder_never_sees_what_is_hidden():
     torch.manual_seed(1)
     first = model(inputs, LENGTHS, mask=0.1)
     torch.manual_seed(1)
-    second = model(inputs + first[MASKED].values.repeat_interleave(2, dim=1), LENGTHS, mask=0.1)
+    second = model(inputs + first[MASK_TAP].values.repeat_interleave(2, dim=1), LENGTHS, mask=0.1)
     assert first["encoder"].values.equal(second["encoder"].values)
 
 
@@ -78,7 +78,7 @@ def test_identical_vectors_give_chance_and_a_warning(caplog):
     model, head, inputs = tiny(negatives=5)
     taps = model(inputs, LENGTHS, mask=0.1) | {"frontend": Frames(inputs * 0, LENGTHS)}
     for _ in range(60):
-        head.review((loss := head.loss("", taps, UNSEEDED)).figures)
+        head.after_update((loss := head.loss("", taps, UNSEEDED)).figures)
     assert loss.mean().item() == pytest.approx(math.log(6)) and loss.figures["accuracy"] == 0
     assert caplog.text.count("collapsed") == 1
 
@@ -90,9 +90,9 @@ def test_the_penalty_and_the_scale_of_the_frontends_gradient():
         taps = model(inputs, LENGTHS, mask=0.2)
         penalty, raw = (
             head.loss("penalty", taps, UNSEEDED),
-            model.frontend.encode(Frames.of(inputs[1, :90])),
+            model.frontend.encode(Frames.from_single(inputs[1, :90])),
         )
-        wanted = raw.values.square().mean() * taps[MASKED].values[1].sum()
+        wanted = raw.values.square().mean() * taps[MASK_TAP].values[1].sum()
         torch.testing.assert_close(penalty.values[1], wanted)
         (penalty.mean() + head.loss("", taps, UNSEEDED).mean()).backward()
         gradients.append([model.frontend.first.weight.grad / scale, model.frontend.norm.bias.grad])

@@ -4,8 +4,8 @@ import torch
 from torch.nn import functional as F
 
 from sonant import SonantError
-from sonant.model.hub import text_encoder
-from sonant.text.vectors import read_vectors
+from sonant.model.heads.word_embedding import read_word_vectors
+from sonant.model.hf_hub import load_text_encoder
 from tests.helpers import hear, tiny_hybrid, tiny_text_encoder, write_text
 
 VECTORS = {"a": [1.0, 0, 2], "b": [0, 3.0, 0], "</s>": [-1.0, 1, 1]}
@@ -19,7 +19,7 @@ def vectors(tmp_path):
 
 def embedded(vectors, width=3, **settings):
     model = tiny_hybrid(embedding={"vectors": vectors, "width": width, **settings})
-    model.text_head().read_files()
+    model.text_head().load_init_weights()
     return model.text_head(), *hear(model, 30, 12, targets=[[1, 0, 2], [2]])
 
 
@@ -27,7 +27,7 @@ def embedded(vectors, width=3, **settings):
 def test_the_distance_is_averaged_within_utterances_and_then_across(vectors, distance, caplog):
     head, taps, batch = embedded(vectors, distance=distance)
     assert "no word vector (1)" in caplog.text
-    predicted = head.embedding.predict(head.taught(taps, batch).decoded.features)
+    predicted = head.embedding.predict(head.forward_batch(taps, batch).output.features)
     measure = F.mse_loss if distance == "squared" else lambda *x: 1 - F.cosine_similarity(*x).mean()
     first = measure(predicted[0, [0, 2, 3]], torch.tensor(list(VECTORS.values())))
     second = measure(predicted[1, :2], torch.tensor(list(VECTORS.values())[1:]))
@@ -36,23 +36,25 @@ def test_the_distance_is_averaged_within_utterances_and_then_across(vectors, dis
 
 def test_fused_probabilities_are_the_mixture_and_no_share_is_the_plain_decoder(vectors):
     plain, *heard = embedded(vectors)
-    taught = plain.taught(*heard)
+    taught = plain.forward_batch(*heard)
     torch.testing.assert_close(
-        taught.log_probs, plain.output(taught.decoded.features).log_softmax(2)
+        taught.log_probs, plain.output(taught.output.features).log_softmax(2)
     )
     head, *heard = embedded(vectors, share=0.3, sharpness=2)
-    by_vector = 2 * head.embedding.predict(taught.decoded.features) @ head.embedding.table.T
+    by_vector = 2 * head.embedding.predict(taught.output.features) @ head.embedding.table.T
     wanted = 0.7 * taught.log_probs.exp() + 0.3 * by_vector.softmax(2)
-    torch.testing.assert_close(head.taught(*heard).log_probs.exp(), wanted)
+    torch.testing.assert_close(head.forward_batch(*heard).log_probs.exp(), wanted)
 
 
 def test_shares_by_token_are_learned_logged_and_renormalised(vectors):
     head, taps, batch = embedded(vectors, share=0.3, share_is="per_token", unit_length=True)
     head.embedding.share.data = torch.tensor([-3.0, 0, 3, 0])
-    torch.testing.assert_close(head.taught(taps, batch).log_probs.exp().sum(2), torch.ones(2, 4))
+    torch.testing.assert_close(
+        head.forward_batch(taps, batch).log_probs.exp().sum(2), torch.ones(2, 4)
+    )
     head.loss("", taps, batch).mean().backward()
     assert head.embedding.share.grad.all()
-    assert head.measures(taps, batch)["embedding_share"].mean().item() == pytest.approx(0.5)
+    assert head.metrics(taps, batch)["embedding_share"].mean().item() == pytest.approx(0.5)
     assert not head.embedding.table.requires_grad
 
 
@@ -70,7 +72,7 @@ def test_a_text_encoders_pieces_are_averaged_into_ours(tmp_path):
     source = tiny_text_encoder(tmp_path)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)("ab b", return_tensors="pt")
     wanted = transformers.AutoModel.from_pretrained(tmp_path)(**theirs).last_hidden_state[0].data
-    words, _ = text_encoder(source).vectors([[" ab", " b"], list("a longer text")])
+    words, _ = load_text_encoder(source).embed([[" ab", " b"], list("a longer text")])
     torch.testing.assert_close(words, torch.stack([wanted[1:3].mean(0), wanted[3]]))
     head, taps, batch = embedded(source, width=8)
     assert 0 < head.loss("embedding", taps, batch).mean() < 2
@@ -78,7 +80,7 @@ def test_a_text_encoders_pieces_are_averaged_into_ours(tmp_path):
 
 def test_vectors_are_found_in_another_case_and_without_a_header(tmp_path):
     path = write_text(tmp_path / "v", "The 1 2 ", "the 3 4", "ÉTÉ 5 6")
-    found = read_vectors(path, ["the", "THE", "été", "gone"])
+    found = read_word_vectors(path, ["the", "THE", "été", "gone"])
     assert {word: one.tolist() for word, one in found.items()} == {
         "the": [3, 4],
         "THE": [1, 2],

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from sonant.model.encoders.branches import FeedForward, rotate
-from sonant.model.encoders.packing import Packing
-from sonant.model.model import select_names
+from sonant.model.encoders.base import Packing
+from sonant.model.encoders.blocks import FeedForward, apply_rotary
+from sonant.model.model import match_parameters
 from sonant.model.taps import Frames
-from sonant.settings import SettingError
+from sonant.utils.settings import SettingError
 from tests.helpers import batch_of, example, tiny_model
 
 ENCODERS = ["lean", "conformer", "transformer", "gated", "tds", "lstm", "gru"]
@@ -84,7 +84,7 @@ def test_an_intermediate_head_trains_nothing_above_its_tap():
     model.head("low").loss("", model(batch.inputs, batch.lengths), batch).mean().backward()
     reached = {name for name, one in model.named_parameters() if one.grad is not None}
     below = ["encoder.front", "encoder.layer1", "heads.low"]
-    assert reached == select_names(dict(model.named_parameters()), below, "")
+    assert reached == match_parameters(dict(model.named_parameters()), below, "")
 
 
 def test_a_bidirectional_layer_equals_pytorchs_on_packed_sequences():
@@ -95,7 +95,7 @@ def test_a_bidirectional_layer_equals_pytorchs_on_packed_sequences():
     frames = Frames(torch.randn(3, 9, 32), torch.tensor([9, 4, 1]))
     packed = pack_padded_sequence(frames.values, frames.lengths, batch_first=True)
     wanted, _ = pad_packed_sequence(oracle(packed)[0], batch_first=True)
-    torch.testing.assert_close(layer(frames, 3, 0, {}).zeroed(), wanted)
+    torch.testing.assert_close(layer(frames, 3, 0, {}).masked_values(), wanted)
 
 
 def test_each_layer_of_a_pyramid_has_its_own_stride():
@@ -107,7 +107,7 @@ def test_each_layer_of_a_pyramid_has_its_own_stride():
 
 def test_rotary_products_depend_on_distance_alone():
     query, key = torch.randn(2, 1, 8).expand(2, 10, 8)
-    products = rotate(query) @ rotate(key).T
+    products = apply_rotary(query) @ apply_rotary(key).T
     torch.testing.assert_close(products[:-1, :-1], products[1:, 1:])
     assert not torch.isclose(products[0, 0], products[0, 3])
 
@@ -115,9 +115,9 @@ def test_rotary_products_depend_on_distance_alone():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_rotary_positions_of_late_frames_are_right_in_half_precision(dtype):
     frames = torch.ones(3000, 40)
-    rotated = rotate(frames.to(dtype))
+    rotated = apply_rotary(frames.to(dtype))
     assert rotated.dtype == dtype
-    torch.testing.assert_close(rotated.double(), rotate(frames.double()), atol=0.02, rtol=0)
+    torch.testing.assert_close(rotated.double(), apply_rotary(frames.double()), atol=0.02, rtol=0)
 
 
 def test_dropout_keeps_the_expected_value():
@@ -130,9 +130,9 @@ def test_dropout_keeps_the_expected_value():
 
 def test_names_select_whole_parts():
     names = ["encoder.layer1.weight", "encoder.layer10.weight", "heads.ctc.bias"]
-    assert select_names(names, ["encoder.layer1", "*.bias"], "") == {names[0], names[2]}
+    assert match_parameters(names, ["encoder.layer1", "*.bias"], "") == {names[0], names[2]}
     with pytest.raises(SettingError, match="Did you mean 'encoder'"):
-        select_names(names, ["encodr"], "freeze")
+        match_parameters(names, ["encodr"], "freeze")
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_each_utterances_loss_is_divided_by_its_own_size(normalise, sizes):
     batch = batch_of([example("", 36, {"ctc": [1, 2, 1, 0]}), example("", 16, {"ctc": [1]})])
     head, taps = model.head("ctc"), model(batch.inputs, batch.lengths)
     plain = head.loss("", taps, batch).values
-    head._normalise = normalise
+    head._loss_normalization = normalise
     torch.testing.assert_close(
         head.loss("", taps, batch).mean(), (plain / torch.tensor(sizes)).mean()
     )

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sonant.audio.reading import Audio
-from sonant.corpus.utterance import Timed
-from sonant.model.streaming import ModelStream
-from sonant.settings import SettingError
+from sonant.audio.io import Audio
+from sonant.corpus.utterance import TimedLabel
+from sonant.model.streaming import StreamingModel
+from sonant.utils.settings import SettingError
 from tests.helpers import STREAMING_ENCODERS, hear, in_pieces, speak, tiny_streaming, utterance
 
 SAMPLES = speak("cad ab dc")
@@ -34,7 +34,7 @@ def whole(model, samples, chunk_seconds=None):
 @pytest.mark.parametrize("length", [len(SAMPLES), 9000, 300])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode], ids=["plain", "compiled"])
 def test_a_stream_gives_the_taps_of_the_whole(settings, length, mode):
-    stream = ModelStream(model := tiny_streaming(**settings))
+    stream = StreamingModel(model := tiny_streaming(**settings))
     with mode():
         chunks = [one for piece in in_pieces(SAMPLES[:length]) for one in stream(piece, False)]
         chunks += stream(SAMPLES[:0], True)
@@ -45,9 +45,9 @@ def test_a_stream_gives_the_taps_of_the_whole(settings, length, mode):
 @MODELS
 def test_audio_past_the_look_ahead_changes_nothing_and_audio_just_within_it_does(settings):
     model = tiny_streaming(**settings)
-    first, seconds = 3 * model.chunk(), model.text_head().frame_seconds
-    edge = round(16_000 * (first * seconds + ModelStream(model).look_ahead_seconds))
-    usual = whole(model, SAMPLES)["encoder"][: first + model.chunk()]
+    first, seconds = 3 * model.chunk_frames(), model.text_head().frame_seconds
+    edge = round(16_000 * (first * seconds + StreamingModel(model).look_ahead_seconds))
+    usual = whole(model, SAMPLES)["encoder"][: first + model.chunk_frames()]
     for start, is_same in ((edge, True), (edge - 400, False)):
         changed = SAMPLES.copy()
         changed[start:] = torch.randn(len(SAMPLES) - start)
@@ -87,7 +87,7 @@ def test_soft_attention_that_is_sure_equals_hard_attention():
     model, head = mocha()
     head.decoder.attention.output.weight.data[0] *= -1e6
     taps, targets = hear(model, 90, 50)[0], [[1, 2, 0, 1], [2]]
-    hard, soft = (head.train(mode).teach(taps, targets).decoded for mode in (False, True))
+    hard, soft = (head.train(mode).teacher_force(taps, targets).output for mode in (False, True))
     assert hard.attention[0].argmax(dim=1).max() > 0 and hard.attention[0].sum() > 1
     torch.testing.assert_close(soft.features, hard.features)
 
@@ -95,9 +95,9 @@ def test_soft_attention_that_is_sure_equals_hard_attention():
 def test_the_losses_follow_their_formulas_and_the_constraint_bars_late_frames():
     model, head = mocha({"head": "ctc", "max_delay_seconds": 0.08}, offset=-2)
     taps, batch = hear(model.train(), 90, 50, targets=[[1, 2, 0, 1], [2]])
-    taught, times = head.taught(taps, batch), torch.arange(23.0)
+    taught, times = head.forward_batch(taps, batch), torch.arange(23.0)
     for row, count, last in ((0, 5, 22), (1, 2, 12)):
-        alignment, due = taught.decoded.attention[row, :count], taught.boundaries[row, :count]
+        alignment, due = taught.output.attention[row, :count], taught.boundaries[row, :count]
         assert due[-1] == last and (due[:-1].diff() > 0).all()
         assert (alignment > 0).any(dim=0)[last] and not alignment[times > due[:, None] + 2].any()
         wanted = [count - alignment.sum(), (alignment @ times - due).abs().sum()]
@@ -108,6 +108,6 @@ def test_the_losses_follow_their_formulas_and_the_constraint_bars_late_frames():
 def test_a_words_time_is_shared_among_its_letters():
     model, head = mocha({"segmentation": "words"})
     taps, batch = hear(model, 100)
-    timings = {"words": (Timed(0.2, 0.44, "AB"), Timed(0.6, 0.8, "b"))}
+    timings = {"words": (TimedLabel(0.2, 0.44, "AB"), TimedLabel(0.6, 0.8, "b"))}
     batch.examples[0].utterance = replace(utterance("", "ab b"), timings=timings)
     assert head.boundaries(taps, batch, [[1, 2, 0, 2]]).tolist() == [[8, 11, 15, 20, 24]]

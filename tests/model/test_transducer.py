@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sonant.model.joiner import band_starts
+from sonant.model.heads.transducer import prune_range_starts
 from sonant.model.taps import Frames
 from tests.helpers import hear, tiny_transducer, transducer_score
 
@@ -34,7 +34,7 @@ def test_the_simple_joint_is_the_softmax_of_the_summed_logits():
     logits = joiner.by_frame.output(values)[:, :, None] + joiner.by_token.output(predicted)[:, None]
     classes = torch.tensor([[[3, 1], [3, 0], [3, 3]]])
     wanted = logits.log_softmax(3).gather(3, classes[:, None].expand(1, 3, 3, 2))
-    torch.testing.assert_close(joiner._simple(values, predicted, classes), wanted)
+    torch.testing.assert_close(joiner._simple_log_probs(values, predicted, classes), wanted)
 
 
 @pytest.mark.parametrize("band", [0, 3])
@@ -54,6 +54,6 @@ def test_gradients_match_finite_differences(band):
 def test_a_band_always_leaves_a_way_through(frames, size, fullness, seed):
     count = round(fullness * frames * (size - 1))
     shares = torch.rand(1, frames + 3, count + size + 2, 2, generator=torch.manual_seed(seed))
-    starts = band_starts(shares, torch.tensor([frames]), torch.tensor([count]), size)[0]
+    starts = prune_range_starts(shares, torch.tensor([frames]), torch.tensor([count]), size)[0]
     assert (starts[0], starts[frames - 1], starts.max()) == (0, *[max(count + 1 - size, 0)] * 2)
     assert set(starts.diff().tolist()) <= set(range(size))

@@ -5,9 +5,9 @@ import json
 import pytest
 
 import sonant
-from sonant.audio.reading import Audio
+from sonant.audio.io import Audio
 from sonant.cli.main import run
-from sonant.recognition.clips import choose_clips
+from sonant.recognition.output.clips import choose_clips
 from tests.helpers import ROOT, speak_long
 
 MODEL = ROOT / "tests/fixtures/run-v2/model.sonant"

@@ -13,14 +13,14 @@ import soundfile
 import torch
 
 import sonant
-from sonant.audio.reading import Audio
-from sonant.corpus.batching import pad
-from sonant.model.encoders import fronts
+from sonant.audio.io import Audio
+from sonant.corpus.batch import pad_features
+from sonant.exporting import onnx_model
+from sonant.model.encoders import subsampling
 from sonant.model.heads.attention import AttentionHead
+from sonant.model.io import load_model, save_model
 from sonant.model.model import Model, ModelSettings
 from sonant.model.taps import Frames
-from sonant.recognition.exporting import onnx_files
-from sonant.recognition.model_file import load_model, save_model
 from tests.helpers import ROOT, STREAMING_ENCODERS, speak, tiny_lm, tiny_streaming
 
 EXAMPLE = ROOT / "examples/onnx_transcribe.py"
@@ -64,7 +64,11 @@ def export(tmp_path):
 @torch.no_grad()
 def taps_of(model, *rows):
     channels = ([row] if row.ndim == 1 else list(row.T) for row in rows)
-    return model(*pad([model.frontend.extract(Audio.of_channels(one, 16_000)) for one in channels]))
+    return model(
+        *pad_features(
+            [model.frontend.extract(Audio.from_channels(one, 16_000)) for one in channels]
+        )
+    )
 
 
 def in_a_batch(exported, rows):
@@ -79,7 +83,7 @@ def greedy_text(model, samples):
     head = model.text_head()
     with torch.no_grad():
         [tokens] = head.scorer(taps_of(model, samples)).best_path()
-    return " ".join(word for word, _ in head.units.words([token.id for token in tokens]))
+    return " ".join(word for word, _ in head.tokenizer.decode_words([token.id for token in tokens]))
 
 
 def assert_close(found, wanted):
@@ -143,7 +147,7 @@ def test_a_stream_scores_as_pytorch_does_wherever_it_ends(export, settings):
 
 def test_a_streaming_model_can_be_exported_for_whole_utterances(export):
     exported = export(model := tiny_streaming({"layers": 1}), chunk_seconds=0, head="ctc")
-    model.decode_in_chunks(0)
+    model.set_chunking(0)
     assert_close(in_a_batch(exported, ROWS)[0], model.head("ctc")(taps_of(model, ROWS[0]))[0])
 
 
@@ -184,16 +188,18 @@ def test_an_attention_decoders_parts_score_several_hypotheses_as_pytorch_does(ex
     model = model_of(encoder={"layers": 1}, head={"kind": "attention", **head})
     exported, own = export(model), model.text_head()
     sequences = [[1, 2, 0, 1], [2, 2, 1, 0], [0, 1, 1, 2], [1, 0, 2, 2]]
-    taught = own.teach(taps_of(model, *ROWS[::2]), sequences, owners=torch.tensor([0, 0, 1, 1]))
+    taught = own.teacher_force(
+        taps_of(model, *ROWS[::2]), sequences, owners=torch.tensor([0, 0, 1, 1])
+    )
 
-    samples, lengths = pad([row[:, None] for row in ROWS[::2]])
+    samples, lengths = pad_features([row[:, None] for row in ROWS[::2]])
     heard = exported.run("main", samples=samples[..., 0].numpy(), lengths=lengths.numpy())
     given = exported.run("start", **heard)
     given |= {name: one.repeat(2, axis=0) for name, one in given.items() if "state" in name}
-    for at, tokens in enumerate([np.full(4, own.end), *taught.targets.T[:-1].numpy()]):
+    for at, tokens in enumerate([np.full(4, own.eos_id), *taught.targets.T[:-1].numpy()]):
         step = exported.run("decoder", tokens=tokens, **given)
         assert_close(step["log_probs"], taught.log_probs[:, at])
-        assert_close(step["attention"], taught.decoded.attention[:, at])
+        assert_close(step["attention"], taught.output.attention[:, at])
         given = {name: step.get(f"next_{name}", one) for name, one in given.items()}
 
 
@@ -280,15 +286,25 @@ def constant_length(inputs, count):
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "message"),
     [
-        (fronts, "stacked", constant_length, "would be"),
-        (fronts, "stacked", lambda x, _: x.through(lambda v: v + len(v[0]) / 99), "would differ"),
-        (fronts, "stacked", lambda x, _: x.through(lambda v: v.cummax(1)[0]), "cannot be traced"),
+        (subsampling, "stack_frames", constant_length, "would be"),
+        (
+            subsampling,
+            "stack_frames",
+            lambda x, _: x.map(lambda v: v + len(v[0]) / 99),
+            "would differ",
+        ),
+        (
+            subsampling,
+            "stack_frames",
+            lambda x, _: x.map(lambda v: v.cummax(1)[0]),
+            "cannot be traced",
+        ),
         (
             AttentionHead,
-            "begin",
+            "init_decoder",
             lambda self, taps: (
-                self.decoder.start(
-                    len(taps["encoder"].values), memory := self.decoder.remember(taps["encoder"])
+                self.decoder.init_state(
+                    len(taps["encoder"].values), memory := self.decoder.init_memory(taps["encoder"])
                 ),
                 memory,
             ),
@@ -321,7 +337,7 @@ def test_what_cannot_be_exported_is_explained(export, tmp_path, monkeypatch):
     tiny_lm(tmp_path / "lm.sonant")
     with pytest.raises(sonant.SonantError, match="It is an LM"):
         sonant.export(tmp_path / "lm.sonant", tmp_path / "lm.onnx")
-    monkeypatch.setattr(onnx_files, "_MOST_PARAMETERS", 99)
+    monkeypatch.setattr(onnx_model, "_MAX_PARAMETERS", 99)
     with pytest.raises(sonant.SonantError, match="one ONNX file holds 99"):
         export(model_of())
     monkeypatch.setitem(sys.modules, "onnxruntime", None)

@@ -3,11 +3,11 @@ import torch
 import transformers
 
 import sonant
-from sonant.audio.reading import Audio
-from sonant.corpus.batching import pad
+from sonant.audio.io import Audio
+from sonant.corpus.batch import pad_features
+from sonant.model.io import load_model, save_model
 from sonant.model.model import Model, ModelSettings
-from sonant.recognition.emitting import emit
-from sonant.recognition.model_file import load_model, save_model
+from sonant.recognition.alignment import compute_emissions
 from tests.helpers import speak, tiny_pretrained
 
 LARGE = {"do_stable_layer_norm": True, "feat_extract_norm": "layer", "conv_bias": True}
@@ -24,7 +24,7 @@ def changed(folder, symbols=(" ", "a", "ng", "'", "é"), frontend=(), encoder=()
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     features = model.frontend.extract(Audio(SAMPLES, 16_000))
-    scores = model.text_head().scores(model.eval()(*pad([features])))
+    scores = model.text_head().logits(model.eval()(*pad_features([features])))
     model.text_head().output.bias.data -= scores[0].mean(dim=0)  # So that it writes every letter.
     save_model(model, folder / "model.sonant")
     return folder / "model.sonant"
@@ -49,7 +49,7 @@ def test_transformers_writes_the_same_text_with_adapters_merged(tmp_path, family
     processor = transformers.AutoProcessor.from_pretrained(out)
     network = transformers.AutoModelForCTC.from_pretrained(out)
     logits = network(**processor(SAMPLES, sampling_rate=16_000, return_tensors="pt")).logits[0]
-    [emitted] = emit(model := load_model(path), model.text_head(), [SAMPLES], 16_000)
+    [emitted] = compute_emissions(model := load_model(path), model.text_head(), [SAMPLES], 16_000)
     assert abs(logits.log_softmax(-1).numpy() - emitted.emissions.frames).max() < 1e-3
     text = sonant.load(path).transcribe(SAMPLES, sample_rate=16_000).text
     assert processor.decode(logits.argmax(-1)).split() == text.split() and " " in text

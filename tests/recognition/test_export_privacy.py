@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import sonant
-from sonant.lm.kneser_ney import NgramSettings, estimate
-from sonant.model.files import MODEL_FORMAT
-from sonant.recognition.model_file import load_model
+from sonant.lm.ngram import NgramSettings, train_ngram
+from sonant.model.file_format import MODEL_FORMAT
+from sonant.model.io import load_model
 from tests.helpers import ROOT, tiny_pretrained, write_text
 from tests.recognition.test_export import model_of
 
@@ -21,8 +21,8 @@ def write_as_released(model, path, folder):
     lesson = {"audio": str(folder / "taught.flac"), "text": CORRECTION}
     header = {"settings": model.settings.dump(), "inventories": model.inventories}
     tensors = dict(model.state_dict())
-    lm = estimate([SENTENCE.split()] * 3, NgramSettings()).model
-    tensors |= {f"lm/{key}": torch.from_numpy(array) for key, array in lm.arrays().items()}
+    lm = train_ngram([SENTENCE.split()] * 3, NgramSettings()).model
+    tensors |= {f"lm/{key}": torch.from_numpy(array) for key, array in lm.to_arrays().items()}
     replace(MODEL_FORMAT, version=1).write(
         path, header | {"origins": {"lessons": [lesson]}}, tensors
     )

@@ -6,11 +6,11 @@ import torch
 import transformers
 
 import sonant
-from sonant.audio.reading import Audio
-from sonant.corpus.batching import pad
-from sonant.kernels import products
-from sonant.recognition.emitting import emit
-from sonant.recognition.model_file import load_model, save_model
+from sonant.audio.io import Audio
+from sonant.corpus.batch import pad_features
+from sonant.model import lora_linear
+from sonant.model.io import load_model, save_model
+from sonant.recognition.alignment import compute_emissions
 from tests.helpers import speak, tiny_pretrained
 
 LARGE = {"do_stable_layer_norm": True, "feat_extract_norm": "layer", "conv_bias": True}
@@ -36,10 +36,12 @@ def test_it_scores_as_transformers_does_even_in_a_batch_and_once_saved(
     save_model(load_model(f"hf:{tmp_path}"), tmp_path / "own.sonant")
     monkeypatch.setitem(sys.modules, "transformers", None)
     model = load_model(tmp_path / "own.sonant")
-    emitted, *_ = emit(model, model.text_head(), [samples, speak("bad cad"), samples[:99]], 16_000)
+    emitted, *_ = compute_emissions(
+        model, model.text_head(), [samples, speak("bad cad"), samples[:99]], 16_000
+    )
     expected = logits.log_softmax(-1).detach().numpy()
     assert np.abs(emitted.emissions.frames - expected).max() < 1e-3
-    assert model.text_head().units.symbols == [" ", "A", "B", "'"]
+    assert model.text_head().tokenizer.tokens == [" ", "A", "B", "'"]
 
 
 def test_pickled_weights_open_only_if_the_user_allows_it(tmp_path, monkeypatch):
@@ -59,7 +61,9 @@ def test_whispers_encoder_equals_transformers_and_takes_any_length(tmp_path):
     )
     model = load_model(f"hf:{tmp_path}", needs_head=False)
     features = [model.frontend.extract(Audio(own, 16_000)) for own in (samples, one[:9999])]
-    together, alone = (model(*pad(own))["encoder"].values for own in (features, features[1:]))
+    together, alone = (
+        model(*pad_features(own))["encoder"].values for own in (features, features[1:])
+    )
     torch.testing.assert_close(
         together[:1], network.encoder(theirs.input_features)[0], atol=1e-3, rtol=0
     )
@@ -68,12 +72,14 @@ def test_whispers_encoder_equals_transformers_and_takes_any_length(tmp_path):
 
 @pytest.mark.parametrize("has_vnni", [True, False])
 def test_int8_is_close_and_the_batch_changes_nothing(tmp_path, monkeypatch, has_vnni):
-    monkeypatch.setattr(products, "cpu_has", lambda *_: has_vnni)
+    monkeypatch.setattr(lora_linear, "cpu_has", lambda *_: has_vnni)
     tiny_pretrained(tmp_path)
 
     def scores(count, **options):
-        model = sonant.load(f"hf:{tmp_path}", **options)._model
-        first, *_ = emit(model, model.text_head(), [speak("ab"), speak("cad dc")][:count], 16_000)
+        model = sonant.load(f"hf:{tmp_path}", **options).model
+        first, *_ = compute_emissions(
+            model, model.text_head(), [speak("ab"), speak("cad dc")][:count], 16_000
+        )
         return first.emissions.frames
 
     assert 0 < np.abs(scores(1, int8=True) - scores(1)).mean() < 0.03

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from sonant.corpus.annotations.readers import read_annotations
-from sonant.recognition.cues import make_cues
-from sonant.recognition.layouts import LAYOUTS, Style
+from sonant.recognition.output.formats import OUTPUT_FORMATS, FormatOptions, make_subtitle_cues
 from sonant.recognition.transcript import Transcript, Word
 from tests.helpers import utterance
 
@@ -22,8 +21,10 @@ def timed(texts, pauses=(0.1,)):
 
 
 def read_back(tmp_path, kind, results):
-    path = tmp_path / f"a{LAYOUTS[kind].suffix}"
-    path.write_text(LAYOUTS[kind].write(results, Style(folder=tmp_path)), encoding="utf-8")
+    path = tmp_path / f"a{OUTPUT_FORMATS[kind].suffix}"
+    path.write_text(
+        OUTPUT_FORMATS[kind].render(results, FormatOptions(folder=tmp_path)), encoding="utf-8"
+    )
     [annotation] = read_annotations(path, None)
     assert not annotation.problems
     return {tier.name: [one for one in tier.segments if one.text] for tier in annotation.tiers}
@@ -35,7 +36,7 @@ def read_back(tmp_path, kind, results):
 )
 def test_cues_are_short_in_order_and_lose_nothing(texts, pauses):
     transcript = timed(texts, pauses)
-    cues = make_cues(transcript.words, transcript.duration)
+    cues = make_subtitle_cues(transcript.words, transcript.duration)
     assert "".join("".join(cue.text.split()) for cue in cues) == "".join(texts)
     times = [0, *(time for cue in cues for time in (cue.start, cue.end)), transcript.duration]
     assert times == sorted(times)
@@ -51,7 +52,7 @@ def test_cues_part_at_the_ends_of_sentences():
         "Nobody in the village knew who had been there, or why.",
     )
     transcript = timed(f"{first} {second}".split())
-    cues = make_cues(transcript.words, transcript.duration)
+    cues = make_subtitle_cues(transcript.words, transcript.duration)
     assert [" ".join(cue.text.split()) for cue in cues] == [first, second]
 
 
@@ -72,5 +73,9 @@ def test_segments_of_a_recording_share_its_clock_with_a_tier_for_each_speaker(tm
     tiers = read_back(tmp_path, kind, results)
     starts = {name: [one.start for one in own] for name, own in tiers.items()}
     assert starts == {"s1 - words": [0.5, 4000.5], "s2 - words": [10.5]}
-    assert "01:06:40,500 --> 01:06:40,900" in LAYOUTS["srt"].write(results, Style())
-    assert LAYOUTS["ctm"].write(results, Style()).startswith("a A 4000.500 0.300 go 0.90\n")
+    assert "01:06:40,500 --> 01:06:40,900" in OUTPUT_FORMATS["srt"].render(results, FormatOptions())
+    assert (
+        OUTPUT_FORMATS["ctm"]
+        .render(results, FormatOptions())
+        .startswith("a A 4000.500 0.300 go 0.90\n")
+    )

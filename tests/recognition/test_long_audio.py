@@ -6,10 +6,9 @@ import soundfile
 from rapidfuzz.distance import Levenshtein
 
 import sonant
-from sonant.audio.pieces import Cutter
-from sonant.audio.reading import Audio, AudioSpan, read_blocks, read_signal
-from sonant.recognition.listening import Heard
-from sonant.recognition.stitching import stitch
+from sonant.audio.io import Audio, AudioSpan, read_blocks, read_signal
+from sonant.audio.segmentation import VadSegmenter
+from sonant.recognition.inference import SegmentOutputs, merge_segments
 from sonant.recognition.transcript import Transcript, Word
 from tests.helpers import random_sentences, speak, speak_long
 
@@ -48,7 +47,7 @@ def test_of_equal_pauses_the_one_where_the_voice_changes_is_cut():
     noise[11:] = np.diff(noise[11:], prepend=0)
     noise[:, 5000:] *= 0.001
     pieces = list(
-        Cutter(iter([Audio(noise.reshape(-1).astype("float32"), 8000)]), piece_seconds=14)
+        VadSegmenter(iter([Audio(noise.reshape(-1).astype("float32"), 8000)]), piece_seconds=14)
     )
     assert any(abs(piece.start - 10.85) < 0.1 for piece in pieces)
     assert len(pieces) < 8
@@ -58,7 +57,7 @@ def test_of_equal_pauses_the_one_where_the_voice_changes_is_cut():
 def test_a_long_recording_may_have_one_sound_or_none(sound):
     samples = (sound * np.sin(np.arange(8000 * 50))).astype("float32")
     samples[8000:16_000] *= 100
-    pieces = list(Cutter(iter([Audio(samples, 8000)]), piece_seconds=20))
+    pieces = list(VadSegmenter(iter([Audio(samples, 8000)]), piece_seconds=20))
     assert len(pieces) == bool(sound)
 
 
@@ -67,7 +66,7 @@ def test_sound_with_no_pause_is_covered_by_overlapping_windows_in_bounded_memory
     block = (np.sin(2000 * time) * (1.05 + np.sin(20 * np.pi * time))).astype("float32")
     blocks = (read.append(1) or Audio(block, 8000) for _ in range(60))
     spans = []
-    for piece in Cutter(blocks, piece_seconds=5):
+    for piece in VadSegmenter(blocks, piece_seconds=5):
         spans.append((piece.start, piece.start + piece.signal.seconds))
         assert 10 * len(read) - piece.start < 160
     assert (spans[0][0], spans[-1][1]) == pytest.approx((0, 600), abs=0.1)
@@ -80,7 +79,7 @@ def test_sound_with_no_pause_is_covered_by_overlapping_windows_in_bounded_memory
 def test_overlaps_are_stitched_though_edges_are_misheard_and_times_differ(seed, names):
     rng = np.random.default_rng(seed)
     truth = [(str(rng.choice(list(names))), 0.5 * at + 0.1) for at in range(60)]
-    heard = Heard(30.0, [(start, start + 10.0) for start in (0, 5, 10, 15, 20)])
+    heard = SegmentOutputs(30.0, [(start, start + 10.0) for start in (0, 5, 10, 15, 20)])
     for start, end in heard.spans:
         words = []
         for name, time in truth:
@@ -88,9 +87,9 @@ def test_overlaps_are_stitched_though_edges_are_misheard_and_times_differ(seed, 
                 is_cut = (start and time - start < 0.6) or (end < 30 and end - time < 0.9)
                 time += rng.uniform(-0.06, 0.06) - start
                 words.append(Word("?" if is_cut else name, time, time + 0.3, 1))
-        heard.pieces.append(Transcript(tuple(words), 10))
-    assert stitch(heard).text.split() == [name for name, _ in truth]
-    assert_in_order(stitch(heard))
+        heard.outputs.append(Transcript(tuple(words), 10))
+    assert merge_segments(heard).text.split() == [name for name, _ in truth]
+    assert_in_order(merge_segments(heard))
 
 
 def test_alternatives_of_a_long_recording_are_distinct_and_ranked(trained):
@@ -105,4 +104,4 @@ def test_alternatives_of_a_long_recording_are_distinct_and_ranked(trained):
 def test_steady_hiss_is_silence_unless_something_is_said_in_it(loudness, pieces):
     said = loudness * speak("a a")
     hiss = np.random.default_rng(0).normal(0, 0.03, len(said)).astype("float32")
-    assert len(list(Cutter(iter([Audio(said + hiss, 16_000)]), piece_seconds=5))) == pieces
+    assert len(list(VadSegmenter(iter([Audio(said + hiss, 16_000)]), piece_seconds=5))) == pieces

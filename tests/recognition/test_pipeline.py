@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import sonant
-from sonant.audio.reading import Audio
-from sonant.recognition import listening, pipeline
-from sonant.recognition.listening import listen
+from sonant.audio.io import Audio
+from sonant.recognition import inference
+from sonant.recognition.inference import run_inference
 from tests.helpers import speak
 
 TEXTS = ["bad ab", "cad dc ab", "ab", "dc bad"]
@@ -29,10 +29,11 @@ def clock(monkeypatch):
         seconds = 0.0
 
     clock = Clock()
-    monkeypatch.setattr(pipeline, "time", SimpleNamespace(perf_counter=lambda: clock.seconds))
-    monkeypatch.setattr(pipeline, "spare_threads", lambda: 1)
-    monkeypatch.setattr(pipeline, "_FIRST_CHUNK_SECONDS", 3.0)
-    monkeypatch.setattr(pipeline, "_CHUNK_SECONDS", 3.0)
+    fake_time = SimpleNamespace(perf_counter=lambda: clock.seconds, monotonic=lambda: 0.0)
+    monkeypatch.setattr(inference, "time", fake_time)
+    monkeypatch.setattr(inference, "spare_threads", lambda: 1)
+    monkeypatch.setattr(inference, "_FIRST_CHUNK_SECONDS", 3.0)
+    monkeypatch.setattr(inference, "_CHUNK_SECONDS", 3.0)
     return clock
 
 
@@ -73,12 +74,12 @@ def test_only_a_quick_model_runs_in_the_background(
         return [is_in_background()] * len(durations)
 
     inputs = taking(reading_seconds, clock, CLIPS * 4)
-    results = listen(recognizer._model, inputs, None, read)
-    assert any(heard.pieces[0] for heard in results) == overlaps
+    results = run_inference(recognizer.model, inputs, None, read)
+    assert any(heard.outputs[0] for heard in results) == overlaps
 
 
 def test_features_take_one_thread_and_a_background_model_the_others(recognizer, clock, monkeypatch):
-    frontend, extract, counts = recognizer._model.frontend, recognizer._model.frontend.extract, []
+    frontend, extract, counts = recognizer.model.frontend, recognizer.model.frontend.extract, []
 
     def counted_extract(signal):
         counts.append(("features", torch.get_num_threads()))
@@ -90,10 +91,10 @@ def test_features_take_one_thread_and_a_background_model_the_others(recognizer, 
         return durations
 
     monkeypatch.setattr(frontend, "extract", counted_extract)
-    monkeypatch.setattr(pipeline, "spare_threads", lambda: 2)
+    monkeypatch.setattr(inference, "spare_threads", lambda: 2)
     torch.set_num_threads(3)
     try:
-        list(listen(recognizer._model, taking(0.1, clock, CLIPS * 3), None, read))
+        list(run_inference(recognizer.model, taking(0.1, clock, CLIPS * 3), None, read))
     finally:
         torch.set_num_threads(1)
     assert set(counts) == {("features", 1), ("model", 2)}
@@ -106,7 +107,7 @@ def test_a_failure_in_the_background_reaches_the_caller(recognizer, clock):
         return durations
 
     with pytest.raises(MemoryError):
-        list(listen(recognizer._model, taking(0.1, clock, CLIPS * 3), None, read))
+        list(run_inference(recognizer.model, taking(0.1, clock, CLIPS * 3), None, read))
 
 
 def test_endless_inputs_are_read_only_a_little_ahead_and_leave_no_thread(recognizer, clock):
@@ -123,7 +124,7 @@ def test_endless_inputs_are_read_only_a_little_ahead_and_leave_no_thread(recogni
 
 
 def test_silent_inputs_do_not_pile_up_behind_an_unfinished_one(recognizer, monkeypatch):
-    monkeypatch.setattr(listening, "_MAX_UNREPORTED", 5)
+    monkeypatch.setattr(inference, "_MAX_PENDING_INPUTS", 5)
     silences = iter([Audio(np.zeros(160, np.float32), 16_000)] * 20)
     assert next(recognizer.transcribe_each(itertools.chain(CLIPS[:1], silences))).text == TEXTS[0]
     assert len(list(silences)) == 16

@@ -9,8 +9,8 @@ import soundfile
 import torch
 
 import sonant
-from sonant.model.files import MODEL_FORMAT
-from sonant.storage import FileFormat
+from sonant.model.file_format import MODEL_FORMAT
+from sonant.utils.tensor_file import TensorFileFormat
 from tests.helpers import LETTER_SECONDS, PAUSE_SECONDS, make_corpus, speak, write_table
 
 
@@ -74,7 +74,7 @@ def test_other_files_are_refused_and_never_unpickled(trained, tmp_path):
 
     (tmp_path / "pickle").write_bytes(pickle.dumps(Trap()))
     (tmp_path / "cut").write_bytes(trained.model_path.read_bytes()[:-10])
-    FileFormat("model", MODEL_FORMAT.version + 1).write(tmp_path / "newer", {}, {})
+    TensorFileFormat("model", MODEL_FORMAT.version + 1).write(tmp_path / "newer", {}, {})
     for path, reason in [
         (tmp_path / "pickle", "not a sonant model"),
         (tmp_path / "cut", "damaged"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sonant
-from sonant.recognition.delays import Appearances
+from sonant.evaluation.latency import WordEmissionTimes
 from tests.helpers import (
     PAUSE_SECONDS,
     STREAMING_ENCODERS,
@@ -71,10 +71,10 @@ def test_a_stream_that_ends_on_its_last_sound_keeps_the_end_of_the_word(streamin
 
 
 def test_a_word_appears_when_it_comes_to_stay():
-    seen = Appearances()
+    seen = WordEmissionTimes()
     for time, text in enumerate(["go", "no", "go to", "go two", "go two go"]):
         words = tuple(sonant.Word(one, 0, 0, 1) for one in text.split())
-        seen.watch(sonant.LiveTranscript(words, time, is_final=time == 4))
+        seen.update(sonant.LiveTranscript(words, time, is_final=time == 4))
     assert seen.times == [2, 3, 4]
 
 
@@ -83,7 +83,7 @@ def test_pieces_that_gather_hold_no_result_back(rate):
     def told(is_eager):
         stream, results = sonant.Recognizer(tiny_streaming()).stream(rate), []
         for piece in np.array_split(SAMPLES[:: 16_000 // rate], 900):
-            stream._due *= not is_eager
+            stream._next_result_time *= not is_eager
             results += stream.feed(piece)
         return results
 

@@ -6,15 +6,15 @@ import math
 import numpy as np
 import pytest
 
-from sonant.lm.kneser_ney import NgramSettings
-from sonant.lm.transcripts import Transcripts
+from sonant.lm.leakage import LmTranscripts
+from sonant.lm.ngram import NgramSettings
 from sonant.model.model import Model, ModelSettings
-from sonant.recognition.listening import Heard
-from sonant.recognition.weighing import Case, Tuner
-from sonant.search.base import Greedy
-from sonant.search.beam import Beam
-from sonant.search.emissions import Emissions, FrameScores
-from sonant.search.language import Language
+from sonant.recognition.inference import SegmentOutputs
+from sonant.recognition.weight_search import DecoderTuner, TuningExample
+from sonant.search.base import GreedySettings
+from sonant.search.beam import BeamSettings
+from sonant.search.lexicon import SearchLexicon
+from sonant.search.scorers import Emissions, FrameScores
 from tests.helpers import posteriors, random_sentences
 
 SYMBOLS = " aiklmnptuy"
@@ -40,12 +40,16 @@ def tuner_for(training, validation, noise=2.0, frames=None, seconds=math.inf, **
     texts = list(map(" ".join, validation))
     frames = frames or [heard(text, rng, noise) for text in texts]
     head.scorer = lambda taps: FrameScores(list(map(Emissions, frames)))
-    transcripts = Transcripts(training, validation)
-    language = Language(head.units, head.spelling.policy, transcripts.estimate(NgramSettings())[0])
+    transcripts = LmTranscripts(training, validation)
+    language = SearchLexicon(
+        head.tokenizer, head.spelling.policy, transcripts.train_lm(NgramSettings())[0]
+    )
     options.setdefault("training_sentences", transcripts.sentence_counts)
-    tuner = Tuner(model, head, language, seconds, **options)
-    for text, number in zip(texts, tuner.hear({}, [9.0] * len(texts)), strict=True):
-        tuner.cases.append(Case(str(number), text, Heard(9.0, [(0.0, 9.0)], [number])))
+    tuner = DecoderTuner(model, head, language, seconds, **options)
+    for text, number in zip(texts, tuner.add_batch({}, [9.0] * len(texts)), strict=True):
+        tuner.examples.append(
+            TuningExample(str(number), text, SegmentOutputs(9.0, [(0.0, 9.0)], [number]))
+        )
     return tuner
 
 
@@ -62,45 +66,47 @@ def test_with_little_data_or_time_new_sentences_get_fewer_wrong_letters_than_gre
     count, seconds
 ):
     tuner = tuner_for(TRAINING, sentences(count, 1), seconds=seconds)
-    search, test = tuner.tune(Beam()).search, tuner_for(TRAINING, sentences(60, 2))
+    search, test = tuner.tune(BeamSettings()).search, tuner_for(TRAINING, sentences(60, 2))
     assert search.vocabulary == "open"
-    assert test.score(search).scores.cer < test.score(Greedy()).scores.cer
+    assert test.evaluate(search).scores.cer < test.evaluate(GreedySettings()).scores.cer
     assert seconds or len(tuner.trials) <= 5
 
 
 def test_the_spelling_model_writes_new_words_better_than_a_flat_cost_does():
     known = set(itertools.chain(*TRAINING))
     tuner = tuner_for(TRAINING, sentences(40, 3, [word for word in WORDS if word not in known]))
-    flat = min(tuner.score(Beam(lm_weight=weight)).scores.cer for weight in (0, 0.5, 1.2))
-    assert tuner.score(Beam(spelling="ngram")).scores.cer < 0.8 * flat
+    flat = min(
+        tuner.evaluate(BeamSettings(lm_weight=weight)).scores.cer for weight in (0, 0.5, 1.2)
+    )
+    assert tuner.evaluate(BeamSettings(spelling="ngram")).scores.cer < 0.8 * flat
 
 
 @pytest.mark.parametrize("options", [{}, {"training_sentences": ()}])
 def test_validation_that_repeats_training_sentences_closes_nothing(options):
     training = [words.tolist() for words in np.random.default_rng(0).choice(WORDS, (60, 4))]
-    search = tuner_for(training, training[:30], **options).tune(Beam()).search
+    search = tuner_for(training, training[:30], **options).tune(BeamSettings()).search
     assert (search.vocabulary, search.unknown_score) == ("open", 0)
 
 
 def test_new_sentences_of_known_words_close_the_vocabulary_and_a_tie_keeps_the_lm():
     few = WORDS[:8]
     tuner = tuner_for(sentences(80, 0, few), sentences(40, 1, few), noise=0.1)
-    best = tuner.tune(Beam())
-    assert (best.effort, tuner.score(Greedy()).effort) == (0, 0)
+    best = tuner.tune(BeamSettings())
+    assert (best.edit_cost, tuner.evaluate(GreedySettings()).edit_cost) == (0, 0)
     assert (best.search.vocabulary, tuner.is_worth_keeping(best)) == ("closed", True)
     too_few = tuner_for(sentences(80, 0, few), sentences(4, 1, few), noise=0.1)
-    assert too_few.tune(Beam()).search.vocabulary == "open"
+    assert too_few.tune(BeamSettings()).search.vocabulary == "open"
 
 
 def test_fixed_commands_close_it_though_no_sentence_is_new():
     commands = [[word] for word in WORDS[:10]]
     tuner = tuner_for(commands * 9, commands, noise=0.1, is_fixed_commands=True)
-    assert tuner.tune(Beam()).search.vocabulary == "closed"
+    assert tuner.tune(BeamSettings()).search.vocabulary == "closed"
 
 
 def test_an_lm_that_misleads_is_given_little_weight_even_with_no_time():
     doubtful = [{"y": 0.7, "a": 0.3}, "_"]
     frames = [posteriors(SYMBOLS, "k", *doubtful, "n", *doubtful)] * 3
     tuner = tuner_for([["kana"]] * 5, [["kyny"]] * 3, frames=frames, seconds=0)
-    best = tuner.tune(Beam())
+    best = tuner.tune(BeamSettings())
     assert (best.scores.cer, 0 < best.search.lm_weight < 1) == (0, True)

@@ -4,11 +4,9 @@ import re
 import numpy as np
 import pytest
 
-from sonant.search import aligning
-from sonant.search.aligning import Aligner, AsgAligner
-from sonant.search.anchors import find_anchors
-from sonant.search.asg import AsgEmissions, Labels
-from sonant.search.emissions import Emissions
+from sonant.search import forced_alignment
+from sonant.search.forced_alignment import AsgAligner, CtcAligner, find_anchors
+from sonant.search.scorers import AsgEmissions, AsgLabels, Emissions
 from tests.helpers import posteriors
 
 ALPHABET = " abcdefghijklmnop"
@@ -32,15 +30,15 @@ def said(words, wrong=0.0):
 
 
 def place(frames, words):
-    return Aligner(Emissions(frames), 0).place(
+    return CtcAligner(Emissions(frames), 0).align(
         [[[ALPHABET.index(one) for one in word]] for word in words]
     )
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_the_forced_path_is_the_best_of_all_that_spell_the_text(seed, monkeypatch):
-    monkeypatch.setattr(aligning, "_GOING_ASTRAY", 1e6)
-    monkeypatch.setattr(aligning, "_PAUSE_IN_WORD", 0)
+    monkeypatch.setattr(forced_alignment, "_MISMATCH_COST", 1e6)
+    monkeypatch.setattr(forced_alignment, "_PAUSE_IN_WORD_COST", 0)
     frames = np.log(np.random.default_rng(seed).dirichlet([1] * 3, 8)).astype("float32")
     words = [[[0, 0]], [[0, 1], [1]]]
     paths = [
@@ -49,14 +47,14 @@ def test_the_forced_path_is_the_best_of_all_that_spell_the_text(seed, monkeypatc
         if [one for one, _ in itertools.groupby(path) if one != 2] in ([0, 0, 0, 1], [0, 0, 1])
     ]
     path = [2] * 8
-    for token in itertools.chain(*Aligner(Emissions(frames), None).place(words).tokens):
+    for token in itertools.chain(*CtcAligner(Emissions(frames), None).align(words).tokens):
         path[token.start : token.end] = [token.id] * (token.end - token.start)
     assert tuple(path) == max(paths, key=lambda one: frames[range(8), one].sum())
 
 
 @pytest.mark.parametrize("cells", [0, 10**9], ids=["anchored", "whole"])
 def test_a_planted_path_is_found_through_a_weak_model(cells, monkeypatch):
-    monkeypatch.setattr(aligning, "_CELLS_WITHOUT_ANCHORS", cells)
+    monkeypatch.setattr(forced_alignment, "_MAX_UNBANDED_CELLS", cells)
     frames, starts = said(words := some_words(300, 0), wrong=0.35)
     placed = place(frames, words)
     assert (all(placed.is_matched), placed.mismatches) == (True, [])
@@ -95,7 +93,10 @@ def test_a_wrong_word_is_flagged_and_still_timed():
 
 def test_words_that_cannot_be_spelt_or_fitted_get_no_tokens():
     frames, _ = said(["abc", "de"])
-    assert list(map(len, Aligner(Emissions(frames), 0).place([[[1, 2, 3]], []]).tokens)) == [3, 0]
+    assert list(map(len, CtcAligner(Emissions(frames), 0).align([[[1, 2, 3]], []]).tokens)) == [
+        3,
+        0,
+    ]
     assert not all(place(frames[:1], some_words(5, 0)).tokens)
 
 
@@ -109,7 +110,7 @@ def test_anchors_follow_a_text_that_repeats_itself():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_with_transitions_too_the_forced_path_is_the_best(seed, monkeypatch):
-    monkeypatch.setattr(aligning, "_GOING_ASTRAY", 1e6)
+    monkeypatch.setattr(forced_alignment, "_MISMATCH_COST", 1e6)
     rng = np.random.default_rng(seed)
     frames, moves = (rng.normal(size=(rows, 4)).astype("float32") for rows in (7, 4))
     paths = [
@@ -121,7 +122,7 @@ def test_with_transitions_too_the_forced_path_is_the_best(seed, monkeypatch):
     best = max(
         paths, key=lambda one: frames[range(7), one].sum() + moves[one, (0, *one[:-1])].sum()
     )
-    placed = AsgAligner(AsgEmissions(frames, moves, Labels(3, 0, 1))).place([[[1, 1]], [[2]]])
+    placed = AsgAligner(AsgEmissions(frames, moves, AsgLabels(3, 0, 1))).align([[[1, 1]], [[2]]])
     assert [token.start for own in placed.tokens for token in own] == [
         best.index(one) for one in (1, 3, 2)
     ]

@@ -8,26 +8,25 @@ from flashlight.lib.text import decoder as flashlight
 from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
 
-from sonant.errors import SonantError
 from sonant.lm.arpa import write_arpa
-from sonant.lm.kneser_ney import NgramSettings, estimate
-from sonant.search.asg import AsgEmissions, Labels
-from sonant.search.beam import Beam
-from sonant.search.emissions import Emissions
-from sonant.search.language import Language
-from sonant.text.phones import Phones, PhoneSettings
-from sonant.text.policy import TextPolicy
-from sonant.text.units import Characters, Units
+from sonant.lm.ngram import NgramSettings, train_ngram
+from sonant.search.beam import BeamSettings
+from sonant.search.lexicon import SearchLexicon
+from sonant.search.scorers import AsgEmissions, AsgLabels, Emissions
+from sonant.text.normalizer import TextPolicy
+from sonant.text.phones import PhoneSettings, PhoneTokenizer
+from sonant.text.tokenizer import CharTokenizer, Tokenizer
+from sonant.utils.errors import SonantError
 from tests.helpers import posteriors, random_sentences
 
 POLICY = TextPolicy()
-LETTERS = Characters([" ", "a", "b"], POLICY)
+LETTERS = CharTokenizer([" ", "a", "b"], POLICY)
 WORDS = ["a", "ab", "ba", "bb", "aba"]
-LM = estimate(random_sentences(30, WORDS), NgramSettings()).model
+LM = train_ngram(random_sentences(30, WORDS), NgramSettings()).model
 UNPRUNED = {"size": 5000, "threshold": 1e6, "vocabulary": "closed", "lm_weight": 0.8}
 UNPRUNED |= {"word_score": 0.7}
 HOMOPHONES = {"a": ["x"], "ab": ["x y"], "ba": ["x y", "y x"], "bb": ["y y"], "aba": ["x y x"]}
-PHONES = Phones([" x", " y"], PhoneSettings(lexicon="given"), HOMOPHONES, {})
+PHONES = PhoneTokenizer([" x", " y"], PhoneSettings(lexicon="given"), HOMOPHONES, {})
 
 
 def noise(frames, classes, seed):
@@ -36,7 +35,7 @@ def noise(frames, classes, seed):
 
 
 def decode(frames, units=LETTERS, lm=LM, lexicon=None, **settings):
-    searcher = Beam(**settings).prepare(Language(units, POLICY, lm, lexicon))
+    searcher = BeamSettings(**settings).build(SearchLexicon(units, POLICY, lm, lexicon))
     found = searcher.search(frames if isinstance(frames, Emissions) else Emissions(frames))
     return {" ".join(word.word for word in one.words): one.score for one in found}
 
@@ -44,7 +43,7 @@ def decode(frames, units=LETTERS, lm=LM, lexicon=None, **settings):
 def readings(units, ids):
     """Every sequence of known words that these tokens can be."""
     if units is not PHONES:
-        words = "".join(units.symbols[index] for index in ids).split()
+        words = "".join(units.tokens[index] for index in ids).split()
         yield from [words] * set(WORDS).issuperset(words)
     elif not ids:
         yield []
@@ -74,7 +73,7 @@ def assert_same_best(found, expected):
 @pytest.mark.parametrize("smearing", ["max", "logadd", "none"])
 @pytest.mark.parametrize(
     "units",
-    [LETTERS, Units([" a", " b", "a", "ba"]), PHONES],
+    [LETTERS, Tokenizer([" a", " b", "a", "ba"]), PHONES],
     ids=["letters", "subwords", "phones"],
 )
 def test_an_unpruned_ctc_search_equals_enumeration(units, smearing):
@@ -91,20 +90,23 @@ def test_an_unpruned_ctc_search_equals_enumeration(units, smearing):
 @pytest.mark.parametrize(
     ("units", "labels", "length"),
     [
-        (LETTERS, Labels(3, 0, 1), 6),
-        (PHONES, Labels(2, 2, 2), 5),
-        (LETTERS, Labels(3, 0, 1, garbage=True), 5),
-        (LETTERS, Labels(3, 0, 1, states=2), 5),
+        (LETTERS, AsgLabels(3, 0, 1), 6),
+        (PHONES, AsgLabels(2, 2, 2), 5),
+        (LETTERS, AsgLabels(3, 0, 1, garbage=True), 5),
+        (LETTERS, AsgLabels(3, 0, 1, states=2), 5),
     ],
     ids=["letters", "phones", "garbage", "states"],
 )
 def test_an_unpruned_asg_search_equals_enumeration(units, labels, length, seed):
     layout, scores = labels.layout, {}
-    size = len(layout.columns)
+    size = len(layout.output_index)
     frames, moves = noise(length, size, seed) + 3, noise(size, size, seed + 9)
-    moves[~layout.may_move], frames[0, ~layout.may_start] = -1e9, -1e9
+    moves[~layout.allowed_transitions], frames[0, ~layout.is_initial] = -1e9, -1e9
     for path in itertools.product(range(size), repeat=length):
-        if not layout.may_start[path[0]] or not layout.may_move[path[1:], path[:-1]].all():
+        if (
+            not layout.is_initial[path[0]]
+            or not layout.allowed_transitions[path[1:], path[:-1]].all()
+        ):
             continue
         score = frames[range(length), path].sum() + moves[path[1:], path[:-1]].sum()
         score -= 0.4 * sum(state % layout.labels == 0 for state in path) * (units is LETTERS)
@@ -121,7 +123,9 @@ def test_an_unpruned_asg_search_equals_enumeration(units, labels, length, seed):
 
 def test_without_replabels_the_vocabulary_restores_a_double_letter():
     frames, moves = posteriors(" ab", *" bb a")[:, :3], np.zeros((3, 3), "float32")
-    assert list(decode(AsgEmissions(frames, moves, Labels(3, 0)), vocabulary="closed")) == ["bb a"]
+    assert list(decode(AsgEmissions(frames, moves, AsgLabels(3, 0)), vocabulary="closed")) == [
+        "bb a"
+    ]
 
 
 @pytest.mark.parametrize("units", [LETTERS, PHONES], ids=["letters", "phones"])
@@ -155,14 +159,14 @@ def test_the_lm_settles_what_the_sound_leaves_open():
     assert [*decode(frames, lm=None), *decode(frames)] == ["aa", "ab"]
 
 
-@pytest.mark.parametrize("units", [LETTERS, Units([" a", " b", "a", "ba"]), PHONES])
+@pytest.mark.parametrize("units", [LETTERS, Tokenizer([" a", " b", "a", "ba"]), PHONES])
 def test_dividing_by_the_priors_equals_enumeration(units):
     counts = Counter()
     for word in WORDS:
         spellings = [one.split() for one in HOMOPHONES[word]] if units is PHONES else [f" {word}"]
         for letter in itertools.chain(*spellings):
             counts[letter] += 10 ** float(LM.unigrams[LM.words.index(word)])
-    tokens = [[one.strip()] if units is PHONES else one for one in units.symbols]
+    tokens = [[one.strip()] if units is PHONES else one for one in units.tokens]
     priors = [np.prod([counts[letter] / counts.total() for letter in one]) for one in tokens]
     frames = noise(5, len(units) + 1, seed=0)
     expected = enumerate_paths(frames - 0.4 * np.log([*priors, 1]), units)
@@ -186,9 +190,9 @@ def test_a_lexicon_limits_and_respells_the_words():
 
 
 def test_a_script_without_spaces_is_written_without_them():
-    units = Characters([" ", "门", "们", "开", "新"], POLICY)
-    lm = estimate([["开", "门"]] * 5 + [["们"]], NgramSettings()).model
-    frames = posteriors(units.symbols, "开", {"门": 0.4, "们": 0.6}, "_", "新")
+    units = CharTokenizer([" ", "门", "们", "开", "新"], POLICY)
+    lm = train_ngram([["开", "门"]] * 5 + [["们"]], NgramSettings()).model
+    frames = posteriors(units.tokens, "开", {"门": 0.4, "们": 0.6}, "_", "新")
     assert list(decode(frames, units, lm)) == ["开门新"]
 
 
@@ -205,10 +209,10 @@ def test_any_scores_give_a_result(units, vocabulary, size):
 
 
 def test_words_that_do_not_fit_are_listed(caplog):
-    lm = estimate([["AB", "café", "a-b", "b"]], NgramSettings()).model
+    lm = train_ngram([["AB", "café", "a-b", "b"]], NgramSettings()).model
     with caplog.at_level(logging.WARNING):
         assert list(decode(posteriors(" ab", *"ab"), lm=lm, vocabulary="closed")) == ["ab"]
     assert "once normalised (1): a-b" in caplog.text
     assert "cannot spell them (1): café" in caplog.text
     with pytest.raises(SonantError, match="can spell no word"):
-        decode(posteriors(" ab", "a"), lm=estimate([["да"]], NgramSettings()).model)
+        decode(posteriors(" ab", "a"), lm=train_ngram([["да"]], NgramSettings()).model)

@@ -1,33 +1,34 @@
 import numpy as np
 import pytest
 
-from sonant.errors import SonantError
-from sonant.lm.kneser_ney import NgramSettings, estimate
-from sonant.recognition.decoding import Decoder
-from sonant.search.base import Greedy, Hypothesis, Spelt
-from sonant.search.beam import Beam
-from sonant.search.boosting import read_phrases, splice
-from sonant.search.emissions import Emissions, FrameScores, Token
-from sonant.search.language import Language
-from sonant.text.policy import TextPolicy
-from sonant.text.units import Characters, Units
+from sonant.lm.ngram import NgramSettings, train_ngram
+from sonant.recognition.decoding import TranscriptDecoder
+from sonant.search.base import DecodedWord, GreedySettings, Hypothesis
+from sonant.search.beam import BeamSettings
+from sonant.search.hotwords import read_hotwords, splice_hotwords
+from sonant.search.lexicon import SearchLexicon
+from sonant.search.scorers import Emissions, FrameScores, Token
+from sonant.text.normalizer import TextPolicy
+from sonant.text.tokenizer import CharTokenizer, Tokenizer
+from sonant.utils.errors import SonantError
 from tests.helpers import posteriors, write_text
 
-UNITS = Characters(list(" abcd"), TextPolicy())
-LM = estimate([["ab", "cad", "dc"], ["dc", "bad", "cad"]] * 3, NgramSettings()).model
+UNITS = CharTokenizer(list(" abcd"), TextPolicy())
+LM = train_ngram([["ab", "cad", "dc"], ["dc", "bad", "cad"]] * 3, NgramSettings()).model
 SEARCHES = pytest.mark.parametrize(
-    ("search", "lm"), [(Greedy(), None), (Beam(), LM), (Beam(vocabulary="closed"), LM)]
+    ("search", "lm"),
+    [(GreedySettings(), None), (BeamSettings(), LM), (BeamSettings(vocabulary="closed"), LM)],
 )
 
 
 def hear(frames, search, lm, *phrases):
-    decoder = Decoder(search, Language(UNITS, TextPolicy(), lm), 0.1, phrases)
+    decoder = TranscriptDecoder(search, SearchLexicon(UNITS, TextPolicy(), lm), 0.1, phrases)
     return decoder(FrameScores([Emissions(frames)]), [100.0])[0]
 
 
 @SEARCHES
 def test_a_phrase_wins_a_close_call_and_its_neighbours_stay(search, lm):
-    frames = posteriors(UNITS.symbols, *"ab ca", {"d": 0.6, "b": 0.4}, *" dc bad")
+    frames = posteriors(UNITS.tokens, *"ab ca", {"d": 0.6, "b": 0.4}, *" dc bad")
     plain = hear(frames, search, lm)
     assert plain.text == "ab cad dc bad"
     for phrase in ("Cab", "cab dc"):
@@ -38,68 +39,72 @@ def test_a_phrase_wins_a_close_call_and_its_neighbours_stay(search, lm):
 
 @SEARCHES
 def test_a_phrase_that_was_not_said_changes_nothing(search, lm):
-    frames = posteriors(UNITS.symbols, *"ab cad dc")
+    frames = posteriors(UNITS.tokens, *"ab cad dc")
     assert hear(frames, search, lm, "ca", "cadd", "ab cad bad", "d").text == "ab cad dc"
 
 
 @pytest.mark.parametrize("boost", [1, 100])
 def test_no_boost_invents_words_in_silence(boost):
     faint = [{"_": 0.7, letter: 0.3} for letter in "cab cab"]
-    beam = Beam(boost=boost)
-    assert hear(posteriors(UNITS.symbols, *faint), beam, LM, "cab").text == ""
-    frames = posteriors(UNITS.symbols, *"dc ", *"_" * 9, *faint[:3], *"_" * 9, *" bad")
+    beam = BeamSettings(boost=boost)
+    assert hear(posteriors(UNITS.tokens, *faint), beam, LM, "cab").text == ""
+    frames = posteriors(UNITS.tokens, *"dc ", *"_" * 9, *faint[:3], *"_" * 9, *" bad")
     for phrase in ("cab", "dc cab"):
         assert len(hear(frames, beam, LM, phrase).words) == 2
 
 
 def test_a_phrase_never_doubles_the_word_beside_it():
-    units, policy = Units([" ab", " dc", " cad"]), TextPolicy()
-    frames = posteriors(units.symbols, " ab", "_", " dc", " dc", "_", " cad", " cad", floor=0.02)
-    decoder = Decoder(Beam(boost=5), Language(units, policy), 0.1, ["dc cad"])
+    units, policy = Tokenizer([" ab", " dc", " cad"]), TextPolicy()
+    frames = posteriors(units.tokens, " ab", "_", " dc", " dc", "_", " cad", " cad", floor=0.02)
+    decoder = TranscriptDecoder(
+        BeamSettings(boost=5), SearchLexicon(units, policy), 0.1, ["dc cad"]
+    )
     assert decoder(FrameScores([Emissions(frames)]), [9.0])[0].text == "ab dc cad"
 
 
 def test_a_phrase_replaces_a_word_that_is_partly_in_the_silence_beside_it():
     def word(text, first_frame, phrase=None):
         frames = enumerate(text, first_frame)
-        tokens = [Token(UNITS.symbols.index(letter), at, at + 1, 1.0) for at, letter in frames]
-        return Spelt(text, tokens, phrase)
+        tokens = [Token(UNITS.tokens.index(letter), at, at + 1, 1.0) for at, letter in frames]
+        return DecodedWord(text, tokens, phrase)
 
     plain, cab = Hypothesis([word("dc", 4), word("ab", 6)]), word("cab", 5, phrase=0)
-    assert splice(plain, Hypothesis([cab]), UNITS).words == [cab]
+    assert splice_hotwords(plain, Hypothesis([cab]), UNITS).words == [cab]
     # With speech there, the phrase would take half of a word.
-    assert splice(plain, Hypothesis([word("bad", 2), cab]), UNITS) == plain
+    assert splice_hotwords(plain, Hypothesis([word("bad", 2), cab]), UNITS) == plain
 
 
 def test_on_any_input_only_phrases_are_new():
     for seed in range(40):
         logits = 4 * np.random.default_rng(seed).normal(size=(40, 6)).astype("float32")
         frames = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-        plain, boosted = (hear(frames, Beam(), LM, *given).words for given in ((), ("cab", "dad")))
+        plain, boosted = (
+            hear(frames, BeamSettings(), LM, *given).words for given in ((), ("cab", "dad"))
+        )
         assert {word.word for word in set(boosted) - set(plain)} <= {"cab", "dad"}
 
 
 @pytest.mark.parametrize(("phrase", "message"), [("zab", "cannot write z"), ("?", "1 to 200")])
 def test_a_phrase_that_cannot_be_written_is_refused(phrase, message):
     with pytest.raises(SonantError, match=message):
-        hear(posteriors(UNITS.symbols, "a"), Greedy(), None, phrase)
+        hear(posteriors(UNITS.tokens, "a"), GreedySettings(), None, phrase)
 
 
 @SEARCHES
 @pytest.mark.parametrize("boost", [1, 4, 20, 100])
 def test_no_boost_turns_unrelated_words_into_a_phrase(search, lm, boost):
     search = search.model_copy(update={"boost": boost, "threshold": 100.0}) if lm else search
-    frames = posteriors(UNITS.symbols, *"ab cad dc bad", floor=0.01)
+    frames = posteriors(UNITS.tokens, *"ab cad dc bad", floor=0.01)
     for phrase in ("dbb", "bcda", "ab cad ba bad"):
         assert hear(frames, search, lm, phrase).text == "ab cad dc bad"
-    close_call = posteriors(UNITS.symbols, *"ab ca", {"d": 0.6, "b": 0.4}, *" dc", floor=0.01)
+    close_call = posteriors(UNITS.tokens, *"ab ca", {"d": 0.6, "b": 0.4}, *" dc", floor=0.01)
     assert hear(close_call, search, lm, "cab").text == "ab cab dc"
 
 
 def test_phrases_are_read_from_files(tmp_path):
     path = write_text(tmp_path / "phrases", "cab dc", "", "  dad ")
-    assert read_phrases(path) == ["cab dc", "dad"]
-    assert read_phrases(["ab", path]) == ["ab", "cab dc", "dad"]
-    assert read_phrases(str(path)) == [str(path)]
+    assert read_hotwords(path) == ["cab dc", "dad"]
+    assert read_hotwords(["ab", path]) == ["ab", "cab dc", "dad"]
+    assert read_hotwords(str(path)) == [str(path)]
     with pytest.raises(SonantError, match="has no phrases"):
-        read_phrases(write_text(tmp_path / "empty"))
+        read_hotwords(write_text(tmp_path / "empty"))

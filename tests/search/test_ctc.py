@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sonant.search.emissions import Emissions, FrameScores
+from sonant.search.scorers import Emissions, FrameScores
 
 
 def test_a_planted_path_is_collapsed_with_its_frames_and_peaks():

@@ -5,16 +5,14 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from sonant.lm.kneser_ney import NgramSettings, estimate
-from sonant.model.heads.lm import StoredLm
-from sonant.search.base import Greedy, Panel
-from sonant.search.beam import Beam
-from sonant.search.joint import Joint
-from sonant.search.language import Language
-from sonant.search.rescoring import Rescore
-from sonant.search.sequences import Sequences, Step
-from sonant.search.splicing import splices
-from sonant.search.stepping import Found
+from sonant.lm.ngram import NgramSettings, train_ngram
+from sonant.model.heads.lm import NeuralLmFile
+from sonant.search.base import GreedySettings
+from sonant.search.beam import BeamSettings
+from sonant.search.joint import JointSettings, TokenHypothesis, splice_directions
+from sonant.search.lexicon import SearchLexicon
+from sonant.search.rescoring import RescoreSettings
+from sonant.search.scorers import ScorerSet, SequenceScorer, StepScores
 from tests.helpers import hear, tiny_hybrid, tiny_lm
 
 LONGEST = 4
@@ -32,12 +30,12 @@ def no_gradients():
 
 @pytest.fixture
 def short(monkeypatch):
-    monkeypatch.setattr("sonant.search.sequences._SPARE_TOKENS", LONGEST)
+    monkeypatch.setattr("sonant.search.scorers._EXTRA_TOKENS", LONGEST)
 
 
 def search(model, taps, settings, lead="attention", **language):
     head = model.text_head(lead)
-    searcher = settings.prepare(Language(head.units, model.settings.text, **language))
+    searcher = settings.build(SearchLexicon(head.tokenizer, model.settings.text, **language))
     return searcher(model.scorer(head, taps))
 
 
@@ -47,7 +45,7 @@ def text_of(hypothesis):
 
 def alone(head, taps, ids):
     """By teacher forcing, with no search."""
-    return head.teach(taps, [list(ids)]).chosen().sum().item()
+    return head.teacher_force(taps, [list(ids)]).target_log_probs().sum().item()
 
 
 def by_ctc(model, taps, ids):
@@ -71,7 +69,7 @@ def test_an_unpruned_search_equals_enumeration(
 ):
     model = tiny_hybrid(decoder=decoder)
     tiny_lm(tmp_path / "lm", decoder=decoder, backward=lead == "backward")
-    lm, (taps, _) = StoredLm(tmp_path / "lm").for_head(model.text_head()), hear(model, 22)
+    lm, (taps, _) = NeuralLmFile(tmp_path / "lm").load_for(model.text_head()), hear(model, 22)
 
     def score(ids, _):
         total = (1 - ctc_weight) * alone(model.head(lead), taps, ids) + 0.2 * len(ids)
@@ -79,8 +77,8 @@ def test_an_unpruned_search_equals_enumeration(
         return total / (len(ids) + 1) ** length_power
 
     weights = {"ctc_weight": ctc_weight, "length_power": length_power, "neural_weight": 0.5}
-    settings = Joint(**UNPRUNED | weights, token_score=0.2)
-    [found] = search(model, taps, settings, lead, neural=[lm])
+    settings = JointSettings(**UNPRUNED | weights, token_score=0.2)
+    [found] = search(model, taps, settings, lead, neural_lms=[lm])
     assert {text_of(one): one.score for one in found} == pytest.approx(
         best_by_text(score), abs=1e-4
     )
@@ -90,7 +88,7 @@ def test_an_unpruned_search_equals_enumeration(
 @pytest.mark.parametrize("lead", ["attention", "backward"])
 def test_with_an_n_gram_lm_and_a_closed_vocabulary_it_equals_enumeration(short, lead):
     model, sentences = tiny_hybrid(), [["a", "b"], ["ab"], ["b", "ba", "a"], ["a", "ab"]]
-    lm, (taps, _) = estimate(sentences, NgramSettings()).model, hear(model, 22)
+    lm, (taps, _) = train_ngram(sentences, NgramSettings()).model, hear(model, 22)
 
     def score(ids, words):
         if not set(words) <= set(lm.words):
@@ -98,7 +96,7 @@ def test_with_an_n_gram_lm_and_a_closed_vocabulary_it_equals_enumeration(short, 
         acoustic = (alone(model.head(lead), taps, ids) + by_ctc(model, taps, ids)) / 2
         return acoustic + 2 * lm.score(words).sum() + 0.5 * len(words)
 
-    settings = Joint(**UNPRUNED, lm_weight=2, word_score=0.5, vocabulary="closed")
+    settings = JointSettings(**UNPRUNED, lm_weight=2, word_score=0.5, vocabulary="closed")
     [found] = search(model, taps, settings, lead, lm=lm)
     assert {text_of(one): one.score for one in found} == pytest.approx(
         best_by_text(score), abs=1e-4
@@ -107,14 +105,14 @@ def test_with_an_n_gram_lm_and_a_closed_vocabulary_it_equals_enumeration(short, 
 
 def test_the_other_direction_rescores_with_its_decoder_and_its_lm(short, tmp_path):
     model, _ = tiny_hybrid(), tiny_lm(tmp_path / "lm", backward=True)
-    lm, (taps, _) = StoredLm(tmp_path / "lm").for_head(model.text_head()), hear(model, 22)
+    lm, (taps, _) = NeuralLmFile(tmp_path / "lm").load_for(model.text_head()), hear(model, 22)
 
     def score(ids, _):
         judges = {model.head("attention"): 0.6, model.head("backward"): 0.4, lm: 0.3}
         return sum(weight * alone(head, taps, ids) for head, weight in judges.items())
 
-    settings = Joint(**UNPRUNED | {"backward_weight": 0.4}, ctc_weight=0)
-    [found] = search(model, taps, settings, neural=[lm])
+    settings = JointSettings(**UNPRUNED | {"backward_weight": 0.4}, ctc_weight=0)
+    [found] = search(model, taps, settings, neural_lms=[lm])
     assert {text_of(one): one.score for one in found} == pytest.approx(
         best_by_text(score), abs=1e-4
     )
@@ -127,15 +125,19 @@ def test_a_beam_of_one_is_greedy(decoder, lead):
     taps, _ = hear(model, 90, 40, 7, 61)
     head = model.text_head(lead)
     head.output.bias[-1] -= 2
-    language, scorer = Language(head.units, model.settings.text), head.scorer(taps)
-    greedy, narrow = (one.prepare(language)(scorer) for one in (Greedy(), Joint(size=1)))
+    language, scorer = SearchLexicon(head.tokenizer, model.settings.text), head.scorer(taps)
+    greedy, narrow = (
+        one.build(language)(scorer) for one in (GreedySettings(), JointSettings(size=1))
+    )
     assert [one[0].words for one in narrow] == [one[0].words for one in greedy]
     assert any(one[0].words for one in greedy)
 
 
 @pytest.mark.parametrize("decoder", DECODERS, ids=str)
 @pytest.mark.parametrize(
-    "settings", [Joint(nbest=3), Joint(splice=True), Rescore(nbest=3)], ids=str
+    "settings",
+    [JointSettings(nbest=3), JointSettings(splice=True), RescoreSettings(nbest=3)],
+    ids=str,
 )
 def test_a_batch_finds_what_each_utterance_does_alone(decoder, settings):
     model, frames = tiny_hybrid(decoder=decoder), (60, 9, 33, 1)
@@ -150,34 +152,34 @@ def test_a_batch_finds_what_each_utterance_does_alone(decoder, settings):
 
 def test_a_neural_lm_with_no_weight_changes_nothing(tmp_path):
     model, _ = tiny_hybrid(), tiny_lm(tmp_path / "lm")
-    lm, (taps, _) = StoredLm(tmp_path / "lm").for_head(model.text_head()), hear(model, 50)
-    plain = search(model, taps, Joint(nbest=5))
-    assert search(model, taps, Joint(nbest=5, neural_weight=0), neural=[lm]) == plain
-    assert search(model, taps, Joint(nbest=5, neural_weight=2), neural=[lm]) != plain
+    lm, (taps, _) = NeuralLmFile(tmp_path / "lm").load_for(model.text_head()), hear(model, 50)
+    plain = search(model, taps, JointSettings(nbest=5))
+    assert search(model, taps, JointSettings(nbest=5, neural_weight=0), neural_lms=[lm]) == plain
+    assert search(model, taps, JointSettings(nbest=5, neural_weight=2), neural_lms=[lm]) != plain
 
 
 def test_rescoring_adds_the_decoders_scores_to_the_first_passs():
     model = tiny_hybrid()
     taps, _ = hear(model, 30)
-    [first], wanted = search(model, taps, Beam(nbest=10), "ctc"), {}
+    [first], wanted = search(model, taps, BeamSettings(nbest=10), "ctc"), {}
     for one in first:
-        ids = model.text_head().units.encode(text_of(one))
+        ids = model.text_head().tokenizer.encode(text_of(one))
         both = [alone(model.head(name), taps, ids) for name in ("attention", "backward")]
         wanted[text_of(one)] = one.score + 2 * np.dot(both, [0.7, 0.3])
-    [found] = search(model, taps, Rescore(nbest=10, attention_weight=2, margin=99))
+    [found] = search(model, taps, RescoreSettings(nbest=10, attention_weight=2, margin=99))
     assert {text_of(one): one.score for one in found} == pytest.approx(wanted, abs=1e-4)
     assert text_of(found[0]) == max(wanted, key=wanted.get)
 
 
 def lengths(model, **settings):
-    settings = Joint(**{"length_power": 0} | settings)
+    settings = JointSettings(**{"length_power": 0} | settings)
     head, (taps, _) = model.text_head(), hear(model, 100)  # A second.
-    searcher = settings.prepare(Language(head.units, model.settings.text))
-    return [len(one.ids) for one in searcher.tokens(Panel.of(head.scorer(taps)))[0]]
+    searcher = settings.build(SearchLexicon(head.tokenizer, model.settings.text))
+    return [len(one.ids) for one in searcher.search_tokens(ScorerSet.wrap(head.scorer(taps)))[0]]
 
 
 def test_the_length_and_the_end_can_be_controlled(monkeypatch):
-    monkeypatch.setattr("sonant.search.sequences._SPARE_TOKENS", 0)
+    monkeypatch.setattr("sonant.search.scorers._EXTRA_TOKENS", 0)
     model = tiny_hybrid(" abcdefghijklmnop")
     assert lengths(model)[0] < 2
     assert set(lengths(model, min_rate=6, max_rate=6)) == {6}
@@ -185,31 +187,35 @@ def test_the_length_and_the_end_can_be_controlled(monkeypatch):
     assert lengths(model, end_threshold=1.01, max_rate=7)[0] >= 2
 
 
-@pytest.mark.parametrize("settings", [Greedy(), Joint(size=1, ctc_weight=0), Joint()], ids=str)
+@pytest.mark.parametrize(
+    "settings", [GreedySettings(), JointSettings(size=1, ctc_weight=0), JointSettings()], ids=str
+)
 def test_a_decoder_that_is_stuck_does_not_run_away(settings):
     model = tiny_hybrid()
     model.head("attention").output.bias[1] += 12  # It would write "a" for ever,
     model.head("ctc").output.bias[3] += 50  # though nothing is said.
     [[found]] = search(model, hear(model, 1500)[0], settings)
-    assert len(text_of(found)) <= (0 if settings == Joint() else 30)
+    assert len(text_of(found)) <= (0 if settings == JointSettings() else 30)
 
 
 def found(text, peaks, scores):
-    return Found(np.array([list(map(ord, text)), peaks, scores, scores], float).T, sum(scores))
+    return TokenHypothesis(
+        np.array([list(map(ord, text)), peaks, scores, scores], float).T, sum(scores)
+    )
 
 
 def test_the_best_answer_can_be_a_splice():
     forward = found("abcxy", [0, 2, 4, 6, 8], [-1, -1, -2, -9, -9])
     backward = found("zzcde", [0, 2, 5, 6, 8], [-9, -9, -1, -1, -1])
-    [joined] = splices([forward], [backward])
+    [joined] = splice_directions([forward], [backward])
     assert ("".join(map(chr, joined.ids)), joined.score) == ("abcde", -5)
     elsewhere = found("zzcde", [0, 5, 6, 7, 8], [-9, -9, -1, -1, -1])  # It is another "c".
-    assert not list(splices([forward], [elsewhere]))
+    assert not list(splice_directions([forward], [elsewhere]))
 
 
 def test_an_early_end_does_not_prune_a_long_text_that_is_better_for_each_token():
-    class Unsure(Sequences):
-        def steps(self):
+    class Unsure(SequenceScorer):
+        def make_step_fn(self):
             count = itertools.count()
 
             def step(going, parents, tokens):
@@ -217,12 +223,14 @@ def test_an_early_end_does_not_prune_a_long_text_that_is_better_for_each_token()
                 shares = np.array([0.15, 0.15, 0.15, 0.01] if at < 100 else [0, 0, 0, 1]) + 1e-9
                 shares[1 + at % 2] += 0.54 * (at < 100)
                 peaks = np.full((*tokens.shape, 1), at)
-                return Step(np.tile(np.log(shares, dtype="f4"), (*tokens.shape, 1)), peaks)
+                return StepScores(np.tile(np.log(shares, dtype="f4"), (*tokens.shape, 1)), peaks)
 
             return step
 
     model = tiny_hybrid()
-    searcher = Joint().prepare(Language(model.text_head().units, model.settings.text))
+    searcher = JointSettings().build(
+        SearchLexicon(model.text_head().tokenizer, model.settings.text)
+    )
     [[best]] = searcher(Unsure(3, False, np.array([200]), 0.04, 40))
     assert text_of(best) == "ab" * 50
 
@@ -230,8 +238,8 @@ def test_an_early_end_does_not_prune_a_long_text_that_is_better_for_each_token()
 def test_spliced_hypotheses_are_scored_as_any_other():
     model = tiny_hybrid()
     taps, _ = hear(model, 60)
-    head, settings = model.text_head(), Joint(splice=True, token_score=1.5)
-    [found] = settings.prepare(Language(head.units, model.settings.text)).tokens(
+    head, settings = model.text_head(), JointSettings(splice=True, token_score=1.5)
+    [found] = settings.build(SearchLexicon(head.tokenizer, model.settings.text)).search_tokens(
         model.scorer(head, taps)
     )
     wanted = [

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from sonant.lm.kneser_ney import NgramSettings, estimate
-from sonant.model.heads.lm import StoredLm
-from sonant.search.base import Greedy
-from sonant.search.language import Language
-from sonant.search.transducer import TransducerSearch
+from sonant.lm.ngram import NgramSettings, train_ngram
+from sonant.model.heads.lm import NeuralLmFile
+from sonant.search.base import GreedySettings
+from sonant.search.lexicon import SearchLexicon
+from sonant.search.transducer import TransducerSearchSettings
 from tests.helpers import hear, tiny_lm, tiny_transducer, transducer_score
 
 UNPRUNED = {"size": 1000, "nbest": 1000, "threshold": 1e4, "max_tokens": 2}
@@ -21,8 +21,8 @@ def no_gradients():
 
 
 def search(model, frames, settings, **language):
-    searcher = settings.prepare(
-        Language((head := model.text_head()).units, model.settings.text, **language)
+    searcher = settings.build(
+        SearchLexicon((head := model.text_head()).tokenizer, model.settings.text, **language)
     )
     found = searcher(model.scorer(head, hear(model, *frames)[0]))
     return [{" ".join(one.word for one in words): score for words, score in own} for own in found]
@@ -43,21 +43,25 @@ def enumerated(model, added):
 )
 def test_an_unpruned_search_with_a_neural_lm_equals_enumeration(tmp_path, decoder, own):
     model, _ = tiny_transducer(decoder), tiny_lm(tmp_path / "lm", **own)
-    lm = StoredLm(tmp_path / "lm").for_head(model.text_head())
-    wanted = enumerated(model, lambda ids, _: 0.3 * lm.sequences(1).score([[ids]])[0][0] + len(ids))
-    [found] = search(model, [8], TransducerSearch(**UNPRUNED, token_score=1), neural=[lm])
+    lm = NeuralLmFile(tmp_path / "lm").load_for(model.text_head())
+    wanted = enumerated(
+        model, lambda ids, _: 0.3 * lm.batch_scorer(1).score([[ids]])[0][0] + len(ids)
+    )
+    [found] = search(
+        model, [8], TransducerSearchSettings(**UNPRUNED, token_score=1), neural_lms=[lm]
+    )
     assert found == pytest.approx(wanted, abs=1e-4)
 
 
 def test_with_an_n_gram_lm_and_a_closed_vocabulary_it_equals_enumeration():
     model, lm = (
         tiny_transducer(),
-        estimate([["a", "b"], ["ab"], ["ba", "a"]], NgramSettings()).model,
+        train_ngram([["a", "b"], ["ab"], ["ba", "a"]], NgramSettings()).model,
     )
     wanted = enumerated(
         model, lambda _, words: 2 * lm.score(words).sum() if {*words} <= {*lm.words} else -np.inf
     )
-    settings = TransducerSearch(**UNPRUNED, lm_weight=2, vocabulary="closed")
+    settings = TransducerSearchSettings(**UNPRUNED, lm_weight=2, vocabulary="closed")
     [found] = search(model, [8], settings, lm=lm)
     assert {text: score for text, score in found.items() if score > -500} == pytest.approx(
         wanted, abs=1e-4
@@ -75,7 +79,7 @@ def test_greedy_takes_the_likeliest_move_at_each_node(decoder, blank):
         for t, frame in enumerate(taps["encoder"].values[row, : taps["encoder"].lengths[row]]):
             for _ in range(4):
                 features = head.decoder(
-                    torch.tensor([read]), head.decoder.start(1, ()), ()
+                    torch.tensor([read]), head.decoder.init_state(1, ()), ()
                 ).features
                 token = int(
                     head.joiner(
@@ -90,7 +94,7 @@ def test_greedy_takes_the_likeliest_move_at_each_node(decoder, blank):
         assert wanted or row or blank > 0
 
 
-@pytest.mark.parametrize("settings", [Greedy(), TransducerSearch(nbest=3)], ids=str)
+@pytest.mark.parametrize("settings", [GreedySettings(), TransducerSearchSettings(nbest=3)], ids=str)
 def test_a_batch_finds_what_each_utterance_does_alone(settings):
     model, frames = tiny_transducer("lstm"), (60, 9, 33, 1)
     for count, found in zip(frames, search(model, frames, settings), strict=True):

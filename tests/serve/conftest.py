@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 import sonant
-from sonant.serve.server import opened
+from sonant.serve.server import open_server
 
 
 @pytest.fixture
@@ -17,8 +17,8 @@ def serving():
 
         def start(model, **options):
             stack = everything.enter_context(ExitStack())
-            server = stack.enter_context(opened(str(model.path), sonant.load, **options))
-            (thread := threading.Thread(target=server.until_stopped)).start()
+            server = stack.enter_context(open_server(str(model.path), sonant.load, **options))
+            (thread := threading.Thread(target=server.serve_forever)).start()
             stack.callback(thread.join)
             stack.callback(setattr, server, "should_exit", True)
             while not server.started and thread.is_alive():

@@ -4,9 +4,9 @@ import json
 import shutil
 from contextlib import closing
 
-from sonant.audio.reading import Audio
-from sonant.corpus.reading import read_corpus
-from sonant.serve.history import History
+from sonant.audio.io import Audio
+from sonant.corpus.reader import read_corpus
+from sonant.serve.corrections import CorrectionStore
 from tests.helpers import ROOT, speak, write_table
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -18,16 +18,16 @@ def texts(folder):
 
 
 def test_a_refused_correction_is_kept_but_stays_out_until_it_is_learned(tmp_path):
-    with closing(History(tmp_path, MODEL)) as history:
+    with closing(CorrectionStore(tmp_path, MODEL)) as history:
         _, refused = (history.add(Audio(speak("ab"), 16_000), text, "") for text in ("=ab", "dc"))
         assert ",=" not in (tmp_path / "metadata.csv").read_text()  # No formula.
         vars(refused).update(status="refused", reason="Validation got worse.", heard_after="dc")
         history.commit()
         assert texts(tmp_path) == ["=ab"]
-    with closing(History(tmp_path, str(FIXTURES / "phones-v1.sonant"))) as history:
+    with closing(CorrectionStore(tmp_path, str(FIXTURES / "phones-v1.sonant"))) as history:
         again = history.corrections[1]
         assert (again.status, again.text, texts(tmp_path)) == ("waiting", "dc", ["=ab"])
-        history.model_after(again).touch()
+        history.model_path_for(again).touch()
         vars(again).update(status="learned", reason=None)
         history.commit()
         assert texts(tmp_path) == ["=ab", "dc"]
@@ -42,6 +42,6 @@ def test_a_folder_of_version_1_loses_its_refused_row_and_nothing_else(tmp_path):
         {"file_name": f"audio/0000{n}.flac", "text": text} for n, text in ((1, "cab"), (2, "b"))
     ]
     write_table(folder / "metadata.csv", rows)
-    with closing(History(folder, MODEL)) as history:
+    with closing(CorrectionStore(folder, MODEL)) as history:
         assert [one.text for one in history.corrections] == ["cab", "b"]
     assert texts(folder) == ["cab"] and len(list(folder.glob("audio/*"))) == 2

@@ -8,9 +8,9 @@ import httpx
 import pytest
 
 import sonant
-from sonant.audio.reading import Audio
-from sonant.corpus.reading import read_corpus
-from sonant.serve.history import History
+from sonant.audio.io import Audio
+from sonant.corpus.reader import read_corpus
+from sonant.serve.corrections import CorrectionStore
 from tests.helpers import ROOT, eventually, speak, spoken_file
 
 
@@ -94,10 +94,10 @@ def test_a_kill_loses_no_acknowledged_correction(serving, trained, tmp_path):
 
 def test_a_folder_of_version_1_opens_and_is_learned_again_by_another_model(trained, tmp_path):
     folder = shutil.copytree(ROOT / "tests/fixtures/corrections-v1", tmp_path / "own")
-    history = History(folder, str(trained.path))
+    history = CorrectionStore(folder, str(trained.path))
     history.close()
     assert [one.status for one in history.corrections] == ["waiting", "undone"]
-    assert history.model == str(trained.path) and texts(folder) == ["cab"]
+    assert history.latest_model == str(trained.path) and texts(folder) == ["cab"]
 
 
 def test_passing_failures_leave_nothing_stuck(serving, trained, tmp_path, monkeypatch):
@@ -109,10 +109,10 @@ def test_passing_failures_leave_nothing_stuck(serving, trained, tmp_path, monkey
     teach(url, "dead")
     assert settled(url)[0]["status"] == "learned"
     with monkeypatch.context() as patch:
-        patch.setattr("sonant.serve.learning.adapt", fail)
+        patch.setattr("sonant.serve.corrections.adapt", fail)
         assert httpx.post(f"{url}/v1/corrections", files=files, data={"text": "cab"}).is_success
         assert settled(url)[1]["status"] == "refused"
-        patch.setattr(History, "commit", fail)
+        patch.setattr(CorrectionStore, "commit", fail)
         assert httpx.delete(f"{url}/v1/corrections/1").is_error
     assert [one["status"] for one in settled(url)] == ["learned", "refused"]
     assert httpx.delete(f"{url}/v1/corrections/1").is_success

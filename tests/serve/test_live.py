@@ -54,7 +54,7 @@ def test_a_shutdown_sends_the_last_words(serving, streaming):
 
 def test_mistakes_are_explained(serving, streaming, trained, monkeypatch):
     server = serving(streaming)
-    monkeypatch.setattr("sonant.serve.limits.IDLE_SECONDS", 0.5)
+    monkeypatch.setattr("sonant.serve.guard.IDLE_SECONDS", 0.5)
     for own, query, sent, message in [
         (server, "rate=5", None, "sample rate of 5"),
         (server, "encoding=mp3", None, "pcm16"),
@@ -73,7 +73,7 @@ def test_mistakes_are_explained(serving, streaming, trained, monkeypatch):
 
 def test_strangers_and_too_many_are_refused(serving, streaming, monkeypatch):
     server, key = serving(streaming, key="k"), {"additional_headers": {"Authorization": "Bearer k"}}
-    monkeypatch.setattr("sonant.serve.limits.STREAMS", 1)
+    monkeypatch.setattr("sonant.serve.guard.MAX_STREAMS", 1)
     with opened(server, subprotocols=["sonant", "key.6b"]) as socket:
         assert json.loads(socket.recv())["type"] == "ready"
         for options, status in (

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from sonant.audio.reading import Audio
+from sonant.audio.io import Audio
 from tests.helpers import speak_long, spoken_file
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)

@@ -10,9 +10,9 @@ import openai
 import pytest
 
 import sonant
-from sonant.audio.reading import Audio
+from sonant.audio.io import Audio
 from sonant.cli.main import run
-from sonant.serve.engine import Engine
+from sonant.serve.engine import BatchingEngine
 from tests.helpers import eventually, random_sentences, speak_long, spoken_file
 
 ROUTE = "/v1/audio/transcriptions"
@@ -58,8 +58,10 @@ def test_every_format_has_what_the_command_line_gives(serving, trained, tmp_path
 
 
 def test_a_prompt_and_keywords_are_boosted(serving, trained, monkeypatch):
-    asked, varied = [], sonant.Recognizer._varied
-    monkeypatch.setattr(sonant.Recognizer, "_varied", lambda *a: asked.append(a[1]) or varied(*a))
+    asked, varied = [], sonant.Recognizer.with_options
+    monkeypatch.setattr(
+        sonant.Recognizer, "with_options", lambda *a: asked.append(a[1]) or varied(*a)
+    )
     result = client(serving(trained)).audio.transcriptions.create(
         file=spoken_file("cab"), model="x", prompt="Cab, in 2024, dab. ...", keywords=["bad cad"]
     )
@@ -96,8 +98,8 @@ def test_mistakes_get_openai_s_errors(serving, trained, tmp_path, monkeypatch):
 
 def test_what_is_too_large_or_too_long_is_refused(serving, trained, monkeypatch):
     server = serving(trained)
-    monkeypatch.setattr("sonant.serve.limits.UPLOAD_BYTES", 50_000)
-    monkeypatch.setattr("sonant.serve.limits.UPLOAD_SECONDS", 60)
+    monkeypatch.setattr("sonant.serve.guard.MAX_UPLOAD_BYTES", 50_000)
+    monkeypatch.setattr("sonant.serve.guard.MAX_UPLOAD_SECONDS", 60)
     assert post(server, Audio(np.zeros(61 * 8000, "float32"), 8000).encode()).status_code == 413
     assert post(server, bytes(60_000)).status_code == 413
     start = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
@@ -106,7 +108,7 @@ def test_what_is_too_large_or_too_long_is_refused(serving, trained, monkeypatch)
         server.url + ROUTE, content=iter([start, bytes(200_000)]), headers=headers
     )
     assert unstated.status_code == 413
-    monkeypatch.setattr("sonant.serve.limits.IDLE_SECONDS", 0.1)
+    monkeypatch.setattr("sonant.serve.guard.IDLE_SECONDS", 0.1)
     for length, status in ((10**9, b"413"), (1000, b"408")):  # Before any of the body is sent.
         with socket.create_connection(server._listener.getsockname()) as plain:
             head = f"POST {ROUTE} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n"
@@ -142,16 +144,16 @@ def test_a_key_guards_all_but_the_page_and_the_health_check(serving, trained, ca
 def test_waiting_requests_share_a_batch_fill_the_queue_and_outlast_a_shutdown(
     serving, trained, monkeypatch
 ):
-    monkeypatch.setattr("sonant.serve.engine.BATCHES_AT_ONCE", 1)
-    server, gate, sizes, answer = serving(trained), threading.Event(), [], Engine._answer
+    monkeypatch.setattr("sonant.serve.engine.CONCURRENT_BATCHES", 1)
+    server, gate, sizes, answer = serving(trained), threading.Event(), [], BatchingEngine._run_batch
 
     def held(engine, batch, variant):
         sizes.append(len(batch))
         assert gate.wait(60)
         answer(engine, batch, variant)
 
-    monkeypatch.setattr(Engine, "_answer", held)
-    monkeypatch.setattr("sonant.serve.limits.REQUESTS", 6)
+    monkeypatch.setattr(BatchingEngine, "_run_batch", held)
+    monkeypatch.setattr("sonant.serve.guard.MAX_REQUESTS", 6)
     files = [spoken_file(" ".join(words)) for words in random_sentences(6)]
     with ThreadPoolExecutor(7) as pool:
         answers = [pool.submit(post, server, files[0])]

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from sonant.text.bleu import bleu
+from sonant.text.scoring import corpus_bleu
 
 
 @pytest.mark.parametrize(
@@ -17,4 +17,4 @@ from sonant.text.bleu import bleu
     ],
 )
 def test_bleu_follows_its_formula(pairs, expected):
-    assert bleu(pairs) == pytest.approx(expected)
+    assert corpus_bleu(pairs) == pytest.approx(expected)

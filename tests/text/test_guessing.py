@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
 
-from sonant.errors import SonantError
-from sonant.text.espeak import Espeak
-from sonant.text.guessing import guess_pronunciations
+from sonant.text.g2p import EspeakG2P, predict_pronunciations
+from sonant.text.normalizer import TextPolicy
 from sonant.text.phones import PhoneSettings
-from sonant.text.policy import TextPolicy
+from sonant.utils.errors import SonantError
 from tests.helpers import write_text
 
 # A spelling with pairs of letters, a letter of two sounds, and one that depends on the next.
@@ -19,7 +18,7 @@ def test_the_rules_of_a_spelling_are_learned():
     entries = {"".join(one): " ".join(map(SYLLABLES.get, one)) for one in drawn}
     new = list(entries)[-60:]
     lexicon = {word: [phones] for word, phones in entries.items() if word not in new}
-    guesses = guess_pronunciations(lexicon, new)
+    guesses = predict_pronunciations(lexicon, new)
     assert sum(entries[word] == guess for word, guess in zip(new, guesses, strict=True)) >= 58
 
 
@@ -35,14 +34,14 @@ def test_every_word_gets_phones_of_the_lexicon(tmp_path):
     [("en-US", "church", "tʃ ɜː tʃ"), ("es", "gato", "ɡ a t o"), ("fr", "chat", "ʃ a")],
 )
 def test_espeak_gives_separate_phones_without_stress(language, word, phones):
-    assert list(Espeak(language).pronounce([word, "x" * 999])) == [phones, ""]
+    assert list(EspeakG2P(language).pronounce([word, "x" * 999])) == [phones, ""]
 
 
 def test_espeak_keeps_to_its_language():
-    assert list(Espeak("tr").pronounce(["IŞIK"])) == list(Espeak("tr").pronounce(["ışık"]))
-    assert list(Espeak("ja").pronounce(["語"])) == [""]
+    assert list(EspeakG2P("tr").pronounce(["IŞIK"])) == list(EspeakG2P("tr").pronounce(["ışık"]))
+    assert list(EspeakG2P("ja").pronounce(["語"])) == [""]
 
 
 def test_a_language_that_espeak_lacks_is_refused():
     with pytest.raises(SonantError, match="en-us"):
-        Espeak("en-zz")
+        EspeakG2P("en-zz")

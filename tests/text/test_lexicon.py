@@ -3,9 +3,9 @@ import gzip
 import openpyxl
 import pytest
 
-from sonant.errors import SonantError
 from sonant.text.lexicon import read_lexicon
-from sonant.text.policy import TextPolicy
+from sonant.text.normalizer import TextPolicy
+from sonant.utils.errors import SonantError
 from tests.helpers import real_data
 
 EXPECTED = {"a": ["AH", "EY"], "gate": ["G EY T"]}

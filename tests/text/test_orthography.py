@@ -8,11 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sonant.text.normalizer import TextPolicy
 from sonant.text.orthography import infer_policy, policy_for_vocabulary
-from sonant.text.policy import TextPolicy
-from sonant.text.review import SpellingReview
-from sonant.text.script import read_script
-from sonant.text.units import Characters, Spelling
+from sonant.text.spelling_report import SpellingReport
+from sonant.text.tokenizer import CharTokenizer, TextProcessor, tokenize_transcript
 
 # Each corpus has a transcript on each line, and after `>>` its words, unless they are the same.
 CORPORA = {
@@ -209,7 +208,7 @@ def test_words_stay_as_they_are_spelt(name):
     assert [stored.apply(unicodedata.normalize("NFD", text)) for text in texts] == expected
     # A lexicon and an LM have their words normalised again, one at a time.
     assert all(stored.apply(word) == word for words in expected for word in words.split())
-    assert all(sentence.endswith(".") for sentence in SpellingReview(policy, texts).decisions())
+    assert all(sentence.endswith(".") for sentence in SpellingReport(policy, texts).decisions())
 
 
 @pytest.mark.parametrize("alphabet", [("'",), ("a", "k'", "'"), ("’",)])
@@ -259,7 +258,7 @@ def test_a_separator_inside_a_word_is_dropped_even_if_it_is_a_letter_at_its_edge
 @pytest.mark.parametrize("marks", ["\"='", "'", "!'", "|/", '!"'])
 def test_a_suggested_option_can_be_typed_as_it_is_shown(marks):
     policy = infer_policy([], {"initial_marks": marks + "-"})
-    (sentence,) = SpellingReview(policy, ["ta -mi"]).decisions()
+    (sentence,) = SpellingReport(policy, ["ta -mi"]).decisions()
     assert shlex.split(sentence.partition(" pass ")[2][:-1]) == ["--initial-marks", marks]
 
 
@@ -267,7 +266,7 @@ def test_a_kept_mark_is_one_symbol():
     policy = infer_policy([], {"tags": "keep"})
     text = policy.apply("a ((Door slams)) xxx (inaudible) b[c]d")
     assert text == "a [door_slams] [xxx] [inaudible] bcd" == policy.apply(text)
-    assert policy.letters(text)[2::2][:3] == ["[door_slams]", "[xxx]", "[inaudible]"]
+    assert policy.split_letters(text)[2::2][:3] == ["[door_slams]", "[xxx]", "[inaudible]"]
 
 
 def test_what_is_dropped_is_counted():
@@ -278,9 +277,9 @@ def test_what_is_dropped_is_counted():
 def test_a_written_transcript_is_aligned_without_its_tags():
     text = "'Ab ((a door slams)) xxx a[b]a-b, ba'"
     policy = infer_policy([text], {"initial_marks": "'"})
-    script = read_script(text, Spelling(policy, Characters(list(" '-ab"), policy)))
+    script = tokenize_transcript(text, TextProcessor(policy, CharTokenizer(list(" '-ab"), policy)))
     assert [text[word.start : word.end] for word in script] == ["'Ab", "a[b]a-b,", "ba'"]
-    assert script[0].spellings == [[1, 3, 4]]
+    assert script[0].encodings == [[1, 3, 4]]
 
 
 def test_a_model_that_learns_more_keeps_its_letters():
@@ -297,7 +296,7 @@ def test_text_is_matched_to_a_vocabulary():
 @given(st.lists(st.text("ak I1'‘’‚\":!?-=.,([<{}>])*|x\u0301\u200c你", max_size=14), max_size=3))
 def test_any_text_gives_letters_of_its_own_in_order(texts):
     policy = infer_policy(texts)
-    SpellingReview(policy, texts).decisions()
+    SpellingReport(policy, texts).decisions()
     for text in texts:
         rest = iter(unicodedata.normalize("NFD", policy.fold(text)))
         words = unicodedata.normalize("NFD", policy.apply(text))

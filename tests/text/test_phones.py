@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from sonant.text.normalizer import TextPolicy
 from sonant.text.phones import PhoneSettings, fold_timit
-from sonant.text.policy import TextPolicy
-from sonant.text.units import Spelling
+from sonant.text.tokenizer import TextProcessor
 
 POLICY = TextPolicy()
 TIMIT = (
@@ -15,7 +15,7 @@ TIMIT = (
 def test_spellings_are_sampled_as_often_as_asked(tmp_path):
     (tmp_path / "lexicon").write_text("a AH\na EY\n")
     units = PhoneSettings(lexicon=str(tmp_path / "lexicon"), sample=0.5).learn(["a"], POLICY)
-    drawn = units.vary("a " * 4000, np.random.default_rng(0))
+    drawn = units.sample_encoding("a " * 4000, np.random.default_rng(0))
     assert (units.encode("a"), np.mean(drawn)) == ([0], pytest.approx(0.25, abs=0.02))
 
 
@@ -27,7 +27,7 @@ def test_timits_61_phones_fold_to_39():
 @pytest.mark.parametrize(("fold", "size"), [(False, 61), (True, 39)])
 def test_timit_is_scored_folded_however_it_is_trained(fold, size):
     units = PhoneSettings(fold=fold).learn([" ".join(TIMIT)], POLICY)
-    spelling = Spelling(POLICY, units)
+    spelling = TextProcessor(POLICY, units)
     assert len(units) == size
-    assert spelling.reference("h# ax-h zh") == spelling.scored("epi ah sh") == "h# ah sh"
+    assert spelling.reference("h# ax-h zh") == spelling.for_scoring("epi ah sh") == "h# ah sh"
     assert "q deleted" in units.scored_as

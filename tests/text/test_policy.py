@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sonant.text.policy import TextPolicy
+from sonant.text.normalizer import TextPolicy
 
 
 @pytest.mark.parametrize(
@@ -43,12 +43,18 @@ def test_an_alphabet_protects_marks_and_joins_letters():
     policy = TextPolicy(alphabet=("Ng", "k'", "'", ":", "ʔ", "3"))
     text = policy.apply("'Ngak'a: ma3', ʔa!")
     assert text == "'ngak'a: ma3' ʔa"
-    assert policy.letters(text)[:6] == ["'", "ng", "a", "k'", "a", ":"]
+    assert policy.split_letters(text)[:6] == ["'", "ng", "a", "k'", "a", ":"]
 
 
 def test_a_kept_tag_is_one_word_and_one_letter():
     policy = TextPolicy(tags="keep")
-    assert policy.letters(policy.apply("a[Door slams]b")) == ["a", " ", "[door_slams]", " ", "b"]
+    assert policy.split_letters(policy.apply("a[Door slams]b")) == [
+        "a",
+        " ",
+        "[door_slams]",
+        " ",
+        "b",
+    ]
 
 
 def test_what_is_dropped_is_counted():

@@ -7,7 +7,7 @@ import unicodedata
 import pytest
 
 from sonant.corpus.options import Reading
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.reader import read_corpus
 from sonant.text.orthography import infer_policy
 from tests.helpers import real_data
 

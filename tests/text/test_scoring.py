@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from sonant.intervals import binomial_interval, format_interval
-from sonant.text.scoring import Comparison, Scores
+from sonant.text.scoring import ErrorRates, UtteranceScore
+from sonant.utils.confidence_intervals import format_interval, wilson_interval
 
 
 def sentences(least):
@@ -20,18 +20,18 @@ def sentences(least):
 @given(st.lists(st.tuples(sentences(1), sentences(0)), min_size=1, max_size=5))
 def test_rates_equal_jiwers(pairs):
     references, hypotheses = map(list, zip(*pairs, strict=True))
-    scores = Scores(Comparison("", *pair) for pair in pairs)
+    scores = ErrorRates(UtteranceScore("", *pair) for pair in pairs)
     assert scores.wer == pytest.approx(100 * jiwer.wer(references, hypotheses))
     assert scores.cer == pytest.approx(100 * jiwer.cer(references, hypotheses))
 
 
 def test_interval_matches_the_binomial_one_for_single_words():
-    scores = Scores(Comparison("", "a", "b" if index < 80 else "a") for index in range(400))
+    scores = ErrorRates(UtteranceScore("", "a", "b" if index < 80 else "a") for index in range(400))
     assert scores.wer_interval() == pytest.approx((20 - 3.92, 20 + 3.92), abs=0.6)
 
 
 def test_diff_marks_each_run():
-    assert Comparison("", "a b c", "a x c d").diff() == [
+    assert UtteranceScore("", "a b c", "a x c d").diff() == [
         (True, "a", "a"),
         (False, "b", "x"),
         (True, "c", "c"),
@@ -46,7 +46,7 @@ def counts(scores):
 @given(sentences(1), sentences(0))
 def test_each_kind_of_error_equals_jiwers(reference, hypothesis):
     oracle = jiwer.process_words(reference, hypothesis)
-    assert counts(Scores([Comparison("", reference, hypothesis)])) == counts(oracle)
+    assert counts(ErrorRates([UtteranceScore("", reference, hypothesis)])) == counts(oracle)
 
 
 def test_each_kind_of_error_equals_sclites(tmp_path):
@@ -64,20 +64,23 @@ def test_each_kind_of_error_equals_sclites(tmp_path):
     output = subprocess.check_output([*program, *arguments], cwd=tmp_path, text=True)
     oracle = re.findall(r"\(#C #S #D #I\) \d+ (\d+) (\d+) (\d+)", output)
     ours = [
-        counts(Scores([Comparison("", *x, "sclite")])) for x in zip(*texts.values(), strict=True)
+        counts(ErrorRates([UtteranceScore("", *x, "sclite")]))
+        for x in zip(*texts.values(), strict=True)
     ]
     assert ours == [tuple(map(int, row)) for row in oracle]
 
 
 def test_scripts_without_spaces_are_scored_by_character():
-    scores = Scores([Comparison("", "打开 wifi 开关", "打凯wifi开 关")])
+    scores = ErrorRates([UtteranceScore("", "打开 wifi 开关", "打凯wifi开 关")])
     assert (scores.words, scores.wer, scores.cer, scores.is_by_character) == (5, 20, 12.5, True)
-    assert not Scores([Comparison("", "문을 열어", "문을 열어")]).is_by_character
+    assert not ErrorRates([UtteranceScore("", "문을 열어", "문을 열어")]).is_by_character
 
 
 def test_a_paired_comparison_sees_what_separate_intervals_hide():
     def system(wrong):
-        return Scores(Comparison("", "a", "b" if index < wrong else "a") for index in range(400))
+        return ErrorRates(
+            UtteranceScore("", "a", "b" if index < wrong else "a") for index in range(400)
+        )
 
     better, worse = system(200), system(212)
     assert worse.wer_interval()[0] < better.wer_interval()[1]
@@ -90,13 +93,13 @@ def test_a_paired_comparison_sees_what_separate_intervals_hide():
 @pytest.mark.parametrize(("errors", "words"), [(0, 232), (1, 232), (232, 232), (0, 1), (40, 90)])
 def test_the_binomial_interval_is_wilsons(errors, words):
     expected = binomtest(errors, words).proportion_ci(method="wilson")
-    assert binomial_interval(errors, words) == pytest.approx([100 * end for end in expected])
+    assert wilson_interval(errors, words) == pytest.approx([100 * end for end in expected])
 
 
 @pytest.mark.parametrize("hypothesis", ["a b c d", "", "a b x d", "w x y z and more"])
 @pytest.mark.parametrize("utterances", [1, 58, 30_000])
 def test_an_interval_is_never_a_point(hypothesis, utterances):
-    scores = Scores([Comparison("", "a b c d", hypothesis)] * utterances)
+    scores = ErrorRates([UtteranceScore("", "a b c d", hypothesis)] * utterances)
     for rate, interval in [
         (scores.wer, scores.wer_interval()),
         (scores.cer, scores.cer_interval()),
@@ -106,5 +109,5 @@ def test_an_interval_is_never_a_point(hypothesis, utterances):
 
 
 def test_no_errors_in_232_words_allow_one_and_a_half_percent():
-    scores = Scores([Comparison("", "a b c d", "a b c d")] * 58)
+    scores = ErrorRates([UtteranceScore("", "a b c d", "a b c d")] * 58)
     assert format_interval(scores.wer_interval()) == "0.0 to 1.6"

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 import sonant
 from sonant.cli.main import run as command
-from sonant.recognition.model_file import load_model, save_model
-from sonant.training.task import Task
+from sonant.model.io import load_model, save_model
+from sonant.training.step import Task
 from tests.helpers import (
     LETTER_SECONDS,
     PAUSE_SECONDS,
@@ -172,13 +172,13 @@ def test_each_head_is_scored_and_has_its_best_model(folder):
     for head in ("attention", "ctc", "intermediate"):
         assert events(run, "valid", head=head)[-1]["wer"] <= 10
         best = sonant.load(run.path / f"checkpoints/best-valid-{head}.sonant")
-        assert (best._head.name, best.transcribe(speak("dc"), **RATE).text) == (head, "dc")
+        assert (best.head.name, best.transcribe(speak("dc"), **RATE).text) == (head, "dc")
 
 
 def test_a_dropped_head_leaves_the_search(tmp_path):
     run = example("drop-ctc", tmp_path)
     assert "ctc" not in events(run, "train", stage=2)[0]["losses"]
-    assert list((model := load_model(run)).panel(model.text_head())) == ["forward"]
+    assert list((model := load_model(run)).search_heads(model.text_head())) == ["forward"]
     with pytest.raises(sonant.SonantError, match="no CTC head joins"):
         sonant.load(run, search={"ctc_weight": 0.3})
 
@@ -192,7 +192,7 @@ def test_a_head_that_comes_trained_joins_only_if_the_encoder_stays_put(frozen, r
     model = load_model(
         train("data", tmp_path, settings, preset="hybrid", init="runs/hybrid", updates=1)
     )
-    assert list(model.panel(model.text_head())) == roles
+    assert list(model.search_heads(model.text_head())) == roles
 
 
 def test_a_new_decoder_takes_the_units_of_the_earlier_models_ctc(tmp_path):
@@ -203,7 +203,7 @@ def test_a_new_decoder_takes_the_units_of_the_earlier_models_ctc(tmp_path):
     model = load_model(
         train("data", tmp_path / "run", settings, preset="hybrid", init=first, updates=1)
     )
-    assert list(model.panel(model.text_head())) == ["forward", "ctc"]
+    assert list(model.search_heads(model.text_head())) == ["forward", "ctc"]
 
 
 def test_an_earlier_model_does_not_overwrite_a_new_lm(tmp_path):
@@ -228,8 +228,10 @@ def test_a_text_may_be_far_longer_than_its_source_and_unread_symbols_are_told(tm
 
 
 def test_tasks_that_share_a_batch_take_it_in_turn(tmp_path, monkeypatch):
-    seen, loss = [], Task.learn
-    monkeypatch.setattr(Task, "learn", lambda own, *x: seen.append(x[0].inputs) or loss(own, *x))
+    seen, loss = [], Task.forward_backward
+    monkeypatch.setattr(
+        Task, "forward_backward", lambda own, *x: seen.append(x[0].inputs) or loss(own, *x)
+    )
     example("task-order", tmp_path, {"accumulate": 2, "augment.specaugment.probability": 1})
     firsts = [next(at for at, other in enumerate(seen) if other.equal(one)) for one in seen]
     assert firsts == [0, 1, 0, 1, 0, 1, 6, 7, 6, 7, 6, 7]
@@ -328,7 +330,7 @@ def test_a_neural_lm_nears_the_texts_own_perplexity(options, tmp_path, capsys):
 def test_tuning_stores_a_neural_lm(tmp_path):
     tuned = sonant.tune("runs/hybrid", "data", lm="lm.sonant", out=tmp_path / "tuned")
     assert "neural_weight" in tuned.summary
-    assert sonant.load(tuned.model, search={"neural_weight": 0.2})._model.lm
+    assert sonant.load(tuned.model, search={"neural_weight": 0.2}).model.lm
 
 
 @pytest.mark.parametrize(
@@ -363,9 +365,9 @@ def test_mistakes_are_explained(arguments, message, caplog):
 
 
 def test_the_trainer_knows_nothing_of_attention():
-    for name in ("trainer", "task", "updates", "optimization", "timeline", "feeding", "session"):
+    for name in ("trainer", "step", "data/task_data", "optim/param_groups", "timeline", "worker"):
         source = (ROOT / f"src/sonant/training/{name}.py").read_text().lower()
-        assert "attention" not in source and "sequencehead" not in source
+        assert "attention" not in source and "autoregressivehead" not in source
 
 
 def test_a_decoder_that_has_learned_nothing_does_not_spoil_ctc(tmp_path):

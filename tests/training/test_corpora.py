@@ -11,7 +11,7 @@ from tests.helpers import WORDS, make_corpus, speak, train, write_table
 
 
 def spy_on_targets(monkeypatch):
-    real, seen = CtcHead.tokens, []
+    real, seen = CtcHead.batch_targets, []
 
     def tokens(self, taps, batch):
         targets = real(self, taps, batch)
@@ -20,7 +20,7 @@ def spy_on_targets(monkeypatch):
             seen.append([(one.utterance.id, tuple(target)) for one, target in pairs])
         return targets
 
-    monkeypatch.setattr(CtcHead, "tokens", tokens)
+    monkeypatch.setattr(CtcHead, "batch_targets", tokens)
     return seen
 
 
@@ -70,7 +70,7 @@ def test_declared_letters_and_tags_are_units_and_unseen_letters_are_errors(tmp_p
     (tmp_path / "data/metadata.csv").unlink()
     text = {"alphabet": ["ng", ":"], "tags": "keep"}
     run = train(tmp_path / "data", tmp_path / "run", text=text, updates=150)
-    assert sonant.load(run)._head.units.symbols == [" ", ":", "[hum]", "a", "ng"]
+    assert sonant.load(run).head.tokenizer.tokens == [" ", ":", "[hum]", "a", "ng"]
     assert "cannot write: é" in caplog.text
     assert sonant.evaluate(sonant.load(run), f"{tmp_path}/data:dev").wer >= 100
 

@@ -6,7 +6,7 @@ import pytest
 import soundfile
 
 import sonant
-from sonant.audio.reading import Audio
+from sonant.audio.io import Audio
 from tests.helpers import make_corpus, train, write_table
 
 
@@ -40,7 +40,7 @@ def test_a_run_that_was_trained_on_them_resumes_unless_its_data_has_changed(tmp_
 
     rows = with_damage(data := tmp_path / "data")
     with monkeypatch.context() as patch:
-        patch.setattr("sonant.corpus.cache.read_signal", read_unchecked)
+        patch.setattr("sonant.training.data.datasets.read_signal", read_unchecked)
         run = train(data, tmp_path / "run", updates=1)
     copy = shutil.copytree(run.path, tmp_path / "copy")
     assert (

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import sonant
-from sonant.errors import TrainingError
 from sonant.model.heads.ctc import CtcHead
 from sonant.model.model import Model
-from sonant.training.precision import LossScale
-from sonant.training.task import Task
+from sonant.training.optim.optimizers import LossScaler
+from sonant.training.step import Task
+from sonant.utils.errors import TrainingError
 from tests.helpers import events, last_state, same_tensors, speak, tiny_pretrained, train
 from tests.pretend_gpu import DEVICE, PretendGpu
 from tests.training.families import FAMILIES, family
@@ -31,10 +31,12 @@ def losses(run):
 @pytest.fixture
 def gpu(monkeypatch):
     """Its `waits` are those inside updates."""
-    pretend, update = PretendGpu(), Task.update
-    for module in ("training.session", "recognition.recognizer"):
+    pretend, update = PretendGpu(), Task.train_step
+    for module in ("training.worker", "recognition.recognizer"):
         monkeypatch.setattr(f"sonant.{module}.choose_device", lambda *_: DEVICE)
-    monkeypatch.setattr("sonant.corpus.stream.map_ahead", lambda f, own, **_: (f(x) for x in own))
+    monkeypatch.setattr(
+        "sonant.training.data.loader.prefetch_map", lambda f, own, **_: (f(x) for x in own)
+    )
     pretend.in_updates = []
 
     def watched(*given):
@@ -43,7 +45,7 @@ def gpu(monkeypatch):
         pretend.in_updates += pretend.waits
         return outcome
 
-    monkeypatch.setattr(Task, "update", watched)
+    monkeypatch.setattr(Task, "train_step", watched)
     return pretend
 
 
@@ -143,11 +145,11 @@ def test_an_overflow_halves_the_scale_and_retries_the_batch(options, corpus, tmp
 
 
 def test_the_scale_grows_while_all_is_well_and_has_a_floor(corpus, tmp_path, monkeypatch):
-    scale, values = LossScale(), []
+    scale, values = LossScaler(), []
     for _ in range(5):
         values.append(scale.value)
         for _ in range(2000):
-            scale.held()
+            scale.record_good_step()
     assert values == [4096, 8192, 16_384, 32_768, 32_768]
     on_batches(monkeypatch, lambda _, loss: loss.values.register_hook(lambda x: x * torch.inf))
     with pytest.raises(TrainingError, match=r"at any scale, the gradient is not finite for u\d+"):

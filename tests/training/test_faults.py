@@ -5,10 +5,10 @@ import soundfile
 import torch
 
 import sonant
-from sonant.errors import TrainingError
-from sonant.locking import locked
 from sonant.model.heads.base import Loss
 from sonant.model.heads.ctc import CtcHead
+from sonant.utils.errors import TrainingError
+from sonant.utils.files import file_lock
 from tests.helpers import events, last_state, make_corpus, speak, train, write_table
 
 
@@ -79,7 +79,7 @@ def test_many_non_finite_updates_in_a_row_stop_the_run(corpus, tmp_path, monkeyp
 def test_a_model_that_says_nothing_is_explained(
     corpus, tmp_path, monkeypatch, caplog, settings, reason
 ):
-    monkeypatch.setattr("sonant.search.emissions.Emissions.tokens_along", lambda *_: [])
+    monkeypatch.setattr("sonant.search.scorers.Emissions.path_to_tokens", lambda *_: [])
     run = train(corpus, tmp_path, settings, updates=12)
     for text in (caplog.text, run.report_path.read_text()):
         assert "outputs only blanks" in text
@@ -95,7 +95,7 @@ def test_nothing_is_ever_overwritten(trained, corpus, tmp_path):
     with pytest.raises(sonant.SonantError, match="not an empty folder"):
         train(corpus, tmp_path, updates=1)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
-    with locked(trained), pytest.raises(sonant.SonantError, match="in use"):
+    with file_lock(trained), pytest.raises(sonant.SonantError, match="in use"):
         sonant.resume(trained)
 
 
@@ -122,6 +122,6 @@ def test_a_mistake_leaves_the_folder_free_for_the_next_try(corpus, tmp_path, set
 
 
 def test_more_threads_than_cores_get_a_warning(corpus, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("sonant.training.session.core_count", lambda: 1)
+    monkeypatch.setattr("sonant.training.worker.core_count", lambda: 1)
     train(corpus, tmp_path, {"threads": 2}, updates=1)
     assert "2 threads share 1 cores, which is far slower. Pass --threads 1" in caplog.text

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sonant
-from sonant.recognition.model_file import load_model, save_model
+from sonant.model.io import load_model, save_model
 from tests.helpers import (
     events,
     last_state,
@@ -84,7 +84,7 @@ def test_only_what_is_asked_for_learns(corpus, hub, tmp_path, name, settings, wa
 def test_stored_layers_give_what_computing_them_does(corpus, hub, tmp_path, monkeypatch):
     settings = {"init.train_layers": 1, "model.encoder.mix": [1, 3], "augment": None}
     stored = tune(corpus, tmp_path / "stored", f"{hub}/wavlm", settings)
-    monkeypatch.setattr("sonant.training.storing.layers_to_store", lambda *_: ())
+    monkeypatch.setattr("sonant.training.data.frozen_cache.layers_to_cache", lambda *_: ())
     computed = tune(corpus, tmp_path / "computed", f"{hub}/wavlm", settings)
     assert [
         "stored up to layer 2" in (one.path / "log.txt").read_text() for one in (stored, computed)
@@ -143,7 +143,7 @@ def test_old_letters_keep_their_weights_beside_new_ones(corpus, tmp_path, head):
     write_table(table := tmp_path / "new.csv", [{"file_name": corpus / "u0.wav", "text": "aß 0"}])
     second = train(table, tmp_path / "second", {"optimizer.lr": 0}, init=first, updates=1)
     old, new = (load_model(one).text_head() for one in (first, second))
-    assert new.units.symbols == [*" abcd", "0", "ß"]
+    assert new.tokenizer.tokens == [*" abcd", "0", "ß"]
     for name, before in old.state_dict().items():
         after = new.state_dict()[name]
         for axis, size in enumerate(before.shape):
@@ -155,7 +155,7 @@ def test_old_letters_keep_their_weights_beside_new_ones(corpus, tmp_path, head):
 def test_an_imported_model_keeps_its_letters_too(corpus, hub, tmp_path):
     save_model(old := load_model(f"{hub}/ctc"), tmp_path / "saved")
     run = tune(corpus, tmp_path / "run", tmp_path / "saved", {"optimizer.lr": 0})
-    assert (new := load_model(run).text_head()).units.symbols == [*" AB'CD"]
+    assert (new := load_model(run).text_head()).tokenizer.tokens == [*" AB'CD"]
     assert new.output.weight[[0, 1, 2, 3, -1]].equal(old.text_head().output.weight)
 
 
@@ -197,5 +197,5 @@ def test_letters_that_capitals_lose_are_told_and_can_be_kept(corpus, hub, tmp_pa
     assert "lose these letters: ß." in caplog.text
     run = tune(table, tmp_path / "lower", f"{hub}/ctc", {"optimizer.lr": 0}, text={"case": "lower"})
     old, new = (load_model(one).text_head() for one in (f"{hub}/ctc", run))
-    assert new.units.symbols == [*" ab'ß"]
+    assert new.tokenizer.tokens == [*" ab'ß"]
     assert new.output.weight[[0, 1, 2, 3, -1]].equal(old.output.weight)

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 import sonant
-from sonant.corpus.batching import BatchSettings
-from sonant.corpus.groups import GroupSampler
+from sonant.corpus.batch import BatchSettings
 from sonant.model.model import Model, ModelSettings
-from sonant.training.meta import Meta
-from sonant.training.metatest import meta_test
-from sonant.training.outcome import Outcome
-from sonant.training.setup import Setup
-from sonant.training.task import Task
+from sonant.training.data.sampler import GroupSampler
+from sonant.training.methods.base import StepResult
+from sonant.training.methods.maml import MamlUpdate
+from sonant.training.prepare import PreparedRun
+from sonant.training.step import Task
+from sonant.training.validation import run_meta_test
 from tests.helpers import (
     ROOT,
     batch_of,
@@ -50,7 +50,7 @@ class Point:
 
 
 class Quadratic:
-    accumulate = scale = 1
+    accumulate = loss_scale = 1
 
     def __init__(self, episodes):
         self.model, self._episodes = (
@@ -61,7 +61,7 @@ class Quadratic:
     def next_episodes(self, *_):
         return [(*one, 1 / len(self._episodes)) for one in self._episodes]
 
-    def learn(self, batch, outcome, share, is_support=False):
+    def forward_backward(self, batch, outcome, share, is_support=False):
         (share * (self.model["theta"] - batch.examples).square().sum() / 2).backward()
 
 
@@ -69,7 +69,7 @@ class Quadratic:
 def test_the_outer_gradient_has_its_closed_form(rate, steps):
     episodes = [(Point(3.0, 1.0), Point(0.5, 4.0)), (Point(-1.0, 0.0), Point(2.0, 2.0))]
     theta = (task := Quadratic(episodes)).model["theta"]
-    Meta(lr=rate, steps=steps).find_gradients(task, None, Outcome())
+    MamlUpdate(lr=rate, steps=steps).compute_gradients(task, None, StepResult())
     own = [
         a.examples + (1 - rate) ** steps * (theta - a.examples) - b.examples for a, b in episodes
     ]
@@ -109,7 +109,7 @@ def test_reversal_gives_the_encoder_minus_beta_times_the_multitask_gradient(reve
 def test_an_encoder_cannot_defeat_the_classifier_by_growing():
     model, batch = classifier_and_batch()
     head, taps = model.head("own"), model(batch.inputs, batch.lengths)
-    grown = {head.tap: taps[head.tap].through(lambda values: 1000 * values)}
+    grown = {head.tap: taps[head.tap].map(lambda values: 1000 * values)}
     usual = head.loss("", taps, batch).mean().item()
     assert head.loss("", grown, batch).mean().item() == pytest.approx(usual, abs=0.01)
 
@@ -137,9 +137,11 @@ def test_each_method_learns_and_scores_each_group(method, corpus, tmp_path):
 
 @pytest.mark.parametrize("config", [None, *sorted(ROOT.glob("examples/accents/*"))], ids=str)
 def test_the_papers_preset_and_each_example_train(config, corpus, tmp_path, monkeypatch):
-    seen, loss = [], Task.learn
+    seen, loss = [], Task.forward_backward
     monkeypatch.setattr(
-        Task, "learn", lambda *given, **more: seen.append((given[1], more)) or loss(*given, **more)
+        Task,
+        "forward_backward",
+        lambda *given, **more: seen.append((given[1], more)) or loss(*given, **more),
     )
     options = {"config": config} if config else {"preset": "accent-maml-paper"}
     settings = {"validation.hold_out": 0.1}
@@ -171,7 +173,7 @@ def test_a_meta_test_adapts_and_then_leaves_everything_bit_identical(corpus, tmp
     }
     settings["model.encoder"] = {"kind": "arch", "lines": ["C NFEAT 16 3 2 -1", "BN 16 2", "R"]}
     settings |= {"model.encoder.width": None, "model.encoder.layers": None}
-    validate = Setup.validate
+    validate = PreparedRun.validate
 
     def watched(setup, model, *more):
         before = {key: one.clone() for key, one in model.state_dict().items()}
@@ -181,11 +183,11 @@ def test_a_meta_test_adapts_and_then_leaves_everything_bit_identical(corpus, tmp
 
     def compared(tag, episodes, task, rule, score):
         unadapted.append(fmean([score(query).metrics[tag]["ctc"]["loss"] for _, query in episodes]))
-        return meta_test(tag, episodes, task, rule, score)
+        return run_meta_test(tag, episodes, task, rule, score)
 
     unadapted = []
-    monkeypatch.setattr(Setup, "validate", watched)
-    monkeypatch.setattr("sonant.training.setup.meta_test", compared)
+    monkeypatch.setattr(PreparedRun, "validate", watched)
+    monkeypatch.setattr("sonant.training.prepare.run_meta_test", compared)
     runs = [
         sonant.train(
             corpus,

@@ -3,14 +3,14 @@ import soundfile
 
 import sonant
 from sonant.lm.arpa import write_arpa
-from sonant.lm.kneser_ney import NgramSettings, estimate
-from sonant.recognition.listening import Heard
-from sonant.recognition.model_file import load_model
-from sonant.recognition.weighing import Case, Tuner
-from sonant.search.base import Greedy
-from sonant.search.beam import Beam
-from sonant.search.emissions import Emissions, FrameScores
-from sonant.search.language import Language
+from sonant.lm.ngram import NgramSettings, train_ngram
+from sonant.model.io import load_model
+from sonant.recognition.inference import SegmentOutputs
+from sonant.recognition.weight_search import DecoderTuner, TuningExample
+from sonant.search.base import GreedySettings
+from sonant.search.beam import BeamSettings
+from sonant.search.lexicon import SearchLexicon
+from sonant.search.scorers import Emissions, FrameScores
 from tests.helpers import (
     LETTER_SECONDS,
     PAUSE_SECONDS,
@@ -101,16 +101,20 @@ def test_a_bad_text_is_refused_before_any_training(corpus, tmp_path):
 @pytest.mark.parametrize(("reference", "is_heavier"), [("a b", True), ("a a", False)])
 def test_the_tuner_moves_the_weight_the_way_that_helps(reference, is_heavier):
     head = (model := tiny_model()).text_head()
-    lm = estimate([["a", "b"]] * 9 + [["b", "a"]], NgramSettings()).model
+    lm = train_ngram([["a", "b"]] * 9 + [["b", "a"]], NgramSettings()).model
     gain = 1.6 * (lm.score(["a", "b"]).sum() - lm.score(["a", "a"]).sum())
     odds = 2.718 ** (gain * (1.2 if is_heavier else 0.8))
     frames = posteriors(" ab", *"a ", {"a": odds / (1 + odds), "b": 1 / (1 + odds)}, floor=1e-12)
     head.scorer = lambda taps: FrameScores([Emissions(frames)])
-    tuner = Tuner(model, head, Language(head.units, head.spelling.policy, lm))
-    tuner.cases.append(Case("u", reference, Heard(1.0, [(0.0, 1.0)], [*tuner.hear({}, [1.0])])))
-    best = tuner.tune(Beam())
+    tuner = DecoderTuner(model, head, SearchLexicon(head.tokenizer, head.spelling.policy, lm))
+    tuner.examples.append(
+        TuningExample(
+            "u", reference, SegmentOutputs(1.0, [(0.0, 1.0)], [*tuner.add_batch({}, [1.0])])
+        )
+    )
+    best = tuner.tune(BeamSettings())
     assert (best.scores.wer, best.search.lm_weight > 1.6) == (0, is_heavier)
-    assert tuner.score(Greedy()).scores.wer == 50 * is_heavier
+    assert tuner.evaluate(GreedySettings()).scores.wer == 50 * is_heavier
 
 
 SECRETS = ["ab cad dc bad a", "dc a ab bad cad", "bad dc cad a ab"]
@@ -146,7 +150,7 @@ def test_the_stored_model_has_no_training_sentence_and_no_held_out_word(
 ):
     data, texts = confidential
     text, arpa = write_text(tmp_path / "text", *texts), tmp_path / "lm.arpa"
-    write_arpa(estimate(map(str.split, texts), NgramSettings()).model, arpa)
+    write_arpa(train_ngram(map(str.split, texts), NgramSettings()).model, arpa)
     words = write_text(tmp_path / "words", *dict.fromkeys(" ".join(texts).split()))
     settings, options = {
         "nothing": ({}, {}),

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 
 import sonant
-from sonant.corpus import measuring
-from sonant.corpus.batching import BatchSettings, Sampler
+from sonant.corpus.batch import BatchSettings
 from sonant.corpus.formats import webdataset
-from sonant.corpus.reading import read_corpus
-from sonant.errors import TrainingError
-from sonant.recognition.model_file import load_model
+from sonant.corpus.reader import read_corpus
+from sonant.corpus.tools import audio_stats
+from sonant.model.io import load_model
+from sonant.training.data.sampler import BucketingSampler
 from sonant.training.trainer import Trainer
+from sonant.utils.errors import TrainingError
 from tests.helpers import ROOT, events, last_state, make_corpus, same_tensors, train, write_table
 
 STREAMED = {"data.train.stream": True}
@@ -27,15 +28,15 @@ def learned(run):
 
 
 def at_update(monkeypatch, number, act):
-    real = Trainer._update
+    real = Trainer._train_step
 
     def update(trainer, name, clocks):
         if clocks.run.update == number:
-            monkeypatch.setattr(Trainer, "_update", real)
+            monkeypatch.setattr(Trainer, "_train_step", real)
             act()
         real(trainer, name, clocks)
 
-    monkeypatch.setattr(Trainer, "_update", update)
+    monkeypatch.setattr(Trainer, "_train_step", update)
 
 
 def stop():
@@ -57,7 +58,7 @@ def shards(tmp_path):
 
 def test_streaming_is_planned_by_size_and_changes_nothing(corpus, tmp_path, monkeypatch):
     cached = train(corpus, tmp_path / "cached", updates=12)
-    monkeypatch.setattr("sonant.training.plan._MOST_HOURS_CACHED", 0.01)
+    monkeypatch.setattr("sonant.training.autoconfig.defaults._MAX_CACHED_HOURS", 0.01)
     streamed = train(corpus, tmp_path / "streamed", updates=12)
     assert ["stream: true" in one.recipe_path.read_text() for one in (cached, streamed)] == [0, 1]
     assert same_tensors(learned(cached), learned(streamed))
@@ -67,19 +68,20 @@ def test_a_sample_plans_the_run_but_loses_no_letter_or_word(tmp_path, monkeypatc
     rows = make_corpus(data := tmp_path / "data", 18)
     rows[7]["text"], rows[11]["text"] = "é", "dab"
     write_table(data / "metadata.csv", rows)
-    monkeypatch.setattr("sonant.training.listing._TYPICAL", 3)
-    monkeypatch.setattr("sonant.training.datasets._PLANNED_FROM", 3)
+    monkeypatch.setattr("sonant.training.data.splits._REPRESENTATIVE_SIZE", 3)
+    monkeypatch.setattr("sonant.training.data.datasets._PLANNING_SAMPLE_SIZE", 3)
     model = load_model(
         train(data, tmp_path / "run", STREAMED | {"model.decode.search": "beam"}, updates=2)
     )
-    assert "é" in model.text_head().units.symbols and "dab" in model.lm.words
+    assert "é" in model.text_head().tokenizer.tokens and "dab" in model.lm.words
 
 
 def test_a_pass_has_each_utterance_once_and_works_through_the_shards():
     shards, seconds = np.arange(20_000) // 200, np.random.default_rng(0).uniform(2, 12, 20_000)
-    sampler = Sampler(seconds, BatchSettings(seconds=60), 0, shards)
+    sampler = BucketingSampler(seconds, BatchSettings(seconds=60), 0, shards)
     passes = [
-        [sampler[n * sampler.per_pass + at] for at in range(sampler.per_pass)] for n in (0, 1)
+        [sampler[n * sampler.batches_per_pass + at] for at in range(sampler.batches_per_pass)]
+        for n in (0, 1)
     ]
     for batches in passes:
         assert sorted(np.concatenate(batches)) == list(range(20_000))
@@ -88,12 +90,12 @@ def test_a_pass_has_each_utterance_once_and_works_through_the_shards():
 
 
 def test_shards_resume_exactly_and_are_gone_through_only_once(shards, tmp_path, monkeypatch):
-    monkeypatch.setattr(webdataset, "_BYTES_WORTH_CACHING", 0)
+    monkeypatch.setattr(webdataset, "_MIN_CACHED_BYTES", 0)
     settings = STREAMED | {"validation.every": 5}
     whole = train(shards, tmp_path / "whole", settings, updates=16)
     with monkeypatch.context() as patch:
-        patch.setattr(webdataset, "_scan", None)
-        patch.setattr("sonant.training.datasets.measure_each", None)
+        patch.setattr(webdataset, "_scan_tar", None)
+        patch.setattr("sonant.training.data.datasets.read_durations", None)
         at_update(patch, 8, stop)
         with pytest.raises(KeyboardInterrupt):
             train(shards, tmp_path / "parted", settings, updates=16)
@@ -104,15 +106,17 @@ def test_shards_resume_exactly_and_are_gone_through_only_once(shards, tmp_path, 
 
 def test_the_check_decodes_only_what_has_changed(tmp_path, monkeypatch):
     make_corpus(tmp_path, 40)
-    monkeypatch.setattr(measuring, "_WORTH_CACHING", 0)
+    monkeypatch.setattr(audio_stats, "_MIN_SPANS_TO_CACHE", 0)
     first, read, real = (
-        list(measuring.measure_all(read_corpus(tmp_path), "")),
+        list(audio_stats.compute_audio_stats(read_corpus(tmp_path), "")),
         [],
-        measuring._measure,
+        audio_stats._compute_stats,
     )
-    monkeypatch.setattr(measuring, "_measure", lambda span: read.append(str(span)) or real(span))
+    monkeypatch.setattr(
+        audio_stats, "_compute_stats", lambda span: read.append(str(span)) or real(span)
+    )
     shutil.copy(tmp_path / "u0.wav", tmp_path / "u1.wav")
-    assert list(measuring.measure_all(read_corpus(tmp_path), "")) == [
+    assert list(audio_stats.compute_audio_stats(read_corpus(tmp_path), "")) == [
         first[0],
         first[0],
         *first[2:],
@@ -139,7 +143,9 @@ def test_audio_that_vanishes_is_reported_and_the_run_goes_on(tmp_path, monkeypat
 
 def test_a_loader_that_dies_is_explained(corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        at_update(patch, 2, lambda: patch.setattr("sonant.training.shelves.read_signal", None))
+        at_update(
+            patch, 2, lambda: patch.setattr("sonant.training.data.task_data.read_signal", None)
+        )
         with pytest.raises(TrainingError, match=r"loader died.*sonant resume"):
             train(corpus, tmp_path, STREAMED | {"batch.loaders": 2}, updates=12)
     assert events(sonant.resume(tmp_path, quiet=True), "train")[-1]["update"] == 12

@@ -5,11 +5,11 @@ import pytest
 
 import sonant
 from sonant.audio.augment import FeatureAxes
-from sonant.audio.non_speech import NonSpeech, synthesise_non_speech
-from sonant.corpus.batching import BatchSettings, Sampler
-from sonant.corpus.non_speech import NonSpeechBank
-from sonant.corpus.stream import Stream
-from sonant.training import plan, sizing
+from sonant.audio.non_speech import NonSpeech, synthesize_non_speech
+from sonant.corpus.batch import BatchSettings
+from sonant.training.autoconfig import defaults, sizing
+from sonant.training.data.loader import BatchLoader, NonSpeechBank
+from sonant.training.data.sampler import BucketingSampler
 from tests.helpers import clocks, events, example, recipe, speak, tiny_pretrained, train, utterance
 
 OFTEN = {"augment.non_speech.probability": 0.5}
@@ -18,23 +18,23 @@ OFTEN = {"augment.non_speech.probability": 0.5}
 @pytest.mark.parametrize("rate", [1000, 8000, 44_100])
 def test_synthetic_sounds_are_valid_audio_at_any_rate(rate):
     for seed in range(40):
-        samples = synthesise_non_speech(0.4, rate, np.random.default_rng(seed))
+        samples = synthesize_non_speech(0.4, rate, np.random.default_rng(seed))
         assert len(samples) == 0.4 * rate and np.abs(samples).max() < 1
 
 
 def stream_of(probability, rows=slice(None)):
     examples = [example(f"u{index}", 50 + index, {"ctc": [1]}) for index in range(40)]
-    sampler = Sampler([one.seconds for one in examples], BatchSettings(utterances=20), 0)
+    sampler = BucketingSampler([one.seconds for one in examples], BatchSettings(utterances=20), 0)
     bank = NonSpeechBank(lambda audio: example("", int(100 * audio.seconds), {"ctc": []}), 1000, 9)
     augment, axes = (
         {"non_speech": NonSpeech(probability=probability, warmup=0)},
         FeatureAxes(0.01, None),
     )
-    return Stream(examples, sampler, augment, axes, 0, rows=rows, non_speech=bank)
+    return BatchLoader(examples, sampler, augment, axes, 0, rows=rows, non_speech=bank)
 
 
 def test_sounds_are_added_without_changing_or_padding_the_utterances():
-    plain, mixed = (stream_of(probability).take(clocks(1)) for probability in (0, 0.5))
+    plain, mixed = (stream_of(probability).next_batch(clocks(1)) for probability in (0, 0.5))
     assert mixed.inputs[:20].equal(plain.inputs) and 4 < len(mixed.examples) - 20 < 16
     assert [len(target) for target in mixed.targets("ctc")][19:21] == [1, 0]
     assert len(mixed.seeds) == len(mixed.lengths) == len(mixed.examples)
@@ -45,7 +45,7 @@ def test_sounds_follow_from_the_position_however_workers_share_a_batch():
         return sorted(x for batch in batches for x in batch.inputs.abs().sum(dim=(1, 2)).tolist())
 
     unbroken = stream_of(0.5)
-    last = [unbroken.take(clocks(1)) for _ in range(4)][-1]
+    last = [unbroken.next_batch(clocks(1)) for _ in range(4)][-1]
     halves = [stream_of(0.5, slice(first, None, 2)).batch_at(3, clocks(1)) for first in (0, 1)]
     assert sums(*halves) == pytest.approx(sums(last))
 
@@ -53,12 +53,14 @@ def test_sounds_follow_from_the_position_however_workers_share_a_batch():
 def test_the_plan_normalises_by_speech_and_adds_sounds_to_all_but_the_shortest_runs():
     def probability(updates):
         own = recipe({"budget.updates": updates})
-        return plan.fill(own, sizing.from_amount(own, [3.0] * 500, None)).augment["non_speech"]
+        return defaults.fill_defaults(own, sizing.size_defaults(own, [3.0] * 500, None)).augment[
+            "non_speech"
+        ]
 
     assert probability(300).probability == 0 < probability(1000).probability
     for preset, wanted in (("ctc", "speech"), ("streaming", "running")):
         own = recipe(preset=preset)
-        planned = plan.fill(own, plan.from_listing(own, [utterance("a")]))
+        planned = defaults.fill_defaults(own, defaults.corpus_defaults(own, [utterance("a")]))
         assert planned.model.frontend.normalise == wanted
 
 

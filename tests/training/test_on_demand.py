@@ -5,12 +5,13 @@ import pytest
 import yaml
 
 import sonant
-from sonant.corpus.cache import Example
-from sonant.corpus.reading import read_corpus
-from sonant.training import on_demand, preparation
-from sonant.training.datasets import Datasets
-from sonant.training.on_demand import Allowance, estimate_seconds
-from sonant.training.task import Task
+from sonant.audio.io import read_signal
+from sonant.corpus.batch import Example
+from sonant.corpus.reader import read_corpus
+from sonant.training import prepare
+from sonant.training.data import datasets
+from sonant.training.data.datasets import DataModule, TimeLimit, estimate_seconds
+from sonant.training.step import Task
 from tests.helpers import (
     events,
     last_state,
@@ -27,15 +28,15 @@ NO_LM = {"lm.enabled": False}
 
 @pytest.fixture(autouse=True)
 def few_suffice(monkeypatch):
-    monkeypatch.setattr("sonant.training.datasets._FEWEST_READ", 5)
+    monkeypatch.setattr("sonant.training.data.datasets._MIN_PRELOADED", 5)
 
 
 def without_time(patch):
     """Even a run of so many updates, which is repeatable, gets a deadline that has passed."""
-    for name in ("load", "convert"):
-        real = getattr(Datasets, name)
+    for name in ("load", "map_examples"):
+        real = getattr(DataModule, name)
         patch.setattr(
-            Datasets, name, lambda data, first, deadline=None, real=real: real(data, first, 1e-9)
+            DataModule, name, lambda data, first, deadline=None, real=real: real(data, first, 1e-9)
         )
 
 
@@ -44,8 +45,8 @@ def weights(run):
 
 
 def test_a_larger_budget_trains_on_all_the_data_and_reads_it_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("sonant.training.datasets._MEASURED_IN_A_HURRY", 10)
-    monkeypatch.setattr(preparation, "_SHARE_FOR_READING", 1e-9)
+    monkeypatch.setattr("sonant.training.data.datasets._TIMED_MEASURE_CHUNK", 10)
+    monkeypatch.setattr(prepare, "_LOADING_TIME_FRACTION", 1e-9)
     make_corpus(data := tmp_path / "data", 30, seed=1)
     make_corpus(valid := tmp_path / "valid", 3, seed=2)
     run = train(data, tmp_path / "run", NO_LM, valid=valid, minutes=1e-4)
@@ -53,17 +54,17 @@ def test_a_larger_budget_trains_on_all_the_data_and_reads_it_once(tmp_path, monk
     assert yaml.safe_load(run.recipe_path.read_text())["data"]["train"]["max_utterances"] is None
 
     trained_on, read = set(), []
-    real_update, real_read = Task.update, on_demand.read_signal
+    real_update, real_read = Task.train_step, read_signal
 
     def update(*given):
-        trained_on.update((outcome := real_update(*given)).utterances)
+        trained_on.update((outcome := real_update(*given)).utterance_ids)
         return outcome
 
-    monkeypatch.setattr(Task, "update", update)
-    monkeypatch.setattr(on_demand, "read_signal", lambda span: read.append(span) or real_read(span))
+    monkeypatch.setattr(Task, "train_step", update)
+    monkeypatch.setattr(datasets, "read_signal", lambda span: read.append(span) or real_read(span))
     sonant.resume(run, epochs=3, overrides={"batch.prefetch": 0}, quiet=True)
     assert trained_on == {one.id for one in read_corpus(data, "train").utterances}
-    assert len(read) == len(set(read)) == 30
+    assert len(read) == len(set(read)) == 30 + 3  # The training and validation recordings.
 
 
 def test_reading_on_demand_changes_nothing_and_resumes_exactly(corpus, tmp_path, monkeypatch):
@@ -85,7 +86,7 @@ def test_frozen_layers_give_the_same_when_they_run_during_training(corpus, tmp_p
     beforehand = sonant.train(corpus, out=tmp_path / "beforehand", **options)
     without_time(monkeypatch)
     all_later = sonant.train(corpus, out=tmp_path / "all", **options)
-    monkeypatch.setattr("sonant.training.datasets._FEWEST_READ", 1000)
+    monkeypatch.setattr("sonant.training.data.datasets._MIN_PRELOADED", 1000)
     layers_later = sonant.train(corpus, out=tmp_path / "layers", **options)
     assert "when it is first used" in (layers_later.path / "log.txt").read_text()
     for run in (all_later, layers_later):
@@ -110,7 +111,7 @@ def test_a_cap_that_is_in_the_recipe_still_holds_on_resuming(corpus, tmp_path):
 def test_lengths_are_estimated_from_the_sizes_of_files(tmp_path):
     make_corpus(tmp_path, 12)
     utterances = read_corpus(tmp_path).utterances
-    seconds = [on_demand.decoded_seconds(one.audio) for one in utterances]
+    seconds = [datasets.decoded_seconds(one.audio) for one in utterances]
     known = [Example(utterances[at], seconds[at], 0, np.array) for at in range(3)]
     (tmp_path / "u11.wav").unlink()
     expected = [*seconds[:11], max(seconds[:3])]
@@ -118,7 +119,7 @@ def test_lengths_are_estimated_from_the_sizes_of_files(tmp_path):
 
 
 def test_work_is_given_up_as_soon_as_its_pace_is_known_to_be_too_slow():
-    allowance = Allowance(started=100, deadline=110)
-    assert not allowance.is_too_short(101, share_done=0.001)
-    assert not allowance.is_too_short(105, share_done=0.6)
-    assert allowance.is_too_short(103, share_done=0.2)
+    allowance = TimeLimit(started=100, deadline=110)
+    assert not allowance.will_overrun(101, share_done=0.001)
+    assert not allowance.will_overrun(105, share_done=0.6)
+    assert allowance.will_overrun(103, share_done=0.2)

@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch import nn, optim
 
-from sonant.kernels.orthogonal import orthogonalise
-from sonant.training.muon import Muon
-from sonant.training.optimization import Optimization
-from sonant.training.recipe import TaskDefaults
+from sonant.training.config.schema import TaskDefaults
+from sonant.training.optim.optimizers import Muon, newton_schulz
+from sonant.training.optim.param_groups import GroupedOptimizer
 from tests.helpers import clocks, same_tensors
 
 ORACLES = [
@@ -35,9 +34,9 @@ def backward(model, update):
 def run(model, optimization, updates):
     for update in updates:
         backward(model, update)
-        optimization.clip(float(optimization.unscaled_norm()))
+        optimization.clip_gradients(float(optimization.unscale_and_norm()))
         rates = optimization.step(clocks(update))
-        optimization.clear()
+        optimization.zero_grad()
     return rates
 
 
@@ -48,7 +47,7 @@ def test_each_kind_with_decay_and_warm_up_equals_pytorch(settings, oracle):
     task = TaskDefaults.parse(
         {"optimizer": settings, "schedule": {"kind": "constant", "warmup": 4}}
     )
-    run(ours, Optimization(ours, task), range(1, 7))
+    run(ours, GroupedOptimizer(ours, task), range(1, 7))
     optimizer = oracle(theirs.parameters(), **{k: v for k, v in settings.items() if k != "kind"})
     scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 4, 1))
     for update in range(1, 7):
@@ -62,10 +61,10 @@ def test_each_kind_with_decay_and_warm_up_equals_pytorch(settings, oracle):
 @pytest.mark.parametrize("settings", [{"kind": "muon"}, *(one for one, _ in ORACLES)])
 def test_saved_state_continues_exactly(settings):
     task, whole = TaskDefaults.parse({"optimizer": settings}), network()
-    run(whole, first := Optimization(whole, task), range(1, 4))
+    run(whole, first := GroupedOptimizer(whole, task), range(1, 4))
     resumed = copy.deepcopy(whole)
-    second = Optimization(resumed, task)
-    second.restore(copy.deepcopy(first.state()))
+    second = GroupedOptimizer(resumed, task)
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
     run(whole, first, range(4, 7))
     run(resumed, second, range(4, 7))
     assert same_tensors(whole.state_dict(), resumed.state_dict())
@@ -88,7 +87,7 @@ def test_muon_agrees_with_pytorchs_to_its_precision():
 
 def test_orthogonalising_brings_singular_values_near_one():
     torch.manual_seed(0)
-    values = torch.linalg.svdvals(orthogonalise(100 * torch.randn(3, 16, 48), steps=4))
+    values = torch.linalg.svdvals(newton_schulz(100 * torch.randn(3, 16, 48), steps=4))
     assert 0.6 < values.min() < values.max() < 1.3
 
 
@@ -99,18 +98,20 @@ def test_orthogonalising_brings_singular_values_near_one():
 def test_clipping_reports_the_norm_from_before(clipping, expected):
     model = nn.Linear(2, 1, bias=False)
     model.weight.grad = torch.tensor([[3.0, -4.0]])
-    optimization = Optimization(model, TaskDefaults.parse(clipping))
-    assert optimization.unscaled_norm() == 5
-    optimization.clip(5)
+    optimization = GroupedOptimizer(model, TaskDefaults.parse(clipping))
+    assert optimization.unscale_and_norm() == 5
+    optimization.clip_gradients(5)
     assert model.weight.grad[0].tolist() == pytest.approx(expected)
 
 
 def test_a_group_has_its_own_optimiser_and_schedule():
     group = {"match": ["2"], "optimizer": {"kind": "sgd", "lr": 0.5}, "schedule": {"warmup": 10}}
     model = network()
-    optimization = Optimization(model, TaskDefaults.parse({"optimizer": "adam", "groups": [group]}))
+    optimization = GroupedOptimizer(
+        model, TaskDefaults.parse({"optimizer": "adam", "groups": [group]})
+    )
     assert run(model, optimization, [1]) == {"2": 0.05, "default": 0.003}
-    assert {key.split("/")[1] for key in optimization.state()} == {"0.weight", "0.bias"}
+    assert {key.split("/")[1] for key in optimization.state_dict()} == {"0.weight", "0.bias"}
 
 
 def test_adadelta_can_decay_its_epsilon_instead_of_its_rate():
@@ -118,7 +119,7 @@ def test_adadelta_can_decay_its_epsilon_instead_of_its_rate():
     models = network(), network()
     for model, value in zip(models, (eps, 1e-6), strict=True):
         task = TaskDefaults.parse({"optimizer": {"kind": "adadelta", "eps": value}})
-        run(model, Optimization(model, task), [11])
+        run(model, GroupedOptimizer(model, task), [11])
     torch.testing.assert_close(*(model.state_dict() for model in models), atol=1e-7, rtol=0)
 
 
@@ -133,5 +134,5 @@ def test_a_scaled_clamp_and_rates_by_fan_in_give_the_step_computed_by_hand():
         assert (parameter.grad.abs() > limit).any()
         expected.append(parameter - 3 / inputs * parameter.grad.clamp(-limit, limit))
     model.zero_grad()
-    run(model, Optimization(model, TaskDefaults.parse(task)), [1])
+    run(model, GroupedOptimizer(model, TaskDefaults.parse(task)), [1])
     torch.testing.assert_close(list(model.parameters()), expected)

@@ -3,14 +3,17 @@ import soundfile
 import yaml
 
 import sonant
-from sonant.training import plan, sizing
+from sonant.training.autoconfig import defaults, sizing
+from sonant.utils.devices import CPU
 from tests.helpers import clocks, make_corpus, recipe, same_tensors, speak, train, write_table
 from tests.training.weights import weights_in
 
 
 def planned(hours, settings=None, seconds_left=None):
     draft = recipe(settings)
-    return plan.fill(draft, sizing.from_amount(draft, [6.0] * int(hours * 600), seconds_left))
+    return defaults.fill_defaults(
+        draft, sizing.size_defaults(draft, [6.0] * int(hours * 600), seconds_left)
+    )
 
 
 def written(run):
@@ -19,7 +22,7 @@ def written(run):
 
 def test_size_follows_the_data_the_time_and_the_hardware(monkeypatch):
     def width(hours, minutes, rate):
-        monkeypatch.setattr(sizing, "matrix_rate", lambda *_: rate)
+        monkeypatch.setattr(sizing, "measure_matmul_flops", lambda *_: rate)
         return planned(hours, {"budget.minutes": minutes}, 60 * minutes).model.encoder.width
 
     assert width(0.5, 600, 2e11) < width(50, 600, 2e11)
@@ -28,7 +31,7 @@ def test_size_follows_the_data_the_time_and_the_hardware(monkeypatch):
 
 
 def test_without_minutes_the_plan_never_times_the_machine(monkeypatch):
-    monkeypatch.setattr(sizing, "matrix_rate", None)
+    monkeypatch.setattr(sizing, "measure_matmul_flops", None)
     little, much = planned(0.5), planned(100)
     assert little.budget.epochs > much.budget.epochs >= 10
     assert little.model.encoder.width < much.model.encoder.width
@@ -59,7 +62,7 @@ def test_what_the_recipe_says_is_left_alone():
 
 def test_fast_speech_gets_more_frames_and_wrong_transcripts_have_no_say():
     def stride(widest):
-        return plan.from_speaking_rate(recipe(), widest)["model"]["encoder"]["stride"]
+        return defaults.stride_defaults(recipe(), widest)["model"]["encoder"]["stride"]
 
     assert stride([20] * 90 + [0.5] * 10) > stride([20] * 90 + [2.5] * 10) == 2
 
@@ -114,14 +117,16 @@ def test_noam_with_no_rate_peaks_at_the_usual_one():
 
 
 def test_a_large_alphabet_counts_in_what_a_budget_pays_for(monkeypatch):
-    monkeypatch.setattr(sizing, "matrix_rate", lambda *_: 1e11)
+    monkeypatch.setattr(sizing, "measure_matmul_flops", lambda *_: 1e11)
     draft = recipe({"budget.minutes": 5})
-    few, many = (sizing.from_amount(draft, [3.0] * 900, 300, outputs=n) for n in (60, 10_000))
+    few, many = (sizing.size_defaults(draft, [3.0] * 900, 300, outputs=n) for n in (60, 10_000))
     assert many["augment"]["colour"]["probability"] < few["augment"]["colour"]["probability"]
 
 
 def test_many_cores_are_not_all_given_to_compiled_layers(monkeypatch):
     monkeypatch.setattr("torch.get_num_threads", lambda: 64)
     drafts = recipe(), recipe(preset="las"), recipe({"threads": 20})
-    chosen = [plan.fill(one, plan.from_hardware(one, sizing.CPU)).threads for one in drafts]
+    chosen = [
+        defaults.fill_defaults(one, defaults.hardware_defaults(one, CPU)).threads for one in drafts
+    ]
     assert chosen == [8, 64, 20]

@@ -2,18 +2,18 @@ import re
 
 import pytest
 
-from sonant.errors import SonantError
-from sonant.training.documents import Draft, list_presets, to_yaml
-from sonant.training.recipe import Recipe
+from sonant.training.config.loader import RecipeBuilder, list_presets, to_yaml
+from sonant.training.config.schema import Recipe
+from sonant.utils.errors import SonantError
 from tests.helpers import ROOT, recipe
 
 
 def from_file(path, text):
     path.write_text(text)
-    draft = Draft()
+    draft = RecipeBuilder()
     draft.add_file(path)
-    draft.override({"data.train": "somewhere"})
-    with draft.blame():
+    draft.apply_overrides({"data.train": "somewhere"})
+    with draft.locating_errors():
         return Recipe.parse(draft.document).check()
 
 
@@ -59,21 +59,23 @@ def test_a_mistake_names_its_line_and_its_cure(tmp_path, text, message):
 
 
 def test_overrides_merge_remove_and_reach_into_lists():
-    draft = Draft({"a": {"kind": "x", "b": 1, "c": 2}, "d": [{"e": 1}], "data": {"train": "p"}})
-    draft.override(["a.b=null", "d.0.e=[x, y]", "d.1.f=3", "g.h=2024-01-31"])
-    draft.override(["data.train.max_seconds=5"])
+    draft = RecipeBuilder(
+        {"a": {"kind": "x", "b": 1, "c": 2}, "d": [{"e": 1}], "data": {"train": "p"}}
+    )
+    draft.apply_overrides(["a.b=null", "d.0.e=[x, y]", "d.1.f=3", "g.h=2024-01-31"])
+    draft.apply_overrides(["data.train.max_seconds=5"])
     assert draft.document == {
         "a": {"kind": "x", "c": 2},
         "d": [{"e": ["x", "y"]}, {"f": 3}],
         "g": {"h": "2024-01-31"},
         "data": {"train": {"path": "p", "max_seconds": 5}},
     }
-    draft.override(["a.kind=y"])
+    draft.apply_overrides(["a.kind=y"])
     assert draft.document["a"] == {"kind": "y"}
-    draft.override(["a.b=2", "a.kind=z", "a.kind=w"])
+    draft.apply_overrides(["a.b=2", "a.kind=z", "a.kind=w"])
     assert draft.document["a"] == {"kind": "w", "b": 2}
     with pytest.raises(SonantError, match="no item 5"):
-        draft.override(["d.5.e=1"])
+        draft.apply_overrides(["d.5.e=1"])
 
 
 def test_a_task_inherits_from_the_top_and_from_its_earlier_self():
@@ -95,7 +97,7 @@ def test_short_forms():
     result = recipe(settings | {"groups": groups, "stages": stages})
     task = result.tasks[0]["main"]
     assert (result.model.frontend.bins, task.losses["ctc.smoothing"]) == (80, 0.1)
-    assert (task.batch.seconds, task.optimization(0)[0].kind) == (None, "sgd")
+    assert (task.batch.seconds, task.group_settings(0)[0].kind) == (None, "sgd")
 
 
 def test_the_manuals_recipes_are_valid(tmp_path):

@@ -10,8 +10,8 @@ import pytest
 from safetensors.torch import load_file
 
 import sonant
-from sonant.errors import Interrupted
 from sonant.training.trainer import Trainer
+from sonant.utils.errors import TrainingInterrupted
 from tests.helpers import TINY, events, last_state, make_corpus, same_tensors, train, write_table
 
 STAGES = [
@@ -67,15 +67,15 @@ def test_dying_in_any_write_changes_nothing(corpus, unbroken, tmp_path, monkeypa
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_first(corpus, unbroken, tmp_path, monkeypatch, number):
-    real, handler = Trainer._update, signal.getsignal(number)
+    real, handler = Trainer._train_step, signal.getsignal(number)
 
     def update(self, name, clocks):
         if clocks.run.update == 3:
             signal.raise_signal(number)
         real(self, name, clocks)
 
-    monkeypatch.setattr(Trainer, "_update", update)
-    with pytest.raises(Interrupted, match="Saved at update 3") as caught:
+    monkeypatch.setattr(Trainer, "_train_step", update)
+    with pytest.raises(TrainingInterrupted, match="Saved at update 3") as caught:
         train(corpus, tmp_path, SETTINGS, updates=16)
     assert (caught.value.exit_code, signal.getsignal(number)) == (128 + number, handler)
     assert sonant.load(tmp_path)

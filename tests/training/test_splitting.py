@@ -9,10 +9,10 @@ import soundfile
 
 import sonant
 from sonant.corpus.holdout import SPLIT_VERSION
-from sonant.recognition.model_file import load_model, recipe_beside
-from sonant.training.listing import Listing
-from sonant.training.recipe import Recipe
-from sonant.training.verdict import _share, _train_again
+from sonant.model.io import find_run_recipe, load_model
+from sonant.training.config.schema import Recipe
+from sonant.training.data.splits import DataSplits
+from sonant.training.reporting.report import _format_fraction, _train_command
 from tests.helpers import make_corpus, real_data, recipe, speak, train, write_table
 
 WORDS = ["".join(letters) for letters in itertools.product("abcd", repeat=4)]
@@ -21,7 +21,7 @@ PROMPTS = [" ".join(WORDS[at : at + 3]) for at in range(0, 120, 3)]
 
 def listing(data, settings=None):
     given = {"data.train": str(data), "validation.split_version": SPLIT_VERSION}
-    return Listing(recipe(given | (settings or {})))
+    return DataSplits(recipe(given | (settings or {})))
 
 
 def table(path, rows):
@@ -47,7 +47,7 @@ def values(dataset, label):
 def test_shared_prompts_give_a_set_of_new_sentences_and_one_of_new_speakers(tmp_path):
     data = listing(table(tmp_path / "all.csv", readings(range(20))))
     new, known = data.validation["valid"], data.validation["known-sentences"]
-    assert data.steering_tags == ["valid"] and len(values(new, "text")) == 4
+    assert data.selection_tags == ["valid"] and len(values(new, "text")) == 4
     assert not values(new, "text") & values(data.main, "text")
     assert not values(known, "speaker") & values(data.main, "speaker")
     assert sum(len(dataset.utterances) for dataset in (new, known, data.main)) == 800
@@ -116,8 +116,8 @@ def test_a_run_validates_on_nothing_that_its_first_model_learned(trained, corpus
     first.write_bytes(trained.model_path.read_bytes())
     run = train(corpus, tmp_path / "run", init=first, split_by="utterance", updates=2)
     before, after = load_model(first).record, load_model(run).record
-    assert len(after.validated) and not after.validated.found_in(before.trained).any()
-    assert before.trained.found_in(after.learned).all()
+    assert len(after.validated) and not after.validated.overlaps(before.trained).any()
+    assert before.trained.overlaps(after.all_trained).all()
     first.unlink()
     assert len(load_model(sonant.resume(run, updates=3, quiet=True)).record.inherited) == 55
 
@@ -150,7 +150,7 @@ def test_no_score_is_given_where_nothing_could_be_held_out(tmp_path):
 
 def test_rates_are_put_in_plain_words():
     rates = 13.7, 0.43, 5.2, 33, 45.6, 81, 100.9
-    assert [_share(rate, "word") for rate in rates] == [
+    assert [_format_fraction(rate, "word") for rate in rates] == [
         *("one word in seven", "one word in 230", "one word in 19", "one word in three"),
         *("half of the words", "eight words in ten", "nearly every word"),
     ]
@@ -181,7 +181,7 @@ def test_a_few_true_transcripts_among_many_of_a_model_validate_alone(tmp_path):
 def test_the_suggested_command_keeps_the_options_that_decide_the_score(corpus, tmp_path):
     make_corpus(other := tmp_path / "other speech", 20, seed=5)
     run = train(corpus, tmp_path / "run", valid=other, text={"case": "upper"}, updates=1)
-    trainer = SimpleNamespace(run=run, recipe=Recipe.parse(recipe_beside(run.model_path)))
-    assert shlex.split(_train_again(trainer))[2:] == [
+    trainer = SimpleNamespace(run=run, recipe=Recipe.parse(find_run_recipe(run.model_path)))
+    assert shlex.split(_train_command(trainer))[2:] == [
         *(str(corpus), "--valid", str(other), '--set=model.text.case="upper"')
     ]

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 import sonant
-from sonant.model.privacy import without_paths
-from sonant.recognition.model_file import load_model
-from sonant.text.policy import TextPolicy
+from sonant.model.file_format import redact_paths
+from sonant.model.io import load_model
+from sonant.text.normalizer import TextPolicy
 from tests.helpers import ROOT, make_corpus, train, write_table, write_text
 
 WRITTEN = ["‘ab ca:d’", "’ad ba: dc’", "Iab-ıd ((laughs))", "ab’ xxx ’ac"]
@@ -29,7 +29,7 @@ def test_the_decision_is_shown_stored_and_used_for_all_text(data, tmp_path):
     for said in ("' is a letter at the start of", ": is a letter", "ıab-ıd", "((laughs))", "xxx"):
         assert said in plan
     model = load_model(run)
-    assert "".join(model.text_head().units.symbols) == " '-:abcdı"
+    assert "".join(model.text_head().tokenizer.tokens) == " '-:abcdı"
     assert {"'ada", "dad'", "ıab", "ba:"} <= set(model.lm.words)
     assert model.text_head().spelling.reference("'Ab, dc'") == "'ab dc'"
     sonant.resume(run, updates=2, quiet=True)
@@ -40,7 +40,7 @@ def test_a_run_from_an_old_model_learns_the_new_orthography(data, tmp_path):
     old = ROOT / "tests/fixtures/run-v1/model.sonant"
     model = load_model(sonant.train(data, out=tmp_path / "run", init=old, updates=1, quiet=True))
     assert model.settings.text.apply(WRITTEN[0]) == "'ab ca:d'"
-    assert model.text_head().units.symbols[:5] == load_model(old).text_head().units.symbols
+    assert model.text_head().tokenizer.tokens[:5] == load_model(old).text_head().tokenizer.tokens
 
     lent = load_model(train(data, tmp_path / "lent", units_of=old, updates=1))
     assert lent.settings.text == load_model(old).settings.text
@@ -70,4 +70,4 @@ def test_an_old_run_keeps_the_rules_that_it_was_trained_under(tmp_path):
 
 def test_marks_are_not_taken_for_a_path():
     settings = {"text": TextPolicy(initial_marks="/|").dump()}
-    assert without_paths(settings) == settings
+    assert redact_paths(settings) == settings

@@ -10,10 +10,12 @@ def play(settings, tick=lambda timeline: None):
     timeline = Timeline(plan, [dict.fromkeys(tasks, 10) for tasks in plan.tasks], started=0)
     played = []
     while True:
-        while not timeline.stage_is_over():
-            played.append((timeline.stage, timeline.turn, timeline.clocks([[]] * len(plan.stages))))
+        while not timeline.is_stage_over():
+            played.append(
+                (timeline.stage, timeline.current_task, timeline.clocks([[]] * len(plan.stages)))
+            )
             tick(timeline)
-            timeline.tick()
+            timeline.advance()
         if not timeline.next_stage():
             return played
 
@@ -48,7 +50,7 @@ def test_tasks_take_turns_and_keep_their_own_clocks():
 
 def test_minutes_are_shared_by_time_whatever_the_pace(monkeypatch):
     now = [10.0]  # Spent before the first update.
-    monkeypatch.setattr("sonant.training.team.time.monotonic", lambda: now[0])
+    monkeypatch.setattr("sonant.training.distributed.time.monotonic", lambda: now[0])
 
     def tick(timeline):
         now[0] += (0.1, 0.4)[timeline.stage]
@@ -61,10 +63,10 @@ def test_minutes_are_shared_by_time_whatever_the_pace(monkeypatch):
 
 def test_a_slow_first_update_does_not_look_like_much_of_the_run(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("sonant.training.team.time.monotonic", lambda: now[0])
+    monkeypatch.setattr("sonant.training.distributed.time.monotonic", lambda: now[0])
 
     def tick(timeline):
         now[0] += 0.02 if timeline.updates else 5
 
     played = play({"budget": {"minutes": 0.3}}, tick)
-    assert not any(clocks.run.laps("10%") for _, _, clocks in played[:50])
+    assert not any(clocks.run.num_periods("10%") for _, _, clocks in played[:50])

@@ -5,7 +5,7 @@ import torch
 
 import sonant
 from sonant.training.timeline import Timeline
-from sonant.training.validation import Result
+from sonant.training.validation import ValidationResult
 from tests.helpers import events, last_state, make_corpus, same_tensors, train, write_table
 from tests.training.weights import weights_in
 
@@ -22,9 +22,9 @@ def script_scores(monkeypatch, scores):
         calls.append(tag)
         score = scores[tag][min(calls.count(tag), len(scores[tag])) - 1]
         metrics = {head: {"cer": score, "wer": score, "loss": -score} for head in heads}
-        return Result({tag: metrics}, {tag: {head: [] for head in heads}})
+        return ValidationResult({tag: metrics}, {tag: {head: [] for head in heads}})
 
-    monkeypatch.setattr("sonant.training.setup.validate", validate)
+    monkeypatch.setattr("sonant.training.prepare.run_validation", validate)
 
 
 def kept(run, update):
@@ -55,7 +55,7 @@ def test_frozen_parameters_stay_bit_identical_under_momentum_and_decay(corpus, t
 def test_a_wavering_estimate_of_the_length_does_not_repeat_a_validation(
     corpus, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(Timeline, "lengths", lambda self: [24 if self.updates == 10 else 20])
+    monkeypatch.setattr(Timeline, "stage_lengths", lambda self: [24 if self.updates == 10 else 20])
     run = train(corpus, tmp_path, {"validation.every": "50%"}, updates=20)
     assert sorted({line["update"] for line in events(run, "valid")}) == [10, 20]
 
@@ -118,7 +118,7 @@ def test_only_the_selecting_set_chooses_and_tests_never_do(corpus, tmp_path, mon
     folder = run.path / "checkpoints"
     assert same_tensors(weights_in(run.model_path), kept(run, 2))
     assert same_tensors(weights_in(folder / "best-b-intermediate.sonant"), kept(run, 3))
-    assert sonant.load(folder / "best-b-intermediate.sonant")._head.name == "intermediate"
+    assert sonant.load(folder / "best-b-intermediate.sonant").head.name == "intermediate"
     assert sorted(path.stem[-1] for path in folder.glob("top-*")) == ["2", "3"]
     assert not list(folder.glob("best-exam-*"))
     assert len(events(run, "valid", set="exam", head="ctc")) == 4

@@ -8,7 +8,7 @@ import soundfile
 
 import sonant
 from sonant.cli.main import run as command
-from sonant.recognition.model_file import load_model
+from sonant.model.io import load_model
 from sonant.training.trainer import Trainer
 from tests.helpers import (
     ROOT,
@@ -115,11 +115,11 @@ def test_trainencoder_lets_the_supervised_task_train_the_frontend(flagsfile, tmp
 def test_order_frozen_weights_and_both_optimisers_are_exact_across_a_resume(
     flagsfile, tmp_path, monkeypatch
 ):
-    update, seen = Trainer._update, []
+    update, seen = Trainer._train_step, []
 
     def watched(trainer, name, clocks):
         if len(seen) == 14 + 7:
-            monkeypatch.setattr(Trainer, "_update", update)
+            monkeypatch.setattr(Trainer, "_train_step", update)
             raise KeyboardInterrupt
         before = {key: one.clone() for key, one in trainer.model.state_dict().items()}
         update(trainer, name, clocks)
@@ -132,7 +132,7 @@ def test_order_frozen_weights_and_both_optimisers_are_exact_across_a_resume(
         options = {"flagsfile": flagsfile, "threads": 1, "overrides": {"validation.every": 3}}
         return sonant.train(out=tmp_path / name, updates=14, quiet=True, **options)
 
-    monkeypatch.setattr(Trainer, "_update", watched)
+    monkeypatch.setattr(Trainer, "_train_step", watched)
     whole, every = start("whole"), "u:efhm"  # Encoder, frontend, heads and masking.
     assert seen == [every] * 2 + [every, every, "s:h"] * 2 + [every, every, "s:eh"] * 2
     with pytest.raises(KeyboardInterrupt):

@@ -135,7 +135,7 @@ def test_a_flagsfile_trains_as_it_stands(their_files, tmp_path, caplog, criterio
     for name in ("net.arch", "tokens.txt", "words.txt"):
         (tmp_path / name).unlink()
     assert (str(run.path), wer(run, "dev.lst") <= 10) == ("runs/mine", True)
-    assert "".join(sonant.load(run)._head.units.split("a dc")) == "a dc "
+    assert "".join(sonant.load(run).head.tokenizer.tokenize("a dc")) == "a dc "
     recipe = yaml.safe_load(run.recipe_path.read_text())
     assert recipe["model"]["heads"][criterion]["normalise"] == "root_target"
     assert (recipe["batch"]["utterances"], recipe["budget"]["updates"]) == (8, 150)
@@ -161,8 +161,8 @@ def test_word_pieces_effects_and_an_lm_are_taken_and_the_command_line_wins(their
         "specaugment",
     ]
     assert (recipe["clip_norm"], recipe["model"]["decode"]["search"]["size"]) == (7, 9)
-    model = sonant.load(run)._model
-    assert model.text_head().units.split("cad dc") == [" ca", "d", " ", "d", "c"]
+    model = sonant.load(run).model
+    assert model.text_head().tokenizer.tokenize("cad dc") == [" ca", "d", " ", "d", "c"]
     assert (len(model.lm.words), list(model.lexicon)) == (3 + len(WORDS), ["ab", "cad"])
     again = sonant.train(config=shutil.copy(run.recipe_path, "again.yaml"), out="again", quiet=True)
     assert same_tensors(last_state(again), last_state(run))
@@ -250,7 +250,7 @@ def test_flags_reach_their_keys(their_files, tmp_path, flags, wanted):
 def test_a_fork_starts_from_another_runs_weights_and_diagonal(their_files):
     first = their_files("--transdiag=4", "--lrcrit=0", "--linseg=0", out="first", updates=3)
     fork = their_files("--lr=0", "--lrcrit=0", "--linseg=0", out="fork", updates=1, init=first.path)
-    before, after = (sonant.load(one)._model.state_dict() for one in (first, fork))
+    before, after = (sonant.load(one).model.state_dict() for one in (first, fork))
     transitions = after["heads.asg.criterion.transitions"]
     assert same_tensors(before, after)
     assert np.array_equal(transitions, 4 * np.eye(len(transitions)))

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import sonant
-from sonant.errors import Interrupted, TrainingError
 from sonant.training.trainer import Trainer
+from sonant.utils.errors import TrainingError, TrainingInterrupted
 from tests.helpers import ROOT, TINY, events, last_state, train, write_text
 from tests.training.families import FAMILIES, family
 
@@ -109,7 +109,7 @@ def test_a_lost_worker_is_explained_and_fewer_can_resume(
     options = {"plugins": [path := plugin(tmp_path, 5, action)]}
     if message == "hung":  # Starting may take any time on a busy machine.
         write_text(path, path.read_text(), IMPATIENT)
-        monkeypatch.setattr(Trainer, "_update", Trainer._update)  # So that it is put back.
+        monkeypatch.setattr(Trainer, "_train_step", Trainer._train_step)  # So that it is put back.
     with pytest.raises(TrainingError, match=message):
         train(corpus, tmp_path / "run", PLAIN, updates=UPDATES, workers=2, **options)
     monkeypatch.undo()
@@ -118,11 +118,11 @@ def test_a_lost_worker_is_explained_and_fewer_can_resume(
 
 IMPATIENT = """
 from sonant.training.trainer import Trainer
-def update(trainer, name, clocks, real=Trainer._update):
+def update(trainer, name, clocks, real=Trainer._train_step):
     if clocks.run.update == 5:
-        trainer.team.settle(torch.device("cpu"), 2)
+        trainer.dist.init_groups(torch.device("cpu"), 2)
     real(trainer, name, clocks)
-Trainer._update = update
+Trainer._train_step = update
 """
 
 
@@ -130,17 +130,19 @@ def test_all_retry_and_stop_together_and_more_can_resume(
     corpus, alone, tmp_path, monkeypatch, caplog
 ):
     options = {"plugins": [plugin(tmp_path, 3, "raise torch.OutOfMemoryError")]}
-    update = Trainer._update
+    update = Trainer._train_step
 
     def stopping(trainer, name, clocks):
         if clocks.run.update in (1, 4):
             signal.raise_signal(signal.SIGTERM)
         update(trainer, name, clocks)
 
-    monkeypatch.setattr(Trainer, "_update", stopping)
-    with pytest.raises(Interrupted, match="update 1"):
+    monkeypatch.setattr(Trainer, "_train_step", stopping)
+    with pytest.raises(TrainingInterrupted, match="update 1"):
         train(corpus, tmp_path / "run", PLAIN, updates=UPDATES, **options)
-    with pytest.raises(Interrupted, match="update 5"):  # The others hear of it an update later.
+    with pytest.raises(
+        TrainingInterrupted, match="update 5"
+    ):  # The others hear of it an update later.
         sonant.resume(tmp_path / "run", workers=2, quiet=True, **options)
     assert "now split" in caplog.text
     assert_alike(sonant.resume(tmp_path / "run", quiet=True, **options), alone)
@@ -164,8 +166,8 @@ def test_mistakes_in_launching_are_refused(corpus, tmp_path, monkeypatch):
 
 
 if __name__ == "__main__":
-    from sonant.training import plots
+    from sonant.training.reporting import plots
 
-    plots.curves = plots.heat_map = lambda *_, **__: ""
+    plots.plot_curves = plots.plot_heat_map = lambda *_, **__: ""
     for name in FAMILIES:
         train_family(name, sys.argv[1], f"{sys.argv[2]}/{name}")

@@ -9,21 +9,24 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, field_validator
 
 from sonant.audio.features import Features
-from sonant.schedules import Schedule, Scheduled
-from sonant.settings import Component
+from sonant.utils.schedules import Schedule, ScheduledFloat
+from sonant.utils.settings import Component
 
-_DRIFT_SECONDS, _KNOTS = 0.4, 5  # Between the turns of a curve in time; those of one in frequency.
-_EVEN_PACE = np.zeros(2)
-_NEPERS_PER_DEVIATION = 3.0  # Roughly, in the log spectrum of speech.
-_LEAST_DEVIATION = 1e-3
-_LARGEST_EXPONENT = 80  # In float32, exp overflows soon after this.
+_DRIFT_SECONDS, _NUM_KNOTS = (
+    0.4,
+    5,
+)  # Between the turns of a curve in time; those of one in frequency.
+_NO_DRIFT = np.zeros(2)
+_NEPERS_PER_STD = 3.0  # Roughly, in the log spectrum of speech.
+_MIN_STD = 1e-3
+_MAX_EXPONENT = 80  # In float32, exp overflows soon after this.
 
 
 @cache
-def _loops() -> Any:
-    from sonant.kernels import augment_loops  # It imports numba, which takes a while.
+def _kernels() -> Any:
+    from sonant.kernels import audio  # It imports numba, which takes a while.
 
-    return augment_loops
+    return audio
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class FeatureAxes:
 class Augmentation(Component):
     """A change to training utterances. Its name is its kind, unless it gives another."""
 
-    probability: Scheduled = 1.0
+    probability: ScheduledFloat = 1.0
     """For each utterance. The plan sets it for `colour` and `specaugment`."""
 
     @field_validator("probability")
@@ -54,22 +57,24 @@ class Augmentation(Component):
         raise NotImplementedError
 
 
-class Places(NamedTuple):
+class SamplingGrid(NamedTuple):
     """Where each new frame and bin is read, between the old ones. Below 0 means that it is zero."""
 
-    rows: NDArray[np.floating]
-    columns: NDArray[np.floating]
+    frames: NDArray[np.floating]
+    bins: NDArray[np.floating]
 
 
-class Rereading(Augmentation):
+class GridAugmentation(Augmentation):
     """One that can also be done to a whole batch at once, on any device, by `reread`."""
 
-    def places(self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator) -> Places:
+    def draw_grid(
+        self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator
+    ) -> SamplingGrid:
         """With the same draws as `apply` makes."""
         raise NotImplementedError
 
 
-class Speed(Rereading):
+class SpeedPerturb(GridAugmentation):
     """Speed perturbation. Playing audio r times as fast divides its length by r and
     multiplies its frequencies by r; the two are drawn apart here, which gives more variety."""
 
@@ -84,28 +89,30 @@ class Speed(Rereading):
     """The deviation of an uneven shift of the bins, as a share of them."""
 
     def apply(self, features: Features, axes: FeatureAxes, rng: np.random.Generator) -> Features:
-        return _read_at(features, axes, self.places(features.shape, axes, rng))
+        return _sample_grid(features, axes, self.draw_grid(features.shape, axes, rng))
 
-    def places(self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator) -> Places:
+    def draw_grid(
+        self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator
+    ) -> SamplingGrid:
         frames, bins = shape
         tempo_change, pitch_change = rng.uniform(-1, 1, size=2).tolist()
         rows = np.empty(max(round(frames / (1 + self.tempo * tempo_change)), 1))
-        log_paces = _EVEN_PACE
+        log_paces = _NO_DRIFT
         if self.drift and len(rows) > 1:
             knots = int(frames * axes.frame_seconds / _DRIFT_SECONDS) + 2
             log_paces = rng.normal(0, self.drift, knots)
-        _loops().positions_at_pace(np.exp(log_paces), frames - 1, rows)
+        _kernels().positions_at_pace(np.exp(log_paces), frames - 1, rows)
         columns = np.arange(float(bins))
         if axes.centres_hz is not None:
             pitch = 1 + self.pitch * pitch_change
             columns = np.interp(axes.centres_hz / pitch, axes.centres_hz, columns)
             if self.warp:
-                columns += _across_bins(rng.normal(0, self.warp * bins, _KNOTS), bins)
+                columns += _interpolate_knots(rng.normal(0, self.warp * bins, _NUM_KNOTS), bins)
                 columns = np.minimum(np.maximum(columns, 0), bins - 1)
-        return Places(rows, columns)
+        return SamplingGrid(rows, columns)
 
 
-def _across_bins(knots: NDArray[np.floating], bins: int) -> NDArray[np.floating]:
+def _interpolate_knots(knots: NDArray[np.floating], bins: int) -> NDArray[np.floating]:
     """Straight lines between evenly spaced knots, for each row of `knots`."""
     return knots @ _knot_weights(knots.shape[-1], bins)
 
@@ -117,17 +124,19 @@ def _knot_weights(knots: int, bins: int) -> NDArray[np.floating]:  # (knots, bin
     return weights
 
 
-def _read_at(features: Features, axes: FeatureAxes, places: Places) -> Features:
+def _sample_grid(features: Features, axes: FeatureAxes, places: SamplingGrid) -> Features:
     """Linear interpolation between frames, and then between bins if they are frequencies."""
-    stretched = np.empty((len(places.rows), features.shape[1]), np.float32)
-    _loops().interpolate_frames(np.ascontiguousarray(features, np.float32), places.rows, stretched)
+    stretched = np.empty((len(places.frames), features.shape[1]), np.float32)
+    _kernels().interpolate_frames(
+        np.ascontiguousarray(features, np.float32), places.frames, stretched
+    )
     if axes.centres_hz is None:
         return stretched
-    _loops().interpolate_bins(stretched, places.columns, shifted := np.empty_like(stretched))
+    _kernels().interpolate_bins(stretched, places.bins, shifted := np.empty_like(stretched))
     return shifted
 
 
-class Colour(Augmentation):
+class SpectralColoring(Augmentation):
     """Another room and microphone, as normalised log spectra show them."""
 
     kind: str = "colour"
@@ -140,57 +149,60 @@ class Colour(Augmentation):
         if axes.centres_hz is None:
             return features
         features = np.ascontiguousarray(features, np.float32)
-        knots = rng.standard_normal((3, _KNOTS + 1))
-        shape, gains, offsets = _across_bins(knots, features.shape[1]).astype(np.float32)
-        overall = _Moments.of(features, every_frame := np.ones(len(features), bool))
-        gains, offsets = 1 + self.contrast * gains, self.contrast * overall.spread * offsets
-        if not (rng.random() < self.noise and overall.spread > _LEAST_DEVIATION):
+        knots = rng.standard_normal((3, _NUM_KNOTS + 1))
+        shape, gains, offsets = _interpolate_knots(knots, features.shape[1]).astype(np.float32)
+        overall = _FeatureStats.measure(features, every_frame := np.ones(len(features), bool))
+        gains, offsets = 1 + self.contrast * gains, self.contrast * overall.global_std * offsets
+        if not (rng.random() < self.noise and overall.global_std > _MIN_STD):
             return _scale_and_shift(features, gains, offsets)
 
-        noisy = _with_noise(features, overall, shape, rng)
+        noisy = _add_noise(features, overall, shape, rng)
         # The means and the deviation are put back. Measuring them over the louder frames stands in
         # for normalising by the speech again, which takes several times as long.
         if axes.is_by_speech:
             levels = np.einsum("tf->t", features)
             is_loud = levels >= min(levels.sum() / len(levels), levels.max())
-            wanted, found = _Moments.of(features, is_loud), _Moments.of(noisy, is_loud)
-            scale = wanted.deviation / (found.deviation + _LEAST_DEVIATION)
+            wanted, found = (
+                _FeatureStats.measure(features, is_loud),
+                _FeatureStats.measure(noisy, is_loud),
+            )
+            scale = wanted.std / (found.std + _MIN_STD)
         else:
-            wanted, found = overall, _Moments.of(noisy, every_frame)
-            scale = wanted.spread / (found.deviation + _LEAST_DEVIATION)
+            wanted, found = overall, _FeatureStats.measure(noisy, every_frame)
+            scale = wanted.global_std / (found.std + _MIN_STD)
         offsets += gains * (wanted.means - scale * found.means)
         return _scale_and_shift(noisy, gains * scale, offsets)
 
 
-class _Moments(NamedTuple):
+class _FeatureStats(NamedTuple):
     """The statistics of some of an utterance's frames."""
 
     means: NDArray[np.float32]  # (F,)
-    deviation: float
+    std: float
     """Of all the values, each from the mean of its bin."""
-    spread: float
+    global_std: float
     """The deviation of all the values from their one mean."""
 
     @classmethod
-    def of(cls, features: Features, is_counted: NDArray[np.bool_]) -> "_Moments":
+    def measure(cls, features: Features, is_counted: NDArray[np.bool_]) -> "_FeatureStats":
         means, squares = np.zeros(features.shape[1]), np.zeros(features.shape[1])
-        deviation, spread = _loops().moments(features, is_counted, means, squares)
+        deviation, spread = _kernels().moments(features, is_counted, means, squares)
         return cls(means.astype(np.float32), deviation, spread)
 
 
-def _with_noise(
-    features: Features, moments: _Moments, shape: NDArray[np.float32], rng: np.random.Generator
+def _add_noise(
+    features: Features, moments: _FeatureStats, shape: NDArray[np.float32], rng: np.random.Generator
 ) -> Features:
     """The log of the sum of two powers: the features', less their means, and that of grainy noise
     whose level in each bin follows `shape`."""
     grain = rng.random(features.shape, np.float32)
     floor = rng.uniform(-1.85, -0.35) + 0.35 * shape  # In deviations, as the grain's 0.7 is.
-    nepers = np.full(len(shape), _NEPERS_PER_DEVIATION, np.float32)
+    nepers = np.full(len(shape), _NEPERS_PER_STD, np.float32)
     noise = _scale_and_shift(grain, 0.7 * nepers, floor * nepers)
-    nepers /= moments.spread
+    nepers /= moments.global_std
     powers = _scale_and_shift(features, nepers, -moments.means * nepers)
     # NumPy's exp and log use vector instructions, and those in a compiled loop would not.
-    np.exp(np.minimum(powers, _LARGEST_EXPONENT, out=powers), out=powers)
+    np.exp(np.minimum(powers, _MAX_EXPONENT, out=powers), out=powers)
     powers += np.exp(noise, out=noise)
     return np.log(powers, out=powers)
 
@@ -198,11 +210,11 @@ def _with_noise(
 def _scale_and_shift(
     features: Features, gains: NDArray[np.float32], offsets: NDArray[np.float32]
 ) -> Features:
-    _loops().scale_and_shift(features, gains, offsets, scaled := np.empty_like(features))
+    _kernels().scale_and_shift(features, gains, offsets, scaled := np.empty_like(features))
     return scaled
 
 
-class SpecAugment(Rereading):
+class SpecAugment(GridAugmentation):
     """Zeroes bands of bins and stretches of frames (Park et al., 2019)."""
 
     kind: str = "specaugment"
@@ -218,18 +230,20 @@ class SpecAugment(Rereading):
     """No stretch covers more of the utterance than this, so a short word survives."""
 
     def apply(self, features: Features, axes: FeatureAxes, rng: np.random.Generator) -> Features:
-        masked, (bands, stretches) = features.copy(), self._masks(features.shape, axes, rng)
+        masked, (bands, stretches) = features.copy(), self._draw_masks(features.shape, axes, rng)
         for band in bands:
             masked[:, band] = 0
         for stretch in stretches:
             masked[stretch] = 0
         return masked
 
-    def places(self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator) -> Places:
-        (frames, bins), (bands, stretches) = shape, self._masks(shape, axes, rng)
-        return Places(_with_gaps(frames, stretches), _with_gaps(bins, bands))
+    def draw_grid(
+        self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator
+    ) -> SamplingGrid:
+        (frames, bins), (bands, stretches) = shape, self._draw_masks(shape, axes, rng)
+        return SamplingGrid(_masked_positions(frames, stretches), _masked_positions(bins, bands))
 
-    def _masks(
+    def _draw_masks(
         self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator
     ) -> tuple[list[slice], list[slice]]:
         """The bands of bins and the stretches of frames."""
@@ -249,7 +263,7 @@ def _random_slices(length: int, count: int, widest: float, rng: np.random.Genera
     return slices
 
 
-def _with_gaps(length: int, gaps: list[slice]) -> NDArray[np.floating]:
+def _masked_positions(length: int, gaps: list[slice]) -> NDArray[np.floating]:
     places = np.arange(float(length))
     for gap in gaps:
         places[gap] = -1

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from sonant.audio.augment import Augmentation
-from sonant.audio.reading import Samples
-from sonant.schedules import Clocks, Constant, Scheduled, Span, current
+from sonant.audio.io import Samples
+from sonant.utils.schedules import Clocks, ConstantSchedule, ScheduledFloat, UpdateSpan, value_at
 
 Rng = np.random.Generator
-Wave = NDArray[np.floating]
+_Wave = NDArray[np.floating]
 
 _TABLE_SIZE = 1 << 14  # Samples in one period of a note: enough to need no interpolation.
 _FFT_BLOCK = 4096  # Transforms are quick at multiples of this.
@@ -29,37 +29,37 @@ _MAJOR_SCALE = np.array([0, 2, 4, 5, 7, 9, 11, 12, 14, 16])
 class NonSpeech(Augmentation):
     """Adds synthetic clicks, tones, music and noise to batches, with empty transcripts."""
 
-    USUAL_PROBABILITY: ClassVar[float] = 0.3
+    DEFAULT_PROBABILITY: ClassVar[float] = 0.3
 
     kind: str = "non_speech"
-    probability: Scheduled = USUAL_PROBABILITY
+    probability: ScheduledFloat = DEFAULT_PROBABILITY
     """The chance that an utterance brings one such sound into its batch. The plan sets it."""
-    warmup: Span = Field(default="80%", validate_default=True)
+    warmup: UpdateSpan = Field(default="80%", validate_default=True)
     """The chance rises from zero over this long. What is learned early is mostly forgotten."""
 
-    def share(self, clocks: Clocks) -> float:
+    def probability_at(self, clocks: Clocks) -> float:
         """Of the utterances, which bring a sound along in this update."""
-        return Constant(warmup=self.warmup).at(clocks, current(self.probability, clocks))
+        return ConstantSchedule(warmup=self.warmup).at(clocks, value_at(self.probability, clocks))
 
 
-def synthesise_non_speech(seconds: float, rate: int, rng: Rng) -> Samples:
+def synthesize_non_speech(seconds: float, rate: int, rng: Rng) -> Samples:
     """One or two sources of sound, usually over a steady background."""
     count = max(round(seconds * rate), 2)
     sources = _clicks, _glide, _swelling_noise, *[_notes] * 6  # Notes are the most like speech.
-    sound: Wave = np.zeros(count)
+    sound: _Wave = np.zeros(count)
     for _ in range(1 + (rng.random() < 0.25)):
         source = sources[rng.integers(len(sources))](count, rate, rng)
-        sound += _with_peak(source, rng.uniform(-15, 0))
+        sound += _scale_to_peak(source, rng.uniform(-15, 0))
     if rng.random() < 0.2:
-        sound = _reverberated(sound, rate, rng)
+        sound = _add_reverb(sound, rate, rng)
     if rng.random() < 0.75:
-        sound = _with_peak(sound, 0) + _with_peak(
+        sound = _scale_to_peak(sound, 0) + _scale_to_peak(
             _background(count, rate, rng), rng.uniform(-70, -5)
         )
-    return _with_peak(sound, rng.uniform(-35, -1)).astype(np.float32)
+    return _scale_to_peak(sound, rng.uniform(-35, -1)).astype(np.float32)
 
 
-def _with_peak(wave: Wave, decibels: float) -> Wave:
+def _scale_to_peak(wave: _Wave, decibels: float) -> _Wave:
     return wave * (10 ** (decibels / 20) / (float(np.abs(wave).max()) or 1))
 
 
@@ -67,7 +67,7 @@ def _log_uniform(low: float, high: float, rng: Rng) -> float:
     return math.exp(rng.uniform(math.log(low), math.log(high)))
 
 
-def _coloured_noise(count: int, rate: int, rng: Rng) -> Wave:
+def _colored_noise(count: int, rate: int, rng: Rng) -> _Wave:
     """White noise, or noise with a sloping and uneven spectrum."""
     size = -(-count // _FFT_BLOCK) * _FFT_BLOCK
     noise = rng.standard_normal(size, np.float32)
@@ -79,16 +79,16 @@ def _coloured_noise(count: int, rate: int, rng: Rng) -> Wave:
     return np.fft.irfft(np.fft.rfft(noise) * gains, size)[:count]
 
 
-def _background(count: int, rate: int, rng: Rng) -> Wave:
-    noise = _with_peak(_coloured_noise(count, rate, rng), 0)
+def _background(count: int, rate: int, rng: Rng) -> _Wave:
+    noise = _scale_to_peak(_colored_noise(count, rate, rng), 0)
     if rng.random() < 0.8:
         return noise
     hz = rng.uniform(45, 125)
     hum = _oscillator(_harmonics(rng), hz, rate)(np.arange(count) * (hz / rate))
-    return hum + _with_peak(noise, rng.uniform(-40, 0))
+    return hum + _scale_to_peak(noise, rng.uniform(-40, 0))
 
 
-def _harmonics(rng: Rng) -> Wave:
+def _harmonics(rng: Rng) -> _Wave:
     """The amplitudes of a timbre, from a pure tone to a sawtooth, a square wave or a string."""
     numbers = np.arange(1, rng.choice([1, 1, 2, 3, 5, 7, 10, 15, 25, 50, 80]) + 1)
     unevenness = np.exp(rng.normal(0, rng.choice([0, 0.3, 0.7]), len(numbers)))
@@ -96,14 +96,14 @@ def _harmonics(rng: Rng) -> Wave:
     return amplitudes * (numbers % 2 if rng.random() < 0.15 else 1)
 
 
-def _oscillator(harmonics: Wave, highest_hz: float, rate: int) -> Callable[[Wave], Wave]:
+def _oscillator(harmonics: _Wave, highest_hz: float, rate: int) -> Callable[[_Wave], _Wave]:
     """From phases, in turns, to samples. Harmonics that would alias are left out."""
     audible = harmonics[: max(int(rate / 2 / highest_hz), 1)]
-    period = _with_peak(np.fft.irfft(np.append(0, -1j * audible), _TABLE_SIZE), 0)
+    period = _scale_to_peak(np.fft.irfft(np.append(0, -1j * audible), _TABLE_SIZE), 0)
     return lambda turns: period[(turns * _TABLE_SIZE).astype(np.intp) & (_TABLE_SIZE - 1)]
 
 
-def _repeated(count: int, gap: float, event: Callable[[], Wave], rng: Rng) -> Wave:
+def _repeat_event(count: int, gap: float, event: Callable[[], _Wave], rng: Rng) -> _Wave:
     """Events that start about `gap` samples apart, evenly or not. The first may be cut off."""
     sound, unevenness = np.zeros(count), rng.choice([0, 0, 0.3, 0.7])
     start = int(min(gap, count) * rng.uniform(-0.3, 0.6))
@@ -114,27 +114,27 @@ def _repeated(count: int, gap: float, event: Callable[[], Wave], rng: Rng) -> Wa
     return sound
 
 
-def _clicks(count: int, rate: int, rng: Rng) -> Wave:
+def _clicks(count: int, rate: int, rng: Rng) -> _Wave:
     """Ticks, knocks, claps, steps and drums: bursts of noise or ringing that die away."""
     decay = _log_uniform(0.0003, 0.08, rng) * rate
     time = np.arange(int(8 * decay) + 2, dtype=np.float32)
     timbres = []
     for _ in range(rng.integers(1, 4)):
-        timbre = _coloured_noise(len(time), rate, rng)
+        timbre = _colored_noise(len(time), rate, rng)
         if rng.random() < 0.45:
             partials = [_log_uniform(60, 0.45 * rate, rng) for _ in range(rng.integers(1, 4))]
             ringing = np.sin(2 * np.pi / rate * np.outer(partials, time)).sum(axis=0)
-            timbre = ringing + _with_peak(timbre, rng.uniform(-50, 0))
+            timbre = ringing + _scale_to_peak(timbre, rng.uniform(-50, 0))
         envelope = np.exp(-time / decay) if rng.random() < 0.8 else time < 2 * decay
-        timbres.append(_with_peak(timbre, 0) * envelope)
+        timbres.append(_scale_to_peak(timbre, 0) * envelope)
 
-    def click() -> Wave:
+    def click() -> _Wave:
         return timbres[rng.integers(len(timbres))] * rng.uniform(0.4, 1)
 
-    return _repeated(count, _log_uniform(0.06, 1.5, rng) * rate, click, rng)
+    return _repeat_event(count, _log_uniform(0.06, 1.5, rng) * rate, click, rng)
 
 
-def _notes(count: int, rate: int, rng: Rng) -> Wave:
+def _notes(count: int, rate: int, rng: Rng) -> _Wave:
     """Beeps, a melody or chords, on one instrument."""
     harmonics, gap = _harmonics(rng), _log_uniform(0.12, 1.0, rng)
     seconds = gap * rng.choice([1, 1, rng.uniform(0.15, 1), rng.uniform(1, 2)])
@@ -147,14 +147,14 @@ def _notes(count: int, rate: int, rng: Rng) -> Wave:
     pitches = (tonic * 2 ** (scale / 12)).clip(max=0.45 * rate)
     play, voices = _instrument(harmonics, time, pitches[-1], rate, rng), rng.choice([1, 1, 1, 2, 3])
 
-    def note() -> Wave:
+    def note() -> _Wave:
         waves = [play(hz * clock) for hz in rng.choice(pitches, voices)]
         return np.sum(waves, axis=0) * envelope * rng.uniform(0.6, 1)
 
-    return _repeated(count, gap * rate, note, rng)
+    return _repeat_event(count, gap * rate, note, rng)
 
 
-def _envelope(progress: Wave, rng: Rng) -> Wave:
+def _envelope(progress: _Wave, rng: Rng) -> _Wave:
     """A note's loudness as `progress` goes from 0 to 1. It is struck, switched or swelling."""
     attack, release = (_log_uniform(0.001, 0.2, rng) for _ in range(2))
     if rng.random() < 0.3:
@@ -164,8 +164,8 @@ def _envelope(progress: Wave, rng: Rng) -> Wave:
 
 
 def _instrument(
-    harmonics: Wave, time: Wave, highest_hz: float, rate: int, rng: Rng
-) -> Callable[[Wave], Wave]:
+    harmonics: _Wave, time: _Wave, highest_hz: float, rate: int, rng: Rng
+) -> Callable[[_Wave], _Wave]:
     """From the phases of a note, in turns, to its samples. Its timbre may dull as it goes on."""
     bright, kind = _oscillator(harmonics, highest_hz, rate), rng.random()
     if kind < 0.55:
@@ -181,7 +181,7 @@ def _instrument(
     return lambda turns: sine(turns + 1 + depth * sine(ratio * turns))
 
 
-def _wandering(count: int, step: float, rng: Rng) -> Wave:
+def _random_curve(count: int, step: float, rng: Rng) -> _Wave:
     """A curve between -1 and 1 that turns every `step` samples, regularly or at random."""
     turns = np.arange(count) / step + rng.random()
     if rng.random() < 0.4:
@@ -190,23 +190,23 @@ def _wandering(count: int, step: float, rng: Rng) -> Wave:
     return np.interp(turns, np.arange(len(knots)), knots)
 
 
-def _glide(count: int, rate: int, rng: Rng) -> Wave:
+def _glide(count: int, rate: int, rng: Rng) -> _Wave:
     """A siren, a whistle or a bird, mostly above the pitch of a voice."""
-    octaves = rng.uniform(0, 0.8) * _wandering(count, _log_uniform(0.05, 3, rng) * rate, rng)
+    octaves = rng.uniform(0, 0.8) * _random_curve(count, _log_uniform(0.05, 3, rng) * rate, rng)
     hz = (_log_uniform(350, 4000, rng) * 2**octaves).clip(max=0.45 * rate)
-    loudness = _wandering(count, _log_uniform(0.05, 1, rng) * rate, rng) + rng.uniform(0, 3)
+    loudness = _random_curve(count, _log_uniform(0.05, 1, rng) * rate, rng) + rng.uniform(0, 3)
     play = _oscillator(_harmonics(rng)[:6], hz.max(), rate)
     return play(hz.cumsum() / rate) * loudness.clip(0, 1)
 
 
-def _swelling_noise(count: int, rate: int, rng: Rng) -> Wave:
+def _swelling_noise(count: int, rate: int, rng: Rng) -> _Wave:
     """Wind, traffic, breath, or a machine that starts and stops."""
-    curve = _wandering(count, _log_uniform(0.08, 2, rng) * rate, rng)
+    curve = _random_curve(count, _log_uniform(0.08, 2, rng) * rate, rng)
     curve = np.sign(curve) if rng.random() < 0.3 else curve
     return _background(count, rate, rng) * np.exp(curve * (rng.uniform(0, 25) * _NEPERS_PER_DB))
 
 
-def _reverberated(sound: Wave, rate: int, rng: Rng) -> Wave:
+def _add_reverb(sound: _Wave, rate: int, rng: Rng) -> _Wave:
     decay = rng.uniform(0.02, 0.15) * rate
     time = np.arange(int(6 * decay))
     response = rng.standard_normal(len(time)) * np.exp(-time / decay)

@@ -11,17 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, BinaryIO
 
-from sonant.errors import SonantError
+from sonant.utils.errors import SonantError
 
 AUDIO_SUFFIXES = (
     *(".wav", ".flac", ".opus", ".ogg", ".mp3", ".m4a", ".aac", ".sph", ".oga", ".aif", ".aiff"),
     *(".au", ".caf", ".amr", ".wma", ".webm", ".mp4", ".m4v", ".mkv", ".mov", ".avi", ".3gp"),
     *(".mpg", ".mpeg", ".mpga", ".m4b", ".mka", ".mts", ".wmv", ".flv", ".ogv", ".wv", ".w64"),
 )
-MAX_MEMBER_BYTES = 1 << 30
+MAX_SOURCE_BYTES = 1 << 30
 """For one recording inside an archive or a table, or from a command."""
 
-_SUFFIXES_TRIED = ("", *AUDIO_SUFFIXES, *(suffix.upper() for suffix in AUDIO_SUFFIXES[:8]))
+_SEARCH_SUFFIXES = ("", *AUDIO_SUFFIXES, *(suffix.upper() for suffix in AUDIO_SUFFIXES[:8]))
 
 
 class AudioError(SonantError):
@@ -35,7 +35,7 @@ class DamagedAudioError(AudioError):
     """Part of a recording cannot be decoded, or the file is cut short."""
 
 
-class Source:
+class AudioSource:
     """Its text is how the user would know it."""
 
     __slots__ = ()
@@ -50,20 +50,20 @@ class Source:
 
 
 @dataclass(slots=True, unsafe_hash=True)  # Never changed, but freezing slows a long listing.
-class File(Source):
+class FileSource(AudioSource):
     """A file as a corpus names it. It is looked for only when needed, so listing is quick."""
 
     name: str
-    folders: tuple[str, ...] = ()
+    search_dirs: tuple[str, ...] = ()
     """Where it may be, likeliest first. With none, `name` is taken exactly."""
 
     def find(self) -> str | None:
-        if not self.folders:
+        if not self.search_dirs:
             return self.name if os.path.isfile(self.name) else None
         slashed = self.name.replace("\\", "/")
         forms = [self.name, slashed, *(unicodedata.normalize(f, slashed) for f in ("NFC", "NFD"))]
-        for suffix in ("",) if has_audio_suffix(self.name) else _SUFFIXES_TRIED:
-            for folder in self.folders:
+        for suffix in ("",) if has_audio_suffix(self.name) else _SEARCH_SUFFIXES:
+            for folder in self.search_dirs:
                 for form in dict.fromkeys(forms):
                     if os.path.isfile(path := os.path.join(folder, form + suffix)):
                         return path
@@ -71,7 +71,7 @@ class File(Source):
 
     def __str__(self) -> str:
         has_drive = self.name[1:3] in (":\\", ":/")  # Only Windows knows that to be absolute.
-        return self.find() or os.path.join(*self.folders[: 0 if has_drive else 1], self.name)
+        return self.find() or os.path.join(*self.search_dirs[: 0 if has_drive else 1], self.name)
 
     @property
     def path(self) -> Path:
@@ -82,7 +82,7 @@ class File(Source):
 
 
 @dataclass(frozen=True, slots=True)
-class Bytes(Source):
+class BytesSource(AudioSource):
     content: bytes
 
     def __str__(self) -> str:
@@ -93,7 +93,7 @@ class Bytes(Source):
 
 
 @dataclass(frozen=True, slots=True)
-class Text(Source):
+class TextSource(AudioSource):
     """What a model that reads text has in place of a recording."""
 
     content: str
@@ -106,10 +106,10 @@ class Text(Source):
 
 
 @dataclass(frozen=True, slots=True)
-class Member(Source):
+class ArchiveSource(AudioSource):
     """A stretch of a larger file."""
 
-    archive: File
+    archive: FileSource
     offset: int
     size: int | None = None
     """`None` where the content tells its own size, as in a Kaldi archive."""
@@ -125,13 +125,13 @@ class Member(Source):
             size = self.size if self.size is not None else 8 + int.from_bytes(head[4:], "little")
             if self.size is None and not head.startswith(b"RIFF"):
                 raise AudioError(self, "is neither WAV audio nor a matrix. Check the offset.")
-            check_size(size, self)
+            check_byte_limit(size, self)
             file.seek(self.offset)
             return io.BytesIO(file.read(size))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Made(Source):
+class LazySource(AudioSource):
     """Bytes that a function fetches, such as a command's output or a table's cell."""
 
     name: str
@@ -144,7 +144,7 @@ class Made(Source):
         return io.BytesIO(self.fetch())
 
 
-class Spool:
+class SpoolFile:
     """A temporary file for what cannot be reached at random where it is, such as the members
     of a compressed archive. It goes when the last thing that was put in it does."""
 
@@ -181,26 +181,26 @@ class Spool:
             self._file.close()
 
 
-_spools: weakref.WeakValueDictionary[None, Spool] = weakref.WeakValueDictionary()
+_spools: weakref.WeakValueDictionary[None, SpoolFile] = weakref.WeakValueDictionary()
 
 
-def shared_spool() -> Spool:
+def shared_spool() -> SpoolFile:
     """One for all the corpora that are open, since one for each shard would use up file handles."""
-    return _spools.setdefault(None, Spool())
+    return _spools.setdefault(None, SpoolFile())
 
 
 def has_audio_suffix(name: str) -> bool:
     return name.lower().endswith(AUDIO_SUFFIXES)
 
 
-def starts_like_audio(start: bytes) -> bool:
+def has_audio_magic(start: bytes) -> bool:
     marks = (b"fLaC", b"OggS", b"NIST_1A", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\x1aE\xdf\xa3")
     return start.startswith(marks) or start[8:12] == b"WAVE" or start[4:11] == b"ftypM4A"
 
 
-def check_size(size: int, name: object) -> None:
-    if size > MAX_MEMBER_BYTES:
-        limit = f"{MAX_MEMBER_BYTES >> 20:,} MB"
+def check_byte_limit(size: int, name: object) -> None:
+    if size > MAX_SOURCE_BYTES:
+        limit = f"{MAX_SOURCE_BYTES >> 20:,} MB"
         raise AudioError(
             name, f"is larger than the limit of {limit}. Keep it as a file of its own."
         )

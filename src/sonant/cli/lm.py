@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter
 
 from sonant.cli.options import (
-    READ_PLAINLY,
-    USUAL_TEXT,
+    DEFAULT_READING,
+    DEFAULT_TEXT,
     AsJson,
     Overrides,
     ReadingOptions,
     TextOptions,
-    Texts,
+    TextPaths,
     Threads,
     UnitsOf,
 )
-from sonant.console import log
-from sonant.errors import SonantError
+from sonant.utils.console import log
+from sonant.utils.errors import SonantError
 
 if TYPE_CHECKING:
     from sonant.lm.ngram import Perplexity
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 @Parameter(name="*", group="With --neural")
 @dataclass(frozen=True, kw_only=True)
-class NeuralOptions:
+class NeuralLmOptions:
     decoder: Annotated[Literal["lstm", "transformer"], Parameter(help="The network.")] = "lstm"
     backward: Annotated[bool, Parameter(help="Predict from the end of a sentence.")] = False
     units_of: UnitsOf = None
@@ -39,11 +39,11 @@ class NeuralOptions:
     threads: Threads = None
 
 
-NO_NETWORK = NeuralOptions()
+_DEFAULT_NEURAL = NeuralLmOptions()
 
 
 def train(
-    sources: Texts,
+    sources: TextPaths,
     /,
     *,
     out: Path,
@@ -51,9 +51,9 @@ def train(
     prune: Annotated[tuple[int, ...], Parameter(consume_multiple=True)] = (),
     vocabulary: int | None = None,
     neural: bool = False,
-    network: NeuralOptions = NO_NETWORK,
-    reading: ReadingOptions = READ_PLAINLY,
-    text: TextOptions = USUAL_TEXT,
+    network: NeuralLmOptions = _DEFAULT_NEURAL,
+    reading: ReadingOptions = DEFAULT_READING,
+    text: TextOptions = DEFAULT_TEXT,
 ) -> None:
     """Estimate a Kneser-Ney n-gram model and write it as an ARPA file, or train a neural LM.
 
@@ -65,75 +65,80 @@ def train(
         vocabulary: Keep this many of the commonest words.
         neural: Train a network, in a run folder that is named as OUT is, with the suffix .run.
     """
-    from sonant.files import refuse_to_replace
-    from sonant.locking import locked
+    from sonant.utils.files import file_lock, require_new_path
 
     counting = {"order": order, "prune": prune or None, "vocabulary": vocabulary}
     counting = {key: value for key, value in counting.items() if value is not None}
     if neural and counting:
         raise SonantError(f"--{next(iter(counting))} is for n-grams. Leave out it, or --neural.")
-    if not neural and network != NO_NETWORK:
+    if not neural and network != _DEFAULT_NEURAL:
         raise SonantError("Some of these options are for a neural LM. Add --neural.")
     if neural and ".arpa" in out.suffixes:
         raise SonantError(f"{out}: a neural LM is no ARPA file. Name it as in lm.sonant.")
-    with locked(out):
-        refuse_to_replace(out)
+    with file_lock(out):
+        require_new_path(out)
         if neural:
-            _train_network(sources, out, network, reading, text)
+            _train_neural(sources, out, network, reading, text)
         else:
-            _count(sources, out, counting, reading, text)
+            _train_ngram(sources, out, counting, reading, text)
     print(out)
 
 
-def _count(
-    sources: Texts,
+def _train_ngram(
+    sources: TextPaths,
     out: Path,
     counting: Mapping[str, object],
     reading: ReadingOptions,
     text: TextOptions,
 ) -> None:
-    from sonant.corpus.sentences import read_sentences, words_of
+    from sonant.corpus.inputs import normalize_sentences, read_sentences
     from sonant.lm.arpa import write_arpa
-    from sonant.lm.kneser_ney import NgramSettings, estimate
+    from sonant.lm.ngram import NgramSettings, train_ngram
 
     settings = NgramSettings.parse(counting)
-    lines = read_sentences(sources, "train", reading.reading())
-    model, remarks = estimate(words_of(lines, text.settings(reading.encoding)), settings)
+    lines = read_sentences(sources, "train", reading.to_reading())
+    model, remarks = train_ngram(
+        normalize_sentences(lines, text.to_settings(reading.encoding)), settings
+    )
     for remark in remarks:
         log.warning("%s", remark)
     write_arpa(model, out)
     log.info("Wrote a %s.", model)
 
 
-def _train_network(
-    sources: Texts, out: Path, network: NeuralOptions, reading: ReadingOptions, text: TextOptions
+def _train_neural(
+    sources: TextPaths,
+    out: Path,
+    network: NeuralLmOptions,
+    reading: ReadingOptions,
+    text: TextOptions,
 ) -> None:
-    from sonant.files import write_atomically
-    from sonant.training import launch
+    from sonant.training import api
+    from sonant.utils.files import atomic_write
 
     options = asdict(network)
     own = [f"model.heads.lm.decoder={options.pop('decoder')}"]
     own += [f"model.heads.lm.backward={options.pop('backward')}"]
     options["overrides"] = [*own, *network.overrides]
-    run = launch.train(
+    run = api.train(
         sources,
         out=out.with_name(f"{out.name.removesuffix('.sonant')}.run"),
         preset="lm",
-        reading=reading.reading(),
-        text=text.settings(reading.encoding),
+        reading=reading.to_reading(),
+        text=text.to_settings(reading.encoding),
         **options,
     )
-    write_atomically(out, run.model_path.read_bytes())
+    atomic_write(out, run.model_path.read_bytes())
 
 
 def score(
     lm: Path,
-    sources: Texts,
+    sources: TextPaths,
     /,
     *,
     as_json: AsJson = False,
-    reading: ReadingOptions = READ_PLAINLY,
-    text: TextOptions = USUAL_TEXT,
+    reading: ReadingOptions = DEFAULT_READING,
+    text: TextOptions = DEFAULT_TEXT,
 ) -> None:
     """Measure how well a language model predicts a text, and how many of its words it lacks.
 
@@ -141,9 +146,9 @@ def score(
         lm: An ARPA file, or a neural LM.
         sources: Files with a sentence on each line, or corpora, of which the test split is taken.
     """
-    from sonant.corpus.sentences import read_sentences
+    from sonant.corpus.inputs import read_sentences
 
-    lines = read_sentences(sources, "test", reading.reading())
+    lines = read_sentences(sources, "test", reading.to_reading())
     result = _perplexity(lm, lines, text, reading.encoding)
     if not result.words:
         raise SonantError(f"{', '.join(sources)} has no words to score. Name another text.")
@@ -160,19 +165,19 @@ def score(
 def _perplexity(
     lm: Path, lines: Iterator[str], text: TextOptions, encoding: str | None
 ) -> "Perplexity":
-    from sonant.corpus.sentences import words_of
-    from sonant.files import holds_tensors
+    from sonant.corpus.inputs import normalize_sentences
     from sonant.lm.arpa import load_arpa
+    from sonant.utils.files import looks_like_model
 
-    if holds_tensors(lm):
+    if looks_like_model(lm):
         from sonant.model.heads.lm import LmHead
-        from sonant.recognition.model_file import load_model
+        from sonant.model.io import load_model
 
-        text.refuse_beside_a_model()
+        text.require_unset()
         for head in load_model(lm).heads.values():
             if isinstance(head, LmHead):
                 return head.perplexity(lines)
         raise SonantError(f"{lm} is a recogniser. Name an ARPA file or a neural LM.")
     model = load_arpa(lm, encoding)
-    sentences = words_of(lines, text.settings(encoding), model.words)
+    sentences = normalize_sentences(lines, text.to_settings(encoding), model.words)
     return model.perplexity(filter(None, sentences))

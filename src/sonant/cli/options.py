@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from sonant.errors import SonantError
-from sonant.parallel import usual_threads
+from sonant.utils.errors import SonantError
+from sonant.utils.parallel import default_num_threads
 
 if TYPE_CHECKING:
     from sonant.corpus.options import Reading
@@ -23,14 +23,14 @@ Overrides = Annotated[
 Threads = Annotated[int | None, Parameter(help="CPU threads. By default, one for each core.")]
 Quiet = Annotated[bool, Parameter(help="Show only warnings and errors.")]
 HeadName = Annotated[str | None, Parameter(help="Decode with this head, not the model's own.")]
-Lm = Annotated[
+LmFiles = Annotated[
     tuple[Path, ...], Parameter(help="An ARPA file or a neural LM, in place of the model's own.")
 ]
 UnitsOf = Annotated[str | None, Parameter(help="Write in the same units as this model or LM.")]
 LexiconFile = Annotated[
     Path | None, Parameter(help="The words to decode, with their spellings or pronunciations.")
 ]
-Texts = Annotated[tuple[str, ...], Parameter(name="TEXT")]
+TextPaths = Annotated[tuple[str, ...], Parameter(name="TEXT")]
 AsJson = Annotated[bool, Parameter(name="--json", help="Print the result as JSON.")]
 Encoding = Annotated[
     str | None, Parameter(help="Of text files that are not in Unicode, such as cp1252.")
@@ -67,18 +67,18 @@ class ReadingOptions:
     ] = "mix"
     allow_commands: AllowCommands = False
 
-    def reading(self) -> "Reading":
+    def to_reading(self) -> "Reading":
         from sonant.corpus.options import Reading
 
         channel: Any = int(self.channel[:9]) if self.channel.isdecimal() else self.channel
         splits: dict[str, str] = {}
         for text in self.split:  # A role may be given several splits.
-            for role, names in _assignments((text,), "--split", "train=tr").items():
+            for role, names in _parse_key_values((text,), "--split", "train=tr").items():
                 splits[role] = f"{splits[role]},{names}" if role in splits else names
         return Reading(
             where=self.where,
             tiers=self.tier,
-            columns=_assignments(self.column, "--column", "text=sentence"),
+            columns=_parse_key_values(self.column, "--column", "text=sentence"),
             splits=splits,
             transcript_suffix=self.transcript_suffix,
             encoding=self.encoding,
@@ -121,19 +121,19 @@ class TextOptions:
         Parameter(help="I is the capital of ı, as in Turkish.", negative="--no-dotless-i"),
     ] = None
 
-    def settings(self, encoding: str | None = None) -> dict[str, Any]:
+    def to_settings(self, encoding: str | None = None) -> dict[str, Any]:
         """The keys of the text policy that were given."""
         given = {key: value for key, value in vars(self).items() if value is not None}
         for key in ("initial_marks", "final_marks"):
             if "'" in given.get(key, ""):  # It stands for the curly ones too.
                 given[key] = "".join(dict.fromkeys(f"{given[key]}‘’"))
         if self.alphabet:
-            from sonant.text.policy import read_alphabet
+            from sonant.text.normalizer import read_alphabet
 
             given["alphabet"] = read_alphabet(self.alphabet, encoding)
         return given
 
-    def refuse_beside_a_model(self) -> None:
+    def require_unset(self) -> None:
         for key in (key for key, value in vars(self).items() if value is not None):
             option = key.replace("_", "-")
             raise SonantError(f"A model brings its own text policy. Leave out --{option}.")
@@ -145,7 +145,7 @@ class DecodingOptions:
     head: HeadName = None
     greedy: Annotated[bool, Parameter(help="Decode with no search and no language model.")] = False
     beam: Annotated[int | None, Parameter(help="How many paths the search keeps.")] = None
-    lm: Lm = ()
+    lm: LmFiles = ()
     lexicon: LexiconFile = None
     boost: Annotated[tuple[str, ...], Parameter(help="A word or phrase to favour.")] = ()
     boost_file: Annotated[
@@ -169,32 +169,32 @@ class DecodingOptions:
     device: Annotated[str, Parameter(help="cuda or cuda:N, to run the network on a GPU.")] = "cpu"
     threads: Threads = None
 
-    def load(
+    def load_recognizer(
         self, model: str, plugins: tuple[str, ...], encoding: str | None = None, **search: object
     ) -> "Recognizer":
         from sonant.recognition.recognizer import load
 
-        use_threads(self.threads)
-        search |= _assignments(self.search, "--search", "lm_weight=2")
+        set_threads(self.threads)
+        search |= _parse_key_values(self.search, "--search", "lm_weight=2")
         options: dict[str, Any] = vars(self) | {"search": search}
         options["boost"] = *self.boost, *options.pop("boost_file")
         del options["threads"]
         return load(model, plugins=plugins, encoding=encoding, **options)
 
 
-def _assignments(texts: tuple[str, ...], option: str, example: str) -> dict[str, str]:
+def _parse_key_values(texts: tuple[str, ...], option: str, example: str) -> dict[str, str]:
     for text in texts:
         if "=" not in text:
             raise SonantError(f"{option} {text}: write KEY=VALUE, such as {example}.")
     return dict(text.split("=", 1) for text in texts)
 
 
-def use_threads(count: int | None) -> None:
+def set_threads(count: int | None) -> None:
     import torch
 
     if count is not None and not 1 <= count <= 1024:
         raise SonantError(f"--threads {count}: give a number from 1 to 1,024.")
-    torch.set_num_threads(count or usual_threads())
+    torch.set_num_threads(count or default_num_threads())
 
 
-READ_PLAINLY, USUAL_TEXT, AS_THE_MODEL_SAYS = ReadingOptions(), TextOptions(), DecodingOptions()
+DEFAULT_READING, DEFAULT_TEXT, DEFAULT_DECODING = ReadingOptions(), TextOptions(), DecodingOptions()

@@ -1,13 +1,17 @@
-"""The user's answers to what a corpus leaves open."""
+"""The user's answers to what a corpus leaves open.
+
+Giving one encoding to all the text files that a recipe names.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal
 
-from sonant.errors import SonantError, suggest
-from sonant.textfiles import check_encoding
+from sonant.utils.errors import SonantError, suggest
+from sonant.utils.text_files import check_encoding
 
-FIELDS = ("audio", "text", "id", "speaker", "split", "offset", "end", "duration", "channel")
+COLUMN_FIELDS = ("audio", "text", "id", "speaker", "split", "offset", "end", "duration", "channel")
 """What a table's columns can mean."""
 _ROLES = ("train", "valid", "test")
 
@@ -41,8 +45,10 @@ class Reading:
         if "start" in self.columns:
             named = {"offset" if key == "start" else key: x for key, x in self.columns.items()}
             object.__setattr__(self, "columns", named)
-        for name in self.columns.keys() - FIELDS:
-            raise SonantError(f"--column: there is no field '{name}'. {suggest(name, FIELDS)}")
+        for name in self.columns.keys() - COLUMN_FIELDS:
+            raise SonantError(
+                f"--column: there is no field '{name}'. {suggest(name, COLUMN_FIELDS)}"
+            )
         for name in self.splits.keys() - _ROLES:
             raise SonantError(
                 f"--split {name}={self.splits[name]}: write train, valid or test first, "
@@ -58,12 +64,12 @@ class Reading:
         check_encoding(self.encoding)
 
 
-class Version1Reading(Reading):
+class ReadingV1(Reading):
     """For the data of a run of format version 1, which must read as it did when the run began.
     Where readers now ask the user or leave an entry out, they then take what that run took."""
 
     @classmethod
-    def of(cls, reading: Reading) -> "Version1Reading":
+    def from_reading(cls, reading: Reading) -> "ReadingV1":
         return cls(**vars(reading))
 
 
@@ -75,3 +81,45 @@ def reading_from_recipe(source: Mapping[str, Any], allow_commands: bool = False)
     options = {item.name: source[item.name] for item in fields(Reading) if item.name in source}
     options["allow_commands"] = allow_commands
     return Reading(**options)
+
+
+V1_GUESSED_ENCODING = "cp1252"
+"""What sonant 0.1.0 took a file for, if it was not in Unicode and looked Western European."""
+
+
+def set_default_encoding(recipe: Any, encoding: str | None) -> None:
+    """Set `encoding` wherever a recipe's document names text files and gives them none."""
+    if not encoding or not isinstance(recipe, dict):
+        return
+    parts = [
+        *_dict_values(recipe.get("data")),
+        *_dict_values(_get_nested(recipe, "validation", "sets")),
+    ]
+    if any(_get_nested(recipe, "lm", key) for key in ("text", "file", "lexicon")):
+        parts.append(recipe["lm"])
+    for head in _dict_values(_get_nested(recipe, "model", "heads")):
+        if _get_nested(head, "units", "kind") == "phone" and _get_nested(head, "units", "lexicon"):
+            parts.append(head["units"])
+    for part in parts:
+        if isinstance(part, dict) and not part.get("encoding"):
+            part["encoding"] = encoding
+
+
+def read_guessed_encoding(run: Path) -> str | None:
+    """The encoding that a run was begun with, if that was a guess. Only its log records one."""
+    try:
+        log = (run / "log.txt").read_bytes()
+    except OSError:
+        return None
+    return V1_GUESSED_ENCODING if b"is not UTF-8, so it was read as " in log else None
+
+
+def _get_nested(document: Any, *keys: str) -> Any:
+    """The document is not yet validated, so any part of it may be of the wrong type."""
+    for key in keys:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document
+
+
+def _dict_values(mapping: Any) -> list[Any]:
+    return list(mapping.values()) if isinstance(mapping, dict) else []

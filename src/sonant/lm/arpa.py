@@ -10,77 +10,89 @@ import numpy as np
 from numpy.typing import NDArray
 from xopen import xopen
 
-from sonant import caching
-from sonant.console import log
-from sonant.errors import SonantError
-from sonant.files import writing_atomically
-from sonant.kernels import arpa_loops
-from sonant.lm.ngram import MARKERS, MAX_ORDER, NEVER, Floats, Ints, Level, NgramModel
-from sonant.textfiles import NotTextError, byte_blocks, peek
+from sonant.kernels import ngram
+from sonant.lm.ngram import (
+    LOG10_ZERO,
+    MAX_ORDER,
+    SPECIAL_WORDS,
+    Floats,
+    Ints,
+    NgramLevel,
+    NgramModel,
+)
+from sonant.utils import disk_cache
+from sonant.utils.console import log
+from sonant.utils.errors import SonantError
+from sonant.utils.files import atomic_open
+from sonant.utils.text_files import NotTextError, peek_text, read_byte_blocks
 
 _SECTION = re.compile(rb"(?im)^[ \t]*\\(?:(\d{1,9})-grams:|end\\)[ \t]*\n")
 _UNIGRAMS = re.compile(rb"(?im)^[ \t]*\\(1)-grams:[ \t]*\n(?=\s*([-+.\d]|\Z))")
-_DECLARED = re.compile(rb"(?m)^[ \t]*ngram[ \t]+(\d{1,9})[ \t]*=[ \t]*(\d{1,18})[ \t]*$")
-_ABSENT = (-100.0, NEVER, 0.0)  # For a marker that the file lacks. The first is as in KenLM.
-_LINES_AT_ONCE = 200_000
-_BYTES_WORTH_CACHING = 200_000
+_COUNT_LINE = re.compile(rb"(?m)^[ \t]*ngram[ \t]+(\d{1,9})[ \t]*=[ \t]*(\d{1,18})[ \t]*$")
+_SPECIAL_LOG10 = (
+    -100.0,
+    LOG10_ZERO,
+    0.0,
+)  # For a marker that the file lacks. The first is as in KenLM.
+_LINES_PER_BLOCK = 200_000
+_MIN_BYTES_TO_CACHE = 200_000
 
 
 def load_arpa(path: Path, encoding: str | None = None) -> NgramModel:
     """A large file is parsed once, and from then on mapped from the cache."""
     if not (key := _cache_key(path)):
         return read_arpa(path, encoding)
-    return caching.cached(
-        f"{key} {encoding}", lambda: read_arpa(path, encoding).arrays(), NgramModel.from_arrays
+    return disk_cache.load_or_build(
+        f"{key} {encoding}", lambda: read_arpa(path, encoding).to_arrays(), NgramModel.from_arrays
     )
 
 
 def _cache_key(path: Path) -> str | None:
-    if not path.is_file() or (stat := path.stat()).st_size < _BYTES_WORTH_CACHING:
+    if not path.is_file() or (stat := path.stat()).st_size < _MIN_BYTES_TO_CACHE:
         return None
     return f"arpa 2 {path.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
 
 def read_arpa(path: Path, encoding: str | None = None) -> NgramModel:
-    reader = _Reader(path)
+    reader = _ArpaParser(path)
     try:
-        for block in byte_blocks(path, encoding):
-            reader.take(block)
+        for block in read_byte_blocks(path, encoding):
+            reader.feed(block)
             if reader.has_ended:
                 break
     except NotTextError:
-        if peek(path, encoding):  # No encoding would help a binary file, which has no n-grams.
+        if peek_text(path, encoding):  # No encoding would help a binary file, which has no n-grams.
             raise
     return reader.finish()
 
 
-class _Reader:
+class _ArpaParser:
     def __init__(self, path: Path) -> None:
         self._path, self._line = path, 1
-        self._declared: dict[int, int] = {}
-        self._spellings: list[bytes] = []
-        self._words = list(MARKERS)
+        self._declared_counts: dict[int, int] = {}
+        self._raw_words: list[bytes] = []
+        self._words = list(SPECIAL_WORDS)
         self._hashes, self._table = np.zeros(2, np.int64), np.full(2, -1, np.int32)
         self._rows: list[list[tuple[Ints, Floats]]] = []  # For each order, ids and values.
         self.has_ended = False
 
-    def take(self, block: bytes) -> None:
+    def feed(self, block: bytes) -> None:
         """Read some whole lines."""
         at = 0
         while at < len(block) and not self.has_ended:
             if self._rows:
-                at = self._take_ngrams(block, at)
+                at = self._parse_ngrams(block, at)
                 if not (header := _SECTION.match(block, at)) and at < len(block):
-                    raise self._fault(block, at)
+                    raise self._syntax_error(block, at)
             else:  # Anything may come before the unigrams, even an account of the format.
                 header = _UNIGRAMS.search(block)
-                for order, count in _DECLARED.findall(
+                for order, count in _COUNT_LINE.findall(
                     block, 0, header.start() if header else len(block)
                 ):
-                    self._declared[int(order)] = int(count)
+                    self._declared_counts[int(order)] = int(count)
             if not header:
                 break
-            self._begin(int(header[1]) if header[1] else None, block, header.start())
+            self._begin_section(int(header[1]) if header[1] else None, block, header.start())
             at = header.end()
         self._line += block.count(b"\n")
 
@@ -88,14 +100,14 @@ class _Reader:
         lines_before = block.count(b"\n", 0, at)
         return f"{self._path}:{self._line + lines_before}"
 
-    def _fault(self, block: bytes, at: int) -> SonantError:
+    def _syntax_error(self, block: bytes, at: int) -> SonantError:
         line, order = block[at : block.index(b"\n", at)].decode(errors="replace"), len(self._rows)
         return SonantError(
             f"{self._where(block, at)}: '{line[:60]}' is not a {order}-gram. Write a log "
             f"probability, {order} word{'s' * (order > 1)} and perhaps a back-off, or remove it."
         )
 
-    def _begin(self, order: int | None, block: bytes, at: int) -> None:
+    def _begin_section(self, order: int | None, block: bytes, at: int) -> None:
         if order is not None and not len(self._rows) < order <= MAX_ORDER:
             raise SonantError(
                 f"{self._where(block, at)}: the sections must rise from order 1 to at most "
@@ -108,31 +120,31 @@ class _Reader:
             empty = np.zeros((0, len(self._rows) + 1), np.int32), np.zeros((0, 2), np.float32)
             self._rows.append([empty])
 
-    def _take_ngrams(self, block: bytes, at: int) -> int:
+    def _parse_ngrams(self, block: bytes, at: int) -> int:
         room, order = block.count(b"\n", at), len(self._rows)
         ids, spans = np.empty((room, order), np.int32), np.empty((room, 2), np.int64)
         values = np.empty((room, 2), np.float32)
         text = np.frombuffer(block, np.uint8)
-        count, at = arpa_loops.parse_lines(text, at, self._hashes, self._table, ids, spans, values)
-        self._rows[-1].append((ids[:count], values[:count].clip(NEVER - 1, -NEVER)))
+        count, at = ngram.parse_arpa_lines(text, at, self._hashes, self._table, ids, spans, values)
+        self._rows[-1].append((ids[:count], values[:count].clip(LOG10_ZERO - 1, -LOG10_ZERO)))
         if order == 1:
-            self._spellings += [block[start:end] for start, end in spans[:count].tolist()]
+            self._raw_words += [block[start:end] for start, end in spans[:count].tolist()]
         return int(at)
 
     def _index_words(self) -> None:
-        text = b"\n".join(self._spellings) + b"\n"
+        text = b"\n".join(self._raw_words) + b"\n"
         words = text.decode().split("\n")[:-1]
-        known = {marker: index for index, marker in enumerate(MARKERS)}
-        words = [word.lower() if word.lower() in MARKERS else word for word in words]
+        known = {marker: index for index, marker in enumerate(SPECIAL_WORDS)}
+        words = [word.lower() if word.lower() in SPECIAL_WORDS else word for word in words]
         ids = np.array([known.setdefault(one, len(known)) for one in words if one], np.int32)
         self._words = list(known)
         self._hashes = np.zeros(4 << len(ids).bit_length(), np.int64)
         self._table = np.full(len(self._hashes), -1, np.int32)
-        arpa_loops.index_words(np.frombuffer(text, np.uint8), ids, self._hashes, self._table)
+        ngram.index_words(np.frombuffer(text, np.uint8), ids, self._hashes, self._table)
         self._rows[0] = [(ids[:, None], np.concatenate([values for _, values in self._rows[0]]))]
 
     def finish(self) -> NgramModel:
-        if not self._spellings:
+        if not self._raw_words:
             raise SonantError(
                 f"{self._path} is not an ARPA language model: it has no \\1-grams: section with "
                 "words. KenLM's binaries cannot be read. To make one from text: sonant lm train"
@@ -141,7 +153,9 @@ class _Reader:
             self._index_words()
         orders = [tuple(map(np.concatenate, zip(*rows, strict=True))) for rows in self._rows]
         found = {order: len(ids) for order, (ids, _) in enumerate(orders, start=1)}
-        if not self.has_ended and any(found.get(n, 0) < self._declared[n] for n in self._declared):
+        if not self.has_ended and any(
+            found.get(n, 0) < self._declared_counts[n] for n in self._declared_counts
+        ):
             raise SonantError(f"{self._path}:{self._line - 1}: it is cut short. Copy it again.")
         if strays := sum(int((ids < 0).any(axis=1).sum()) for ids, _ in orders):
             log.warning("%s: n-grams left out, as a word is no unigram: %d", self._path, strays)
@@ -149,19 +163,21 @@ class _Reader:
         while not len(orders[-1][0]):
             orders.pop()
         # Where an n-gram is given twice the first counts, so these serve only if they are needed.
-        orders[0] = _with(orders[0], np.arange(len(MARKERS))[:, None], _ABSENT)
-        return NgramModel.from_levels(self._words, sorted_levels(orders, len(self._words)))
+        orders[0] = _append_ngrams(
+            orders[0], np.arange(len(SPECIAL_WORDS))[:, None], _SPECIAL_LOG10
+        )
+        return NgramModel.from_levels(self._words, build_levels(orders, len(self._words)))
 
 
-def _with(rows: tuple[Any, ...], ids: Ints, log10: Any) -> tuple[Ints, Floats]:
+def _append_ngrams(rows: tuple[Any, ...], ids: Ints, log10: Any) -> tuple[Ints, Floats]:
     values = np.zeros((len(ids), 2), np.float32)
     values[:, 0] = log10
     return np.concatenate([rows[0], ids]), np.concatenate([rows[1], values])
 
 
-def sorted_levels(orders: list[tuple[Any, ...]], size: int) -> list[Level]:
+def build_levels(orders: list[tuple[Any, ...]], size: int) -> list[NgramLevel]:
     """Sort each order's rows of word ids, adding any context that pruning has removed."""
-    levels: list[Level] = []
+    levels: list[NgramLevel] = []
     keys: list[NDArray[np.int64]] = []
     while len(levels) < len(orders):
         ids, values = orders[len(levels)]
@@ -172,11 +188,13 @@ def sorted_levels(orders: list[tuple[Any, ...]], size: int) -> list[Level]:
             is_missing |= np.append(known, -1)[context] != wanted
         if is_missing.any():
             levels.pop(), keys.pop()
-            orders[len(levels)] = _with(orders[len(levels)], ids[is_missing, :-1], np.nan)
+            orders[len(levels)] = _append_ngrams(orders[len(levels)], ids[is_missing, :-1], np.nan)
             continue
         own, first = np.unique(context * size + ids[:, -1], return_index=True)
         keys.append(own)
-        levels.append(Level(context[first], ids[first, -1], values[first, 0], values[first, 1]))
+        levels.append(
+            NgramLevel(context[first], ids[first, -1], values[first, 0], values[first, 1])
+        )
     return levels
 
 
@@ -184,28 +202,28 @@ def write_arpa(model: NgramModel, path: Path) -> None:
     """A name that ends in .gz, .xz, .bz2 or .zst is compressed."""
     packing = path.suffix[1:] if path.suffix in (".gz", ".xz", ".bz2", ".zst") else None
     with (
-        writing_atomically(path) as plain,
+        atomic_open(path) as plain,
         xopen(plain, "wb", threads=0, format=packing) if packing else nullcontext(plain) as file,
     ):
-        for piece in _arpa_pieces(model):
+        for piece in _format_blocks(model):
             file.write(piece)
 
 
-def _arpa_pieces(model: NgramModel) -> Iterator[bytes | memoryview]:
+def _format_blocks(model: NgramModel) -> Iterator[bytes | memoryview]:
     tables, spellings = model.tables, [word.encode() for word in model.words]
     letters = np.frombuffer(b"".join(spellings), np.uint8)
     starts = np.cumsum([0, *map(len, spellings)])
-    counts = (f"ngram {order}={len(one)}\n" for order, one in enumerate(model.orders, start=1))
+    counts = (f"ngram {order}={len(one)}\n" for order, one in enumerate(model.order_nodes, start=1))
     yield f"\\data\\\n{''.join(counts)}".encode()
-    for order, nodes in enumerate(model.orders, start=1):
+    for order, nodes in enumerate(model.order_nodes, start=1):
         yield f"\n\\{order}-grams:\n".encode()
-        for first in nodes[::_LINES_AT_ONCE]:
-            part = slice(first, min(first + _LINES_AT_ONCE, nodes.stop))
+        for first in nodes[::_LINES_PER_BLOCK]:
+            part = slice(first, min(first + _LINES_PER_BLOCK, nodes.stop))
             chain: list[Ints] = [np.arange(part.start, part.stop)]
             while len(chain) < order:
                 chain.insert(0, model.parents[chain[0]])
             ids = tables.word[np.stack(chain, axis=1)]
             out = np.empty(np.diff(starts)[ids].sum() + (order + 40) * len(ids), np.uint8)
             values = tables.log10[part], tables.backoff[part]
-            yield out[: arpa_loops.format_lines(ids, *values, letters, starts, out)].data
+            yield out[: ngram.format_arpa_lines(ids, *values, letters, starts, out)].data
     yield b"\n\\end\\\n"

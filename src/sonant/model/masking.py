@@ -7,12 +7,12 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sonant.devices import beside
 from sonant.model.taps import Frames
-from sonant.seeds import derive_rng
-from sonant.settings import Settings
+from sonant.utils.devices import beside
+from sonant.utils.seeds import derive_rng
+from sonant.utils.settings import Settings
 
-MASKED = "masked"
+MASK_TAP = "masked"
 """The tap (B, T, 1), on the host, that says which of the encoder's frames were hidden."""
 
 
@@ -25,7 +25,9 @@ class MaskingSettings(Settings):
     """In the encoder's output frames."""
 
 
-def draw_rows(shape: Sequence[int], seeds: Sequence[int], purpose: str, *sizes: Tensor) -> Tensor:
+def rand_per_row(
+    shape: Sequence[int], seeds: Sequence[int], purpose: str, *sizes: Tensor
+) -> Tensor:
     """Uniform numbers. With `seeds`, what a row has within its `sizes` depends on no other row."""
     if not seeds:
         return torch.rand(shape)
@@ -35,17 +37,19 @@ def draw_rows(shape: Sequence[int], seeds: Sequence[int], purpose: str, *sizes: 
     return drawn
 
 
-def draw_spans(
+def sample_span_mask(
     lengths: Tensor, frames: int, probability: float, span: int, seeds: Sequence[int] = ()
 ) -> Tensor:  # (B, T)
     """⌊probability · length⌋ spans for each row, around different centres, and none on padding."""
     is_real = torch.arange(frames) < lengths[:, None]
-    ranks = draw_rows(is_real.shape, seeds, "spans", lengths).where(is_real, 2).argsort().argsort()
+    ranks = (
+        rand_per_row(is_real.shape, seeds, "spans", lengths).where(is_real, 2).argsort().argsort()
+    )
     centres = (ranks < (probability * lengths[:, None] + 1e-4).floor()).float()
     return is_real & F.max_pool1d(F.pad(centres, ((span - 1) // 2, span // 2)), span, 1).bool()
 
 
-class Masking(nn.Module):
+class SpanMasking(nn.Module):
     def __init__(self, settings: MaskingSettings, width: int, stride: int) -> None:
         """`stride` of the frontend's frames make one of the encoder's."""
         super().__init__()
@@ -57,9 +61,9 @@ class Masking(nn.Module):
     ) -> tuple[Frames, Frames]:
         """What the encoder is to read, and the tap."""
         count, lengths = features.values.size(1), -(-features.lengths // self._stride)
-        hidden = draw_spans(lengths, -(-count // self._stride), probability, self._span, seeds)[
-            ..., None
-        ]
+        hidden = sample_span_mask(
+            lengths, -(-count // self._stride), probability, self._span, seeds
+        )[..., None]
         each = hidden.repeat_interleave(self._stride, dim=1)[:, :count]
         masked = torch.where(beside(each, features.values), self.vector, features.values)
         return Frames(masked, features.lengths), Frames(hidden, lengths)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sonant.devices import beside
+from sonant.utils.devices import beside
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Frames:
     lengths: Tensor  # (B,), on the host
 
     @classmethod
-    def of(cls, values: Tensor) -> "Frames":  # (T, D)
+    def from_single(cls, values: Tensor) -> "Frames":  # (T, D)
         """One utterance."""
         return cls(values[None], torch.full([1], values.size(0), dtype=torch.long))
 
@@ -34,10 +34,10 @@ class Frames:
         frames = torch.arange(self.values.size(1), device=self.values.device)
         return frames < beside(self.lengths, self.values)[:, None]
 
-    def through(self, layer: Callable[[Tensor], Tensor]) -> "Frames":
+    def map(self, layer: Callable[[Tensor], Tensor]) -> "Frames":
         return Frames(layer(self.values), self.lengths)
 
-    def zeroed(self) -> Tensor:  # (B, T, D), 0 on padding
+    def masked_values(self) -> Tensor:  # (B, T, D), 0 on padding
         return self.values.where(self.is_real()[..., None], 0)
 
 

@@ -6,24 +6,23 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from sonant.audio.reading import AudioSpan, is_silent, read_signal
+from sonant.audio.io import AudioSpan, is_silent, read_signal
 from sonant.audio.sources import AudioError
-from sonant.console import log, silenced
-from sonant.corpus.cache import checksum_of, digest_of_set
+from sonant.corpus.batch import audio_checksum, dataset_digest
 from sonant.corpus.hashing import AudioHasher, AudioHashes
-from sonant.corpus.holdout import FEWEST_TO_HOLD_OUT
+from sonant.corpus.holdout import MIN_FOR_HOLDOUT
 from sonant.corpus.holdout_v1 import hold_out_v1
 from sonant.corpus.options import reading_from_recipe
-from sonant.corpus.reading import Corpus, read_corpus
-from sonant.corpus.splits import Role, role_of, sample
+from sonant.corpus.reader import Corpus, read_corpus
+from sonant.corpus.splits import SplitRole, sample_utterances, split_role
 from sonant.corpus.utterance import Utterance
-from sonant.errors import SonantError
-from sonant.files import run_folder_of
-from sonant.model.files import model_path
+from sonant.model.file_format import TrainingRecord, find_model_file
+from sonant.model.io import find_run_recipe, load_model
 from sonant.model.model import Model
-from sonant.model.record import TrainingRecord
-from sonant.recognition.model_file import load_model, recipe_beside
-from sonant.settings import Document
+from sonant.utils.console import errors_only, log
+from sonant.utils.errors import SonantError
+from sonant.utils.files import find_run_dir
+from sonant.utils.settings import RawConfig
 
 
 def rebuild_record(model: Model) -> TrainingRecord:
@@ -31,12 +30,12 @@ def rebuild_record(model: Model) -> TrainingRecord:
     if model.path is None:
         return TrainingRecord()
     reason = "It is from an older sonant, and is not in its run folder."
-    if recipe := model.origins or recipe_beside(model.path):
+    if recipe := model.private_state or find_run_recipe(model.path):
         try:
-            with silenced():
-                training, validation = _split_as_it_was(recipe)
-            hashes, inherited = AudioHasher(), _inherited(recipe)
-            if not (model.origins or _is_as_validated(model.path, recipe, validation)):
+            with errors_only():
+                training, validation = _rebuild_split(recipe)
+            hashes, inherited = AudioHasher(), _inherited_hashes(recipe)
+            if not (model.private_state or _matches_fingerprint(model.path, recipe, validation)):
                 log.warning(
                     "%s is from an older sonant, and its data has changed since, so all of that "
                     "data counts as trained on.",
@@ -54,68 +53,74 @@ def rebuild_record(model: Model) -> TrainingRecord:
     return TrainingRecord()
 
 
-def _inherited(recipe: Document) -> AudioHashes:
+def _inherited_hashes(recipe: RawConfig) -> AudioHashes:
     """What the model that its run started from was trained on, if that can still be opened."""
     with suppress(SonantError):
-        if (init := recipe.get("init")) and model_path(init["model"]):
+        if (init := recipe.get("init")) and find_model_file(init["model"]):
             first = load_model(init["model"])
-            return (first.record or rebuild_record(first)).learned
+            return (first.record or rebuild_record(first)).all_trained
     return AudioHashes()
 
 
-def _is_as_validated(model: Path, recipe: Document, validation: Sequence[Utterance]) -> bool:
+def _matches_fingerprint(model: Path, recipe: RawConfig, validation: Sequence[Utterance]) -> bool:
     """Whether the utterances held out now have the fingerprint of those that the run held out.
     Rows that were added to the corpus later would have changed the choice."""
-    run = run_folder_of(model)
+    run = find_run_dir(model)
     with suppress(OSError, ValueError):
         record = json.loads((run / "run.json").read_bytes())
         if [*record["held_out"].values()] != [None] and len(recipe["data"]) == 1:
             [source] = recipe["data"].values()
-            shuffled = _usable(sample(validation, None), source)
+            shuffled = _usable_checksums(sample_utterances(validation, None), source)
             checksums = dict(islice(shuffled, recipe["validation"]["max_utterances"]))
             kept = [(item, checksums[item.id]) for item in validation if item.id in checksums]
-            return digest_of_set(kept) in record["fingerprint"].values()
+            return dataset_digest(kept) in record["fingerprint"].values()
     return True
 
 
-def _usable(utterances: Iterable[Utterance], limits: Document) -> Iterator[tuple[str, int]]:
+def _usable_checksums(
+    utterances: Iterable[Utterance], limits: RawConfig
+) -> Iterator[tuple[str, int]]:
     """The id and the checksum of each one that training would not have left out."""
     for utterance in utterances:
         with suppress(AudioError):
             signal = read_signal(utterance.audio)
             fits = limits["min_seconds"] <= signal.seconds <= limits["max_seconds"]
             if fits and not is_silent(signal):
-                yield utterance.id, checksum_of(signal)
+                yield utterance.id, audio_checksum(signal)
 
 
-def _split_as_it_was(recipe: Document) -> tuple[list[Utterance], list[Utterance]]:
+def _rebuild_split(recipe: RawConfig) -> tuple[list[Utterance], list[Utterance]]:
     settings, training, validation = recipe["validation"], list[Utterance](), list[Utterance]()
     for source in settings["sets"].values():
-        if not (source["report_only"] or (corpus := _read(source, "valid")).holds_test_data):
+        if not (
+            source["report_only"] or (corpus := _read_corpus_v1(source, "valid")).has_test_data
+        ):
             validation += corpus.utterances
     needs_groups = settings.get("meta_test") and not settings["sets"]
     label = settings["split_by"] or (recipe.get("group_by") if needs_groups else None)
     names, is_given = list(recipe["data"]), bool(validation)
     main = "train" if "train" in names else next(iter(names), "")
     for name, source in recipe["data"].items():
-        corpus, is_main = _read(source, "train"), main in (name, source.get("mix_into"))
+        corpus, is_main = _read_corpus_v1(source, "train"), main in (name, source.get("mix_into"))
         unread = set(corpus.splits) - {utterance.split for utterance in corpus.utterances}
-        if is_given or not is_main or (len(corpus.utterances) < FEWEST_TO_HOLD_OUT and not label):
+        if is_given or not is_main or (len(corpus.utterances) < MIN_FOR_HOLDOUT and not label):
             training += [item for item in corpus.utterances if is_main or item.text]
-        elif "valid" in map(role_of, unread) and not label:
+        elif "valid" in map(split_role, unread) and not label:
             training += corpus.utterances
-            validation += _read(source | {"path": corpus.path, "where": ()}, "valid").utterances
+            validation += _read_corpus_v1(
+                source | {"path": corpus.path, "where": ()}, "valid"
+            ).utterances
         else:
             split = hold_out_v1(corpus.utterances, settings["hold_out"], label)
             training, validation = training + split.training, validation + split.validation
     for lesson in recipe.get("lessons", ()):
         if lesson["data"]:
-            training += _read(lesson["data"], "train").utterances
+            training += _read_corpus_v1(lesson["data"], "train").utterances
         else:
             training.append(Utterance("", AudioSpan.of(lesson["audio"])))
     return training, validation
 
 
-def _read(source: Document, role: Role) -> Corpus:
+def _read_corpus_v1(source: RawConfig, role: SplitRole) -> Corpus:
     """Read one of a recipe's corpora as version 1 did, when numbered folders were speakers."""
     return read_corpus(source["path"], role, reading_from_recipe(source), as_version_1=True)

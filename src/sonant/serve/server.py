@@ -1,55 +1,168 @@
-"""Starting and stopping."""
+"""The routes, put together.
 
+Starting and stopping.
+"""
+
+import mimetypes
 import os
 import re
 import socket
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import uvicorn
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.responses import FileResponse, Response
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import Field
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from sonant.errors import SonantError
-from sonant.model.files import model_path
+from sonant.model.file_format import find_model_file
 from sonant.recognition.recognizer import Recognizer
-from sonant.serve import limits
-from sonant.serve.app import make_app
-from sonant.serve.engine import Engine
-from sonant.serve.guard import is_loopback
-from sonant.serve.history import History
-from sonant.serve.learning import Learner
-from sonant.serve.live import Streams
-from sonant.serve.metrics import Metrics
+from sonant.serve import guard, transcription
+from sonant.serve.corrections import CorrectionLearner, CorrectionStore
+from sonant.serve.engine import BatchingEngine, ServerMetrics
+from sonant.serve.guard import (
+    ApiError,
+    GuardMiddleware,
+    RequestFields,
+    error_response,
+    is_loopback,
+    read_form,
+)
+from sonant.serve.transcription import WebSocketHandler
+from sonant.utils.errors import SonantError
+
+_PAGE_DIR = Path(__file__).with_name("page")
+mimetypes.add_type("text/javascript", ".js")  # Windows may have it as plain text.
 
 
-class Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, listener: socket.socket, streams: Streams) -> None:
+class _CorrectionForm(RequestFields):
+    text: str = Field(max_length=guard.MAX_FIELD_CHARS)
+
+
+def _create_app(
+    name: str,
+    engine: BatchingEngine,
+    streams: WebSocketHandler,
+    learner: CorrectionLearner | None,
+    metrics: ServerMetrics,
+    key: str | None,
+) -> FastAPI:
+    app = FastAPI(openapi_url=None)  # Its own pages would load scripts from elsewhere.
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "sonant"}
+    card |= {"streams": engine.recognizer.can_stream, "learns": bool(learner)}
+
+    @app.post("/v1/audio/transcriptions")
+    async def transcribe(request: Request) -> Response:
+        return await transcription.handle_transcription(request, engine, metrics)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{model:path}")
+    async def model(model: str) -> dict[str, Any]:
+        if model != name:
+            raise ApiError(404, f"The only model here is '{name}'.", "model")
+        return card
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def measured() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.api_route("/", methods=["GET", "HEAD"])
+    async def page() -> Response:
+        return FileResponse(_PAGE_DIR / "index.html")
+
+    app.add_api_websocket_route("/v1/audio/stream", streams.handle)
+    app.include_router(_corrections_router(learner))
+    app.mount("/page", StaticFiles(directory=_PAGE_DIR))
+    for kind in (ApiError, SonantError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _handle_exception)
+    app.add_middleware(GuardMiddleware, key=key, metrics=metrics)
+    return app
+
+
+def _corrections_router(given: CorrectionLearner | None) -> APIRouter:
+    router = APIRouter(prefix="/v1/corrections")
+
+    def learner() -> CorrectionLearner:
+        if not given:
+            raise ApiError(404, "This server does not learn. Start it with --learn.")
+        return given
+
+    @router.get("")
+    def listed() -> dict[str, Any]:
+        return learner().list_corrections()
+
+    @router.post("", status_code=202)
+    async def teach(request: Request) -> dict[str, Any]:
+        own = learner()
+        told, content, name = await read_form(request, _CorrectionForm)
+        return await run_in_threadpool(own.submit, content, told.text, name)
+
+    @router.delete("/{number}")
+    def undo(number: str) -> dict[str, Any]:
+        if not (number.isdecimal() and len(number) < 10):
+            raise ApiError(404, "There is no correction with that id. List them first.")
+        return learner().undo(int(number))
+
+    return router
+
+
+async def _handle_exception(_: Request, error: Exception) -> Response:
+    match error:
+        case ApiError():
+            return error_response(error)
+        case SonantError():
+            return error_response(ApiError(400, str(error)))
+        case HTTPException():
+            return error_response(ApiError(error.status_code, error.detail))
+        case ClientDisconnect():
+            return error_response(ApiError(499, "The caller has gone."))
+    return error_response(ApiError(500, "The server failed. Its log says why."))
+
+
+class AsrServer(uvicorn.Server):
+    def __init__(
+        self, config: uvicorn.Config, listener: socket.socket, streams: WebSocketHandler
+    ) -> None:
         super().__init__(config)
         self._listener, self._streams = listener, streams
         host, port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
-    def until_stopped(self) -> None:
+    def serve_forever(self) -> None:
         self.run([self._listener])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn answers the requests that it has, but would cut the streams off."""
         for one in self.servers:
             one.close()
-        await self._streams.finish()
+        await self._streams.shutdown()
         await super().shutdown(sockets)
 
 
-def usual_corrections(model: str) -> Path:
-    if not model_path(model):
+def default_corrections_dir(model: str) -> Path:
+    if not find_model_file(model):
         return Path("corrections")
     path = Path(model).expanduser()
     return path / "corrections" if path.is_dir() else path.with_name(f"{path.stem}-corrections")
 
 
 @contextmanager
-def opened(
+def open_server(
     model: str,
     load: Callable[[str], Recognizer],
     *,
@@ -58,7 +171,7 @@ def opened(
     key: str | None = None,
     corrections: Path | None = None,
     adapting: Mapping[str, Any] | None = None,
-) -> Iterator[Server]:
+) -> Iterator[AsrServer]:
     """A server that is ready to run. With a folder for `corrections`, it learns, and
     `adapting` has further arguments of `sonant.adapt`."""
     if key is not None and not re.fullmatch(r"[!-~]+", key):
@@ -68,24 +181,26 @@ def opened(
             f"Other machines could reach --host {host}. Set SONANT_API_KEY, or pass --api-key."
         )
     with ExitStack() as stack:
-        listener, metrics = stack.enter_context(_listen(host, port)), Metrics()
+        listener, metrics = stack.enter_context(_listen(host, port)), ServerMetrics()
         history = learner = None
         if corrections:
-            history = History(corrections.expanduser().absolute(), model)
+            history = CorrectionStore(corrections.expanduser().absolute(), model)
             stack.enter_context(closing(history))
-        engine = Engine(load(history.model if history else model), metrics)
+        engine = BatchingEngine(load(history.latest_model if history else model), metrics)
         if history:
-            learner = stack.enter_context(closing(Learner(history, engine, load, adapting)))
+            learner = stack.enter_context(
+                closing(CorrectionLearner(history, engine, load, adapting))
+            )
         name = Path(os.path.abspath(model)).name.removesuffix(".sonant")
-        streams = Streams(engine, metrics)
+        streams = WebSocketHandler(engine, metrics)
         config = uvicorn.Config(
-            make_app(name, engine, streams, learner, metrics, key),
+            _create_app(name, engine, streams, learner, metrics, key),
             log_level="warning",
-            ws_max_size=limits.MESSAGE_BYTES,
+            ws_max_size=guard.MAX_MESSAGE_BYTES,
             ws_per_message_deflate=False,
             proxy_headers=False,
         )
-        yield Server(config, listener, streams)
+        yield AsrServer(config, listener, streams)
 
 
 def _listen(host: str, port: int) -> socket.socket:

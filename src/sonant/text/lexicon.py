@@ -1,19 +1,139 @@
-"""Pronunciation lexicons, as CMUdict, Kaldi, wav2letter and Montreal Forced Aligner write them,
-or as a spreadsheet."""
+"""Splitting a lexicon file into words and the fields after them, whether it is lines or a table.
+
+Pronunciation lexicons, as CMUdict, Kaldi, wav2letter and Montreal Forced Aligner write them,
+or as a spreadsheet.
+"""
 
 import itertools
 import re
+import sys
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-from sonant.console import log, some_of
-from sonant.errors import SonantError
-from sonant.text.lexicon_rows import Row, lexicon_rows
-from sonant.text.policy import TextPolicy
+from sonant.text.normalizer import TextPolicy
+from sonant.utils.console import format_first_few, log
+from sonant.utils.errors import SonantError
+from sonant.utils.spreadsheets import SNIFF_ROWS, is_workbook, read_rows
+from sonant.utils.text_files import peek_text, read_numbered_lines
+
+_COMMENT = re.compile(r"\s*(#+(\s|$)|;;|//(\s|$))")
+_TRAILING_COMMENT = re.compile(r"(^|\s)#\s.*", re.DOTALL)
+# What a line of a table has. A bar between spaces is wav2letter's word boundary.
+_TABLE_LINES = {
+    "\t": re.compile(r"\s*+[^\t]++\t\s*+\S"),
+    ";": re.compile(r"[^\t]+;"),
+    ",": re.compile(r"[^\t]+,"),
+    "|": re.compile(r"[^\t|]*[^\s|]\|"),
+}
+_WORD_COLUMN = re.compile(
+    "words?|headword|lexeme|lemma|entry|form|orthography|spelling|graphemes?|"
+    "wort|mot|palabra|palavra|kata|слово"
+)
+_PHONE_COLUMNS = (  # In order of preference.
+    "phones phonemes phone phoneme pronunciation pronunciations pron arpabet ipa sampa x-sampa "
+    "xsampa phonemic phonetic phonetics transcription "
+    "aussprache prononciation pronunciación pronúncia произношение транскрипция".split()
+)
+_PROBABILITY_COLUMNS = ("probability", "prob", "weight")
+_MAX_TITLE_ROWS = 10
+
+
+class _LexiconRow(NamedTuple):
+    where: str
+    word: str
+    cells: list[str]
+    """Those after the word that are not empty: any numbers, and then the phones."""
+    has_columns: bool
+    """If not, only a space ends the word."""
+
+
+class _LexiconHeader(NamedTuple):
+    word: int
+    others: list[slice]
+    """The columns of the probability, if it has one, and of the phones."""
+
+
+def _read_lexicon_rows(
+    path: Path, encoding: str | None
+) -> tuple[list[_LexiconRow], list[_LexiconRow]]:
+    """The entries, and the titles above a header. Comments and the header itself are neither."""
+    rows, titles = list[_LexiconRow](), list[_LexiconRow]()
+    header, has_header = None, False
+    margin = sys.maxsize  # A sheet may have empty columns on its left.
+    for where, cells in _read_cells(path, encoding):
+        if _COMMENT.match(next(filter(None, cells), "#")):
+            continue
+        has_columns = len(cells) > 1
+        if named := _parse_header(cells):
+            if len(rows) < _MAX_TITLE_ROWS and not has_header:
+                rows, titles = [], titles + rows
+            header, has_header = named if has_columns else None, True
+            continue
+        if not has_columns:
+            word, *others = cells[0].split(maxsplit=1)
+        elif header:
+            word = "".join(cells[header.word : header.word + 1])
+            others = [cell for columns in header.others for cell in cells[columns]]
+        else:
+            margin = min(margin, next(index for index, cell in enumerate(cells) if cell))
+            word, *others = cells[margin:]
+        if "\n" in (joined := "\t".join(others)):
+            raise SonantError(
+                f"{where}: a cell after '{word[:40]}' has several lines. "
+                "Give each pronunciation a row of its own."
+            )
+        if "#" in joined:
+            others = _TRAILING_COMMENT.sub("", joined).split("\t")
+        rows.append(_LexiconRow(where, word, [cell for cell in others if cell], has_columns))
+    return rows, titles
+
+
+def _read_cells(path: Path, encoding: str | None) -> Iterator[tuple[str, list[str]]]:
+    """Each line's place and cells. A line that has only spaces between its fields is one cell."""
+    if is_workbook(path):
+        rows = list(read_rows(path))
+        has_columns = any(len(cells) > 1 for _, cells in rows)
+        return ((where, cells + [""] * has_columns) for where, cells in rows)
+    if delimiter := _detect_delimiter(peek_text(path, encoding)):
+        # Lines with spaces are often added to a lexicon with tabs, but not to one with commas.
+        padding = [] if delimiter == "\t" else [""]
+        return ((where, cells + padding) for where, cells in read_rows(path, encoding, delimiter))
+    return (
+        (f"{path}:{number}", [cell.strip() for cell in line.strip().split("\t")])
+        for number, line in read_numbered_lines(path, encoding)
+    )
+
+
+def _detect_delimiter(start: str) -> str | None:
+    """The delimiter of a table. Other lexicons have a few words such as `,COMMA`."""
+    lines = [line for line in start.split("\n") if line.strip() and not _COMMENT.match(line)]
+    for delimiter, pattern in _TABLE_LINES.items():
+        matches = sum(bool(pattern.match(line)) for line in lines[:SNIFF_ROWS])
+        if 2 * matches > len(lines[:SNIFF_ROWS]):
+            return delimiter
+    return None
+
+
+def _parse_header(cells: list[str]) -> _LexiconHeader | None:
+    """The columns that a row names, if it names those of the word and of the phones."""
+    if not _WORD_COLUMN.search(" ".join(cells).lower()):  # This is quick, and rules out most.
+        return None
+    headings = cells if len(cells) > 1 else cells[0].split()
+    names = [heading.lower().partition("(")[0].strip(" :") for heading in headings]
+    word = next((at for at, name in enumerate(names) if _WORD_COLUMN.fullmatch(name)), None)
+    phones = next((names.index(name) for name in _PHONE_COLUMNS if name in names), None)
+    if word is None or phones is None:
+        return None
+    probability = [slice(at, at + 1) for at, n in enumerate(names) if n in _PROBABILITY_COLUMNS]
+    # Under the last heading, each phone may have a cell of its own.
+    end = phones + 1 if any(names[phones + 1 :]) else None
+    return _LexiconHeader(word, [*probability[:1], slice(phones, end)])
+
 
 Lexicon = dict[str, list[str]]
 """Each word's pronunciations, the usual one first, with spaces between the phones."""
@@ -23,12 +143,12 @@ _DECIMAL = re.compile(r"-?(\d*[.,]\d+(e[-+]?\d+)?|\d+e-\d+)", re.IGNORECASE)
 _STRESSED = re.compile(r"(A[AEHOWXY]|E[HRY]|I[HXY]|O[WY]|U[HW])[012]")
 _ENCLOSED = re.compile(r"/([^/]+)/|\[([^][]* [^][]*)\]")
 _MAX_NUMBERS = 4  # Montreal Forced Aligner's: a probability, and three that are about silence.
-_WORD_LETTERS = 4  # Few phones are written with this many.
+_MIN_WORD_LETTERS = 4  # Few phones are written with this many.
 
 
 @dataclass(slots=True)
-class _Entry:
-    row: Row
+class _LexiconEntry:
+    row: _LexiconRow
     phones: list[str]
     probability: float = 1.0
 
@@ -45,18 +165,18 @@ def read_lexicon(
     """Its words are normalised by `policy`, so that they match the transcripts. With
     `bare_words`, a word may stand alone on its line, and then has no pronunciations. Entries that
     cannot be used are listed in a warning."""
-    rows, titles = lexicon_rows(path, encoding)
-    left_out = defaultdict[str, list[Row]](list, {"they are above the header": titles})
+    rows, titles = _read_lexicon_rows(path, encoding)
+    left_out = defaultdict[str, list[_LexiconRow]](list, {"they are above the header": titles})
     entries, is_hash_a_letter = [], any("#" in letter for letter in policy.alphabet)
     for row in rows:
         if row.word.startswith("#") and not is_hash_a_letter:
             left_out["they start with #, which --alphabet does not list"].append(row)
         else:
-            entries.append(_Entry(row, _fields(row, separator)))
+            entries.append(_LexiconEntry(row, _split_fields(row, separator)))
     while _starts_with_title(entries):
         left_out["they look like a title or a header"].append(entries.pop(0).row)
     _check_columns(entries)
-    _take_numbers(entries)
+    _parse_probabilities(entries)
     if bare_words:
         _join_phrases(entries)
     else:
@@ -66,7 +186,7 @@ def read_lexicon(
     numbered = {phone for entry in entries for phone in entry.phones if phone[-1].isdigit()}
     stress = "012" if not keep_stress and all(map(_STRESSED.fullmatch, numbered)) else ""
     lexicon: Lexicon = {}
-    for word, entry in _normalise(entries, policy, left_out):
+    for word, entry in _normalize_entries(entries, policy, left_out):
         known = lexicon.setdefault(word, [])
         spelling = " ".join([phone.rstrip(stress) for phone in entry.phones])
         if spelling and spelling not in known:
@@ -74,7 +194,9 @@ def read_lexicon(
     for reason, rows in left_out.items():
         if rows:
             shown = [f"{row.word[:30]} (line {row.where[len(str(path)) + 1 :]})" for row in rows]
-            _warn_once(f"{path}: entries left out, as {reason} ({len(rows):,}): {some_of(shown)}")
+            _warn_once(
+                f"{path}: entries left out, as {reason} ({len(rows):,}): {format_first_few(shown)}"
+            )
     if not lexicon:
         raise SonantError(f"{path} has no words. Write a word and its phones on each line.")
     return lexicon
@@ -86,7 +208,7 @@ def _warn_once(message: str) -> None:
     log.warning("%s", message)
 
 
-def _fields(row: Row, separator: str) -> list[str]:
+def _split_fields(row: _LexiconRow, separator: str) -> list[str]:
     """The numbers and phones after a word, less the slashes or brackets around a transcription."""
     fields: list[str] = []
     for cell in row.cells:
@@ -99,11 +221,11 @@ def _fields(row: Row, separator: str) -> list[str]:
     return [field for field in fields if field != separator]
 
 
-def _starts_with_title(entries: Sequence[_Entry]) -> bool:
+def _starts_with_title(entries: Sequence[_LexiconEntry]) -> bool:
     """Whether the first row has words where the others have phones, as a header in any language
     does."""
     if len(entries) < 2 or not any(
-        len(p) > _WORD_LETTERS and p.isalpha() for p in entries[0].phones
+        len(p) > _MIN_WORD_LETTERS and p.isalpha() for p in entries[0].phones
     ):
         return False
     others = [entry.phones for entry in entries[1:100]]
@@ -112,14 +234,14 @@ def _starts_with_title(entries: Sequence[_Entry]) -> bool:
     return are_spaced and phones.isdisjoint(entries[0].phones)
 
 
-def _check_columns(entries: Sequence[_Entry]) -> None:
+def _check_columns(entries: Sequence[_LexiconEntry]) -> None:
     """A gloss or a part of speech must not be taken for more phones."""
     if all(len(entry.row.cells) < 2 for entry in entries):
         return
     columns = [list(itertools.dropwhile(_is_number, entry.row.cells)) for entry in entries]
     has_spaces = any(" " in cell for cells in columns for cell in cells)
     counts = Counter(cell for cells in columns for cell in cells)
-    is_phone_a_cell = not has_spaces and sum(map(len, counts)) < _WORD_LETTERS * len(counts)
+    is_phone_a_cell = not has_spaces and sum(map(len, counts)) < _MIN_WORD_LETTERS * len(counts)
     for entry, cells in zip(entries, columns, strict=True):
         if len(cells) > 1 and not is_phone_a_cell:
             raise SonantError(
@@ -133,7 +255,7 @@ def _is_number(field: str) -> bool:
     return field.isdecimal() or bool(_DECIMAL.fullmatch(field))
 
 
-def _take_numbers(entries: Sequence[_Entry]) -> None:
+def _parse_probabilities(entries: Sequence[_LexiconEntry]) -> None:
     """Move the numbers before each entry's phones out of them. The first is its probability.
 
     A spreadsheet saves 1.0 as 1, but X-SAMPA has phones that are digits. So a whole number counts
@@ -160,7 +282,7 @@ def _take_numbers(entries: Sequence[_Entry]) -> None:
         entry.probability = float(run[0].replace(",", ".")) if count else 1.0
 
 
-def _join_phrases(entries: Sequence[_Entry]) -> None:
+def _join_phrases(entries: Sequence[_LexiconEntry]) -> None:
     """In a plain list of words, `new york` is two words, and not a word with its spelling."""
     if 2 * sum(not entry.phones for entry in entries) < len(entries):
         return
@@ -170,7 +292,7 @@ def _join_phrases(entries: Sequence[_Entry]) -> None:
             entry.phones = []
 
 
-def _check_phones(entries: Sequence[_Entry]) -> None:
+def _check_phones(entries: Sequence[_LexiconEntry]) -> None:
     """Refuse what would give the model phones that are none."""
     final = {entry.phones[-1] for entry in entries if entry.phones}
     phones = {phone for entry in entries for phone in entry.phones}
@@ -194,7 +316,7 @@ def _check_phones(entries: Sequence[_Entry]) -> None:
                 f"{where}: '{word}' seems to have several pronunciations. Give each its own line."
             )
         first = entry.phones[0]
-        is_long = len(first) >= _WORD_LETTERS and len(first) > longest
+        is_long = len(first) >= _MIN_WORD_LETTERS and len(first) > longest
         is_odd = is_long or (are_capitals and first.islower() and len(first) > 1)
         if is_odd and first.isalpha() and not entry.row.has_columns:
             raise SonantError(
@@ -204,7 +326,9 @@ def _check_phones(entries: Sequence[_Entry]) -> None:
     unspaced = [
         entry
         for entry in entries
-        if len(entry.phones) == 1 and len(entry.phones[0]) >= _WORD_LETTERS and entry.row.word[1:]
+        if len(entry.phones) == 1
+        and len(entry.phones[0]) >= _MIN_WORD_LETTERS
+        and entry.row.word[1:]
     ]
     if 2 * len({entry.phones[0] for entry in unspaced}) > len(entries):
         raise SonantError(
@@ -214,11 +338,11 @@ def _check_phones(entries: Sequence[_Entry]) -> None:
         )
 
 
-def _normalise(
-    entries: Sequence[_Entry], policy: TextPolicy, left_out: dict[str, list[Row]]
-) -> list[tuple[str, _Entry]]:
+def _normalize_entries(
+    entries: Sequence[_LexiconEntry], policy: TextPolicy, left_out: dict[str, list[_LexiconRow]]
+) -> list[tuple[str, _LexiconEntry]]:
     """Each usable entry after its word as the transcripts have it, the likeliest first."""
-    exact, changed = list[tuple[str, _Entry]](), list[tuple[str, _Entry]]()
+    exact, changed = list[tuple[str, _LexiconEntry]](), list[tuple[str, _LexiconEntry]]()
     for entry in sorted(entries, key=lambda entry: -entry.probability):
         words = policy.apply(written := _VARIANT.sub("", entry.row.word)).split()
         if not words:

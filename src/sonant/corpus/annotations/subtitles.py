@@ -10,11 +10,17 @@ import re
 from pathlib import Path
 
 from sonant.audio.sources import has_audio_suffix
-from sonant.corpus.annotations.base import Annotation, MediaLink, Reader, Segment, Tier
+from sonant.corpus.annotations.tiers import (
+    AnnotationDocument,
+    AnnotationFormat,
+    MediaLink,
+    Segment,
+    Tier,
+)
 from sonant.corpus.formats.base import parse_seconds
 from sonant.corpus.utterance import Problem
 
-JOINER = "\u2060"
+WORD_JOINER = "\u2060"
 """An invisible character, which is written after one that would start markup."""
 _TIMING = re.compile(r"\s*([\d:.,]+)\s*-->\s*([\d:.,]+)(\s.*)?")
 _VOICE = re.compile(r"<v(?:\.[^\s>]*)?\s+([^>]*)>")
@@ -22,20 +28,20 @@ _MARKUP = re.compile(
     r"<rt>[^<]*</rt>|</?(?:[biucv]|font|lang|ruby|rt)(?:[.\s][^<>]*)?>|<[\d:.]+>|\{\\[^{}]*\}",
     re.IGNORECASE,
 )
-_ESCAPE = re.compile(rf"(?<=[-<{{\\&]){JOINER}")
-_LIKE_A_TIMING = re.compile(r"[\d:]+:\d\d[.,]\d+ *([-–—=]*> *\d|[-–—→ ]+[\d:]+:\d\d[.,]\d+$)")
-_NOT_CUES = re.compile(r"(WEBVTT|NOTE|STYLE|REGION)(\s|$)")
-_LANGUAGE = re.compile(r"(.+)\.([A-Za-z]{2,3}(?:[-_]\w{2,8})*)")
+_ESCAPE = re.compile(rf"(?<=[-<{{\\&]){WORD_JOINER}")
+_MALFORMED_TIMING = re.compile(r"[\d:]+:\d\d[.,]\d+ *([-–—=]*> *\d|[-–—→ ]+[\d:]+:\d\d[.,]\d+$)")
+_VTT_NON_CUE = re.compile(r"(WEBVTT|NOTE|STYLE|REGION)(\s|$)")
+_LANGUAGE_SUFFIX = re.compile(r"(.+)\.([A-Za-z]{2,3}(?:[-_]\w{2,8})*)")
 
 
-def read_subtitles(path: Path, text: str) -> list[Annotation]:
+def read_subtitles(path: Path, text: str) -> list[AnnotationDocument]:
     """`talk.fr.srt` is the tier `fr` of the recording `talk`."""
-    tagged = None if has_audio_suffix(path.stem) else _LANGUAGE.fullmatch(path.stem)
+    tagged = None if has_audio_suffix(path.stem) else _LANGUAGE_SUFFIX.fullmatch(path.stem)
     link = MediaLink((path.stem, tagged[1]) if tagged else (path.stem,))
     tier = Tier(tagged[2] if tagged else path.suffix[1:].lower(), is_transcript=not tagged)
     # Automatic captions roll: each cue repeats the last line of the one before.
     rolls, last = bool(re.search(r"<[\d:.]+><c>", text)), ""
-    for number, timing, lines in _cues(text):
+    for number, timing, lines in _parse_cues(text):
         if rolls and lines:
             is_repeat, last = _MARKUP.sub("", lines[0]) == last, _MARKUP.sub("", lines[-1])
             lines = lines[1:] if is_repeat and "<c>" not in lines[0] else lines
@@ -55,10 +61,10 @@ def read_subtitles(path: Path, text: str) -> list[Annotation]:
             continue
         speaker = html.unescape(voices.pop()).strip() if len(voices) == 1 else ""
         tier.segments.append(Segment(start, end, said, where, speaker))
-    return [Annotation([link], [tier])]
+    return [AnnotationDocument([link], [tier])]
 
 
-def _cues(text: str) -> list[tuple[int, str | None, list[str]]]:
+def _parse_cues(text: str) -> list[tuple[int, str | None, list[str]]]:
     """Each cue's line number, timing and text. Blank lines may be missing, or doubled. Text
     that comes before the first cue has `None` for its timing."""
     lines = [line.strip() for line in text.split("\n")] + ["", ""]
@@ -70,7 +76,7 @@ def _cues(text: str) -> list[tuple[int, str | None, list[str]]]:
         if _is_timing(line):
             cues.append((index + 1, line, []))
             is_comment = False
-        elif is_vtt and starts_block and _NOT_CUES.match(line):
+        elif is_vtt and starts_block and _VTT_NON_CUE.match(line):
             is_comment = True
         elif not line or is_comment:
             continue
@@ -89,7 +95,9 @@ def _cues(text: str) -> list[tuple[int, str | None, list[str]]]:
 
 
 def _is_timing(line: str) -> bool:
-    return "-->" in line or bool(_LIKE_A_TIMING.match(line))
+    return "-->" in line or bool(_MALFORMED_TIMING.match(line))
 
 
-SUBTITLES = Reader(read_subtitles, (".srt", ".vtt"), r"\s*WEBVTT|\s*\d+\s*\n[\d:.,]+ *-->")
+SUBTITLES = AnnotationFormat(
+    read_subtitles, (".srt", ".vtt"), r"\s*WEBVTT|\s*\d+\s*\n[\d:.,]+ *-->"
+)

@@ -1,6 +1,20 @@
-"""The corpus formats. Importing one registers it, and the last registered is tried first."""
+"""The corpus formats. Importing a format's module registers it."""
 
-# ruff: noqa: F401, I001
-from sonant.corpus.formats import manifest, wav2letter, webdataset, lhotse
-from sonant.corpus.formats import fleurs, openslr, label_studio
-from sonant.corpus.formats import common_voice, timit, librispeech, kaldi, sphinx, nemo_tarred
+from sonant.corpus.formats import (
+    kaldi,
+    label_studio,
+    lhotse,
+    manifest,
+    standard_corpora,
+    webdataset,
+)
+from sonant.corpus.formats.base import CorpusFormat
+
+__all__ = ["kaldi", "label_studio", "lhotse", "manifest", "standard_corpora", "webdataset"]
+
+# Specific formats are tried before general ones, and a plug-in's before all of these.
+_DETECTION_ORDER = (
+    "nemo-tarred sphinx kaldi librispeech timit common-voice-spontaneous common-voice "
+    "label-studio openslr fleurs lhotse webdataset wav2letter manifest"
+).split()
+CorpusFormat.registry.sort(key=lambda entry: _DETECTION_ORDER.index(entry.name))

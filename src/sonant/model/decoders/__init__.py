@@ -1,5 +1,5 @@
 """Networks that predict each token from those before it. Importing one registers it."""
 
-from sonant.model.decoders import lstm, mocha, stateless, transformer
+from sonant.model.decoders import attention, lstm, stateless, transformer
 
-__all__ = ["lstm", "mocha", "stateless", "transformer"]
+__all__ = ["attention", "lstm", "stateless", "transformer"]

@@ -2,57 +2,66 @@
 
 It runs N rows on B utterances, where N is a multiple of B and each utterance's rows are together.
 So the hypotheses of a search share their utterance's memory, and never copy it.
+
+A decoder network for a search whose hypotheses have written different numbers of tokens.
 """
 
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from sonant.model.taps import Frames
-from sonant.settings import Component
+from sonant.search.scorers import IntArray, PredictorState
+from sonant.utils.settings import Component
 
-Memory = tuple[Tensor, ...]
+DecoderMemory = tuple[Tensor, ...]
 """What was made of the encoder's frames, each part (B, …). A language model has none."""
-State = tuple[Tensor, ...]
+DecoderState = tuple[Tensor, ...]
 """What was made of the tokens so far, each part (N, …)."""
-HIDDEN = -1e30
+MASKED_ENERGY = -1e30
 """The energy of a frame that cannot be attended to."""
 
 
-class Decoded(NamedTuple):
+class DecoderOutput(NamedTuple):
     features: Tensor  # (N, U, D), from which each next token is predicted
-    state: State
+    state: DecoderState
     attention: Tensor | None = None  # (N, U, T)
-    carried: Tensor | None = None  # (N, U, S): after each token, what `start` could go on from
+    carryover: Tensor | None = None  # (N, U, S): after each token, what `start` could go on from
 
 
 class DecoderNetwork(nn.Module):
     embedding: nn.Embedding
 
     @property
-    def state_parts(self) -> int:
+    def num_state_tensors(self) -> int:
         """Of a language model's state."""
-        return len(self.start(0, ()))
+        return len(self.init_state(0, ()))
 
-    def remember(self, frames: Frames) -> Memory:
+    def init_memory(self, frames: Frames) -> DecoderMemory:
         raise NotImplementedError
 
-    def start(self, count: int, memory: Memory, carried: Tensor | None = None) -> State:
+    def init_state(
+        self, count: int, memory: DecoderMemory, carried: Tensor | None = None
+    ) -> DecoderState:
         """The state of `count` rows, one for each utterance, before their first token."""
         raise NotImplementedError
 
-    def forward(self, tokens: Tensor, state: State, memory: Memory) -> Decoded:  # (N, U)
+    def forward(
+        self, tokens: Tensor, state: DecoderState, memory: DecoderMemory
+    ) -> DecoderOutput:  # (N, U)
         """All the tokens at once, or one at a time, give the same."""
         raise NotImplementedError
 
-    def lengthened(self, state: State, frames: int) -> State:
+    def extend_state(self, state: DecoderState, frames: int) -> DecoderState:
         """If it is monotonic: the same state, for a memory that has grown to this many frames."""
         raise NotImplementedError
 
     @torch.no_grad()
-    def start_as(self, lm: "DecoderNetwork") -> None:
+    def init_from_lm(self, lm: "DecoderNetwork") -> None:
         """Take the weights of a language model with the same tokens."""
         for name, theirs in lm.named_parameters():
             # A weight that also reads the frames has further columns.
@@ -76,10 +85,10 @@ class DecoderSettings(Component):
         """Whether it attends only up to a frame that it chooses, and so can stream."""
         return False
 
-    def check_alone(self) -> None:
+    def check_no_attention(self) -> None:
         """Raise `ValueError` for settings that are idle with no frames to attend to."""
 
-    def shape(self) -> dict[str, object]:
+    def architecture(self) -> dict[str, object]:
         """The settings that it must share with a language model whose weights it takes."""
         return self.model_dump(exclude={"dropout", "attention"})
 
@@ -88,10 +97,29 @@ class DecoderSettings(Component):
         raise NotImplementedError
 
 
-def hide_padding(frames: Frames) -> Tensor:  # (B, 1, 1, T), to add to energies
+def padding_bias(frames: Frames) -> Tensor:  # (B, 1, 1, T), to add to energies
     is_real = frames.is_real()[:, None, None]
-    return frames.values.new_zeros(is_real.shape).masked_fill(~is_real, HIDDEN)
+    return frames.values.new_zeros(is_real.shape).masked_fill(~is_real, MASKED_ENERGY)
 
 
-def by_head(x: Tensor, heads: int) -> Tensor:  # (B, T, D) → (B, H, T, D / H)
+def split_heads(x: Tensor, heads: int) -> Tensor:  # (B, T, D) → (B, H, T, D / H)
     return x.unflatten(2, (heads, -1)).transpose(1, 2)
+
+
+class NetworkPredictor:
+    def __init__(self, network: DecoderNetwork, finish: Callable[[Tensor], Tensor]) -> None:
+        """`finish` makes the prediction from the network's features."""
+        self._network, self._project = network, finish
+
+    def start(self, count: int) -> PredictorState:
+        state = (part.numpy(force=True) for part in self._network.init_state(count, ()))
+        first = np.full(count, self._network.embedding.num_embeddings - 1)
+        return self.advance((first, *state), first)
+
+    @torch.no_grad()
+    def advance(self, rows: PredictorState, tokens: IntArray) -> PredictorState:
+        device = self._network.embedding.weight.device
+        read, *state = (torch.from_numpy(one).to(device) for one in (tokens[:, None], *rows[1:]))
+        decoded = self._network(read, tuple(state), ())
+        parts = self._project(decoded.features[:, 0]), *decoded.state
+        return tuple(part.numpy(force=True) for part in parts)

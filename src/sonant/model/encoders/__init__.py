@@ -1,13 +1,6 @@
 """The encoders. Importing one registers it."""
 
-from sonant.model.encoders import (
-    absent,
-    conformer,
-    convolutional,
-    lean,
-    pretrained,
-    recurrent,
-    transformer,
-)
+from sonant.compat.wav2letter import arch
+from sonant.model.encoders import base, conformer, pretrained, rnn
 
-__all__ = ["absent", "conformer", "convolutional", "lean", "pretrained", "recurrent", "transformer"]
+__all__ = ["arch", "base", "conformer", "pretrained", "rnn"]

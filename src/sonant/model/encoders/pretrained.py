@@ -1,21 +1,163 @@
-"""Encoders in the shapes that pretrained models have, and the ways to build on one."""
+"""The parts of wav2vec 2.0, of its relatives, and of Whisper's encoder.
 
+`transformers` has these too, but its versions let padding change the result, cannot start from a
+middle layer, and in Whisper take nothing but 30 seconds. The tests hold these to those.
+
+Encoders in the shapes that pretrained models have, and the ways to build on one.
+"""
+
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sonant.model.encoders.base import Encoder, EncoderSettings
-from sonant.model.encoders.fronts import FrontedSettings
-from sonant.model.encoders.packing import Packing
-from sonant.model.encoders.pretrained_layers import Distances, Layer, PositionFront, WhisperFront
+from sonant.model.encoders.base import Encoder, EncoderSettings, Packing
+from sonant.model.encoders.subsampling import SubsampledEncoderSettings
+from sonant.model.lora_linear import LoraLinear
 from sonant.model.taps import Frames, Tap
 
-Known = dict[int, Frames]
+
+class ConvPositionEmbedding(nn.Module):
+    """A linear map, to which wide grouped convolutions add each frame's place."""
+
+    def __init__(
+        self, inputs: int, width: int, kernel: int, groups: int, layers: int, has_norm: bool
+    ) -> None:
+        super().__init__()
+        self.project = nn.Linear(inputs, width)
+        self.positions = nn.ModuleList(
+            nn.Conv1d(width, width, kernel, padding=kernel // 2, groups=groups)
+            for _ in range(layers)
+        )
+        self.norm = nn.LayerNorm(width) if has_norm else nn.Identity()
+
+    def forward(self, inputs: Frames) -> Frames:
+        x = change = self.project(inputs.values)
+        for convolution in self.positions:
+            change = convolution(Frames(change, inputs.lengths).masked_values().mT).mT[
+                :, : x.size(1)
+            ]
+            is_deep = len(self.positions) > 1  # As in data2vec.
+            change = F.gelu(F.layer_norm(change, x.shape[2:]) if is_deep else change)
+        return Frames(self.norm((x + change).to(inputs.values.dtype)), inputs.lengths)
+
+
+class WhisperStem(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.first, self.second = (
+            nn.Conv1d(inputs, width, 3, 1, 1),
+            nn.Conv1d(width, width, 3, 2, 1),
+        )
+
+    def forward(self, inputs: Frames) -> Frames:
+        x = Frames(F.gelu(self.first(inputs.masked_values().mT)).mT, inputs.lengths)
+        y = F.gelu(self.second(x.masked_values().mT)).mT
+        rates = torch.logspace(0, -4, y.size(2) // 2, device=y.device)
+        angles = torch.arange(y.size(1), device=y.device)[:, None] * rates
+        return Frames(y + torch.cat([angles.sin(), angles.cos()], dim=1), -(-inputs.lengths // 2))
+
+
+class RelativePositionBias(nn.Module):
+    """WavLM's bias for each head, by distance: exact when near, then logarithmic up to a limit."""
+
+    def __init__(self, heads: int, buckets: int, farthest: int) -> None:
+        super().__init__()
+        self.embedding, self._half_buckets, self._max_distance = (
+            nn.Embedding(buckets, heads),
+            buckets // 2,
+            farthest,
+        )
+
+    def forward(self, count: int) -> Tensor:  # (H, T, T)
+        times, exact = (
+            torch.arange(count, device=self.embedding.weight.device),
+            self._half_buckets // 2,
+        )
+        apart = (ahead := times - times[:, None]).abs()
+        share = (apart.clamp(min=exact) / exact).log() / math.log(self._max_distance / exact)
+        far = (
+            (exact + share * (self._half_buckets - exact)).long().clamp(max=self._half_buckets - 1)
+        )
+        return self.embedding(
+            apart.where(apart < exact, far) + self._half_buckets * (ahead > 0)
+        ).permute(2, 0, 1)
+
+
+class PositionBiasGate(nn.Module):
+    """How much of that bias each frame wants."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.project, self.gain = nn.Linear(width // heads, 8), nn.Parameter(torch.ones(heads))
+
+    def forward(self, x: Tensor) -> Tensor:  # (T, D) → (H, T, 1)
+        summed = self.project(x.unflatten(1, (len(self.gain), -1))).unflatten(2, (2, 4)).sum(dim=3)
+        first, second = summed.sigmoid().unbind(2)
+        return (first * (second * self.gain - 1) + 2).T[..., None]
+
+
+class PretrainedBlock(nn.Module):
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        inner: int,
+        *,
+        pre_norm: bool,
+        dropout: float,
+        rank: int,
+        has_gate: bool,
+        bottleneck: int,
+    ) -> None:
+        super().__init__()
+        self._heads, self._pre_norm, self._dropout = heads, pre_norm, dropout
+        self.split, self.join = (
+            LoraLinear(width, 3 * width, rank=rank),
+            LoraLinear(width, width, rank=rank),
+        )
+        self.expand, self.project = (
+            LoraLinear(width, inner, rank=rank),
+            LoraLinear(inner, width, rank=rank),
+        )
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.gate = PositionBiasGate(width, heads) if has_gate else None
+        self.bottleneck = None
+        if bottleneck:  # MMS has one for each language.
+            narrow, widen = nn.Linear(width, bottleneck), nn.Linear(bottleneck, width)
+            self.bottleneck = nn.Sequential(nn.LayerNorm(width), narrow, nn.ReLU(), widen)
+
+    def forward(self, x: Tensor, lengths: list[int], bias: Tensor | None) -> Tensor:
+        """The utterances lie end to end: (N, D)."""
+        if self._pre_norm:
+            x = x + self._attend(self.norm1(x), lengths, bias)
+            x = x + self._feed_forward(self.norm2(x))
+        else:
+            x = self.norm1(x + self._attend(x, lengths, bias))
+            x = self.norm2(x + self._feed_forward(x))
+        return x + self.bottleneck(x) if self.bottleneck else x
+
+    def _attend(self, x: Tensor, lengths: list[int], bias: Tensor | None) -> Tensor:
+        parts = []
+        for own, split in zip(x.split(lengths), self.split(x).split(lengths), strict=True):
+            query, key, value = split.unflatten(1, (3, 1, self._heads, -1)).permute(1, 2, 3, 0, 4)
+            mask = None
+            if self.gate and bias is not None:
+                mask = self.gate(own) * bias[:, : own.size(0), : own.size(0)]
+            attended = F.scaled_dot_product_attention(query, key, value, mask)
+            parts.append(attended[0].transpose(0, 1).flatten(1))
+        return F.dropout(self.join(torch.cat(parts)), self._dropout, self.training)
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return F.dropout(self.project(F.gelu(self.expand(x))), self._dropout, self.training)
+
+
+LayerOutputs = dict[int, Frames]
 """The outputs of layers by number, where 0 is the frontend."""
 
 
@@ -44,11 +186,11 @@ class PretrainedSettings(EncoderSettings):
 
     @field_validator("top", mode="before")
     @classmethod
-    def _fit_top(cls, top: Any) -> Any:
+    def _fill_top_defaults(cls, top: Any) -> Any:
         if not isinstance(top := {"kind": top} if isinstance(top, str) else top, dict):
             return top
         kind = EncoderSettings.kinds.get(str(top.get("kind", "lean")), object)
-        front = {"front": "linear"} if issubclass(kind, FrontedSettings) else {}
+        front = {"front": "linear"} if issubclass(kind, SubsampledEncoderSettings) else {}
         return {"kind": "lean", "stride": 1} | front | top
 
     @model_validator(mode="after")
@@ -65,10 +207,10 @@ class PretrainedSettings(EncoderSettings):
         return self
 
     @property
-    def layer_parameters(self) -> int:
+    def params_per_layer(self) -> int:
         return 4 * self.width**2 + 2 * self.width * self.inner_width
 
-    def frozen(self, train_layers: int) -> list[str]:
+    def frozen_patterns(self, train_layers: int) -> list[str]:
         """The parts that stay as they are if only this many of the top layers learn."""
         parts = ["frontend"]
         if lower := max(self.layers - train_layers, 0):
@@ -79,7 +221,7 @@ class PretrainedSettings(EncoderSettings):
             parts += ["encoder.front", "encoder.layer*.weight", "encoder.layer*.bias"]
         return parts
 
-    def front(self, input_width: int) -> nn.Module:
+    def build_embedding(self, input_width: int) -> nn.Module:
         raise NotImplementedError
 
     def build(self, input_width: int) -> Encoder:
@@ -101,20 +243,20 @@ class Wav2vec2Settings(PretrainedSettings):
             raise ValueError(f"position_groups must divide the width, {self.width}. Change one.")
         return self
 
-    def front(self, input_width: int) -> nn.Module:
+    def build_embedding(self, input_width: int) -> nn.Module:
         shape = self.position_kernel, self.position_groups, self.position_layers
-        return PositionFront(input_width, self.width, *shape, has_norm=not self.pre_norm)
+        return ConvPositionEmbedding(input_width, self.width, *shape, has_norm=not self.pre_norm)
 
 
-class WhisperSettings(PretrainedSettings):
+class WhisperEncoderSettings(PretrainedSettings):
     """The shape of Whisper's encoder. `--init hf:NAME` sets its keys."""
 
     kind: str = "whisper"
     stride: Literal[2] = 2
     pre_norm: bool = True
 
-    def front(self, input_width: int) -> nn.Module:
-        return WhisperFront(input_width, self.width)
+    def build_embedding(self, input_width: int) -> nn.Module:
+        return WhisperStem(input_width, self.width)
 
 
 class PretrainedEncoder(Encoder):
@@ -123,11 +265,13 @@ class PretrainedEncoder(Encoder):
     def __init__(self, settings: PretrainedSettings, input_width: int) -> None:
         super().__init__()
         self.settings, width, heads = settings, settings.width, settings.heads
-        self.front = settings.front(input_width)
+        self.front = settings.build_embedding(input_width)
         if settings.buckets:
-            self.front.distances = Distances(heads, settings.buckets, settings.max_distance)
+            self.front.distances = RelativePositionBias(
+                heads, settings.buckets, settings.max_distance
+            )
         for number in range(1, settings.layers + 1):
-            layer = Layer(
+            layer = PretrainedBlock(
                 *(width, heads, settings.inner_width),
                 pre_norm=settings.pre_norm,
                 dropout=settings.dropout,
@@ -144,13 +288,13 @@ class PretrainedEncoder(Encoder):
         self.layer_taps += [replace(one, stride=one.stride * settings.stride) for one in above]
 
     @property
-    def middle(self) -> int:
-        return self.settings.layers + self.top.middle if self.top else super().middle
+    def middle_layer(self) -> int:
+        return self.settings.layers + self.top.middle_layer if self.top else super().middle_layer
 
     def forward(self, inputs: Frames) -> list[Frames]:
-        return list(self.finish({0: inputs}).values())[1:]
+        return list(self.forward_from({0: inputs}).values())[1:]
 
-    def climb(self, known: Mapping[int, Frames], until: int) -> Known:
+    def forward_until(self, known: Mapping[int, Frames], until: int) -> LayerOutputs:
         """With the layers from the highest that is known, as they come."""
         found, start = dict(known), max(known)
         if start >= until:
@@ -166,12 +310,12 @@ class PretrainedEncoder(Encoder):
             found[number] = Frames(packing.unpack(x), below.lengths)
         return found
 
-    def finish(self, known: Mapping[int, Frames]) -> Known:
+    def forward_from(self, known: Mapping[int, Frames]) -> LayerOutputs:
         """With every layer above those, of which the last is mixed or normalised."""
-        found = self.climb(known, last := self.settings.layers)
+        found = self.forward_until(known, last := self.settings.layers)
         if self.mix is not None:
             each = (F.layer_norm(found[n].values, [self.settings.width]) for n in self.settings.mix)
             first, *rest = (x * share for x, share in zip(each, self.mix.softmax(0), strict=True))
             found[last] = Frames(sum(rest, first), found[last].lengths)
-        found[last] = found[last].through(self.norm)
+        found[last] = found[last].map(self.norm)
         return found | dict(enumerate(self.top(found[last]) if self.top else (), start=last + 1))

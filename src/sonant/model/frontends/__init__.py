@@ -1,14 +1,6 @@
 """Frontends turn audio into frames. Importing one registers it."""
 
-from sonant.model.frontends import (
-    arch,
-    classic,
-    convolutional,
-    logmel,
-    stored,
-    text,
-    waveform,
-    whisper,
-)
+from sonant.compat.wav2letter import arch
+from sonant.model.frontends import non_audio, spectral, waveform
 
-__all__ = ["arch", "classic", "convolutional", "logmel", "stored", "text", "waveform", "whisper"]
+__all__ = ["arch", "non_audio", "spectral", "waveform"]

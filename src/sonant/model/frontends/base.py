@@ -7,17 +7,22 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, model_validator
 from torch import nn
 
-from sonant.audio import spectra
+from sonant.audio import features as spectra
 from sonant.audio.augment import FeatureAxes
-from sonant.audio.features import Features, LogMel, standardise
-from sonant.audio.reading import Audio, Samples, Signal
-from sonant.audio.running import Reach, RunningNormaliser
+from sonant.audio.features import (
+    Features,
+    LogMel,
+    OnlineCmvn,
+    normalize_by_speech,
+    normalize_utterance,
+)
+from sonant.audio.io import Audio, Samples, Signal
 from sonant.audio.sources import AudioError
-from sonant.audio.speech_normalisation import standardise_utterance_by_speech
+from sonant.audio.streaming import ReceptiveField
 from sonant.model.taps import Frames
-from sonant.settings import Component
+from sonant.utils.settings import Component
 
-Normalisation = Literal[
+Normalization = Literal[
     "speech", "bins", "utterance", "peak", "local", "windows", "running", "none"
 ]
 
@@ -31,9 +36,9 @@ class Frontend(nn.Module):
     channels = 1
     stride = 1
     """How many of those frames `forward` makes into one."""
-    window = 1
+    min_input_frames = 1
     """How many it needs for its first."""
-    batched: LogMel | None = None
+    batch_extractor: LogMel | None = None
     """What can do the work of `extract` for a batch of samples, on any device."""
 
     def extract(self, signal: Signal) -> Features:
@@ -47,7 +52,7 @@ class Frontend(nn.Module):
 class FrontendSettings(Component):
     """What turns an utterance into frames."""
 
-    def stream_objection(self) -> str | None:
+    def validate_streaming(self) -> str | None:
         """Why it cannot take audio as it arrives, if it cannot."""
         return f"the {self.kind} frontend cannot stream. Use logmel."
 
@@ -55,12 +60,12 @@ class FrontendSettings(Component):
         raise NotImplementedError
 
 
-class AudioSettings(FrontendSettings):
+class AudioFrontendSettings(FrontendSettings):
     sample_rate: int = Field(default=16_000, ge=1000, le=192_000)
     """Audio is resampled to this. The plan sets it."""
     channels: int = Field(default=1, ge=1, le=64)
     """With 1, a recording's channels are mixed. With more, their features lie side by side."""
-    normalise: Normalisation = "utterance"
+    normalise: Normalization = "utterance"
     """How each utterance is normalised."""
     context_seconds: tuple[NonNegativeFloat, NonNegativeFloat] | None = None
     """For `local`, how far back and ahead it looks; for `windows`, their length and their hop."""
@@ -73,7 +78,7 @@ class AudioSettings(FrontendSettings):
 
     @model_validator(mode="after")
     def _check_spectra(self) -> Self:
-        if self.normalise == "speech" and not isinstance(self, WindowedSettings):
+        if self.normalise == "speech" and not isinstance(self, SpectralSettings):
             raise ValueError("normalise: speech is for log spectra, such as logmel. Use utterance.")
         return self
 
@@ -82,79 +87,81 @@ class AudioSettings(FrontendSettings):
         return f"{self.kind} at {self.sample_rate / 1000:g} kHz{channels}"
 
 
-class WindowedSettings(AudioSettings):
+class SpectralSettings(AudioFrontendSettings):
     window_seconds: float = Field(default=0.025, ge=0.002, le=1)
     hop_seconds: float = Field(default=0.01, ge=0.001, le=1)
 
-    def stream_objection(self) -> str | None:
+    def validate_streaming(self) -> str | None:
         if self.normalise != "running":
             return "its frontend normalises by audio to come. Give it normalise: running."
         return "a stream has one channel. Give its frontend 1." if self.channels > 1 else None
 
     @property
-    def window(self) -> int:
+    def window_samples(self) -> int:
         return round(self.window_seconds * self.sample_rate)
 
     @property
-    def hop(self) -> int:
+    def hop_samples(self) -> int:
         return round(self.hop_seconds * self.sample_rate)
 
 
 class AudioFrontend(Frontend):
-    QUIET = 0.01  # What varies by less is not scaled up.
-    reach: Reach
+    MIN_SCALE = 0.01  # What varies by less is not scaled up.
+    receptive_field: ReceptiveField
     """Of `features`, in samples, if it can stream."""
 
-    def __init__(self, settings: AudioSettings, width: int, axes: FeatureAxes) -> None:
+    def __init__(self, settings: AudioFrontendSettings, width: int, axes: FeatureAxes) -> None:
         """`width` and `axes` are those of one channel."""
         super().__init__()
         self.settings, self.width = settings, width * settings.channels
-        self.channels, self.rate = settings.channels, settings.sample_rate
+        self.channels, self.sample_rate = settings.channels, settings.sample_rate
         axes = replace(axes, is_by_speech=settings.normalise == "speech")
         self.axes = axes if settings.channels == 1 else FeatureAxes(axes.frame_seconds, None)
 
-    def features(self, samples: Samples) -> Features:
+    def compute_features(self, samples: Samples) -> Features:
         """Of one channel, and at least one frame."""
         raise NotImplementedError
 
-    def heard(self, signal: Signal) -> Audio:
+    def conform_audio(self, signal: Signal) -> Audio:
         """At its own rate, and with its own number of channels."""
         if not isinstance(signal, Audio):
             raise AudioError("This input", "is stored features or text, but the model reads audio.")
-        rate, wanted = self.rate, self.channels
-        if (count := len(channels := signal.channels() if wanted > 1 else [signal])) != wanted:
+        rate, wanted = self.sample_rate, self.channels
+        if (
+            count := len(channels := signal.split_channels() if wanted > 1 else [signal])
+        ) != wanted:
             reason = f"has {count} channel{'s' * (count > 1)}, but the model reads {wanted}."
             raise AudioError("This input", reason)
-        return Audio.of_channels([one.at_rate(rate) for one in channels], rate)
+        return Audio.from_channels([one.resample(rate) for one in channels], rate)
 
     def extract(self, signal: Signal) -> Features:
-        channels = self.heard(signal).channels()
-        return self._normalised(np.hstack([self.features(one.samples) for one in channels]))
+        channels = self.conform_audio(signal).split_channels()
+        return self._normalize(np.hstack([self.compute_features(one.samples) for one in channels]))
 
-    def running_normaliser(self) -> RunningNormaliser:
-        return RunningNormaliser(self.axes.frame_seconds)
+    def running_normalizer(self) -> OnlineCmvn:
+        return OnlineCmvn(self.axes.frame_seconds)
 
-    def context(self) -> tuple[int, int]:
+    def context_frames(self) -> tuple[int, int]:
         """`context_seconds` in frames."""
         is_local = self.settings.normalise == "local"
         context = self.settings.context_seconds or ((1.5, 1.5) if is_local else (0.5, 1 / 6))
         first, second = (round(min(seconds, 1e4) / self.axes.frame_seconds) for seconds in context)
         return (first, second) if is_local else (max(first, 1), max(min(first, second), 1))
 
-    def _normalised(self, features: Features) -> Features:
+    def _normalize(self, features: Features) -> Features:
         match self.settings.normalise:
             case "speech":
-                return standardise_utterance_by_speech(features, self.axes.frame_seconds)
+                return normalize_by_speech(features, self.axes.frame_seconds)
             case "bins":
-                return standardise(features)
+                return normalize_utterance(features)
             case "utterance":
-                return spectra.by_utterance(features)
+                return spectra.normalize_scalar(features)
             case "peak":
-                return spectra.by_peak(features, self.QUIET)
+                return spectra.normalize_peak(features, self.MIN_SCALE)
             case "local":
-                return spectra.by_context(features, *self.context())
+                return spectra.normalize_local(features, *self.context_frames())
             case "windows":
-                return spectra.by_windows(features, *self.context(), self.QUIET)
+                return spectra.normalize_windowed(features, *self.context_frames(), self.MIN_SCALE)
             case "running":
-                return self.running_normaliser()(features)
+                return self.running_normalizer()(features)
         return features

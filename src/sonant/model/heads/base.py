@@ -1,23 +1,30 @@
-"""What a head provides: targets, losses and, if it transcribes, a scorer."""
+"""What a head provides: targets, losses and, if it transcribes, a scorer.
+
+Greedy decoding that goes on from where it was, as each chunk of an utterance arrives.
+
+What the heads that score every frame have in common.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from sonant.corpus.batching import Batch
+from sonant.corpus.batch import Batch
 from sonant.corpus.utterance import Utterance
 from sonant.model.taps import Tap, Taps
-from sonant.search.base import Role, Scorer
-from sonant.search.emissions import Token
-from sonant.seeds import derive_rng
-from sonant.settings import Component, Document
-from sonant.text import phones, tokens  # noqa: F401 (they register their kinds of units)
-from sonant.text.policy import TextPolicy
-from sonant.text.units import Spelling, UnitsSettings
+from sonant.search.scorers import Emissions, Scorer, SearchRole, Token, get_emissions
+from sonant.text import (
+    phones,  # noqa: F401 (they register their kinds of units)
+)
+from sonant.text.normalizer import TextPolicy
+from sonant.text.tokenizer import TextProcessor, Tokenizer, TokenizerSettings
+from sonant.utils.devices import beside
+from sonant.utils.seeds import derive_rng
+from sonant.utils.settings import Component, RawConfig
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Loss:
 
 
 @dataclass(frozen=True)
-class Picture:
+class Heatmap:
     """What a head made of one utterance, for the report."""
 
     title: str
@@ -54,7 +61,7 @@ class HeadContext:
     name: str
     taps: Mapping[str, Tap]
     policy: TextPolicy
-    inventory: Document
+    inventory: RawConfig
     """What `HeadSettings.learn` found in the training data."""
     hop_seconds: float
     """The length of the frames that strides count."""
@@ -63,37 +70,37 @@ class HeadContext:
 class HeadSettings(Component):
     """What reads a tap, and offers losses."""
 
-    losses: ClassVar[tuple[str, ...]] = ()
+    extra_losses: ClassVar[tuple[str, ...]] = ()
     """Further losses, which recipes call `HEAD.LOSS`. The main one is just `HEAD`."""
-    measured: ClassVar[tuple[str, ...]] = ()
+    selection_metrics: ClassVar[tuple[str, ...]] = ()
     """Those of its `measures` that can select a model."""
     needs_masks: ClassVar[bool] = False
     """Whether it learns from frames that the model's `masking` has hidden."""
-    learns_groups: ClassVar[bool] = False
+    is_group_classifier: ClassVar[bool] = False
     """Whether it tells groups apart, which is no part of adapting to one."""
 
     tap: str = "encoder"
     """What it reads: `encoder`, `middle`, `layerN` or `frontend`."""
 
-    def learn(self, utterances: Sequence[Utterance], policy: TextPolicy) -> Document:
+    def learn(self, utterances: Sequence[Utterance], policy: TextPolicy) -> RawConfig:
         """Whatever the head's shape depends on, such as its units, as JSON for the model file."""
         return {}
 
-    def inherit(
-        self, inventory: Document, utterances: Sequence[Utterance], policy: TextPolicy
-    ) -> Document | None:
+    def reuse_inventory(
+        self, inventory: RawConfig, utterances: Sequence[Utterance], policy: TextPolicy
+    ) -> RawConfig | None:
         """An earlier model's inventory, if it can serve for these utterances or be made to."""
         return inventory if inventory == self.learn(utterances, policy) else None
 
-    def check_loss(self, name: str) -> str | None:
+    def validate_loss(self, name: str) -> str | None:
         """Why one of its losses cannot be used with these settings, if it cannot."""
         return None
 
-    def implied(self) -> Document:
+    def defaults_from_files(self) -> RawConfig:
         """Settings that follow from the files that it names, for those that a recipe leaves out."""
         return {}
 
-    def follows(self) -> str | None:
+    def conversation_label(self) -> str | None:
         """The label whose utterances are a conversation, if it carries a state through those."""
         return None
 
@@ -106,24 +113,24 @@ class Head(nn.Module):
         super().__init__()
         self.name, self.tap = context.name, settings.tap
         self.frame_seconds = context.hop_seconds * context.taps[self.tap].stride
-        self.carried_tap = f"carried/{self.name}"
+        self.carryover_tap = f"carried/{self.name}"
         """Where the state that it carries is found, unless every conversation is just starting."""
 
-    def meet(self, heads: Mapping[str, "Head"]) -> None:
+    def link_heads(self, heads: Mapping[str, "Head"]) -> None:
         """Find any other head that it consults, once all are built."""
 
-    def read_files(self, taken: HeadSettings | None = None) -> None:
+    def load_init_weights(self, taken: HeadSettings | None = None) -> None:
         """Take whatever weights it starts a new run with from the files that it names. If it has
         the weights of an earlier head, it leaves out the files that that one named too."""
 
-    def expect(self, utterances: Iterable[Utterance]) -> None:
+    def prepare_targets(self, utterances: Iterable[Utterance]) -> None:
         """Get ready for their targets, where that is quicker for all at once than one by one."""
 
     def target(self, utterance: Utterance) -> Any:
         """What `loss` will find in `batch.targets(self.name)`. May raise `NoTargetError`."""
         return None
 
-    def check_training(self, utterance: Utterance) -> None:
+    def check_trainable(self, utterance: Utterance) -> None:
         """Raise `NoTargetError` if it lacks something that only training needs."""
 
     def min_frames(self, target: Any) -> int:
@@ -134,18 +141,18 @@ class Head(nn.Module):
         """The loss called `name`, which is empty for the main one."""
         raise NotImplementedError
 
-    def review(self, figures: Mapping[str, float]) -> None:
+    def after_update(self, figures: Mapping[str, float]) -> None:
         """See its main loss's figures after an update, which is when they are known."""
 
-    def measures(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
+    def metrics(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
         """Further figures for validation to report, by name."""
         return {}
 
-    def carried(self, taps: Taps, batch: Batch | None) -> Tensor:  # (B, S)
+    def carryover_state(self, taps: Taps, batch: Batch | None) -> Tensor:  # (B, S)
         """Its state after the batch's transcripts, or with no batch, after what it hears."""
         raise NotImplementedError
 
-    def picture(self, taps: Taps) -> Picture | None:
+    def heatmap(self, taps: Taps) -> Heatmap | None:
         """Of the one utterance in `taps`."""
         return None
 
@@ -154,16 +161,16 @@ class TextHeadSettings(HeadSettings):
     transcribes: ClassVar[bool] = True
     """A language model only predicts text."""
 
-    units: UnitsSettings = UnitsSettings.parse("char")
+    units: TokenizerSettings = TokenizerSettings.parse("char")
     transcript: str = "text"
     """Which transcript it learns: the main one, or any other column or label."""
 
     @property
-    def role(self) -> Role:
+    def role(self) -> SearchRole:
         return "other"
 
-    def learn(self, utterances: Sequence[Utterance], policy: TextPolicy) -> Document:
-        texts = self._texts(utterances, policy)
+    def learn(self, utterances: Sequence[Utterance], policy: TextPolicy) -> RawConfig:
+        texts = self._normalized_texts(utterances, policy)
         if not texts:
             raise NoTargetError(
                 f"no utterance has a transcript called '{self.transcript}'. "
@@ -171,18 +178,18 @@ class TextHeadSettings(HeadSettings):
             )
         return self.units.learn(texts, policy).state()
 
-    def inherit(
-        self, inventory: Document, utterances: Sequence[Utterance], policy: TextPolicy
-    ) -> Document | None:
+    def reuse_inventory(
+        self, inventory: RawConfig, utterances: Sequence[Utterance], policy: TextPolicy
+    ) -> RawConfig | None:
         units = self.units.restore(inventory, policy)
-        if not any(map(units.unknown, texts := self._texts(utterances, policy))):
+        if not any(map(units.oov_tokens, texts := self._normalized_texts(utterances, policy))):
             return inventory
         extended = self.units.extend(units, texts, policy)
         return extended.state() if extended else None
 
-    def _texts(self, utterances: Sequence[Utterance], policy: TextPolicy) -> list[str]:
+    def _normalized_texts(self, utterances: Sequence[Utterance], policy: TextPolicy) -> list[str]:
         written = (utterance.transcript(self.transcript) or "" for utterance in utterances)
-        return [text for one in written if (text := self.units.normalise(one, policy))]
+        return [text for one in written if (text := self.units.normalize(one, policy))]
 
 
 class TextHead(Head):
@@ -191,40 +198,43 @@ class TextHead(Head):
     def __init__(self, settings: TextHeadSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
         self.settings, self.context = settings, context
-        self.units = settings.units.restore(context.inventory, context.policy)
-        self.spelling = Spelling(context.policy, self.units, settings.transcript)
+        self.tokenizer = settings.units.restore(context.inventory, context.policy)
+        self.spelling = TextProcessor(context.policy, self.tokenizer, settings.transcript)
 
-    def writes(self) -> object:
+    def output_signature(self) -> object:
         """Equal for heads whose tokens and frames mean the same."""
-        return self.units.symbols, self.spelling.transcript, self.context.taps[self.tap].stride
+        return self.tokenizer.tokens, self.spelling.transcript, self.context.taps[self.tap].stride
 
-    def text(self, utterance: Utterance) -> str:
+    def target_text(self, utterance: Utterance) -> str:
         """Its transcript for this head, normalised."""
-        return self.spelling.normalise(utterance.transcript(self.spelling.transcript) or "")
+        return self.spelling.normalize(utterance.transcript(self.spelling.transcript) or "")
 
-    def expect(self, utterances: Iterable[Utterance]) -> None:
-        self.units.expect(map(self.text, utterances))
+    def prepare_targets(self, utterances: Iterable[Utterance]) -> None:
+        self.tokenizer.prefetch(map(self.target_text, utterances))
 
     def reference(self, utterance: Utterance) -> str | None:
         """What this head's output is scored against, if the corpus has it."""
         return self.spelling.reference(utterance.transcript(self.spelling.transcript))
 
-    def spell(self, text: str, rng: np.random.Generator | None = None) -> Any:
+    def tokenize(self, text: str, rng: np.random.Generator | None = None) -> Any:
         """The target for normalised text. With `rng`, it may be any of the ways to spell it."""
-        return np.array(self.units.vary(text, rng) if rng else self.units.encode(text), np.int32)
+        return np.array(
+            self.tokenizer.sample_encoding(text, rng) if rng else self.tokenizer.encode(text),
+            np.int32,
+        )
 
     def target(self, utterance: Utterance) -> Any:
-        if not (text := self.text(utterance)):
+        if not (text := self.target_text(utterance)):
             name = self.spelling.transcript
             raise NoTargetError(f"its transcript ('{name}') has no words. Add them.")
-        return self.spell(text)
+        return self.tokenize(text)
 
-    def tokens(self, taps: Taps, batch: Batch) -> list[Any]:
+    def batch_targets(self, taps: Taps, batch: Batch) -> list[Any]:
         """The batch's targets. In training, units that can vary are drawn afresh each pass."""
         targets = batch.targets(self.name)
-        for row, seed in enumerate(batch.seeds if self.units.can_vary else ()):
-            text = self.text(batch.examples[row].utterance)
-            drawn = self.spell(text, derive_rng(seed, self.name))
+        for row, seed in enumerate(batch.seeds if self.tokenizer.can_sample else ()):
+            text = self.target_text(batch.examples[row].utterance)
+            drawn = self.tokenize(text, derive_rng(seed, self.name))
             if self.min_frames(drawn) <= taps[self.tap].lengths[row]:
                 targets[row] = drawn
         return targets
@@ -232,6 +242,72 @@ class TextHead(Head):
     def scorer(self, taps: Taps) -> Scorer:
         raise NotImplementedError
 
-    def follower(self) -> Callable[[Taps], Sequence[Token]] | None:
+    def online_decoder(self) -> Callable[[Taps], Sequence[Token]] | None:
         """If it can write before an utterance ends: from each chunk in turn, the tokens so far."""
         return None
+
+
+class OnlineFrameDecoder:
+    def __init__(self, head: TextHead) -> None:
+        self._head = head
+        self._frames: list[NDArray[np.float32]] = []
+
+    def emissions(self, taps: Taps) -> Emissions:
+        """Of this chunk and all before it."""
+        [new] = get_emissions(self._head.scorer(taps))
+        self._frames = [np.concatenate([*self._frames, new.frames])]
+        return replace(new, frames=self._frames[0])
+
+    def __call__(self, taps: Taps) -> Sequence[Token]:
+        emissions = self.emissions(taps)
+        return emissions.path_to_tokens(emissions.best_path())
+
+
+_MAX_HEATMAP_ROWS = 24
+
+
+class FrameHeadSettings(TextHeadSettings):
+    normalise: Literal["tokens", "none", "input", "target", "root_input", "root_target"] = "tokens"
+    """`tokens` divides the batch's loss by all of its tokens. The others average over utterances,
+    each divided by 1, by its frames or tokens, or by the root of those."""
+
+    def num_outputs(self, units: Tokenizer) -> int:
+        """How many scores it gives for a frame."""
+        raise NotImplementedError
+
+
+class FrameHead(TextHead):
+    def __init__(self, settings: FrameHeadSettings, context: HeadContext) -> None:
+        super().__init__(settings, context)
+        tap, outputs = context.taps[self.tap], settings.num_outputs(self.tokenizer)
+        is_ready = tap.is_scores and tap.width == outputs
+        self._loss_normalization = settings.normalise
+        self.norm = nn.Identity() if self.tap == "encoder" or is_ready else nn.LayerNorm(tap.width)
+        self.output = nn.Identity() if is_ready else nn.Linear(tap.width, outputs)
+
+    def logits(self, taps: Taps) -> Tensor:  # (B, T, outputs), not normalised
+        return self.output(self.norm(taps[self.tap].values))
+
+    def normalize_loss(self, values: Tensor, frames: Tensor, tokens: Tensor) -> Loss:  # (B,) each
+        if self._loss_normalization == "tokens":
+            return Loss(values, int(tokens.sum()))
+        sizes = (
+            frames if self._loss_normalization.endswith("input") else tokens.to(frames).clamp(min=1)
+        )
+        power = {"none": 0, "input": 1, "target": 1}.get(self._loss_normalization, 0.5)
+        return Loss(values / beside(sizes**power, values), len(values))
+
+    def online_decoder(self) -> OnlineFrameDecoder:
+        return OnlineFrameDecoder(self)
+
+    def heatmap_labels(self) -> tuple[str, list[str]]:
+        """A title, and the name of each output."""
+        raise NotImplementedError
+
+    def heatmap(self, taps: Taps) -> Heatmap:
+        probabilities = self.logits(taps)[0].softmax(dim=-1).numpy(force=True).T  # (outputs, T)
+        likeliest = np.argsort(-probabilities.max(axis=1))[:_MAX_HEATMAP_ROWS]
+        shown = [index for index in likeliest if probabilities[index].max() > 0.1] or [likeliest[0]]
+        title, names = self.heatmap_labels()
+        shown.sort(key=lambda index: (names[index] != "(blank)", probabilities[index].argmax()))
+        return Heatmap(title, [names[index] for index in shown], probabilities[shown])

@@ -8,37 +8,37 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sonant.corpus.batching import Batch
+from sonant.corpus.batch import Batch
 from sonant.corpus.utterance import Utterance
-from sonant.devices import beside
-from sonant.errors import suggest
 from sonant.model.heads.base import Head, HeadContext, HeadSettings, Loss, NoTargetError
 from sonant.model.taps import Taps
-from sonant.schedules import Scheduled, current
-from sonant.settings import Document
-from sonant.text.policy import TextPolicy
+from sonant.text.normalizer import TextPolicy
+from sonant.utils.devices import beside
+from sonant.utils.errors import suggest
+from sonant.utils.schedules import ScheduledFloat, value_at
+from sonant.utils.settings import RawConfig
 
 
 class ClassifierSettings(HeadSettings):
     """Tells the value of a label from the mean of its tap."""
 
     kind: str = "classifier"
-    losses: ClassVar[tuple[str, ...]] = ("detached", "confusion")
-    learns_groups: ClassVar[bool] = True
-    measured: ClassVar[tuple[str, ...]] = ("accuracy",)
+    extra_losses: ClassVar[tuple[str, ...]] = ("detached", "confusion")
+    is_group_classifier: ClassVar[bool] = True
+    selection_metrics: ClassVar[tuple[str, ...]] = ("accuracy",)
 
     label: str = "category"
     classes: tuple[str, ...] = ()
     """By default, the label's values in the training data."""
-    reversal: Scheduled | None = None
+    reversal: ScheduledFloat | None = None
     """β: the encoder gets the gradient of the main loss times −β, and so hides the label."""
 
-    def check_loss(self, name: str) -> str | None:
+    def validate_loss(self, name: str) -> str | None:
         if name and self.reversal is not None:
             return "it is the other way to hide a label. Leave out the head's reversal."
         return None
 
-    def learn(self, utterances: Sequence[Utterance], policy: TextPolicy) -> Document:
+    def learn(self, utterances: Sequence[Utterance], policy: TextPolicy) -> RawConfig:
         found = sorted({one.label(self.label) for one in utterances} - {""})
         if len(classes := list(dict.fromkeys(self.classes or found))) < 2 or not found:
             hint = suggest(self.label, {name for one in utterances for name in one.labels})
@@ -63,28 +63,28 @@ class ClassifierHead(Head):
             raise NoTargetError(f"its {self._label} is '{value}', which is no class. {hint}")
         return self._ids[value]
 
-    def _pooled(self, taps: Taps, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _mean_pool(self, taps: Taps, batch: Batch) -> tuple[Tensor, Tensor]:
         frames = taps[self.tap]
-        means = frames.zeroed().sum(dim=1) / beside(frames.lengths, frames.values)[:, None]
+        means = frames.masked_values().sum(dim=1) / beside(frames.lengths, frames.values)[:, None]
         # Or an adversarial encoder would raise the loss without limit, by its mere scale.
         means = F.layer_norm(means, means.shape[1:])
         return means, beside(torch.tensor([*map(int, batch.targets(self.name))]), means)
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
-        means, targets = self._pooled(taps, batch)
+        means, targets = self._mean_pool(taps, batch)
         if name == "confusion":  # The divergence of a fixed classifier from even odds.
             logits = F.linear(means, self.output.weight.detach(), self.output.bias.detach())
             return Loss(
                 -logits.log_softmax(dim=1).mean(dim=1) - math.log(len(self._ids)), len(means)
             )
         if self._reversal is not None and batch.clocks and means.requires_grad:
-            factor = -current(self._reversal, batch.clocks)
+            factor = -value_at(self._reversal, batch.clocks)
             means.register_hook(lambda gradient: factor * gradient)
         logits = self.output(means.detach() if name == "detached" else means)
         return Loss(F.cross_entropy(logits, targets, reduction="none"), len(means))
 
-    def measures(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
-        means, targets = self._pooled(taps, batch)
+    def metrics(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
+        means, targets = self._mean_pool(taps, batch)
         return {
             "accuracy": Loss(100.0 * (self.output(means).argmax(dim=1) == targets), len(targets))
         }

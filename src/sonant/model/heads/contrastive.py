@@ -8,18 +8,21 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sonant.console import log
-from sonant.corpus.batching import Batch
-from sonant.devices import beside
-from sonant.model.encoders.fronts import stacked
-from sonant.model.frontends.convolutional import Encoded
+from sonant.corpus.batch import Batch
+from sonant.model.encoders.subsampling import stack_frames
+from sonant.model.frontends.waveform import LearnedFrames
 from sonant.model.heads.base import Head, HeadContext, HeadSettings, Loss
-from sonant.model.masking import MASKED, draw_rows
+from sonant.model.masking import MASK_TAP, rand_per_row
 from sonant.model.taps import Frames, Taps
-from sonant.settings import SettingError
+from sonant.utils.console import log
+from sonant.utils.devices import beside
+from sonant.utils.settings import SettingError
 
-_EXCLUDED = 3  # A frame, and its two neighbours among the hidden ones.
-_COLLAPSED, _PATIENCE = 0.995, 50  # A mean cosine, and the batches in a row that must have it.
+_NUM_EXCLUDED = 3  # A frame, and its two neighbours among the hidden ones.
+_COLLAPSE_COSINE, _COLLAPSE_PATIENCE = (
+    0.995,
+    50,
+)  # A mean cosine, and the batches in a row that must have it.
 _IDLE_PATIENCE = 10
 
 
@@ -27,8 +30,8 @@ class ContrastiveSettings(HeadSettings):
     """Tells each hidden frame from the others of its utterance, with no transcript."""
 
     kind: str = "contrastive"
-    losses: ClassVar[tuple[str, ...]] = ("penalty",)
-    measured: ClassVar[tuple[str, ...]] = ("accuracy",)
+    extra_losses: ClassVar[tuple[str, ...]] = ("penalty",)
+    selection_metrics: ClassVar[tuple[str, ...]] = ("accuracy",)
     needs_masks: ClassVar[bool] = True
 
     width: PositiveInt = 256
@@ -47,63 +50,67 @@ class ContrastiveSettings(HeadSettings):
         return ContrastiveHead(self, context)
 
 
-def draw_negatives(
+def sample_negatives(
     counts: Tensor, most: int, seeds: Sequence[int] = ()
 ) -> tuple[Tensor, Tensor]:  # (B, M, K) each
     """For each of each row's hidden frames: places among those, drawn with replacement, and whether
     each counts. A row has no more negatives than hidden frames."""
     own = torch.arange(max(int(counts.max()), 1))[:, None]
     shape = len(counts), len(own), (size := min(most, len(own)))
-    shares = draw_rows(shape, seeds, "negatives", counts, counts.clamp(max=most))
+    shares = rand_per_row(shape, seeds, "negatives", counts, counts.clamp(max=most))
     counts = counts[:, None, None]
     low = (own - 1).clamp(min=0)
     gap = (own + 2).minimum(counts) - low
     drawn = (shares * (counts - gap)).long()
-    is_used = (own < counts) & (counts > _EXCLUDED) & (own[:size, 0] < counts)
+    is_used = (own < counts) & (counts > _NUM_EXCLUDED) & (own[:size, 0] < counts)
     return (drawn + gap * (drawn >= low)).where(is_used, 0), is_used
 
 
 class ContrastiveHead(Head):
     def __init__(self, settings: ContrastiveSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
-        self._settings, self._collapsed_for, self._idle_for = settings, 0, 0
+        self._settings, self._collapsed_batches, self._idle_batches = settings, 0, 0
         tap, frontend = context.taps[self.tap], context.taps["frontend"]
-        self._stack = tap.stride // frontend.stride
+        self._stack_factor = tap.stride // frontend.stride
         self.norm = nn.Identity() if self.tap == "encoder" else nn.LayerNorm(tap.width)
         self.context = nn.Linear(tap.width, settings.width)
-        self.targets = nn.Linear(self._stack * frontend.width, settings.width)
+        self.targets = nn.Linear(self._stack_factor * frontend.width, settings.width)
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
         if name != "penalty":
-            return self._contrast(taps, batch)[0]
-        if not isinstance(frames := taps["frontend"], Encoded):
+            return self._loss_and_accuracy(taps, batch)[0]
+        if not isinstance(frames := taps["frontend"], LearnedFrames):
             reason = "it is for the convolutional frontend. Use that, or leave this out."
             raise SettingError(("losses", f"{self.name}.penalty"), reason)
-        counts = taps[MASKED].values.sum(dim=(1, 2))
-        return Loss(frames.power * beside(counts, frames.power), int(counts.sum()))
+        counts = taps[MASK_TAP].values.sum(dim=(1, 2))
+        return Loss(frames.mean_square * beside(counts, frames.mean_square), int(counts.sum()))
 
-    def measures(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
-        return {"accuracy": self._contrast(taps, batch)[1]}
+    def metrics(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
+        return {"accuracy": self._loss_and_accuracy(taps, batch)[1]}
 
-    def _contrast(self, taps: Taps, batch: Batch) -> tuple[Loss, Loss]:
+    def _loss_and_accuracy(self, taps: Taps, batch: Batch) -> tuple[Loss, Loss]:
         """The loss, and the percentage of frames that beat all their negatives."""
-        hidden = taps[MASKED].values[..., 0]
-        places, is_used = draw_negatives(hidden.sum(dim=1), self._settings.negatives, batch.seeds)
+        hidden = taps[MASK_TAP].values[..., 0]
+        places, is_used = sample_negatives(hidden.sum(dim=1), self._settings.negatives, batch.seeds)
         order = (~hidden).argsort(dim=1, stable=True)[:, : places.size(1), None]
         count, values = int(is_used[..., 0].sum()), taps[self.tap].values
         places, is_used, order = (beside(one, values) for one in (places, is_used, order))
 
         def chosen(frames: Frames) -> Tensor:  # (B, M, D): the hidden frames come first
-            return frames.zeroed().take_along_dim(order, dim=1)
+            return frames.masked_values().take_along_dim(order, dim=1)
 
         context = F.normalize(self.context(self.norm(chosen(taps[self.tap]))), dim=2)
-        targets = F.normalize(self.targets(chosen(stacked(taps["frontend"], self._stack))), dim=2)
+        targets = F.normalize(
+            self.targets(chosen(stack_frames(taps["frontend"], self._stack_factor))), dim=2
+        )
         logits = context @ targets.mT / self._settings.temperature
         own, others = logits.diagonal(dim1=1, dim2=2), logits.gather(2, places)
         others, counted = others.where(is_used, -torch.inf), is_used[..., 0]
         values = torch.cat([own[..., None], others], dim=2).logsumexp(dim=2) - own
         right = Loss(100.0 * (counted & (own > others.amax(dim=2))).sum(dim=1), count)
-        likeness = torch.maximum(*(_likeness(one.detach(), counted) for one in (context, targets)))
+        likeness = torch.maximum(
+            *(_mean_cosine(one.detach(), counted) for one in (context, targets))
+        )
         figures: dict[str, float | Tensor] = {
             "accuracy": right.mean(),
             "likeness": likeness,
@@ -111,17 +118,17 @@ class ContrastiveHead(Head):
         }
         return Loss(values.sum(dim=1), right.count, figures), right
 
-    def review(self, figures: Mapping[str, float]) -> None:
+    def after_update(self, figures: Mapping[str, float]) -> None:
         likeness, frames = figures["likeness"], figures["frames"]
-        self._collapsed_for = self._collapsed_for + 1 if likeness > _COLLAPSED else 0
-        self._idle_for = 0 if frames else self._idle_for + 1
-        if self._idle_for == _IDLE_PATIENCE:
+        self._collapsed_batches = self._collapsed_batches + 1 if likeness > _COLLAPSE_COSINE else 0
+        self._idle_batches = 0 if frames else self._idle_batches + 1
+        if self._idle_batches == _IDLE_PATIENCE:
             log.warning(
                 "'%s' learns nothing, as too few frames of each utterance are hidden. Raise "
                 "model.masking.probability, or use longer recordings.",
                 self.name,
             )
-        if self._collapsed_for == _PATIENCE:
+        if self._collapsed_batches == _COLLAPSE_PATIENCE:
             log.warning(
                 "The representations of '%s' have collapsed: all the frames of an utterance look "
                 "alike, so it learns nothing. Lower that task's rate or lengthen its warm-up, and "
@@ -130,7 +137,7 @@ class ContrastiveHead(Head):
             )
 
 
-def _likeness(vectors: Tensor, counted: Tensor) -> Tensor:
+def _mean_cosine(vectors: Tensor, counted: Tensor) -> Tensor:
     """The mean cosine between two counted frames of one utterance."""
     counts, sums = counted.sum(dim=1), (vectors * counted[..., None]).sum(dim=1)
     return (sums.square().sum() - counts.sum()) / (counts * (counts - 1)).sum().clamp(min=1)

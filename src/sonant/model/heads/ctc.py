@@ -8,27 +8,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sonant.corpus.batching import Batch
-from sonant.kernels.ctc import ctc_loss
-from sonant.model.heads.base import HeadContext, Loss
-from sonant.model.heads.frames import FrameHead, FrameHeadSettings
+from sonant.corpus.batch import Batch
+from sonant.kernels.losses.ctc_loss import ctc_loss
+from sonant.model.heads.base import FrameHead, FrameHeadSettings, HeadContext, Loss
 from sonant.model.taps import Taps
-from sonant.search.base import Role
-from sonant.search.emissions import Emissions, FrameScores
-from sonant.text.units import Units
+from sonant.search.scorers import Emissions, FrameScores, SearchRole
+from sonant.text.tokenizer import Tokenizer
 
 
 class CtcSettings(FrameHeadSettings):
     """Connectionist temporal classification."""
 
     kind: str = "ctc"
-    losses: ClassVar[tuple[str, ...]] = ("smoothing",)
+    extra_losses: ClassVar[tuple[str, ...]] = ("smoothing",)
 
     @property
-    def role(self) -> Role:
+    def role(self) -> SearchRole:
         return "ctc"
 
-    def outputs(self, units: Units) -> int:
+    def num_outputs(self, units: Tokenizer) -> int:
         return len(units) + 1
 
     def build(self, context: HeadContext) -> "CtcHead":
@@ -38,10 +36,10 @@ class CtcSettings(FrameHeadSettings):
 class CtcHead(FrameHead):
     @property
     def blank(self) -> int:
-        return len(self.units)
+        return len(self.tokenizer)
 
     def forward(self, taps: Taps) -> Tensor:  # (B, T, V + 1) log-probabilities
-        return self.scores(taps).log_softmax(dim=-1)
+        return self.logits(taps).log_softmax(dim=-1)
 
     def min_frames(self, target: NDArray[np.int32]) -> int:
         """A blank must part each pair of equal tokens."""
@@ -49,7 +47,7 @@ class CtcHead(FrameHead):
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
         log_probs, frames = self(taps), taps[self.tap]
-        targets = self.tokens(taps, batch)
+        targets = self.batch_targets(taps, batch)
         counts = torch.tensor([len(target) for target in targets])
         if name == "smoothing":  # Each frame's divergence from the uniform distribution.
             divergence = (log_probs.exp() * (log_probs + math.log(self.blank + 1))).sum(dim=-1)
@@ -57,12 +55,12 @@ class CtcHead(FrameHead):
         else:
             ids = torch.from_numpy(np.concatenate(targets)).long()
             values = ctc_loss(log_probs, frames.lengths, ids, counts, self.blank)
-        return self.normalised(values, frames.lengths, counts)
+        return self.normalize_loss(values, frames.lengths, counts)
 
     def scorer(self, taps: Taps) -> FrameScores:
         rows = zip(self(taps).numpy(force=True), taps[self.tap].lengths.tolist(), strict=True)
         return FrameScores([Emissions(log_probs[:length]) for log_probs, length in rows])
 
-    def pictured(self) -> tuple[str, list[str]]:
-        names = [symbol.strip() or "(space)" for symbol in self.units.symbols]
+    def heatmap_labels(self) -> tuple[str, list[str]]:
+        names = [symbol.strip() or "(space)" for symbol in self.tokenizer.tokens]
         return "CTC posteriors", [*names, "(blank)"]

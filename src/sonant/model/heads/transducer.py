@@ -1,5 +1,14 @@
-"""The transducer: at each frame, any number of tokens and then a blank."""
+"""A transducer's joint network, and its loss.
 
+The whole lattice has B × T × U × V scores. So a joint that merely adds two sets of logits first
+finds where the paths are, and the real one scores only a band around them (Kuang et al., 2022).
+
+Greedy decoding that goes on from where it was, as each chunk of an utterance arrives.
+
+The transducer: at each frame, any number of tokens and then a blank.
+"""
+
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -10,17 +19,103 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from sonant.corpus.batching import Batch
-from sonant.devices import beside
-from sonant.model.decoders.base import DecoderSettings
+from sonant.corpus.batch import Batch
+from sonant.kernels.losses.rnnt_loss import LOG_ZERO, rnnt_log_likelihood
+from sonant.model.decoders.base import DecoderSettings, NetworkPredictor
 from sonant.model.heads.base import HeadContext, Loss, TextHead, TextHeadSettings
-from sonant.model.heads.following import LatticeFollower
-from sonant.model.heads.predicting import NetworkPredictor
-from sonant.model.joiner import Joiner
-from sonant.model.taps import Taps
-from sonant.search.base import Role
-from sonant.search.lattices import Lattices
-from sonant.search.sequences import Ints
+from sonant.model.taps import Frames, Taps
+from sonant.search.scorers import IntArray, PredictorState, SearchRole, Token, TransducerScorer
+from sonant.utils.devices import beside
+
+
+class Joiner(nn.Module):
+    def __init__(
+        self, frame_width: int, token_width: int, width: int, classes: int, band: int
+    ) -> None:
+        """The last class is the blank. With a band of 0, the whole lattice is scored."""
+        super().__init__()
+        self._band, self._blank = band, classes - 1
+        self.hear = nn.Linear(frame_width, width)
+        self.recall = nn.Linear(token_width, width, bias=False)
+        self.output = nn.Linear(width, classes)
+        if band:
+            self.by_frame = nn.ModuleDict({"output": nn.Linear(frame_width, classes)})
+            self.by_token = nn.ModuleDict({"output": nn.Linear(token_width, classes)})
+
+    def forward(self, heard: Tensor, recalled: Tensor) -> Tensor:
+        """Log-probabilities, from what `hear` and `recall` gave."""
+        return self.output((heard + recalled).tanh_()).log_softmax(dim=-1)
+
+    def losses(
+        self,
+        frames: Frames,
+        predicted: Tensor,  # (B, U + 1, D), after each number of tokens
+        targets: Tensor,  # (B, U), any class past a count
+        counts: Tensor,  # (B,)
+    ) -> tuple[Tensor, Tensor]:
+        """Each utterance's negative log-probability under this joint, and under the simple one."""
+        values, (count, height, _) = frames.masked_values(), predicted.shape
+        lengths, counts = beside(frames.lengths, values), beside(counts, values)
+        following = F.pad(targets, (0, 1), value=self._blank)
+        classes = torch.stack(
+            [torch.full_like(following, self._blank), following], 2
+        )  # (B, U + 1, 2)
+        simple, us = values.new_zeros(count), torch.arange(height, device=values.device)
+        places = us.expand(count, values.size(1), -1)  # (B, T, S): the tokens written at each node
+        if self._band:
+            simple, shares = rnnt_log_likelihood(
+                self._simple_log_probs(values, predicted, classes), lengths, counts
+            )
+            size = min(self._band, height)
+            places = prune_range_starts(shares, lengths, counts, size)[..., None] + us[:size]
+        rows = torch.arange(count, device=values.device)[:, None, None]
+        nodes = (rows * height + places).flatten()
+        recalled = self.recall(predicted).flatten(0, 1).index_select(0, nodes)
+        log_probs = self(self.hear(values)[:, :, None], recalled.view(*places.shape, -1))
+        inside = log_probs.gather(3, classes[rows, places])
+        moves = inside.new_full((count, values.size(1), height, 2), LOG_ZERO)
+        moves = moves.scatter(2, places[..., None].expand_as(inside), inside)
+        return -rnnt_log_likelihood(moves, lengths, counts)[0], -simple
+
+    def _simple_log_probs(self, values: Tensor, predicted: Tensor, classes: Tensor) -> Tensor:
+        """The moves under softmax(frame's logits + tokens' logits), whose sums are one product."""
+        by_frame = self.by_frame["output"](values).log_softmax(dim=2)  # (B, T, V + 1)
+        by_token = self.by_token["output"](predicted).log_softmax(dim=2)  # (B, U + 1, V + 1)
+        sums = (by_frame.exp() @ by_token.exp().mT + 1e-30).log()
+        wanted = classes.flatten(1)[:, None].expand(-1, values.size(1), -1)
+        chosen = (
+            by_frame.gather(2, wanted).unflatten(2, (-1, 2)) + by_token.gather(2, classes)[:, None]
+        )
+        return chosen - sums[..., None]
+
+
+def prune_range_starts(
+    shares: Tensor, frames: Tensor, counts: Tensor, size: int
+) -> Tensor:  # (B, T)
+    """For each frame, the first of the `size` nodes that most paths pass, so far as that leaves a
+    way from the lattice's start to its end."""
+    passed = F.pad(shares.sum(dim=3).cumsum(dim=2), (1, 0))
+    starts = (passed[..., size:] - passed[..., :-size]).nan_to_num().argmax(dim=2)
+    climb = (size - 1) * torch.arange(shares.size(1), device=shares.device)  # The most by frame t.
+    last = (counts + 1 - size).clamp(min=0)[:, None]
+    starts = starts.maximum(last - (size - 1) * (frames[:, None] - 1) + climb).minimum(climb)
+    starts = starts.minimum(last).cummax(dim=1).values
+    return (starts - climb).flip(1).cummax(dim=1).values.flip(1) + climb
+
+
+class OnlineTransducerDecoder:
+    def __init__(self, head: TextHead) -> None:
+        self._head, self._frame_offset, self._tokens = head, 0, list[Token]()
+        self._state: PredictorState = ()
+
+    def __call__(self, taps: Taps) -> Sequence[Token]:
+        lattices = self._head.scorer(taps)
+        assert isinstance(lattices, TransducerScorer)
+        self._state, origin = self._state or lattices.predictor.start(1), self._frame_offset
+        for one in lattices.best_path(self._state)[0]:
+            self._tokens.append(one._replace(start=origin + one.start, end=origin + one.end))
+        self._frame_offset += int(lattices.lengths[0])
+        return self._tokens
 
 
 class TransducerSettings(TextHeadSettings):
@@ -40,7 +135,7 @@ class TransducerSettings(TextHeadSettings):
     def _check(self) -> Self:
         if not self.decoder.is_recurrent:
             raise ValueError("a transducer needs an lstm or a stateless decoder. Use one.")
-        self.decoder.check_alone()
+        self.decoder.check_no_attention()
         if self.band == 1:
             raise ValueError("a band of 1 leaves no room for a token. Use 2 or more, or 0.")
         if not self.band and self.simple_weight != type(self).model_fields["simple_weight"].default:
@@ -48,7 +143,7 @@ class TransducerSettings(TextHeadSettings):
         return self
 
     @property
-    def role(self) -> Role:
+    def role(self) -> SearchRole:
         return "transducer"
 
     def build(self, context: HeadContext) -> "TransducerHead":
@@ -60,7 +155,7 @@ class TransducerHead(TextHead):
 
     def __init__(self, settings: TransducerSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
-        self.blank = len(self.units)
+        self.blank = len(self.tokenizer)
         """It is also what the decoder reads before the first token."""
         heard, own = context.taps[self.tap].width, settings.decoder.width
         self.norm = nn.Identity() if self.tap == "encoder" else nn.LayerNorm(heard)
@@ -71,34 +166,37 @@ class TransducerHead(TextHead):
         return max(-(-len(target) // (self.settings.band - 1)), 1) if self.settings.band else 1
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
-        frames, rows = taps[self.tap], [torch.from_numpy(one) for one in self.tokens(taps, batch)]
+        frames, rows = (
+            taps[self.tap],
+            [torch.from_numpy(one) for one in self.batch_targets(taps, batch)],
+        )
         targets = beside(pad_sequence(rows, batch_first=True).long(), frames.values)
         counts = frames.lengths.new_tensor(list(map(len, rows)))
         read = F.pad(targets, (1, 0), value=self.blank)
-        predicted = self.decoder(read, self.decoder.start(len(rows), ()), ()).features
-        own, simple = self.joiner.losses(frames.through(self.norm), predicted, targets, counts)
+        predicted = self.decoder(read, self.decoder.init_state(len(rows), ()), ()).features
+        own, simple = self.joiner.losses(frames.map(self.norm), predicted, targets, counts)
         return Loss(own + self.training * self.settings.simple_weight * simple, int(counts.sum()))
 
-    def scorer(self, taps: Taps) -> Lattices:
-        return _HeadLattices(
+    def scorer(self, taps: Taps) -> TransducerScorer:
+        return _JoinerScorer(
             self, self.joiner.hear(self.norm(taps[self.tap].values)), taps[self.tap].lengths
         )
 
-    def follower(self) -> LatticeFollower:
-        return LatticeFollower(self)
+    def online_decoder(self) -> OnlineTransducerDecoder:
+        return OnlineTransducerDecoder(self)
 
 
-class _HeadLattices(Lattices):
+class _JoinerScorer(TransducerScorer):
     def __init__(self, head: TransducerHead, heard: Tensor, lengths: Tensor) -> None:
         predictor = NetworkPredictor(head.decoder, head.joiner.recall)
         super().__init__(head.blank, lengths.numpy(force=True), predictor)
-        self._joiner, self._heard = head.joiner, heard
+        self._joiner, self._encoded = head.joiner, heard
 
     @torch.no_grad()
     def log_probs(
-        self, owners: Ints, frames: Ints, predicted: NDArray[np.float32]
+        self, owners: IntArray, frames: IntArray, predicted: NDArray[np.float32]
     ) -> NDArray[np.float32]:
-        heard = self._heard[torch.from_numpy(owners[:, None]), torch.from_numpy(frames)]
+        heard = self._encoded[torch.from_numpy(owners[:, None]), torch.from_numpy(frames)]
         recalled = torch.from_numpy(predicted).to(heard.device)[:, None]
         log_probs: NDArray[np.float32] = self._joiner(heard, recalled).numpy(force=True)
         return log_probs

@@ -1,0 +1,1 @@
+"""Support for other toolkits' configuration files."""

@@ -1,1 +1,0 @@
-"""Whole workflows, built from training and recognition."""

@@ -1,0 +1,1 @@
+"""The CTC, RNN-T and ASG losses."""

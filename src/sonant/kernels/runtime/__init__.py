@@ -1,0 +1,1 @@
+"""What the kernels are built on: compilation, SIMD vectors and threads."""

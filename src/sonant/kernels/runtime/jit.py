@@ -1,0 +1,76 @@
+"""How loops are compiled: on first use, and then cached on disk."""
+
+import atexit
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from numba import config, int64, njit
+from numba.core import event
+from numpy.typing import NDArray
+
+from sonant.utils import disk_cache
+from sonant.utils.console import log
+
+Array = NDArray[Any]
+
+
+@cache
+def _cache_dir() -> str:
+    """numba would notice a change only to a loop's own file, and not to what the loop calls."""
+    here = Path(__file__).parents[1]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(here.rglob("*.py"))))
+    for parent in (lambda: Path(config.CACHE_DIR or here / "__pycache__"), disk_cache.cache_dir):
+        with suppress(OSError, RuntimeError):  # It is read-only, or the user has no home.
+            folder = parent() / f"loops-{digest.hexdigest()[:12]}"
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            return str(folder)
+    log.warning("The compiled loops cannot be kept. SONANT_CACHE can name a folder for them.")
+    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(), ignore_errors=True)
+    return scratch
+
+
+def with_cache(compiler: Any, *signature: Any, **options: Any) -> Callable[[Any], Any]:
+    """One of numba's decorators, with a cache."""
+
+    def decorate(function: Any) -> Any:
+        usual, config.CACHE_DIR = config.CACHE_DIR, _cache_dir()
+        try:
+            return compiler(*signature, cache=True, **options)(function)
+        finally:
+            config.CACHE_DIR = usual
+
+    return decorate
+
+
+# These loops allocate nothing, so numba's reference counting, which would take most of the time
+# of a small function that is passed arrays, can be left out. Threads run them side by side.
+JIT_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+compiled = with_cache(njit, **JIT_OPTIONS)
+inlined = njit(forceinline=True, no_cpython_wrapper=True, **JIT_OPTIONS)
+"""For a function that only compiled code calls."""
+as_int64 = int64
+"""Widens an integer, so that the function that it is passed to is compiled only once."""
+
+
+class _CompileNotice(event.Listener):
+    """Explains the first wait. Loading from the cache is no event."""
+
+    is_pending = True
+
+    def on_start(self, started: event.Event) -> None:
+        if self.is_pending and started.data["dispatcher"].__module__.startswith("sonant."):
+            self.is_pending = False
+            log.info("Compiling for this processor, which can take a minute. The result is kept.")
+
+    def on_end(self, ended: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())

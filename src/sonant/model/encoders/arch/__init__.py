@@ -1,1 +1,0 @@
-"""Networks that are written as wav2letter's architecture files."""

@@ -1,0 +1,271 @@
+"""The self-contained model file.
+
+What a model file holds, for someone who is deciding whether to use it or to share it.
+"""
+
+import hashlib
+import json
+import os
+import textwrap
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import yaml
+
+import sonant
+from sonant.corpus.options import V1_GUESSED_ENCODING, read_guessed_encoding, set_default_encoding
+from sonant.lm.ngram import NgramModel
+from sonant.model import hf_convert
+from sonant.model.file_format import (
+    HF_PREFIX,
+    MODEL_FORMAT,
+    RecordedScore,
+    TrainingRecord,
+    find_model_file,
+    has_redacted_paths,
+    limit_model_size,
+    redact_paths,
+    restore_paths,
+    validate_header,
+    validate_inventory,
+)
+from sonant.model.heads.base import TextHead, TextHeadSettings
+from sonant.model.heads.lm import build_lm
+from sonant.model.model import Model, ModelSettings
+from sonant.utils.errors import SonantError
+from sonant.utils.files import StrPath, atomic_write, find_run_dir
+from sonant.utils.settings import RawConfig, SettingError
+
+_LM_PREFIX, _NEURAL_LM_PREFIX, _RECORD_PREFIX = "lm/", "neural_lm{}/", "record/"
+
+
+def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bool = False) -> None:
+    """`head`, if given, becomes the head that the saved model transcribes with."""
+    settings = model.settings.dump()
+    if head:
+        settings["decode"] |= {"head": head, "search": model.settings.search_for(head).dump()}
+    header: RawConfig = {
+        "written_by": sonant.__version__,
+        "settings": redact_paths(settings),
+        "inventories": model.inventories,
+    }
+    if is_retuned:  # Its run could not make it again.
+        header["retuned"] = True
+    tensors = dict(model.state_dict())
+    if model.lexicon is not None:
+        header["lexicon"] = model.lexicon
+    if model.record is not None:
+        header["record"], hashes = model.record.dump()
+        tensors |= {_RECORD_PREFIX + key: rows for key, rows in hashes.items()}
+    if model.private_state is not None:
+        private = json.dumps(model.private_state, indent=1).encode()
+        header["private_digest"] = hashlib.sha256(private).hexdigest()
+        atomic_write(private_state_path(path), private)
+    if model.lm:
+        tensors |= {
+            _LM_PREFIX + key: torch.from_numpy(one) for key, one in model.lm.to_arrays().items()
+        }
+    for number, neural in enumerate(model.neural_lms):
+        header.setdefault("neural_lms", []).append(redact_paths(neural.settings.dump()))
+        tensors |= neural.state_dict(prefix=_NEURAL_LM_PREFIX.format(number))
+    MODEL_FORMAT.write(path, header, tensors)
+
+
+def private_state_path(model: Path) -> Path:
+    """Where an adapted model keeps what only its owner may see: the paths of its data, and the
+    text of its corrections. It transcribes without that file."""
+    return model.with_name(f"{model.name}.private.json")
+
+
+def find_run_recipe(model: Path) -> RawConfig | None:
+    """The recipe of the run folder that a model file is in, if it is that run's own model."""
+    folder = find_run_dir(model)
+    if model.name == "model.sonant" or model.name.startswith("tuned-") or folder != model.parent:
+        with suppress(OSError, yaml.YAMLError, RecursionError):
+            recipe = yaml.safe_load((folder / "recipe.yaml").read_bytes())
+            set_default_encoding(recipe, read_guessed_encoding(folder))
+            return recipe if isinstance(recipe, dict) else None
+    return None
+
+
+def load_model(source: str | os.PathLike[str], needs_head: bool = True) -> Model:
+    """Open a model file, a run folder's best model or `hf:NAME`, in evaluation mode. Unless it
+    `needs_head`, the last may be a bare encoder."""
+    if not (path := find_model_file(source)):
+        return hf_convert.load_hf_model(os.fspath(source).removeprefix(HF_PREFIX), needs_head)
+    header, weights = MODEL_FORMAT.read(path)
+    validate_header(header, path)
+
+    def take(prefix: str) -> dict[str, torch.Tensor]:
+        keys = [key for key in weights if key.startswith(prefix)]
+        return {key.removeprefix(prefix): weights.pop(key) for key in keys}
+
+    lm, hashes = take(_LM_PREFIX), take(_RECORD_PREFIX)
+    try:
+        settings = header["settings"]
+        if has_redacted_paths(settings):
+            settings = restore_paths(settings, find_run_recipe(path))
+        settings = ModelSettings.parse(settings)
+        inventories = {name: header["inventories"][name] for name in settings.heads}
+        for name, head in settings.heads.items():
+            if isinstance(head, TextHeadSettings):
+                validate_inventory(inventories[name], path)
+        with torch.random.fork_rng(devices=[]), limit_model_size(weights.values()):
+            model = Model(settings, inventories)
+            for neural in header.get("neural_lms", ()):
+                model.neural_lms.append(build_lm(model.text_head(), neural))
+        for number, neural in enumerate(model.neural_lms):
+            neural.load_state_dict(take(_NEURAL_LM_PREFIX.format(number)))
+        model.load_state_dict(weights)
+    except SettingError as error:
+        raise SonantError(f"{path}: {error}") from None
+    except (
+        LookupError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+        ArithmeticError,
+        MemoryError,
+    ) as error:
+        detail = textwrap.shorten(str(error), 300)  # PyTorch's can end in a C++ backtrace.
+        raise SonantError(
+            f"{path}: its weights do not fit its settings ({detail}). If it uses a plug-in, "
+            "pass the version that it was trained with; otherwise copy the file again."
+        ) from None
+    try:
+        model.lm = NgramModel.from_arrays({k: v.numpy() for k, v in lm.items()}) if lm else None
+        model.record = TrainingRecord.parse(header["record"], hashes) if hashes else None
+    except (ValueError, LookupError, TypeError, SettingError):
+        raise SonantError(
+            f"{path}: its language model or its record is damaged. Copy it again."
+        ) from None
+    model.path, model.lexicon = path.absolute(), header.get("lexicon")
+    # Version 1 kept the private state in the model itself, and named no encoding that it guessed.
+    set_default_encoding(header.get("origins"), V1_GUESSED_ENCODING)
+    model.private_state = header.get("origins") or _read_private_state(
+        path, header.get("private_digest")
+    )
+    return model.eval()
+
+
+def _read_private_state(model: Path, digest: str | None) -> RawConfig | None:
+    """A file that was written for another model of this name is not taken."""
+    with suppress(OSError, ValueError):
+        content = private_state_path(model).read_bytes() if digest else b""
+        if hashlib.sha256(content).hexdigest() == digest:
+            origins: RawConfig = json.loads(content)
+            return origins
+    return None
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    file: str
+    bytes: int
+    format_version: int
+    written_by: str
+    network: str
+    parameters: int
+    heads: dict[str, str]
+    search: str
+    lm: str | None
+    words: int
+    """How many different words are written out in it."""
+    trained_on: int | None
+    """A count of utterances. It is `None` if the file has no record."""
+    validated_on: int | None
+    scores: list[RawConfig]
+    reveals: list[str]
+    """What someone who has the file can learn about its data, in sentences."""
+
+    def table_rows(self) -> Iterator[tuple[str, str]]:
+        size = f"{self.bytes / 1e6:.1f} MB"
+        yield "File", f"{self.file}, {size}, format {self.format_version}, from {self.written_by}"
+        yield "Network", f"{self.network}, {self.parameters / 1e6:.2f}M parameters"
+        yield "Heads", ", ".join(f"{name} ({text})" for name, text in self.heads.items())
+        yield "Decoding", f"{self.search}, with {f'an LM ({self.lm})' if self.lm else 'no LM'}"
+        if self.trained_on is None:
+            yield "Data", "The file does not record what it was trained on."
+        else:
+            counts = f"{self.trained_on:,} utterances, and validated on {self.validated_on:,}"
+            yield "Data", f"It was trained on {counts}."
+        scores = [str(RecordedScore.parse(score)) for score in self.scores]
+        for title, lines in (
+            ("Scores", scores or ["None is recorded."]),
+            ("Reveals", self.reveals),
+        ):
+            yield from ((title * (number == 0), line) for number, line in enumerate(lines))
+
+
+def read_model_info(source: StrPath) -> ModelInfo:
+    if not (path := find_model_file(source)):
+        raise SonantError(f"{source} is a Hugging Face model. Name a run folder or a .sonant file.")
+    model, header = load_model(path), MODEL_FORMAT.read(path)[0]
+    encoder, record, words = model.settings.encoder, model.record, len(_stored_words(model))
+    return ModelInfo(
+        file=str(path),
+        bytes=path.stat().st_size,
+        format_version=header["version"],
+        written_by=f"sonant {header.get('written_by', '')}".strip(),
+        network=f"{encoder.kind} {encoder.width} × {encoder.layers}" if encoder.layers else "an LM",
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        heads={name: _describe_head(model, name) for name in model.heads},
+        search=model.settings.decode.search.kind,
+        lm=str(model.lm) if model.lm else None,
+        words=words,
+        trained_on=None if record is None else len(record.all_trained),
+        validated_on=None if record is None else len(record.validated),
+        scores=[score.dump() for score in record.scores] if record else [],
+        reveals=list(_privacy_notes(model, header, words)),
+    )
+
+
+def _describe_head(model: Model, name: str) -> str:
+    head, kind = model.head(name), model.settings.heads[name].kind
+    if isinstance(head, TextHead):
+        return f"{kind}, {len(head.tokenizer)} {head.settings.units.kind} units"
+    return kind
+
+
+def _stored_words(model: Model) -> set[str]:
+    from sonant.lm.ngram import SPECIAL_WORDS
+
+    words = {*(model.lm.words[len(SPECIAL_WORDS) :] if model.lm else ()), *(model.lexicon or ())}
+    for name, inventory in model.inventories.items():
+        words.update(*(inventory.get(key, ()) for key in ("lexicon", "guessed", "spellings")))
+        head = model.head(name)
+        if isinstance(head, TextHead) and head.settings.units.kind == "word":
+            words.update(symbol.strip() for symbol in head.tokenizer.tokens)
+    return words
+
+
+def _privacy_notes(model: Model, header: RawConfig, words: int) -> Iterator[str]:
+    if words:
+        yield f"It lists {words:,} words, with any names among them, and how common each is."
+    if model.lm:
+        yield {
+            "shared": "Its LM has no run of words that only one training sentence has.",
+            "screened": "The transcripts that it was tuned with were taken out of its LM. "
+            "Any other text that the LM was made from can be rebuilt from it.",
+            "all": "Its LM has every n-gram of the transcripts, from which they can be rebuilt.",
+        }.get(
+            model.lm.transcript_ngrams,
+            "If its LM was made from the transcripts, they can be rebuilt from it. "
+            "sonant tune RUN DATA --out NEW.sonant writes a model that does not give them away.",
+        )
+    if model.neural_lms or any("decoder" in head.dump() for head in model.settings.heads.values()):
+        yield "It has a network that predicts text, which may have learned sentences by heart."
+    for name, head in model.settings.heads.items():
+        if head.is_group_classifier:
+            yield f"Its head '{name}' lists the values of the label that it predicts."
+    if header.get("origins"):
+        yield "It holds the paths of its data, and the text of its corrections."
+    elif redact_paths(header["settings"]) != header["settings"]:
+        yield "It holds paths from the machine that it was trained on."
+    else:
+        yield "It holds no audio, no correction's text and no path."
+    if model.record and model.record.all_trained:
+        yield "It has hashes of its training audio, which show only whether a given file was used."

@@ -1,1 +1,0 @@
-"""Writing a model for other programs: as ONNX graphs, or as a folder for `transformers`."""

@@ -1,0 +1,1 @@
+"""Writing transcripts and alignments as text, subtitles, annotations or clips."""

@@ -1,0 +1,1 @@
+"""The plan, which chooses every setting that a recipe leaves open."""

@@ -1,0 +1,1 @@
+"""The recipe: its schema, and loading it from presets, files and overrides."""

@@ -1,0 +1,1 @@
+"""Training data: splits, datasets, batch samplers, the loader and feature caches."""

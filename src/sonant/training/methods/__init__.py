@@ -1,0 +1,1 @@
+"""Training methods: update rules such as MAML, and losses such as MBR and distillation."""

@@ -1,0 +1,1 @@
+"""What a run shows its user: progress, logs, experiment trackers and the HTML report."""
