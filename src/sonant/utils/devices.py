@@ -38,7 +38,8 @@ def choose_device(name: str, index: int = 0) -> torch.device:
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy that the host does not wait for."""
-    if not tensor.is_cpu or device.type == "cpu":
+    # `torch.compile` cannot trace the pinning of memory.
+    if not tensor.is_cpu or device.type == "cpu" or torch.compiler.is_compiling():
         return tensor.to(device)
     return pin_for_device(tensor, device).to(device, non_blocking=True)
 

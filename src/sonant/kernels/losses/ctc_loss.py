@@ -28,7 +28,11 @@ def ctc_loss_torch(
     by_time = log_probs.transpose(0, 1)
     if torch.are_deterministic_algorithms_enabled():  # On a GPU, its gradient is not.
         by_time = by_time.cpu()
-    values = F.ctc_loss(by_time, beside(tokens, by_time), frames, counts, blank, reduction="none")
+    # Lengths that are tensors must be on the GPU whenever PyTorch profiles or compiles this call.
+    lengths: Any = frames.tolist(), counts.tolist()
+    values = F.ctc_loss(
+        by_time, beside(tokens, by_time), lengths[0], lengths[1], blank, reduction="none"
+    )
     return beside(values, log_probs)
 
 
