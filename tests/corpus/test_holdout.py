@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sonant.audio.io import AudioSpan
+from sonant.corpus.compat_v1 import hold_out_v1
 from sonant.corpus.holdout import (
     ValidationNovelty,
     hold_out,
@@ -15,7 +16,6 @@ from sonant.corpus.holdout import (
     is_command_corpus,
     sentence_key,
 )
-from sonant.corpus.holdout_v1 import hold_out_v1
 from sonant.corpus.utterance import Utterance
 from sonant.utils.errors import SonantError
 from tests.helpers import utterance

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sonant.corpus.options import ReadingV1
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.reader import read_corpus
 
 FILES = {

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.holdout import ValidationNovelty, hold_out
 from sonant.corpus.options import Reading
 from sonant.corpus.reader import find_unread_files, read_corpus
@@ -92,7 +93,7 @@ def test_columns_with_unknown_names_that_could_be_times(tmp_path):
         read(tmp_path, files)
     assert spans(read(tmp_path, files, columns={"start": "alku", "end": "loppu"})) == SEGMENTS
     assert spans(read(tmp_path, files, columns={"start": ""}))[1] == (0, None, "ka pai")
-    assert len(read_corpus(tmp_path, as_version_1=True).utterances) == 2
+    assert len(read_corpus(tmp_path, reading=ReadingV1()).utterances) == 2
     with pytest.raises(SonantError, match="start_ms and end_ms"):
         read(tmp_path, {"metadata.csv": "file,text,von,bis\na.wav,x,0,900\nb.wav,y,1200,3900\n"})
 
@@ -181,7 +182,7 @@ def test_a_negated_word_does_not_give_a_split_its_purpose(tmp_path):
     assert texts(read_corpus(data, "valid")) == ["dev"]
     assert "not_train" in [warning.split for warning in read_corpus(data).warnings]
     assert texts(read_corpus(data, "test", Reading(splits={"test": "not_train"}))) == ["not_train"]
-    assert texts(read_corpus(data, "train", as_version_1=True)) == ["not_train"]
+    assert texts(read_corpus(data, "train", reading=ReadingV1())) == ["not_train"]
 
 
 def test_parallel_folders_with_different_texts_are_not_chosen_between(tmp_path):
@@ -189,7 +190,7 @@ def test_parallel_folders_with_different_texts_are_not_chosen_between(tmp_path):
     assert len(read(tmp_path, files).utterances) == 1
     with pytest.raises(SonantError, match="may be a translation"):
         read(tmp_path, {"other/a.txt": "hello"})
-    assert texts(read_corpus(tmp_path, as_version_1=True)) == ["hello"]
+    assert texts(read_corpus(tmp_path, reading=ReadingV1())) == ["hello"]
     assert texts(read(tmp_path, {"audio/a.txt": "kia ora"})) == ["kia ora"]
 
 

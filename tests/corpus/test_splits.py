@@ -1,5 +1,6 @@
 import pytest
 
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.options import Reading
 from sonant.corpus.reader import read_corpus
 from sonant.corpus.splits import sample_utterances, split_role
@@ -129,7 +130,7 @@ def test_a_split_with_no_usable_row_is_still_listed(tmp_path):
 
 def test_a_run_of_version_1_reads_the_splits_that_it_began_with(tmp_path):
     def read(splits):
-        corpus = read_corpus(table(tmp_path, splits), "train", as_version_1=True)
+        corpus = read_corpus(table(tmp_path, splits), "train", reading=ReadingV1())
         return [item.text for item in corpus.utterances]
 
     assert (read(["train", "train-extra"]), read(["tr", "te"])) == (["train"], ["tr", "te"])

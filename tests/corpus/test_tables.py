@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sonant.corpus.options import Reading, ReadingV1
+from sonant.corpus.compat_v1 import ReadingV1
+from sonant.corpus.options import Reading
 from sonant.corpus.reader import read_corpus
 from sonant.utils.errors import SonantError
 from sonant.utils.spreadsheets import read_rows

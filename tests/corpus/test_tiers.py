@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sonant.corpus.annotations.chat_stm_trs import parse_nist_channel
-from sonant.corpus.options import ReadingV1
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.reader import read_corpus
 from sonant.corpus.tools.check import check_corpus
 from sonant.corpus.tools.export import export_corpus

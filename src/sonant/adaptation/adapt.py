@@ -25,9 +25,10 @@ from sonant.adaptation.finetuner import AnchorObjective, Finetuner, add_words, e
 from sonant.adaptation.kfac import KFAC_TASK, KfacUpdate, supports_kfac
 from sonant.audio.io import Audio, AudioSpan, read_array_blocks
 from sonant.corpus.batch import Example
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.hashing import AudioHasher, AudioHashes
 from sonant.corpus.holdout import MIN_FOR_HOLDOUT, hold_out
-from sonant.corpus.options import Reading, ReadingV1
+from sonant.corpus.options import Reading
 from sonant.corpus.reader import Corpus, read_corpus
 from sonant.corpus.splits import SplitRole, sample_utterances, split_role
 from sonant.corpus.utterance import Utterance, format_problems, log_problems

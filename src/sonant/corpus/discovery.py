@@ -14,6 +14,7 @@ from pathlib import Path
 from sonant.audio.sources import AudioSource, FileSource, has_audio_suffix
 from sonant.corpus.annotations.readers import detect_annotation_format
 from sonant.corpus.annotations.timed_tables import TIMED_TABLE
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.formats.base import (
     TRANSCRIPT_SUFFIXES,
     CorpusEntry,
@@ -28,7 +29,7 @@ from sonant.corpus.formats.base import (
 from sonant.corpus.formats.folder import FolderFormat
 from sonant.corpus.formats.manifest import ManifestFormat
 from sonant.corpus.labels import GENERIC_FOLDERS
-from sonant.corpus.options import Reading, ReadingV1
+from sonant.corpus.options import Reading
 from sonant.corpus.splits import (
     assigned_role,
     find_split_folder,

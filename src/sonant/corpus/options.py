@@ -5,15 +5,14 @@ Giving one encoding to all the text files that a recipe names.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+from sonant.corpus.splits import SplitRole
 from sonant.utils.errors import SonantError, suggest
 from sonant.utils.text_files import check_encoding
 
 COLUMN_FIELDS = ("audio", "text", "id", "speaker", "split", "offset", "end", "duration", "channel")
 """What a table's columns can mean."""
-_ROLES = ("train", "valid", "test")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +48,7 @@ class Reading:
             raise SonantError(
                 f"--column: there is no field '{name}'. {suggest(name, COLUMN_FIELDS)}"
             )
-        for name in self.splits.keys() - _ROLES:
+        for name in self.splits.keys() - set(get_args(SplitRole)):
             raise SonantError(
                 f"--split {name}={self.splits[name]}: write train, valid or test first, "
                 "and then the split's name, as in --split train=tr."
@@ -64,15 +63,6 @@ class Reading:
         check_encoding(self.encoding)
 
 
-class ReadingV1(Reading):
-    """For the data of a run of format version 1, which must read as it did when the run began.
-    Where readers now ask the user or leave an entry out, they then take what that run took."""
-
-    @classmethod
-    def from_reading(cls, reading: Reading) -> "ReadingV1":
-        return cls(**vars(reading))
-
-
 def reading_from_recipe(source: Mapping[str, Any], allow_commands: bool = False) -> Reading:
     """The reading options among the settings of one of a recipe's corpora.
 
@@ -81,10 +71,6 @@ def reading_from_recipe(source: Mapping[str, Any], allow_commands: bool = False)
     options = {item.name: source[item.name] for item in fields(Reading) if item.name in source}
     options["allow_commands"] = allow_commands
     return Reading(**options)
-
-
-V1_GUESSED_ENCODING = "cp1252"
-"""What sonant 0.1.0 took a file for, if it was not in Unicode and looked Western European."""
 
 
 def set_default_encoding(recipe: Any, encoding: str | None) -> None:
@@ -103,15 +89,6 @@ def set_default_encoding(recipe: Any, encoding: str | None) -> None:
     for part in parts:
         if isinstance(part, dict) and not part.get("encoding"):
             part["encoding"] = encoding
-
-
-def read_guessed_encoding(run: Path) -> str | None:
-    """The encoding that a run was begun with, if that was a guess. Only its log records one."""
-    try:
-        log = (run / "log.txt").read_bytes()
-    except OSError:
-        return None
-    return V1_GUESSED_ENCODING if b"is not UTF-8, so it was read as " in log else None
 
 
 def _get_nested(document: Any, *keys: str) -> Any:

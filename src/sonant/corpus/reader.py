@@ -18,11 +18,12 @@ from pathlib import Path
 from sonant.audio.io import AudioSpan, count_channels
 from sonant.audio.sources import has_audio_suffix
 from sonant.corpus.annotations.readers import detect_annotation_format
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.discovery import CorpusLayout, CorpusPart, detect_format, read_best_layout
 from sonant.corpus.formats.base import CorpusEntry, suffix_after_recording, walk_dirs
 from sonant.corpus.formats.folder import NOT_PLAIN_REASON, has_times_or_markup
 from sonant.corpus.labels import filter_utterances, infer_speakers
-from sonant.corpus.options import Reading, ReadingV1
+from sonant.corpus.options import Reading
 from sonant.corpus.splits import (
     SplitResolver,
     SplitRole,
@@ -70,17 +71,15 @@ def read_corpus(
     source: str | os.PathLike[str],
     role: SplitRole | None = None,
     reading: Reading | None = None,
-    *,
-    as_version_1: bool = False,
 ) -> Corpus:
     """Read the split that `source` names, or else the splits that suit `role`.
 
     Every entry at the source is counted in the corpus's `utterances`, `problems` or `skipped`.
-    With `as_version_1`, the speakers, splits and format are those that a run of format version 1
+    With a `ReadingV1`, the speakers, splits and format are those that a run of format version 1
     took, so that it can be resumed.
     """
     reading, (path, asked) = reading or _DEFAULT_READING, parse_data_path(source)
-    reading = ReadingV1.from_reading(reading) if as_version_1 else reading
+    as_version_1 = isinstance(reading, ReadingV1)
     with _gc_disabled():
         if not (layout := read_best_layout(path, asked, reading)):
             raise _no_corpus_error(source, path)

@@ -16,7 +16,8 @@ import torch
 import yaml
 
 import sonant
-from sonant.corpus.options import V1_GUESSED_ENCODING, read_guessed_encoding, set_default_encoding
+from sonant.corpus.compat_v1 import V1_GUESSED_ENCODING, read_guessed_encoding
+from sonant.corpus.options import set_default_encoding
 from sonant.lm.ngram import NgramModel
 from sonant.model import hf_convert
 from sonant.model.file_format import (

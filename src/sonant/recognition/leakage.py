@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.hashing import AudioHasher, AudioHashes
 from sonant.corpus.holdout import MIN_FOR_HOLDOUT, drop_pseudo_labeled, hold_out, is_command_corpus
 from sonant.corpus.options import Reading, reading_from_recipe
@@ -125,8 +126,9 @@ def _load_other_training_data(
     for source in recipe.get("data", {}).values():
         try:
             reading = reading_from_recipe(source)
-            is_version_1 = recipe["validation"].get("split_version", 1) == 1
-            corpus = read_corpus(source["path"], "train", reading, as_version_1=is_version_1)
+            if recipe["validation"].get("split_version", 1) == 1:
+                reading = ReadingV1.from_reading(reading)
+            corpus = read_corpus(source["path"], "train", reading)
             found += compress(corpus.utterances, hasher(corpus.utterances).overlaps(missing))
         except (SonantError, LookupError, TypeError) as error:
             log.warning("Going on without the run's training transcripts: %s", error)

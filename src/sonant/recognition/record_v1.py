@@ -9,9 +9,9 @@ from pathlib import Path
 from sonant.audio.io import AudioSpan, is_silent, read_signal
 from sonant.audio.sources import AudioError
 from sonant.corpus.batch import audio_checksum, dataset_digest
+from sonant.corpus.compat_v1 import ReadingV1, hold_out_v1
 from sonant.corpus.hashing import AudioHasher, AudioHashes
 from sonant.corpus.holdout import MIN_FOR_HOLDOUT
-from sonant.corpus.holdout_v1 import hold_out_v1
 from sonant.corpus.options import reading_from_recipe
 from sonant.corpus.reader import Corpus, read_corpus
 from sonant.corpus.splits import SplitRole, sample_utterances, split_role
@@ -123,4 +123,4 @@ def _rebuild_split(recipe: RawConfig) -> tuple[list[Utterance], list[Utterance]]
 
 def _read_corpus_v1(source: RawConfig, role: SplitRole) -> Corpus:
     """Read one of a recipe's corpora as version 1 did, when numbered folders were speakers."""
-    return read_corpus(source["path"], role, reading_from_recipe(source), as_version_1=True)
+    return read_corpus(source["path"], role, ReadingV1.from_reading(reading_from_recipe(source)))

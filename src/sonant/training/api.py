@@ -12,7 +12,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sonant.corpus.options import Reading, read_guessed_encoding, set_default_encoding
+from sonant.corpus.compat_v1 import read_guessed_encoding
+from sonant.corpus.options import Reading, set_default_encoding
 from sonant.training.config.loader import (
     DEFAULT_PRESET,
     Overrides,

@@ -28,8 +28,9 @@ from sonant.corpus.annotations.tiers import (
     has_text,
     matching_selectors,
 )
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.formats.base import CorpusEntry
-from sonant.corpus.options import Reading, ReadingV1
+from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, TimedLabel, Utterance
 from sonant.utils.errors import SonantError
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from sonant.audio.io import AudioSpan, measure_seconds
 from sonant.audio.sources import AudioSource, FileSource, TextSource, has_audio_suffix
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.formats.base import (
     CorpusEntry,
     SearchDirs,
@@ -16,7 +17,7 @@ from sonant.corpus.formats.base import (
     parse_audio_source,
     parse_seconds,
 )
-from sonant.corpus.options import Reading, ReadingV1
+from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.utils.console import log
 from sonant.utils.errors import SonantError, suggest

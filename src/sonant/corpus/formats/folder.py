@@ -35,6 +35,7 @@ from sonant.corpus.annotations.tiers import (
     parse_selector,
 )
 from sonant.corpus.annotations.to_utterances import count_annotations, tiers_to_utterances
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.formats.base import (
     TRANSCRIPT_SUFFIXES,
     CorpusEntry,
@@ -50,7 +51,7 @@ from sonant.corpus.formats.base import (
 )
 from sonant.corpus.formats.columns import strip_audio_suffix
 from sonant.corpus.labels import GENERIC_FOLDERS
-from sonant.corpus.options import Reading, ReadingV1
+from sonant.corpus.options import Reading
 from sonant.corpus.splits import find_split_folder, guess_role, look_like_splits, split_role
 from sonant.corpus.utterance import Problem, TimedLabel, Utterance
 from sonant.utils.console import log

@@ -25,6 +25,7 @@ from sonant.audio.sources import (
     check_byte_limit,
     shared_spool,
 )
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.formats.base import (
     CorpusEntry,
     CorpusFormat,
@@ -35,7 +36,7 @@ from sonant.corpus.formats.base import (
     search_dirs,
     split_first_word,
 )
-from sonant.corpus.options import Reading, ReadingV1
+from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.utils.text_files import read_lines
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from sonant.audio.sources import FileSource, has_audio_suffix
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.formats.base import CorpusEntry, CorpusFormat, search_dirs, walk_files
 from sonant.corpus.formats.columns import COLUMN_NAMES, RowParser, column_key, is_transcript_heading
 from sonant.corpus.formats.manifest import (
@@ -20,7 +21,7 @@ from sonant.corpus.formats.manifest import (
     read_json_records,
     scalar_fields,
 )
-from sonant.corpus.options import Reading, ReadingV1
+from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem
 from sonant.utils.errors import SonantError
 from sonant.utils.spreadsheets import read_rows

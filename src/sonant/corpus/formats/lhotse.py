@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sonant.audio.io import AudioSpan
 from sonant.audio.sources import FileSource
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.formats.base import (
     CorpusEntry,
     CorpusFormat,
@@ -21,7 +22,7 @@ from sonant.corpus.formats.manifest import (
     read_json_records,
     scalar_fields,
 )
-from sonant.corpus.options import Reading, ReadingV1
+from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, TimedLabel, Utterance
 from sonant.utils.errors import SonantError
 from sonant.utils.text_files import peek_text

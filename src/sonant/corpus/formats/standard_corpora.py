@@ -19,6 +19,7 @@ from pathlib import Path, PurePosixPath
 
 from sonant.audio.io import AudioSpan
 from sonant.audio.sources import FileSource
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.formats.base import (
     CorpusEntry,
     CorpusFormat,
@@ -29,7 +30,7 @@ from sonant.corpus.formats.base import (
 )
 from sonant.corpus.formats.manifest import ManifestFormat
 from sonant.corpus.formats.tables import read_headerless_table
-from sonant.corpus.options import Reading, ReadingV1
+from sonant.corpus.options import Reading
 from sonant.corpus.splits import split_role
 from sonant.corpus.utterance import Problem, TimedLabel, Utterance
 from sonant.utils.errors import SonantError

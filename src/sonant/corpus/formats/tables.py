@@ -26,6 +26,7 @@ from sonant.audio.sources import (
     has_audio_suffix,
     shared_spool,
 )
+from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.formats.base import CorpusEntry, SearchDirs
 from sonant.corpus.formats.columns import (
     COLUMN_NAMES,
@@ -37,7 +38,7 @@ from sonant.corpus.formats.columns import (
     label_name,
     strip_audio_suffix,
 )
-from sonant.corpus.options import Reading, ReadingV1
+from sonant.corpus.options import Reading
 from sonant.corpus.splits import split_role
 from sonant.corpus.utterance import Problem
 from sonant.utils.errors import SonantError, import_extra

@@ -18,6 +18,7 @@ import numpy as np
 from sonant.audio.io import measure_seconds
 from sonant.corpus.annotations.ctm import attach_ctm
 from sonant.corpus.batch import Example
+from sonant.corpus.compat_v1 import DEFAULT_SHARE_V1, ReadingV1, hold_out_v1
 from sonant.corpus.hashing import AudioHasher, AudioHashes
 from sonant.corpus.holdout import (
     MIN_FOR_HOLDOUT,
@@ -30,7 +31,6 @@ from sonant.corpus.holdout import (
     repeats_sentences,
     sentence_key,
 )
-from sonant.corpus.holdout_v1 import DEFAULT_SHARE_V1, hold_out_v1
 from sonant.corpus.inputs import read_text_corpus
 from sonant.corpus.labels import EmptySelectionError, check_label
 from sonant.corpus.reader import Corpus, read_corpus
@@ -306,7 +306,8 @@ class DataSplits:
     def _read_corpus(self, path: str | Path, role: SplitRole, source: DataSource) -> Corpus:
         reading = source.reading_options(self._allow_commands)
         if self._has_input:
-            corpus = read_corpus(path, role, reading, as_version_1=self._is_version_1)
+            reading = ReadingV1.from_reading(reading) if self._is_version_1 else reading
+            corpus = read_corpus(path, role, reading)
         else:
             corpus = read_text_corpus(path, role, reading)
         self.problems += corpus.problems
