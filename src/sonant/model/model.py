@@ -26,7 +26,7 @@ from sonant.model.heads.base import (
 from sonant.model.heads.lm import LmHead, LmHeadSettings
 from sonant.model.masking import MASK_TAP, MaskingSettings, SpanMasking
 from sonant.model.taps import Frames, Tap, Taps
-from sonant.search.base import DEFAULT_SEARCH, GreedySettings, SearchSettings
+from sonant.search.base import GreedySettings, SearchSettings
 from sonant.search.scorers import Scorer, ScorerSet, SearchRole
 from sonant.text.lexicon import Lexicon
 from sonant.text.normalizer import TextPolicy
@@ -90,7 +90,7 @@ class ModelSettings(Settings):
     def search_for(self, name: str) -> SearchSettings:
         """The stored search is for heads that are searched in the same way as the main one."""
         heads = [self.heads[one] for one in (name, self.main_head)]
-        kinds = {DEFAULT_SEARCH[one.role] for one in heads if isinstance(one, TextHeadSettings)}
+        kinds = {one.default_search for one in heads if isinstance(one, TextHeadSettings)}
         return self.decode.search if len(kinds) == 1 else GreedySettings()
 
     @property

@@ -4,26 +4,38 @@ What the searches that find whole sequences of tokens share: their settings, and
 """
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from sonant.search.base import DecodedWord, Hypothesis, Searcher, SearchSettings, tokens_to_words
+from sonant.search.base import (
+    DecodedWord,
+    Hypothesis,
+    OnlineSearcher,
+    Searcher,
+    SearchSettings,
+    tokens_to_words,
+)
 from sonant.search.lexicon import SearchLexicon
 from sonant.search.scorers import (
     Emissions,
     FloatArray,
+    FrameScores,
     OutputMap,
     Scorer,
+    ScorerSet,
     SearchRole,
+    SequenceScorer,
     Token,
+    TransducerScorer,
     ctc_output_map,
     get_emissions,
 )
 from sonant.utils.parallel import thread_map
+from sonant.utils.settings import RawConfig
 
 MAX_BEAM_SIZE = 100_000
 _LOWEST_SCORE = -1e20  # An impossible class stays finite, so that sums of it can be compared.
@@ -32,13 +44,26 @@ _TOKEN_THRESHOLD_RATIO = (
 )
 _UNPARSED_SCORE = -1000.0  # For a token that `parse` has to leave out.
 _NO_TRANSITIONS = np.zeros((0, 0), np.float32)
+# A strong boost fills the beam with false starts of hotwords, which crowd out the true ones. So a
+# pass with at most this boost comes first.
+_MODERATE_BOOST = 4.0
+
+# Tuning starts from the defaults of these settings, whatever an earlier tuning chose.
+_RETUNED_KEYS = {"lm_weight", "prior_weight", "size", "threshold", "word_score", "unknown_score"}
+# The frame-synchronous search starts with more weight on the LM than the default, since a CTC or
+# ASG head has learned less about words than a decoder has.
+_INITIAL_LM_WEIGHT, _INITIAL_PRIOR_WEIGHT = 1.6, 0.3
+LM_TUNING_STEPS: tuple[Mapping[str, float], ...] = (
+    {"lm_weight": 0.4, "word_score": 1.0, "unknown_score": 1.0},  # Offsets each word's higher cost.
+    {"word_score": 1.0, "unknown_score": 1.0},
+    {"unknown_score": 2.0},
+    {"lm_weight": 0.4},
+)
+_DESCRIBED_WEIGHTS = ("ctc", "attention", "backward", "neural", "lm", "prior")
 
 
 class WordSearchSettings(SearchSettings):
     """Maximises the acoustic score, plus the weighted LM's in log10, plus the words' scores."""
-
-    uses_networks: ClassVar[bool] = True
-    """Whether it consults any, and so is dearer, and has something to tune with no n-gram LM."""
 
     size: int = Field(default=50, ge=1, le=MAX_BEAM_SIZE)
     """How many paths are kept."""
@@ -84,12 +109,58 @@ class WordSearchSettings(SearchSettings):
             idle |= dict.fromkeys(("silence_score", "force_silence"), "no unit parts its words.")
         return idle
 
+    def can_use_lm(self, scorer: Scorer) -> bool:
+        main = ScorerSet.wrap(scorer).main
+        return isinstance(main, FrameScores | SequenceScorer | TransducerScorer)
+
+    def hotword_passes(self) -> list[Self]:
+        boosts = sorted({min(self.boost, _MODERATE_BOOST), self.boost})
+        return [self.model_copy(update={"nbest": 1, "boost": boost}) for boost in boosts]
+
+    @property
+    def relative_cost(self) -> float:
+        return self.size
+
+    @property
+    def oov_penalty(self) -> float:
+        return self.word_score - self.unknown_score
+
+    def tuning_start(
+        self, roles: Collection[SearchRole], language: SearchLexicon, vocabulary: str
+    ) -> Self:
+        kept = self.model_dump(exclude=_RETUNED_KEYS)
+        return self.parse(kept | {"vocabulary": vocabulary, "spelling": "ngram"})
+
+    def wider_beams(self) -> list[RawConfig]:
+        return [
+            {"size": 3 * self.size, "threshold": self.threshold + 4},
+            {"size": 10 * self.size, "threshold": self.threshold + 8},
+        ]
+
+    def scaled_lm_weights(self, factor: float) -> RawConfig:
+        weights = self.model_dump(include={"lm_weight", "prior_weight", "neural_weight"})
+        return {key: round(factor * weight, 2) for key, weight in weights.items()}
+
+    def describe(self, unused: Collection[str] = ()) -> str:
+        values = self.model_dump(exclude=set(unused))
+        keys = [*(f"{name}_weight" for name in _DESCRIBED_WEIGHTS), "word_score", "unknown_score"]
+        parts = [f"{key} {values[key]:g}" for key in keys if key in values]
+        if "vocabulary" in values:
+            parts.append(f"{self.vocabulary} vocabulary")
+        return ", ".join([f"{self.kind} {self.size}", *parts])
+
 
 class BeamSettings(WordSearchSettings):
     """A frame at a time, over a CTC or ASG head's scores."""
 
     kind: str = "beam"
     uses_networks: ClassVar[bool] = False
+    tuning_steps = (
+        {"prior_weight": 0.25, "lm_weight": 0.3},  # One favours more tokens, and the other fewer.
+        *LM_TUNING_STEPS,
+        {"prior_weight": 0.15},
+    )
+
     silence_score: float = Field(default=0.0, ge=-1000, le=1000)
     """For each frame of the unit that parts words."""
     prior_weight: float = Field(default=0.0, ge=0, le=2)
@@ -116,6 +187,25 @@ class BeamSettings(WordSearchSettings):
 
     def build(self, language: SearchLexicon) -> Searcher:
         return BeamSearcher(self, language)
+
+    def build_online(self, language: SearchLexicon) -> Callable[[], OnlineSearcher]:
+        return BeamSearcher(self, language).online_decoder
+
+    def adapted_to(self, language: SearchLexicon) -> SearchSettings:
+        if language.neural_lms and not self.uses_networks:
+            return SearchSettings.parse(self.dump() | {"kind": "rescore"})
+        return self
+
+    def shares_settings_with(self, other: SearchSettings) -> bool:
+        return isinstance(other, BeamSettings)
+
+    def tuning_start(
+        self, roles: Collection[SearchRole], language: SearchLexicon, vocabulary: str
+    ) -> Self:
+        weights = {"lm_weight": _INITIAL_LM_WEIGHT}
+        if "prior_weight" not in self.unused_settings(roles, language):
+            weights["prior_weight"] = _INITIAL_PRIOR_WEIGHT
+        return super().tuning_start(roles, language, vocabulary).model_copy(update=weights)
 
 
 class _BeamParams(NamedTuple):
@@ -341,6 +431,8 @@ _PARSER_SETTINGS = {"size": 20, "threshold": 100.0, "nbest": 1}
 
 class TokenSearchSettings(WordSearchSettings):
     """For a head that knows something of the words already."""
+
+    tuning_steps = ({"neural_weight": 0.2}, *LM_TUNING_STEPS)
 
     size: int = Field(default=10, ge=1, le=MAX_TOKEN_BEAM_SIZE)
     nbest: int = Field(default=1, ge=1, le=MAX_TOKEN_BEAM_SIZE)

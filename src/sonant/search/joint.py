@@ -18,8 +18,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from sonant.search.base import Hypothesis
-from sonant.search.beam import BeamSearcher, BeamSettings, TokenSearchSettings, WordParser
+from sonant.search.base import Hypothesis, SearchSettings
+from sonant.search.beam import (
+    LM_TUNING_STEPS,
+    BeamSearcher,
+    BeamSettings,
+    TokenSearchSettings,
+    WordParser,
+)
 from sonant.search.forced_alignment import align_tokens
 from sonant.search.lexicon import SearchLexicon
 from sonant.search.scorers import (
@@ -92,6 +98,7 @@ TokenTrace = NDArray[np.float64]
 TOKEN, PEAK, PROBABILITY, SCORE = range(4)
 
 _MIN_PRE_BEAM = 32  # Of a path's next tokens. A lexicon may rule out most of the likeliest.
+_WEAK_DECODER_WER = 50.0  # Above this greedy WER, the attention decoder has learned little.
 
 
 class TokenHypothesis(NamedTuple):
@@ -263,6 +270,15 @@ class JointSettings(TokenSearchSettings):
     """A token at a time, with an attention head and its partners."""
 
     kind: str = "joint"
+    # A decoder on its own can lose its place, which a small validation set may not show.
+    is_safer_than_greedy = True
+    tuning_steps = (
+        {"ctc_weight": 0.2},
+        {"neural_weight": 0.2},
+        {"backward_weight": 0.2},
+        *LM_TUNING_STEPS,
+    )
+
     threshold: PositiveFloat = 10.0
     ctc_weight: float = Field(default=0.5, ge=0, le=1)
     """CTC's share of the acoustic score. The decoders have the rest,"""
@@ -306,6 +322,18 @@ class JointSettings(TokenSearchSettings):
 
     def build(self, language: SearchLexicon) -> "JointSearcher":
         return JointSearcher(self, language)
+
+    def fallback_search(
+        self, roles: Collection[SearchRole], language: SearchLexicon, greedy_wer: float
+    ) -> BeamSettings | None:
+        """CTC with an n-gram LM may beat a search that leans on a weak decoder."""
+        if "ctc" in roles and language.lm and greedy_wer > _WEAK_DECODER_WER:
+            return BeamSettings()
+        return None
+
+    def blend_with(self, fallback: SearchSettings) -> SearchSettings:
+        """Let the decoder rescore the hypotheses of the tuned CTC search."""
+        return SearchSettings.parse(fallback.dump() | {"kind": "rescore", "attention_weight": 0.5})
 
 
 class JointSearcher:

@@ -17,6 +17,13 @@ class RescoreSettings(BeamSettings):
 
     kind: str = "rescore"
     uses_networks: ClassVar[bool] = True
+    tuning_steps = (
+        {"attention_weight": 0.5},
+        {"neural_weight": 0.2},
+        {"backward_weight": 0.2},
+        *BeamSettings.tuning_steps,
+    )
+
     candidates: int = Field(default=5, ge=1, le=MAX_TOKEN_BEAM_SIZE)
     """How many are rescored."""
     margin: PositiveFloat = 6.0

@@ -20,7 +20,15 @@ from torch.nn.utils.rnn import pad_sequence
 from sonant.corpus.batch import Batch
 from sonant.corpus.utterance import TimedLabel, Utterance
 from sonant.kernels.losses.asg_loss import LOG_ZERO, force_align, full_connect, path_score
-from sonant.model.heads.base import FrameHead, FrameHeadSettings, HeadContext, Loss, NoTargetError
+from sonant.model.heads.base import (
+    FrameHead,
+    FrameHeadSettings,
+    HeadContext,
+    HeadExport,
+    Loss,
+    Metric,
+    NoTargetError,
+)
 from sonant.model.taps import Taps
 from sonant.search.scorers import AsgEmissions, AsgLabels, AsgStates, FrameScores, IntArray
 from sonant.text.normalizer import strip_tags
@@ -237,6 +245,7 @@ class AsgSettings(FrameHeadSettings):
 
     kind: str = "asg"
     extra_losses: ClassVar[tuple[str, ...]] = ("linseg", "zeronet", "aligned", "segmented")
+    extra_metrics: ClassVar = {"fer": Metric("FER {:.1f}%", can_select=False)}
 
     replabels: int = Field(default=2, ge=0, le=10)
     """Labels that each stand for so many more copies of the unit before. With 0, copies merge."""
@@ -353,6 +362,21 @@ class AsgHead(FrameHead):
         frames = self.criterion.state_scores(self.logits(taps).log_softmax(dim=-1), lengths)
         rows = zip(frames.numpy(force=True), lengths.tolist(), strict=True)
         return FrameScores([AsgEmissions(own[:length], moves, self.labels) for own, length in rows])
+
+    def export(self) -> HeadExport:
+        output_map, layout = self.labels.output_map, self.labels.layout
+
+        def state_log_probs(taps: Taps) -> Tensor:
+            return self.logits(taps).log_softmax(dim=-1)[..., torch.tensor(layout.output_index)]
+
+        metadata = {
+            "state_units": output_map.token_ids.tolist(),
+            "state_copies": output_map.repeats.tolist(),
+            "may_start": layout.is_initial.tolist(),
+            "may_end": layout.is_final.tolist(),
+        }
+        constants = {"transitions": torch.tensor(self.transition_matrix())}
+        return HeadExport("asg", "log_probs", state_log_probs, metadata, constants=constants)
 
     def heatmap_labels(self) -> tuple[str, list[str]]:
         names = [

@@ -30,11 +30,18 @@ from sonant.model.heads.autoregressive import (
 from sonant.model.heads.base import (
     Head,
     HeadContext,
+    HeadExport,
     HeadSettings,
     Heatmap,
     Loss,
     NoTargetError,
+    Subgraph,
+    TensorDict,
     TextHead,
+    TrainingFacts,
+    decoder_step_examples,
+    name_tensors,
+    select_tensors,
 )
 from sonant.model.heads.ctc import CtcHead
 from sonant.model.heads.lm import LmHead, NeuralLmFile, build_lm
@@ -219,12 +226,15 @@ class OnlineMochaDecoder:
 
 _MAX_HEATMAP_ROWS = 80
 _LIMITS_TAP = "limits"
+_LONG_TEXT_CHARS = 60  # With longer transcripts, an LSTM decoder takes most of the training time.
+_VALID_CHARS_PER_MINUTE = 500  # Characters of validation data for each minute of the budget.
 
 
 class AttentionHeadSettings(AutoregressiveSettings):
     """A decoder that attends to the frames, and writes a token at a time."""
 
     kind: str = "attention"
+    default_search = "joint"
     extra_losses: ClassVar[tuple[str, ...]] = ("embedding", "quantity", "latency")
 
     smoothing: float = Field(default=0.1, ge=0, lt=1)
@@ -267,6 +277,18 @@ class AttentionHeadSettings(AutoregressiveSettings):
         if name == "latency" and not self.boundaries:
             return "it needs boundaries. Give the head boundaries: {head: ctc}."
         return None
+
+    def propose_defaults(self, name: str, facts: TrainingFacts) -> RawConfig:
+        """Attention's cost grows with the product of an utterance's text and audio lengths."""
+        validation: RawConfig = {"metric": "accuracy"} if name == facts.main_head else {}
+        if minutes := facts.budget_minutes:
+            affordable = _VALID_CHARS_PER_MINUTE * minutes / facts.median_chars
+            count = int(np.clip(affordable, 20, max(200, 50 * minutes)))
+            validation |= {"max_utterances": count, "train_sample": min(count // 2, 50)}
+        proposal: RawConfig = {"validation": validation}
+        if facts.median_chars > _LONG_TEXT_CHARS and not self.conversation:
+            proposal["model"] = {"heads": {name: {"decoder": {"kind": "transformer"}}}}
+        return proposal
 
     def defaults_from_files(self) -> RawConfig:
         implied: RawConfig = {}
@@ -395,6 +417,37 @@ class AttentionHead(AutoregressiveHead):
 
     def online_decoder(self) -> OnlineMochaDecoder | None:
         return OnlineMochaDecoder(self) if self.settings.decoder.is_monotonic else None
+
+    def export(self) -> HeadExport:
+        def start(inputs: TensorDict) -> TensorDict:
+            frames = Frames(inputs["encoded"], inputs["frames"])
+            state, memory = self.init_decoder({self.tap: frames})
+            return name_tensors("state", state) | name_tensors("memory", memory)
+
+        def step(inputs: TensorDict) -> TensorDict:
+            state, memory = select_tensors("state", inputs), select_tensors("memory", inputs)
+            log_probs, decoded = self(inputs["tokens"][:, None], state, memory)
+            outputs = {"log_probs": log_probs[:, 0], "attention": decoded.attention[:, 0]}
+            return outputs | name_tensors("next_state", decoded.state)
+
+        start_examples, step_examples = [], []
+        for lengths, beam_size in (([7, 5], 3), ([40, 1, 13], 1), ([1], 2)):
+            encoded = torch.randn(len(lengths), max(lengths), self.context.taps[self.tap].width)
+            start_examples.append({"encoded": encoded, "frames": torch.tensor(lengths)})
+            initial = start(start_examples[-1])
+            state = [x.repeat_interleave(beam_size, 0) for x in select_tensors("state", initial)]
+            initial |= name_tensors("state", state)
+            step_examples += decoder_step_examples(
+                step, initial, beam_size * len(lengths), self.eos_id
+            )
+        subgraphs = {
+            "start": Subgraph(start, start_examples),
+            "decoder": Subgraph(step, step_examples),
+        }
+        metadata = {"end": self.eos_id} | self.settings.model_dump(include={"backward", "max_rate"})
+        return HeadExport(
+            "attention", "encoded", lambda taps: taps[self.tap].values, metadata, subgraphs
+        )
 
     def carryover_state(self, taps: Taps, batch: Batch | None) -> Tensor:
         taught = (

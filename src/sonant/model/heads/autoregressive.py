@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sonant.corpus.batch import Batch
 from sonant.model.decoders.base import DecoderMemory, DecoderOutput, DecoderSettings, DecoderState
-from sonant.model.heads.base import HeadContext, Loss, TextHead, TextHeadSettings
+from sonant.model.heads.base import ACCURACY, HeadContext, Loss, TextHead, TextHeadSettings
 from sonant.model.taps import Taps
 from sonant.search.scorers import IntArray, SequenceScorer, StepFn, StepScores, TokenIds
 from sonant.utils.devices import beside
@@ -20,7 +20,7 @@ from sonant.utils.schedules import ScheduledFloat, value_at
 
 
 class AutoregressiveSettings(TextHeadSettings):
-    selection_metrics: ClassVar[tuple[str, ...]] = ("accuracy",)
+    extra_metrics: ClassVar = {"accuracy": ACCURACY}
 
     decoder: DecoderSettings = DecoderSettings.parse("lstm")
     backward: bool = False

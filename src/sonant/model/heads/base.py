@@ -7,15 +7,18 @@ What the heads that score every frame have in common.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from sonant.corpus.batch import Batch
 from sonant.corpus.utterance import Utterance
 from sonant.model.taps import Tap, Taps
+from sonant.search.base import SearchSettings
+from sonant.search.lexicon import SearchLexicon
 from sonant.search.scorers import Emissions, Scorer, SearchRole, Token, get_emissions
 from sonant.text import (
     phones,  # noqa: F401 (they register their kinds of units)
@@ -23,6 +26,7 @@ from sonant.text import (
 from sonant.text.normalizer import TextPolicy
 from sonant.text.tokenizer import TextProcessor, Tokenizer, TokenizerSettings
 from sonant.utils.devices import beside
+from sonant.utils.errors import SonantError
 from sonant.utils.seeds import derive_rng
 from sonant.utils.settings import Component, RawConfig
 
@@ -39,6 +43,88 @@ class Loss:
 
     def mean(self) -> Tensor:
         return self.values.sum() / max(self.count, 1)
+
+
+@dataclass(frozen=True)
+class Metric:
+    """How a validation metric is printed and compared."""
+
+    template: str
+    """A format string for its value, such as `"WER {:.1f}%"`."""
+    higher_is_better: bool = False
+    can_select: bool = True
+    """Whether `validation.metric` may name it, to choose the best model."""
+    is_shown: bool = True
+    """Whether the progress line prints it even when it does not choose the best model."""
+
+
+ACCURACY = Metric("accuracy {:.1f}%", higher_is_better=True, is_shown=False)
+_ERROR_RATES = {
+    "per": Metric("PER {:.1f}%", can_select=False),
+    "wer": Metric("WER {:.1f}%"),
+    "cer": Metric("CER {:.1f}%"),
+}
+_BLEU = Metric("BLEU {:.1f}", higher_is_better=True, is_shown=False)
+
+
+@dataclass(frozen=True)
+class TrainingFacts:
+    """What is known about a new run when its heads propose their defaults."""
+
+    main_head: str
+    median_chars: float
+    """The median length of the training transcripts, in characters."""
+    budget_minutes: float | None
+    group_by: str | None
+    """The label that groups the utterances, such as `accent`, if the recipe names one."""
+
+
+TensorDict = dict[str, Tensor]
+
+
+class Subgraph(NamedTuple):
+    """A function that is exported as a graph of its own, such as one step of a decoder."""
+
+    function: Callable[[TensorDict], TensorDict]
+    examples: Sequence[TensorDict]
+    """Inputs to call it with. The first is traced, and an axis is dynamic if the others differ."""
+
+
+@dataclass(frozen=True)
+class HeadExport:
+    """What a head adds to an exported model."""
+
+    kind: str
+    """Tells a runtime how to decode the outputs."""
+    output_name: str
+    compute: Callable[[Taps], Tensor]
+    """Computes the main graph's output, (B, T, D)."""
+    metadata: RawConfig
+    subgraphs: dict[str, Subgraph] = field(default_factory=dict)
+    constants: TensorDict = field(default_factory=dict)
+    """Further outputs of the main graph, which do not depend on its input."""
+
+
+def name_tensors(prefix: str, tensors: Sequence[Tensor]) -> TensorDict:
+    """Name the tensors `PREFIX0`, `PREFIX1` and so on, as a graph's inputs or outputs."""
+    return {f"{prefix}{index}": tensor for index, tensor in enumerate(tensors)}
+
+
+def select_tensors(prefix: str, tensors: TensorDict) -> tuple[Tensor, ...]:
+    """Return the tensors that `name_tensors` named with this prefix, in order."""
+    return tuple(tensor for name, tensor in tensors.items() if name.startswith(prefix))
+
+
+def decoder_step_examples(
+    step: Callable[[TensorDict], TensorDict], initial: TensorDict, batch_size: int, start_id: int
+) -> list[TensorDict]:
+    """Return example inputs for the first three steps of a decoder, the latest step first."""
+    examples = [{"tokens": torch.full([batch_size], start_id)} | initial]
+    for _ in range(2):
+        state = name_tensors("state", select_tensors("next_state", step(examples[0])))
+        tokens = torch.randint(start_id + 1, [batch_size])
+        examples.insert(0, examples[0] | {"tokens": tokens} | state)
+    return examples
 
 
 @dataclass(frozen=True)
@@ -72,8 +158,8 @@ class HeadSettings(Component):
 
     extra_losses: ClassVar[tuple[str, ...]] = ()
     """Further losses, which recipes call `HEAD.LOSS`. The main one is just `HEAD`."""
-    selection_metrics: ClassVar[tuple[str, ...]] = ()
-    """Those of its `measures` that can select a model."""
+    extra_metrics: ClassVar[Mapping[str, Metric]] = {}
+    """Describes what `Head.metrics` and `Head.derived_metrics` return, by name."""
     needs_masks: ClassVar[bool] = False
     """Whether it learns from frames that the model's `masking` has hidden."""
     is_group_classifier: ClassVar[bool] = False
@@ -81,6 +167,23 @@ class HeadSettings(Component):
 
     tap: str = "encoder"
     """What it reads: `encoder`, `middle`, `layerN` or `frontend`."""
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        """All the metrics that validation may report for the head, in the order to print them."""
+        return {**self.extra_metrics, "loss": Metric("loss {:.3f}")}
+
+    @property
+    def selection_metrics(self) -> list[str]:
+        """The names of the metrics that can choose the best model."""
+        return [name for name, metric in self.metrics.items() if metric.can_select]
+
+    def propose_defaults(self, name: str, facts: TrainingFacts) -> RawConfig:
+        """Return the part of a recipe that suits this head, which the recipe calls `name`.
+
+        The proposal fills only the keys that the user has left out.
+        """
+        return {}
 
     def learn(self, utterances: Sequence[Utterance], policy: TextPolicy) -> RawConfig:
         """Whatever the head's shape depends on, such as its units, as JSON for the model file."""
@@ -119,6 +222,9 @@ class Head(nn.Module):
     def link_heads(self, heads: Mapping[str, "Head"]) -> None:
         """Find any other head that it consults, once all are built."""
 
+    def init_weights(self) -> None:
+        """Adjust the random weights of a new run, before any pretrained weights are loaded."""
+
     def load_init_weights(self, taken: HeadSettings | None = None) -> None:
         """Take whatever weights it starts a new run with from the files that it names. If it has
         the weights of an earlier head, it leaves out the files that that one named too."""
@@ -148,6 +254,10 @@ class Head(nn.Module):
         """Further figures for validation to report, by name."""
         return {}
 
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Compute further metrics from the means of the loss and `metrics` over a whole set."""
+        return {}
+
     def carryover_state(self, taps: Taps, batch: Batch | None) -> Tensor:  # (B, S)
         """Its state after the batch's transcripts, or with no batch, after what it hears."""
         raise NotImplementedError
@@ -160,6 +270,8 @@ class Head(nn.Module):
 class TextHeadSettings(HeadSettings):
     transcribes: ClassVar[bool] = True
     """A language model only predicts text."""
+    default_search: ClassVar[str] = "beam"
+    """The kind of search that is tuned for the head, and used where greedy decoding will not do."""
 
     units: TokenizerSettings = TokenizerSettings.parse("char")
     transcript: str = "text"
@@ -168,6 +280,19 @@ class TextHeadSettings(HeadSettings):
     @property
     def role(self) -> SearchRole:
         return "other"
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        if not self.transcribes:
+            return super().metrics
+        shown = {name: metric for name, metric in self.extra_metrics.items() if metric.is_shown}
+        return _ERROR_RATES | shown | {"bleu": _BLEU} | super().metrics
+
+    def resolve_search(self, search: SearchSettings, language: SearchLexicon) -> SearchSettings:
+        """Return `search`, or the head's default if that is greedy, adapted to `language`."""
+        if search.is_greedy:
+            search = SearchSettings.parse(self.default_search)
+        return search.adapted_to(language)
 
     def learn(self, utterances: Sequence[Utterance], policy: TextPolicy) -> RawConfig:
         texts = self._normalized_texts(utterances, policy)
@@ -245,6 +370,13 @@ class TextHead(Head):
     def online_decoder(self) -> Callable[[Taps], Sequence[Token]] | None:
         """If it can write before an utterance ends: from each chunk in turn, the tokens so far."""
         return None
+
+    def export(self) -> HeadExport:
+        """Describe the head's part of an ONNX export."""
+        raise SonantError(
+            f"The head '{self.name}' is of the kind {self.settings.kind}, which has no form as a "
+            "graph. Name a ctc, asg, transducer or attention head with --head."
+        )
 
 
 class OnlineFrameDecoder:

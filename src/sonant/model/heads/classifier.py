@@ -10,7 +10,15 @@ from torch.nn import functional as F
 
 from sonant.corpus.batch import Batch
 from sonant.corpus.utterance import Utterance
-from sonant.model.heads.base import Head, HeadContext, HeadSettings, Loss, NoTargetError
+from sonant.model.heads.base import (
+    ACCURACY,
+    Head,
+    HeadContext,
+    HeadSettings,
+    Loss,
+    NoTargetError,
+    TrainingFacts,
+)
 from sonant.model.taps import Taps
 from sonant.text.normalizer import TextPolicy
 from sonant.utils.devices import beside
@@ -25,7 +33,7 @@ class ClassifierSettings(HeadSettings):
     kind: str = "classifier"
     extra_losses: ClassVar[tuple[str, ...]] = ("detached", "confusion")
     is_group_classifier: ClassVar[bool] = True
-    selection_metrics: ClassVar[tuple[str, ...]] = ("accuracy",)
+    extra_metrics: ClassVar = {"accuracy": ACCURACY}
 
     label: str = "category"
     classes: tuple[str, ...] = ()
@@ -37,6 +45,9 @@ class ClassifierSettings(HeadSettings):
         if name and self.reversal is not None:
             return "it is the other way to hide a label. Leave out the head's reversal."
         return None
+
+    def propose_defaults(self, name: str, facts: TrainingFacts) -> RawConfig:
+        return {"model": {"heads": {name: {"label": facts.group_by}}}} if facts.group_by else {}
 
     def learn(self, utterances: Sequence[Utterance], policy: TextPolicy) -> RawConfig:
         found = sorted({one.label(self.label) for one in utterances} - {""})

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from sonant.corpus.batch import Batch
 from sonant.model.encoders.subsampling import stack_frames
 from sonant.model.frontends.waveform import LearnedFrames
-from sonant.model.heads.base import Head, HeadContext, HeadSettings, Loss
+from sonant.model.heads.base import ACCURACY, Head, HeadContext, HeadSettings, Loss
 from sonant.model.masking import MASK_TAP, rand_per_row
 from sonant.model.taps import Frames, Taps
 from sonant.utils.console import log
@@ -31,7 +31,7 @@ class ContrastiveSettings(HeadSettings):
 
     kind: str = "contrastive"
     extra_losses: ClassVar[tuple[str, ...]] = ("penalty",)
-    selection_metrics: ClassVar[tuple[str, ...]] = ("accuracy",)
+    extra_metrics: ClassVar = {"accuracy": ACCURACY}
     needs_masks: ClassVar[bool] = True
 
     width: PositiveInt = 256

@@ -6,11 +6,11 @@ from typing import ClassVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from sonant.corpus.batch import Batch
 from sonant.kernels.losses.ctc_loss import ctc_loss
-from sonant.model.heads.base import FrameHead, FrameHeadSettings, HeadContext, Loss
+from sonant.model.heads.base import FrameHead, FrameHeadSettings, HeadContext, HeadExport, Loss
 from sonant.model.taps import Taps
 from sonant.search.scorers import Emissions, FrameScores, SearchRole
 from sonant.text.tokenizer import Tokenizer
@@ -38,6 +38,15 @@ class CtcHead(FrameHead):
     def blank(self) -> int:
         return len(self.tokenizer)
 
+    def init_weights(self) -> None:
+        """Start with about half of every frame's probability on the blank.
+
+        All silent frames look alike, so a random output layer favours one token for all of them.
+        If that is a letter, training can settle on alignments that write it in the pauses.
+        """
+        if isinstance(self.output, nn.Linear):
+            self.output.bias.data[self.blank] += math.log(max(len(self.tokenizer), 1))
+
     def forward(self, taps: Taps) -> Tensor:  # (B, T, V + 1) log-probabilities
         return self.logits(taps).log_softmax(dim=-1)
 
@@ -60,6 +69,9 @@ class CtcHead(FrameHead):
     def scorer(self, taps: Taps) -> FrameScores:
         rows = zip(self(taps).numpy(force=True), taps[self.tap].lengths.tolist(), strict=True)
         return FrameScores([Emissions(log_probs[:length]) for log_probs, length in rows])
+
+    def export(self) -> HeadExport:
+        return HeadExport("ctc", "log_probs", self, {"blank": self.blank})
 
     def heatmap_labels(self) -> tuple[str, list[str]]:
         names = [symbol.strip() or "(space)" for symbol in self.tokenizer.tokens]

@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -24,7 +24,7 @@ from sonant.model.heads.autoregressive import (
     AutoregressiveSettings,
     DecoderScorer,
 )
-from sonant.model.heads.base import HeadContext, TextHead
+from sonant.model.heads.base import ACCURACY, HeadContext, Metric, TextHead
 from sonant.model.taps import Frames, Taps
 from sonant.text.characters import split_words
 from sonant.utils.console import format_first_few
@@ -39,6 +39,10 @@ class LmHeadSettings(AutoregressiveSettings):
 
     kind: str = "lm"
     transcribes: ClassVar[bool] = False
+    extra_metrics: ClassVar = {
+        "perplexity": Metric("perplexity {:.2f}", can_select=False),
+        "accuracy": ACCURACY,
+    }
 
     @model_validator(mode="after")
     def _check_decoder(self) -> Self:
@@ -52,6 +56,9 @@ class LmHeadSettings(AutoregressiveSettings):
 class LmHead(AutoregressiveHead):
     def init_decoder(self, taps: Taps) -> tuple[DecoderState, DecoderMemory]:
         return self.decoder.init_state(len(taps[self.tap].lengths), ()), ()
+
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        return {"perplexity": math.exp(min(means["loss"], 100))} if means else {}
 
     @property
     def is_backward(self) -> bool:

@@ -22,9 +22,27 @@ from torch.nn.utils.rnn import pad_sequence
 from sonant.corpus.batch import Batch
 from sonant.kernels.losses.rnnt_loss import LOG_ZERO, rnnt_log_likelihood
 from sonant.model.decoders.base import DecoderSettings, NetworkPredictor
-from sonant.model.heads.base import HeadContext, Loss, TextHead, TextHeadSettings
+from sonant.model.heads.base import (
+    HeadContext,
+    HeadExport,
+    Loss,
+    Subgraph,
+    TensorDict,
+    TextHead,
+    TextHeadSettings,
+    decoder_step_examples,
+    name_tensors,
+    select_tensors,
+)
 from sonant.model.taps import Frames, Taps
-from sonant.search.scorers import IntArray, PredictorState, SearchRole, Token, TransducerScorer
+from sonant.search.scorers import (
+    MAX_TOKENS_PER_FRAME,
+    IntArray,
+    PredictorState,
+    SearchRole,
+    Token,
+    TransducerScorer,
+)
 from sonant.utils.devices import beside
 
 
@@ -122,6 +140,8 @@ class TransducerSettings(TextHeadSettings):
     """Writes any number of tokens at each frame, given those before."""
 
     kind: str = "transducer"
+    default_search = "transducer"
+
     decoder: DecoderSettings = DecoderSettings.parse("stateless")
     """The prediction network."""
     joint_width: PositiveInt | None = None
@@ -184,6 +204,35 @@ class TransducerHead(TextHead):
 
     def online_decoder(self) -> OnlineTransducerDecoder:
         return OnlineTransducerDecoder(self)
+
+    def export(self) -> HeadExport:
+        def encode(taps: Taps) -> Tensor:
+            return self.joiner.hear(self.norm(taps[self.tap].values))
+
+        def start(inputs: TensorDict, batch_size: int = 1) -> TensorDict:
+            return name_tensors("state", self.decoder.init_state(batch_size, ()))
+
+        def step(inputs: TensorDict) -> TensorDict:
+            decoded = self.decoder(inputs["tokens"][:, None], select_tensors("state", inputs), ())
+            predicted = self.joiner.recall(decoded.features[:, 0])
+            return {"predicted": predicted} | name_tensors("next_state", decoded.state)
+
+        def join(inputs: TensorDict) -> TensorDict:
+            return {"log_probs": self.joiner(inputs["encoded"], inputs["predicted"])}
+
+        step_examples, join_examples = [], []
+        for batch_size in (3, 1):
+            initial = start({}, batch_size)
+            step_examples += decoder_step_examples(step, initial, batch_size, self.blank)
+            encoded, predicted = torch.randn(2, batch_size, self.joiner.hear.out_features)
+            join_examples.append({"encoded": encoded, "predicted": predicted})
+        subgraphs = {
+            "start": Subgraph(start, [{}]),
+            "decoder": Subgraph(step, step_examples),
+            "joiner": Subgraph(join, join_examples),
+        }
+        metadata = {"blank": self.blank, "max_frame_tokens": MAX_TOKENS_PER_FRAME}
+        return HeadExport("transducer", "encoded", encode, metadata, subgraphs)
 
 
 class _JoinerScorer(TransducerScorer):
