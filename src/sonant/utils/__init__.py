@@ -1,1 +1,1 @@
-"""Utilities that know nothing of speech."""
+"""General utilities: files, text encodings, settings, threads, devices and the console."""

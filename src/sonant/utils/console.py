@@ -1,4 +1,4 @@
-"""Messages and progress on standard error: a bar on a terminal, plain lines elsewhere."""
+"""Logging and progress bars on standard error, and the formatting of values for messages."""
 
 import logging
 import re
@@ -23,31 +23,34 @@ _MAX_ITEMS_SHOWN = 10
 
 
 def escape_control_chars(text: str) -> str:
-    """Spell out control characters, so that a user's text cannot steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+    """Replace control characters with escapes, so that a user's text cannot steer the terminal."""
+    return re.sub(
+        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text
+    )
 
 
 def format_clock(seconds: float) -> str:
+    """Format a time as `M:SS`, or as `H:MM:SS` from one hour up."""
     minutes, seconds = divmod(round(max(seconds, 0)), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
 def format_duration(seconds: float) -> str:
-    """An amount of audio, in the unit that suits it."""
+    """Format an amount of audio in seconds, minutes or hours, whichever suits it."""
     if seconds >= 3600:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 60:.1f} min" if seconds >= 60 else f"{seconds:.1f} s"
 
 
 def format_first_few(items: Sequence[str], separator: str = ", ") -> str:
-    """The first few, for a message."""
+    """Join the first few items for a message, with an ellipsis if there are more."""
     shown = [item[:60] for item in items[:_MAX_ITEMS_SHOWN]]
-    return separator.join(shown + ["…"] * (len(items) > _MAX_ITEMS_SHOWN))
+    return separator.join([*shown, "…"] if len(items) > _MAX_ITEMS_SHOWN else shown)
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
-    """Indented columns, the first set to the left and the others to the right."""
+    """Format rows as an indented table, with the first column aligned left and the others right."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for first, *others in rows:
@@ -58,15 +61,16 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 class _ConsoleHandler(logging.Handler):
+    """A logging handler that prints to standard error, with warnings and errors in colour."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix, style = {
             logging.WARNING: ("Warning: ", "yellow"),
             logging.ERROR: ("Error: ", "red"),
         }.get(record.levelno, ("", None))
         with suppress(OSError):  # Messages that go to a full disk must not stop the work.
-            _console.print(
-                prefix + escape_control_chars(record.getMessage()), style=style, soft_wrap=True
-            )
+            message = escape_control_chars(record.getMessage())
+            _console.print(prefix + message, style=style, soft_wrap=True)
 
 
 _handler = _ConsoleHandler()
@@ -74,6 +78,7 @@ _handler = _ConsoleHandler()
 
 @contextmanager
 def logging_to(handler: logging.Handler) -> Iterator[None]:
+    """Send sonant's log to `handler` as well, inside the block."""
     added = handler not in log.handlers
     log.addHandler(handler)
     try:
@@ -85,7 +90,7 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
 
 @contextmanager
 def console_logging(quiet: bool = False) -> Iterator[None]:
-    """Show messages and progress inside the block; if `quiet`, warnings and errors only."""
+    """Show messages and progress inside the block. If `quiet`, show only warnings and errors."""
     level = _handler.level
     _handler.setLevel(logging.WARNING if quiet else logging.INFO)
     try:
@@ -97,6 +102,7 @@ def console_logging(quiet: bool = False) -> Iterator[None]:
 
 @contextmanager
 def errors_only() -> Iterator[None]:
+    """Drop every log message but errors inside the block, and show those on the console."""
     log.setLevel(logging.ERROR)
     try:
         with console_logging(quiet=True):
@@ -106,10 +112,10 @@ def errors_only() -> Iterator[None]:
 
 
 class PartialTextDisplay:
-    """On a terminal, shows text that may yet change, and then takes it away."""
+    """Shows a partial streaming result on a terminal, and erases it afterwards."""
 
-    def __init__(self, is_wanted: bool) -> None:
-        self._is_enabled = is_wanted and _console.is_terminal
+    def __init__(self, enabled: bool) -> None:
+        self._is_enabled = enabled and _console.is_terminal
         self._live: Live | None = None
 
     def __enter__(self) -> Self:
@@ -119,6 +125,7 @@ class PartialTextDisplay:
         self.show("")
 
     def show(self, text: str) -> None:
+        """Replace the text that is shown. An empty string erases it."""
         if text and self._is_enabled:
             self._live = self._live or Live(
                 console=_console, transient=True, auto_refresh=False, redirect_stdout=False
@@ -131,7 +138,7 @@ class PartialTextDisplay:
 
 
 class ProgressBar:
-    """Shows how far a job is, and how long it has left."""
+    """Shows a job's progress and remaining time: a bar on a terminal, and log lines elsewhere."""
 
     def __init__(self, title: str) -> None:
         self._title = title
@@ -160,13 +167,15 @@ class ProgressBar:
         if self._bar:
             self._bar.stop()
 
-    def update(self, share: float, *details: str, seconds_left: float | None = None) -> None:
+    def update(self, fraction: float, *details: str, seconds_left: float | None = None) -> None:
+        """Report the fraction of the job that is done. By default, the time left is
+        extrapolated."""
         now = time.monotonic()
         if seconds_left is None:
-            seconds_left = (now - self._start_time) * (1 - share) / max(share, 1e-9)
-        text = ", ".join([f"{share:.0%}", f"{format_clock(seconds_left)} left", *details])
+            seconds_left = (now - self._start_time) * (1 - fraction) / max(fraction, 1e-9)
+        text = ", ".join([f"{fraction:.0%}", f"{format_clock(seconds_left)} left", *details])
         if self._bar:
-            self._bar.update(self._task, completed=share, description=text)
+            self._bar.update(self._task, completed=fraction, description=text)
         elif now - self._last_log_time >= LOG_INTERVAL_SECONDS:
             self._last_log_time = now
             log.info("%s: %s", self._title, text)

@@ -1,4 +1,4 @@
-"""Arrays that are slow to make, kept between commands and mapped into memory."""
+"""An on-disk cache of NumPy arrays that are slow to build. Entries are memory-mapped on loading."""
 
 import hashlib
 import json
@@ -25,46 +25,56 @@ _CORRUPTION_ERRORS = OSError, ValueError, LookupError, TypeError
 
 
 def cache_dir() -> Path:
+    """Return sonant's cache folder: `SONANT_CACHE`, or else the platform's default."""
     return Path(os.environ.get("SONANT_CACHE") or user_cache_dir("sonant", appauthor=False))
 
 
-def load_or_build(key: str, make: Callable[[], Arrays], use: Callable[[Arrays], _T]) -> _T:
-    """`use(make())`, where `key` names all that `make` depends on. An entry that is damaged, or
-    at which `use` raises `ValueError`, is made again."""
+def load_or_build(key: str, build: Callable[[], Arrays], parse: Callable[[Arrays], _T]) -> _T:
+    """Return `parse(build())`, with the result of `build` cached under `key`.
+
+    The key must cover everything that `build` depends on. An entry is rebuilt if it is damaged, or
+    if `parse` raises `ValueError` on it.
+    """
     with suppress(*_CORRUPTION_ERRORS):
         if arrays := load_arrays(key):
-            return use(arrays)
-    save_arrays(key, arrays := make())
-    return use(arrays)
+            return parse(arrays)
+    arrays = build()
+    save_arrays(key, arrays)
+    return parse(arrays)
 
 
-def load_arrays(key: str, shelf: str = "") -> Arrays:
-    """Nothing, if it is not there or is damaged."""
+def load_arrays(key: str, subfolder: str = "") -> Arrays:
+    """Return the arrays cached under `key`, or an empty mapping if they are missing or damaged."""
     with suppress(*_CORRUPTION_ERRORS):
-        arrays = _mmap_entry(path := _entry_path(key, shelf))
+        path = _entry_path(key, subfolder)
+        arrays = _mmap_entry(path)
         with suppress(OSError):
-            path.touch()
+            path.touch()  # Eviction goes by the time of last use.
         return arrays
     return {}
 
 
-def save_arrays(key: str, arrays: Arrays, shelf: str = "") -> None:
-    """Only the latest few entries stay, except on a `shelf`, where all do."""
+def save_arrays(key: str, arrays: Arrays, subfolder: str = "") -> None:
+    """Cache one-dimensional arrays under `key`, and only warn if that fails.
+
+    The least recently used entries are evicted, except in a `subfolder`, where all are kept.
+    """
     try:
-        _write_entry(path := _entry_path(key, shelf), arrays)
-        entries = () if shelf else path.parent.glob("*.arrays")
-        for stale in sorted(entries, key=lambda one: -one.stat().st_mtime)[_MAX_ENTRIES:]:
+        path = _entry_path(key, subfolder)
+        _write_entry(path, arrays)
+        entries = () if subfolder else path.parent.glob("*.arrays")
+        for stale in sorted(entries, key=lambda entry: -entry.stat().st_mtime)[_MAX_ENTRIES:]:
             stale.unlink()
     except (SonantError, OSError) as error:
         log.warning("%s Nothing was cached; SONANT_CACHE can name another folder.", error)
 
 
-def _entry_path(key: str, shelf: str) -> Path:
-    return cache_dir() / shelf / f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}.arrays"
+def _entry_path(key: str, subfolder: str) -> Path:
+    return cache_dir() / subfolder / f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}.arrays"
 
 
 def _write_entry(path: Path, arrays: Arrays) -> None:
-    """A line of JSON with each array's type and length, then the arrays."""
+    """Write a line of JSON with each array's dtype and length, and then the aligned arrays."""
     with atomic_open(path) as file:
         index = {name: [array.dtype.str, len(array)] for name, array in arrays.items()}
         file.write(json.dumps(index).encode() + b"\n")
@@ -75,11 +85,12 @@ def _write_entry(path: Path, arrays: Arrays) -> None:
 
 def _mmap_entry(path: Path) -> Arrays:
     with path.open("rb") as file:
-        index, at = json.loads(file.readline(1 << 16)), file.tell()
-        content = np.memmap(file, mode="c")  # Read-only arrays would be compiled for separately.
+        index = json.loads(file.readline(1 << 16))
+        offset = file.tell()
+        content = np.memmap(file, mode="c")  # numba would recompile for read-only arrays.
     arrays = {}
-    for name, (kind, length) in dict(index).items():
-        at += -at % _ALIGNMENT_BYTES
-        arrays[name] = np.frombuffer(content, kind, length, at)
-        at += arrays[name].nbytes
+    for name, (dtype, length) in dict(index).items():
+        offset += -offset % _ALIGNMENT_BYTES
+        arrays[name] = np.frombuffer(content, dtype, length, offset)
+        offset += arrays[name].nbytes
     return arrays

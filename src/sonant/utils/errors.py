@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 class SonantError(Exception):
-    """Something the user can mend. The message names the place, the cause and the cure."""
+    """An error that the user can fix. Its message names the place, the cause and the cure."""
 
     exit_code = 2
 
@@ -27,7 +27,7 @@ class TrainingInterrupted(KeyboardInterrupt):
 
 
 def suggest(name: object, choices: Iterable[str]) -> str:
-    """A closing sentence for an error about a name that is not one of `choices`."""
+    """Return a sentence that suggests the closest of `choices` to a wrong name, or lists them."""
     known = sorted(choices)
     if nearest := difflib.get_close_matches(str(name), known, n=1):
         return f"Did you mean '{nearest[0]}'?"
@@ -37,7 +37,7 @@ def suggest(name: object, choices: Iterable[str]) -> str:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say which extra provides it."""
+    """Import an optional dependency, or raise an error that names the extra to install."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -1,11 +1,8 @@
-"""Paths, and writes that are atomic.
+"""File system helpers: data paths, atomic writes, locks, and outputs that appear only when whole.
 
-Locks that let one command at a time write a file or a folder.
-
-The operating system holds each lock, so a command that is killed blocks nobody. A lock is not
-re-entrant: a second writer is refused even in the same thread.
-
-Results that take long to write, and that appear only once they are whole.
+A lock lets one command at a time write a file or a folder. The operating system holds it, so a
+command that is killed blocks nobody. Locks are not re-entrant: a second writer is refused even in
+the same thread.
 """
 
 import glob
@@ -24,21 +21,27 @@ StrPath = str | os.PathLike[str]
 StrPaths = StrPath | Sequence[StrPath]
 
 PARTIAL_SUFFIX = ".partial"
-"""Ends the name of a file that is still being written."""
+"""The suffix of a file that is still being written."""
 LOCK_NAME = ".lock"
 """The name of a folder's lock file, which is there only while a command writes the folder."""
 STAGING_DIR = ".sonant-partial"
 """The name of a subfolder whose presence says that a folder is not yet completely written."""
 _SHARD_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 _RETRY_DELAYS_SECONDS = (0.05, 0.2, 1, 3) if os.name == "nt" else ()
+_IN_USE_MESSAGE = (
+    "is in use by another sonant command, which is writing it. "
+    "Wait for that to finish, stop it, or write somewhere else."
+)
 
 
-def as_path_list(locations: StrPaths | None) -> list[StrPath]:
-    return [locations] if isinstance(locations, str | os.PathLike) else list(locations or ())
+def as_path_list(paths: StrPaths | None) -> list[StrPath]:
+    """Return one path, several paths or `None` as a list."""
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths or ())
 
 
 @contextmanager
 def wrap_write_errors(path: Path) -> Iterator[None]:
+    """Turn an `OSError` inside the block into a `SonantError` about writing `path`."""
     try:
         yield
     except OSError as error:
@@ -49,10 +52,9 @@ def wrap_write_errors(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_open(path: Path) -> Iterator[BinaryIO]:
-    """Replace `path` in one step: a crash leaves the old file or the new one, never a part."""
-    partial = path.with_name(
-        f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}"
-    )  # Workers share a cache.
+    """Open a file that replaces `path` on closing. A crash leaves the old file or the new one."""
+    # The process id keeps apart workers that write to a shared cache.
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
         with wrap_write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +69,7 @@ def atomic_open(path: Path) -> Iterator[BinaryIO]:
 
 
 def _replace_with_retries(partial: Path, path: Path) -> None:
-    """Windows refuses while another program, such as a virus scanner, has either file open."""
+    """Rename a file. Windows refuses while a virus scanner or the like has either one open."""
     for seconds in _RETRY_DELAYS_SECONDS:
         with suppress(PermissionError):
             partial.replace(path)
@@ -77,61 +79,64 @@ def _replace_with_retries(partial: Path, path: Path) -> None:
 
 
 def atomic_write(path: Path, content: bytes | str) -> None:
+    """Write bytes, or text as UTF-8, to `path` atomically."""
     with atomic_open(path) as file:
         file.write(content.encode(errors="replace") if isinstance(content, str) else content)
 
 
 def find_run_dir(model: Path) -> Path:
-    """The folder that is a model file's run folder, if the file belongs to a run."""
+    """Return the folder that is a model file's run folder, if the file belongs to a run."""
     return model.parent.parent if model.parent.name == "checkpoints" else model.parent
 
 
 def require_empty_dir(out: Path, option: str = "--out") -> None:
-    if os.path.lexists(out) and (
-        not out.is_dir() or set(os.listdir(out)) - {LOCK_NAME, STAGING_DIR}
-    ):
+    """Raise an error unless `out` is missing or is a folder with only sonant's temporary files."""
+    is_empty = os.path.isdir(out) and set(os.listdir(out)) <= {LOCK_NAME, STAGING_DIR}
+    if os.path.lexists(out) and not is_empty:
         raise SonantError(f"{out} exists and is not an empty folder. Choose another {option}.")
 
 
 def require_new_path(out: Path, option: str = "--out") -> None:
+    """Raise an error if `out` exists. The message refers to the command's `option`."""
     if os.path.lexists(out):
         raise SonantError(f"{out} exists. Choose another {option}, or remove it.")
 
 
 class UniqueFileNames:
-    """Users' names as the stems of files in one folder: harmless, and distinct in any case."""
+    """Turns users' names into safe file stems that are distinct, ignoring case, within a folder."""
 
     def __init__(self) -> None:
         self._taken: dict[str, int] = {}
 
     def allocate(self, name: str) -> str:
+        """Return a stem for `name`, with a suffix such as `-2` if it is already taken."""
         from pathvalidate import sanitize_filename  # Most commands name no files.
 
         text = name.encode(errors="replace").decode()  # A name from the disk may not be Unicode.
         stem = sanitize_filename(text, "_", max_len=200, fs_encoding="utf-8")
-        stem = free = re.sub(r"^[.-]|^$", "_", stem)  # Not hidden, and not like an option.
-        while free.casefold() in self._taken:
+        stem = unique = re.sub(r"^[.-]|^$", "_", stem)  # Not hidden, and not like an option.
+        while unique.casefold() in self._taken:
             self._taken[stem.casefold()] += 1
-            free = f"{stem}-{self._taken[stem.casefold()]}"
-        self._taken[free.casefold()] = 1
-        return free
+            unique = f"{stem}-{self._taken[stem.casefold()]}"
+        self._taken[unique.casefold()] = 1
+        return unique
 
 
 def parse_data_path(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
-    """The absolute path and the split of `PATH[:split]`. A path that exists is taken whole."""
+    """Split `PATH[:split]` into an absolute path and a split. A path that exists is not split."""
     text = os.fspath(source)
     path, colon, split = text.rpartition(":")
     if not text.strip():
         raise SonantError("The path of the data is empty. Name a file or folder.")
-    if os.path.exists(next(expand_shard_range(whole := _absolute_path(text)))):
-        return whole, None
+    if os.path.exists(next(expand_shard_range(_absolute_path(text)))):
+        return _absolute_path(text), None
     if colon and path and os.path.exists(next(expand_shard_range(_absolute_path(path)))):
         return _absolute_path(path), split or None
     raise SonantError(f"{text} does not exist. Check the path.")
 
 
 def expand_shard_range(path: Path) -> Iterator[Path]:
-    """The files meant by a name such as `train-{000..015}.tar`, or else the path itself."""
+    """Yield the files meant by a name such as `train-{000..015}.tar`, or else the path itself."""
     match = _SHARD_RANGE.search(path.name)
     if not match or os.path.exists(path) or int(match[2]) < int(match[1]):
         yield path
@@ -141,6 +146,7 @@ def expand_shard_range(path: Path) -> Iterator[Path]:
 
 
 def absolute_data_path(source: str | os.PathLike[str]) -> str:
+    """Return `PATH[:split]` with its path made absolute."""
     path, split = parse_data_path(source)
     return f"{path}:{split}" if split else str(path)
 
@@ -150,23 +156,17 @@ def _absolute_path(path: str) -> Path:
 
 
 def looks_like_model(source: str | os.PathLike[str]) -> bool:
-    """Whether it starts as a model file does, or is a folder, as a run is."""
+    """Return whether a path is a safetensors file, as a model is, or a folder, as a run is."""
     try:
         with Path(source).expanduser().open("rb") as file:
-            return file.read(9)[6:] == b"\0\0{"
+            return file.read(9)[6:] == b"\0\0{"  # A little-endian 64-bit length, and then JSON.
     except (OSError, ValueError):
         return os.path.isdir(os.path.expanduser(source))
 
 
-_IN_USE_MESSAGE = (
-    "is in use by another sonant command, which is writing it. "
-    "Wait for that to finish, stop it, or write somewhere else."
-)
-
-
 @contextmanager
 def file_lock(path: StrPath) -> Iterator[None]:
-    """Be the only writer of the file `path`, which need not exist yet.
+    """Hold the write lock of the file `path`, which need not exist yet.
 
     A model inside a run folder takes the lock of the run, which its trainer holds.
     """
@@ -183,7 +183,7 @@ def file_lock(path: StrPath) -> Iterator[None]:
 
 @contextmanager
 def dir_lock(folder: StrPath, refusal: str = _IN_USE_MESSAGE) -> Iterator[None]:
-    """Be the only writer of `folder`. It is made if need be, and taken away if it stays empty.
+    """Hold the write lock of `folder`, which is created if need be and removed if it stays empty.
 
     `refusal` follows the folder's name in the error that a second writer gets.
     """
@@ -224,8 +224,8 @@ def _hold_lock(lock_file: Path, subject: Path, refusal: str = _IN_USE_MESSAGE) -
 def staged_dir(out: Path, option: str = "--out") -> Iterator[Path]:
     """Yield a hidden folder to fill, whose contents then move into the new or empty folder `out`.
 
-    An error takes all of it away. What a killed command leaves is refused as a corpus, and is
-    cleared by the next command that writes there.
+    If the block raises, everything is removed. What a killed command leaves behind is refused as a
+    corpus, and is cleared by the next command that writes there.
     """
     if not os.path.isdir(out / STAGING_DIR):
         require_empty_dir(out, option)
@@ -243,11 +243,15 @@ def staged_dir(out: Path, option: str = "--out") -> Iterator[Path]:
 
 
 def make_staging_dir(folder: Path) -> Path:
-    """An empty staging folder inside `folder`, which counts as unfinished until that is removed."""
+    """Create an empty staging folder in `folder`, which counts as unfinished while that exists."""
+    staging = folder / STAGING_DIR
     with wrap_write_errors(folder):
-        (staging := folder / STAGING_DIR).mkdir(exist_ok=True)
+        staging.mkdir(exist_ok=True)
         for leftover in staging.iterdir():
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
     return staging
 
 
@@ -262,14 +266,17 @@ def move_contents(source: Path, target: Path) -> None:
 
 
 def partial_path(out: Path) -> Path:
-    """Where the file `out` is kept while it is incomplete."""
+    """Return the hidden path at which the file `out` is kept while it is incomplete."""
     return out.with_name(f".{out.name}{PARTIAL_SUFFIX}")
 
 
 @contextmanager
 def staged_file(out: Path) -> Iterator[Path]:
-    """Yield a hidden path to write. If no error is raised and it exists, it becomes the new file
-    `out`. Otherwise it stays until the next attempt, since it may hold hours of work."""
+    """Yield a hidden path to write, which becomes the new file `out` if the block succeeds.
+
+    If the block raises, the hidden file stays until the next attempt, since it may hold hours of
+    work. If the block writes nothing, `out` is not created.
+    """
     with file_lock(out):
         require_new_path(out)
         partial = partial_path(out)

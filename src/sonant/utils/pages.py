@@ -1,4 +1,4 @@
-"""The HTML reports. Each is one file, with no scripts and nothing loaded from elsewhere."""
+"""Rendering of the HTML reports. Each is one self-contained file, with no scripts."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ from sonant.utils.confidence_intervals import format_interval
 
 
 def render_page(template: str, **values: Any) -> str:
-    """Every value is escaped, so a user's text stays text."""
+    """Render a Jinja template from `templates/`. Every value is escaped, so text stays text."""
     import jinja2
 
     environment = jinja2.Environment(

@@ -1,21 +1,13 @@
-"""Adapting to the CPU cores that other programs leave free.
+"""CPU threads: parallel maps, PyTorch's thread count, and adapting it to a busy machine.
 
-PyTorch gives each of its threads a fixed share of an operation, and the threads spin while they
-wait for each other. That is fastest when each has a core, and many times slower than one thread
-when another program takes one. `usage` measures what is free, `governor` decides what to do, and
-`openmp` and `affinity` do it. This needs Linux. On other systems nothing is changed.
+PyTorch gives each of its OpenMP threads a fixed share of an operation, and the threads spin while
+they wait for each other. That is fastest when each has a core, and many times slower than one
+thread when another program takes a core.
 
-Measuring how many cores are available to this process.
-
-Keeping threads that work together on the same few cores.
-
-Controlling the OpenMP runtime that PyTorch is linked to.
-
-The background thread that notices a busy machine, and decides how to share it.
-
-Marking the work whose threads adapt to a busy machine.
-
-Threads: running a function over many items, and how many PyTorch may use.
+So work inside `adaptive_threads` is watched by a `CpuGovernor`, which measures the free cores
+(`CpuCounters`, `CpuUsage`). If there are too few, it stops the spinning (`PassiveWaitPolicy`), and
+grants fewer threads or pins them to the free cores (`ThreadAffinity`). This needs Linux. On other
+systems nothing adapts.
 """
 
 import ctypes
@@ -33,130 +25,154 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+_CGROUP = Path("/sys/fs/cgroup")
+_PROC_TASKS = Path("/proc/self/task")
 _PROC_STAT = Path("/proc/stat")
-_TICKS_PER_SECOND = 100  # The unit of that file.
-# Idle, waiting for a disk, and stolen by a hypervisor. Fewer threads would not win the last back.
+_TICKS_PER_SECOND = 100  # The unit of /proc/stat.
 _IDLE_COLUMNS = 3, 4, 7
-# Another core must have been this much freer. Otherwise the system may already have moved the
-# other program there, and this one would follow it back and forth.
+"""The columns of /proc/stat for idle, I/O wait and steal time. Time that a hypervisor steals counts
+as idle, since using fewer threads would not win it back."""
 _MIGRATION_MARGIN = 0.4
+"""How much freer another core must be before threads move to it. With no margin, the system may
+already have moved the other program there, and this one would follow it back and forth."""
+_POLL_SECONDS = 0.15, 0.25
+"""The range of the governor's polling interval. It is random, so that two processes do not keep
+moving to the same core at the same time."""
+_HISTORY_POLLS = 5  # The number of polls over which the free cores are averaged.
+_LINGER_SECONDS = 60.0  # The governor's thread ends after this long with no work.
+_CORE_TOLERANCE = 0.25  # Losing this much of a core costs less than giving up a thread would.
 
 
 @dataclass(frozen=True)
 class CpuUsage:
-    """How the cores were used over an interval, as fractions of one core."""
+    """The use of the CPU over an interval, in fractions of one core."""
 
-    own: float
-    """By all the threads of this process."""
+    process: float
+    """The use by all the threads of this process."""
     idle: dict[int, float]
-    """By the number of each core that this process may use."""
+    """The idle fraction of each core that this process may use, by the core's number."""
 
     @property
     def available(self) -> float:
-        return self.own + sum(self.idle.values())
+        """The number of cores that other programs left to this process."""
+        return self.process + sum(self.idle.values())
 
     def least_busy_cores(self, count: int, in_use: Set[int]) -> frozenset[int]:
-        """The cores that other programs used least, given those that this process ran on."""
-        ours = self.own / max(len(in_use), 1) + _MIGRATION_MARGIN
-        ranked = sorted(self.idle, key=lambda core: -self.idle[core] - ours * (core in in_use))
+        """Return the `count` cores that other programs used least. This process ran on `in_use`."""
+        bonus = self.process / max(len(in_use), 1) + _MIGRATION_MARGIN
+        free = {core: idle + (bonus if core in in_use else 0) for core, idle in self.idle.items()}
+        ranked = sorted(free, key=lambda core: -free[core])
         return frozenset(ranked[:count])
 
 
 @dataclass(frozen=True)
 class CpuCounters:
-    """The system's running totals at one moment."""
+    """A snapshot of the system's cumulative CPU counters."""
 
     wall_seconds: float
-    own_seconds: float
+    process_seconds: float
     ticks: dict[int, list[int]]
     """Each core's row of /proc/stat."""
 
     @classmethod
     def read(cls) -> "CpuCounters":
+        """Read the clocks and /proc/stat at the same moment."""
         with _PROC_STAT.open("rb", buffering=0) as file:
-            # Nothing between the clocks and the read may wait for Python's lock.
-            wall_seconds, own_seconds, text = time.monotonic(), time.process_time(), file.read()
+            # Nothing between the clocks and the read may wait for the GIL.
+            wall_seconds, process_seconds = time.monotonic(), time.process_time()
+            text = file.read()
         rows = [line.split() for line in text.splitlines() if line.startswith(b"cpu")]
         ticks = {int(row[0][3:]): [*map(int, row[1:])] for row in rows if row[0] != b"cpu"}
-        return cls(wall_seconds, own_seconds, ticks)
+        return cls(wall_seconds, process_seconds, ticks)
 
     def usage_since(self, before: "CpuCounters", cores: Set[int]) -> CpuUsage | None:
-        """None if the system does not keep count of these cores, as some sandboxes do not."""
+        """Return the usage of `cores` since an earlier snapshot.
+
+        The result is `None` if the system keeps no count of these cores, as in some sandboxes.
+        """
         if self.ticks == before.ticks or not cores <= self.ticks.keys() & before.ticks.keys():
             return None
         seconds = self.wall_seconds - before.wall_seconds
 
         def idle(core: int) -> float:
-            ticks = sum(self.ticks[core][at] - before.ticks[core][at] for at in _IDLE_COLUMNS)
+            ticks = sum(self.ticks[core][i] - before.ticks[core][i] for i in _IDLE_COLUMNS)
             return ticks / _TICKS_PER_SECOND / seconds
 
-        own = (self.own_seconds - before.own_seconds) / seconds
-        return CpuUsage(own, {core: idle(core) for core in cores})
-
-
-_PROC_TASKS = Path("/proc/self/task")
+        process = (self.process_seconds - before.process_seconds) / seconds
+        return CpuUsage(process, {core: idle(core) for core in cores})
 
 
 def current_core(thread: int) -> int:
-    """Where the thread with this native id last ran."""
+    """Return the core on which the thread with this native id last ran."""
     after_name = (_PROC_TASKS / str(thread) / "stat").read_bytes().rpartition(b")")[2]
-    return int(after_name.split()[36])
+    return int(after_name.split()[36])  # Field 39, `processor`, in proc(5).
 
 
 class ThreadAffinity:
-    """Restricts some Python threads, and all native threads such as OpenMP's, to certain cores.
+    """Pins some Python threads, and all native threads such as OpenMP's, to certain cores.
 
     A thread that shares a core with another program waits milliseconds for its turn, and the rest
-    of its team waits for it. On the same core, they hand over to each other in microseconds.
+    of its OpenMP team waits for it. Threads that share a core only with each other hand over in
+    microseconds.
     """
 
     def __init__(self) -> None:
         self.cores: Set[int] = frozenset()
-        """Empty while no thread is confined."""
+        """The cores to which threads are pinned. It is empty while none are."""
         self._applied_masks: set[Set[int]] = set()
-        self._batch_threads: set[int] = set()  # These had that policy already, and keep it.
+        self._batch_threads: set[int] = set()  # These had SCHED_BATCH already, and keep it.
 
     def was_applied(self, cores: Set[int]) -> bool:
-        """Whether a thread may have these cores from here, or from a parent that was confined."""
+        """Return whether a thread may have got this mask from here, or from a pinned parent."""
         return frozenset(cores) in self._applied_masks
 
     def apply(self, cores: Set[int], callers: Set[int], allowed: Set[int]) -> None:
-        """Confine the Python threads with the native ids `callers`, and give the others the
-        `allowed` cores. With no `cores`, release all. Threads that the user has pinned are left."""
+        """Pin the native threads, and the Python threads whose native ids are `callers`, to
+        `cores`.
+
+        Other Python threads get the `allowed` cores. If `cores` is empty, all threads are released.
+        Threads that the user has pinned are left alone.
+        """
         if not (cores or self._applied_masks):
             return
         self._applied_masks.add(frozenset(cores))
-        free = {thread.native_id for thread in threading.enumerate()} - callers
+        unpinned = {thread.native_id for thread in threading.enumerate()} - callers
         for thread in map(int, os.listdir(_PROC_TASKS)):
             with suppress(OSError):  # It has just ended, or a sandbox forbids this.
-                if (current := os.sched_getaffinity(thread)) == allowed or self.was_applied(
-                    current
-                ):
-                    is_confined = bool(cores) and thread not in free
-                    os.sched_setaffinity(thread, cores if is_confined else allowed)
-                    self._set_policy(thread, is_confined)
+                current = os.sched_getaffinity(thread)
+                if current == allowed or self.was_applied(current):
+                    is_pinned = bool(cores) and thread not in unpinned
+                    os.sched_setaffinity(thread, cores if is_pinned else allowed)
+                    self._set_policy(thread, is_pinned)
         # A thread that started during the loop has the earlier cores, and is found next time.
-        self._applied_masks = {frozenset(either) for either in (self.cores, cores) if either}
+        self._applied_masks = {frozenset(mask) for mask in (self.cores, cores) if mask}
         self.cores = cores
 
-    def _set_policy(self, thread: int, is_confined: bool) -> None:
-        """A batch thread does not interrupt the one that wakes it, which halves the switches."""
+    def _set_policy(self, thread: int, is_pinned: bool) -> None:
+        """Schedule pinned threads as SCHED_BATCH, which halves the context switches.
+
+        Such a thread does not pre-empt the thread that wakes it.
+        """
         policy = os.sched_getscheduler(thread)
-        if policy == os.SCHED_OTHER and is_confined:
+        if policy == os.SCHED_OTHER and is_pinned:
             os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
         elif policy == os.SCHED_BATCH and not self.cores:
             self._batch_threads.add(thread)
-        elif policy == os.SCHED_BATCH and not is_confined and thread not in self._batch_threads:
+        elif policy == os.SCHED_BATCH and not is_pinned and thread not in self._batch_threads:
             os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
 
 
 @cache
 def find_torch_symbol(name: str) -> Any:
-    """A C function of PyTorch's libraries, or None if it cannot be reached, as on Windows."""
+    """Return a C function from PyTorch's libraries, or `None` if unreachable, as on Windows."""
     import torch
 
     try:
-        # These calls are too short to let go of Python's lock, and then wait to get it back.
+        # PyDLL keeps the GIL. These calls are too short to be worth waiting to get it back.
         return ctypes.PyDLL(torch._C.__file__)[name]
     except (OSError, AttributeError):
         return None
@@ -179,23 +195,23 @@ def set_omp_threads(count: int) -> None:
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
-    """Run PyTorch's operations on the calling thread alone, for those too small to share out."""
+    """Run PyTorch's operations on the calling thread alone, for work too small to parallelise."""
     import torch
 
-    before = torch.get_num_threads()
+    previous = torch.get_num_threads()
     set_omp_threads(1)
     try:
         yield
     finally:
-        set_omp_threads(before)
+        set_omp_threads(previous)
 
 
 class PassiveWaitPolicy:
-    """Until this is closed, OpenMP's threads sleep when they wait, instead of spinning.
+    """Makes OpenMP's threads sleep instead of spinning when they wait, until it is closed.
 
     OMP_WAIT_POLICY is read only once, when PyTorch is imported. But the runtime also stops spinning
     whenever it has more threads than there are cores (see GOMP_SPINCOUNT in libgomp's manual), so
-    this keeps a team of that many asleep.
+    this keeps an OpenMP team of that many threads asleep.
     """
 
     def __init__(self, cores: int) -> None:
@@ -205,38 +221,34 @@ class PassiveWaitPolicy:
         self._started.wait()
 
     def close(self) -> None:
+        """Let OpenMP's threads spin again."""
         self._closed.set()
         self._thread.join()
 
     def _hold_idle_team(self, size: int) -> None:
-        """A team lasts as long as the thread that started it."""
+        """Start an OpenMP team and wait, since a team lasts as long as the thread that started
+        it."""
         if start_team := find_torch_symbol("GOMP_parallel"):
-            start_team(
-                find_torch_symbol("omp_get_thread_num"), None, size, 0
-            )  # Any harmless work will do.
+            harmless_work = find_torch_symbol("omp_get_thread_num")
+            start_team(harmless_work, None, size, 0)
         self._started.set()
         self._closed.wait()
 
 
-# The interval varies, so that two processes do not keep moving to the same core at the same time.
-_POLL_SECONDS = 0.15, 0.25
-_HISTORY_POLLS = 5
-_LINGER_SECONDS = 60.0
-_CORE_TOLERANCE = 0.25  # Losing less than this costs less than giving up a thread would.
-
-
 class ThreadRequest(NamedTuple):
-    """What one Python thread asks of the machine."""
+    """The number of PyTorch threads that one Python thread wants to use."""
 
     threads: int
     is_deterministic: bool
-    """Whether it keeps its number of threads, so that its results do not change by a bit."""
+    """Whether the thread count must stay the same, so that results are bit-identical."""
 
 
 class CpuGovernor:
+    """Watches the machine's load from a background thread, and fits sonant's threads to it."""
+
     def __init__(self) -> None:
         self.available_fraction = 1.0
-        """The fraction of the claimed threads for which there are cores."""
+        """The fraction of the requested threads for which there are free cores."""
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._requests: dict[int, ThreadRequest] = {}
@@ -249,35 +261,35 @@ class CpuGovernor:
         self._affinity = ThreadAffinity()
 
     def granted_threads(self, threads: int) -> int:
-        """How many of a caller's threads can run at once."""
+        """Return how many of a caller's threads can run at once."""
         return max(int(threads * self.available_fraction), 1)
 
     def unpinned_cores(self, cores: Set[int]) -> Set[int]:
-        """What a thread that has these cores would have on an idle machine."""
+        """Return the cores that a thread with this affinity mask would have on an idle machine."""
         return self._allowed_cores if self._affinity.was_applied(cores) else cores
 
-    def set_request(self, claim: ThreadRequest | None) -> None:
-        """Replace the calling thread's claim, or with None withdraw it."""
+    def set_request(self, request: ThreadRequest | None) -> None:
+        """Replace the calling thread's request, or withdraw it by passing `None`."""
         with self._lock:
             callers = self._deterministic_callers()
             self._requests.pop(threading.get_native_id(), None)
-            if claim:
-                self._requests[threading.get_native_id()] = claim
+            if request:
+                self._requests[threading.get_native_id()] = request
                 self._peak_threads = max(self._peak_threads, self._requested_threads())
-                if claim.threads > 1:
+                if request.threads > 1:
                     self._start()
             self._last_request_time = time.monotonic()
             if callers != self._deterministic_callers():
                 self._apply_affinity()
 
     def _requested_threads(self) -> int:
-        return sum(claim.threads for claim in self._requests.values())
+        return sum(request.threads for request in self._requests.values())
 
     def _deterministic_callers(self) -> set[int]:
         return {
-            key
-            for key, claim in self._requests.items()
-            if claim.is_deterministic and claim.threads > 1
+            thread_id
+            for thread_id, request in self._requests.items()
+            if request.is_deterministic and request.threads > 1
         }
 
     def _start(self) -> None:
@@ -291,10 +303,8 @@ class CpuGovernor:
             time.sleep(random.SystemRandom().uniform(*_POLL_SECONDS))
             # The process may be out of files or threads for a moment, or about to exit.
             with suppress(OSError, RuntimeError), self._lock:
-                if (
-                    not self._requests
-                    and time.monotonic() > self._last_request_time + _LINGER_SECONDS
-                ):
+                deadline = self._last_request_time + _LINGER_SECONDS
+                if not self._requests and time.monotonic() > deadline:
                     self._adapt(None)
                     self._thread = None
                     return
@@ -303,7 +313,7 @@ class CpuGovernor:
                 before = now
 
     def _adapt(self, usage: CpuUsage | None) -> None:
-        """Act on the last interval. With no measurement, the machine counts as idle."""
+        """React to the usage in the last interval. With no measurement, assume an idle machine."""
         if self._peak_threads > 1:  # During a pause, stay ready for the same work as before it.
             self._wanted_threads = self._peak_threads
         self._peak_threads = self._requested_threads()
@@ -321,7 +331,7 @@ class CpuGovernor:
             self._passive_wait = None
 
     def _usable_cores(self, usage: CpuUsage) -> float:
-        """A core is given up at once, and taken back only when it has been free for a while."""
+        """Count the free cores. A core is given up at once, but taken back only after a while."""
         self._recently_available.append(usage.available)
         return min(usage.available, fmean(self._recently_available)) + _CORE_TOLERANCE
 
@@ -334,11 +344,9 @@ class CpuGovernor:
         self._affinity.apply(cores, callers, self._allowed_cores)
 
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-
-
 class _ThreadState(threading.local):
+    """The request of the current Python thread, while it is inside `adaptive_threads`."""
+
     request: ThreadRequest | None = None
 
 
@@ -347,18 +355,17 @@ _governor, _thread_state = CpuGovernor(), _ThreadState()
 
 @contextmanager
 def adaptive_threads(*, exact: bool) -> Iterator[None]:
-    """Inside this block, the calling thread's work adapts to the cores that are free.
+    """Adapt the calling thread's PyTorch work to the free cores, inside the block.
 
-    Training is `exact`: every operation is still divided into as many shares, so no sum changes
-    its order, and the shares take turns on fewer cores. Other work simply uses fewer threads,
-    which are counted on entering a block. In nested blocks, the outermost decides which it is.
+    Training is `exact`: every operation is still divided among the same number of threads, so no
+    sum changes its order, and those threads take turns on fewer cores. Other work simply uses fewer
+    threads, which are counted on entering a block. In nested blocks, the outermost decides.
     """
     import torch
 
     is_outermost = _thread_state.request is None
-    claim = _thread_state.request = _thread_state.request or ThreadRequest(
-        torch.get_num_threads(), exact
-    )
+    request = _thread_state.request or ThreadRequest(torch.get_num_threads(), exact)
+    _thread_state.request = request
     try:
         refresh_threads()
         yield
@@ -366,31 +373,29 @@ def adaptive_threads(*, exact: bool) -> Iterator[None]:
         if is_outermost:
             _thread_state.request = None
             _governor.set_request(None)
-            set_omp_threads(claim.threads)
+            set_omp_threads(request.threads)
 
 
 def refresh_threads() -> None:
-    """Inside `sharing_cores`, follow a change in the free cores or in PyTorch's thread count."""
+    """Inside `adaptive_threads`, follow a change in the free cores or PyTorch's thread count."""
     import torch
 
-    if (claim := _thread_state.request) is None:
+    request = _thread_state.request
+    if request is None:
         return
-    if claim.is_deterministic:
-        claim = _thread_state.request = ThreadRequest(
-            torch.get_num_threads(), is_deterministic=True
-        )
+    if request.is_deterministic:
+        request = ThreadRequest(torch.get_num_threads(), is_deterministic=True)
+        _thread_state.request = request
     else:
-        set_omp_threads(_governor.granted_threads(claim.threads))
-    _governor.set_request(claim)
+        set_omp_threads(_governor.granted_threads(request.threads))
+    _governor.set_request(request)
 
 
-def with_adaptive_threads(
-    generator: Callable[_P, Iterator[_T]],
-) -> Callable[_P, Iterator[_T]]:
-    """`sharing_cores` for a generator that runs inference. Its reader's work is left alone."""
+def with_adaptive_threads(generator: Callable[_P, Iterator[_T]]) -> Callable[_P, Iterator[_T]]:
+    """Decorate an inference generator so that it runs in `adaptive_threads`, but its caller not."""
 
     @wraps(generator)
-    def shared(*args: _P.args, **kwargs: _P.kwargs) -> Iterator[_T]:
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> Iterator[_T]:
         items = generator(*args, **kwargs)
         while True:
             with adaptive_threads(exact=False):
@@ -400,68 +405,63 @@ def with_adaptive_threads(
                     return
             yield item
 
-    return shared
+    return wrapper
 
 
 def spare_threads() -> int:
-    """How many threads the caller may hand work to, while it keeps one free core for itself.
+    """Return how many threads the caller may hand work to, while it keeps a free core for itself.
 
-    One thread waits at no barrier, so it gains even from a core that it has to share. Training has
-    none to spare, since its results must not depend on how its threads were divided.
+    A single thread waits at no barrier, so it gains even from a core that it has to share. Training
+    has none to spare, since its results must not depend on how its threads were divided.
     """
-    claim = _thread_state.request
-    if claim is None or claim.is_deterministic or claim.threads == 1:
+    request = _thread_state.request
+    if request is None or request.is_deterministic or request.threads == 1:
         return 0
-    return max(_governor.granted_threads(claim.threads) - 1, 1)
+    return max(_governor.granted_threads(request.threads) - 1, 1)
 
 
 def has_one_core() -> bool:
-    """Whether the calling thread may as well run all the shares of an operation by itself."""
-    return (
-        _thread_state.request is not None
-        and _governor.granted_threads(_thread_state.request.threads) == 1
-    )
+    """Return whether only one core is free, so that the caller may as well work alone."""
+    request = _thread_state.request
+    return request is not None and _governor.granted_threads(request.threads) == 1
 
 
 def allowed_cores() -> Set[int]:
-    """The cores that the calling thread may use, when it is not keeping out of the way (Linux)."""
+    """Return the cores that the calling thread may use when it is not pinned. This needs Linux."""
     return _governor.unpinned_cores(os.sched_getaffinity(0))
 
 
-_A = TypeVar("_A")
-_B = TypeVar("_B")
-_CGROUP = Path("/sys/fs/cgroup")
-
-
 def core_count() -> int:
-    """Those that this process may use, where the system tells. A container's quota counts."""
+    """Return the number of cores that this process may use, counting a container's CPU quota."""
     count = len(allowed_cores()) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((_CGROUP / one).read_text() for one in names).split())
+            text = " ".join((_CGROUP / name).read_text() for name in names)  # cgroup v2, then v1.
+            quota, period = map(int, text.split())
             if quota > 0:
                 count = min(count or 1, quota // period)
     return count or 1
 
 
 def default_num_threads() -> int:
-    """PyTorch counts the host's cores."""
+    """Return PyTorch's thread count, capped at `core_count`, since PyTorch sees the host's
+    cores."""
     import torch
 
     return min(torch.get_num_threads(), core_count())
 
 
 def prefetch_map(
-    function: Callable[[_A], _B],
-    items: Iterable[_A],
+    function: Callable[[_T], _R],
+    items: Iterable[_T],
     *,
     workers: int | None = None,
     ahead: int | None = None,
-) -> Generator[_B, None, None]:
-    """`map`, never more than `ahead` results in front of the reader."""
+) -> Generator[_R, None, None]:
+    """Map a function over items on a thread pool, in order, at most `ahead` results in advance."""
     workers = workers or min(core_count(), 16)
     pool = ThreadPoolExecutor(workers)
-    pending: deque[Future[_B]] = deque()
+    pending: deque[Future[_R]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(function, item))
@@ -473,26 +473,29 @@ def prefetch_map(
         pool.shutdown(cancel_futures=True)
 
 
-def thread_map(function: Callable[[_A], _B], items: Sequence[_A]) -> list[_B]:
-    """`map`, on as many threads as PyTorch may use, for a function that releases the GIL."""
+def thread_map(function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
+    """Map a function that releases the GIL over items, on as many threads as PyTorch may use."""
     import torch
 
-    if (workers := min(torch.get_num_threads(), len(items))) < 2:
+    workers = min(torch.get_num_threads(), len(items))
+    if workers < 2:
         return list(map(function, items))
     return list(prefetch_map(function, items, workers=workers, ahead=len(items)))
 
 
 @contextmanager
 def torch_threads(count: int | None) -> Iterator[int]:
-    """Give PyTorch this many inside the block, and yield how many it had. On a busy machine they
-    take turns on the free cores, which changes no result."""
+    """Set PyTorch's thread count inside the block, and yield the previous count.
+
+    On a busy machine the threads take turns on the free cores, which changes no result.
+    """
     import torch  # The data commands use this module, and must not wait for it.
 
-    before = torch.get_num_threads()
+    previous = torch.get_num_threads()
     torch.set_num_threads(count or default_num_threads())
     try:
         with adaptive_threads(exact=True):
-            yield before
+            yield previous
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(previous)
         refresh_threads()

@@ -1,4 +1,4 @@
-"""Running a user's plug-in, which registers its components by defining them."""
+"""Loading of plug-ins, which register their components simply by defining them."""
 
 import sys
 import traceback
@@ -17,8 +17,8 @@ def load_plugins(plugins: StrPaths) -> None:
     for plugin in as_path_list(plugins):
         if Path(plugin).is_file():
             _import_file(Path(plugin).resolve())
-        elif found := metadata.entry_points(group=ENTRY_POINT_GROUP, name=str(plugin)):
-            next(iter(found)).load()
+        elif entry_points := metadata.entry_points(group=ENTRY_POINT_GROUP, name=str(plugin)):
+            next(iter(entry_points)).load()
         else:
             raise SonantError(
                 f"The plug-in {plugin} is neither a file nor an installed "

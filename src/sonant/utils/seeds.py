@@ -1,4 +1,4 @@
-"""Randomness derived from names, so that no generator's state has to be saved."""
+"""Random seeds derived from names, so that no generator's state has to be saved."""
 
 import hashlib
 
@@ -6,10 +6,11 @@ import numpy as np
 
 
 def derive_seed(*parts: object) -> int:
-    """A 63-bit number fixed by `parts`, the same in every process and on every machine."""
+    """Hash `parts` into a 63-bit seed that is the same in every process and on every machine."""
     key = "\0".join(map(str, parts)).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 1
 
 
 def derive_rng(*parts: object) -> np.random.Generator:
+    """Return a NumPy random generator seeded by `derive_seed(*parts)`."""
     return np.random.default_rng(derive_seed(*parts))

@@ -1,4 +1,4 @@
-"""The base of every recipe section: strict, frozen settings with helpful errors."""
+"""The base classes of recipe settings: frozen pydantic models, and the registry of `kind`s."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -15,22 +15,25 @@ from pydantic_core import PydanticCustomError
 from sonant.utils.errors import SonantError, suggest
 
 RawConfig = dict[str, Any]
-"""Settings as plain data, the way YAML and JSON hold them."""
+"""Settings as plain data, as YAML and JSON hold them."""
 KeyPath = tuple[str | int, ...]
-"""The keys that lead to a value in a document."""
+"""The keys and indices that lead to a value in a recipe."""
 
 
 class SettingError(SonantError):
-    """A mistake at a known place in a document."""
+    """An invalid setting, with the path of its key in the recipe."""
 
-    def __init__(self, place: KeyPath, reason: str) -> None:
-        super().__init__(f"{'.'.join(map(str, place))}: {reason}" if place else reason)
-        self.key_path = place
+    def __init__(self, key_path: KeyPath, reason: str) -> None:
+        super().__init__(f"{'.'.join(map(str, key_path))}: {reason}" if key_path else reason)
+        self.key_path = key_path
         self.reason = reason
 
 
 class Settings(BaseModel):
-    """One section of a recipe. It lives beside the code that it configures."""
+    """The base class of a recipe section. Unknown keys are refused, with a suggestion.
+
+    Each subclass is defined beside the code that it configures.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
@@ -41,44 +44,49 @@ class Settings(BaseModel):
 
     @classmethod
     def _read(cls, value: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
-        for key in value if isinstance(value, dict) else ():
+        """Check the keys, and give a nested component that names no `kind` its default's kind."""
+        if not isinstance(value, dict):
+            return handler(value)
+        for key in value:
             if key not in cls.model_fields:
                 raise _key_error(key, f"there is no such key. {suggest(key, cls.model_fields)}")
-            usual = cls.model_fields[key].default
-            if isinstance(usual, Component) and isinstance(value[key], dict):
-                value = {**value, key: {"kind": usual.kind, **value[key]}}
+            default = cls.model_fields[key].default
+            if isinstance(default, Component) and isinstance(value[key], dict):
+                value = {**value, key: {"kind": default.kind, **value[key]}}
         return handler(value)
 
     @classmethod
-    def parse(cls, document: Any, place: KeyPath = ()) -> Self:
-        """Validate `document`, which lies at `place` in the recipe."""
+    def parse(cls, config: Any, key_path: KeyPath = ()) -> Self:
+        """Validate `config`, which lies at `key_path` in the recipe, or raise a `SettingError`."""
         try:
-            return cls.model_validate(document)
+            return cls.model_validate(config)
         except ValidationError as error:
-            first = error.errors()[0]
-            place = (*place, *first["loc"])
-            reason = first["msg"].removeprefix("Value error, ")
-            if first["type"] == "setting":
-                place = (*place, first["ctx"]["key"])
-            elif first["type"] == "missing":
+            detail = error.errors()[0]
+            key_path = (*key_path, *detail["loc"])
+            reason = detail["msg"].removeprefix("Value error, ")
+            if detail["type"] == "setting":
+                key_path = (*key_path, detail["ctx"]["key"])
+            elif detail["type"] == "missing":
                 reason = "this key is needed. Add it."
-            elif first["type"] in ("model_type", "dict_type"):
-                reason = f"this should hold keys and values, not {first['input']!r}."
-            elif first["type"] == "tuple_type":
-                reason = f"this should be a list, such as [{first['input']}]."
-            elif first["type"] != "value_error":
-                reason = f"{reason.replace('Input', 'this', 1)}, not {first['input']!r}."
-            raise SettingError(place, reason) from None
+            elif detail["type"] in ("model_type", "dict_type"):
+                reason = f"this should hold keys and values, not {detail['input']!r}."
+            elif detail["type"] == "tuple_type":
+                reason = f"this should be a list, such as [{detail['input']}]."
+            elif detail["type"] != "value_error":
+                reason = f"{reason.replace('Input', 'this', 1)}, not {detail['input']!r}."
+            raise SettingError(key_path, reason) from None
 
     def dump(self) -> RawConfig:
+        """Return the settings as plain data, which `parse` reads back."""
         return self.model_dump(mode="json", serialize_as_any=True)
 
 
 class Component(Settings):
-    """Settings of one kind in a family, such as an encoder or an optimiser.
+    """The settings of one kind in a family of components, such as encoders or optimisers.
 
-    A direct subclass founds a family. A class below it that gives `kind` a default joins
-    that family, and from then on recipes can name it. A bare name stands for `{kind: name}`.
+    A direct subclass starts a family. A class below it that gives `kind` a default is registered in
+    that family's `kinds`, and recipes can then name it. In a recipe, a bare name is short for
+    `{kind: name}`.
     """
 
     kinds: ClassVar[dict[str, type[Any]]]
@@ -90,8 +98,8 @@ class Component(Settings):
             cls.kinds = {}
         elif "kind" in cls.__annotations__:
             kind = cls.model_fields["kind"].default
-            taken = cls.kinds.get(kind, cls).__module__
-            if taken != cls.__module__ and taken.startswith("sonant."):
+            defining_module = cls.kinds.get(kind, cls).__module__
+            if defining_module != cls.__module__ and defining_module.startswith("sonant."):
                 raise SonantError(f"The kind '{kind}' is built in. Give yours another name.")
             cls.kinds[kind] = cls
 
@@ -117,22 +125,22 @@ def _key_error(key: object, reason: str) -> PydanticCustomError:
     return PydanticCustomError("setting", "{reason}", {"key": str(key), "reason": reason})
 
 
-def merge_configs(base: Any, changes: Any) -> Any:
-    """`base` with `changes` laid over it.
+def merge_configs(base: Any, overrides: Any) -> Any:
+    """Return `base` with `overrides` applied recursively.
 
-    Mappings merge key by key, and `None` removes a key. Anything else replaces what was
-    there, as does a mapping of another `kind`, to which the old keys would mean nothing.
+    Mappings merge key by key, and `None` removes a key. Any other value replaces the old one. So
+    does a mapping with a different `kind`, to which the old keys would mean nothing.
     """
-    if not isinstance(changes, Mapping):
-        return changes
+    if not isinstance(overrides, Mapping):
+        return overrides
     if isinstance(base, str):
-        base = {"kind": base} if "kind" not in changes else {}
+        base = {"kind": base} if "kind" not in overrides else {}
     if not isinstance(base, Mapping):
         base = {}
-    if "kind" in base and changes.get("kind", base["kind"]) != base["kind"]:
+    if "kind" in base and overrides.get("kind", base["kind"]) != base["kind"]:
         base = {}
     merged = dict(base)
-    for key, value in changes.items():
+    for key, value in overrides.items():
         if value is None:
             merged.pop(key, None)
         else:

@@ -1,4 +1,4 @@
-"""The container of models and checkpoints: safetensors, with a JSON header and no pickle."""
+"""The file format of models and checkpoints: safetensors with a JSON header, and no pickle."""
 
 import json
 import zlib
@@ -20,19 +20,24 @@ _FIRST_VERSION_WITH_CHECKSUM = 2
 
 @dataclass(frozen=True)
 class TensorFileFormat:
+    """Reads and writes one type of file, such as `model` or `checkpoint`, up to a given version."""
+
     name: str
     version: int
 
     def write(self, path: Path, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        """Write a header and tensors atomically, adding the format's name, version and a
+        checksum."""
         # The checksum is of the header as it will be read, with every key a string.
-        written = json.loads(json.dumps({**header, "format": self.name, "version": self.version}))
-        # Cloning parts tensors that share memory, which safetensors refuses to store.
+        versioned = {**header, "format": self.name, "version": self.version}
+        full_header = json.loads(json.dumps(versioned))
+        # Cloning separates tensors that share memory, which safetensors refuses to store.
         stored = {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}
-        text = json.dumps(written | {"checksum": _checksum(written, stored)})
+        text = json.dumps(full_header | {"checksum": _checksum(full_header, stored)})
         atomic_write(path, save(stored, {"sonant": text}))
 
     def read(self, path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The header, which includes the file's `version`, and the tensors."""
+        """Verify a file and return its header, which includes its `version`, and its tensors."""
         try:
             with safe_open(path, framework="pt") as file:
                 header = json.loads((file.metadata() or {})["sonant"])
@@ -62,7 +67,7 @@ class TensorFileFormat:
 
 
 def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
-    """A CRC-32 of the header and of each tensor's name, type, shape and values.
+    """Compute a CRC-32 of the header and of each tensor's name, dtype, shape and values.
 
     It guards against accidents only, and is several times faster than a cryptographic hash.
     """
