@@ -11,6 +11,8 @@ No encoder, for a model that only predicts text.
 Input shifting: more frames from a strided encoder, by running it on advanced copies.
 """
 
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -24,7 +26,12 @@ from torch.nn import functional as F
 from sonant.audio.streaming import ReceptiveField
 from sonant.model.taps import Frames, Tap
 from sonant.utils.devices import beside
-from sonant.utils.settings import Component
+from sonant.utils.settings import Component, RawConfig, SettingError
+
+LayerOutputs = dict[int, Frames]
+"""The outputs of an encoder's layers by number, where 0 is the frontend's output."""
+
+_PRETRAINED_ONLY = "it is for a pretrained encoder. Name this one's parts in freeze or groups."
 
 
 class Encoder(nn.Module):
@@ -40,12 +47,52 @@ class Encoder(nn.Module):
         """Every layer's output, the last being the encoder's. Padding must not affect them."""
         raise NotImplementedError
 
+    def cacheable_layers(
+        self, trainable: Collection[str], tapped: Collection[int]
+    ) -> tuple[int, ...]:
+        """Return the frozen layers whose outputs can be computed once and replace the features.
+
+        `trainable` has the names, within the model, of the parameters that some task updates, and
+        `tapped` the layers whose outputs are needed. Layer 0 is the frontend. An encoder that
+        returns any layers must implement `forward_until` and `forward_from`.
+        """
+        return ()
+
+    def forward_until(self, known: Mapping[int, Frames], last: int) -> LayerOutputs:
+        """Add to `known` the raw outputs of the layers above it, up to layer `last`."""
+        raise NotImplementedError
+
+    def forward_from(self, known: Mapping[int, Frames]) -> LayerOutputs:
+        """Add to `known` the outputs of all the layers above it, as `forward` gives them."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class FinetuningAdvice:
+    """How a pretrained encoder is best fine-tuned, for some amount of data and computation."""
+
+    train_layers: int
+    """How many of the top layers to train."""
+    has_adapters: bool
+    """Whether LoRA adapters learn in place of those layers' own weights."""
+    pretrained_lr: float
+    """The learning rate of AdamW for the pretrained layers."""
+    new_lr: float
+    """The learning rate of Muon for the layers that are added."""
+    batch_seconds: float
+    """The audio in a batch, on one CPU."""
+    encoder_defaults: RawConfig
+    """Defaults for the recipe's `model.encoder`."""
+
 
 class EncoderSettings(Component):
     """The layers between the frontend and the heads. Their sizes and dropout are planned."""
 
     accepts_waveform: ClassVar[bool] = False
     """Whether it can take a waveform as it is."""
+    is_pretrained: ClassVar[bool] = False
+    """Whether its shape, stride and frontend are those of a pretrained model, and so not planned.
+    Such an encoder implements `finetuning_advice`, `frozen_patterns` and `pretrained_parts`."""
 
     width: PositiveInt = 96
     layers: PositiveInt = 4
@@ -67,6 +114,45 @@ class EncoderSettings(Component):
     def build_with_outputs(self, input_width: int, outputs: int) -> Encoder:
         """For an encoder that needs to know how many scores the main head gives for a frame."""
         return self.build(input_width)
+
+    def hardware_defaults(self, device: torch.device) -> RawConfig:
+        """Propose top-level recipe keys, such as `threads` or `precision`, for this device."""
+        return {}
+
+    def flops_utilization(self, device: torch.device) -> float:
+        """Return the share of the device's peak matrix-multiply speed that training reaches."""
+        return 0.25
+
+    def estimate_parameters(self, width: int, layers: int) -> float:
+        """Estimate the number of parameters at this size. The default is the lean encoder's."""
+        return 8.0 * layers * width**2
+
+    def finetuning_advice(self, audio_seconds: float, peak_flops: float | None) -> FinetuningAdvice:
+        """Propose how to fine-tune a pretrained encoder on this much audio.
+
+        `peak_flops` is the number of operations that the hardware could do in the time allowed, or
+        `None` if there is no limit.
+        """
+        raise NotImplementedError
+
+    def frozen_patterns(self, train_layers: int) -> list[str]:
+        """Return patterns for the parameters to freeze, so that only the top layers learn."""
+        raise SettingError(("init", "train_layers"), _PRETRAINED_ONLY)
+
+    def pretrained_parts(self) -> tuple[str, ...]:
+        """Return patterns for the pretrained parameters, which `init.lr` applies to."""
+        raise SettingError(("init", "lr"), _PRETRAINED_ONLY)
+
+    def adaptation_defaults(self) -> tuple[list[str] | None, float]:
+        """Return what adapting should freeze (`None` for no preference), and a factor for its
+        learning rate."""
+        return None, 1.0
+
+    def fit_recipe(self, encoder: RawConfig) -> None:
+        """Adjust, in place, the `model.encoder` of a recipe that starts from this encoder."""
+
+    def check_init(self, source: "EncoderSettings", train_layers: int | None) -> None:
+        """Raise `SettingError` if this encoder cannot start from the weights of `source`."""
 
 
 class Packing:

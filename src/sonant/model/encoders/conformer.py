@@ -9,6 +9,7 @@ The pre-norm Transformer, with rotary positions.
 
 from typing import Self
 
+import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
@@ -29,6 +30,10 @@ from sonant.model.encoders.blocks import (
 )
 from sonant.model.encoders.subsampling import SubsampledEncoderSettings
 from sonant.model.taps import Frames, Tap
+from sonant.utils.settings import RawConfig
+
+_MAX_THREADS = 8  # More would get too few of a batch's frames to pay for summing their gradients.
+_FUSED_UTILIZATION = 0.55
 
 
 class BlockEncoderSettings(SubsampledEncoderSettings):
@@ -55,6 +60,18 @@ class BlockEncoderSettings(SubsampledEncoderSettings):
 
     def build(self, input_width: int) -> Encoder:
         return BlockEncoder(self, input_width)
+
+    def hardware_defaults(self, device: torch.device) -> RawConfig:
+        threads = min(torch.get_num_threads(), _MAX_THREADS)
+        return {"threads": threads} if device.type == "cpu" else {}
+
+    def flops_utilization(self, device: torch.device) -> float:
+        return _FUSED_UTILIZATION if device.type == "cpu" else super().flops_utilization(device)
+
+    def estimate_parameters(self, width: int, layers: int) -> float:
+        with torch.device("meta"):
+            block = self.model_copy(update={"width": width}).build_block(1)
+        return layers * sum(param.numel() for param in block.parameters())
 
 
 class ConvBlockSettings(BlockEncoderSettings):

@@ -7,19 +7,38 @@ Encoders in the shapes that pretrained models have, and the ways to build on one
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sonant.model.encoders.base import Encoder, EncoderSettings, Packing
+from sonant.model.encoders.base import (
+    Encoder,
+    EncoderSettings,
+    FinetuningAdvice,
+    LayerOutputs,
+    Packing,
+)
 from sonant.model.encoders.subsampling import SubsampledEncoderSettings
 from sonant.model.lora_linear import LoraLinear
 from sonant.model.taps import Frames, Tap
+from sonant.utils.console import log
+from sonant.utils.settings import RawConfig, SettingError
+
+_FORWARD_FLOPS = 2 * 50  # For each parameter and second of audio. Training takes three times this.
+_FINETUNE_UTILIZATION = 0.6  # The share of the peak matrix-multiply speed that fine-tuning reaches.
+_FINETUNE_EPOCHS = 1  # One epoch with many layers learning does more than several with a few.
+_MIN_TRAINED_FRACTION = 1 / 3  # Training only the top layer makes it less sure, and so worse.
+_MAX_TRAINED_PARAMETERS = 100e6  # With their gradients and Adam's moments, these take 1.6 GB.
+_BATCH_SECONDS = 24.0
+_SHORT_RUN_BATCH_SECONDS = 12.0  # For a run that cannot afford `_SHORT_RUN_UPDATES` full batches.
+_SHORT_RUN_UPDATES = 600
+_ADAPTED_LAYERS = 4  # How many of the top layers `sonant adapt` trains.
+_ADAPTATION_LR_SCALE = 0.1
 
 
 class ConvPositionEmbedding(nn.Module):
@@ -157,11 +176,11 @@ class PretrainedBlock(nn.Module):
         return F.dropout(self.project(F.gelu(self.expand(x))), self._dropout, self.training)
 
 
-LayerOutputs = dict[int, Frames]
-"""The outputs of layers by number, where 0 is the frontend."""
-
-
 class PretrainedSettings(EncoderSettings):
+    is_pretrained: ClassVar[bool] = True
+    embedding_cost: ClassVar[float]
+    """The cost of all that lies below the Transformer layers, as a number of their parameters."""
+
     width: PositiveInt = 768
     layers: PositiveInt = 12
     """With fewer than the model that it starts from, those above are cut off."""
@@ -211,7 +230,6 @@ class PretrainedSettings(EncoderSettings):
         return 4 * self.width**2 + 2 * self.width * self.inner_width
 
     def frozen_patterns(self, train_layers: int) -> list[str]:
-        """The parts that stay as they are if only this many of the top layers learn."""
         parts = ["frontend"]
         if lower := max(self.layers - train_layers, 0):
             parts += ["encoder.front", *(f"encoder.layer{n + 1}" for n in range(lower))]
@@ -220,6 +238,68 @@ class PretrainedSettings(EncoderSettings):
         if self.adapter_rank:
             parts += ["encoder.front", "encoder.layer*.weight", "encoder.layer*.bias"]
         return parts
+
+    def pretrained_parts(self) -> tuple[str, ...]:
+        return "frontend", "encoder.front", "encoder.layer*"
+
+    def adaptation_defaults(self) -> tuple[list[str], float]:
+        if self.top:
+            return self.frozen_patterns(0), 1.0
+        return self.frozen_patterns(_ADAPTED_LAYERS), _ADAPTATION_LR_SCALE
+
+    def finetuning_advice(self, audio_seconds: float, peak_flops: float | None) -> FinetuningAdvice:
+        batch_seconds = _BATCH_SECONDS
+        if peak_flops and not self.top:
+            flops_per_second = 3 * _FORWARD_FLOPS * self.layers * self.params_per_layer
+            affordable_seconds = _FINETUNE_UTILIZATION * peak_flops / flops_per_second
+            if affordable_seconds < _SHORT_RUN_UPDATES * _BATCH_SECONDS:
+                batch_seconds = _SHORT_RUN_BATCH_SECONDS
+        return FinetuningAdvice(
+            train_layers=self._affordable_layers(audio_seconds, peak_flops),
+            has_adapters=bool(self.adapter_rank),
+            pretrained_lr=1e-3 if self.adapter_rank else 1e-4,
+            new_lr=0.005 if self.top else 0.003,
+            batch_seconds=batch_seconds,
+            encoder_defaults={"top": {"width": 192, "layers": 3, "heads": 4, "attention_every": 0}},
+        )
+
+    def _affordable_layers(self, audio_seconds: float, peak_flops: float | None) -> int:
+        """Return how many of the top layers there is the memory and the time to train."""
+        if self.top and not self.adapter_rank:
+            return 0  # Under a new encoder, only adapters are worth their cost.
+        limit = (
+            self.layers if self.adapter_rank else _MAX_TRAINED_PARAMETERS // self.params_per_layer
+        )
+        if peak_flops is not None:
+            # The budget in forward passes of one layer over the data. Every layer runs once, and
+            # a trained one costs three passes in each epoch.
+            budget = _FINETUNE_UTILIZATION * peak_flops / audio_seconds / _FORWARD_FLOPS
+            layer_passes = (budget - self.embedding_cost) / self.params_per_layer
+            affordable = (layer_passes - self.layers) // (3 * _FINETUNE_EPOCHS - 1)
+            limit = min(limit, max(affordable, math.ceil(_MIN_TRAINED_FRACTION * self.layers)))
+        return int(min(limit, self.layers))
+
+    def fit_recipe(self, encoder: RawConfig) -> None:
+        """If the recipe mixes layers of a deeper model, mix those at the same relative depths."""
+        layers, mix = encoder.get("layers"), encoder.get("mix")
+        if isinstance(layers, int) and layers > self.layers and isinstance(mix, list | tuple):
+            scaled = {math.ceil(n * self.layers / layers) for n in mix if isinstance(n, int)}
+            encoder |= {"layers": self.layers, "mix": sorted(scaled) if len(scaled) > 1 else []}
+            log.info(
+                "That encoder has only %d layers, so the recipe reads lower ones.", self.layers
+            )
+
+    def check_init(self, source: EncoderSettings, train_layers: int | None) -> None:
+        if not isinstance(source, PretrainedSettings):
+            return
+        if self.layers > source.layers:
+            reason = f"the pretrained encoder has only {source.layers}. For more, add a top."
+            raise SettingError(("model", "encoder", "layers"), reason)
+        if self.adapter_rank > source.adapter_rank and train_layers == 0:
+            reason = (
+                "with 0, the new adapters would not learn. Raise it, or leave out adapter_rank."
+            )
+            raise SettingError(("init", "train_layers"), reason)
 
     def build_embedding(self, input_width: int) -> nn.Module:
         raise NotImplementedError
@@ -232,6 +312,7 @@ class Wav2vec2Settings(PretrainedSettings):
     """The shape of wav2vec 2.0 and its family. `--init hf:NAME` sets its keys."""
 
     kind: str = "wav2vec2"
+    embedding_cost: ClassVar[float] = 54e6
     stride: Literal[1] = 1
     position_kernel: PositiveInt = 128
     position_groups: PositiveInt = 16
@@ -252,6 +333,7 @@ class WhisperEncoderSettings(PretrainedSettings):
     """The shape of Whisper's encoder. `--init hf:NAME` sets its keys."""
 
     kind: str = "whisper"
+    embedding_cost: ClassVar[float] = 3e6
     stride: Literal[2] = 2
     pre_norm: bool = True
 
@@ -294,10 +376,24 @@ class PretrainedEncoder(Encoder):
     def forward(self, inputs: Frames) -> list[Frames]:
         return list(self.forward_from({0: inputs}).values())[1:]
 
-    def forward_until(self, known: Mapping[int, Frames], until: int) -> LayerOutputs:
+    def cacheable_layers(
+        self, trainable: Collection[str], tapped: Collection[int]
+    ) -> tuple[int, ...]:
+        def is_trained(part: str) -> bool:
+            return any(name.startswith(f"encoder.{part}.") for name in trainable)
+
+        if 0 in tapped or is_trained("front"):
+            return (0,)
+        depth = 0
+        while depth < self.settings.layers and not is_trained(f"layer{depth + 1}"):
+            depth += 1
+        below = {number for number in (*self.settings.mix, *tapped) if number < depth}
+        return (*sorted(below), depth)
+
+    def forward_until(self, known: Mapping[int, Frames], last: int) -> LayerOutputs:
         """With the layers from the highest that is known, as they come."""
         found, start = dict(known), max(known)
-        if start >= until:
+        if start >= last:
             return found
         below = known[start] if start else self.front(known[0])
         packing = Packing(below.lengths, below.values)
@@ -305,7 +401,7 @@ class PretrainedEncoder(Encoder):
         bias = (
             self.front.get_submodule("distances")(max(lengths)) if self.settings.buckets else None
         )
-        for number in range(start + 1, until + 1):
+        for number in range(start + 1, last + 1):
             x = self.get_submodule(f"layer{number}")(x, lengths, bias)
             found[number] = Frames(packing.unpack(x), below.lengths)
         return found

@@ -16,6 +16,7 @@ from sonant.model.encoders.base import Encoder, EncoderCache, StreamingEncoder
 from sonant.model.encoders.subsampling import SubsampledEncoderSettings, stack_frames
 from sonant.model.taps import Frames, Tap
 from sonant.utils.devices import beside
+from sonant.utils.settings import RawConfig
 
 
 class RnnSettings(SubsampledEncoderSettings):
@@ -68,6 +69,10 @@ class RnnSettings(SubsampledEncoderSettings):
 
     def build(self, input_width: int) -> Encoder:
         return RnnEncoder(self, input_width)
+
+    def hardware_defaults(self, device: torch.device) -> RawConfig:
+        # cuDNN's recurrent layers may use float16 whatever is asked, and so need its loss scale.
+        return {"precision": "float16"} if device.type == "cuda" else {}
 
 
 class LstmSettings(RnnSettings):

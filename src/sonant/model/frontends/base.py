@@ -1,11 +1,13 @@
 """What a frontend provides, and what those that read audio share."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
+import torch
 from pydantic import Field, NonNegativeFloat, model_validator
-from torch import nn
+from torch import Tensor, nn
 
 from sonant.audio import features as spectra
 from sonant.audio.augment import FeatureAxes
@@ -19,9 +21,13 @@ from sonant.audio.features import (
 from sonant.audio.io import Audio, Samples, Signal
 from sonant.audio.sources import AudioError
 from sonant.audio.streaming import ReceptiveField
+from sonant.corpus.utterance import Utterance
 from sonant.model.taps import Frames
-from sonant.utils.settings import Component
+from sonant.utils.errors import SonantError
+from sonant.utils.settings import Component, RawConfig
 
+TensorFn = Callable[[Tensor], Tensor]
+InputType = Literal["audio", "features", "text"]
 Normalization = Literal[
     "speech", "bins", "utterance", "peak", "local", "windows", "running", "none"
 ]
@@ -51,6 +57,20 @@ class Frontend(nn.Module):
 
 class FrontendSettings(Component):
     """What turns an utterance into frames."""
+
+    input_type: ClassVar[InputType] = "audio"
+    """What it reads. Text is never augmented or streamed from disk."""
+
+    def audio_defaults(self, sample_rate: int, encoder_accepts_waveform: bool) -> RawConfig:
+        """Propose its own settings, for a corpus whose audio is best read at `sample_rate`."""
+        return {"sample_rate": sample_rate}
+
+    def model_defaults(self, utterances: Sequence[Utterance], heads: Iterable[str]) -> RawConfig:
+        """Propose settings for the recipe's `model`, given the training data and head names."""
+        return {}
+
+    def check_inputs(self, utterances: Iterable[Utterance], set_name: str) -> None:
+        """Warn if it cannot represent these utterances well."""
 
     def validate_streaming(self) -> str | None:
         """Why it cannot take audio as it arrives, if it cannot."""
@@ -122,6 +142,13 @@ class AudioFrontend(Frontend):
         """Of one channel, and at least one frame."""
         raise NotImplementedError
 
+    def traceable_features(self) -> TensorFn:
+        """Return `compute_features` as tensor operations, (N,) → (T, F), for export to ONNX."""
+        raise SonantError(
+            f"model.frontend: the {self.settings.kind} frontend has no form as a graph. "
+            "Train with a built-in one, such as logmel, or run the model with sonant.load."
+        )
+
     def conform_audio(self, signal: Signal) -> Audio:
         """At its own rate, and with its own number of channels."""
         if not isinstance(signal, Audio):
@@ -165,3 +192,14 @@ class AudioFrontend(Frontend):
             case "running":
                 return self.running_normalizer()(features)
         return features
+
+
+def traced_len(x: Tensor) -> Tensor:
+    """Return `len(x)` as a tensor, which a trace does not turn into a constant."""
+    return torch.full((), x.size(0), dtype=torch.long)
+
+
+def pad_to_length(x: Tensor, min_length: int) -> Tensor:
+    """Append zeros to `x` if it is shorter than `min_length`, in a way that can be traced."""
+    padded = torch.cat([x, x.new_zeros(min_length, *x.shape[1:])])
+    return padded[: traced_len(x).clamp(min=min_length)]

@@ -1,36 +1,40 @@
-"""For a corpus that has features, 10 ms apart, in place of audio.
+"""Frontends for inputs that are not audio: precomputed features, and text (for G2P, say)."""
 
-For a model that reads text in place of audio.
-"""
-
+import math
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, PositiveInt
 from torch import nn
 
+from sonant.audio import io
 from sonant.audio.augment import FeatureAxes
 from sonant.audio.features import Features, normalize_utterance
-from sonant.audio.io import (
-    SECONDS_PER_CHAR,
-    STORED_FRAME_SECONDS,
-    Signal,
-    StoredFeatures,
-    TextInput,
-)
-from sonant.audio.sources import AudioError
-from sonant.model.frontends.base import Frontend, FrontendSettings
+from sonant.audio.sources import AudioError, TextSource
+from sonant.corpus.utterance import Utterance
+from sonant.model.frontends.base import Frontend, FrontendSettings, InputType
 from sonant.model.taps import Frames
+from sonant.search.scorers import MAX_TOKENS_PER_SECOND
+from sonant.utils.console import format_first_few, log
+from sonant.utils.settings import RawConfig
+
+_ID_BASE = 1024  # Features are cached in float16, so a token id is stored as two such digits.
+_MAX_VOCABULARY_SIZE = 100_000
+_CHARS_PER_WORD = 6
+_LENGTH_RATIO_MARGIN = 2  # How far a hypothesis may exceed the training data's length ratios.
+_MAX_OOV_RATE = 0.05  # A larger share of unknown input tokens gets a warning.
 
 
 class StoredFrontendSettings(FrontendSettings):
-    """A corpus's own features. The plan takes them, with their `bins`, if it has no audio."""
+    """Precomputed features, 10 ms apart. This is the default for a corpus that has no audio."""
 
     kind: str = "stored"
+    input_type: ClassVar[InputType] = "features"
     bins: int = Field(80, ge=1, le=8192)
+    """The number of features in a frame. By default, it is taken from the corpus."""
 
     def build(self) -> Frontend:
         return StoredFrontend(self)
@@ -40,42 +44,78 @@ class StoredFrontendSettings(FrontendSettings):
 
 
 class StoredFrontend(Frontend):
+    """Normalises the precomputed features of each utterance."""
+
     def __init__(self, settings: StoredFrontendSettings) -> None:
         super().__init__()
-        self.width, self.axes = settings.bins, FeatureAxes(STORED_FRAME_SECONDS, None)
+        self.width = settings.bins
+        self.axes = FeatureAxes(io.STORED_FRAME_SECONDS, None)
 
-    def extract(self, signal: Signal) -> Features:
-        if not isinstance(signal, StoredFeatures) or signal.samples.shape[1] != self.width:
-            wanted = f"{self.width} stored features a frame"
-            raise AudioError("This input", f"does not have the {wanted} that the model reads.")
+    def extract(self, signal: io.Signal) -> Features:
+        if not isinstance(signal, io.StoredFeatures) or signal.samples.shape[1] != self.width:
+            reason = f"does not have the {self.width} stored features a frame that the model reads."
+            raise AudioError("This input", reason)
         return normalize_utterance(signal.samples)
 
 
-_ID_BASE = 1024  # Features are cached in half precision, so an id is written as two such digits.
-_MAX_SYMBOLS = 100_000
-_CHARS_PER_WORD = 6
-
-
 class TextFrontendSettings(FrontendSettings):
-    """A learned vector for each symbol of a text. The plan takes it for a corpus of text."""
+    """A learned embedding for each token of a text. This is the default for a corpus of text."""
 
     kind: str = "text"
+    input_type: ClassVar[InputType] = "text"
     units: Literal["char", "word"] = "char"
+    """Whether a token of the input is a character or a word."""
     width: PositiveInt = 64
+    """The dimension of the embeddings."""
     symbols: tuple[str, ...] = ()
-    """Those of the training data. All others share one vector."""
+    """The input vocabulary, by default that of the training data. OOV tokens share an embedding."""
 
     @property
     def symbol_seconds(self) -> float:
-        return SECONDS_PER_CHAR * (_CHARS_PER_WORD if self.units == "word" else 1)
+        """The duration that a token counts as, since batches and limits are measured in seconds."""
+        return io.SECONDS_PER_CHAR * (_CHARS_PER_WORD if self.units == "word" else 1)
 
     def split(self, text: str) -> list[str]:
+        """Split `text` into characters or words, after normalising its Unicode and spaces."""
         words = unicodedata.normalize("NFC", text).split()
         return words if self.units == "word" else list(" ".join(words))
 
     def build_vocabulary(self, texts: Iterable[str]) -> list[str]:
-        counts = Counter(symbol for text in texts for symbol in self.split(text))
-        return sorted(symbol for symbol, _ in counts.most_common(_MAX_SYMBOLS))
+        """Return the commonest tokens of `texts`, sorted."""
+        counts = Counter(token for text in texts for token in self.split(text))
+        return sorted(token for token, _ in counts.most_common(_MAX_VOCABULARY_SIZE))
+
+    def model_defaults(self, utterances: Sequence[Utterance], heads: Iterable[str]) -> RawConfig:
+        """Propose the vocabulary, a frame for each token, and a limit on the output's length."""
+        counts: Counter[str] = Counter()
+        length_ratios = [1.0]
+        for utterance in utterances:
+            if isinstance(utterance.audio.source, TextSource):
+                tokens = self.split(utterance.audio.source.content)
+                counts.update(tokens)
+                length_ratios.append(len(utterance.text or "") / max(len(tokens), 1))
+        vocabulary = sorted(token for token, _ in counts.most_common(_MAX_VOCABULARY_SIZE))
+        rate = _LENGTH_RATIO_MARGIN * np.percentile(length_ratios, 99) / self.symbol_seconds
+        max_rate = min(math.ceil(rate), MAX_TOKENS_PER_SECOND)
+        return {
+            "frontend": {"symbols": vocabulary},
+            "encoder": {"stride": 1, "front": "linear"},
+            "heads": {name: {"max_rate": max_rate} for name in heads},
+        }
+
+    def check_inputs(self, utterances: Iterable[Utterance], set_name: str) -> None:
+        """Warn if many of the input tokens are out of vocabulary (OOV)."""
+        sources = (utterance.audio.source for utterance in utterances)
+        texts = [source.content for source in sources if isinstance(source, TextSource)]
+        tokens = [token for text in texts for token in self.split(text)]
+        vocabulary = set(self.symbols)
+        unknown = [token for token in tokens if token not in vocabulary]
+        if len(unknown) > _MAX_OOV_RATE * len(tokens):
+            examples = format_first_few(list(dict.fromkeys(unknown)))
+            log.warning(
+                f"{set_name}: the model has no vector for {len(unknown) / len(tokens):.0%} of the "
+                f"source's symbols, such as: {examples}. Check model.frontend.units and any --init."
+            )
 
     def build(self) -> Frontend:
         return TextFrontend(self)
@@ -85,17 +125,20 @@ class TextFrontendSettings(FrontendSettings):
 
 
 class TextFrontend(Frontend):
+    """Turns text into token ids (`extract`), and those into embeddings (`forward`)."""
+
     def __init__(self, settings: TextFrontendSettings) -> None:
         super().__init__()
-        self._settings, self.width = settings, settings.width
+        self._settings = settings
+        self.width = settings.width
         self.axes = FeatureAxes(settings.symbol_seconds, None)
-        self._ids = {symbol: index for index, symbol in enumerate(settings.symbols, start=1)}
+        self._ids = {token: index for index, token in enumerate(settings.symbols, start=1)}
         self.embedding = nn.Embedding(len(settings.symbols) + 1, settings.width, padding_idx=0)
 
-    def extract(self, signal: Signal) -> Features:
-        if not isinstance(signal, TextInput):
+    def extract(self, signal: io.Signal) -> Features:  # (T, 2)
+        if not isinstance(signal, io.TextInput):
             raise AudioError("This input", "is not text, which the model reads. Use source_text.")
-        ids = [self._ids.get(symbol, 0) for symbol in self._settings.split(signal.text)]
+        ids = [self._ids.get(token, 0) for token in self._settings.split(signal.text)]
         return np.stack(np.divmod(ids, _ID_BASE), axis=1).astype(np.float32)
 
     def forward(self, inputs: Frames) -> Frames:

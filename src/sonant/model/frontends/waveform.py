@@ -16,10 +16,11 @@ from torch.nn import functional as F
 from sonant.audio.augment import FeatureAxes
 from sonant.audio.features import Features, mel_filterbank
 from sonant.audio.io import Samples
-from sonant.model.frontends.base import AudioFrontend, AudioFrontendSettings, Frontend
+from sonant.model.frontends.base import AudioFrontend, AudioFrontendSettings, Frontend, TensorFn
 from sonant.model.lora_linear import LoraLinear
 from sonant.model.taps import Frames
 from sonant.utils.devices import beside
+from sonant.utils.settings import RawConfig
 
 _WINDOW_SECONDS, _HOP_SECONDS, _ENERGY_FLOOR = 0.025, 0.01, 1e-3
 
@@ -31,6 +32,9 @@ class WaveformSettings(AudioFrontendSettings):
     filters: int = Field(default=0, ge=0, le=1024)
     """With any, they make a frame every 10 ms. With 0, each sample is a frame."""
 
+    def audio_defaults(self, sample_rate: int, encoder_accepts_waveform: bool) -> RawConfig:
+        return {"sample_rate": sample_rate, "filters": 0 if encoder_accepts_waveform else 40}
+
     def build(self) -> Frontend:
         return LearnedFilterbank(self) if self.filters else WaveformFrontend(self)
 
@@ -41,6 +45,9 @@ class WaveformFrontend(AudioFrontend):
 
     def compute_features(self, samples: Samples) -> Features:
         return samples[:, None] if len(samples) else np.zeros((1, 1), np.float32)
+
+    def traceable_features(self) -> TensorFn:
+        return lambda samples: samples[:, None]
 
 
 class LearnedFilterbank(WaveformFrontend):
