@@ -103,16 +103,14 @@ def test_torchrun_starts_again_after_a_death_and_the_run_goes_on(corpus, alone, 
         ("time.sleep(999)", "hung"),
     ],
 )
-def test_a_lost_worker_is_explained_and_fewer_can_resume(
-    action, message, corpus, alone, tmp_path, monkeypatch
-):
+def test_a_lost_worker_is_explained_and_fewer_can_resume(action, message, corpus, alone, tmp_path):
     options = {"plugins": [path := plugin(tmp_path, 5, action)]}
     if message == "hung":  # Starting may take any time on a busy machine.
         write_text(path, path.read_text(), IMPATIENT)
-        monkeypatch.setattr(Trainer, "_train_step", Trainer._train_step)  # So that it is put back.
+    environment, handler = dict(os.environ), signal.getsignal(signal.SIGINT)
     with pytest.raises(TrainingError, match=message):
         train(corpus, tmp_path / "run", PLAIN, updates=UPDATES, workers=2, **options)
-    monkeypatch.undo()
+    assert os.environ == environment and signal.getsignal(signal.SIGINT) is handler
     assert_alike(sonant.resume(tmp_path / "run", quiet=True, **options), alone)
 
 
@@ -122,29 +120,46 @@ def update(trainer, name, clocks, real=Trainer._train_step):
     if clocks.run.update == 5:
         trainer.dist.init_groups(torch.device("cpu"), 2)
     real(trainer, name, clocks)
-Trainer._train_step = update
+if 'RANK' in os.environ:
+    Trainer._train_step = update
+"""
+
+# Rank 0 signals the process that launched it, and waits until the signal has been passed back.
+SIGNALLING = """
+import signal
+from sonant.training.trainer import Trainer
+def update(trainer, name, clocks, real=Trainer._train_step):
+    if clocks.run.update == 4 and trainer.dist.is_main:
+        os.kill(os.getppid(), signal.SIGINT)
+        handler = signal.getsignal(signal.SIGINT)
+        while not handler.__self__.received:
+            time.sleep(0.05)
+    real(trainer, name, clocks)
+if 'RANK' in os.environ:
+    Trainer._train_step = update
 """
 
 
 def test_all_retry_and_stop_together_and_more_can_resume(
-    corpus, alone, tmp_path, monkeypatch, caplog
+    corpus, alone, tmp_path, monkeypatch, capfd
 ):
-    options = {"plugins": [plugin(tmp_path, 3, "raise torch.OutOfMemoryError")]}
-    update = Trainer._train_step
+    path = plugin(tmp_path, 3, "raise torch.OutOfMemoryError")
+    options = {"plugins": [write_text(path, path.read_text(), SIGNALLING)]}
+    train_step = Trainer._train_step
 
     def stopping(trainer, name, clocks):
-        if clocks.run.update in (1, 4):
+        if clocks.run.update == 1:
             signal.raise_signal(signal.SIGTERM)
-        update(trainer, name, clocks)
+        train_step(trainer, name, clocks)
 
     monkeypatch.setattr(Trainer, "_train_step", stopping)
     with pytest.raises(TrainingInterrupted, match="update 1"):
         train(corpus, tmp_path / "run", PLAIN, updates=UPDATES, **options)
-    with pytest.raises(
-        TrainingInterrupted, match="update 5"
-    ):  # The others hear of it an update later.
+    with pytest.raises(TrainingInterrupted, match="update 5") as stop:  # All agree an update later.
         sonant.resume(tmp_path / "run", workers=2, quiet=True, **options)
-    assert "now split" in caplog.text
+    assert stop.value.exit_code == 130
+    [warning] = capfd.readouterr().err.splitlines()  # The elastic agent adds nothing.
+    assert "now split" in warning
     assert_alike(sonant.resume(tmp_path / "run", quiet=True, **options), alone)
 
 

@@ -9,8 +9,9 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sonant.corpus.compat_v1 import read_guessed_encoding
 from sonant.corpus.options import Reading, set_default_encoding
@@ -21,7 +22,6 @@ from sonant.training.config.loader import (
     data_sections,
     preset_path,
 )
-from sonant.training.launcher import init_distributed, rank_from_env, resolve_world_size
 from sonant.training.run_dir import Run, create_run, matches_request, read_run_info, unused_run_dir
 from sonant.utils.console import console_logging
 from sonant.utils.errors import SonantError
@@ -34,6 +34,18 @@ from sonant.utils.files import (
     parse_data_path,
 )
 from sonant.utils.plugins import load_plugins
+
+MAX_WORKERS = 256
+
+
+class _Job(NamedTuple):
+    """What rank 0 tells every worker to train."""
+
+    run: Run
+    builder: RecipeBuilder
+    started: float
+    allow_commands: bool
+    resuming: bool
 
 
 def train(
@@ -74,7 +86,7 @@ def train(
     started, size = time.monotonic(), resolve_world_size(workers)
     plugins = as_path_list(plugins)
     if rank_from_env():
-        return _run_other_worker(size, plugins)
+        return _run_workers(None, size, plugins, quiet)
     hardware = {"threads": threads, "device": device, "deterministic": deterministic or None}
     if preset and config:
         raise SonantError(f"Give --preset or --config, not both. Put 'extends: {preset}' in it.")
@@ -135,7 +147,7 @@ def train(
         console_logging(quiet),
         create_run(run, draft.document, [str(one) for one in plugins], size),
     ):
-        _run_main_worker(run, draft, size, plugins, started, allow_commands)
+        _run_workers(_Job(run, draft, started, allow_commands, False), size, plugins, quiet)
     return run
 
 
@@ -163,7 +175,7 @@ def resume(
     )
     plugins = as_path_list(plugins)
     if rank_from_env():
-        return _run_other_worker(size, plugins)
+        return _run_workers(None, size, plugins, quiet)
     hardware = {"threads": threads, "device": device, "deterministic": deterministic or None}
     record = read_run_info(folder)
     if record["plugins"] and not plugins:
@@ -178,39 +190,44 @@ def resume(
                 draft.document["threads"] = record["request"].get("threads")
         _apply_options(draft, overrides, hardware, minutes=minutes, updates=updates, epochs=epochs)
         set_default_encoding(draft.document, encoding or read_guessed_encoding(folder.path))
-        _run_main_worker(folder, draft, size, plugins, started, allow_commands, resuming=True)
+        _run_workers(_Job(folder, draft, started, allow_commands, True), size, plugins, quiet)
     return folder
 
 
-def _run_main_worker(
-    run: Run,
-    draft: RecipeBuilder,
-    size: int,
-    plugins: Sequence[StrPath],
-    started: float,
-    allow_commands: bool,
-    resuming: bool = False,
-) -> None:
-    with init_distributed(
-        size, ["resume", *(f"--plugin={one}" for one in plugins), "--", str(run.path)]
-    ) as team:
+def rank_from_env() -> int | None:
+    """Return this process's rank, or `None` unless a launcher such as torchrun started it."""
+    return int(os.environ["RANK"]) if os.environ.keys() >= {"RANK", "MASTER_ADDR"} else None
+
+
+def resolve_world_size(workers: int | None) -> int:
+    """Return the number of workers, from the launcher if there is one, or else from `--workers`."""
+    if rank_from_env() is not None:
+        if workers is not None:
+            raise SonantError("torchrun has started the workers. Leave out --workers.")
+        return int(os.environ["WORLD_SIZE"])
+    if workers is not None and not 1 <= workers <= MAX_WORKERS:
+        raise SonantError(f"--workers {workers}: give a number from 1 to {MAX_WORKERS}.")
+    return workers or 1
+
+
+def _run_workers(job: _Job | None, world_size: int, plugins: Sequence[StrPath], quiet: bool) -> Run:
+    """Train in this process, or launch `world_size` processes that each call this again.
+
+    Under torchrun only rank 0 has the job, so the other workers need not see the run folder.
+    """
+    from sonant.training.distributed import init_distributed, launch_workers
+
+    if job and world_size > 1 and rank_from_env() is None:
+        launch_workers(world_size, partial(_run_workers, job, world_size, plugins, quiet))
+        return job.run
+    with console_logging(quiet), init_distributed(world_size) as dist:
         load_plugins(plugins)
         from sonant.training.worker import run_worker
 
-        team.broadcast_object((run, draft.document, started, allow_commands), "the recipe")
-        run_worker(run, draft, started, allow_commands, team, resuming)
-
-
-def _run_other_worker(size: int, plugins: Sequence[StrPath]) -> Run:
-    """The other workers do as the leader says, and need not see its run folder."""
-    with init_distributed(size) as team:
-        load_plugins(plugins)
-        from sonant.training.worker import run_worker
-
-        nothing: Any = None
-        run, document, started, allow_commands = team.broadcast_object(nothing, "the recipe")
-        run_worker(run, RecipeBuilder(document), started, allow_commands, team)
-    return Run(run.path)
+        job = dist.broadcast_object(job, "the recipe")
+        assert job
+        run_worker(job.run, job.builder, job.started, job.allow_commands, dist, job.resuming)
+    return job.run
 
 
 def _tag_validation_sets(valid: StrPaths | Mapping[str, StrPath] | None) -> Mapping[str, StrPath]:

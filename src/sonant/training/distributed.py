@@ -1,110 +1,150 @@
-"""The workers that share a run. All of them make every call here, in the same order."""
+"""Data-parallel training: launching the workers, and the collectives that they share.
 
+Workers are started by `torchrun`, or for `--workers N` by `launch_workers`, which calls the same
+machinery (`elastic_launch`). Each then joins the process group with `init_distributed`, and
+communicates only through the `DistributedContext` that it gets.
+"""
+
+import logging
 import os
 import pickle
+import signal
+import socket
 import sys
+import tempfile
+import threading
 import time
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
 from torch import distributed as dist
+from torch import nn
 
-from sonant.utils.errors import TrainingError
+from sonant.utils.errors import SonantError, TrainingError, TrainingInterrupted
+from sonant.utils.parallel import default_num_threads
 
 _T = TypeVar("_T")
-_SMALL_OBJECT_BYTES = 8192  # A value up to this size takes one exchange, and a larger one three.
+_SMALL_PICKLE_BYTES = 8192
+_STARTUP_TIMEOUT_SECONDS = 600  # Applies until the recipe's own timeout is known.
+_SHUTDOWN_TIMEOUT_SECONDS = 3600  # After Ctrl-C, for the workers to finish the update and save.
+_LAUNCH_DIR_VAR = "_SONANT_LAUNCH_DIR"  # The folder that `launch_workers` shares with its workers.
+_HOW_TO_RESUME = "What was saved is kept: use sonant resume, or the same torchrun command."
 
 
 class LostWorkerError(TrainingError):
-    """It follows from what went wrong elsewhere."""
+    """A worker could not reach the others. The root cause is usually in one of those."""
 
 
 class DistributedContext:
-    """Of one. A topic names the step, for the message if the workers fall out of it."""
+    """A worker's rank and its collectives. This base class is for a single process.
+
+    Every worker must call the same collectives in the same order. Their `topic` names what is
+    being shared, for the error message if the exchange fails.
+    """
 
     rank, world_size = 0, 1
     local_rank, local_world_size = 0, 1
-    """On this machine."""
+    """The same, among the workers on this machine."""
 
     @property
     def is_main(self) -> bool:
-        """The leader alone writes, and its clock is everyone's."""
+        """Whether this is rank 0, the only worker that writes to the run folder."""
         return self.rank == 0
 
     @property
     def shard(self) -> slice:
-        """This worker's items of any sequence."""
+        """The slice that selects this worker's share of any sequence."""
         return slice(self.rank, None, self.world_size)
 
     def now(self) -> float:
+        """Return a time in seconds on which all the workers agree, so that they stop together."""
         return time.monotonic()
 
     def init_groups(self, device: torch.device, timeout_seconds: float) -> None:
-        """Say where the model is, and how long to wait for each other from now on."""
+        """Create the process groups for a model on `device`, with a timeout for each collective."""
 
     def all_gather_object(self, value: _T, topic: str) -> list[_T]:
-        """Every worker's, in order."""
+        """Return every worker's `value`, in order of rank."""
         return [value]
 
     def broadcast_object(self, value: _T, topic: str) -> _T:
-        """The leader's."""
+        """Return rank 0's `value`."""
         return value
 
-    def sync_signal(self, number: int) -> int:
-        """Given the signal that this worker has had, or 0, that on which all are to stop."""
-        return number
+    def sync_signal(self, signum: int) -> int:
+        """Report the signal that this worker received, and return the one that stops them all.
+
+        Zero means no signal.
+        """
+        return signum
 
     def all_reduce_ints(self, numbers: Sequence[int], topic: str) -> list[int]:
+        """Return the sum of each number over the workers."""
         return list(numbers)
 
     def all_reduce_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        """A parameter that has a gradient nowhere is left with none."""
+        """Sum the gradients over the workers. One that is `None` on all of them stays `None`."""
 
     def broadcast_weights(self, module: nn.Module) -> None:
-        """Give everyone its weights and running statistics."""
+        """Copy rank 0's parameters and buffers to every worker."""
 
     def shutdown(self) -> None:
-        """The leader goes on alone."""
+        """Wait for all the workers, after which rank 0 goes on as a single process."""
 
 
 SINGLE_PROCESS = DistributedContext()
 
 
 class MultiProcessContext(DistributedContext):
-    """Numbers and objects always go between the hosts, so that no GPU is waited for."""
+    """The collectives of `torch.distributed`.
 
-    def __init__(self, local_rank: int, local_size: int, timeout_seconds: float) -> None:
+    Gradients and weights on a GPU go through NCCL. Everything else goes through Gloo, so that
+    sharing a number or an object never waits for the GPU.
+    """
+
+    def __init__(self) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self.local_rank, self.local_world_size = local_rank, local_size
-        self._main_time, self._local_signal, self._global_signal = time.monotonic(), 0, 0
-        self._create_groups(torch.device("cpu"), timeout_seconds)
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._main_time = time.monotonic()
+        self._local_signal = self._global_signal = 0
+        self._create_groups(torch.device("cpu"), _STARTUP_TIMEOUT_SECONDS)
+
+    @property
+    def uses_nccl(self) -> bool:
+        """Whether gradients and weights are exchanged between GPUs."""
+        return self._device_group is not self._cpu_group
 
     def now(self) -> float:
-        """The leader's time at the last `gather`."""
+        """Return rank 0's time at the last `all_gather_object`."""
         return self._main_time if self.world_size > 1 else time.monotonic()
 
     def init_groups(self, device: torch.device, timeout_seconds: float) -> None:
-        if len(set(kinds := self.all_gather_object(device.type, "the devices"))) > 1:
-            raise TrainingError(f"The workers have different devices ({kinds}). Give --device.")
+        devices = self.all_gather_object(device.type, "the devices")
+        if len(set(devices)) > 1:
+            raise TrainingError(f"The workers have different devices ({devices}). Give --device.")
         self._create_groups(device, timeout_seconds)
 
-    def _create_groups(self, device: torch.device, seconds: float) -> None:
-        self._timeout_seconds, timeout = seconds, timedelta(seconds=seconds)
-        with self._collective("connecting"), _batch_scheduling():
+    def _create_groups(self, device: torch.device, timeout_seconds: float) -> None:
+        self._timeout_seconds = timeout_seconds
+        timeout = timedelta(seconds=timeout_seconds)
+        with self._explaining_failure("connections"), _batch_scheduling():
             self._cpu_group = self._device_group = dist.new_group(backend="gloo", timeout=timeout)
             if device.type == "cuda":
                 self._device_group = dist.new_group(backend="nccl", timeout=timeout)
 
     def all_gather_object(self, value: _T, topic: str) -> list[_T]:
+        """Gather the values. The time and any signal travel with them, which saves exchanges."""
         if self.world_size == 1:
             return [value]
-        with self._collective(topic):
-            found = self._all_gather_pickled((topic, time.monotonic(), self._local_signal, value))
-        topics, times, signals, values = zip(*found, strict=True)
+        message = (topic, time.monotonic(), self._local_signal, value)
+        with self._explaining_failure(topic):
+            topics, times, signals, values = zip(*self._all_gather_pickled(message), strict=True)
         if len(set(topics)) > 1:
             raise TrainingError(
                 f"The workers are out of step ({', '.join(dict.fromkeys(topics))}). Check that all "
@@ -114,65 +154,74 @@ class MultiProcessContext(DistributedContext):
         return list(values)
 
     def _all_gather_pickled(self, value: object) -> list[Any]:
-        """`all_gather_object`, which pickles too, always sends the sizes first."""
+        """Gather small objects in one exchange, since this happens at every update.
+
+        `dist.all_gather_object` takes two, as it sends the sizes first. It is the fallback if any
+        worker's object is too large, which that worker shows by sending only zeros.
+        """
         pickled = pickle.dumps(value)
-        own = bytearray(pickled * (len(pickled) <= _SMALL_OBJECT_BYTES)).ljust(
-            _SMALL_OBJECT_BYTES, b"\0"
-        )
-        rows = torch.empty(self.world_size, _SMALL_OBJECT_BYTES, dtype=torch.uint8)
-        dist.all_gather(list(rows), torch.frombuffer(own, dtype=torch.uint8), self._cpu_group)
+        padded = bytearray(_SMALL_PICKLE_BYTES)
+        if len(pickled) <= _SMALL_PICKLE_BYTES:
+            padded[: len(pickled)] = pickled
+        rows = torch.empty(self.world_size, _SMALL_PICKLE_BYTES, dtype=torch.uint8)
+        dist.all_gather(list(rows), torch.frombuffer(padded, dtype=torch.uint8), self._cpu_group)
         if rows[:, 0].all():
             return [pickle.loads(row) for row in rows.numpy()]
-        dist.all_gather_object(found := [None] * self.world_size, value, self._cpu_group)
-        return found
-
-    def sync_signal(self, number: int) -> int:
-        """It goes with the next `gather`."""
-        self._local_signal = number
-        return self._global_signal
+        values = [None] * self.world_size
+        dist.all_gather_object(values, value, self._cpu_group)
+        return values
 
     def broadcast_object(self, value: _T, topic: str) -> _T:
-        box = [value if self.is_main else None]
-        with self._collective(topic):
-            dist.broadcast_object_list(box, 0, self._cpu_group)
-        return box[0]  # type: ignore[return-value]
+        objects: list[Any] = [value if self.is_main else None]
+        with self._explaining_failure(topic):
+            dist.broadcast_object_list(objects, 0, self._cpu_group)
+        return objects[0]
+
+    def sync_signal(self, signum: int) -> int:
+        """Queue the signal for the next `all_gather_object`. All then stop one update later."""
+        self._local_signal = signum
+        return self._global_signal
 
     def all_reduce_ints(self, numbers: Sequence[int], topic: str) -> list[int]:
         totals = torch.tensor(numbers, dtype=torch.long)
-        with self._collective(topic):
+        with self._explaining_failure(topic):
             dist.all_reduce(totals, group=self._cpu_group)
         return totals.tolist()
 
     def all_reduce_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        learning = [one for one in parameters if one.requires_grad]
-        held = [one.grad is not None for one in learning]
-        # A GPU would have to be waited for, if the flags went with its gradients.
-        flags = [] if self.uses_nccl else [torch.tensor(held, dtype=learning[0].dtype)]
-        flat = torch.cat([*(_grad_or_zeros(one).flatten() for one in learning), *flags])
-        with self._collective("the gradients"):
+        # DistributedDataParallel does not serve here. It expects a fixed set of trainable
+        # parameters, and matching backward passes on every worker. Tasks freeze different
+        # parameters, and MAML or running out of memory gives workers different numbers of passes.
+        params = [param for param in parameters if param.requires_grad]
+        has_grad = [param.grad is not None for param in params]
+        tensors = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
+        if not self.uses_nccl:  # Reading the flags back from a GPU would mean waiting for it.
+            tensors.append(torch.tensor(has_grad, dtype=params[0].dtype))
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        with self._explaining_failure("the gradients"):
             dist.all_reduce(flat, group=self._device_group)
-        totals = flat.split([one.numel() for one in (*learning, *flags)])
-        holders = totals[-1].tolist() if flags else self.all_reduce_ints(held, "the gradients")
-        for one, total, count in zip(learning, totals, holders, strict=False):
-            one.grad = total.view_as(one) if count else None
+        sums = list(flat.split([tensor.numel() for tensor in tensors]))
+        if self.uses_nccl:
+            counts = self.all_reduce_ints(has_grad, "the gradients")
+        else:
+            counts = sums.pop().tolist()
+        for param, grad, count in zip(params, sums, counts, strict=True):
+            param.grad = grad.view_as(param) if count else None
 
     def broadcast_weights(self, module: nn.Module) -> None:
-        with self._collective("the weights"):
+        with self._explaining_failure("the weights"):
             for tensor in module.state_dict().values():
                 dist.broadcast(tensor, 0, self._device_group)
 
     def shutdown(self) -> None:
         self.all_gather_object(None, "the end")
-        if self.uses_nccl:  # That waits for everyone, so it cannot be left until the leader ends.
+        if self.uses_nccl:  # Destroying the group waits for every worker, so do it while all live.
             dist.destroy_process_group(self._device_group)
         self.world_size, self._device_group = 1, self._cpu_group
 
-    @property
-    def uses_nccl(self) -> bool:
-        return self._device_group is not self._cpu_group
-
     @contextmanager
-    def _collective(self, topic: str) -> Iterator[None]:
+    def _explaining_failure(self, topic: str) -> Iterator[None]:
+        """Turn the `RuntimeError` of a failed collective into a `LostWorkerError`."""
         try:
             yield
         except torch.OutOfMemoryError:
@@ -181,19 +230,20 @@ class MultiProcessContext(DistributedContext):
             cause = "lost contact with another, which has died or failed"
             if any(words in str(error).lower() for words in ("timed out", "timeout")):
                 cause = (
-                    f"waited {self._timeout_seconds:g} s for another, which is hung or cut off; if it is "  # noqa: E501
-                    "only slow, raise worker_timeout_seconds"
+                    f"waited {self._timeout_seconds:g} s for another, which is hung or cut off; "
+                    "if it is only slow, raise worker_timeout_seconds"
                 )
-            raise LostWorkerError(
-                f"While sharing {topic}, worker {self.rank} of {self.world_size} {cause}. What was saved "  # noqa: E501
-                "is kept: use sonant resume, or the same torchrun command."
-            ) from None
+            worker = f"worker {self.rank} of {self.world_size}"
+            message = f"While sharing {topic}, {worker} {cause}. {_HOW_TO_RESUME}"
+            raise LostWorkerError(message) from None
 
 
 @contextmanager
 def _batch_scheduling() -> Iterator[None]:
-    """Linux lets gloo's thread take the core of a worker that holds its lock, and it then spins
-    for some milliseconds. Threads that start in this block never take another's core."""
+    """Give the threads that start in this block Linux's `SCHED_BATCH`, so they never preempt.
+
+    Otherwise Gloo's thread can preempt a worker that holds its lock, and spin for milliseconds.
+    """
     with ExitStack() as stack:
         with suppress(OSError):
             if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -202,5 +252,162 @@ def _batch_scheduling() -> Iterator[None]:
         yield
 
 
-def _grad_or_zeros(parameter: nn.Parameter) -> Tensor:
-    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+@contextmanager
+def init_distributed(world_size: int) -> Iterator[DistributedContext]:
+    """Join the process group that the launcher's environment variables describe.
+
+    If the caller's script has already initialised a group, that one is used and left open.
+    """
+    if world_size == 1:
+        yield SINGLE_PROCESS
+        return
+    if dist.is_initialized():
+        yield MultiProcessContext()
+        return
+    rank, timeout = int(os.environ["RANK"]), timedelta(seconds=_STARTUP_TIMEOUT_SECONDS)
+    try:
+        store = _open_store(world_size, timeout)
+        dist.init_process_group("gloo", None, timeout, world_size, rank, store)
+    except (RuntimeError, ValueError) as error:
+        raise LostWorkerError(
+            f"Worker {rank} of {world_size} could not connect ({str(error).splitlines()[0]}). "
+            "Check that the others started and can reach it. GLOO_SOCKET_IFNAME sets the interface."
+        ) from None
+    context = None
+    try:
+        context = MultiProcessContext()
+        yield context
+    finally:
+        if context and context.uses_nccl:  # After a failure, NCCL would wait for the others.
+            dist.distributed_c10d._abort_process_group()
+        else:
+            dist.destroy_process_group()
+
+
+def _open_store(world_size: int, timeout: timedelta) -> dist.Store:
+    """Open the key-value store through which the workers exchange their addresses."""
+    if launch_dir := os.environ.get(_LAUNCH_DIR_VAR):
+        return dist.FileStore(os.path.join(launch_dir, "store"), world_size)
+    # torchrun's store survives a restart, with the dead workers' addresses still in it. So rank 0
+    # picks a fresh prefix, and sends it to each worker under a key that the worker has just chosen.
+    store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
+    fresh_key = f"sonant/{uuid.uuid4()}"
+    if rank > 0:
+        store.set(f"sonant/{rank}", fresh_key)
+        prefix = store.get(fresh_key).decode()
+        store.add(f"{prefix}/joined", 1)
+        return dist.PrefixStore(prefix, store)
+    deadline = time.monotonic() + timeout.total_seconds()
+    while store.add(f"{fresh_key}/joined", 0) < world_size - 1:
+        if time.monotonic() > deadline:
+            raise RuntimeError("timed out waiting for the other workers")
+        for other in range(1, world_size):
+            store.set(store.get(f"sonant/{other}").decode(), fresh_key)
+        time.sleep(0.05)
+    return dist.PrefixStore(fresh_key, store)
+
+
+def launch_workers(world_size: int, function: Callable[[], object]) -> None:
+    """Call the picklable `function` in `world_size` new processes on this machine, and wait.
+
+    Ctrl-C and SIGTERM are passed on to the workers, and the error that stops them is raised here.
+    """
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    with tempfile.TemporaryDirectory() as folder, _agent_environment(folder, world_size):
+        Path(folder, "job").write_bytes(pickle.dumps((function, sys.argv, os.getpid())))
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=world_size,
+            max_restarts=0,
+            run_id="sonant",
+            rdzv_backend="c10d",
+            rdzv_configs={"store_type": "file"},  # A TCP store would listen on every interface.
+            rdzv_endpoint=os.path.join(folder, "rendezvous"),
+            local_addr="127.0.0.1",
+            logs_specs=DefaultLogsSpecs(folder),
+            signals_to_handle="SIGINT,SIGTERM",
+            shutdown_timeout=_SHUTDOWN_TIMEOUT_SECONDS,
+        )
+        # Given a function, the agent would import the user's script again in every worker.
+        code = f"import {__name__} as module; module.run_launched_worker()"
+        exit_codes, signum = {}, 0
+        try:
+            elastic_launch(config, sys.executable)("-c", code)
+        except ChildFailedError as error:
+            exit_codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        except SignalException as error:
+            signum = error.sigval
+        _raise_worker_error(Path(folder), exit_codes, signum)
+
+
+@contextmanager
+def _agent_environment(folder: str, world_size: int) -> Iterator[None]:
+    """Prepare this process to be the elastic agent, and afterwards undo what the agent changes."""
+    from unittest.mock import patch
+
+    variables = {
+        _LAUNCH_DIR_VAR: folder,
+        "OMP_NUM_THREADS": str(max(default_num_threads() // world_size, 1)),
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    }
+    for loopback in {name for _, name in socket.if_nameindex()} & {"lo", "lo0"}:
+        for key in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            variables[key] = os.environ.get(key, loopback)
+    agent_log = logging.getLogger("torch.distributed.elastic")
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, variables))
+        silent = {"handlers": [logging.NullHandler()], "propagate": False}
+        stack.enter_context(patch.dict(vars(agent_log), silent))
+        if threading.current_thread() is threading.main_thread():
+            for signum in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, signum, signal.getsignal(signum))
+        yield
+
+
+def run_launched_worker() -> None:
+    """Run the job of `launch_workers` in a worker, and leave any error in a file for it."""
+    folder = Path(os.environ[_LAUNCH_DIR_VAR])
+    function, sys.argv, parent_pid = pickle.loads((folder / "job").read_bytes())
+    threading.Thread(target=_exit_with_parent, args=[parent_pid], daemon=True).start()
+    try:
+        function()
+    except (SonantError, OSError, KeyboardInterrupt) as error:
+        (folder / f"error-{os.environ['RANK']}").write_bytes(pickle.dumps(error.__reduce__()))
+        # A failure makes the agent stop the others. That is right if one may be hung, but
+        # otherwise rank 0 must be left to finish saving.
+        sys.exit(1 if isinstance(error, LostWorkerError) else 0)
+
+
+def _exit_with_parent(parent_pid: int) -> None:
+    """Exit if the parent is killed, since its lock on the run folder is then gone."""
+    while os.getppid() == parent_pid:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _raise_worker_error(folder: Path, exit_codes: dict[int, int], signum: int) -> None:
+    """Raise what stopped the workers, if anything did. A root cause comes before a lost contact."""
+    errors = [_read_error(path) for path in sorted(folder.glob("error-*"))]
+    for error in errors:
+        if not isinstance(error, LostWorkerError):
+            raise error
+    if signum:
+        raise TrainingInterrupted("", signum)
+    for rank, code in exit_codes.items():  # The first to fail comes first.
+        if not (folder / f"error-{rank}").exists():
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+            raise TrainingError(f"{errors[0] if errors else _HOW_TO_RESUME}\nWorker {rank} {how}.")
+    if errors:
+        raise errors[0]
+
+
+def _read_error(path: Path) -> BaseException:
+    """Rebuild a worker's error without calling `__init__`, whose arguments may not be stored."""
+    error_type, args, *attributes = pickle.loads(path.read_bytes())
+    error = error_type.__new__(error_type, *args)
+    vars(error).update(*attributes)
+    return error

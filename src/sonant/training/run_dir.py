@@ -74,11 +74,13 @@ class Run:
                 log.warning("%s:%d is damaged, and was passed over.", self.metrics_path, number)
         return lines
 
-    def _write_problems(self, problems: Sequence["Problem"], name: str = "problems.jsonl") -> Path:
-        path, keys = self.path / name, ("id", "where", "reason", "count")
-        rows = ({key: getattr(problem, key) for key in keys} for problem in problems)
-        atomic_write(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
-        return path
+
+def write_problems(run: Run, problems: Sequence["Problem"], name: str = "problems.jsonl") -> Path:
+    """Write one JSON line for each problem to a file in the run folder, and return its path."""
+    path, keys = run.path / name, ("id", "where", "reason", "count")
+    rows = ({key: getattr(problem, key) for key in keys} for problem in problems)
+    atomic_write(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    return path
 
 
 class _RunInfoSchema(BaseModel):

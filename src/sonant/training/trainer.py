@@ -17,7 +17,7 @@ from sonant.training.checkpoint import Checkpoint, CheckpointManager
 from sonant.training.methods.base import StepResult
 from sonant.training.prepare import PreparedRun
 from sonant.training.reporting.monitor import Monitor
-from sonant.training.run_dir import Heartbeat, Run
+from sonant.training.run_dir import Heartbeat, Run, write_problems
 from sonant.training.step import Task, TaskState, wrap_encoder_blocks
 from sonant.training.timeline import Timeline
 from sonant.training.validation import ValidationHistory, ValidationRecord, ValidationResult
@@ -45,7 +45,7 @@ class DeferredSignals:
             signal.signal(number, handler or signal.SIG_DFL)
 
     def _handle(self, number: int, frame: object) -> None:
-        if self.received == number == signal.SIGINT:
+        if self.received == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = number
 
@@ -194,7 +194,7 @@ class Trainer:
             return
         self.monitor.flush()
         if self._problems:
-            self.run._write_problems(self.setup.data.problems)
+            write_problems(self.run, self.setup.data.problems)
         if self.timeline.updates and not self.history.records:
             save_model(self.model, self.run.model_path)  # The latest will do until one is best.
         tasks = self._idle_task_states | {name: task.state() for name, task in self._tasks.items()}

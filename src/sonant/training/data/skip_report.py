@@ -12,7 +12,7 @@ from sonant.corpus.utterance import (
     drop_moot_warnings,
     summarize_problems,
 )
-from sonant.training.run_dir import Run
+from sonant.training.run_dir import Run, write_problems
 from sonant.utils.console import log
 
 _MAX_LOCATIONS_SHOWN = 3
@@ -56,12 +56,12 @@ class SkipReport:
             skipped, unread = skipped + files.skipped, unread + files.problems
         skipped, unread = list(dict.fromkeys(skipped)), list(dict.fromkeys(unread))
         if skipped:
-            path = run._write_problems(skipped, "skipped.jsonl")
+            path = write_problems(run, skipped, "skipped.jsonl")
             log.info(
                 "%s", _format_section(f"Left out on purpose, all listed in {path}", skipped, 1)
             )
         if errors or unread:
-            path = run._write_problems(errors + unread)
+            path = write_problems(run, errors + unread)
             for title, problems in (("Utterances left out", errors), ("Files not read", unread)):
                 if problems:
                     log.warning("%s", _format_section(f"{title}, all listed in {path}", problems))
