@@ -79,6 +79,7 @@ def make_corpus(folder, count, test=0, seed=0, speakers=12):
 
 
 def train(data, out, settings=None, **options):
+    options.setdefault("device", "cpu")  # Only the CPU repeats a run bit for bit.
     return sonant.train(data, out=out, overrides=TINY | (settings or {}), quiet=True, **options)
 
 

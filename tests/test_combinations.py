@@ -11,7 +11,7 @@ import yaml
 import sonant
 from sonant.model.encoders.base import EncoderSettings
 from sonant.model.heads.base import HeadSettings
-from sonant.model.io import load_model
+from sonant.model.io import load_model, save_model
 from sonant.training.config.schema import Recipe
 from sonant.training.trainer import Trainer
 from sonant.utils.errors import TrainingInterrupted
@@ -69,12 +69,13 @@ def document_of(encoder, head, data):
         "losses": {"own": 1},
         "augment": {} if encoder == "none" else {"speed": {}},
         "freeze": [] if encoder == "none" else ["encoder.*.bias"],
-        "optimizer": {"kind": "adamw", "lr": 1e-4},  # It still writes at random, and not blanks.
+        "optimizer": {"kind": "adamw", "lr": 1e-4},
         "batch": {"utterances": 3},
         "budget": {"updates": 3},
         "validation": {"every": "100%", "train_sample": 0, "max_utterances": 1},
         "lm": {"enabled": False},
         "threads": 1,
+        "device": "cpu",
     }
 
 
@@ -116,10 +117,29 @@ def test_a_pair(encoder, head, data, tmp_path, monkeypatch):
         with pytest.raises(sonant.SonantError, match="transcribes"):
             sonant.load(alone)
         return
+    make_it_write(alone)
     for search in ({"greedy": True}, {"beam": 2}):
         assert_only_the_audio_matters(sonant.load(alone, **search))
     assert_aligns(sonant.load(alone), can=head in ("ctc", "asg"))
-    assert_streams(alone, can=encoder in STREAMING and head in ("ctc", "transducer", "mocha"))
+    can_stream = encoder in STREAMING and head in ("ctc", "asg", "transducer", "mocha")
+    assert_streams(alone, can=can_stream)
+
+
+@torch.no_grad()
+def make_it_write(path):
+    """Make a barely trained model write letters that depend on the audio, and not just blanks."""
+    model = load_model(path)
+    head = model.text_head()
+    output, outputs = getattr(head, "joiner", head).output, []
+    with output.register_forward_hook(lambda *call: outputs.append(call[2].flatten(0, -2))):
+        head.scorer(hear(model, 90)[0]).best_path()
+    logits = torch.cat(outputs)
+    # Each class gets the same mean and a wide spread, so that all of them win at times.
+    scale = 4 / logits.std(dim=0)
+    output.weight *= scale[:, None]
+    output.bias.sub_(logits.mean(dim=0)).mul_(scale)
+    output.bias[head.tokenizer.encode("abcd")] += 4
+    save_model(model, path)
 
 
 @torch.no_grad()
@@ -136,6 +156,7 @@ def assert_only_the_audio_matters(recognizer):
 
     with torch_threads(2):
         together = [one.text for one in recognizer.transcribe(CLIPS, sample_rate=16_000)]
+    assert all(together), "Empty transcripts would agree whatever the model did."
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(text_of, CLIPS)) == together
 
@@ -157,4 +178,5 @@ def assert_streams(model, can):
     except sonant.SonantError as error:
         assert not can and "stream" in str(error)
     else:
+        assert can and finals
         assert " ".join(finals) == recognizer.transcribe(CLIPS[0], sample_rate=16_000).text

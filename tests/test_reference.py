@@ -7,7 +7,7 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
-from scripts import reference
+from scripts import commands_page, recipe_keys, reference
 from scripts.markdown import anchor
 from sonant.cli.main import run
 from sonant.training.config.loader import PRESETS_DIR, SCHEMA_PATH
@@ -30,6 +30,28 @@ def validator():
 def test_the_generated_files_are_current():
     stale = [path.name for path, new in reference.files().items() if path.read_text("utf-8") != new]
     assert not stale, "Run: make reference"
+
+
+def test_every_recipe_key_and_kind_is_documented():
+    undocumented = set()
+    for section in recipe_keys.sections().values():
+        for settings in [section.settings, *section.kinds.values()]:
+            if not recipe_keys.summary(settings):
+                undocumented.add(settings.__name__)
+            for key in recipe_keys.keys(settings):
+                if len(key.meaning.split()) < 3:
+                    undocumented.add(f"{key.owner.__name__}.{key.name}")
+    assert not undocumented, f"Write a docstring for each of: {' '.join(sorted(undocumented))}"
+
+
+def test_every_option_is_documented():
+    undocumented = [
+        f"{command} {argument.name}"
+        for command, _, arguments in commands_page.commands()
+        for argument in arguments
+        if not argument.parameter.help
+    ]
+    assert not undocumented
 
 
 def test_the_schema_takes_every_recipe_that_ships_or_that_a_run_writes(validator, trained):

@@ -1,17 +1,22 @@
-"""The public surface is what `surface.txt` lists. A line may be added there, but never removed."""
+"""The names that the user docs show keep working, unless the changelog gives an upgrade step.
 
-import dataclasses
+Each line of `surface.txt` is `KIND OWNER: NAME NAME ...`. `NAME@N` is the positional argument
+number N, and `NAME=VALUE` is a value that an option or a recipe key accepts.
+"""
+
 import inspect
 import json
 import re
 import shutil
+from collections import defaultdict
+from functools import reduce
 
 import pytest
 from fastapi.routing import iter_route_contexts
 
 import sonant
+import sonant.extend
 from scripts import commands_page, recipe_keys
-from sonant import extend
 from sonant.cli.main import run
 from sonant.model.file_format import MODEL_FORMAT
 from sonant.serve import corrections, transcription
@@ -24,91 +29,120 @@ from tests.helpers import ROOT
 FIXTURES = ROOT / "tests/fixtures"
 
 
-def arguments_of(name, function):
-    yield name
-    for place, one in enumerate(inspect.signature(function).parameters.values()):
-        if one.name != "self":
-            where = "" if one.kind is one.KEYWORD_ONLY else f" at {place}"
-            yield f"{name}({one.name}{'' if one.default is one.empty else '='}){where}"
+def promised(kind):
+    """Return the (owner, name) pairs of one kind that `surface.txt` lists."""
+    pairs = set()
+    for line in (ROOT / "tests/surface.txt").read_text("utf-8").splitlines():
+        heading, _, names = line.partition(": ")
+        line_kind, _, owner = heading.partition(" ")
+        if line_kind == kind:
+            pairs.update((owner, name) for name in names.split())
+    assert pairs
+    return pairs
 
 
-def python():
-    for module in (sonant, extend):
-        for own in module.__all__:
-            name, value = f"{module.__name__}.{own}", getattr(module, own)
-            yield from arguments_of(name, value) if inspect.isfunction(value) else [name]
-            if dataclasses.is_dataclass(value):
-                yield from (f"{name}.{one.name}" for one in dataclasses.fields(value))
-            if module is sonant and inspect.isclass(value):
-                for key, member in vars(value).items():
-                    if not key.startswith("_") or (own, key) == ("AsgLoss", "__init__"):
-                        is_method, full = inspect.isfunction(member), f"{name}.{key}"
-                        yield from arguments_of(full, member) if is_method else [full]
+def unannounced(removed, changelog):
+    """Return the removed names that the changelog's `### Removed` sections do not quote."""
+    sections = " ".join(re.findall(r"(?ms)^### Removed$(.*?)(?=^#|\Z)", changelog))
+    quoted = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`(.*?)`", sections))))
+    return {
+        (owner, name)
+        for owner, name in removed
+        if not set(re.findall(r"[\w-]+", name.partition("@")[0])) <= quoted
+    }
 
 
-def command():
-    for name, _, arguments in commands_page.commands():
-        for place, one in enumerate(arguments):
-            own = one.name if commands_page.is_option(one) else f"{one.name} at {place}"
-            yield f"{name} {own}"
-            yield from (f"{name} {own} {value}" for value in commands_page.choices(one.hint))
+def assert_promises_kept(kind, current, is_all_documented=True):
+    current, expected = set(current), promised(kind)
+    broken = unannounced(expected - current, (ROOT / "CHANGELOG.md").read_text("utf-8"))
+    assert not broken, "Restore these, or give an upgrade step under '### Removed' in CHANGELOG.md."
+    if is_all_documented:
+        new_names = defaultdict(list)
+        for owner, name in sorted(current - expected):
+            new_names[owner].append(name)
+        assert not new_names, f"Add these to the '{kind}' lines of surface.txt: {dict(new_names)}"
 
 
-def key():
+def python_names(owner):
+    """Yield a function's parameters if `owner` ends in `()`, and otherwise its members."""
+    try:
+        value = reduce(getattr, owner.removesuffix("()").split(".")[1:], sonant)
+    except AttributeError:
+        return
+    if owner.endswith("()"):
+        parameters = [p for p in inspect.signature(value).parameters.values() if p.name != "self"]
+        for index, parameter in enumerate(parameters):
+            yield parameter.name
+            if parameter.kind is not parameter.KEYWORD_ONLY:
+                yield f"{parameter.name}@{index}"
+    else:
+        yield from dir(value)
+        for base in getattr(value, "__mro__", ()):
+            yield from inspect.get_annotations(base)
+
+
+def test_python_names():
+    owners = {owner for owner, _ in promised("python")}
+    current = [(owner, name) for owner in owners for name in python_names(owner)]
+    assert_promises_kept("python", current, is_all_documented=False)
+    for module in (sonant, sonant.extend):
+        assert {(module.__name__, name) for name in module.__all__} <= promised("python")
+
+
+def test_commands():
+    current = []
+    for command, _, arguments in commands_page.commands():
+        for index, argument in enumerate(arguments):
+            position = "" if commands_page.is_option(argument) else f"@{index}"
+            name = argument.name.replace(" ", "_")
+            current.append((command, name + position))
+            current += [(command, f"{name}={x}") for x in commands_page.choices(argument.hint)]
+    assert_promises_kept("command", current)
+
+
+def test_recipe_keys():
+    current = []
     for section in recipe_keys.sections().values():
+        current += [(section.path, f"kind={kind}") for kind in section.kinds]
         for kind, settings in (section.kinds or {"": section.settings}).items():
-            path = f"{section.path}[{kind}]" if kind else section.path
-            yield from [path] * bool(kind)
-            for one in recipe_keys.keys(settings):
-                yield (own := f"{path}.{one.name}".lstrip("."))
-                yield from (f"{own} {value}" for value in one.values.get("enum", ()))
+            owner = f"{section.path}[{kind}]" if kind else section.path
+            for key in recipe_keys.keys(settings):
+                current.append((owner, key.name))
+                current += [(owner, f"{key.name}={value}") for value in key.values.get("enum", ())]
+    assert_promises_kept("key", current)
 
 
-def preset():
-    return list_presets()
+def test_presets():
+    assert_promises_kept("preset", [("", name) for name in list_presets()])
 
 
-def version():
-    versions = {one.name: one.version for one in (MODEL_FORMAT, CHECKPOINT_FORMAT)}
-    for name, latest in (
-        versions | {"run": RUN_VERSION, "corrections": corrections._VERSION}
-    ).items():
-        for number in range(1, latest + 1):
-            assert (FIXTURES / f"{name if name == 'corrections' else 'run'}-v{number}").is_dir()
-            yield f"{name} {number}"
+def test_environment_variables():
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("src/**/*.py"))
+    names = re.findall(r'"(SONANT_[A-Z_]+)"', source)
+    assert_promises_kept("variable", [("", name) for name in names])
 
 
-def variable():
-    sources = (path.read_text("utf-8") for path in ROOT.glob("src/**/*.py"))
-    return (name for text in sources for name in re.findall(r'"(SONANT_[A-Z_]+)"', text))
+def test_each_format_version_has_a_fixture():
+    latest = {file.name: file.version for file in (MODEL_FORMAT, CHECKPOINT_FORMAT)}
+    latest |= {"run": RUN_VERSION, "corrections": corrections._VERSION}
+    current = {(name, str(n)) for name, last in latest.items() for n in range(1, last + 1)}
+    assert current == promised("version")
+    for name, version in current:
+        assert (FIXTURES / f"{name if name == 'corrections' else 'run'}-v{version}").is_dir()
 
 
-def fields_of(value, path):
-    """Down through lists, but not into mappings, whose keys may be the data's."""
-    for name, inner in value.items():
-        yield f"{path} {name}"
-        for item in inner if isinstance(inner, list) else ():
-            yield from fields_of(item, f"{path} {name}") if isinstance(item, dict) else ()
-
-
-def assert_pinned(kind, lines):
-    every = (ROOT / "tests/surface.txt").read_text("utf-8").splitlines()
-    pinned, now = (
-        {one for one in every if one.startswith(f"{kind} ")},
-        {f"{kind} {x}" for x in lines},
-    )
-    assert not pinned - now, "Programs rely on these. Put them back."
-    new = "\n".join(sorted(now - pinned))
-    assert not new, f"If these are to be promised, document them and add them to the list:\n{new}"
-
-
-@pytest.mark.parametrize("names", [python, command, key, preset, version, variable])
-def test_names(names):
-    assert_pinned(names.__name__, names())
+def json_fields(owner, record):
+    """Yield a record's fields, and those of records in its lists. Other keys may be the data's."""
+    for name, value in record.items():
+        yield owner, name
+        if isinstance(value, list):
+            for item in value:
+                if isinstance(item, dict):
+                    yield from json_fields(f"{owner} {name}", item)
 
 
 def test_json_fields(trained, corpus, tmp_path, capsys):
-    clip, model, lines = FIXTURES / "tones/0.flac", FIXTURES / "phones-v1.sonant", []
+    clip, model, current = FIXTURES / "tones/0.flac", FIXTURES / "phones-v1.sonant", []
     commands = {
         "transcribe": [model, clip, "--format=jsonl", "--nbest=2"],
         "align": [trained.path, clip, "ab"],
@@ -118,24 +152,35 @@ def test_json_fields(trained, corpus, tmp_path, capsys):
         "lm score": [tmp_path / "lm.arpa", corpus, "--json"],
     }
     assert run(["lm", "train", str(corpus), "--out", str(tmp_path / "lm.arpa")]) == 0
-    for name, arguments in commands.items():
+    for command, arguments in commands.items():
         capsys.readouterr()
-        assert run([*name.split(), *map(str, arguments)]) == 0
+        assert run([*command.split(), *map(str, arguments)]) == 0
         out = capsys.readouterr().out
-        out = (tmp_path / "all.jsonl").read_text() if name == "data export" else out
-        lines += fields_of(json.loads(out.splitlines()[0]), name)
+        out = (tmp_path / "all.jsonl").read_text() if command == "data export" else out
+        current += json_fields(command, json.loads(out.splitlines()[0]))
     for line in trained.metrics():
-        lines += fields_of(line, f"metrics.jsonl {line['event']}")
-    assert_pinned("json", lines)
+        current += json_fields(f"metrics.jsonl {line['event']}", line)
+    assert_promises_kept("json", current)
 
 
 def test_routes(tmp_path):
     model = shutil.copy(FIXTURES / "streaming-v1.sonant", tmp_path)
-    with open_server(
-        model, sonant.load, host="127.0.0.1", port=0, key=None, corrections=None
-    ) as server:
+    options = {"host": "127.0.0.1", "port": 0, "key": None, "corrections": None}
+    with open_server(model, sonant.load, **options) as server:
         routes = list(iter_route_contexts(server.config.app.routes))
-    lines = [f"{verb} {one.path}" for one in routes for verb in one.methods or ["any"]]
-    lines += (f"field {name}" for name in transcription.TranscriptionForm.model_fields)
-    lines += (f"correction {name}" for name in corrections.Correction.model_fields)
-    assert_pinned("route", lines)
+    current = [(method, route.path) for route in routes for method in route.methods or ["any"]]
+    current += [("field", name) for name in transcription.TranscriptionForm.model_fields]
+    current += [("correction", name) for name in corrections.Correction.model_fields]
+    assert_promises_kept("route", current)
+
+
+@pytest.mark.parametrize(
+    ("changelog", "is_announced"),
+    [
+        ("### Removed\n\n- `train --split-by` is gone. Pass `--group-by`.\n", True),
+        ("### Removed\n\n- `--split` is gone.\n\n### Scores\n\n- `--split-by` is faster.\n", False),
+        ("### Removed\n\n- --split-by is not quoted.\n", False),
+    ],
+)
+def test_a_removal_needs_its_own_upgrade_step(changelog, is_announced):
+    assert bool(unannounced({("train", "--split-by")}, changelog)) != is_announced

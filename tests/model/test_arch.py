@@ -74,7 +74,10 @@ def test_shapes_and_counts_and_that_padding_changes_nothing(lines, parameters, s
         torch.testing.assert_close(together.values[row, : together.lengths[row]], expected)
     [learning] = encoder.train()(Frames(inputs, torch.tensor(lengths)))
     learning.values[learning.is_real()].square().sum().backward()
-    assert all(one.grad is None or one.grad.isfinite().all() for one in encoder.parameters())
+    gradients = {name: parameter.grad for name, parameter in encoder.named_parameters()}
+    assert [name for name, grad in gradients.items() if grad is None] == []
+    assert all(grad.isfinite().all() for grad in gradients.values())
+    assert all(grad.any() for grad in gradients.values() if grad.dim() > 1)
 
 
 @pytest.mark.parametrize(

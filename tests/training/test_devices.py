@@ -92,7 +92,8 @@ def test_a_gpu_has_the_losses_of_the_cpu(name, corpus, tmp_path):
     ids=str,
 )
 def test_a_gpu_learns(settings, corpus, tmp_path):
-    run = train(corpus, tmp_path, settings | {"data.train.stream": True}, updates=300)
+    settings = settings | {"data.train.stream": True}
+    run = train(corpus, tmp_path, settings, updates=300, device="cuda")
     heard = sonant.load(run, device="cuda").transcribe(speak("cad ab"), sample_rate=16_000)
     assert heard.text == "cad ab"
 
