@@ -111,7 +111,9 @@ def test_the_demo_takes_a_corpus_of_ones_own(sonant, tmp_path, test, scored_on):
     make_corpus(tmp_path / "data", 24, test)
     status, out, _ = sonant("demo", "data", "--minutes", 0.01)
     assert status == 0
-    assert all(text in out for text in (scored_on, "heard:", "Report: runs/demo/run/report.html"))
+    assert all(
+        text in out for text in (scored_on, "recognised:", "Report: runs/demo/run/report.html")
+    )
 
 
 def test_examples_of_effects_can_be_listened_to(sonant, corpus, tmp_path):

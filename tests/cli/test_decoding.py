@@ -32,7 +32,7 @@ def test_an_lm_from_a_corpus_never_sees_its_test_split(sonant, tmp_path, clip):
     rows = [{"file_name": clip, "text": one, "split": one, "id": one} for one in ("train", "test")]
     write_table(tmp_path / "data.csv", rows)
     sonant("lm", "train", "data.csv", "--out", "lm.arpa", "--order", 2, "--prune", 0, 0)
-    assert "Unknown words 100.00%" in sonant("lm", "score", "lm.arpa", "data.csv")[1]
+    assert "OOV words 100.00%" in sonant("lm", "score", "lm.arpa", "data.csv")[1]
 
 
 def test_each_option_changes_the_decoding(sonant, trained, tmp_path, clip):

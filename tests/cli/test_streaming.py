@@ -84,8 +84,8 @@ def test_eval_adds_the_delay(sonant, streaming, trained, corpus):
         (["a.wav", "--partial"], "needs --stream"),
         (["-", "--stream"], "--preset streaming"),
         (["-", "--chunk", "0.2", "--stream"], "--preset streaming"),
-        (["a.wav", "--microphone"], "heard alone"),
-        (["a.wav", "--stream", "--rate", "8000"], "files say theirs"),
+        (["a.wav", "--microphone"], "must be the only input"),
+        (["a.wav", "--stream", "--rate", "8000"], "not for files"),
         (["-", "--stream", "--partial", "--format", "srt"], "lines of JSON"),
     ],
 )

@@ -1,1 +1,5 @@
-"""The command line. Commands parse, call the library and print; they import it lazily."""
+"""The command-line interface.
+
+Each command parses its arguments, calls the library and prints the result. Commands import the
+library lazily, so that `--help` loads neither NumPy nor PyTorch.
+"""

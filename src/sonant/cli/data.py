@@ -1,8 +1,6 @@
-"""`data synth`, `data export`, `data get` and `data lexicon`.
+"""The `data` commands: `check`, `export`, `get`, `synth`, `lexicon` and `augment`.
 
-`data augment`.
-
-`data check`.
+`data label` is in `cli/transcribe`, because it shares the code that runs a model over a corpus.
 """
 
 import json
@@ -17,24 +15,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from sonant.cli.options import (
-    DEFAULT_READING,
-    DEFAULT_TEXT,
-    AsJson,
-    Encoding,
-    Overrides,
-    Plugins,
-    ReadingOptions,
-    TextOptions,
-    TextPaths,
-)
-from sonant.utils.console import (
-    escape_control_chars,
-    format_duration,
-    format_first_few,
-    format_table,
-    log,
-)
+from sonant.cli import options
+from sonant.utils import console
+from sonant.utils.console import log
 from sonant.utils.errors import SonantError
 
 if TYPE_CHECKING:
@@ -42,6 +25,13 @@ if TYPE_CHECKING:
     from sonant.corpus.tools.check import CheckReport
     from sonant.corpus.utterance import Problem
     from sonant.evaluation.label_errors import SuspectTranscript
+
+_MAX_LOCATIONS = 5
+"""How many locations `data check` prints for each kind of problem."""
+_MAX_LISTED = 20
+"""How many rare letters and suspect transcripts it prints."""
+_MAX_LETTERS = 200
+"""How many letters it prints in one paragraph."""
 
 
 def synth(
@@ -52,22 +42,21 @@ def synth(
     voices: Annotated[tuple[str, ...], Parameter(name="--voice")] = (),
     takes: int = 1,
     test_share: float = 0.1,
-    encoding: Encoding = None,
+    encoding: options.Encoding = None,
 ) -> None:
-    """Make a corpus of synthetic speech from your own phrases. Needs the synth extra.
+    """Synthesise a corpus from your own phrases with text-to-speech. This needs the synth extra.
 
     Args:
         phrases: A text file with one phrase on each line.
         out: A new folder for the corpus.
-        voices: A Piper voice's name or .onnx file. By default, two English voices.
-        takes: How many times each phrase is spoken, by the voices in turn.
-        test_share: The share of the phrases that are kept for testing.
+        voices: The name or .onnx file of a Piper voice. Default: two English voices.
+        takes: How many times each phrase is spoken. The voices take turns. Default: 1.
+        test_share: The fraction of the phrases to hold out as a test set. Default: 0.1.
     """
     from sonant.corpus.tools.synthesize import DEFAULT_VOICES, read_phrases, synthesize_corpus
 
-    synthesize_corpus(
-        read_phrases(phrases, encoding), out, voices or DEFAULT_VOICES, takes, test_share
-    )
+    sentences = read_phrases(phrases, encoding)
+    synthesize_corpus(sentences, out, voices or DEFAULT_VOICES, takes, test_share)
     print(out)
 
 
@@ -77,15 +66,15 @@ def export(
     *,
     out: Path,
     format: Literal["jsonl", "kaldi", "lst", "csv", "tar"] = "jsonl",
-    plugins: Plugins = (),
-    reading: ReadingOptions = DEFAULT_READING,
+    plugins: options.Plugins = (),
+    reading: options.ReadingOptions = options.DEFAULT_READING,
 ) -> None:
-    """Write a corpus in another format, with measured durations and the text as written.
+    """Convert a corpus to another format, with measured durations and the text as written.
 
     Args:
         data: A corpus in any supported format. DATA:split picks a split.
-        out: A new file, or for kaldi and tar, a new folder.
-        format: jsonl (a NeMo manifest) by default.
+        out: A new file, or a new folder for the kaldi and tar formats.
+        format: The format to write. Default: jsonl, which is a NeMo manifest.
     """
     from sonant.corpus.reader import read_corpus
     from sonant.corpus.tools.export import export_corpus
@@ -105,36 +94,38 @@ def get(
     parts: Annotated[tuple[str, ...], Parameter(name="--part")] = (),
     mirror: str | None = None,
 ) -> None:
-    """Download a public corpus. Run it again to continue.
+    """Download a public corpus. Run the command again to resume an interrupted download.
 
     Args:
-        name: an4, fsdd, mini-librispeech or librispeech.
-        out: A new folder. By default, data/NAME.
-        parts: Such as train-clean-360. LibriSpeech has its 100-hour set, dev-clean and test-clean
-            by default.
-        mirror: Another address that holds the same archives.
+        name: The corpus to download: an4, fsdd, mini-librispeech or librispeech.
+        out: A new folder for the corpus. Default: data/NAME.
+        parts: A part of the corpus, such as train-clean-360. For LibriSpeech, the default is the
+            100-hour set, dev-clean and test-clean.
+        mirror: The URL of a mirror that holds the same archives.
     """
     from sonant.corpus.tools.download import download_corpus
 
-    download_corpus(name, out := out or Path("data", name), parts, mirror)
+    out = out or Path("data", name)
+    download_corpus(name, out, parts, mirror)
     print(out)
 
 
 def lexicon(
-    sources: TextPaths,
+    sources: options.TextPaths,
     /,
     *,
     language: str,
     out: Path | None = None,
-    reading: ReadingOptions = DEFAULT_READING,
-    text: TextOptions = DEFAULT_TEXT,
+    reading: options.ReadingOptions = options.DEFAULT_READING,
+    text: options.TextOptions = options.DEFAULT_TEXT,
 ) -> None:
-    """Write the pronunciation of each word of a text, with espeak-ng. Needs the phones extra.
+    """Write a pronunciation lexicon for a text, using espeak-ng for G2P. This needs the phones
+    extra.
 
     Args:
-        sources: Text files, perhaps compressed, or corpora, of which the training split is taken.
-        language: espeak-ng's code for it, such as en-us, de or ta.
-        out: A new file. By default, standard output.
+        sources: Text files, which may be compressed, or corpora, whose training split is used.
+        language: espeak-ng's code for the language, such as en-us, de or ta.
+        out: A new file for the lexicon. Default: standard output.
     """
     from sonant.corpus.inputs import normalize_sentences, read_sentences
     from sonant.text.characters import UNSPACED_SCRIPTS
@@ -143,16 +134,18 @@ def lexicon(
 
     if out:
         require_new_path(out)
-    espeak, lines = EspeakG2P(language), read_sentences(sources, "train", reading.to_reading())
+    g2p = EspeakG2P(language)
+    lines = read_sentences(sources, "train", reading.to_reading())
     sentences = normalize_sentences(lines, text.to_settings(reading.encoding))
     words = sorted({word for sentence in sentences for word in sentence})
-    entries = dict(zip(words, espeak.pronounce(words), strict=True))
-    if not (content := "".join(f"{word}\t{one}\n" for word, one in entries.items() if one)):
+    entries = dict(zip(words, g2p.pronounce(words), strict=True))
+    content = "".join(f"{word}\t{phones}\n" for word, phones in entries.items() if phones)
+    if not content:
         raise SonantError(f"espeak-ng can say no word of the text in '{language}'. Check both.")
-    if silent := [word for word in words if not entries[word]]:
-        log.warning(
-            "Words that espeak-ng cannot say (%d): %s", len(silent), format_first_few(silent)
-        )
+    silent = [word for word in words if not entries[word]]
+    if silent:
+        examples = console.format_first_few(silent)
+        log.warning("Words that espeak-ng cannot say (%d): %s", len(silent), examples)
     if re.search(f"[{UNSPACED_SCRIPTS}]", content):
         log.warning("Each character was pronounced alone, which suits Chinese but few others.")
     if out:
@@ -169,21 +162,22 @@ def augment(
     out: Path,
     effects: Annotated[tuple[str, ...], Parameter(name="--effect")] = (),
     config: Path | None = None,
-    overrides: Overrides = (),
+    overrides: options.Overrides = (),
     count: int = 3,
     seed: int = 0,
-    plugins: Plugins = (),
-    reading: ReadingOptions = DEFAULT_READING,
+    plugins: options.Plugins = (),
+    reading: options.ReadingOptions = options.DEFAULT_READING,
 ) -> None:
-    """Write examples of the sound effects, to listen to.
+    """Write examples of the audio augmentations (sound effects), so that you can listen to them.
 
     Args:
         data: A recording or a corpus.
-        out: A new folder.
-        effects: An effect's name. By default, those of a recipe or --set, or all but background.
-        config: A recipe, whose effects are taken.
-        count: How many utterances; 3 by default.
-        seed: Seeds the effects' draws.
+        out: A new folder for the examples.
+        effects: The name of an effect. By default, the effects come from --config or --set; without
+            those, every effect but background is used.
+        config: A recipe file to take the effects from.
+        count: The number of utterances to augment. Default: 3.
+        seed: The random seed for the effects.
     """
     from sonant.corpus.inputs import list_inputs
     from sonant.corpus.tools.preview_effects import write_effect_previews
@@ -193,59 +187,57 @@ def augment(
     if count < 1:
         raise SonantError("--count must be at least 1.")
     load_plugins(plugins)
-    chosen = _select_effects(effects, config, overrides)
+    selected = _select_effects(effects, config, overrides)
     utterances, problems = list_inputs([data], reading.to_reading())
     log_problems(problems, "Entries left out")
-    log.info("Wrote %d files.", write_effect_previews(utterances, chosen, out, count, seed))
+    log.info("Wrote %d files.", write_effect_previews(utterances, selected, out, count, seed))
     print(out)
 
 
 def _select_effects(
     names: tuple[str, ...], config: Path | None, overrides: tuple[str, ...]
 ) -> dict[str, "Effect"]:
+    """Build the effects that `--effect`, `--config` and `--set` ask for, keyed by name."""
     from sonant.audio.effects import Effect
     from sonant.training.config.loader import RecipeBuilder
     from sonant.training.config.schema import TaskDefaults
 
-    draft = RecipeBuilder()
+    builder = RecipeBuilder()
     if config:
-        draft.add_file(config)
-    if stray := next((one for one in overrides if not one.startswith("augment.")), None):
-        raise SonantError(f"--set {stray}: only the keys under augment matter here.")
+        builder.add_file(config)
+    for override in overrides:
+        if override and not override.startswith("augment."):
+            raise SonantError(f"--set {override}: only the keys under augment matter here.")
     if not (names or config or overrides):
-        kinds = {name: one for name, one in Effect.kinds.items() if issubclass(one, Effect)}
-        names = tuple(name for name, one in kinds.items() if "source" not in one.model_fields)
+        kinds = {name: cls for name, cls in Effect.kinds.items() if issubclass(cls, Effect)}
+        names = tuple(name for name, cls in kinds.items() if "source" not in cls.model_fields)
     for name in names:
-        draft.set(("augment", name), {}, "--effect")
-    draft.apply_overrides(overrides)
-    with draft.locating_errors():
-        every = TaskDefaults.parse({"augment": draft.document.get("augment", {})}).augment
-    chosen = {name: one for name, one in every.items() if isinstance(one, Effect)}
-    if silent := [name for name in every if name not in chosen]:
-        log.warning("These change features, and cannot be heard: %s", ", ".join(silent))
-    if not chosen:
+        builder.set(("augment", name), {}, "--effect")
+    builder.apply_overrides(overrides)
+    with builder.locating_errors():
+        augmentations = TaskDefaults.parse({"augment": builder.document.get("augment", {})}).augment
+    effects = {name: aug for name, aug in augmentations.items() if isinstance(aug, Effect)}
+    inaudible = [name for name in augmentations if name not in effects]
+    if inaudible:
+        log.warning("These change features, and cannot be heard: %s", ", ".join(inaudible))
+    if not effects:
         raise SonantError("There is no effect to apply. Name one, such as --effect reverb.")
-    return chosen
-
-
-_MAX_LOCATIONS = 5
-_MAX_LISTED = 20
-_MAX_LETTERS = 200
+    return effects
 
 
 def check(
     *data: str,
     model: str | None = None,
-    as_json: AsJson = False,
-    plugins: Plugins = (),
-    reading: ReadingOptions = DEFAULT_READING,
-    text: TextOptions = DEFAULT_TEXT,
+    as_json: options.AsJson = False,
+    plugins: options.Plugins = (),
+    reading: options.ReadingOptions = options.DEFAULT_READING,
+    text: options.TextOptions = options.DEFAULT_TEXT,
 ) -> None:
-    """Describe a corpus, and list each problem with its place.
+    """Print the statistics of a corpus, and list each problem with its location.
 
     Args:
-        data: A corpus in any supported format, or several. DATA:split picks a split.
-        model: Also rank the transcripts that this model thinks most likely to be wrong.
+        data: One or more corpora in any supported format. DATA:split picks a split.
+        model: Also use this model to rank the transcripts that are most likely to be wrong.
     """
     from sonant.corpus.reader import read_corpus
     from sonant.corpus.tools.check import check_corpus, infer_corpus_policy
@@ -256,154 +248,164 @@ def check(
         raise SonantError("Name the corpus to check, as in: sonant data check DATA")
     load_plugins(plugins)
     with track_files_read() as files_read:
-        given, recognizer = text.to_settings(reading.encoding), None
+        text_settings = text.to_settings(reading.encoding)
+    recognizer = None
     if model:
+        from sonant.evaluation.label_errors import rank_label_errors
         from sonant.recognition.recognizer import load
 
         text.require_unset()
         recognizer = load(model)
-    # Listing is quick and decoding is slow, so a corpus that cannot be read is refused at once.
+    # List every corpus before decoding any audio, so that an unreadable one is reported at once.
     corpora = [read_corpus(source, None, reading.to_reading()) for source in data]
-    policy = recognizer.head.spelling.policy if recognizer else infer_corpus_policy(corpora, given)
+    if recognizer:
+        policy = recognizer.head.spelling.policy
+    else:
+        policy = infer_corpus_policy(corpora, text_settings)
     # A file that one corpus leaves unread may be the alphabet, or another of the corpora.
-    files_read = {*map(os.path.abspath, files_read)}.union(*(x.files_read for x in corpora))
+    files_read = {*map(os.path.abspath, files_read)}.union(*(c.files_read for c in corpora))
     corpora = [replace(corpus, files_read=frozenset(files_read)) for corpus in corpora]
-    reports = []
+    records = []
     for corpus in corpora:
-        findings, suspects = check_corpus(corpus, policy), []
+        report = check_corpus(corpus, policy)
+        suspects = []
         if recognizer:
-            from sonant.evaluation.label_errors import rank_label_errors
-
-            suspects = rank_label_errors(
-                recognizer, [utterance for utterance, _ in findings.usable]
-            )
-        ranked = {"suspects": [asdict(suspect) for suspect in suspects]} if model else {}
+            suspects = rank_label_errors(recognizer, [utt for utt, _ in report.usable])
         if as_json:
-            reports.append({"source": corpus.source} | _findings_to_json(findings) | ranked)
-        else:
-            heading = [f"Corpus: {corpus.source}"] * (len(corpora) > 1)
-            lines = [*heading, *_format_statistics(findings), *_format_problems(findings, suspects)]
-            print(escape_control_chars("\n".join(lines + [""] * (corpus is not corpora[-1]))))
+            ranking = {"suspects": [asdict(suspect) for suspect in suspects]} if model else {}
+            records.append({"source": corpus.source} | _report_to_json(report) | ranking)
+            continue
+        lines = [*_format_statistics(report), *_format_problems(report, suspects)]
+        if len(corpora) > 1:
+            lines.insert(0, f"Corpus: {corpus.source}")
+        if corpus is not corpora[-1]:
+            lines.append("")
+        print(console.escape_control_chars("\n".join(lines)))
     if as_json:
-        print(json.dumps(reports[0] if len(reports) == 1 else _merge_reports(reports)))
+        print(json.dumps(records[0] if len(records) == 1 else _merge_reports(records)))
 
 
 def _merge_reports(reports: list[dict[str, Any]]) -> dict[str, Any]:
+    """Combine the JSON reports of several corpora into their totals and a list of the reports."""
     counts = {key: sum(report[key] for report in reports) for key in ("utterances", "hours")}
     problems = [problem for report in reports for problem in report["problems"]]
     return counts | {"problems": problems, "corpora": reports}
 
 
-def _findings_to_json(findings: "CheckReport") -> dict[str, Any]:
+def _report_to_json(report: "CheckReport") -> dict[str, Any]:
     from sonant.corpus.tools.check import DURATION_BINS
 
     def row(problem: "Problem") -> dict[str, Any]:
         return {key: getattr(problem, key) for key in ("id", "where", "reason", "count")}
 
-    lengths = zip(DURATION_BINS, findings.duration_histogram, strict=True)
-    kinds = {"error": findings.errors, "unread": findings.unread, "warning": findings.warnings}
+    lengths = zip(DURATION_BINS, report.duration_histogram, strict=True)
+    kinds = {"error": report.errors, "unread": report.unread, "warning": report.warnings}
     return {
-        "format": findings.format,
-        **findings.summary(),
-        "entries": findings.entry_count,
+        "format": report.format,
+        **report.summary(),
+        "entries": report.entry_count,
         "problems": [
             row(problem) | {"kind": kind, "usable": kind == "warning"}
             for kind, problems in kinds.items()
             for problem in problems
         ],
-        "skipped": list(map(row, findings.skipped)),
-        "splits": {split: findings.summary(split) for split in findings.splits},
+        "skipped": list(map(row, report.skipped)),
+        "splits": {split: report.summary(split) for split in report.splits},
         "lengths": [{"from_seconds": start, "utterances": count} for start, count in lengths],
-        "alphabet": dict(findings.alphabet.most_common()),
-        "rare": {letter: findings.first_use[letter] for letter in findings.rare_letters},
-        "dropped": dict(findings.dropped.most_common()),
-        "spelling": findings.spelling,
-        "notes": findings.notes,
+        "alphabet": dict(report.alphabet.most_common()),
+        "rare": {letter: report.first_use[letter] for letter in report.rare_letters},
+        "dropped": dict(report.dropped.most_common()),
+        "spelling": report.spelling,
+        "notes": report.notes,
     }
 
 
-def _format_statistics(findings: "CheckReport") -> Iterator[str]:
+def _format_statistics(report: "CheckReport") -> Iterator[str]:
+    """Yield the lines that describe a corpus: its splits, durations, alphabet and spelling."""
     from sonant.corpus.tools.check import DURATION_BINS, format_letter
 
     def row(name: str, split: str | None) -> list[str]:
-        one = findings.summary(split)
-        amount = format_duration(3600 * one["hours"])
-        return [name, f"{one['utterances']:,}", amount, f"{one['speakers']:,}"]
+        summary = report.summary(split)
+        amount = console.format_duration(3600 * summary["hours"])
+        return [name, f"{summary['utterances']:,}", amount, f"{summary['speakers']:,}"]
 
     def paragraph(title: str, items: Sequence[str]) -> str:
-        more = [f"… and {len(items) - _MAX_LETTERS:,} more"] * (len(items) > _MAX_LETTERS)
-        text = "  ".join([*items[:_MAX_LETTERS], *more])
+        text = "  ".join(items[:_MAX_LETTERS])
+        if len(items) > _MAX_LETTERS:
+            text += f"  … and {len(items) - _MAX_LETTERS:,} more"
         return f"\n{title}\n" + textwrap.fill(text, 96, initial_indent="  ", subsequent_indent="  ")
 
-    yield f"Format: {findings.format}"
-    rates = Counter(measured.sample_rate for _, measured in findings.usable).most_common()
-    kinds = [
-        f"{f'{rate:,} Hz' if rate else 'stored features or text'} ({n:,})" for rate, n in rates
-    ]
+    yield f"Format: {report.format}"
+    rates = Counter(measured.sample_rate for _, measured in report.usable).most_common()
+    names = [f"{rate:,} Hz" if rate else "stored features or text" for rate, _ in rates]
+    kinds = [f"{name} ({count:,})" for name, (_, count) in zip(names, rates, strict=True)]
     yield f"Audio:  {', '.join(kinds) or 'none'}"
-    if labels := sorted({label for one, _ in findings.usable for label in one.labels}):
+    labels = sorted({label for utt, _ in report.usable for label in utt.labels})
+    if labels:
         yield f"Labels: {', '.join(labels)}"
-    rows = [row(split, split) for split in findings.splits]
-    yield "\n" + format_table([["", "utterances", "audio", "speakers"], *rows, row("usable", None)])
+    rows = [row(split, split) for split in report.splits] + [row("usable", None)]
+    yield "\n" + console.format_table([["", "utterances", "audio", "speakers"], *rows])
 
     yield "\nLengths"
-    counts = findings.duration_histogram
+    counts = report.duration_histogram
     for start, end, count in zip(DURATION_BINS, [*DURATION_BINS[1:], None], counts, strict=True):
         if count:
             span = f"{start} to {end} s" if end else f"over {start} s"
             yield f"  {span:>11} {count:>9,}  {'█' * max(round(40 * count / max(counts)), 1)}"
-    if findings.alphabet:
-        letters = [format_letter(letter) for letter in sorted(findings.alphabet)]
+    if report.alphabet:
+        letters = [format_letter(letter) for letter in sorted(report.alphabet)]
         yield paragraph(f"Alphabet ({len(letters):,})", letters)
-    if findings.rare_letters:
+    if report.rare_letters:
         yield "\nRare letters, and where each first appears"
-        for letter in findings.rare_letters[:_MAX_LISTED]:
-            count, where = findings.alphabet[letter], findings.first_use[letter]
+        for letter in report.rare_letters[:_MAX_LISTED]:
+            count, where = report.alphabet[letter], report.first_use[letter]
             yield f"  {format_letter(letter)} ×{count}  {where}"
-        if len(findings.rare_letters) > _MAX_LISTED:
-            yield f"  … and {len(findings.rare_letters) - _MAX_LISTED:,} more"
-    if findings.dropped:
-        dropped = [f"{format_letter(one)}\xa0×{n:,}" for one, n in findings.dropped.most_common()]
+        if len(report.rare_letters) > _MAX_LISTED:
+            yield f"  … and {len(report.rare_letters) - _MAX_LISTED:,} more"
+    if report.dropped:
+        dropped = [f"{format_letter(char)}\xa0×{n:,}" for char, n in report.dropped.most_common()]
         yield paragraph("Dropped from the text (see --punctuation, --tags, --alphabet)", dropped)
-    if findings.spelling:
+    if report.spelling:
         yield "\nSpelling"
-        yield from (f"  {decision}" for decision in findings.spelling)
+        yield from (f"  {decision}" for decision in report.spelling)
 
 
 def _format_problems(
-    findings: "CheckReport", suspects: Sequence["SuspectTranscript"]
+    report: "CheckReport", suspects: Sequence["SuspectTranscript"]
 ) -> Iterator[str]:
+    """Yield the lines that list the problems of a corpus and account for all of its entries."""
     from sonant.corpus.utterance import count_entries, summarize_problems
 
-    if findings.notes:
+    if report.notes:
         yield "\nNotes"
-        yield from (f"  {note}" for note in findings.notes)
+        yield from (f"  {note}" for note in report.notes)
     is_shortened = False
-    for title, problems, places_shown in (
-        ("Left out on purpose", findings.skipped, 1),
-        ("Cannot be used", findings.errors, _MAX_LOCATIONS),
-        ("Files that were not read", findings.unread, _MAX_LOCATIONS),
-        ("Usable, but worth a look", findings.warnings, _MAX_LOCATIONS),
+    for title, problems, max_locations in (
+        ("Left out on purpose", report.skipped, 1),
+        ("Cannot be used", report.errors, _MAX_LOCATIONS),
+        ("Files that were not read", report.unread, _MAX_LOCATIONS),
+        ("Usable, but worth a look", report.warnings, _MAX_LOCATIONS),
     ):
         if problems:
             yield f"\n{title} ({count_entries(problems):,})"
-            yield from (lines := list(summarize_problems(problems, places_shown)))
+            lines = list(summarize_problems(problems, max_locations))
+            yield from lines
             is_shortened |= any(line.lstrip().startswith("… and") for line in lines)
-    closing = ["--json lists every place."] * is_shortened
-    if findings.skipped or findings.errors:
+    closing = ["--json lists every place."] if is_shortened else []
+    if report.skipped or report.errors:
         counts = {
-            "usable": len(findings.usable),
-            "left out on purpose": count_entries(findings.skipped),
-            "unusable": count_entries(findings.errors),
+            "usable": len(report.usable),
+            "left out on purpose": count_entries(report.skipped),
+            "unusable": count_entries(report.errors),
         }
         terms = " + ".join(f"{count:,} {state}" for state, count in counts.items() if count)
-        closing.insert(0, f"{findings.entry_count:,} entries = {terms}.")
-    if not (findings.errors or findings.unread or findings.warnings):
+        closing.insert(0, f"{report.entry_count:,} entries = {terms}.")
+    if not (report.errors or report.unread or report.warnings):
         closing.append("No problems found.")
     if closing:
         yield "\n" + " ".join(closing)
     if suspects:
         yield "\nThe transcripts most likely to be wrong"
-    for one in suspects[:_MAX_LISTED]:
-        yield f"  {one.score:5.2f}  {one.where}: {one.id}"
-        yield f"         written: {one.text}\n         heard:   {one.heard}"
+    for suspect in suspects[:_MAX_LISTED]:
+        yield f"  {suspect.score:5.2f}  {suspect.where}: {suspect.id}"
+        yield f"         transcript: {suspect.text}\n         recognised: {suspect.heard}"

@@ -1,4 +1,4 @@
-"""`lm train` and `lm score`."""
+"""The `lm train` and `lm score` commands, for n-gram and neural language models."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -8,17 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
-from sonant.cli.options import (
-    DEFAULT_READING,
-    DEFAULT_TEXT,
-    AsJson,
-    Overrides,
-    ReadingOptions,
-    TextOptions,
-    TextPaths,
-    Threads,
-    UnitsOf,
-)
+from sonant.cli import options
 from sonant.utils.console import log
 from sonant.utils.errors import SonantError
 
@@ -29,21 +19,28 @@ if TYPE_CHECKING:
 @Parameter(name="*", group="With --neural")
 @dataclass(frozen=True, kw_only=True)
 class NeuralLmOptions:
-    decoder: Annotated[Literal["lstm", "transformer"], Parameter(help="The network.")] = "lstm"
-    backward: Annotated[bool, Parameter(help="Predict from the end of a sentence.")] = False
-    units_of: UnitsOf = None
-    minutes: Annotated[float | None, Parameter(help="How long the command may take.")] = None
-    updates: Annotated[int | None, Parameter(help="Train for this many updates.")] = None
-    epochs: Annotated[float | None, Parameter(help="Train for this many passes.")] = None
-    overrides: Overrides = ()
-    threads: Threads = None
+    """The options of `lm train` that apply only to a neural LM."""
+
+    decoder: Literal["lstm", "transformer"] = "lstm"
+    """The architecture of the network. Default: lstm."""
+    backward: bool = False
+    """Train a backward LM, which reads each sentence from its end."""
+    units_of: options.UnitsOf = None
+    minutes: float | None = None
+    """The time budget of the whole command, in minutes."""
+    updates: int | None = None
+    """Train for this many updates."""
+    epochs: float | None = None
+    """Train for this many epochs."""
+    overrides: options.Overrides = ()
+    threads: options.Threads = None
 
 
 _DEFAULT_NEURAL = NeuralLmOptions()
 
 
 def train(
-    sources: TextPaths,
+    sources: options.TextPaths,
     /,
     *,
     out: Path,
@@ -52,104 +49,105 @@ def train(
     vocabulary: int | None = None,
     neural: bool = False,
     network: NeuralLmOptions = _DEFAULT_NEURAL,
-    reading: ReadingOptions = DEFAULT_READING,
-    text: TextOptions = DEFAULT_TEXT,
+    reading: options.ReadingOptions = options.DEFAULT_READING,
+    text: options.TextOptions = options.DEFAULT_TEXT,
 ) -> None:
     """Estimate a Kneser-Ney n-gram model and write it as an ARPA file, or train a neural LM.
 
     Args:
-        sources: Files with a sentence on each line, perhaps compressed, or corpora.
-        out: A new file. An ARPA file is compressed if its name ends in .gz, .xz, .bz2 or .zst.
-        order: The longest n-gram; 3 by default.
-        prune: For each order, drop n-grams seen at most this often, such as: 0 0 1
-        vocabulary: Keep this many of the commonest words.
-        neural: Train a network, in a run folder that is named as OUT is, with the suffix .run.
+        sources: Corpora, or text files with one sentence on each line, which may be compressed.
+        out: A new file for the LM. An ARPA file is compressed if its name ends in .gz, .xz, .bz2 or
+            .zst.
+        order: The order of the n-gram model. Default: 3.
+        prune: A count for each order, such as 0 0 1. N-grams seen at most that often are pruned.
+        vocabulary: Limit the vocabulary to this many of the most frequent words.
+        neural: Train a neural LM. Its run folder has the name of --out, with the suffix .run.
     """
     from sonant.utils.files import file_lock, require_new_path
 
-    counting = {"order": order, "prune": prune or None, "vocabulary": vocabulary}
-    counting = {key: value for key, value in counting.items() if value is not None}
-    if neural and counting:
-        raise SonantError(f"--{next(iter(counting))} is for n-grams. Leave out it, or --neural.")
+    ngram_options = {"order": order, "prune": prune or None, "vocabulary": vocabulary}
+    ngram_options = {key: value for key, value in ngram_options.items() if value is not None}
+    if neural and ngram_options:
+        option = next(iter(ngram_options))
+        raise SonantError(f"--{option} is for n-grams. Leave out either it or --neural.")
     if not neural and network != _DEFAULT_NEURAL:
         raise SonantError("Some of these options are for a neural LM. Add --neural.")
     if neural and ".arpa" in out.suffixes:
-        raise SonantError(f"{out}: a neural LM is no ARPA file. Name it as in lm.sonant.")
+        raise SonantError(f"{out}: a neural LM is not an ARPA file. Use a name like lm.sonant.")
     with file_lock(out):
         require_new_path(out)
         if neural:
             _train_neural(sources, out, network, reading, text)
         else:
-            _train_ngram(sources, out, counting, reading, text)
+            _train_ngram(sources, out, ngram_options, reading, text)
     print(out)
 
 
 def _train_ngram(
-    sources: TextPaths,
+    sources: options.TextPaths,
     out: Path,
-    counting: Mapping[str, object],
-    reading: ReadingOptions,
-    text: TextOptions,
+    ngram_options: Mapping[str, object],
+    reading: options.ReadingOptions,
+    text: options.TextOptions,
 ) -> None:
     from sonant.corpus.inputs import normalize_sentences, read_sentences
     from sonant.lm.arpa import write_arpa
     from sonant.lm.ngram import NgramSettings, train_ngram
 
-    settings = NgramSettings.parse(counting)
+    settings = NgramSettings.parse(ngram_options)
     lines = read_sentences(sources, "train", reading.to_reading())
-    model, remarks = train_ngram(
-        normalize_sentences(lines, text.to_settings(reading.encoding)), settings
-    )
-    for remark in remarks:
-        log.warning("%s", remark)
+    sentences = normalize_sentences(lines, text.to_settings(reading.encoding))
+    model, warnings = train_ngram(sentences, settings)
+    for warning in warnings:
+        log.warning("%s", warning)
     write_arpa(model, out)
     log.info("Wrote a %s.", model)
 
 
 def _train_neural(
-    sources: TextPaths,
+    sources: options.TextPaths,
     out: Path,
     network: NeuralLmOptions,
-    reading: ReadingOptions,
-    text: TextOptions,
+    reading: options.ReadingOptions,
+    text: options.TextOptions,
 ) -> None:
+    """Train with the `lm` preset in a run folder beside `out`, and copy the model to `out`."""
     from sonant.training import api
     from sonant.utils.files import atomic_write
 
-    options = asdict(network)
-    own = [f"model.heads.lm.decoder={options.pop('decoder')}"]
-    own += [f"model.heads.lm.backward={options.pop('backward')}"]
-    options["overrides"] = [*own, *network.overrides]
+    kwargs = asdict(network)
+    head_overrides = [f"model.heads.lm.{key}={kwargs.pop(key)}" for key in ("decoder", "backward")]
+    kwargs["overrides"] = [*head_overrides, *network.overrides]
     run = api.train(
         sources,
         out=out.with_name(f"{out.name.removesuffix('.sonant')}.run"),
         preset="lm",
         reading=reading.to_reading(),
         text=text.to_settings(reading.encoding),
-        **options,
+        **kwargs,
     )
     atomic_write(out, run.model_path.read_bytes())
 
 
 def score(
     lm: Path,
-    sources: TextPaths,
+    sources: options.TextPaths,
     /,
     *,
-    as_json: AsJson = False,
-    reading: ReadingOptions = DEFAULT_READING,
-    text: TextOptions = DEFAULT_TEXT,
+    as_json: options.AsJson = False,
+    reading: options.ReadingOptions = options.DEFAULT_READING,
+    text: options.TextOptions = options.DEFAULT_TEXT,
 ) -> None:
-    """Measure how well a language model predicts a text, and how many of its words it lacks.
+    """Compute a language model's perplexity and out-of-vocabulary (OOV) rate on a text.
 
     Args:
-        lm: An ARPA file, or a neural LM.
-        sources: Files with a sentence on each line, or corpora, of which the test split is taken.
+        lm: An ARPA file or a neural LM.
+        sources: Text files with one sentence on each line, or corpora, whose test split is used.
     """
     from sonant.corpus.inputs import read_sentences
 
     lines = read_sentences(sources, "test", reading.to_reading())
-    result = _perplexity(lm, lines, text, reading.encoding)
+    result = _compute_perplexity(lm, lines, text, reading.encoding)
     if not result.words:
         raise SonantError(f"{', '.join(sources)} has no words to score. Name another text.")
     if as_json:
@@ -157,13 +155,13 @@ def score(
     else:
         print(
             f"Perplexity {result.perplexity:.2f}, on {result.words:,} words in "
-            f"{result.sentences:,} sentences\nUnknown words {result.unknown_rate:.2f}% "
+            f"{result.sentences:,} sentences\nOOV words {result.unknown_rate:.2f}% "
             f"({result.unknown:,}), which the perplexity leaves out"
         )
 
 
-def _perplexity(
-    lm: Path, lines: Iterator[str], text: TextOptions, encoding: str | None
+def _compute_perplexity(
+    lm: Path, lines: Iterator[str], text: options.TextOptions, encoding: str | None
 ) -> "Perplexity":
     from sonant.corpus.inputs import normalize_sentences
     from sonant.lm.arpa import load_arpa

@@ -1,31 +1,16 @@
-"""`info`.
-
-`tune`.
-
-`export`.
-"""
+"""The commands that inspect or rewrite a model file: `info`, `tune` and `export`."""
 
 import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Literal
 
-from sonant.cli.options import (
-    DEFAULT_READING,
-    AsJson,
-    HeadName,
-    LexiconFile,
-    LmFiles,
-    Plugins,
-    ReadingOptions,
-    Threads,
-    set_threads,
-)
+from sonant.cli import options
 from sonant.utils.console import escape_control_chars, log
 
 
-def info(model: str, /, *, as_json: AsJson = False, plugins: Plugins = ()) -> None:
-    """Say what a model file holds, what it gives away about its data, and what it scored.
+def info(model: str, /, *, as_json: options.AsJson = False, plugins: options.Plugins = ()) -> None:
+    """Show what a model file contains, what it reveals about its training data, and its scores.
 
     Args:
         model: A run folder or a .sonant file.
@@ -38,11 +23,8 @@ def info(model: str, /, *, as_json: AsJson = False, plugins: Plugins = ()) -> No
     if as_json:
         print(json.dumps(asdict(contents)))
     else:
-        print(
-            escape_control_chars(
-                "\n".join(f"{title:<10} {text}" for title, text in contents.table_rows())
-            )
-        )
+        lines = [f"{title:<10} {text}" for title, text in contents.table_rows()]
+        print(escape_control_chars("\n".join(lines)))
 
 
 def tune(
@@ -50,32 +32,33 @@ def tune(
     data: str,
     /,
     *,
-    lm: LmFiles = (),
+    lm: options.LmFiles = (),
     lm_text: tuple[str, ...] = (),
-    lexicon: LexiconFile = None,
+    lexicon: options.LexiconFile = None,
     all_ngrams: bool = False,
     out: Path | None = None,
-    head: HeadName = None,
-    as_json: AsJson = False,
-    threads: Threads = None,
-    plugins: Plugins = (),
-    reading: ReadingOptions = DEFAULT_READING,
+    head: options.HeadName = None,
+    as_json: options.AsJson = False,
+    threads: options.Threads = None,
+    plugins: options.Plugins = (),
+    reading: options.ReadingOptions = options.DEFAULT_READING,
 ) -> None:
-    """Find the decoding weights on validation data, and store them and the LM in the model.
+    """Tune the decoding weights on validation data, and store them and the LM in the model.
 
     Args:
         model: A run folder, a .sonant file, or hf:NAME.
-        data: A corpus. Its validation split is used, or what training would hold out.
-        lm_text: Sentences to make the LM from, besides the corpus's training transcripts.
-        all_ngrams: Keep the n-grams that only one sentence of the transcripts has. The model then
-            gives the transcripts away to anyone who has the file.
-        out: Write the tuned model to this new file, and leave the old one as it is.
+        data: A corpus. Its validation split is used, or else the part that training would hold out.
+        lm_text: Text to build the LM from, in addition to the corpus's training transcripts.
+        all_ngrams: Keep the n-grams that occur in only one sentence of the transcripts. Anyone who
+            has the model file can then recover the transcripts.
+        out: Write the tuned model to this new file, and leave the original unchanged.
     """
     from sonant.recognition import tuning
 
-    set_threads(threads)
+    options.set_threads(threads)
     result = tuning.tune(
-        *(model, data),
+        model,
+        data,
         lm=lm,
         lm_text=lm_text,
         lexicon=lexicon,
@@ -104,19 +87,20 @@ def export(
     *,
     out: Path,
     format: Literal["onnx", "hf"] = "onnx",
-    head: HeadName = None,
+    head: options.HeadName = None,
     int8: bool = False,
     chunk: float | None = None,
-    plugins: Plugins = (),
+    plugins: options.Plugins = (),
 ) -> None:
-    """Write a model for other programs, as ONNX or as a folder for transformers.
+    """Export a model to ONNX, or as a folder for Hugging Face transformers.
 
     Args:
         model: A run folder, a .sonant file, or hf:NAME.
-        out: The new file or folder. A transducer's or attention decoder's parts go beside it.
-        format: By default onnx. hf is for a CTC model of the wav2vec 2.0 family.
-        int8: Store the encoder's weights in 8 bits, for a smaller file.
-        chunk: The seconds that a streaming model hears at a time, or 0 for whole utterances.
+        out: A new file or folder. The other networks of an RNN-T or attention model are written
+            beside it.
+        format: The format to write. hf is for CTC models of the wav2vec 2.0 family. Default: onnx.
+        int8: Quantise the encoder's weights to 8 bits, for a smaller file.
+        chunk: The chunk size of a streaming model in seconds, or 0 for whole utterances.
     """
     from sonant import exporting
 

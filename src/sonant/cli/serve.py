@@ -1,4 +1,4 @@
-"""`serve`."""
+"""The `serve` command, which starts the HTTP and WebSocket server."""
 
 import signal
 from contextlib import suppress
@@ -30,27 +30,30 @@ def serve(
     encoding: Encoding = None,
     decoding: DecodingOptions = DEFAULT_DECODING,
 ) -> None:
-    """Serve a model to OpenAI's clients, to live streams and to a web page.
+    """Serve a model through an OpenAI-compatible API, a streaming WebSocket and a web page.
 
     Args:
         model: A run folder, a .sonant file, or hf:NAME. It is never changed.
-        port: 8000, or with 0 any that is free.
-        host: The address to listen on. Any but this machine's own needs an API key.
-        api_key: What callers must send.
-        learn: Let callers teach it corrections.
-        corrections: The folder that keeps those. By default, it is with the model.
-        valid: Data that a correction must not make worse. By default, what the run validated on.
-        tolerance: By how many points its WER may rise (1). With inf, no such data is needed.
+        port: The port to listen on. With 0, any free port is used. Default: 8000.
+        host: The address to listen on. Any address but loopback needs an API key. Default:
+            127.0.0.1.
+        api_key: The key that clients must send with each request.
+        learn: Let clients submit corrected transcripts, and adapt the model to them.
+        corrections: The folder that stores the corrections. By default, it is kept with the model.
+        valid: The validation data that a correction must not make worse. Default: the run's
+            validation set.
+        tolerance: How many percentage points the validation WER may rise. With inf, no validation
+            data is needed. Default: 1.
     """
-    adapting: dict[str, object] = {
-        "valid": valid and absolute_data_path(valid),
-        "tolerance": tolerance,
-    }
-    adapting = {name: value for name, value in adapting.items() if value is not None}
-    if not learn and (options := [*adapting, *["corrections"] * bool(corrections)]):
-        raise SonantError(f"--{options[0]} needs --learn. Add it.")
+    adapting: dict[str, object] = {}
+    if valid is not None:
+        adapting["valid"] = valid and absolute_data_path(valid)
+    if tolerance is not None:
+        adapting["tolerance"] = tolerance
+    if not learn and (adapting or corrections):
+        raise SonantError(f"--{next(iter(adapting), 'corrections')} needs --learn. Add it.")
     if tolerance is not None and not tolerance >= 0:
-        raise SonantError("--tolerance starts at 0. Raise it.")
+        raise SonantError("--tolerance must be at least 0. Raise it.")
     if learn and (decoding.head or decoding.lm or decoding.lexicon):
         raise SonantError(
             "--learn checks corrections with the model's own head, LM and lexicon. Leave out "
@@ -66,7 +69,7 @@ def serve(
         set_threads(max(default_num_threads() // CONCURRENT_BATCHES, 1))
     if valid:
         adapting["reading"] = Reading(encoding=encoding)
-    folder = corrections or default_corrections_dir(model) if learn else None
+    folder = (corrections or default_corrections_dir(model)) if learn else None
     load = partial(decoding.load_recognizer, plugins=plugins, encoding=encoding)
     with open_server(
         model, load, host=host, port=port, key=api_key, corrections=folder, adapting=adapting

@@ -1,7 +1,4 @@
-"""`train`, `resume` and `presets`.
-
-`demo`.
-"""
+"""The `train`, `resume` and `presets` commands."""
 
 import os
 import re
@@ -11,29 +8,16 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from sonant.cli.evaluate import format_error_rates
-from sonant.cli.options import (
-    DEFAULT_READING,
-    DEFAULT_TEXT,
-    AllowCommands,
-    Encoding,
-    Overrides,
-    Plugins,
-    Quiet,
-    ReadingOptions,
-    TextOptions,
-    Threads,
-    UnitsOf,
-)
+from sonant.cli import options
 from sonant.utils.errors import SonantError
 
 Workers = Annotated[
-    int | None, Parameter(help="Processes to train in, one for each GPU or few cores.")
+    int | None, Parameter(help="The number of data-parallel processes: one per GPU or few cores.")
 ]
 Device = Annotated[
-    str | None, Parameter(help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
+    str | None, Parameter(help="Train on cpu, cuda or cuda:N. Default: a GPU if there is one.")
 ]
-Deterministic = Annotated[bool, Parameter(help="Make a run on a GPU repeatable, and slower.")]
+Deterministic = Annotated[bool, Parameter(help="Make a run on a GPU reproducible, but slower.")]
 
 
 def train(
@@ -50,41 +34,46 @@ def train(
     preset: str | None = None,
     config: Path | None = None,
     flagsfile: Path | None = None,
-    overrides: Overrides = (),
+    overrides: options.Overrides = (),
     init: str | None = None,
-    units_of: UnitsOf = None,
+    units_of: options.UnitsOf = None,
     lm_text: tuple[str, ...] = (),
     lexicon: Path | None = None,
     seed: int | None = None,
-    threads: Threads = None,
+    threads: options.Threads = None,
     workers: Workers = None,
     device: Device = None,
     deterministic: Deterministic = False,
-    plugins: Plugins = (),
-    quiet: Quiet = False,
-    reading: ReadingOptions = DEFAULT_READING,
-    text: TextOptions = DEFAULT_TEXT,
+    plugins: options.Plugins = (),
+    quiet: options.Quiet = False,
+    reading: options.ReadingOptions = options.DEFAULT_READING,
+    text: options.TextOptions = options.DEFAULT_TEXT,
 ) -> None:
     """Train a recogniser, and print the path of its run folder.
 
     Args:
-        data: A corpus in any supported format. DATA:split picks a split. Several are mixed.
-        out: A new folder for the run. By default, one under runs/.
-        minutes: How long the whole command may take.
-        updates: Train for this many updates. A seed then fixes the weights.
-        epochs: Train for this many passes over the data.
-        valid: DATA or TAG=DATA to validate on. A test split is only reported on.
-        split_by: Hold out validation data in whole groups of this label.
-        group_by: Give the values of this label equal shares of each batch, and score each.
-        weights: Once for each corpus: its share of the batches. Without, they are pooled.
-        extra_data: NAME=DATA: further data, for the recipe's tasks to name.
-        preset: A shipped recipe; see `sonant presets`.
-        config: A recipe file.
-        flagsfile: wav2letter's flags, in place of a recipe. They can name the data too.
-        init: Start from this model's weights, or with hf:NAME, from a pretrained encoder.
-        lm_text: Sentences for the language model, besides the training transcripts.
-        lexicon: Pronunciations. The model then learns phones, and decodes them to words.
-        seed: Seeds the weights, the order of the data and its augmentation.
+        data: A corpus in any supported format. DATA:split picks a split. Several corpora are mixed.
+        out: A new folder for the run. By default, one is made under runs/.
+        minutes: The time budget of the whole command, in minutes.
+        updates: Train for this many updates. The same seed then gives the same weights.
+        epochs: Train for this many epochs (passes over the data).
+        valid: A validation set, as DATA or TAG=DATA. A test split is only reported on, and never
+            steers training.
+        split_by: Hold out validation data by this label, such as speaker, so that no value of it is
+            in both sets.
+        group_by: Balance each batch across the values of this label, and report a score for each
+            value.
+        weights: The sampling weight of a corpus, given once for each. Without weights, the corpora
+            are pooled.
+        extra_data: A further data set for the recipe's tasks to refer to, as NAME=DATA.
+        preset: The name of a built-in recipe. `sonant presets` lists them.
+        config: A recipe file, in YAML.
+        flagsfile: A wav2letter flagsfile to use in place of a recipe. It can name the data too.
+        init: Fine-tune from this model's weights, or with hf:NAME, from a pretrained Hugging Face
+            encoder.
+        lm_text: Text to build the language model from, in addition to the training transcripts.
+        lexicon: A pronunciation lexicon. The model then predicts phones, and decodes them to words.
+        seed: The random seed for the initial weights, the order of the data and its augmentation.
     """
     from sonant.training import api
 
@@ -121,7 +110,8 @@ def train(
 
 
 def _print_run_dir(run: os.PathLike[str]) -> None:
-    from sonant.training.launcher import rank_from_env
+    """Print the run folder, from only the first process if several were launched."""
+    from sonant.training.api import rank_from_env
 
     if not rank_from_env():
         print(os.fspath(run))
@@ -130,13 +120,19 @@ def _print_run_dir(run: os.PathLike[str]) -> None:
 def _parse_named_data(
     values: Sequence[str], option: str, default: str | None = None
 ) -> dict[str, str]:
+    """Parse the `NAME=DATA` values of an option.
+
+    If there is a `default`, a value may leave out its name. It is then called `default`, with a
+    number added if that name is taken.
+    """
     named: dict[str, str] = {}
     for value in values:
         match = re.fullmatch(r"([\w-]+)=(.*)", value, re.DOTALL)
         if match and not os.path.lexists(value):
             name, source = match.groups()
         elif default:
-            name, source = f"{default}{len(named) + 1}" if default in named else default, value
+            name = f"{default}{len(named) + 1}" if default in named else default
+            source = value
         else:
             raise SonantError(f"{option} {value}: give it a name, as NAME=DATA.")
         if name in named:
@@ -152,23 +148,23 @@ def resume(
     minutes: float | None = None,
     updates: int | None = None,
     epochs: float | None = None,
-    overrides: Overrides = (),
-    threads: Threads = None,
+    overrides: options.Overrides = (),
+    threads: options.Threads = None,
     workers: Workers = None,
     device: Device = None,
     deterministic: Deterministic = False,
-    plugins: Plugins = (),
-    allow_commands: AllowCommands = False,
-    encoding: Encoding = None,
-    quiet: Quiet = False,
+    plugins: options.Plugins = (),
+    allow_commands: options.AllowCommands = False,
+    encoding: options.Encoding = None,
+    quiet: options.Quiet = False,
 ) -> None:
-    """Continue a run exactly where it stopped.
+    """Resume a training run exactly where it stopped.
 
     Args:
-        run: Its folder.
-        minutes: A new total for the run, counting what it has spent.
-        updates: A new total for the run.
-        epochs: A new total for the run.
+        run: The run folder.
+        minutes: A new time budget for the whole run, including the minutes already spent.
+        updates: A new total number of updates for the whole run.
+        epochs: A new total number of epochs for the whole run.
     """
     from sonant.training import api
 
@@ -191,11 +187,11 @@ def resume(
 
 
 def presets(name: str | None = None, /, *, schema: bool = False) -> None:
-    """List the shipped recipes, or print one as YAML to edit.
+    """List the built-in recipes, or print one as YAML for you to edit.
 
     Args:
         name: The preset to print.
-        schema: Print the JSON Schema of recipes instead, for an editor.
+        schema: Print the JSON Schema of recipes instead, for completion in an editor.
     """
     from sonant.training.config.loader import SCHEMA_PATH, list_presets, preset_path
     from sonant.utils.text_files import read_text
@@ -205,33 +201,6 @@ def presets(name: str | None = None, /, *, schema: bool = False) -> None:
     if schema or name is not None:
         print(read_text(SCHEMA_PATH if name is None else preset_path(name)), end="")
         return
-    known = list_presets()
-    for preset, summary in known.items():
-        print(f"{preset:<{max(map(len, known))}}  {summary}")
-
-
-def demo(
-    data: str | None = None,
-    /,
-    *,
-    out: Path | None = None,
-    minutes: float = 2.0,
-    encoding: Encoding = None,
-) -> None:
-    """Train, score and transcribe, on synthetic speech or on a corpus of yours.
-
-    Args:
-        data: A corpus. Without one, a few hundred commands are synthesised.
-        out: A new folder for the corpus and the run. By default, runs/demo.
-        minutes: How long to train.
-    """
-    from sonant.cli.demo import run_demo
-    from sonant.training.run_dir import unused_run_dir
-    from sonant.utils.console import escape_control_chars
-
-    result = run_demo(data, out or unused_run_dir("demo"), minutes, encoding)
-    print(f"\nOn {result.scored_on}: {format_error_rates(result.evaluation)}")
-    if result.is_synthetic:
-        print("The speech is synthetic, from two voices. Real speech is harder.")
-    print(escape_control_chars(f"\n{result.utterance.audio}\n  said:  {result.utterance.text}"))
-    print(f"  heard: {result.transcript.text}\n\nReport: {result.run.report_path}")
+    summaries = list_presets()
+    for preset, summary in summaries.items():
+        print(f"{preset:<{max(map(len, summaries))}}  {summary}")

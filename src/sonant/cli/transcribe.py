@@ -1,7 +1,4 @@
-"""`transcribe --stream`.
-
-`transcribe` and `align`.
-"""
+"""The commands that run a model over audio: `transcribe`, `align` and `data label`."""
 
 import json
 import signal
@@ -17,15 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeVar, get_args
 from cyclopts import Parameter
 
 from sonant.audio.sources import AudioError
-from sonant.cli.options import (
-    DEFAULT_DECODING,
-    DEFAULT_READING,
-    DecodingOptions,
-    HeadName,
-    Plugins,
-    ReadingOptions,
-    Threads,
-)
+from sonant.cli import options
 from sonant.utils.console import PartialTextDisplay, ProgressBar, format_first_few, log
 from sonant.utils.errors import SonantError
 
@@ -36,88 +25,106 @@ if TYPE_CHECKING:
     from sonant.recognition.transcript import Alignment, LiveTranscript, Transcript
 
 _T = TypeVar("_T")
+TranscriptFormat = Literal["txt", "jsonl", "json", "srt", "vtt", "ctm", "textgrid", "elan"]
+AlignmentFormat = Literal["jsonl", "json", "srt", "vtt", "ctm", "textgrid", "elan"]
+OutPath = Annotated[
+    Path | None,
+    Parameter(help="A new file, whose suffix sets the format, or a folder for one file per input."),
+]
+
+_MAX_UNMATCHED_FRACTION = 0.2
+"""`align` warns if more than this fraction of an utterance's words do not match the speech."""
 
 
 @Parameter(name="*", group="Streaming")
 @dataclass(frozen=True, kw_only=True)
 class StreamOptions:
-    stream: Annotated[bool, Parameter(help="Hear the audio as it arrives.")] = False
-    stdin: Annotated[bool, Parameter(name=["--stdin", "-"], help="Stream from standard input.")] = (
-        False
-    )
-    microphone: Annotated[bool, Parameter(help="Stream from the microphone, until Ctrl-C.")] = False
-    rate: Annotated[
-        int | None, Parameter(help="In Hz, of the microphone or of raw 16-bit samples (16000).")
-    ] = None
-    partial: Annotated[
-        bool, Parameter(help="Print a line of JSON for every result, with is_final.")
-    ] = False
+    """The streaming options of `transcribe`, and the code that carries them out."""
+
+    stream: bool = False
+    """Transcribe the audio chunk by chunk, as if it were arriving live."""
+    stdin: Annotated[bool, Parameter(name=["--stdin", "-"])] = False
+    """Stream audio from standard input."""
+    microphone: bool = False
+    """Stream audio from the microphone, until you press Ctrl-C."""
+    rate: int | None = None
+    """The sample rate in Hz of the microphone, or of raw 16-bit input (16000 by default)."""
+    partial: bool = False
+    """Print each partial and final result as a line of JSON, with the field is_final."""
 
     def live_source(self, inputs: Sequence[str]) -> str | None:
-        """Its name, unless the inputs are files."""
+        """Validate the options, and return "microphone", "stdin", or `None` for files."""
         source = "microphone" if self.microphone else "stdin" if self.stdin else None
         if source and len(inputs) + self.microphone + self.stdin > 1:
-            raise SonantError(f"The {source} is heard alone. Leave out the other inputs.")
+            raise SonantError(f"The {source} must be the only input. Leave out the other inputs.")
         if self.partial and not (self.stream or source):
             raise SonantError("--partial needs --stream. Add it.")
         if self.rate is not None and not source:
-            raise SonantError(
-                "--rate is for - and --microphone, as files say theirs. Leave it out."
-            )
+            raise SonantError("--rate is for - and --microphone, not for files. Leave it out.")
         return source
 
     def transcribe_files(
         self, recognizer: "Recognizer", utterances: Sequence["Utterance"], shows_words: bool
     ) -> Iterator["Transcript | SonantError"]:
+        """Stream each utterance's audio, and yield its transcript or the error that stopped it.
+
+        If `shows_words` is true, partial results are shown on the terminal.
+        """
         from sonant.audio.io import read_blocks
         from sonant.recognition.streaming import StreamFeeder
 
-        for one in utterances:
+        for utterance in utterances:
+            result: Transcript | SonantError
             try:
-                with PartialTextDisplay(shows_words) as pending:
-                    playback = StreamFeeder(recognizer.stream, read_blocks(one.audio))
-                    result: Transcript | SonantError = playback.transcribe(
-                        self._make_printer(one, pending)
-                    )
+                with PartialTextDisplay(shows_words) as display:
+                    feeder = StreamFeeder(recognizer.stream, read_blocks(utterance.audio))
+                    result = feeder.transcribe(self._make_printer(utterance, display))
             except SonantError as error:
                 result = error
             yield result
 
     def transcribe_live(self, recognizer: "Recognizer", output: "ResultWriter") -> None:
-        """Where the format has lines, each utterance is written as soon as it ends."""
+        """Transcribe the microphone or standard input until it ends or is interrupted.
+
+        If the output format can be appended to, each utterance is written as soon as it ends.
+        """
         from sonant.audio.streaming import read_microphone, read_pipe
         from sonant.recognition.streaming import StreamFeeder
 
         read = read_microphone if self.microphone else partial(read_pipe, sys.stdin.buffer)
-        playback = StreamFeeder(recognizer.stream, _until_interrupted(read(self.rate)))
-        with PartialTextDisplay(True) as pending:
-            watch = self._make_printer(output.utterances[0], pending)
+        feeder = StreamFeeder(recognizer.stream, _until_interrupted(read(self.rate)))
+        with PartialTextDisplay(True) as display:
+            print_result = self._make_printer(output.utterances[0], display)
             if not output.can_append:
-                output.write(playback.transcribe(watch) for _ in output.utterances)
+                output.write(feeder.transcribe(print_result) for _ in output.utterances)
                 return
             output.make_folder()
-            for result in playback:
-                watch(result)
+            for result in feeder:
+                print_result(result)
                 if result.is_final and result.words and not self.partial:
                     output.write([result])
 
     def _make_printer(
-        self, utterance: "Utterance", pending: PartialTextDisplay
+        self, utterance: "Utterance", display: PartialTextDisplay
     ) -> Callable[["LiveTranscript"], None]:
+        """Return a callback that prints each result as JSON, or shows the partial text."""
         from sonant.recognition.output.formats import to_json_record
 
-        def watch(result: "LiveTranscript") -> None:
+        def print_result(result: "LiveTranscript") -> None:
             if self.partial:
                 record = to_json_record(utterance, result) | {"is_final": result.is_final}
                 print(json.dumps(record, ensure_ascii=False), flush=True)
             else:
-                pending.show("" if result.is_final else result.text)
+                display.show("" if result.is_final else result.text)
 
-        return watch
+        return print_result
 
 
 def _until_interrupted(items: Iterator[_T]) -> Iterator[_T]:
-    """Ctrl-C ends them, and lets the work on the last one finish."""
+    """Yield `items` until Ctrl-C, which lets the caller finish its work on the current item.
+
+    A second Ctrl-C raises `KeyboardInterrupt` at once.
+    """
     is_waiting = is_stopped = False
 
     def stop(*_: object) -> None:
@@ -126,29 +133,21 @@ def _until_interrupted(items: Iterator[_T]) -> Iterator[_T]:
         if is_waiting or was_stopped:
             raise KeyboardInterrupt
 
-    usual = signal.signal(signal.SIGINT, stop)
+    previous_handler = signal.signal(signal.SIGINT, stop)
     try:
         while not is_stopped:
             try:
                 is_waiting = True
-                item, is_waiting = next(items), False
+                item = next(items)
+                is_waiting = False
             except (StopIteration, KeyboardInterrupt):
                 return
             yield item
     finally:
-        signal.signal(signal.SIGINT, usual)
+        signal.signal(signal.SIGINT, previous_handler)
 
 
 _DEFAULT_STREAMING = StreamOptions()
-
-
-_MAX_UNMATCHED_FRACTION = 0.2
-TranscriptFormat = Literal["txt", "jsonl", "json", "srt", "vtt", "ctm", "textgrid", "elan"]
-AlignmentFormat = Literal["jsonl", "json", "srt", "vtt", "ctm", "textgrid", "elan"]
-OutPath = Annotated[
-    Path | None,
-    Parameter(help="A new file, whose suffix gives the format, or a folder for a file each."),
-]
 
 
 def transcribe(
@@ -158,23 +157,25 @@ def transcribe(
     format: TranscriptFormat | None = None,
     out: OutPath = None,
     nbest: int | None = None,
-    plugins: Plugins = (),
-    decoding: DecodingOptions = DEFAULT_DECODING,
+    plugins: options.Plugins = (),
+    decoding: options.DecodingOptions = options.DEFAULT_DECODING,
     streaming: StreamOptions = _DEFAULT_STREAMING,
-    reading: ReadingOptions = DEFAULT_READING,
+    reading: options.ReadingOptions = options.DEFAULT_READING,
 ) -> None:
     """Transcribe recordings of any length, in the order given.
 
     Args:
-        model: A run folder (its best model), a .sonant file, or hf:NAME.
-        inputs: Audio files, folders of them, or corpora.
-        format: txt, the default, is the text, after the id and a tab unless one file was named.
-            The others have times.
-        nbest: With jsonl, list this many transcripts in all, the others as alternatives.
+        model: A run folder (its best model is used), a .sonant file, or hf:NAME.
+        inputs: Audio files, folders of audio files, or corpora.
+        format: The output format. The default, txt, is the text alone for a single file, and
+            otherwise an id, a tab and the text. The other formats have timestamps.
+        nbest: With jsonl, output an n-best list of this many hypotheses: the best one and its
+            alternatives.
     """
-    if not ((live := streaming.live_source(inputs)) or inputs):
+    live = streaming.live_source(inputs)
+    if not (live or inputs):
         raise SonantError("There is nothing to transcribe. Name an audio file after the model.")
-    if live and replace(reading, encoding=None) != DEFAULT_READING:
+    if live and replace(reading, encoding=None) != options.DEFAULT_READING:
         raise SonantError(f"Options for reading data do not apply to the {live}. Leave them out.")
     if streaming.partial and (out or format not in (None, "jsonl")):
         raise SonantError("--partial prints lines of JSON. Leave out --format and --out.")
@@ -185,14 +186,16 @@ def transcribe(
     from sonant.recognition.output.writer import ResultWriter, choose_format
 
     kind = "jsonl" if streaming.partial else choose_format(format, out, get_args(TranscriptFormat))
-    options = {"nbest": nbest, "stream": streaming.stream, "plugins": plugins}
-    method = _options_digest(model, out, decoding, **options)
+    digest = _options_digest(
+        model, out, decoding, nbest=nbest, stream=streaming.stream, plugins=plugins
+    )
     search = {} if nbest is None else {"nbest": nbest}
     recognizer = decoding.load_recognizer(model, plugins, reading.encoding, **search)
-    if (nbest or any(one.startswith("nbest=") for one in decoding.search)) and "json" not in kind:
+    wants_nbest = nbest or any(setting.startswith("nbest=") for setting in decoding.search)
+    if wants_nbest and "json" not in kind:
         raise SonantError(f"--format {kind} has no place for --nbest. Add --format jsonl.")
     if live or streaming.stream:
-        recognizer.stream()  # One that cannot says so once, and before any audio is read.
+        recognizer.stream()  # If the model cannot stream, fail once, before any audio is read.
     if live and kind == "elan":
         raise SonantError(f"ELAN needs a recording, and the {live} leaves none. Use textgrid.")
     if live:
@@ -200,30 +203,29 @@ def transcribe(
         with ResultWriter(source, kind, out, FormatOptions(has_ids=False)) as output:
             return streaming.transcribe_live(recognizer, output)
     utterances, problems = list_inputs(inputs, reading.to_reading())
-    job = _ResultTracker("transcribed", utterances, problems, inputs)
-    with ResultWriter(
-        utterances, kind, out, FormatOptions(has_ids=not job.is_single_file), method
-    ) as output:
+    tracker = _ResultTracker("transcribed", utterances, problems, inputs)
+    format_options = FormatOptions(has_ids=not tracker.is_single_file)
+    with ResultWriter(utterances, kind, out, format_options, digest) as output:
         if streaming.stream:
             results = streaming.transcribe_files(recognizer, output.utterances, shows_words=not out)
         else:
             results = recognizer.transcribe_corpus(output.utterances)
-        results = job.track(output.utterances, results, bool(out))
+        results = tracker.track(output.utterances, results, bool(out))
         if streaming.partial:
-            deque(results, maxlen=0)
+            deque(results, maxlen=0)  # The results are printed as they are produced.
         else:
             output.write(results)
-    job.raise_if_failed()
+    tracker.raise_if_failed()
 
 
 def _options_digest(
-    model: str, out: Path | None, decoding: DecodingOptions, **options: object
+    model: str, out: Path | None, decoding: options.DecodingOptions, **settings: object
 ) -> str:
-    """A digest of all that decides the results, if they are to be saved."""
+    """Hash everything that decides the results, or return "" if they are not saved to `out`."""
     from sonant.recognition.output.writer import hash_model_and_options
 
-    options |= vars(replace(decoding, threads=None, device="cpu"))
-    return hash_model_and_options(model, options) if out else ""
+    settings |= vars(replace(decoding, threads=None, device="cpu"))
+    return hash_model_and_options(model, settings) if out else ""
 
 
 def align(
@@ -236,20 +238,21 @@ def align(
     out: OutPath = None,
     tokens: bool = False,
     cut: Path | None = None,
-    head: HeadName = None,
-    threads: Threads = None,
-    plugins: Plugins = (),
-    reading: ReadingOptions = DEFAULT_READING,
+    head: options.HeadName = None,
+    threads: options.Threads = None,
+    plugins: options.Plugins = (),
+    reading: options.ReadingOptions = options.DEFAULT_READING,
 ) -> None:
-    """Find when each word of a transcript is said, or cut long recordings into a corpus.
+    """Force-align transcripts to find each word's times, or cut long recordings into a corpus.
 
     Args:
-        model: A run folder (its best model), a .sonant file, or hf:NAME.
+        model: A run folder (its best model is used), a .sonant file, or hf:NAME.
         data: A recording of any length, or a corpus.
-        text: For a recording, its transcript: a text file, or the words in quotes.
-        format: jsonl by default.
-        tokens: With ctm, a line for each letter or phone instead of each word.
-        cut: A new folder, for a corpus of the stretches in which the speech matches the text.
+        text: The transcript of a single recording, as a text file or as the words in quotes.
+        format: The output format. Default: jsonl.
+        tokens: With ctm, write a line for each token (letter or phone) instead of each word.
+        cut: Write the segments in which the speech matches the text as a corpus, in this new
+            folder.
     """
     from sonant.corpus.inputs import list_alignment_inputs
     from sonant.recognition.output.clips import ClipWriter
@@ -260,22 +263,21 @@ def align(
     if tokens and kind != "ctm":
         raise SonantError("--tokens is for --format ctm. JSON, TextGrid and ELAN always have them.")
     clips = ClipWriter(cut) if cut else None
-    decoding = DecodingOptions(head=head, greedy=True, threads=threads)
-    method = _options_digest(model, out, decoding, aligns=True, tokens=tokens, plugins=plugins)
+    decoding = options.DecodingOptions(head=head, greedy=True, threads=threads)
+    digest = _options_digest(model, out, decoding, aligns=True, tokens=tokens, plugins=plugins)
     recognizer = decoding.load_recognizer(model, plugins)
     spelling = recognizer.head.spelling
     utterances, problems = list_alignment_inputs(
         data, text, spelling.transcript, reading.to_reading()
     )
-    job = _ResultTracker("aligned", utterances, problems, [data])
-    style = FormatOptions(
-        by_token=tokens, token_tier="phones" if spelling.tokenizer.is_phonetic else "tokens"
-    )
+    tracker = _ResultTracker("aligned", utterances, problems, [data])
+    token_tier = "phones" if spelling.tokenizer.is_phonetic else "tokens"
+    format_options = FormatOptions(by_token=tokens, token_tier=token_tier)
 
-    def results(utterances: Sequence["Utterance"]) -> Iterator["Alignment | SonantError"]:
+    def align_all(utterances: Sequence["Utterance"]) -> Iterator["Alignment | SonantError"]:
         recognizer.head.prepare_targets(utterances)
-        pairs = ((one.audio, one.transcript(spelling.transcript) or "") for one in utterances)
-        aligned = job.track(utterances, recognizer.align_each(pairs), bool(out or cut))
+        pairs = ((utt.audio, utt.transcript(spelling.transcript) or "") for utt in utterances)
+        aligned = tracker.track(utterances, recognizer.align_each(pairs), bool(out or cut))
         for utterance, result in zip(utterances, aligned, strict=True):
             if clips and not isinstance(result, SonantError):
                 clips.add(utterance, result)
@@ -285,17 +287,17 @@ def align(
 
     with (
         clips or nullcontext(),
-        ResultWriter(utterances, kind, out, style, method, spelling.transcript) as output,
+        ResultWriter(utterances, kind, out, format_options, digest, spelling.transcript) as output,
     ):
         if clips and len(output.utterances) < len(utterances):
             raise SonantError(
                 f"--cut needs every recording, and {out} has some. Choose another --out."
             )
         if format or out or not cut:
-            output.write(results(output.utterances))
+            output.write(align_all(output.utterances))
         else:
-            deque(results(output.utterances), maxlen=0)
-    job.raise_if_failed()
+            deque(align_all(output.utterances), maxlen=0)
+    tracker.raise_if_failed()
 
 
 def label(
@@ -304,17 +306,17 @@ def label(
     *inputs: Annotated[str, Parameter(name="INPUT")],
     out: Path,
     confidence: float = 0.5,
-    plugins: Plugins = (),
-    decoding: DecodingOptions = DEFAULT_DECODING,
-    reading: ReadingOptions = DEFAULT_READING,
+    plugins: options.Plugins = (),
+    decoding: options.DecodingOptions = options.DEFAULT_DECODING,
+    reading: options.ReadingOptions = options.DEFAULT_READING,
 ) -> None:
-    """Make a model-labelled corpus from the stretches of audio that a model is sure of.
+    """Pseudo-label audio: make a corpus from the segments that a model transcribes confidently.
 
     Args:
-        model: A run folder (its best model), a .sonant file, or hf:NAME.
-        inputs: Recordings of any length, folders of them, or corpora.
-        out: A new folder.
-        confidence: The least that each word must have, from 0 to 1 (0.5).
+        model: A run folder (its best model is used), a .sonant file, or hf:NAME.
+        inputs: Recordings of any length, folders of recordings, or corpora.
+        out: A new folder for the corpus.
+        confidence: The minimum confidence of each word, from 0 to 1. Default: 0.5.
     """
     if not inputs:
         raise SonantError("There is nothing to label. Name a folder of audio after the model.")
@@ -326,62 +328,67 @@ def label(
     clips = ClipWriter(out, labelled_by=model)
     recognizer = decoding.load_recognizer(model, plugins, reading.encoding)
     utterances, problems = list_inputs(inputs, reading.to_reading())
-    job = _ResultTracker("labelled", utterances, problems, inputs)
-    results = job.track(utterances, recognizer.transcribe_corpus(utterances), shows_progress=True)
+    tracker = _ResultTracker("labelled", utterances, problems, inputs)
+    results = recognizer.transcribe_corpus(utterances)
+    results = tracker.track(utterances, results, shows_progress=True)
     with clips:
         for utterance, result in zip(utterances, results, strict=True):
             if not isinstance(result, SonantError):
                 clips.add(utterance, pseudo_label(result, confidence))
     print(out)
-    job.raise_if_failed()
+    tracker.raise_if_failed()
 
 
 def _warn_of_mismatches(utterance: "Utterance", alignment: "Alignment") -> None:
+    """Warn if many words do not match the speech, or if any word could not be aligned."""
     words = alignment.words
-    if (unmatched := sum(not word.matched for word in words)) > _MAX_UNMATCHED_FRACTION * len(
-        words
-    ):
+    unmatched = sum(not word.matched for word in words)
+    if unmatched > _MAX_UNMATCHED_FRACTION * len(words):
         message = "%s: words that the speech does not match, whose times are guesses: %d of %d"
         log.warning(message, utterance.id, unmatched, len(words))
-    if untimed := [word.word for word in words if not word.tokens]:
+    untimed = [word.word for word in words if not word.tokens]
+    if untimed:
         message = "%s: words with no time, as they were not said or cannot be spelt (%d): %s"
         log.warning(message, utterance.id, len(untimed), format_first_few(untimed))
 
 
 class _ResultTracker:
-    """Among many inputs, one that fails is reported and stops nothing."""
+    """Shows progress and counts failures, so that one bad input does not stop the others."""
 
     def __init__(
         self,
-        done: str,
+        verb: str,
         utterances: Sequence["Utterance"],
         problems: Sequence["Problem"],
         sources: Sequence[str],
     ) -> None:
+        """Log the inputs' `problems`. `verb` is a past participle for messages, as in "aligned"."""
         from sonant.corpus.utterance import log_problems
 
-        log_problems(problems, f"Entries that cannot be {done}")
-        self._verb, self._failed, self._total = done, len(problems), len(utterances) + len(problems)
-        self.is_single_file = [one.where for one in utterances] == list(sources) and len(
-            sources
-        ) == 1
+        log_problems(problems, f"Entries that cannot be {verb}")
+        self._verb = verb
+        self._failed = len(problems)
+        self._total = len(utterances) + len(problems)
+        self.is_single_file = len(sources) == 1 and [utt.where for utt in utterances] == [*sources]
 
     def track(
         self, utterances: Sequence["Utterance"], results: Iterable[_T], shows_progress: bool
     ) -> Iterator[_T]:
+        """Yield `results`, logging each error. The error of a single input file is raised."""
         with ProgressBar("Listening") if shows_progress else nullcontext() as progress:
             for count, (utterance, result) in enumerate(zip(utterances, results, strict=True), 1):
                 if isinstance(result, SonantError):
                     if self.is_single_file:
                         raise result
-                    is_named = isinstance(result, AudioError)
-                    log.error("%s", result if is_named else utterance.problem(result))
+                    names_file = isinstance(result, AudioError)
+                    log.error("%s", result if names_file else utterance.problem(result))
                     self._failed += 1
                 if progress:
                     progress.update(count / len(utterances))
                 yield result
 
     def raise_if_failed(self) -> None:
+        """Raise an error that says how many inputs failed, if any did."""
         if self._failed:
             counts = f"{self._failed} of the {self._total}"
             raise SonantError(f"{counts} inputs could not be {self._verb}; see above.")
