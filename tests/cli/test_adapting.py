@@ -100,7 +100,7 @@ def test_harm_is_refused_and_nothing_changes(sonant, trained, tmp_path):
     assert trained.model_path.read_bytes() == before and not Path("new").exists()
 
 
-@pytest.mark.parametrize(("length", "left"), [((), 0.8), (("--updates", 60), 0.1)])
+@pytest.mark.parametrize(("length", "left"), [((), 0.5), (("--updates", 60), 0.1)])
 def test_a_corpus_mends_an_accent_and_keeps_the_old_one(
     sonant, trained, corpus, accents, length, left
 ):

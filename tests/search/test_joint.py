@@ -195,7 +195,7 @@ def test_a_decoder_that_is_stuck_does_not_run_away(settings):
     model.head("attention").output.bias[1] += 12  # It would write "a" for ever,
     model.head("ctc").output.bias[3] += 50  # though nothing is said.
     [[found]] = search(model, hear(model, 1500)[0], settings)
-    assert len(text_of(found)) <= (0 if settings == JointSettings() else 30)
+    assert len(text_of(found)) <= (0 if settings == JointSettings() else 12)
 
 
 def found(text, peaks, scores):
