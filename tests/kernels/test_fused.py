@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sonant.kernels.encoder import fused, fused_inference
+from sonant.kernels.encoder import fused
 from sonant.kernels.runtime.matmul import matmul, transpose
 from sonant.model.encoders.base import Packing
 from sonant.model.encoders.blocks import ConvModule, EncoderBlock, FeedForward, SelfAttention
+from sonant.model.encoders.fused import fused_inference, use_fused_kernels
 from sonant.model.encoders.subsampling import PatchSubsampling
 from sonant.model.taps import Frames
 from sonant.training.optim.optimizers import MuonParam, MuonUpdate
@@ -28,7 +29,8 @@ BRANCHES = {
 
 def results(branch, x, above, packing):
     x = x.clone().requires_grad_()
-    y = EncoderBlock(branch=branch)(x, packing)
+    use_fused_kernels(block := EncoderBlock(branch=branch))
+    y = block(x, packing)
     assert ("Fused" in y.grad_fn.name()) == (x.dtype == torch.float32)
     return [y.detach(), *torch.autograd.grad(y, [x, *branch.parameters()], above)]
 
@@ -55,8 +57,8 @@ def case(kind, width, lengths, chunk=0):
 )
 def test_a_branch_and_its_gradients_are_the_plain_ones(kind, width, lengths, chunk, threads):
     branch, x, above, packing = case(kind, width, lengths, chunk)
-    plain, kept = copy.deepcopy(branch).double(), branch._dropout_scales(x, packing)
-    branch._dropout_scales = plain._dropout_scales = lambda like, _: kept.to(like)
+    plain, kept = copy.deepcopy(branch).double(), branch.dropout_scales(x, packing)
+    branch.dropout_scales = plain.dropout_scales = lambda like, _: kept.to(like)
     with torch_threads(threads):
         ours = results(branch, x, above, packing)
     theirs = results(plain, x.double(), above.double(), packing)
@@ -75,6 +77,7 @@ def test_the_patch_front_and_its_gradients_are_the_plain_ones(bins, channels, st
 
     torch.manual_seed(0)
     front, x = PatchSubsampling(bins, channels, 48, stride), torch.randn(len(lengths), 700, bins)
+    use_fused_kernels(front)
     assert_close(through(front, x), through(front.double(), x.double()))
 
 
@@ -136,11 +139,17 @@ def test_muons_step_is_as_with_tensors(steps, rank):
         assert_close(own, wanted)
 
 
-@pytest.mark.parametrize(("seconds", "fuses"), [(5, False), (100, True)])
-def test_inference_fuses_only_much_audio_and_gives_the_same(monkeypatch, seconds, fuses):
+@pytest.mark.parametrize(
+    ("is_asked", "seconds", "fuses"), [(True, 5, False), (True, 100, True), (False, 100, False)]
+)
+def test_inference_fuses_only_if_asked_and_on_much_audio_and_gives_the_same(
+    monkeypatch, is_asked, seconds, fuses
+):
     branch, x, _, packing = case("centred", 32, [99, 11])
     layer, calls, through = EncoderBlock(branch=branch).eval(), [], fused.run_fused
     monkeypatch.setattr(fused, "run_fused", lambda *given: calls.append(1) or through(*given))
+    if is_asked:
+        use_fused_kernels(layer)
     with fused_inference(seconds):
         ours = layer(x, packing)
     with torch.no_grad():

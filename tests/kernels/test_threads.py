@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sonant.kernels.encoder import fused_inference
 from sonant.kernels.runtime import threads
 from sonant.model.encoders.conformer import ConformerSettings
+from sonant.model.encoders.fused import fused_inference, use_fused_kernels
 from sonant.model.taps import Frames
 from sonant.utils.parallel import torch_threads
 
@@ -14,7 +14,9 @@ from sonant.utils.parallel import torch_threads
 @pytest.fixture(scope="module")
 def encoder():
     torch.manual_seed(0)
-    return ConformerSettings(width=96, layers=2, dropout=0).build(40)
+    encoder = ConformerSettings(width=96, layers=2, dropout=0).build(40)
+    use_fused_kernels(encoder)
+    return encoder
 
 
 def encoded(encoder, seed):

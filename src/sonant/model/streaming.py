@@ -10,6 +10,7 @@ from torch import Tensor
 from sonant.audio.io import Samples
 from sonant.audio.streaming import SlidingWindow
 from sonant.model.encoders.base import EncoderCache, StreamingEncoder
+from sonant.model.encoders.fused import use_fused_kernels
 from sonant.model.frontends.base import AudioFrontend
 from sonant.model.model import Model
 from sonant.model.taps import Frames, Taps
@@ -22,6 +23,7 @@ class StreamingModel:
     def __init__(self, model: Model) -> None:
         frontend, encoder = model.frontend, model.encoder
         assert isinstance(frontend, AudioFrontend) and isinstance(encoder, StreamingEncoder)
+        use_fused_kernels(encoder)
         self._model, self._encoder, self._chunk_frames = model, encoder, model.chunk_frames()
         self._extract = SlidingWindow(frontend.compute_features, frontend.receptive_field)
         self._normalize = frontend.running_normalizer()

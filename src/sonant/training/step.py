@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sonant.corpus.batch import Batch
 from sonant.model.batched_inference import BatchRunner
+from sonant.model.encoders.fused import use_fused_kernels
 from sonant.model.heads.base import Loss
 from sonant.model.model import Model, match_parameters
 from sonant.model.taps import Taps
@@ -202,6 +203,7 @@ class Task:
         state: TaskState,
         team: DistributedContext = SINGLE_PROCESS,
     ) -> None:
+        use_fused_kernels(model)
         self.model, self.accumulate, self._dist = model, settings.accumulate, team
         self._frozen = match_parameters(dict(model.named_parameters()), settings.freeze, "freeze")
         self._backprop, self._losses = (
@@ -370,6 +372,7 @@ def blocks_to_wrap(model: Model, recipe: Recipe) -> list[nn.Module]:
 
 @contextmanager
 def wrap_encoder_blocks(model: Model, recipe: Recipe) -> Iterator[None]:
+    use_fused_kernels(model)  # Before their `forward` is wrapped.
     for layer in (layers := blocks_to_wrap(model, recipe)):
         vars(layer)["forward"] = _wrap_forward(layer.forward, recipe)
     try:

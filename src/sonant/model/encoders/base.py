@@ -1,18 +1,13 @@
-"""What an encoder provides.
+"""The interface of an encoder, and what the encoders share.
 
-A batch's real frames laid end to end, so that no work is spent on padding.
-
-Fronts: what lowers the frame rate, and sets the width, before an encoder's layers.
-
-What an encoder provides if it can stream: layers that go a chunk at a time, over a front.
-
-No encoder, for a model that only predicts text.
-
-Input shifting: more frames from a strided encoder, by running it on advanced copies.
+`EncoderSettings` builds an `Encoder`, and answers the trainer's questions about its defaults, its
+size and its fine-tuning. A `StreamingEncoder` can also run a chunk at a time. `Packing` lays a
+batch's frames end to end, so that no work is spent on padding. `run_shifted` is input shifting,
+which gets more frames out of a strided encoder.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -30,21 +25,27 @@ from sonant.utils.settings import Component, RawConfig, SettingError
 
 LayerOutputs = dict[int, Frames]
 """The outputs of an encoder's layers by number, where 0 is the frontend's output."""
+EncoderCache = dict[nn.Module, Any]
+"""The state that each module of an encoder keeps between the chunks of one stream."""
 
-_PRETRAINED_ONLY = "it is for a pretrained encoder. Name this one's parts in freeze or groups."
+_PRETRAINED_ONLY = (
+    "it is for a pretrained encoder. For this one, name the parameters in freeze or groups."
+)
 
 
 class Encoder(nn.Module):
+    """The network between the frontend and the heads."""
+
     layer_taps: list[Tap]
     """The width and stride of each layer's output."""
 
     @property
     def middle_layer(self) -> int:
-        """The number of the layer that the tap of this name reads."""
+        """The number of the layer that a head with `tap: middle` reads, counted from 1."""
         return max(len(self.layer_taps) // 2, 1)
 
     def forward(self, inputs: Frames) -> list[Frames]:
-        """Every layer's output, the last being the encoder's. Padding must not affect them."""
+        """Return the output of every layer, in order. Padding must not affect any of them."""
         raise NotImplementedError
 
     def cacheable_layers(
@@ -59,11 +60,11 @@ class Encoder(nn.Module):
         return ()
 
     def forward_until(self, known: Mapping[int, Frames], last: int) -> LayerOutputs:
-        """Add to `known` the raw outputs of the layers above it, up to layer `last`."""
+        """Return `known` and the raw outputs of the layers above it, up to layer `last`."""
         raise NotImplementedError
 
     def forward_from(self, known: Mapping[int, Frames]) -> LayerOutputs:
-        """Add to `known` the outputs of all the layers above it, as `forward` gives them."""
+        """Return `known` and the outputs of all the layers above it, as `forward` gives them."""
         raise NotImplementedError
 
 
@@ -86,34 +87,38 @@ class FinetuningAdvice:
 
 
 class EncoderSettings(Component):
-    """The layers between the frontend and the heads. Their sizes and dropout are planned."""
+    """The layers between the frontend and the heads. Training chooses any size, stride and dropout
+    that the recipe leaves out, from the amount of data and the budget."""
 
     accepts_waveform: ClassVar[bool] = False
-    """Whether it can take a waveform as it is."""
+    """Whether it can read raw samples, with no filterbank before it."""
     is_pretrained: ClassVar[bool] = False
     """Whether its shape, stride and frontend are those of a pretrained model, and so not planned.
     Such an encoder implements `finetuning_advice`, `frozen_patterns` and `pretrained_parts`."""
 
     width: PositiveInt = 96
+    """The model dimension: the number of channels in each layer's output."""
     layers: PositiveInt = 4
+    """The number of layers."""
     stride: PositiveInt = 4
-    """Frontend frames to each output frame."""
+    """The subsampling factor: how many of the frontend's frames make one output frame."""
+
+    def build(self, input_width: int) -> Encoder:
+        """Build the encoder, for frames of `input_width` features."""
+        raise NotImplementedError
+
+    def build_with_outputs(self, input_width: int, outputs: int) -> Encoder:
+        """Build an encoder that needs to know the size of the main head's output layer."""
+        return self.build(input_width)
 
     def validate_streaming(self) -> str | None:
-        """Why it cannot run a chunk at a time, if it cannot."""
+        """Return the reason why it cannot run a chunk at a time, or `None` if it can."""
         return f"the {self.kind} encoder cannot stream. Use lean, conformer, transformer or lstm."
 
     @property
     def is_causal(self) -> bool:
-        """Whether its layers never read ahead, so that every size of chunk gives the same."""
+        """Whether its layers never read ahead, so that every chunk size gives the same output."""
         return False
-
-    def build(self, input_width: int) -> Encoder:
-        raise NotImplementedError
-
-    def build_with_outputs(self, input_width: int, outputs: int) -> Encoder:
-        """For an encoder that needs to know how many scores the main head gives for a frame."""
-        return self.build(input_width)
 
     def hardware_defaults(self, device: torch.device) -> RawConfig:
         """Propose top-level recipe keys, such as `threads` or `precision`, for this device."""
@@ -144,7 +149,7 @@ class EncoderSettings(Component):
         raise SettingError(("init", "lr"), _PRETRAINED_ONLY)
 
     def adaptation_defaults(self) -> tuple[list[str] | None, float]:
-        """Return what adapting should freeze (`None` for no preference), and a factor for its
+        """Return what adaptation should freeze (`None` for no preference), and a factor for its
         learning rate."""
         return None, 1.0
 
@@ -156,63 +161,78 @@ class EncoderSettings(Component):
 
 
 class Packing:
-    def __init__(self, lengths: Tensor, padded: Tensor, time: int = 1) -> None:
-        """`time` is the axis of `padded` that the lengths count along."""
-        self.lengths, frames = lengths, padded.size(time)  # (B,)
+    """The layout of a padded batch (B, T, D) whose N real frames are packed end to end (N, D).
+
+    `lengths` (B,) is on the CPU, and counts along the axis `time_dim` of `padded`.
+    """
+
+    def __init__(self, lengths: Tensor, padded: Tensor, time_dim: int = 1) -> None:
+        self.lengths = lengths
         self.chunk = 0
-        """If not 0, no frame may depend on any past the end of its chunk of this many."""
-        is_real = torch.arange(frames) < lengths[:, None]
-        self.is_real = beside(is_real, padded)  # (B, T)
+        """The chunk size in frames, or 0. No frame may depend on any past the end of its chunk."""
+        num_frames = padded.size(time_dim)
+        is_real = torch.arange(num_frames) < lengths[:, None]
+        self.is_real = beside(is_real, padded)  # (B, T), False on padding
         self._indices = beside(is_real.flatten().nonzero()[:, 0], padded)  # (N,)
-        self.batch_index = self._indices // frames  # (N,): the utterance that each frame belongs to
+        self.batch_index = self._indices // num_frames  # (N,): the utterance of each frame
 
     def pack(self, padded: Tensor) -> Tensor:  # (B, T, …) → (N, …)
+        """Drop the padding."""
         return padded.flatten(0, 1).index_select(0, self._indices)
 
-    def unpack(self, packed: Tensor) -> Tensor:  # (N, D) → (B, T, D), zero on padding
+    def unpack(self, packed: Tensor) -> Tensor:  # (N, D) → (B, T, D)
+        """Restore the padding, as zeros."""
         padded = packed.new_zeros(self.is_real.numel(), packed.size(1))
         return padded.index_copy_(0, self._indices, packed).unflatten(0, self.is_real.shape)
 
     @cached_property
     def chunk_lengths(self) -> Tensor:
-        """Of every utterance's chunks, in order."""
+        """The length of every chunk of every utterance, in order."""
         starts = torch.arange(0, self.is_real.size(1), self.chunk)
         sizes = (self.lengths[:, None] - starts).clamp(max=self.chunk)
         return sizes[sizes > 0]
 
     @cached_property
     def offsets(self) -> NDArray[np.int64]:  # (B + 1,)
-        """Where each utterance starts, and where the last ends."""
+        """The packed index at which each utterance starts, and that at which the last ends."""
         return np.append(0, self.lengths.numpy().cumsum())
 
     @cached_property
     def spans(self) -> NDArray[np.int64]:  # (N, 4)
-        """Where each frame's utterance and chunk start, and where its chunk and utterance end."""
+        """For each frame, the packed indices of its utterance's start, its chunk's start, its
+        chunk's end and its utterance's end. Without chunks, an utterance is one chunk."""
         rows = self.batch_index.numpy()
         start, end = self.offsets[rows], self.offsets[rows + 1]
         if not self.chunk:
             return np.stack([start, start, end, end], axis=1)
-        own = start + (np.arange(len(rows)) - start) // self.chunk * self.chunk
-        return np.stack([start, own, np.minimum(own + self.chunk, end), end], axis=1)
+        chunk_start = start + (np.arange(len(rows)) - start) // self.chunk * self.chunk
+        chunk_end = np.minimum(chunk_start + self.chunk, end)
+        return np.stack([start, chunk_start, chunk_end, end], axis=1)
 
-    def attention_mask(self, history: int) -> Tensor:  # (B, 1, T or 1, T)
-        """Which frames each can attend to: those of its chunk, and `history` before that."""
+    def attention_mask(self, left_context: int) -> Tensor:  # (B, 1, T or 1, T)
+        """Return a mask that is True where a query may attend to a key.
+
+        With chunks, a query sees its own chunk and the `left_context` frames before that.
+        """
         if not self.chunk:
             return self.is_real[:, None, None]
         times = torch.arange(self.is_real.size(1), device=self.is_real.device)
-        places = times - (times - times % self.chunk)[:, None]  # From the start of the chunk.
-        is_near = (places >= -history) & (places < self.chunk)
+        distances = times - (times - times % self.chunk)[:, None]  # From the query's chunk's start.
+        is_near = (distances >= -left_context) & (distances < self.chunk)
+        # A query in the padding may see padding, since a row with no keys would give NaN.
         return (is_near & (self.is_real[:, None] | ~self.is_real[..., None]))[:, None]
 
 
 class PackedFrames(Frames):
-    """They are unpacked only if they are read, which most layers' never are."""
-
-    def __init__(self, packed: Tensor, packing: Packing) -> None:
-        vars(self).update(lengths=packing.lengths, _packed=packed, _packing=packing)
+    """Frames that are unpacked only when `values` is read, which for most layers is never."""
 
     _packed: Tensor
     _packing: Packing
+
+    def __init__(self, packed: Tensor, packing: Packing) -> None:
+        vars(self).update(
+            lengths=packing.lengths, _packed=packed, _packing=packing
+        )  # It is frozen.
 
     @cached_property
     def values(self) -> Tensor:
@@ -221,47 +241,54 @@ class PackedFrames(Frames):
 
 
 class Subsampling(nn.Module):
+    """The first module of an encoder, which lowers the frame rate and sets the width."""
+
     receptive_field: ReceptiveField
 
     def forward(self, inputs: Frames) -> tuple[Tensor, Packing]:
-        """The frames packed end to end, and their packing."""
+        """Return the subsampled frames, packed (N, D), and their packing."""
         raise NotImplementedError
-
-
-EncoderCache = dict[nn.Module, Any]
-"""What each part of an encoder keeps of one stream's earlier chunks."""
 
 
 class StreamingEncoder(Encoder):
-    """A chunk is counted in output frames."""
+    """An encoder that can run a chunk at a time. Chunk sizes are counted in output frames."""
 
     front: Subsampling
     lookahead = 0
-    """The output frames past its end that a chunk reads."""
+    """How many output frames past its end a chunk reads."""
 
     def forward(self, inputs: Frames, chunk: int = 0) -> list[Frames]:
-        """With a chunk of 0, every frame can depend on the whole utterance."""
+        """Compute at once what a stream would give with this chunk size, or for 0, use the whole
+        utterance as context."""
         raise NotImplementedError
 
-    def forward_chunk(self, fronted: Tensor, chunk: int, past: EncoderCache) -> list[Tensor]:
-        """Every layer's output (T, D) for the next chunk, from what the front gave for that and for
-        its future. Both may be cut short by the end."""
+    def forward_chunk(self, x: Tensor, chunk: int, cache: EncoderCache) -> list[Tensor]:
+        """Return every layer's output (T, D) for a stream's next chunk, and update `cache`.
+
+        `x` is the output of `front` for the chunk and its look-ahead. The end of the stream may cut
+        either short.
+        """
         raise NotImplementedError
 
 
 class IdentityEncoderSettings(EncoderSettings):
-    """No encoder. The data is then text, for an `lm` head."""
+    """No encoder, for a language model: the data is text, and the only head is an `lm`."""
 
     kind: str = "none"
     width: int = Field(default=0, ge=0, le=0)
+    """Always 0, since there are no layers."""
     layers: int = Field(default=0, ge=0, le=0)
+    """Always 0, since there are no layers."""
     stride: int = Field(default=1, ge=1, le=1)
+    """Always 1, since nothing is subsampled."""
 
     def build(self, input_width: int) -> Encoder:
         return IdentityEncoder(input_width)
 
 
 class IdentityEncoder(Encoder):
+    """Returns its input unchanged."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.layer_taps = [Tap(width, 1)]
@@ -271,29 +298,33 @@ class IdentityEncoder(Encoder):
 
 
 def shifted_taps(encoder: Encoder, shifts: int) -> list[Tap]:
-    """Only the layers at the encoder's full stride gain frames."""
-    full = encoder.layer_taps[-1].stride
-    finer = {full: full // shifts}
+    """Return the taps of `run_shifted`, in which only the layers at the full stride gain frames."""
+    stride = encoder.layer_taps[-1].stride
     return [
-        Tap(one.width, finer.get(one.stride, one.stride), one.is_scores)
-        for one in encoder.layer_taps
+        replace(tap, stride=stride // shifts) if tap.stride == stride else tap
+        for tap in encoder.layer_taps
     ]
 
 
 def run_shifted(encoder: Encoder, inputs: Frames, shifts: int) -> list[Frames]:
-    """Frame `t · shifts + k` is frame t of the copy that starts k steps in."""
+    """Run the encoder on `shifts` time-shifted copies of the input, and interleave the outputs.
+
+    Output frame `t * shifts + k` is frame t of the copy shifted by `k * stride / shifts` frames.
+    """
     if shifts == 1:
         return encoder(inputs)
-    full, (batch, length, _) = encoder.layer_taps[-1].stride, inputs.values.shape
-    step = full // shifts
-    values = F.pad(inputs.masked_values(), (0, 0, 0, full))
-    copies = torch.cat([values[:, start : start + length] for start in range(0, full, step)])
-    lengths = torch.cat([(inputs.lengths - start).clamp(min=1) for start in range(0, full, step)])
+    stride = encoder.layer_taps[-1].stride
+    batch_size, length, _ = inputs.values.shape
+    step = stride // shifts
+    starts = range(0, stride, step)
+    padded = F.pad(inputs.masked_values(), (0, 0, 0, stride))
+    copies = torch.cat([padded[:, start : start + length] for start in starts])
+    lengths = torch.cat([(inputs.lengths - start).clamp(min=1) for start in starts])
     outputs = []
     for tap, frames in zip(encoder.layer_taps, encoder(Frames(copies, lengths)), strict=True):
-        if tap.stride == full:
-            woven = torch.stack(frames.values.split(batch), dim=2).flatten(1, 2)
-            outputs.append(Frames(woven[:, : -(-length // step)], -(-inputs.lengths // step)))
+        if tap.stride == stride:
+            merged = torch.stack(frames.values.split(batch_size), dim=2).flatten(1, 2)
+            outputs.append(Frames(merged[:, : -(-length // step)], -(-inputs.lengths // step)))
         else:
-            outputs.append(Frames(frames.values[:batch], frames.lengths[:batch]))
+            outputs.append(Frames(frames.values[:batch_size], frames.lengths[:batch_size]))
     return outputs

@@ -1,230 +1,189 @@
-"""Depthwise convolution over time, on packed frames.
+"""The building blocks of the Conformer, the Transformer and the lean encoder, in plain PyTorch:
+feed-forward, convolution and self-attention modules, and rotary position embeddings (RoPE).
 
-The residual branches that the lean encoder, the Conformer and the Transformer are made of.
-
-A subsampling front under a stack of layers: the frame of the encoders made of branches.
+Every module takes frames (N, D) with no padding, and a `Context` that says what they are.
+`fused.use_fused_kernels` swaps in faster CPU kernels, which are tested against these modules.
 """
 
-from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sonant.kernels.encoder import can_fuse
 from sonant.model.encoders.base import EncoderCache, Packing
 from sonant.utils.devices import beside
 
-if TYPE_CHECKING:
-    from sonant.kernels.encoder.fused import FusedOp
+Context = Packing | EncoderCache
+"""The packing of a batch of whole utterances, or the cache of a stream whose next chunk this is."""
 
-_LENGTH_MULTIPLE = 64
-
-
-def depthwise_conv(
-    inputs: Tensor,  # (N, D): the utterances end to end, with no padding
-    kernel: Tensor,  # (K, D)
-    lengths: Tensor,  # (B,)
-    back: int,
-) -> Tensor:  # (N, D)
-    """A filter for each channel, whose first tap is `back` frames before the output. It reads zeros
-    past either end of an utterance."""
-    # One long row, with enough zeros between the utterances to keep them apart.
-    (frames, width), gap = inputs.shape, max(back, len(kernel) - 1 - back)
-    gaps = (gap * torch.arange(len(lengths))).repeat_interleave(lengths)
-    places = beside(torch.arange(frames) + gaps, inputs)  # (N,)
-    length = frames + gap * len(lengths)
-    if not torch.jit.is_tracing():  # oneDNN compiles and keeps a routine for each length.
-        length += -length % _LENGTH_MULTIPLE
-    row = inputs.new_zeros(length, width).index_copy(0, places, inputs)
-    # As an image in channels-last order, which needs no copy and has the fast routine.
-    image = row[None, None].permute(0, 3, 1, 2)  # (1, D, 1, N + gaps)
-    outputs = F.conv2d(image, kernel.T[:, None, None], padding=(0, gap), groups=width)
-    return outputs[0, :, 0].T.index_select(0, places + (gap - back))
+_LENGTH_MULTIPLE = (
+    64  # oneDNN compiles and keeps a routine for each length, so they are rounded up.
+)
+_ROTARY_BASE = 10_000
 
 
 class ResidualBranch(nn.Module):
-    """x + scale · dropout(project(silu(mix(expand(norm(x)))))), on a packed batch or on a stream's
-    next chunk."""
+    """A pre-norm residual branch: x + scale · dropout(project(silu(mix(expand(norm(x))))))."""
 
     expand: nn.Linear
     project: nn.Linear
     has_silu = True
-    """Whether it has the SiLU."""
 
     def __init__(self, width: int, dropout: float, scale: float = 1.0) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self._keep_prob, self._scale = 1 - dropout, scale
+        self.scale = scale
+        self._keep_prob = 1 - dropout
 
-    def mix_frames(self, x: Tensor, place: Packing | EncoderCache) -> Tensor:
-        """What it does between frames."""
+    def forward(self, x: Tensor, context: Context) -> Tensor:  # (N, D) → (N, D)
+        """Add the branch's output to `x`."""
+        hidden = self.mix_frames(self.expand(self.norm(x)), context)
+        y = self.project(F.silu(hidden) if self.has_silu else hidden)
+        if self.training and self._keep_prob < 1 and isinstance(context, Packing):
+            scales = self.dropout_scales(x, context).index_select(0, context.batch_index)
+            return x.addcmul(y, scales)
+        return x.add(y, alpha=self.scale)
+
+    def mix_frames(self, x: Tensor, context: Context) -> Tensor:
+        """Combine information across time. By default, each frame is left as it is."""
         return x
 
-    def mixing_ops(self, packing: Packing) -> "list[FusedOp]":
-        return []
+    def dropout_scales(self, x: Tensor, packing: Packing) -> Tensor:  # (B, D)
+        """Return the factor of the branch's output: `scale`, times a dropout mask in training.
 
-    def streaming_kernel(self) -> Callable[[Any], Any] | None:
-        """If it has them, loops that give the change to each of one stream's arrays in turn."""
-        return None
-
-    def _numpy_params(self) -> list[Any]:
-        return [one.detach().numpy() for one in self.parameters()]
-
-    def forward(self, x: Tensor, place: Packing | EncoderCache) -> Tensor:  # (N, D)
-        if not isinstance(place, Packing) and _is_cpu_inference(x):
-            if self.norm not in place:
-                place[self.norm] = self.streaming_kernel()
-            if loops := place[self.norm]:
-                return torch.from_numpy((array := x.numpy()) + self._scale * loops(array))
-        mixed = self.mix_frames(self.expand(self.norm(x)), place)
-        change = self.project(F.silu(mixed) if self.has_silu else mixed)
-        if not (self.training and self._keep_prob < 1 and isinstance(place, Packing)):
-            return x.add(change, alpha=self._scale)
-        return x.addcmul(change, self._dropout_scales(x, place).index_select(0, place.batch_index))
-
-    def _dropout_scales(
-        self, x: Tensor, packing: Packing
-    ) -> Tensor:  # (B, D), the factor of each change
-        """Whole channels drop: on a CPU, a mask for every frame would cost more than the layer."""
-        kept = x.new_empty(len(packing.lengths), x.size(1))
+        Each utterance drops whole channels, because on a CPU a mask for every frame would cost more
+        than the layer does.
+        """
+        scales = x.new_empty(len(packing.lengths), x.size(1))
         if self.training and self._keep_prob < 1:
-            return kept.bernoulli_(self._keep_prob).mul_(self._scale / self._keep_prob)
-        return kept.fill_(self._scale)
-
-    def fused_ops(self, x: Tensor, packing: Packing) -> "list[FusedOp]":
-        """`forward`, compiled, for inputs like `x`."""
-        from sonant.kernels.encoder.fused import (
-            ExpandOp,
-            ProjectOp,  # Importing numba takes a while.
-        )
-
-        norm, first, last = self.norm, self.expand, self.project
-        start = ExpandOp([norm.weight, norm.bias, first.weight, first.bias])
-        kept, rows = self._dropout_scales(x, packing).numpy(), packing.batch_index.numpy()
-        end = ProjectOp([last.weight, last.bias], start, kept, rows, self.has_silu)
-        return [start, *self.mixing_ops(packing), end]
-
-
-def _norm_ops(norm: nn.Module) -> "list[FusedOp]":
-    from sonant.kernels.encoder.fused import LayerNormOp
-
-    return [LayerNormOp([norm.weight, norm.bias])] if isinstance(norm, nn.LayerNorm) else []
-
-
-def _is_cpu_inference(x: Tensor) -> bool:
-    """Exporting also goes a chunk at a time, but must see every operation."""
-    return torch.is_inference_mode_enabled() and x.is_cpu and x.dtype == torch.float32
+            return scales.bernoulli_(self._keep_prob).mul_(self.scale / self._keep_prob)
+        return scales.fill_(self.scale)
 
 
 class FeedForward(ResidualBranch):
+    """The position-wise feed-forward module, whose inner width is `expansion * width`."""
+
     def __init__(self, width: int, expansion: int, dropout: float, scale: float = 1.0) -> None:
         super().__init__(width, dropout, scale)
         self.expand = nn.Linear(width, expansion * width)
         self.project = nn.Linear(expansion * width, width)
 
-    def streaming_kernel(self) -> Callable[[Any], Any]:
-        from sonant.kernels.encoder.streaming import feed_forward  # Importing numba takes a while.
-
-        return partial(feed_forward, parameters=self._numpy_params())
-
 
 class ConvModule(ResidualBranch):
+    """The Conformer's convolution module: a GLU, and then a depthwise convolution over time.
+
+    The convolution reads up to `right_context` future frames, but none past the end of a chunk.
+    """
+
     def __init__(
-        self, width: int, kernel: int, ahead: int, dropout: float, inner_norm: bool = False
+        self, width: int, kernel: int, right_context: int, dropout: float, inner_norm: bool = False
     ) -> None:
         super().__init__(width, dropout)
-        self._left_context, self._right_context = kernel - 1 - ahead, ahead
+        self.left_context, self.right_context = kernel - 1 - right_context, right_context
         self.expand = nn.Linear(width, 2 * width)
         self.kernel = nn.Parameter(torch.empty(kernel, width).uniform_(-1, 1) / kernel**0.5)
         # The Conformer's batch norm would let padding and batch size change a transcript.
         self.inner_norm = nn.LayerNorm(width) if inner_norm else nn.Identity()
         self.project = nn.Linear(width, width)
 
-    def mix_frames(self, x: Tensor, place: Packing | EncoderCache) -> Tensor:
-        x = F.glu(x)
-        mixed = (
-            self._conv_packed(x, place)
-            if isinstance(place, Packing)
-            else self._conv_chunk(x, place)
-        )
-        return self.inner_norm(mixed)
-
-    def mixing_ops(self, packing: Packing) -> "list[FusedOp]":
-        from sonant.kernels.encoder.fused import DepthwiseConvOp
-
-        return [
-            DepthwiseConvOp([self.kernel], self._left_context, packing.spans),
-            *_norm_ops(self.inner_norm),
-        ]
-
-    def streaming_kernel(self) -> Callable[[Any], Any]:
-        from sonant.kernels.encoder.streaming import gated_convolution
-
-        behind = np.zeros((self._left_context, self.kernel.size(1)), np.float32)
-        return partial(gated_convolution, parameters=self._numpy_params(), behind=behind)
+    def mix_frames(self, x: Tensor, context: Context) -> Tensor:
+        if isinstance(context, Packing):
+            return self.inner_norm(self._conv_packed(F.glu(x), context))
+        return self.inner_norm(self._conv_chunk(F.glu(x), context))
 
     def _conv_packed(self, x: Tensor, packing: Packing) -> Tensor:
-        if not (packing.chunk and self._right_context):
-            return depthwise_conv(x, self.kernel, packing.lengths, self._left_context)
-        behind, ahead = self.kernel.split([self._left_context + 1, self._right_context])
-        mixed = depthwise_conv(x, behind, packing.lengths, self._left_context)
-        return mixed + depthwise_conv(x, ahead, packing.chunk_lengths, -1)
+        if not (packing.chunk and self.right_context):
+            return depthwise_conv(x, self.kernel, packing.lengths, self.left_context)
+        # The taps on the past stop at the utterance's start, and the others at the chunk's end.
+        past_taps, future_taps = self.kernel.split([self.left_context + 1, self.right_context])
+        y = depthwise_conv(x, past_taps, packing.lengths, self.left_context)
+        return y + depthwise_conv(x, future_taps, packing.chunk_lengths, -1)
 
-    def _conv_chunk(self, x: Tensor, past: EncoderCache) -> Tensor:
-        known = (
-            torch.cat([past[self], x]) if self in past else F.pad(x, (0, 0, self._left_context, 0))
-        )
-        past[self] = known[x.size(0) :]
-        windows = F.pad(known, (0, 0, 0, self._right_context)).unfold(0, len(self.kernel), 1)
+    def _conv_chunk(self, x: Tensor, cache: EncoderCache) -> Tensor:
+        if self in cache:
+            frames = torch.cat([cache[self], x])
+        else:
+            frames = F.pad(x, (0, 0, self.left_context, 0))
+        cache[self] = frames[x.size(0) :]
+        windows = F.pad(frames, (0, 0, 0, self.right_context)).unfold(0, len(self.kernel), 1)
         return (windows.mT * self.kernel).sum(dim=1)
 
 
 class SelfAttention(ResidualBranch):
+    """Multi-head self-attention. With chunks, a frame attends to its own chunk and to the
+    `left_context` frames before that."""
+
     has_silu = False
 
     def __init__(
-        self, width: int, heads: int, history: int, dropout: float, rotary: bool = False
+        self, width: int, heads: int, left_context: int, dropout: float, rotary: bool = False
     ) -> None:
         super().__init__(width, dropout)
-        self._heads, self._left_context, self._rotary = heads, history, rotary
-        self.expand = nn.Linear(width, 3 * width)
+        self.heads, self.left_context, self.rotary = heads, left_context, rotary
+        self.expand = nn.Linear(width, 3 * width)  # The queries, keys and values.
         self.project = nn.Linear(width, width)
 
-    def mix_frames(self, x: Tensor, place: Packing | EncoderCache) -> Tensor:
-        if isinstance(place, Packing):
-            return place.pack(
-                self._attend(place.unpack(x), 0, place.attention_mask(self._left_context))
-            )
-        known = torch.cat([place[self], x]) if self in place else x
-        place[self] = known[-self._left_context :] if self._left_context else known[:0]
-        return self._attend(known[None], known.size(0) - x.size(0))[0]
+    def mix_frames(self, x: Tensor, context: Context) -> Tensor:
+        if isinstance(context, Packing):
+            mask = context.attention_mask(self.left_context)
+            return context.pack(self._attend(context.unpack(x), 0, mask))
+        qkv = torch.cat([context[self], x]) if self in context else x
+        context[self] = qkv[-self.left_context :] if self.left_context else qkv[:0]
+        return self._attend(qkv[None], qkv.size(0) - x.size(0))[0]
 
-    def mixing_ops(self, packing: Packing) -> "list[FusedOp]":
-        from sonant.kernels.encoder.fused import AttentionOp
-
-        start, chunk_start, chunk_end, _ = packing.spans.T
-        bounds = np.stack([np.maximum(start, chunk_start - self._left_context), chunk_end], axis=1)
-        frames, size = (
-            packing.is_real.size(1) * self._rotary,
-            self.norm.weight.size(0) // self._heads,
-        )
-        return [AttentionOp([], packing.offsets, self._heads, bounds, _rotary_table(frames, size))]
-
-    def _attend(self, expanded: Tensor, first: int, visible: Tensor | None = None) -> Tensor:
-        """For the frames from `first` on: (B, T, 3 · D) → (B, T − first, D)."""
-        parts = expanded.unflatten(2, (3, self._heads, -1)).unbind(2)
+    def _attend(self, qkv: Tensor, start: int, mask: Tensor | None = None) -> Tensor:
+        """Attend from the frames from `start` on to all frames: (B, T, 3D) → (B, T − start, D)."""
+        parts = qkv.unflatten(2, (3, self.heads, -1)).unbind(2)
         query, key, value = (part.transpose(1, 2) for part in parts)  # (B, H, T, D / H)
-        query = query[:, :, first:] if first else query
-        if self._rotary:
-            query, key = apply_rotary(query, first), apply_rotary(key)
-        return F.scaled_dot_product_attention(query, key, value, visible).transpose(1, 2).flatten(2)
+        query = query[:, :, start:] if start else query
+        if self.rotary:
+            query, key = apply_rotary(query, start), apply_rotary(key)
+        return F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
+
+
+class EncoderBlock(nn.Module):
+    """One layer of an encoder: the residual branches in the order given, and then any norm."""
+
+    def __init__(self, norm: nn.Module | None = None, **branches: ResidualBranch) -> None:
+        super().__init__()
+        for name, branch in branches.items():
+            self.add_module(name, branch)
+        self.branches = list(branches.values())
+        self.norm = norm or nn.Identity()
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:  # (N, D) → (N, D)
+        """Run the layer on a packed batch, or on a stream's next chunk."""
+        for branch in self.branches:
+            x = branch(x, context)
+        return self.norm(x)
+
+
+def depthwise_conv(
+    x: Tensor,  # (N, D): the utterances end to end, with no padding
+    kernel: Tensor,  # (K, D)
+    lengths: Tensor,  # (B,)
+    left_context: int,
+) -> Tensor:  # (N, D)
+    """Convolve each channel over time, reading zeros past either end of an utterance.
+
+    The kernel's first tap is `left_context` frames before the output frame.
+    """
+    # Make one long row, with enough zeros between the utterances to keep them apart.
+    num_frames, width = x.shape
+    gap = max(left_context, len(kernel) - 1 - left_context)
+    gaps = (gap * torch.arange(len(lengths))).repeat_interleave(lengths)
+    positions = beside(torch.arange(num_frames) + gaps, x)  # (N,)
+    length = num_frames + gap * len(lengths)
+    if not torch.jit.is_tracing():
+        length += -length % _LENGTH_MULTIPLE
+    row = x.new_zeros(length, width).index_copy(0, positions, x)
+    # View it as an image in channels-last order, which needs no copy and has the fast routine.
+    image = row[None, None].permute(0, 3, 1, 2)  # (1, D, 1, length)
+    y = F.conv2d(image, kernel.T[:, None, None], padding=(0, gap), groups=width)
+    return y[0, :, 0].T.index_select(0, positions + (gap - left_context))
 
 
 def validate_heads(width: int, heads: int) -> None:
+    """Raise `ValueError` unless each attention head gets an even width, as RoPE needs."""
     if width % (2 * heads):
         raise ValueError(
             f"a width of {width} cannot be shared by {heads} attention heads. "
@@ -232,41 +191,21 @@ def validate_heads(width: int, heads: int) -> None:
         )
 
 
-def apply_rotary(x: Tensor, first: int = 0) -> Tensor:  # (..., T, D), D even
-    """Rotary positions (Su et al., 2021): products then depend on distance, not on place."""
-    positions = torch.arange(first, first + x.size(-2), device=x.device)
+def apply_rotary(x: Tensor, start: int = 0) -> Tensor:  # (..., T, D), D even
+    """Apply rotary position embeddings (Su et al., 2021) to frames numbered from `start`.
+
+    The product of a query and a key then depends on their distance, and not on their positions.
+    """
+    positions = torch.arange(start, start + x.size(-2), device=x.device)
     # In half precision, the angles of late frames would be off by whole radians.
-    angles = _rotary_angles(positions, x.size(-1), torch.promote_types(x.dtype, torch.float32))
+    angles = rotary_angles(positions, x.size(-1), torch.promote_types(x.dtype, torch.float32))
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     left, right = x.chunk(2, dim=-1)
     return torch.cat([left * cos - right * sin, left * sin + right * cos], dim=-1)
 
 
-def _rotary_angles(times: Tensor, size: int, dtype: torch.dtype) -> Tensor:  # (T, size / 2)
-    half = size // 2
-    return times[:, None] * 10_000 ** -(torch.arange(half, device=times.device, dtype=dtype) / half)
-
-
-@lru_cache(maxsize=1)
-def _rotary_table(frames: int, size: int) -> Any:
-    angles = _rotary_angles(torch.arange(frames), size, torch.float32)
-    return torch.cat([angles.cos(), angles.sin()], dim=1).numpy()
-
-
-class EncoderBlock(nn.Module):
-    def __init__(self, norm: nn.Module | None = None, **branches: ResidualBranch) -> None:
-        super().__init__()
-        for name, branch in branches.items():
-            self.add_module(name, branch)
-        self._branches = list(branches.values())
-        self.norm = norm or nn.Identity()
-
-    def forward(self, x: Tensor, place: Packing | EncoderCache) -> Tensor:
-        if isinstance(place, Packing) and can_fuse(x, self._branches[0].expand, x.size(1)):
-            from sonant.kernels.encoder.fused import run_fused
-
-            steps = [step for branch in self._branches for step in branch.fused_ops(x, place)]
-            return run_fused([*steps, *_norm_ops(self.norm)], x)
-        for branch in self._branches:
-            x = branch(x, place)
-        return self.norm(x)
+def rotary_angles(positions: Tensor, head_dim: int, dtype: torch.dtype) -> Tensor:
+    """Return the angle by which each pair of channels turns at each position: (T, head_dim / 2)."""
+    half = head_dim // 2
+    exponents = torch.arange(half, device=positions.device, dtype=dtype) / half
+    return positions[:, None] * _ROTARY_BASE**-exponents

@@ -1,10 +1,5 @@
-"""A subsampling front under a stack of layers: the frame of the encoders made of branches.
-
-The Conformer (Gulati et al., 2020), with rotary positions.
-
-The default encoder: a Conformer cut down to what pays its way on a CPU.
-
-The pre-norm Transformer, with rotary positions.
+"""The Conformer, the Transformer, and the default `lean` encoder, which is a Conformer cut down
+for a CPU. Each is a subsampling module under a stack of layers made from `blocks`.
 """
 
 from typing import Self
@@ -13,53 +8,46 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from sonant.model.encoders.base import (
-    Encoder,
-    EncoderCache,
-    PackedFrames,
-    Packing,
-    StreamingEncoder,
-)
-from sonant.model.encoders.blocks import (
-    ConvModule,
-    EncoderBlock,
-    FeedForward,
-    ResidualBranch,
-    SelfAttention,
-    validate_heads,
-)
+from sonant.model.encoders import blocks
+from sonant.model.encoders.base import Encoder, EncoderCache, PackedFrames, StreamingEncoder
+from sonant.model.encoders.blocks import EncoderBlock, FeedForward, ResidualBranch
 from sonant.model.encoders.subsampling import SubsampledEncoderSettings
 from sonant.model.taps import Frames, Tap
 from sonant.utils.settings import RawConfig
 
 _MAX_THREADS = 8  # More would get too few of a batch's frames to pay for summing their gradients.
-_FUSED_UTILIZATION = 0.55
+_FUSED_UTILIZATION = 0.55  # The share of the peak matrix-multiply speed that fused kernels reach.
 
 
 class BlockEncoderSettings(SubsampledEncoderSettings):
+    """The settings that all the encoders made of `EncoderBlock`s share."""
+
     heads: PositiveInt = 2
-    """Attention heads."""
+    """The number of attention heads."""
     expansion: PositiveInt = 4
-    """The feed-forward layers' inner width, as a multiple of `width`."""
+    """The inner width of the feed-forward modules, as a multiple of `width`."""
     dropout: float = Field(0.1, ge=0, lt=1)
+    """The dropout probability of each module's output. An utterance drops whole channels."""
     history: NonNegativeInt = 64
-    """In chunks, the frames before its own chunk that a frame attends to."""
+    """When streaming, the left context of attention: how many output frames before its own chunk a
+    frame attends to."""
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
         if "width" in self.model_fields_set:
-            validate_heads(self.width, self.heads)
+            blocks.validate_heads(self.width, self.heads)
         return self
-
-    def build_attention(self, rotary: bool) -> ResidualBranch:
-        return SelfAttention(self.width, self.heads, self.history, self.dropout, rotary)
-
-    def build_block(self, number: int) -> "EncoderBlock":
-        """The layer with this number, counted from 1."""
-        raise NotImplementedError
 
     def build(self, input_width: int) -> Encoder:
         return BlockEncoder(self, input_width)
+
+    def build_block(self, number: int) -> EncoderBlock:
+        """Build the layer with this number, counted from 1."""
+        raise NotImplementedError
+
+    def build_attention(self, rotary: bool) -> ResidualBranch:
+        """Build a self-attention module, with or without rotary position embeddings."""
+        return blocks.SelfAttention(self.width, self.heads, self.history, self.dropout, rotary)
 
     def hardware_defaults(self, device: torch.device) -> RawConfig:
         threads = min(torch.get_num_threads(), _MAX_THREADS)
@@ -74,11 +62,43 @@ class BlockEncoderSettings(SubsampledEncoderSettings):
         return layers * sum(param.numel() for param in block.parameters())
 
 
+class BlockEncoder(StreamingEncoder):
+    """Subsampling, a stack of `EncoderBlock`s on packed frames, and a final layer norm."""
+
+    def __init__(self, settings: BlockEncoderSettings, input_width: int) -> None:
+        super().__init__()
+        width, stride = settings.width, settings.stride
+        self.front = settings.build_subsampling(input_width, width, stride)
+        self._blocks = [settings.build_block(n) for n in range(1, settings.layers + 1)]
+        for number, block in enumerate(self._blocks, start=1):
+            self.add_module(f"layer{number}", block)  # Its tap has the same name.
+        self.norm = nn.LayerNorm(width)
+        self.layer_taps = [Tap(width, stride)] * settings.layers
+
+    def forward(self, inputs: Frames, chunk: int = 0) -> list[Frames]:
+        x, packing = self.front(inputs)
+        packing.chunk = chunk
+        return [PackedFrames(output, packing) for output in self._run_blocks(x, packing)]
+
+    def forward_chunk(self, x: Tensor, chunk: int, cache: EncoderCache) -> list[Tensor]:
+        return self._run_blocks(x, cache)
+
+    def _run_blocks(self, x: Tensor, context: blocks.Context) -> list[Tensor]:
+        outputs = []
+        for block in self._blocks:
+            x = block(x, context)
+            outputs.append(x)
+        return [*outputs[:-1], self.norm(x)]
+
+
 class ConvBlockSettings(BlockEncoderSettings):
+    """The settings of the encoders whose layers have a convolution module."""
+
     kernel: PositiveInt = 15
-    """Frames that each depthwise convolution covers,"""
+    """The kernel size of the depthwise convolutions, in output frames."""
     ahead: NonNegativeInt | None = None
-    """and how many of those come after its own, if they are in its chunk. By default, half."""
+    """How many of the kernel's frames are in the future. By default, half; 0 makes it causal. When
+    streaming, it never reads past the end of a chunk."""
 
     @model_validator(mode="after")
     def _check_kernel(self) -> Self:
@@ -89,37 +109,14 @@ class ConvBlockSettings(BlockEncoderSettings):
         return self
 
     def build_conv(self, inner_norm: bool) -> ResidualBranch:
+        """Build a convolution module, with or without a layer norm after the convolution."""
         ahead = self.kernel // 2 if self.ahead is None else self.ahead
-        return ConvModule(self.width, self.kernel, ahead, self.dropout, inner_norm)
-
-
-class BlockEncoder(StreamingEncoder):
-    def __init__(self, settings: BlockEncoderSettings, input_width: int) -> None:
-        super().__init__()
-        width, stride = settings.width, settings.stride
-        self.front = settings.build_subsampling(input_width, width, stride)
-        numbers = range(1, settings.layers + 1)
-        self._blocks = [settings.build_block(number) for number in numbers]
-        for number, layer in zip(numbers, self._blocks, strict=True):
-            self.add_module(f"layer{number}", layer)  # Named as its tap is.
-        self.norm = nn.LayerNorm(width)
-        self.layer_taps = [Tap(width, stride)] * settings.layers
-
-    def forward(self, inputs: Frames, chunk: int = 0) -> list[Frames]:
-        x, packing = self.front(inputs)
-        packing.chunk = chunk
-        return [PackedFrames(one, packing) for one in self._run_blocks(x, packing)]
-
-    def forward_chunk(self, fronted: Tensor, chunk: int, past: EncoderCache) -> list[Tensor]:
-        return self._run_blocks(fronted, past)
-
-    def _run_blocks(self, x: Tensor, place: Packing | EncoderCache) -> list[Tensor]:
-        outputs = [x := layer(x, place) for layer in self._blocks]
-        return [*outputs[:-1], self.norm(x)]
+        return blocks.ConvModule(self.width, self.kernel, ahead, self.dropout, inner_norm)
 
 
 class ConformerSettings(ConvBlockSettings):
-    """Conformer blocks, with rotary positions and layer norm."""
+    """The Conformer (Gulati et al., 2020), with rotary position embeddings, and with layer norm in
+    place of batch norm."""
 
     kind: str = "conformer"
 
@@ -129,18 +126,21 @@ class ConformerSettings(ConvBlockSettings):
             attention=self.build_attention(rotary=True),
             convolution=self.build_conv(inner_norm=True),
             feed_forward_out=FeedForward(self.width, self.expansion, self.dropout, scale=0.5),
-            norm=nn.LayerNorm(self.width) if number < self.layers else None,  # The stack has one.
+            # The encoder's final norm follows the last layer.
+            norm=nn.LayerNorm(self.width) if number < self.layers else None,
         )
 
 
 class LeanSettings(ConvBlockSettings):
-    """Each layer is a gated convolution and one narrow feed-forward branch. Only some layers
-    attend, and they need no positions, because the convolutions have supplied them."""
+    """A Conformer cut down for a CPU. Each layer has a convolution module and one narrow
+    feed-forward module. Only some layers have self-attention, which needs no position embeddings
+    because the convolutions supply the order."""
 
     kind: str = "lean"
     expansion: PositiveInt = 2
+    """The inner width of the feed-forward modules, as a multiple of `width`."""
     attention_every: NonNegativeInt = 2
-    """Every this many layers has attention; 0 for none."""
+    """One layer in this many has self-attention. With 0, none has."""
 
     @property
     def is_causal(self) -> bool:
@@ -155,7 +155,7 @@ class LeanSettings(ConvBlockSettings):
 
 
 class TransformerSettings(BlockEncoderSettings):
-    """Pre-norm attention with rotary positions, and a feed-forward branch."""
+    """A pre-norm Transformer, with rotary position embeddings."""
 
     kind: str = "transformer"
 

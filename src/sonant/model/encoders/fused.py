@@ -1,0 +1,161 @@
+"""Swapping the fused CPU kernels of `kernels/encoder` into a plain PyTorch model.
+
+`use_fused_kernels(model)` is the one call that does so. The kernels need numba, whose import takes
+longer than they save on half an hour of audio. So the callers are those that load numba anyway:
+training, streaming, alignment and the compiled searches. Importing this module does not load it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from sonant.kernels import LANES, PATCH_BINS
+from sonant.model.encoders import blocks
+from sonant.model.encoders.base import EncoderCache, Packing
+from sonant.model.encoders.subsampling import PatchSubsampling
+from sonant.model.taps import Frames
+
+_MIN_FUSED_SECONDS = 30.0  # On less audio, loading the kernels takes longer than they save.
+_fuse_in_inference = ContextVar("fuse_in_inference", default=False)
+
+
+def use_fused_kernels(model: nn.Module) -> None:
+    """Give the model's encoder blocks and patch subsampling their fused forward passes, in place.
+
+    The parameters and the state dict do not change, and the outputs change only by rounding. The
+    fused modules fall back on the plain code for whatever the kernels cannot do, such as a GPU.
+    """
+    for module in model.modules():
+        if type(module) is blocks.EncoderBlock:
+            module.__class__ = FusedEncoderBlock
+        elif type(module) is PatchSubsampling:
+            module.__class__ = FusedPatchSubsampling
+
+
+@contextmanager
+def fused_inference(seconds: float) -> Iterator[None]:
+    """Enter inference mode for this much audio. If it is long, fused modules use their kernels.
+
+    Outside this context, a batch goes through the kernels only when gradients are enabled.
+    """
+    token = _fuse_in_inference.set(seconds >= _MIN_FUSED_SECONDS or _fuse_in_inference.get())
+    try:
+        with torch.inference_mode():
+            yield
+    finally:
+        _fuse_in_inference.reset(token)
+
+
+class FusedEncoderBlock(blocks.EncoderBlock):
+    """Runs a batch through the layer as one autograd operation, and a stream's chunk in NumPy."""
+
+    def forward(self, x: Tensor, context: blocks.Context) -> Tensor:
+        if isinstance(context, Packing):
+            if _can_fuse(x, self.branches[0].expand, x.size(1)):
+                return self._forward_packed(x, context)
+        # Export also runs chunks, but not in inference mode, since it must see every operation.
+        elif torch.is_inference_mode_enabled() and x.is_cpu and x.dtype == torch.float32:
+            return self._forward_chunk(x, context)
+        return super().forward(x, context)
+
+    def _forward_packed(self, x: Tensor, packing: Packing) -> Tensor:
+        from sonant.kernels.encoder import fused
+
+        def norm_ops(norm: nn.Module) -> list[fused.FusedOp]:
+            is_norm = isinstance(norm, nn.LayerNorm)
+            return [fused.LayerNormOp(list(norm.parameters()))] if is_norm else []
+
+        ops: list[fused.FusedOp] = []
+        rows = packing.batch_index.numpy()
+        for branch in self.branches:
+            norm, first, last = branch.norm, branch.expand, branch.project
+            expand = fused.ExpandOp([norm.weight, norm.bias, first.weight, first.bias])
+            ops.append(expand)
+            if isinstance(branch, blocks.ConvModule):
+                ops.append(
+                    fused.DepthwiseConvOp([branch.kernel], branch.left_context, packing.spans)
+                )
+                ops += norm_ops(branch.inner_norm)
+            elif isinstance(branch, blocks.SelfAttention):
+                start, chunk_start, chunk_end, _ = packing.spans.T
+                first_key = np.maximum(start, chunk_start - branch.left_context)
+                bounds = np.stack([first_key, chunk_end], axis=1)
+                num_positions = packing.is_real.size(1) if branch.rotary else 0
+                table = _rotary_table(num_positions, x.size(1) // branch.heads)
+                ops.append(fused.AttentionOp([], packing.offsets, branch.heads, bounds, table))
+            scales = branch.dropout_scales(x, packing).numpy()
+            ops.append(
+                fused.ProjectOp([last.weight, last.bias], expand, scales, rows, branch.has_silu)
+            )
+        return fused.run_fused(ops + norm_ops(self.norm), x)
+
+    def _forward_chunk(self, x: Tensor, cache: EncoderCache) -> Tensor:
+        if self not in cache:
+            cache[self] = [_streaming_kernel(branch) for branch in self.branches]
+        for branch, kernel in zip(self.branches, cache[self], strict=True):
+            if kernel:
+                array = x.numpy()
+                x = torch.from_numpy(array + branch.scale * kernel(array))
+            else:
+                x = branch(x, cache)
+        return self.norm(x)
+
+
+class FusedPatchSubsampling(PatchSubsampling):
+    """Computes the patch embedding as one autograd operation, if its input needs no gradient."""
+
+    def forward(self, inputs: Frames) -> tuple[Tensor, Packing]:
+        widths = self.patch.out_features, self.project.out_features
+        is_supported = self.patch_bins == PATCH_BINS and not inputs.values.requires_grad
+        if not (is_supported and _can_fuse(inputs.values, self.patch, *widths)):
+            return super().forward(inputs)
+        from sonant.kernels.encoder import fused
+
+        stride = self.receptive_field.stride
+        packing = Packing((inputs.lengths + stride - 1) // stride, inputs.values[:, ::stride])
+        # Lay the utterances end to end, with a stride of zeros that the windows at each end share.
+        offsets = (packing.offsets + np.arange(len(packing.offsets))) * stride
+        x = np.zeros((offsets[-1], inputs.values.size(2)), np.float32)
+        features = inputs.values.numpy()
+        for row, length in enumerate(inputs.lengths.tolist()):
+            start = offsets[row] + self.receptive_field.left
+            x[start : start + length] = features[row, :length]
+        rows = packing.batch_index.numpy()
+        params = [self.patch.weight, self.patch.bias, self.project.weight, self.project.bias]
+        op = fused.PatchEmbedOp(params, starts=(np.arange(len(rows)) + rows) * stride)
+        return fused.run_fused([op], torch.from_numpy(x)), packing
+
+
+def _can_fuse(x: Tensor, first_layer: nn.Module, *widths: int) -> bool:
+    is_float32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    # torch.compile, and forward hooks such as K-FAC's, must see the plain modules run.
+    is_watched = torch.compiler.is_compiling() or bool(first_layer._forward_hooks)
+    if not is_float32 or is_watched or any(width % LANES for width in widths):
+        return False
+    return torch.is_grad_enabled() or _fuse_in_inference.get()
+
+
+def _streaming_kernel(branch: blocks.ResidualBranch) -> Callable[[Any], Any] | None:
+    """Return the branch as a function of one stream's chunks, in NumPy. Attention has none."""
+    from sonant.kernels.encoder import streaming
+
+    params = [param.detach().numpy() for param in branch.parameters()]
+    if isinstance(branch, blocks.FeedForward):
+        return partial(streaming.feed_forward, parameters=params)
+    if isinstance(branch, blocks.ConvModule):
+        past = np.zeros((branch.left_context, branch.kernel.size(1)), np.float32)
+        return partial(streaming.gated_convolution, parameters=params, behind=past)
+    return None
+
+
+@lru_cache(maxsize=1)
+def _rotary_table(num_positions: int, head_dim: int) -> NDArray[np.float32]:
+    angles = blocks.rotary_angles(torch.arange(num_positions), head_dim, torch.float32)
+    return torch.cat([angles.cos(), angles.sin()], dim=1).numpy()
