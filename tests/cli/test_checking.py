@@ -34,7 +34,11 @@ def test_each_kind_of_problem_is_found_with_its_place(sonant, tmp_path):
         ({"file_name": "long.wav"}, "speaking rate", True),
         ({"file_name": "x2.wav", "text": "Ab, 7 [hum]"}, "digits", True),
         ({"file_name": "u1.wav", "split": "test"}, "overlap", True),
-        ({"file_name": "x3.wav", "text": "abé", "split": "test"}, "é, which training lacks", True),
+        (
+            {"file_name": "x3.wav", "text": "abé", "split": "test"},
+            "é, which the training data lacks",
+            True,
+        ),
     ]
     usual = {"text": "ab", "speaker": "s0", "split": "train"}
     rows += [usual | {"id": f"p{n}"} | row for n, (row, _, _) in enumerate(planted)]

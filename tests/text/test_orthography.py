@@ -231,7 +231,7 @@ def test_other_text_is_spelt_as_the_training_text_is():
     assert infer_policy(["ʻaʻole kēia"]).apply("'A’ole!") == "ʻaʻole"
     assert infer_policy(["k'ak' ja'"]).apply("Kʼakʼ") == "k'ak'"
     assert infer_policy(["ta mi"]).apply("ta-mi ka:ma") == "ta-mi ka:ma"
-    without_hyphens = infer_policy(["A WELL KNOWN DOG'S TALE"] * 300, usual_case="upper")
+    without_hyphens = infer_policy(["A WELL KNOWN DOG'S TALE"] * 300, default_case="upper")
     assert without_hyphens.apply("A 'well-known' tale") == "A WELL KNOWN TALE"
 
 

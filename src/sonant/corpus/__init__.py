@@ -1,1 +1,1 @@
-"""Corpora: formats, splits, cached features and batches."""
+"""Reading speech corpora of any format into utterances, and splitting and batching them."""

@@ -1,6 +1,6 @@
-"""Recognising audio by its content, wherever it has been moved and whatever it is called.
+"""Content hashes of audio, which identify an utterance even after its file is moved or renamed.
 
-The lengths of many recordings, from their headers.
+A model stores the hashes of its training data, so that it is not scored on that data by mistake.
 """
 
 import hashlib
@@ -21,21 +21,26 @@ from sonant.corpus.utterance import Utterance
 from sonant.utils.errors import SonantError
 from sonant.utils.parallel import prefetch_map
 
-_BLOCKS, _BLOCK_BYTES = 8, 8192  # So much of a file is hashed, at even distances.
+_BLOCKS, _BLOCK_BYTES = 8, 8192  # Only this much of a file is hashed, in evenly spaced blocks.
 _SOURCES_PER_JOB = 256
-_UNREADABLE, _ALL_CHANNELS, _END_OF_FILE_MS = 0, -1, 1 << 40
-_SOURCE_BLOCK_OFFSET = 42  # In a FLAC file, just after the STREAMINFO block.
-_SOURCE_BLOCK = struct.Struct("<8s4q")  # Its mark, and a row of `AudioHashes`.
-_SOURCE_MARK = b"\x02\x00\x00\x24SNNT"  # An APPLICATION block of 36 bytes, and its id.
-_MIN_OVERLAP = 0.2  # Of the shorter span. Neighbouring annotations often overlap by less.
+_UNREADABLE = 0  # The digest of a recording that cannot be read.
+_ALL_CHANNELS = -1
+_END_OF_FILE_MS = 1 << 40
+_SOURCE_BLOCK_OFFSET = 42  # In a FLAC file, this is just after the STREAMINFO block.
+_SOURCE_BLOCK = struct.Struct("<8s4q")  # `_SOURCE_MARK`, and then a row of `AudioHashes`.
+_SOURCE_MARK = b"\x02\x00\x00\x24SNNT"  # The header of a 36-byte APPLICATION block, and its id.
+_MIN_OVERLAP = 0.2  # A share of the shorter span. Neighbouring annotations often overlap by less.
 
 _HashRow = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
 class AudioHashes:
-    """A row for each utterance: its recording's hash, its start and end in milliseconds, and its
-    channel. Nothing can be learned from them about a recording that one does not have."""
+    """The hashes of some utterances. They reveal nothing about a recording that one does not have.
+
+    `rows` has the shape (N, 4): the recording's digest, the start and end in milliseconds, and the
+    channel.
+    """
 
     rows: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 4), np.int64))
 
@@ -46,14 +51,15 @@ class AudioHashes:
         return type(self)(np.unique(np.concatenate([self.rows, other.rows]), axis=0))
 
     def without(self, other: "AudioHashes") -> Self:
+        """Return the rows that share no speech with `other`."""
         return type(self)(self.rows[~self.overlaps(other)])
 
     def overlaps(self, other: "AudioHashes") -> NDArray[np.bool_]:
-        """For each row, whether it shares speech with any row of `other`."""
+        """Return a mask (N,) that is true where a row shares speech with any row of `other`."""
         known = other.rows[np.argsort(other.rows[:, 0])]
         firsts = np.searchsorted(known[:, 0], self.rows[:, 0], "left")
         lasts = np.searchsorted(known[:, 0], self.rows[:, 0], "right")
-        found = np.zeros(len(self), bool)
+        mask = np.zeros(len(self), bool)
         for row in np.flatnonzero((lasts > firsts) & (self.rows[:, 0] != _UNREADABLE)):
             _, start, end, channel = self.rows[row]
             _, starts, ends, channels = known[firsts[row] : lasts[row]].T
@@ -61,48 +67,52 @@ class AudioHashes:
             overlaps = shared > _MIN_OVERLAP * np.minimum(end - start, ends - starts)
             if channel != _ALL_CHANNELS:
                 overlaps &= (channels == channel) | (channels == _ALL_CHANNELS)
-            found[row] = overlaps.any()
-        return found
+            mask[row] = overlaps.any()
+        return mask
 
 
 class AudioHasher:
-    """Hashes utterances, and reads each recording only once."""
+    """Computes the `AudioHashes` of utterances, reading each recording only once."""
 
     def __init__(self) -> None:
         self._source_hashes: dict[AudioSource, _HashRow] = {}
 
     def __call__(self, utterances: Iterable[Utterance]) -> AudioHashes:
         spans = [utterance.audio for utterance in utterances]
-        new = [
-            *dict.fromkeys(span.source for span in spans if span.source not in self._source_hashes)
-        ]
-        jobs = [new[at : at + _SOURCES_PER_JOB] for at in range(0, len(new), _SOURCES_PER_JOB)]
-        results = prefetch_map(lambda sources: [*map(_hash_source, sources)], jobs)
-        for sources, wholes in zip(jobs, results, strict=True):
-            self._source_hashes.update(zip(sources, wholes, strict=True))
+        sources = dict.fromkeys(span.source for span in spans)
+        new = [source for source in sources if source not in self._source_hashes]
+        jobs = [new[i : i + _SOURCES_PER_JOB] for i in range(0, len(new), _SOURCES_PER_JOB)]
+        for hashes in prefetch_map(lambda job: {src: _hash_source(src) for src in job}, jobs):
+            self._source_hashes.update(hashes)
         rows = np.empty((len(spans), 4), np.int64)
-        for number, span in enumerate(spans):
-            rows[number] = _hash_span(span, self._source_hashes[span.source])
+        for i, span in enumerate(spans):
+            rows[i] = _hash_span(span, self._source_hashes[span.source])
         return AudioHashes(rows)
 
 
 def embed_source_hash(flac: bytes, original: AudioSpan) -> bytes:
-    """A FLAC file that holds the audio of `original`, with a note that makes it hash the same.
-    Without that, a model would take an exported copy of its training data for new speech."""
+    """Add a metadata block to a FLAC copy of `original`, so that the copy has the same hash.
+
+    Without it, a model would take an exported copy of its training data for new speech.
+    """
+    if flac[4] & 0x80:  # STREAMINFO is flagged as the last block, so no other may follow it.
+        return flac
     block = _SOURCE_BLOCK.pack(_SOURCE_MARK, *_hash_span(original, _hash_source(original.source)))
-    is_followed = not flac[4] & 0x80  # Or STREAMINFO is the last block, and nothing may follow.
-    return flac[:_SOURCE_BLOCK_OFFSET] + block * is_followed + flac[_SOURCE_BLOCK_OFFSET:]
+    return flac[:_SOURCE_BLOCK_OFFSET] + block + flac[_SOURCE_BLOCK_OFFSET:]
 
 
-def _hash_span(span: AudioSpan, whole: _HashRow) -> _HashRow:
-    digest, first, last, channel = whole
+def _hash_span(span: AudioSpan, source_row: _HashRow) -> _HashRow:
+    """Narrow the row of a whole recording to the times and channel of a span of it."""
+    digest, first_ms, last_ms, channel = source_row
     end = math.inf if span.duration is None else span.offset + span.duration
-    start, end = (min(first + 1000 * span.speed * time, last) for time in (span.offset, end))
-    is_chosen = span.channel is not None and channel == _ALL_CHANNELS
-    return digest, round(start), round(end), span.channel or 0 if is_chosen else channel
+    start_ms, end_ms = (min(first_ms + 1000 * span.speed * t, last_ms) for t in (span.offset, end))
+    if span.channel is not None and channel == _ALL_CHANNELS:
+        channel = span.channel
+    return digest, round(start_ms), round(end_ms), channel
 
 
 def _hash_source(source: AudioSource) -> _HashRow:
+    """Return the row of a whole recording, or the row that `embed_source_hash` stored in it."""
     try:
         sample = _sample_bytes(source)
     except (OSError, ValueError, SonantError):  # Whoever reads the audio reports that.
@@ -117,7 +127,7 @@ def _hash_source(source: AudioSource) -> _HashRow:
 
 
 def _sample_bytes(source: AudioSource) -> bytes:
-    """A recording gives the same bytes in a tar archive as in a file of its own."""
+    """Read the bytes to hash. They are the same in a tar archive as in a file of their own."""
     if isinstance(source, TextSource):
         return source.content.encode(errors="surrogatepass")
     if isinstance(source, ArchiveSource):
@@ -134,19 +144,19 @@ def _sample_range(file: BinaryIO, start: int, size: int) -> bytes:
         file.seek(start)
         return file.read(size)
     blocks = []
-    for number in range(_BLOCKS):
-        file.seek(start + (size - _BLOCK_BYTES) * number // (_BLOCKS - 1))
+    for i in range(_BLOCKS):
+        file.seek(start + (size - _BLOCK_BYTES) * i // (_BLOCKS - 1))
         blocks.append(file.read(_BLOCK_BYTES))
     return b"".join(blocks) + size.to_bytes(8, "little")
 
 
 def hash_metadata(utterances: Sequence[Utterance]) -> str:
-    """Of all that their corpus says of them, but for paths."""
+    """Hash the ids, transcripts, times, channels and labels of utterances, but not their paths."""
     digest = hashlib.sha256()
-    for at in range(0, len(utterances), 10_000):
+    for start in range(0, len(utterances), 10_000):
         lines = [
-            f"{x.id} {x.text} {x.audio.offset} {x.audio.duration} {x.audio.channel} {x.labels}\0"
-            for x in utterances[at : at + 10_000]
+            f"{u.id} {u.text} {u.audio.offset} {u.audio.duration} {u.audio.channel} {u.labels}\0"
+            for u in utterances[start : start + 10_000]
         ]
         digest.update("".join(lines).encode(errors="surrogatepass"))
     return digest.hexdigest()[:16]

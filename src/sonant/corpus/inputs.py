@@ -1,6 +1,7 @@
-"""The things that can be transcribed or aligned: audio files, folders of them, and corpora.
+"""Reading the inputs of commands that accept more than corpora.
 
-Text to learn a language from: a file with a sentence on each line, or a corpus's transcripts.
+Transcription and alignment take single audio files as well. Language models and text-to-text
+models take plain text, with a sentence on each line, as well as a corpus's transcripts.
 """
 
 import itertools
@@ -33,55 +34,56 @@ from sonant.utils.text_files import read_lines, read_numbered_lines, read_text
 
 
 def list_inputs(sources: Sequence[str], reading: Reading) -> tuple[list[Utterance], list[Problem]]:
+    """List the utterances to transcribe in audio files, folders and corpora, and any problems."""
     utterances, problems = [], []
     stems = Counter(Path(source).stem for source in set(sources))
     for source in sources:
         try:
-            path, split = parse_data_path(source)
+            is_single_file = is_audio_file(parse_data_path(source)[0])
         except SonantError:  # It is reported as missing audio when its turn comes.
-            path, split = None, None
-        if (
-            path
-            and not is_audio_file(path)
-            and (split or path.is_dir() or find_parts(path, split, reading))
-        ):
+            is_single_file = True
+        if not is_single_file and is_corpus(source, reading):
             corpus = read_corpus(source, None, reading)
             utterances += corpus.utterances
             # A text file with no recording of its own is nothing to transcribe.
-            problems += [one for one in corpus.problems if not is_transcript_file(Path(one.where))]
+            problems += [p for p in corpus.problems if not is_transcript_file(Path(p.where))]
         else:
             file = Path(source).expanduser()
             name = file.stem if stems[file.stem] == 1 else file.as_posix()
-            single = filter_utterances(
-                [Utterance(name, AudioSpan.of(file), where=source)], reading.where
-            )
-            utterances += select_channels(single, reading)
+            utterance = Utterance(name, AudioSpan.of(file), where=source)
+            utterances += select_channels(filter_utterances([utterance], reading.where), reading)
     return utterances, problems
 
 
 def list_alignment_inputs(
     source: str, text: str | None, transcript: str, reading: Reading
 ) -> tuple[list[Utterance], list[Problem]]:
-    """A corpus, or one recording with `text`, which is a file or else the words themselves."""
+    """List the utterances to align, and any problems.
+
+    `source` is a corpus, or one recording if `text` is given. `text` is the name of a file, or else
+    the words themselves. `transcript` names the transcript that the model reads, usually `text`.
+    """
     if text is not None:
-        if not (path := parse_data_path(source)[0]).is_file() or is_transcript_file(path):
+        path = parse_data_path(source)[0]
+        if not path.is_file() or is_transcript_file(path):
             raise SonantError(f"{source} is not a recording. Name one, or a corpus with no TEXT.")
-        said, file = _read_transcript(text, reading), Path(source).expanduser()
-        single = Utterance(file.stem, AudioSpan.of(file), said, where=source)
-        single = single if transcript == "text" else replace(single, labels={transcript: said})
-        return select_channels(filter_utterances([single], reading.where), reading), []
+        words, file = _read_transcript(text, reading), Path(source).expanduser()
+        labels = {} if transcript == "text" else {transcript: words}
+        utterance = Utterance(file.stem, AudioSpan.of(file), words, labels, where=source)
+        return select_channels(filter_utterances([utterance], reading.where), reading), []
     corpus = read_corpus(source, None, reading)
-    lacking = [one for one in corpus.utterances if one.transcript(transcript) is None]
+    lacking = [utt for utt in corpus.utterances if utt.transcript(transcript) is None]
     if len(lacking) == len(corpus.utterances):
         raise SonantError(f"{source} has no transcript. Name a text file after the recording.")
-    problems = [one.problem("it has no transcript. Add one.") for one in lacking]
-    usable = [one for one in corpus.utterances if one.transcript(transcript) is not None]
+    problems = [utt.problem("it has no transcript. Add one.") for utt in lacking]
+    usable = [utt for utt in corpus.utterances if utt.transcript(transcript) is not None]
     return usable, [*corpus.problems, *problems]
 
 
 def _read_transcript(text: str, reading: Reading) -> str:
-    """Of subtitles and other annotations, only the words are taken."""
-    if not os.path.exists(path := Path(os.path.expanduser(text))) or not text:
+    """Return the words in the file named `text`, without any times, or else `text` itself."""
+    path = Path(os.path.expanduser(text))
+    if not text or not os.path.exists(path):
         if re.fullmatch(r"\S*[/\\].*|.*\S\.[A-Za-z]{2,8}", text):
             raise SonantError(f"{text} does not exist. Name a text file, or give the words.")
         return text
@@ -93,26 +95,24 @@ def _read_transcript(text: str, reading: Reading) -> str:
     problems: list[Problem] = []
     for annotation in read_annotations(path, reading.encoding):
         for tier in choose_tiers(annotation.tiers, reading.tiers, path):
-            segments += [
-                item for item in tier.segments if item.text.lower() not in SAYMORE_IGNORE_MARKS
-            ]
+            segments += [s for s in tier.segments if s.text.lower() not in SAYMORE_IGNORE_MARKS]
             problems += [problem for problem in tier.problems if problem.kind == "error"]
         problems += [problem for problem in annotation.problems if problem.kind == "error"]
     log_problems(problems, "Annotations that were left out of the text")
-    return "\n".join(one.text for one in sorted(segments, key=lambda one: one.start) if one.text)
+    return "\n".join(seg.text for seg in sorted(segments, key=lambda seg: seg.start) if seg.text)
 
 
 def read_sentences(
-    sources: Iterable[str | os.PathLike[str]], role: SplitRole | None, reading: Reading
+    sources: Iterable[StrPath], role: SplitRole | None, reading: Reading
 ) -> Iterator[str]:
-    """As they are written. A source that does not exist is refused before any is read."""
-    for source in [source for source in sources if parse_data_path(source)]:
+    """Yield the lines of text files and the transcripts of corpora, not normalised."""
+    paths = [(source, parse_data_path(source)[0]) for source in sources]  # Fail before reading.
+    for source, path in paths:
         lines: Iterable[str | None]
         if corpus := _read_if_corpus(source, role, reading):
-            log_problems([one for one in corpus.problems if not one.text], "Entries left out")
-            lines = [one.text for one in corpus.utterances] + [one.text for one in corpus.problems]
+            log_problems([item for item in corpus.problems if not item.text], "Entries left out")
+            lines = [utt.text for utt in corpus.utterances] + [p.text for p in corpus.problems]
         else:
-            path = parse_data_path(source)[0]
             lines = (line.strip() for _, line in read_numbered_lines(path, reading.encoding))
         sentences = filter(None, lines)
         if (first := next(sentences, None)) is None:
@@ -120,18 +120,16 @@ def read_sentences(
         yield from itertools.chain([first], sentences)
 
 
-def read_text_corpus(
-    source: str | os.PathLike[str], role: SplitRole | None, reading: Reading
-) -> Corpus:
-    """The same as a corpus, in which each utterance's input is its text."""
+def read_text_corpus(source: StrPath, role: SplitRole | None, reading: Reading) -> Corpus:
+    """Read a text file or a corpus's transcripts as utterances whose input is their own text."""
     if corpus := _read_if_corpus(source, role, reading):
-        written = [one for one in corpus.utterances if one.text]
-        utterances = [replace(one, audio=AudioSpan(TextSource(one.text or ""))) for one in written]
+        written = [utt for utt in corpus.utterances if utt.text]
+        utterances = [replace(utt, audio=AudioSpan(TextSource(utt.text or ""))) for utt in written]
     else:
-        lines = read_lines(path := parse_data_path(source)[0], reading.encoding)
+        path = parse_data_path(source)[0]
         utterances = [
             Utterance(where.rpartition(":")[2], AudioSpan(TextSource(line)), line, where=where)
-            for where, line in lines
+            for where, line in read_lines(path, reading.encoding)
         ]
         corpus = Corpus(os.fspath(source), path, "sentences", (), [], [], ())
     if not utterances:
@@ -140,25 +138,26 @@ def read_text_corpus(
 
 
 def match_readings(
-    sources: Iterable[StrPath], corpora: Mapping[Any, Reading], usual: Reading
+    sources: Iterable[StrPath], corpora: Mapping[Any, Reading], default: Reading
 ) -> dict[StrPath, Reading]:
-    """How to read each source of text. One of `corpora` keeps its tier and columns."""
-    own = {parse_data_path(path)[0].resolve(): reading for path, reading in corpora.items()}
+    """Return each text source's reading options: its own if it is in `corpora`, or `default`.
+
+    So a training corpus keeps its tier and columns. Conditions from `--where` are dropped.
+    """
+    by_path = {parse_data_path(path)[0].resolve(): reading for path, reading in corpora.items()}
     return {
-        source: replace(own.get(parse_data_path(source)[0].resolve(), usual), where=())
+        source: replace(by_path.get(parse_data_path(source)[0].resolve(), default), where=())
         for source in sources
     }
 
 
-def is_corpus(source: str | os.PathLike[str], reading: Reading) -> bool:
-    """Whether it has recordings, and is not plain text."""
+def is_corpus(source: StrPath, reading: Reading) -> bool:
+    """Return whether `source` is a corpus with recordings, as opposed to plain text."""
     path, split = parse_data_path(source)
     return bool(split or path.is_dir() or find_parts(path, split, reading))
 
 
-def _read_if_corpus(
-    source: str | os.PathLike[str], role: SplitRole | None, reading: Reading
-) -> Corpus | None:
+def _read_if_corpus(source: StrPath, role: SplitRole | None, reading: Reading) -> Corpus | None:
     if is_corpus(source, reading):
         return read_corpus(source, role, reading)
     if reading.where:
@@ -171,13 +170,16 @@ def _no_text_error(source: object) -> SonantError:
 
 
 def normalize_sentences(
-    lines: Iterator[str], given: Mapping[str, Any], vocabulary: Sequence[str] = ()
+    lines: Iterator[str], overrides: Mapping[str, Any], vocabulary: Sequence[str] = ()
 ) -> Iterator[list[str]]:
-    """Normalised by the keys of the text policy that are `given`. The others follow from the first
-    lines, and from the `vocabulary` that the words are to match."""
+    """Normalise lines of text, and yield the words of each.
+
+    `overrides` holds the keys of the text policy that the user set. The others are inferred from
+    the first lines, and from the `vocabulary` that the words are to match.
+    """
     first = list(itertools.islice(lines, MAX_SAMPLE_LINES))
     if vocabulary:
-        policy = policy_for_vocabulary(vocabulary, first, given)
+        policy = policy_for_vocabulary(vocabulary, first, overrides)
     else:
-        policy = infer_policy(first, given, detect_text_case(first))
+        policy = infer_policy(first, overrides, detect_text_case(first))
     return map(split_words, map(policy.apply, itertools.chain(first, lines)))

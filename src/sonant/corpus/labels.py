@@ -1,6 +1,7 @@
-"""Labels that follow from where an utterance lies: its folder, its recording and its times.
+"""Utterance labels: deriving them from paths and times, and filtering by them with `--where`.
 
-Keeping the utterances whose labels meet conditions.
+The derived labels are `folder`, `recording`, `offset`, `end` and `duration`. In a plain folder of
+recordings, the speaker is inferred from the subfolders too.
 """
 
 import operator
@@ -15,23 +16,35 @@ from itertools import takewhile
 from pathlib import PurePath
 
 from sonant.corpus.splits import split_role
-from sonant.corpus.utterance import Problem, Utterance
+from sonant.corpus.utterance import Problem, Utterance, read_durations
 from sonant.utils.errors import SonantError, suggest
 
 GENERIC_FOLDERS = ("audio", "clips", "wav", "wavs", "recordings", "data")
 """Names of folders that say nothing about what is in them."""
-_MANY_FOLDERS = 5
+_PATH_LABELS = ("folder", "recording")
+"""The labels whose values are paths, of which a condition may name any part."""
+_MANY_FOLDERS = 5  # This many numbered folders with one clip each are clips, and not speakers.
 _NUMBERED_PART = re.compile(
     r"(?i)(audio|batch|chapter|chunk|clip|disc|episode|file|item|part|rec|recording|sample|seg|"
     r"segment|sentence|session|shard|story|take|tape|track|utt|utterance)s?[ _.-]*\d+|"
     r"[\d _.-]+"
 )
+_CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(!=|<=|>=|=|<|>)\s*(.*?)\s*", re.DOTALL)
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+class EmptySelectionError(SonantError):
+    """A `--where` condition leaves no utterances."""
 
 
 def label_values(utterances: Sequence[Utterance], label: str, option: str) -> list[str]:
-    """Each utterance's value, which is empty if it has none. A label that the corpus gives wins
-    over a derived one of the same name. `option` is blamed if there is no such label."""
-    if any(values := [utterance.label(label) for utterance in utterances]):
+    """Return each utterance's value of a label, or "" where it has none.
+
+    A label that the corpus gives wins over a derived one of the same name. If there is no such
+    label, the error names the command-line `option` that asked for it.
+    """
+    values = [utterance.label(label) for utterance in utterances]
+    if any(values):
         return values
     if label in _DERIVED_LABELS:
         return _DERIVED_LABELS[label](utterances)
@@ -40,25 +53,26 @@ def label_values(utterances: Sequence[Utterance], label: str, option: str) -> li
 
 
 def recording_paths(utterances: Sequence[Utterance]) -> list[str]:
-    """The path of each one's recording. A clip that sonant cut belongs to its original."""
+    """Return the path of each utterance's recording. For a clip that sonant cut, it is the
+    original's."""
     sources = {utterance.audio.source for utterance in utterances}
     names = {source: str(source) for source in sources}
-    return [item.labels.get("cut_from") or names[item.audio.source] for item in utterances]
+    return [utt.labels.get("cut_from") or names[utt.audio.source] for utt in utterances]
 
 
 def folder_names(utterances: Sequence[Utterance]) -> list[str]:
-    """The folder of each one's recording, counted from the one that holds them all. Where clips
-    have a folder each, it is the folder around those."""
+    """Return the folder of each utterance's recording, relative to the one that holds them all.
+
+    If most clips have a folder to themselves, the folder above that is taken.
+    """
     folders = [os.path.dirname(recording) for recording in recording_paths(utterances)]
     paths = {folder: _strip_generic_folders(PurePath(folder).parts) for folder in set(folders)}
     counts = Counter(paths[folder] for folder in folders)
     alone = {path for path, count in counts.items() if count == 1}
     if 2 * len(alone) > len(folders):
-        paths |= {
-            folder: _strip_generic_folders(path[:-1])
-            for folder, path in paths.items()
-            if path in alone
-        }
+        for folder, path in paths.items():
+            if path in alone:
+                paths[folder] = _strip_generic_folders(path[:-1])
     root = _common_depth(paths.values())
     names = {folder: "/".join(path[root:] or path[-1:]) for folder, path in paths.items()}
     return [names[folder] for folder in folders]
@@ -76,40 +90,32 @@ def _strip_generic_folders(path: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _recording_names(utterances: Sequence[Utterance]) -> list[str]:
-    """Without their suffixes, and counted from the folder that holds them all."""
+    """Return each recording's path without its suffix, relative to the folder that holds all."""
     recordings = recording_paths(utterances)
     paths = {name: PurePath(os.path.splitext(name)[0]).parts for name in set(recordings)}
     root = _common_depth(path[:-1] for path in paths.values())
     return ["/".join(paths[recording][root:]) for recording in recordings]
 
 
-def _time_label(
-    time_of: Callable[[float, float], float],
-) -> Callable[[Sequence[Utterance]], list[str]]:
-    """A label that needs the utterance's length, which a whole file has only in its header."""
+def _durations(utterances: Sequence[Utterance]) -> list[float]:
+    """Return each duration in seconds. For a whole file, it is read from the file's header."""
+    measured = iter(read_durations([utt for utt in utterances if utt.audio.duration is None]))
+    stated = (utt.audio.duration for utt in utterances)
+    return [next(measured) if seconds is None else seconds for seconds in stated]
 
-    def values(utterances: Sequence[Utterance]) -> list[str]:
-        from sonant.corpus.utterance import read_durations
 
-        whole = iter(read_durations([item for item in utterances if item.audio.duration is None]))
-        spans = (utterance.audio for utterance in utterances)
-        pairs = (
-            (span.offset, next(whole) if span.duration is None else span.duration) for span in spans
-        )
-        return [f"{time_of(*pair):.10g}" for pair in pairs]
-
-    return values
+def _end_times(utterances: Sequence[Utterance]) -> list[str]:
+    pairs = zip(utterances, _durations(utterances), strict=True)
+    return [f"{utt.audio.offset + seconds:.10g}" for utt, seconds in pairs]
 
 
 _DERIVED_LABELS: dict[str, Callable[[Sequence[Utterance]], list[str]]] = {
     "folder": folder_names,
     "recording": _recording_names,
-    "offset": lambda utterances: [f"{item.audio.offset:.10g}" for item in utterances],
-    "end": _time_label(lambda offset, duration: offset + duration),
-    "duration": _time_label(lambda offset, duration: duration),
+    "offset": lambda utterances: [f"{utt.audio.offset:.10g}" for utt in utterances],
+    "end": _end_times,
+    "duration": lambda utterances: [f"{seconds:.10g}" for seconds in _durations(utterances)],
 }
-_PATH_LABELS = ("folder", "recording")
-"""Their values are paths, and a condition may name any part of one."""
 
 
 @lru_cache(maxsize=4096)
@@ -118,17 +124,18 @@ def _normalize_name(name: str) -> str:
 
 
 def speaker_key(utterance: Utterance) -> str:
-    """Its speaker, in a form that `Ana`, `ANA` and `ana ` share."""
+    """Return the speaker's name in a form that is equal for `Ana`, `ANA` and `ana `."""
     return _normalize_name(utterance.label("speaker"))
 
 
 def find_similar_speakers(utterances: Sequence[Utterance]) -> Iterator[Problem]:
-    """A warning for each speaker whose name differs from a commoner one only in case or spaces."""
+    """Warn of each speaker whose name differs from a commoner one only in case or spaces."""
     firsts = {utterance.labels.get("speaker", ""): utterance for utterance in reversed(utterances)}
     counts = Counter(utterance.labels.get("speaker", "") for utterance in utterances)
-    usual: dict[str, str] = {}
+    commonest: dict[str, str] = {}
     for name, _ in counts.most_common():
-        if (other := usual.setdefault(_normalize_name(name), name)) != name:
+        other = commonest.setdefault(_normalize_name(name), name)
+        if other != name:
             reason = (
                 f"the speakers '{name}' and '{other}' may be one person. They are held out "
                 "together, but counted apart. Spell them alike, or make them differ more."
@@ -137,8 +144,11 @@ def find_similar_speakers(utterances: Sequence[Utterance]) -> Iterator[Problem]:
 
 
 def infer_speakers(utterances: list[Utterance], numbered_too: bool = False) -> list[Utterance]:
-    """In a corpus that is a bare folder, a subfolder names the speaker, unless it is a split, a
-    number or date, a part such as `chapter3`, or one of many numbered folders with a clip each."""
+    """Label the utterances of a plain folder with their subfolder as the speaker.
+
+    A subfolder that is named like a split is no speaker. Unless `numbered_too` is set, nor is a
+    number or date, a part such as `chapter3`, or one of many numbered folders with a clip each.
+    """
     counts = Counter(utterance.folders for utterance in utterances if utterance.folders)
     if not counts:
         return utterances
@@ -146,31 +156,23 @@ def infer_speakers(utterances: list[Utterance], numbered_too: bool = False) -> l
     clips = {path for path in numbered if counts[path] == 1}
     if numbered_too or len(clips) < max(len(numbered) / 2, _MANY_FOLDERS):
         numbered = []
-    outer = {path: path for path in counts} | {path: path[:-1] for path in numbered}
+    dropped_last = set(numbered)
     speakers = {}
-    for path, folders in outer.items():
-        names = [
-            name for name in folders if name.lower() not in GENERIC_FOLDERS and not split_role(name)
-        ]
+    for path in counts:
+        folders = path[:-1] if path in dropped_last else path
+        names = [name for name in folders if name.lower() not in GENERIC_FOLDERS]
+        names = [name for name in names if not split_role(name)]
         names = [name for name in names if numbered_too or not _NUMBERED_PART.fullmatch(name)]
-        speakers[path] = {"speaker": names[-1]} if names else {}
+        if names:
+            speakers[path] = {"speaker": names[-1]}
     return [
-        replace(item, labels={**speaker, **item.labels})
-        if (speaker := speakers.get(item.folders))
-        else item
-        for item in utterances
+        replace(u, labels={**speakers[u.folders], **u.labels}) if u.folders in speakers else u
+        for u in utterances
     ]
 
 
-_CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(!=|<=|>=|=|<|>)\s*(.*?)\s*", re.DOTALL)
-_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-
-
-class EmptySelectionError(SonantError):
-    pass
-
-
 def check_label(label: str, utterances: Iterable[Utterance], option: str) -> None:
+    """Raise an error that names the command-line `option`, unless an utterance has the label."""
     known = {"id"}
     for utterance in utterances:
         if utterance.label(label):
@@ -180,25 +182,29 @@ def check_label(label: str, utterances: Iterable[Utterance], option: str) -> Non
 
 
 def filter_utterances(utterances: list[Utterance], conditions: Sequence[str]) -> list[Utterance]:
+    """Keep the utterances that meet all the conditions, such as `speaker=a,b` and `age>=18`."""
     kept = list(range(len(utterances)))
     for condition in conditions:
         if not (match := _CONDITION.fullmatch(condition)):
             raise SonantError(f"--where {condition}: write it like speaker=a,b or age>=18.")
-        label, relation, wanted = match.groups()
+        label, relation, operand = match.groups()
         values = label_values(utterances, label, f"--where {condition}")
-        holds = _make_predicate(relation, wanted, condition, is_path=label in _PATH_LABELS)
-        passing = set(filter(holds, present := {values[at] for at in kept}))
-        if not (kept := [at for at in kept if values[at] in passing]):
-            hint = suggest(wanted, filter(None, present))
+        predicate = _make_predicate(relation, operand, condition, is_path=label in _PATH_LABELS)
+        present = {values[i] for i in kept}
+        passing = set(filter(predicate, present))
+        kept = [i for i in kept if values[i] in passing]
+        if not kept:
+            hint = suggest(operand, filter(None, present))
             raise EmptySelectionError(f"--where {condition} leaves no utterances. {hint}")
-    return [utterances[at] for at in kept]
+    return [utterances[i] for i in kept]
 
 
 def _make_predicate(
-    relation: str, wanted: str, condition: str, is_path: bool
+    relation: str, operand: str, condition: str, is_path: bool
 ) -> Callable[[str], bool]:
+    """Return a function that says whether a label's value meets one condition."""
     if relation in ("=", "!="):
-        choices = {wanted, *map(str.strip, wanted.split(","))}
+        choices = {operand, *map(str.strip, operand.split(","))}
 
         def is_chosen(value: str) -> bool:
             if is_path:
@@ -208,13 +214,12 @@ def _make_predicate(
         return lambda value: is_chosen(value) == (relation == "=")
 
     def compare(value: str) -> bool:
+        if not value:
+            return False
         try:
-            return bool(value) and _COMPARISONS[relation](
-                float(value.replace(",", ".")), float(wanted)
-            )
+            return bool(_COMPARISONS[relation](float(value.replace(",", ".")), float(operand)))
         except ValueError:
-            raise SonantError(
-                f"--where {condition}: '{value}' and '{wanted}' are not both numbers. Use = or !=."
-            ) from None
+            reason = f"'{value}' and '{operand}' are not both numbers. Use = or !=."
+            raise SonantError(f"--where {condition}: {reason}") from None
 
     return compare

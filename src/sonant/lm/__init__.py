@@ -1,1 +1,1 @@
-"""N-gram language models. They see words, and know nothing of speech."""
+"""N-gram language models (LMs): training, scoring and ARPA files. They know nothing of audio."""

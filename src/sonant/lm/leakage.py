@@ -1,9 +1,10 @@
-"""Keeping a user's transcripts out of the LM that is stored in a model.
+"""Keeping a user's transcripts from leaking into the n-gram LM that is stored in a model.
 
-Held-out sentences must not reach it, or the validation score would flatter the model. Nor must an
-n-gram that only one training sentence has, because such n-grams can be chained into that sentence.
+Held-out sentences must not reach the LM, or the validation score would flatter the model. Nor must
+an n-gram that only one training sentence has, because such n-grams can be chained to recover it.
 
-Taking the transcripts out of a finished LM, such as an ARPA file that was made from them.
+`LmTranscripts.train_lm` estimates an LM without them. `remove_leaked_ngrams` takes them out of a
+finished LM, such as an ARPA file that was made from the transcripts.
 """
 
 from collections import Counter
@@ -15,52 +16,46 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sonant.lm.ngram import (
-    BOS_ID,
-    EOS_ID,
-    PUBLIC_OWNER,
-    SPECIAL_WORDS,
-    Floats,
-    Ints,
-    NgramModel,
-    NgramSettings,
-    TranscriptNgrams,
-    WordIndexer,
-    train_ngram_from_ids,
-)
+from sonant.lm import ngram
+from sonant.lm.ngram import BOS_ID, EOS_ID, SPECIAL_WORDS, Floats, Ints, NgramModel
 
 Sentences = Iterable[Sequence[str]]
 Bools = NDArray[np.bool_]
 
-_MIN_COPY_WORDS = 5  # Two texts that share a run of so many words probably have it from one source.
+_MIN_COPY_WORDS = 5  # Two texts that share a run of this many words probably have one source.
 _MAX_COPIES = 2  # Per occurrence in the transcripts. A commoner run is a stock phrase.
-_MIN_COVERAGE, _MIN_SPARE_SHARE = 0.8, 0.005
+_MIN_COVERAGE, _MIN_SPARE_SHARE = 0.8, 0.005  # See `LmTranscripts.leaked_words`.
+# By order, the share of a text's rare n-grams that shows an LM to have been made from that text.
+# Even an LM of billions of words has fewer.
+_LEAK_COVERAGE = {2: 0.98, 3: 0.9}
+_MIN_NGRAMS = 10  # Fewer rare n-grams than this show nothing.
+_MIN_DISTINCT_SHARE = 0.7  # In natural language, at least this share of the bigrams are distinct.
 
 
 class TranscriptLm(NamedTuple):
+    """An LM that was estimated from transcripts and other text."""
+
     model: NgramModel
     repeated_words: int
     """How many words of the other texts were left out, because they repeat the transcripts."""
 
 
 class LmTranscripts:
-    """The training and held-out sentences of a corpus, as ids between sentence markers."""
+    """The training and held-out sentences of a corpus, encoded by one `WordIndexer`."""
 
     def __init__(self, training: Sentences, held_out: Sentences) -> None:
-        self.indexer = WordIndexer()
+        self.indexer = ngram.WordIndexer()
         self.sentence_counts = Counter[str]()
         """How often each training sentence occurs, with spaces between its words."""
         self.training = self.indexer.encode(self._count_sentences(training))
-        self._training_word_count = len(self.indexer.words)
+        num_known = len(self.indexer.words)
         self._new_sentences = dict.fromkeys(
             text for words in held_out if (text := " ".join(words)) not in self.sentence_counts
         )
         self.held_out = self.indexer.encode(map(str.split, self._new_sentences))
         """Each held-out sentence that the training text lacks, once."""
-        self.training_words = set(
-            self.indexer.words[len(SPECIAL_WORDS) : self._training_word_count]
-        )
-        self.new_words = set(self.indexer.words[self._training_word_count :])
+        self.training_words = set(self.indexer.words[len(SPECIAL_WORDS) : num_known])
+        self.new_words = set(self.indexer.words[num_known:])
         """The held-out words that the training text lacks."""
 
     def _count_sentences(self, sentences: Sentences) -> Iterator[Sequence[str]]:
@@ -70,6 +65,7 @@ class LmTranscripts:
 
     @cached_property
     def owners(self) -> Ints:
+        """The `sentence_owners` of the training text."""
         return sentence_owners(self.training)
 
     def leaked_words(self, vocabulary: Collection[str], explained: Collection[str]) -> set[str]:
@@ -80,7 +76,8 @@ class LmTranscripts:
         misses more of them, and has far more words to spare.
         """
         new = {word for word in self.new_words if word not in explained}
-        if not (covered := {word for word in new if word in vocabulary}):
+        covered = {word for word in new if word in vocabulary}
+        if not covered:
             return set()
         spare = sum(not (word in self.training_words or word in explained) for word in vocabulary)
         # One more miss is assumed, since covering a handful of words may be luck.
@@ -90,7 +87,7 @@ class LmTranscripts:
 
     def train_lm(
         self,
-        settings: NgramSettings,
+        settings: ngram.NgramSettings,
         other_transcripts: Sentences = (),
         text: Sentences = (),
         all_ngrams: bool = False,
@@ -106,46 +103,47 @@ class LmTranscripts:
         words, tokens = self.indexer.limit_vocabulary(np.concatenate([private, public]), settings)
         owners = None
         if not all_ngrams:
-            owners = np.pad(
-                sentence_owners(private), (0, len(public)), constant_values=PUBLIC_OWNER
-            )
-        model = train_ngram_from_ids(words, tokens, settings, owners).model
+            owners = sentence_owners(private)
+            owners = np.pad(owners, (0, len(public)), constant_values=ngram.PUBLIC_OWNER)
+        model = ngram.train_ngram_from_ids(words, tokens, settings, owners).model
         model = replace(model, transcript_ngrams="all" if all_ngrams else "shared")
         return TranscriptLm(model, repeated + also_repeated)
 
     def _drop_copies(self, sentences: Sentences, known: Ints) -> tuple[Ints, int]:
-        """Encode a text, less what it repeats of `known` or the held-out sentences, and count the
-        words that were left out. The text's lines need not be divided as the utterances are."""
+        """Encode a text without what it repeats of `known` or of the held-out sentences.
+
+        Also returns the number of words left out. The lines need not be divided as utterances are.
+        """
         repeated = 0
 
         def is_new(words: Sequence[str]) -> bool:
             nonlocal repeated
             line = " ".join(words)
             is_copy = line in self.sentence_counts or line in self._new_sentences
-            repeated += len(words) * is_copy
+            repeated += len(words) if is_copy else 0
             return not is_copy
 
         tokens = self.indexer.encode(filter(is_new, sentences))
-        places = np.flatnonzero(_is_word(tokens))
+        positions = np.flatnonzero(_is_word(tokens))
         original = np.concatenate([known, self.held_out])
-        copied = places[_find_copied_runs(tokens[places], original[_is_word(original)])]
+        copied = positions[_find_copied_runs(tokens[positions], original[_is_word(original)])]
         tokens = np.delete(tokens, copied)
         emptied = np.flatnonzero((tokens[:-1] == BOS_ID) & (tokens[1:] == EOS_ID))
         return np.delete(tokens, np.append(emptied, emptied + 1)), repeated + len(copied)
 
 
 def ngram_hashes(tokens: Ints, order: int) -> NDArray[np.uint64]:
-    """A hash of the n-gram that starts at each place where there is room for one."""
+    """Hash the n-gram that starts at each position, giving len(tokens) - order + 1 hashes."""
     hashes = np.zeros(max(len(tokens) - order + 1, 0), np.uint64)
     for offset in range(order):
         hashes += tokens[offset : offset + len(hashes)].astype(np.uint64) + np.uint64(1)
-        hashes *= np.uint64(0x9E3779B97F4A7C15)
+        hashes *= np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio mixes the bits.
         hashes ^= hashes >> np.uint64(29)
     return hashes
 
 
 def sentence_owners(tokens: Ints) -> Ints:
-    """For each token, the number of the first sentence that says the same thing.
+    """Give each token its *owner*: the number of the first sentence that says the same thing.
 
     All takes of a sentence have one owner. So does a long run of words that two sentences share,
     since takes may differ by a slip of the tongue, or be cut in different places.
@@ -158,8 +156,8 @@ def sentence_owners(tokens: Ints) -> Ints:
     markers_before = np.append(0, np.cumsum(~_is_word(tokens)))
     runs = np.flatnonzero(markers_before[_MIN_COPY_WORDS:] == markers_before[:-_MIN_COPY_WORDS])
     hashes = ngram_hashes(tokens, _MIN_COPY_WORDS)[runs]
-    _, first, kind = np.unique(hashes, return_index=True, return_inverse=True)
-    run_owners = owners[runs[first[kind]]]
+    _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
+    run_owners = owners[runs[first[inverse]]]
     for offset in range(_MIN_COPY_WORDS):
         owners[runs + offset] = np.minimum(owners[runs + offset], run_owners)
     ends = np.flatnonzero(tokens == EOS_ID)
@@ -172,7 +170,7 @@ def _is_word(tokens: Ints) -> Bools:
 
 
 def _find_copied_runs(words: Ints, original: Ints) -> Bools:
-    """Which words lie in a long run that `original` has too, and that is no stock phrase."""
+    """Mark the words in a long run that `original` has too, unless the run is a stock phrase."""
     is_copied = np.zeros(len(words), bool)
     known, counts = np.unique(ngram_hashes(original, _MIN_COPY_WORDS), return_counts=True)
     hashes = ngram_hashes(words, _MIN_COPY_WORDS)
@@ -189,31 +187,28 @@ def _find_copied_runs(words: Ints, original: Ints) -> Bools:
     return is_copied
 
 
-# An LM that has this share of a text's rare n-grams was made from it. Even one of billions of
-# words has fewer. By order:
-_LEAK_COVERAGE = {2: 0.98, 3: 0.9}
-_MIN_NGRAMS = 10  # N-grams.
-_MIN_DISTINCT_SHARE = 0.7  # Of a text's bigrams, the share that is distinct in natural language.
-
-
 class ScreenedLm(NamedTuple):
+    """An LM after `remove_leaked_ngrams`, and which of the transcripts were removed from it."""
+
     model: NgramModel
     had_held_out: bool
     had_training: bool
 
 
 class _NgramLookup(NamedTuple):
-    """The n-grams of one order that only one side of the transcripts explains."""
+    """The n-grams of one order that only the held-out text, or one training sentence, has."""
 
     order: int
-    nodes: Ints  # Of the LM, or -1 where it lacks the n-gram.
+    nodes: Ints  # Each n-gram's node in the LM, or -1 if the LM lacks it.
 
 
 def remove_leaked_ngrams(
     lm: NgramModel, lm_ids: Mapping[str, int], transcripts: LmTranscripts, all_ngrams: bool = False
 ) -> ScreenedLm:
-    """Remove what the LM has only from held-out sentences, and unless `all_ngrams` is set, from
-    single training sentences. An LM that shows no sign of either is returned as it is.
+    """Remove the n-grams that an LM has only because it was made from the transcripts.
+
+    Those are the n-grams of held-out sentences and, unless `all_ngrams` is set, those of single
+    training sentences. An LM that shows no sign of either is returned unchanged.
 
     `lm_ids` has the LM's id for each word as the transcripts write it.
     """
@@ -222,18 +217,16 @@ def remove_leaked_ngrams(
     held_out, training = [], []
     for order in range(2, len(lm.order_nodes) + 1):
         hashes, starts = _sentence_ngrams(transcripts.training, order)
-        _, first, kind = np.unique(hashes, return_index=True, return_inverse=True)
+        _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
         owners = transcripts.owners[starts + order - 1]
-        is_shared = np.bincount(kind, owners != owners[first][kind]) > 0
+        is_shared = np.bincount(inverse, owners != owners[first][inverse]) > 0
         unique = starts[first[~is_shared]]
-        training.append(
-            _NgramLookup(order, _find_nodes(lm, to_lm[transcripts.training], unique, order))
-        )
-        held_hashes, starts = _sentence_ngrams(transcripts.held_out, order)
-        new = starts[~np.isin(held_hashes, hashes)]
-        held_out.append(
-            _NgramLookup(order, _find_nodes(lm, to_lm[transcripts.held_out], new, order))
-        )
+        nodes = _find_nodes(lm, to_lm[transcripts.training], unique, order)
+        training.append(_NgramLookup(order, nodes))
+        held_out_hashes, starts = _sentence_ngrams(transcripts.held_out, order)
+        new = starts[~np.isin(held_out_hashes, hashes)]
+        nodes = _find_nodes(lm, to_lm[transcripts.held_out], new, order)
+        held_out.append(_NgramLookup(order, nodes))
 
     had_held_out, had_training = _is_covered(held_out), _is_covered(training)
     if not transcripts.training_words:
@@ -241,17 +234,15 @@ def remove_leaked_ngrams(
         bigrams = _sentence_ngrams(transcripts.held_out, 2)[0]
         had_held_out &= len(np.unique(bigrams)) >= _MIN_DISTINCT_SHARE * len(bigrams)
     if had_training:
-        known = sum(
-            len(np.unique(_sentence_ngrams(side, 2)[0]))
-            for side in (transcripts.training, transcripts.held_out)
-        )
-        has_other_text = len(lm.tables.word[lm.order_nodes[1]]) > known
-        left: TranscriptNgrams = "screened" if has_other_text else "shared"
+        texts = transcripts.training, transcripts.held_out
+        num_bigrams = sum(len(np.unique(_sentence_ngrams(text, 2)[0])) for text in texts)
+        has_other_text = len(lm.order_nodes[1]) > num_bigrams
+        left: ngram.TranscriptNgrams = "screened" if has_other_text else "shared"
         lm = replace(lm, transcript_ngrams="all" if all_ngrams else left)
     loses_training = had_training and not all_ngrams
 
     is_kept = np.ones(len(lm.tables.word), bool)
-    for _, nodes in held_out * had_held_out + training * loses_training:
+    for _, nodes in (held_out if had_held_out else []) + (training if loses_training else []):
         is_kept[nodes[nodes >= 0]] = False
     if had_held_out:
         words = {lm_ids[word] for word in transcripts.new_words if word in lm_ids}
@@ -268,7 +259,7 @@ def remove_leaked_ngrams(
 def covers_sentences(
     lm: NgramModel, lm_ids: Mapping[str, int], sentences: Sequence[Sequence[str]]
 ) -> Bools:
-    """For each sentence, whether the LM has every one of its bigrams."""
+    """Return, for each sentence, whether the LM has every one of its bigrams."""
     ids = [[BOS_ID, *(lm_ids.get(word, -1) for word in words), EOS_ID] for words in sentences]
     tokens = np.concatenate(ids)
     owners = np.repeat(np.arange(len(ids)), [len(sentence) for sentence in ids])
@@ -278,13 +269,14 @@ def covers_sentences(
 
 
 def _sentence_ngrams(tokens: Ints, order: int) -> tuple[NDArray[np.uint64], Ints]:
-    """The hash and the start of each n-gram that lies within a sentence."""
+    """Return the hash and the start of each n-gram that lies within a sentence."""
     sentence = np.cumsum(tokens == BOS_ID)
     starts = np.flatnonzero(sentence[order - 1 :] == sentence[: 1 - order])
     return ngram_hashes(tokens, order)[starts], starts
 
 
 def _is_covered(lookups: list[_NgramLookup]) -> bool:
+    """Return whether the LM has so many of these rare n-grams that it was made from them."""
     return any(
         len(nodes) >= _MIN_NGRAMS and (nodes >= 0).mean() >= _LEAK_COVERAGE[order]
         for order, nodes in lookups
@@ -293,24 +285,27 @@ def _is_covered(lookups: list[_NgramLookup]) -> bool:
 
 
 def _find_nodes(lm: NgramModel, words: Ints, starts: Ints, order: int) -> Ints:
-    """The node of the n-gram at each of `starts`, or -1, by a binary search for all at once."""
+    """Return the node of the n-gram at each of `starts`, or -1, by vectorised binary search."""
     nodes = np.zeros(len(starts), np.int64)
     for offset in range(order):
-        wanted = words[starts + offset]
+        target = words[starts + offset]
         low, stop = (lm.tables.children[nodes + side].astype(np.int64) for side in (0, 1))
         high = stop = np.where(nodes >= 0, stop, low)
         while (is_open := low < high).any():
             middle = (low + high) // 2
-            is_below = lm.tables.word.take(middle, mode="clip") < wanted
+            is_below = lm.tables.word.take(middle, mode="clip") < target
             low = np.where(is_open & is_below, middle + 1, low)
             high = np.where(is_open & ~is_below, middle, high)
-        nodes = np.where((low < stop) & (lm.tables.word.take(low, mode="clip") == wanted), low, -1)
+        nodes = np.where((low < stop) & (lm.tables.word.take(low, mode="clip") == target), low, -1)
     return nodes
 
 
 def _prune(lm: NgramModel, is_kept: Bools) -> NgramModel:
-    """The LM with only these nodes, and any that are part of a longer n-gram among them, which
-    must have come from other text. The words are sorted, as their order may be the text's."""
+    """Return the LM with only the nodes that `is_kept` marks, and the shorter n-grams in those.
+
+    A kept n-gram must have come from other text, so its parts are safe too. The vocabulary is
+    sorted, because its order might be that of the transcripts.
+    """
     from sonant.lm.arpa import build_levels  # It imports numba, which takes a while.
 
     tables, parents = lm.tables, lm.parents
@@ -319,10 +314,10 @@ def _prune(lm: NgramModel, is_kept: Bools) -> NgramModel:
         rows.append(np.column_stack([rows[-1][parents[nodes] - lower.start], tables.word[nodes]]))
     for order in range(len(rows), 1, -1):
         nodes = lm.order_nodes[order - 1]
-        ngrams = rows[order - 1][is_kept[nodes]]
+        kept = rows[order - 1][is_kept[nodes]]
         for skipped in (0, 1):
-            starts = np.arange(skipped, ngrams.size, order)
-            parts = _find_nodes(lm, ngrams.ravel(), starts, order - 1)
+            starts = np.arange(skipped, kept.size, order)
+            parts = _find_nodes(lm, kept.ravel(), starts, order - 1)
             is_kept[parts[parts >= 0]] = True
     is_kept[: len(SPECIAL_WORDS) + 1] = True
 
@@ -343,8 +338,10 @@ def _prune(lm: NgramModel, is_kept: Bools) -> NgramModel:
 
 
 def _recompute_backoffs(lm: NgramModel, is_kept: Bools) -> Floats:
-    """Each context's back-off weight, once it has the probability of the n-grams that it lost.
-    The old weights would betray which contexts lost any."""
+    """Recompute each context's back-off weight to take in the probability of its pruned n-grams.
+
+    The old weights would reveal which contexts lost any.
+    """
     tables, count = lm.tables, len(lm.tables.backoff)
     nodes = np.flatnonzero(is_kept & (lm.parents > 0))
     contexts = lm.parents[nodes]

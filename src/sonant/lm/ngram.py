@@ -1,8 +1,8 @@
-"""A back-off n-gram model, as a trie in flat arrays that can be mapped from a file.
+"""Back-off n-gram language models, and their estimation with Kneser-Ney smoothing.
 
-Estimating an n-gram model: interpolated, modified Kneser-Ney (Chen and Goodman, 1998).
-
-How words that an LM lacks are likely to be spelt, and how often they occur.
+`NgramModel` is a trie in flat arrays, which can be memory-mapped and read by compiled code.
+`train_ngram` estimates one by interpolated, modified Kneser-Ney (Chen and Goodman, 1998).
+`train_char_ngram` and `oov_log10` model the spelling and frequency of out-of-vocabulary words.
 """
 
 import itertools
@@ -30,24 +30,36 @@ LOG10_ZERO = -99.0
 """What ARPA files write for a probability of zero."""
 MAX_ORDER = 32
 TranscriptNgrams = Literal["shared", "screened", "all", "unknown"]
-"""Which n-grams of the user's transcripts an LM holds: only those that different sentences share,
-or all of them. A `screened` LM lost those of the transcripts that were at hand, but was made from
-other text too. It is unknown for an LM that was made elsewhere, or by an early release."""
+"""Which n-grams of the user's transcripts an LM holds: `all` of them, or only those `shared` by
+different sentences. A `screened` LM has lost those of the transcripts that were at hand, but was
+made from other text too. It is `unknown` for an LM made elsewhere, or by an early release."""
+MAX_TEXT_WORDS = 300_000_000
+"""The most words of training text. All is held in memory, at about 100 bytes a word for order 3."""
+PUBLIC_OWNER = -1
+"""The owner of tokens whose n-grams need not be kept private. See `train_ngram_from_ids`."""
+_DEFAULT_DISCOUNTS = (0.5, 1.0, 1.5)  # For n-grams seen once, twice and more often.
+_CHAR_ORDER = 6
+_MAX_CHAR_LM_WORDS = 30_000  # More would slow the loading of a model, and teach little.
+_RARE_MARGIN_LOG10 = 0.1  # A word this close to the rarest was probably seen as often.
 
 
 class NgramTables(NamedTuple):
-    """Node 0 is the empty context. Then come the n-grams, by order, then context, then word, so
-    word w alone is node w + 1. Those below the highest order are contexts, which are the states."""
+    """The trie of an n-gram model, with a node for each n-gram.
 
-    word: NDArray[np.int32]  # (nodes,) the last word
-    log10: NDArray[np.float32]  # (nodes,)
-    backoff: NDArray[np.float32]  # (contexts,)
-    shorter: NDArray[np.int32]  # (contexts,) its longest proper suffix
-    children: NDArray[np.int32]  # (contexts + 1,) where its extensions begin
+    Node 0 is the empty context. The n-grams follow, sorted by order, context and word, so the
+    unigram of word w is node w + 1. Nodes below the highest order are *contexts*, which are the
+    model's states.
+    """
+
+    word: NDArray[np.int32]  # (nodes,) the id of the last word
+    log10: NDArray[np.float32]  # (nodes,) its probability in its context
+    backoff: NDArray[np.float32]  # (contexts,) the log10 back-off weight
+    shorter: NDArray[np.int32]  # (contexts,) the node of the longest proper suffix
+    children: NDArray[np.int32]  # (contexts + 1,) the first node that extends the context
 
 
 class NgramLevel(NamedTuple):
-    """The n-grams of one order, sorted. Each context is a row of the level before."""
+    """The sorted n-grams of one order. Each `context` is a row of the level below."""
 
     context: Ints
     word: Ints
@@ -57,61 +69,67 @@ class NgramLevel(NamedTuple):
 
 @dataclass(frozen=True)
 class Perplexity:
+    """A language model's perplexity on a text, with the counts that it rests on."""
+
     perplexity: float
-    """Over known words and sentence ends. Leaving out unknown words makes LMs comparable."""
+    """It is over known words and sentence ends. Leaving out OOV words makes LMs comparable."""
     unknown_rate: float
-    """In percent of the words."""
+    """The percentage of the words that are out of vocabulary (OOV)."""
     sentences: int
     words: int
     unknown: int
 
     @classmethod
     def from_totals(cls, log10: float, sentences: int, words: int, unknown: int) -> Self:
+        """Compute it from the total log10 probability of the known words and sentence ends."""
         perplexity = 10 ** min(-log10 / max(words - unknown + sentences, 1), 300)
         return cls(perplexity, 100 * unknown / max(words, 1), sentences, words, unknown)
 
 
 @dataclass(frozen=True, eq=False)
 class NgramModel:
+    """A back-off n-gram language model. A word's id is its index in `words`."""
+
     words: Sequence[str]
     tables: NgramTables
     transcript_ngrams: TranscriptNgrams = "unknown"
 
     @classmethod
     def from_levels(cls, words: Sequence[str], levels: Sequence[NgramLevel]) -> Self:
-        """A probability that is NaN is filled in by backing off."""
+        """Build the trie from each order's n-grams. A NaN probability is found by backing off."""
         from sonant.kernels.ngram import link_backoffs  # Importing numba takes a while.
 
-        def joined(first: Sequence[int], parts: Iterable[NDArray[Any]], kind: type) -> Any:
-            return np.concatenate([first, *parts], dtype=kind, casting="unsafe")
+        def joined(first: Sequence[int], parts: Iterable[NDArray[Any]], dtype: type) -> Any:
+            return np.concatenate([first, *parts], dtype=dtype, casting="unsafe")
 
         pairs = itertools.pairwise(levels)
-        fans = [np.bincount(upper.context, minlength=len(lower.word)) for lower, upper in pairs]
+        num_children = [np.bincount(high.context, minlength=len(low.word)) for low, high in pairs]
         backoff = joined([0], (level.backoff for level in levels[:-1]), np.float32)
         tables = NgramTables(
             joined([0], (level.word for level in levels), np.int32),
             joined([0], (level.log10 for level in levels), np.float32),
             backoff,
             np.zeros(len(backoff), np.int32),
-            joined([1, len(words)], fans, np.int32).cumsum(dtype=np.int32),
+            joined([1, len(words)], num_children, np.int32).cumsum(dtype=np.int32),
         )
         link_backoffs(tables)
         return cls(words, tables)
 
     @classmethod
     def empty(cls) -> Self:
-        """A model that knows no word, and gives every sentence a score of 0."""
+        """Return a model that knows no word, and gives every sentence a log probability of 0."""
         zeros = np.zeros(len(SPECIAL_WORDS))
-        return cls.from_levels(
-            SPECIAL_WORDS, [NgramLevel(zeros.astype(int), np.arange(3), zeros, zeros)]
-        )
+        unigrams = NgramLevel(zeros.astype(int), np.arange(len(zeros)), zeros, zeros)
+        return cls.from_levels(SPECIAL_WORDS, [unigrams])
 
     @cached_property
     def word_ids(self) -> dict[str, int]:
+        """The id of each word."""
         return dict(zip(self.words, itertools.count()))
 
     @property
     def unigrams(self) -> NDArray[np.float32]:
+        """The log10 unigram probability of each word, by id."""
         return self.tables.log10[1 : len(self.words) + 1]
 
     @property
@@ -121,7 +139,7 @@ class NgramModel:
 
     @cached_property
     def order_nodes(self) -> list[range]:
-        """The nodes of each order."""
+        """The range of nodes of each order, starting with the unigrams."""
         bounds = [1, len(self.words) + 1]
         while bounds[-2] < bounds[-1] < len(self.tables.children):
             bounds.append(int(self.tables.children[bounds[-1]]))
@@ -129,75 +147,79 @@ class NgramModel:
 
     @cached_property
     def parents(self) -> Ints:
-        """Each node's context, which for node 0 is -1."""
+        """The node of each node's context, or -1 for node 0."""
         contexts = np.arange(-1, len(self.tables.backoff), dtype=np.int32)
         return np.repeat(contexts, np.diff(self.tables.children, prepend=0))
 
     def __str__(self) -> str:
-        counts = (
-            f"{len(self.words) - len(SPECIAL_WORDS):,} words, {len(self.tables.word) - 1:,} n-grams"
-        )
-        return f"{len(self.order_nodes)}-gram, {counts}"
+        num_words, num_ngrams = len(self.words) - len(SPECIAL_WORDS), len(self.tables.word) - 1
+        return f"{len(self.order_nodes)}-gram, {num_words:,} words, {num_ngrams:,} n-grams"
 
     def score(self, sentence: Sequence[str]) -> NDArray[np.float64]:
-        """The log10 probability of each word, and then of the sentence's end."""
+        """Return the log10 probability of each word of a sentence, and then of its end."""
         ids = np.array([*(self.word_ids.get(word, UNK_ID) for word in sentence), EOS_ID])
         return self.step(np.array([self.start_state] + [-1] * len(sentence)), ids)[0]
 
     def step(self, states: Ints, words: Ints) -> tuple[NDArray[np.float64], Ints]:
-        """The log10 probability of each word in its state, and the state after it."""
+        """Return the log10 probability of each word id in its state, and the state after it.
+
+        The arguments are broadcast together. A state of -1 continues from the element before.
+        """
         from sonant.kernels.ngram import lm_step_batch
 
-        states, words = (
-            np.array(one, np.int64, order="C") for one in np.broadcast_arrays(states, words)
-        )
+        states, words = np.broadcast_arrays(states, words)
+        states, words = np.array(states, np.int64, order="C"), np.array(words, np.int64, order="C")
         scores = np.empty(words.shape)
         lm_step_batch(self.tables, states.reshape(-1), words.reshape(-1), scores.reshape(-1))
         return scores, states
 
     def perplexity(self, sentences: Iterable[Sequence[str]]) -> Perplexity:
-        total, count, words, unknown = 0.0, 0, 0, 0
+        """Compute the perplexity of sentences, each of which is a list of words."""
+        total, num_sentences, num_words, num_unknown = 0.0, 0, 0, 0
         for sentence in sentences:
             is_known = [*(self.word_ids.get(word, UNK_ID) != UNK_ID for word in sentence), True]
             total += float(self.score(sentence)[is_known].sum())
-            count, words, unknown = (
-                count + 1,
-                words + len(sentence),
-                unknown + is_known.count(False),
-            )
-        return Perplexity.from_totals(total, count, words, unknown)
+            num_sentences += 1
+            num_words += len(sentence)
+            num_unknown += is_known.count(False)
+        return Perplexity.from_totals(total, num_sentences, num_words, num_unknown)
 
     def with_words(self, new: Sequence[str]) -> Self:
-        """Each is as likely as a typical word in a context that was never seen, and begins none."""
+        """Return a model with new words, as unigrams of median probability that start no n-gram."""
         word, log10, backoff, shorter, children = self.tables
-        at, count = len(self.words) + 1, len(new)
+        node, count = len(self.words) + 1, len(new)  # They go in after the last unigram.
         typical = np.median(self.unigrams[len(SPECIAL_WORDS) :])
-        word = np.insert(word, at, np.arange(at - 1, at - 1 + count))
-        log10 = np.insert(log10, at, [typical] * count)
-        log10[1 : at + count] -= np.log10(1 + count * 10**typical)
-        children = np.where(children >= at, children + count, children)
+        word = np.insert(word, node, np.arange(node - 1, node - 1 + count))
+        log10 = np.insert(log10, node, [typical] * count)
+        log10[1 : node + count] -= np.log10(1 + count * 10**typical)
+        children = np.where(children >= node, children + count, children)
         if len(backoff) > 1:
-            backoff = np.insert(backoff, at, np.zeros(count))
-            shorter = np.insert(np.where(shorter >= at, shorter + count, shorter), at, [0] * count)
-            children = np.insert(children, at, [children[at]] * count)
+            backoff = np.insert(backoff, node, np.zeros(count))
+            shorter = np.where(shorter >= node, shorter + count, shorter)
+            shorter = np.insert(shorter, node, [0] * count)
+            children = np.insert(children, node, [children[node]] * count)
         tables = NgramTables(word, log10, backoff, shorter, children)
         return replace(self, words=[*self.words, *new], tables=tables)
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
+        """Return the model as named arrays, to store in a model file or the cache."""
         words = np.frombuffer(bytearray("\n".join(self.words).encode()), np.uint8)
         kind = np.frombuffer(bytearray(self.transcript_ngrams.encode()), np.uint8)
         return {"words": words, "transcript_ngrams": kind, **self.tables._asdict()}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> Self:
-        """Raises `ValueError` for arrays that could lead compiled code out of their bounds."""
+        """Load the output of `to_arrays`.
+
+        Raises `ValueError` for arrays that could make compiled code read out of bounds.
+        """
         words = arrays["words"].tobytes().decode().split("\n")
         tables = NgramTables(*(arrays[name] for name in NgramTables._fields))
         kind: Any = bytes(arrays.get("transcript_ngrams", b"unknown")).decode()
         word, log10, backoff, shorter, children = tables
-        kinds = [one.dtype if one.ndim == 1 else None for one in tables]
-        is_sound = (
-            kinds == [np.int32, np.float32, np.float32, np.int32, np.int32]
+        dtypes = [table.dtype if table.ndim == 1 else None for table in tables]
+        is_valid = (
+            dtypes == [np.int32, np.float32, np.float32, np.int32, np.int32]
             and kind in get_args(TranscriptNgrams)
             and tuple(words[:3]) == SPECIAL_WORDS
             and len(word) == len(log10) == children[-1]
@@ -207,25 +229,21 @@ class NgramModel:
             and (np.diff(children) >= 0).all()
             and ((shorter >= 0) & (shorter < np.arange(len(shorter)).clip(min=1))).all()
         )
-        if not is_sound:
+        if not is_valid:
             raise ValueError("its language model is damaged")
         return cls(words, tables, kind)
 
 
-MAX_TEXT_WORDS = 300_000_000
-"""Of text. It is all held in memory, at about 100 bytes a word for a trigram."""
-PUBLIC_OWNER = -1
-"""The owner of a token whose n-grams need not be kept secret."""
-_DEFAULT_DISCOUNTS = (0.5, 1.0, 1.5)
-
-
 class NgramSettings(Settings):
+    """How an n-gram language model is estimated."""
+
     order: int = Field(default=3, ge=1, le=MAX_ORDER)
-    """The longest n-gram."""
+    """The order of the model, which is the number of words in its longest n-grams."""
     prune: tuple[NonNegativeInt, ...] = ()
-    """For each order, drop n-grams seen at most this often. The last serves for higher orders."""
+    """A count for each order, starting with unigrams. N-grams that occur at most this often are
+    pruned. The last count also applies to higher orders."""
     vocabulary: PositiveInt | None = None
-    """Keep this many of the commonest words, and count the others as `<unk>`."""
+    """The vocabulary size. Only the commonest words are kept, and the others count as `<unk>`."""
 
     @model_validator(mode="after")
     def _check_pruning(self) -> Self:
@@ -237,13 +255,16 @@ class NgramSettings(Settings):
         return self
 
     def prune_threshold(self, order: int) -> int:
+        """Return the count at or below which n-grams of this order are pruned."""
         return self.prune[min(order, len(self.prune)) - 1] if self.prune else 0
 
 
 class NgramEstimate(NamedTuple):
+    """A newly estimated model."""
+
     model: NgramModel
     warnings: list[str]
-    """Where the text was too little for what was asked."""
+    """Sentences that say where the text was too small for the settings."""
 
 
 class _NgramCounts(NamedTuple):
@@ -257,7 +278,7 @@ class _NgramCounts(NamedTuple):
 
 
 class WordIndexer:
-    """Numbers words as they come."""
+    """Gives each word an id when it is first seen."""
 
     def __init__(self) -> None:
         self._ids: dict[str, int] = defaultdict(itertools.count(len(SPECIAL_WORDS)).__next__)
@@ -265,128 +286,133 @@ class WordIndexer:
 
     @property
     def words(self) -> list[str]:
+        """The words seen so far, by id."""
         return list(self._ids)
 
     def encode(self, sentences: Iterable[Sequence[str]]) -> Ints:
-        """The text as ids, with each sentence between markers."""
+        """Encode sentences as one array of word ids, with `<s>` and `</s>` around each."""
         text, id_of = array("i"), self._ids.__getitem__
         for sentence in filter(None, sentences):
             text.fromlist([BOS_ID, *map(id_of, sentence), EOS_ID])
             if len(text) > MAX_TEXT_WORDS:
-                raise SonantError(
-                    f"The text is over the limit of {MAX_TEXT_WORDS:,} words. Use a part."
-                )
+                limit = f"the limit of {MAX_TEXT_WORDS:,} words"
+                raise SonantError(f"The text is over {limit}. Use a part of it.")
         return np.frombuffer(text, np.int32)
 
     def limit_vocabulary(self, text: Ints, settings: NgramSettings) -> tuple[list[str], Ints]:
-        """The vocabulary that the settings keep of an encoded text, sorted, and the text in it."""
+        """Return the sorted vocabulary that `settings` keep, and the text encoded in its ids."""
         if not len(text):
             raise SonantError("The text has no words to learn from. Write a sentence on each line.")
         ids = self._ids
         counts = np.bincount(text, minlength=len(ids)).tolist()
-        common = [
-            word
-            for word in list(ids)[len(SPECIAL_WORDS) :]
-            if counts[ids[word]] > settings.prune_threshold(1)
-        ]
+        threshold = settings.prune_threshold(1)
+        common = [word for word in list(ids)[len(SPECIAL_WORDS) :] if counts[ids[word]] > threshold]
         common.sort(key=lambda word: (-counts[ids[word]], word))
-        if not (kept := sorted(common[: settings.vocabulary])) and settings.prune_threshold(1):
+        kept = sorted(common[: settings.vocabulary])
+        if not kept and threshold:
             raise SonantError("Pruning leaves no word. Start it with 0, as in --prune 0 1.")
+        old_ids = [BOS_ID, EOS_ID, *(ids[word] for word in kept)]
         renumbered = np.full(len(ids), UNK_ID, np.int32)
-        renumbered[[BOS_ID, EOS_ID, *map(ids.__getitem__, kept)]] = range(
-            1, len(kept) + len(SPECIAL_WORDS)
-        )
+        renumbered[old_ids] = range(1, len(old_ids) + 1)
         return [*SPECIAL_WORDS, *kept], renumbered[text]
 
 
 def train_ngram(sentences: Iterable[Sequence[str]], settings: NgramSettings) -> NgramEstimate:
-    ids = WordIndexer()
-    return train_ngram_from_ids(*ids.limit_vocabulary(ids.encode(sentences), settings), settings)
+    """Estimate a Kneser-Ney model from sentences, each of which is a list of words."""
+    indexer = WordIndexer()
+    words, tokens = indexer.limit_vocabulary(indexer.encode(sentences), settings)
+    return train_ngram_from_ids(words, tokens, settings)
 
 
 def train_ngram_from_ids(
     words: Sequence[str], tokens: Ints, settings: NgramSettings, owners: Ints | None = None
 ) -> NgramEstimate:
-    """`owners` has a number for each token. An n-gram of two words or more is pruned if it always
-    ends in a token of the same owner, unless that is `PUBLIC`."""
+    """Estimate a Kneser-Ney model from text that `WordIndexer` has encoded.
+
+    `owners` gives each token the number of the sentence that it belongs to. An n-gram of two words
+    or more is private, and is pruned, if it always ends in tokens of the same owner, unless that is
+    `PUBLIC_OWNER`.
+    """
     orders = _count_ngrams(tokens, len(words), settings.order, owners)
     levels: list[NgramLevel] = []
-    remarks, unestimated = [], []
+    warnings, unestimated = [], []
     if len(orders) < settings.order:
-        remarks.append(f"No sentence is long enough for more than order {len(orders)}.")
-    lower: Floats = np.array([1 / (len(words) - 1)])  # Uniform, over every word but <s>.
+        warnings.append(f"No sentence is long enough for more than order {len(orders)}.")
+    probs: Floats = np.array([1 / (len(words) - 1)])  # Order 0 is uniform over all words but <s>.
     rows: Ints = np.zeros(1, int)  # Where each n-gram of the order below lies after pruning.
     was_kept = np.ones(1, bool)
-    for order, counted in enumerate(orders, start=1):
-        counts = counted.counts
-        if order < len(orders):  # Count the words that it follows, unless it opens the sentence.
-            follows = np.bincount(orders[order].suffix, minlength=len(counts))
-            counts = np.where(follows > 0, follows, counts)
+    for order, ngrams in enumerate(orders, start=1):
+        counts = ngrams.counts
+        if order < len(orders):  # Use continuation counts, unless the n-gram opens a sentence.
+            continuations = np.bincount(orders[order].suffix, minlength=len(counts))
+            counts = np.where(continuations > 0, continuations, counts)
         if order == 1:
-            counts = np.where(counted.word == BOS_ID, 0, counts)
+            counts = np.where(ngrams.word == BOS_ID, 0, counts)
         if (discounts := _kneser_ney_discounts(counts)) is None:
             discounts = _DEFAULT_DISCOUNTS
             unestimated.append(str(order))
-        is_kept = counted.counts > (settings.prune_threshold(order) if order > 1 else -1)
-        is_kept &= ~counted.is_private & was_kept[counted.context] & was_kept[counted.suffix]
-        own = (counts - np.array([0, *discounts])[counts.clip(max=3)]) * is_kept
-        totals = np.bincount(counted.context, counts, len(lower)).clip(min=1)
-        left_over = 1 - np.bincount(counted.context, own, len(lower)) / totals
-        lower = own / totals[counted.context] + left_over[counted.context] * lower[counted.suffix]
+        is_kept = ngrams.counts > (settings.prune_threshold(order) if order > 1 else -1)
+        is_kept &= ~ngrams.is_private & was_kept[ngrams.context] & was_kept[ngrams.suffix]
+        discounted = (counts - np.array([0, *discounts])[counts.clip(max=3)]) * is_kept
+        totals = np.bincount(ngrams.context, counts, len(probs)).clip(min=1)
+        backoff = 1 - np.bincount(ngrams.context, discounted, len(probs)) / totals
+        probs = discounted / totals[ngrams.context] + backoff[ngrams.context] * probs[ngrams.suffix]
         if not is_kept.any():
-            remarks.append(f"Pruning left nothing above order {order - 1}.")
+            warnings.append(f"Pruning left nothing above order {order - 1}.")
             break
         if levels:
-            levels[-1] = levels[-1]._replace(backoff=np.log10(left_over[was_kept]))
-        context, log10 = rows[counted.context[is_kept]], np.log10(lower[is_kept])
-        levels.append(NgramLevel(context, counted.word[is_kept], log10, np.zeros(0)))
+            levels[-1] = levels[-1]._replace(backoff=np.log10(backoff[was_kept]))
+        context, log10 = rows[ngrams.context[is_kept]], np.log10(probs[is_kept])
+        levels.append(NgramLevel(context, ngrams.word[is_kept], log10, np.zeros(0)))
         rows, was_kept = is_kept.cumsum() - 1, is_kept
     levels[0].log10[BOS_ID] = LOG10_ZERO
     if unestimated:
-        remarks.append(
-            f"The text is too small or too regular to estimate the discounts of order "
+        warnings.append(
+            "The text is too small or too regular to estimate the discounts of order "
             f"{', '.join(unestimated)}, so the usual ones are used there (0.5, 1 and 1.5)."
         )
-    return NgramEstimate(NgramModel.from_levels(words, levels), remarks)
+    return NgramEstimate(NgramModel.from_levels(words, levels), warnings)
 
 
 def _count_ngrams(tokens: Ints, size: int, highest: int, owners: Ints | None) -> list[_NgramCounts]:
+    """Count the n-grams of each order up to `highest`, in a vocabulary of `size` words."""
     zeros = np.zeros(size, np.int32)
     orders = [_NgramCounts(zeros, np.arange(size), zeros, np.bincount(tokens, minlength=size))]
-    ending_at = tokens  # The row of the longest n-gram so far that ends at each place, or -1.
+    ending_at = tokens  # The row of the longest n-gram so far that ends at each token, or -1.
     while len(orders) < highest:
-        places: Ints = np.flatnonzero((ending_at[:-1] >= 0) & (tokens[1:] != BOS_ID))
-        places = places.astype(np.int32) + 1
-        if not len(places):
+        ends: Ints = np.flatnonzero((ending_at[:-1] >= 0) & (tokens[1:] != BOS_ID))
+        ends = ends.astype(np.int32) + 1
+        if not len(ends):
             break
-        keys: Ints = ending_at[places - 1].astype(np.int64) * size + tokens[places]
-        keys, places = _sort_by_key(keys, places)
+        keys: Ints = ending_at[ends - 1].astype(np.int64) * size + tokens[ends]
+        keys, ends = _sort_by_key(keys, ends)
         is_first = np.concatenate([[True], keys[1:] != keys[:-1]])
         firsts = np.flatnonzero(is_first)
         context, word = (part.astype(np.int32) for part in np.divmod(keys[firsts], size))
         counts = np.diff(firsts, append=len(keys)).astype(np.int32)
-        orders.append(_NgramCounts(context, word, ending_at[places[firsts]], counts))
+        orders.append(_NgramCounts(context, word, ending_at[ends[firsts]], counts))
         if owners is not None:
-            least, most = (how.reduceat(owners[places], firsts) for how in (np.minimum, np.maximum))
-            orders[-1] = orders[-1]._replace(is_private=(least == most) & (least != PUBLIC_OWNER))
+            low, high = (op.reduceat(owners[ends], firsts) for op in (np.minimum, np.maximum))
+            orders[-1] = orders[-1]._replace(is_private=(low == high) & (low != PUBLIC_OWNER))
         if len(orders) < highest:
             ending_at = np.full(len(tokens), -1, np.int32)
-            ending_at[places] = is_first.cumsum(dtype=np.int32) - 1
+            ending_at[ends] = is_first.cumsum(dtype=np.int32) - 1
     return orders
 
 
-def _sort_by_key(keys: Ints, places: Ints) -> tuple[Ints, Ints]:
-    bits = int(places[-1]).bit_length()
+def _sort_by_key(keys: Ints, ends: Ints) -> tuple[Ints, Ints]:
+    """Sort `keys`, and reorder the ascending positions `ends` along with them."""
+    bits = int(ends[-1]).bit_length()
     if int(keys.max()).bit_length() + bits > 63:
         order = keys.argsort()
-        return keys[order], places[order]
-    packed = keys << bits | places  # Sorting numbers is several times as fast as ranking them.
+        return keys[order], ends[order]
+    packed = keys << bits | ends  # `sort` is several times as fast as `argsort`.
     packed.sort()
     return packed >> bits, packed & (1 << bits) - 1
 
 
 def _kneser_ney_discounts(counts: Ints) -> tuple[float, ...] | None:
-    """For n-grams seen once, twice and more often, if there are enough of each to tell."""
+    """Estimate the discounts for counts of 1, 2 and more, or return `None` if data is lacking."""
     seen = np.bincount(counts.clip(max=5), minlength=5).tolist()
     if not all(seen[1:5]):
         return None
@@ -395,16 +421,11 @@ def _kneser_ney_discounts(counts: Ints) -> tuple[float, ...] | None:
     return discounts if min(discounts) > 0 else None
 
 
-_CHAR_ORDER = 6
-_MAX_CHAR_LM_WORDS = 30_000  # More would slow the loading of a model, and teach little.
-_RARE_MARGIN_LOG10 = 0.1  # A word this close to the rarest was probably seen as often.
-
-
 def train_char_ngram(words: Sequence[Sequence[str]], alphabet: Sequence[str]) -> NgramModel:
     """Estimate a character n-gram model from words in the letters of `alphabet`.
 
     Each word counts once, because new words resemble the rare ones more than the common ones.
-    In the model, the letter at index `i` has the id `i + len(MARKERS)`.
+    In the model, the letter at index `i` has the id `i + len(SPECIAL_WORDS)`.
     """
     ids = {letter: index for index, letter in enumerate(alphabet, start=len(SPECIAL_WORDS))}
     tokens = [
@@ -412,15 +433,15 @@ def train_char_ngram(words: Sequence[Sequence[str]], alphabet: Sequence[str]) ->
         for word in words[:: len(words) // _MAX_CHAR_LM_WORDS + 1]
         for token in (BOS_ID, *map(ids.__getitem__, word), EOS_ID)
     ]
-    symbols = [*SPECIAL_WORDS, *alphabet]
-    return train_ngram_from_ids(
-        symbols, np.array(tokens, np.int32), NgramSettings(order=_CHAR_ORDER)
-    ).model
+    settings, vocabulary = NgramSettings(order=_CHAR_ORDER), [*SPECIAL_WORDS, *alphabet]
+    return train_ngram_from_ids(vocabulary, np.array(tokens, np.int32), settings).model
 
 
 def oov_log10(lm: NgramModel) -> float:
-    """The log10 probability that a word is out of vocabulary. As in Good-Turing estimation, that
-    is taken to be the probability of all the rarest words together."""
+    """Estimate the log10 probability that a word is out of vocabulary (OOV).
+
+    As in Good-Turing estimation, it is the probability of all the rarest words together.
+    """
     unigrams = lm.unigrams[len(SPECIAL_WORDS) :].astype(float)
     unigrams = unigrams[unigrams > LOG10_ZERO]
     rarest = unigrams[unigrams <= unigrams.min(initial=0) + _RARE_MARGIN_LOG10]

@@ -1,1 +1,1 @@
-"""Transcripts: normalisation, output units and scoring."""
+"""Text normalisation, tokenizers, pronunciation lexicons, G2P and error rates."""

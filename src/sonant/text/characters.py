@@ -1,12 +1,13 @@
-"""Lining a hypothesis up with its reference.
+"""The character-level rules behind text normalisation, in four sections.
 
-A transcript's words as they are written, each with the ways in which a model would say it.
+1. Splitting text into words, including scripts that are written without spaces.
+2. Removing punctuation from a word, while keeping the marks that are part of its spelling. A *mark*
+   is a character that is punctuation in some orthographies and a letter in others, such as `:`.
+3. Telling single quotation marks from apostrophes, which are typed with the same characters.
+4. Finding homoglyphs: different characters that look alike, and so spell one word in two ways.
 
-Taking the punctuation out of a word, and leaving the marks that are part of its spelling.
-
-Telling single quotation marks from apostrophes, which are written with the same characters.
-
-Different characters that look the same, and so spell one word in two ways.
+Throughout, `initial` and `final` list the marks that are letters at the start and end of a word.
+Each section begins with its own tables of characters.
 """
 
 import itertools
@@ -27,18 +28,18 @@ _WORD_OR_CHARACTER = re.compile(rf"[{UNSPACED_SCRIPTS}]|[^\s{UNSPACED_SCRIPTS}]+
 
 
 def split_words(text: str) -> list[str]:
-    """Words, except that each character of a script without spaces stands alone."""
+    """Split text into words. In a script without spaces, each character counts as a word."""
     return text.split() if text.isascii() else _WORD_OR_CHARACTER.findall(text)
 
 
 def join_words(words: list[str]) -> str:
-    """With spaces between them, except inside a script that has none."""
+    """Join words with spaces, except between characters of a script that has none."""
     letters = f"[{UNSPACED_SCRIPTS}\u3000-\u303f\uff00-\uff65]"
     return re.sub(f"(?<={letters}) (?={letters})", "", " ".join(words))
 
 
 JOINERS = "\u200c\u200d"
-"""Invisible, but part of the spelling in Persian and Indic scripts."""
+"""The zero-width joiners, which are invisible but part of Persian and Indic spelling."""
 
 _SPOKEN_SIGNS = "%‰&@#"
 _SPELLING_MARKS = "'׳״"  # Hebrew's geresh and gershayim, like the apostrophe, are parts of words.
@@ -46,8 +47,8 @@ _SPELLING_MARKS = "'׳״"  # Hebrew's geresh and gershayim, like the apostrophe,
 _MORE_SPELLING_MARKS = "་༌՚၌၍၎၏"
 _PUNCTUATION_SYMBOLS = "=|‖<>"  # Unicode calls these symbols, but transcribers punctuate with them.
 _INTONATION = "՛՜՞"  # Armenian writes its question and exclamation marks inside a word.
-# Outside ASCII: raised dots, primes, the tie, a click, other scripts' hyphens, and the ” that is a
-# letter of Nenets and stands in for gershayim.
+# Non-ASCII marks that may stand inside a word: raised dots, primes, the tie, a click, other
+# scripts' hyphens, and ”, which is a letter of Nenets and stands in for gershayim.
 _IN_WORD_MARKS = "·‧′″‿‖־֊᐀᠆”"
 _LOW_QUOTES = "‚„⹂"  # Unicode classes them with brackets.
 _TYPED_DASH_OR_ELLIPSIS = re.compile(r'--+|\.\.+|[.!?:]"|"[.!?:]')
@@ -56,15 +57,14 @@ _UNSPACED = re.compile(f"[{UNSPACED_SCRIPTS}]")
 
 @cache
 def is_punctuation(character: str) -> bool:
-    return (
-        unicodedata.category(character)[0] == "P"
-        and character not in _SPOKEN_SIGNS + _SPELLING_MARKS
-    )
+    """Return whether Unicode calls it punctuation, and it is neither spoken nor spelling."""
+    is_exception = character in _SPOKEN_SIGNS + _SPELLING_MARKS
+    return unicodedata.category(character)[0] == "P" and not is_exception
 
 
 @cache
 def is_mark(character: str) -> bool:
-    """Whether it is punctuation in some orthographies, though it may be a letter in others."""
+    """Return whether it is punctuation in some orthographies. In others it may be a letter."""
     return character in _PUNCTUATION_SYMBOLS or (
         is_punctuation(character) and character not in _MORE_SPELLING_MARKS
     )
@@ -72,43 +72,48 @@ def is_mark(character: str) -> bool:
 
 @cache
 def always_splits_words(mark: str) -> bool:
-    """Dashes, ellipses, quotation marks and other scripts' stops are often typed without spaces."""
+    """Return whether a mark separates words even with no space, as dashes and ellipses do."""
     return not mark.isascii() and mark not in _IN_WORD_MARKS and not is_ignored_mark(mark)
 
 
 @cache
 def is_ignored_mark(mark: str) -> bool:
-    """Whether it is taken out of a word with no gap left, as brackets are."""
+    """Return whether a mark is removed from a word without leaving a gap, as brackets are."""
     is_bracket = unicodedata.category(mark) in ("Ps", "Pe") and mark not in _LOW_QUOTES
     return is_bracket or mark in "<>" + _INTONATION
 
 
 def can_be_edge_letter(mark: str) -> bool:
-    """Whether some orthography could have it as the first or the last letter of a word."""
+    """Return whether some orthography could have the mark as a word's first or last letter."""
     return not (mark == "." or always_splits_words(mark) or is_ignored_mark(mark))
 
 
 def split_at_punctuation(word: str) -> str:
-    """All punctuation becomes a space, but for that in 3.5 and in Catalan's l·l."""
+    """Replace punctuation by spaces, except in 3.5 and Catalan's l·l. This is version 1's rule."""
 
-    def is_joined(at: int) -> bool:
-        three = word[at - 1 : at + 2] if 0 < at < len(word) - 1 else "   "
-        return (three[0].isdigit() and three[2].isdigit()) or three.lower() == "l·l"
+    def is_joined(i: int) -> bool:
+        trigram = word[i - 1 : i + 2] if 0 < i < len(word) - 1 else "   "
+        return (trigram[0].isdigit() and trigram[2].isdigit()) or trigram.lower() == "l·l"
 
     return "".join(
-        " " if is_punctuation(character) and not is_joined(at) else character
-        for at, character in enumerate(word)
+        " " if is_punctuation(character) and not is_joined(i) else character
+        for i, character in enumerate(word)
     )
 
 
 def split_mark_runs(word: str) -> list[str]:
-    """Its marks and its letters by turns. The first and the last are marks, and may be empty."""
+    """Split a word into alternating runs of marks and of letters.
+
+    The first and last runs are always marks, and may be empty: `a-b!` gives "", a, -, b, !.
+    """
     runs = ["".join(run) for _, run in itertools.groupby(word, is_mark)]
-    return [""] * (not is_mark(word[0])) + runs + [""] * (not is_mark(word[-1]))
+    leading = [] if is_mark(word[0]) else [""]
+    trailing = [] if is_mark(word[-1]) else [""]
+    return leading + runs + trailing
 
 
 def drop_ignored_marks(word: str) -> str:
-    """In a script without spaces, a bracket is all that parts two words, and so is left."""
+    """Remove brackets from a word, except in a script without spaces, where they separate words."""
     if _UNSPACED.search(word):
         return word
     return "".join(character for character in word if not is_ignored_mark(character))
@@ -116,18 +121,23 @@ def drop_ignored_marks(word: str) -> str:
 
 @dataclass(frozen=True)
 class WordMarks:
-    """Which marks belong to a word. Between its letters all do, except the separators."""
+    """The marks that belong to a word's spelling.
+
+    At its start and end, those in `initial` and `final` do. Between its letters all marks do,
+    except the `separators`.
+    """
 
     initial: str
     final: str
     separators: str
 
     def drop_punctuation(self, word: str) -> str:
-        """The result may have spaces, and is blank if there was only punctuation."""
-        if not (word := drop_ignored_marks(word)):
+        """Remove the other marks. The result may contain spaces, and may be blank."""
+        word = drop_ignored_marks(word)
+        if not word:
             return ""
         runs = split_mark_runs(word)
-        if not all(letters.strip(JOINERS) for letters in runs[1::2]):  # One strayed past a stop.
+        if not all(letters.strip(JOINERS) for letters in runs[1::2]):  # A joiner with no letter.
             kept = (run for run in runs if run.strip(JOINERS))
             return self.drop_punctuation("".join(kept))
         letters = ["", *runs[1::2], ""]
@@ -137,6 +147,7 @@ class WordMarks:
         )
 
     def _kept_marks(self, marks: str, before: str, after: str) -> str:
+        """Return what remains of a run of marks between two letters, either of which may be ""."""
         if before and after and not self.splits_words(before, marks, after):
             return marks
         if before and after and not marks.strip(self.separators):
@@ -151,7 +162,7 @@ class WordMarks:
         return match[0] if '"' in match[0] else "—"
 
     def splits_words(self, before: str, marks: str, after: str) -> bool:
-        """Whether these marks, between these two characters, lie between two words."""
+        """Return whether `marks`, between the characters `before` and `after`, separate words."""
         if len(marks) == 1 and before.isdigit() and after.isdigit():
             return False
         return bool(
@@ -163,7 +174,7 @@ class WordMarks:
 
 APOSTROPHES = "'‘’"
 LETTER_PLACEHOLDER = "\ud800"
-"""Stands in for a declared letter or a tag. No text holds it, as it is a lone surrogate."""
+"""A stand-in for a declared letter or a tag. It is a lone surrogate, so no real text has it."""
 
 _APOSTROPHE_RUN = re.compile(f"[{APOSTROPHES}‚]+")
 _AT_WORD_EDGE = re.compile(rf"[{APOSTROPHES}‚](?:(?!\w)|(?<!\w.))")
@@ -180,11 +191,15 @@ class EdgeApostrophe(NamedTuple):
     is_opening: bool
     """Whether it stands before the word, where it could open a quotation."""
     is_quote: bool
-    """Whether punctuation parts it from the word, as in `no,'`, so that it cannot be a letter."""
+    """Whether punctuation separates it from the word, as in `no,'`, so it cannot be a letter."""
+
+
+Quotation = tuple[EdgeApostrophe, EdgeApostrophe]
+"""The opening and the closing mark of a quotation."""
 
 
 def find_edge_apostrophes(text: str, initial: str, final: str) -> Iterator[EdgeApostrophe]:
-    """`initial` and `final` are the other marks that are letters at the edges of words."""
+    """Yield the apostrophes that are not inside a word, and so might be quotation marks."""
     for match in _APOSTROPHE_RUN.finditer(text):
         start, end = match.span()
         before, after = text[max(start - 2, 0) : start], text[end : end + 1]
@@ -199,77 +214,71 @@ def find_edge_apostrophes(text: str, initial: str, final: str) -> Iterator[EdgeA
             yield EdgeApostrophe(start, end, is_opening=False, is_quote=is_quote)
 
 
-def find_quotations(
-    text: str, initial: str, final: str
-) -> list[tuple[EdgeApostrophe, EdgeApostrophe]]:
-    """The pairs of marks that open and close quotations.
+def find_quotations(text: str, initial: str, final: str) -> list[Quotation]:
+    """Pair up the apostrophes that open and close quotations.
 
-    An apostrophe that is listed in `initial` is a letter, and opens only a quotation that
-    something else plainly closes. An apostrophe with no partner is never a quotation mark.
+    An apostrophe that is listed in `initial` is a letter, and opens a quotation only if an
+    unmistakable quotation mark closes it. An apostrophe with no partner is never a quotation mark.
     """
-    pairs: list[tuple[EdgeApostrophe, EdgeApostrophe]] = []
+    pairs: list[Quotation] = []
     unpaired: list[EdgeApostrophe] = []
     for mark in find_edge_apostrophes(text, initial, final):
         if text[mark.start - 1 : mark.end + 1] == f" {text[mark.start : mark.end]} ":
             continue  # It has strayed from its word, and may have been a letter.
-        is_closing_quote = mark.is_quote and not mark.is_opening
-        if is_closing_quote and (openers := [other for other in unpaired if other.is_opening]):
+        if mark.is_opening or not mark.is_quote:
+            unpaired.append(mark)
+            continue
+        if openers := [other for other in unpaired if other.is_opening]:
             opener = max(
                 openers,
                 key=lambda other: (_opener_rank(text, other, initial), _starts_clause(text, other)),
             )
-            at = unpaired.index(opener)
-            pairs += [(opener, mark), *_uncertain_pairs(text, unpaired[:at], initial, final)]
-            unpaired = []
-        elif is_closing_quote:
-            unpaired = []
-        else:
-            unpaired.append(mark)
+            earlier = unpaired[: unpaired.index(opener)]
+            pairs += [(opener, mark), *_uncertain_pairs(text, earlier, initial, final)]
+        unpaired = []
     return pairs + list(_uncertain_pairs(text, unpaired, initial, final))
 
 
 def _uncertain_pairs(
     text: str, marks: list[EdgeApostrophe], initial: str, final: str
-) -> Iterator[tuple[EdgeApostrophe, EdgeApostrophe]]:
-    """Each run of opening marks is matched with the run of closing marks that follows it."""
+) -> Iterator[Quotation]:
+    """Match each run of opening apostrophes with the run of closing ones that follows it."""
     openers: list[EdgeApostrophe] = []
     closers: list[EdgeApostrophe] = []
-    for mark in [*marks, EdgeApostrophe(0, 0, is_opening=True, is_quote=True)]:
+    sentinel = EdgeApostrophe(0, 0, is_opening=True, is_quote=True)  # It ends the last run.
+    for mark in [*marks, sentinel]:
         if not mark.is_opening:
-            closers += [mark] * bool(openers)
+            if openers:
+                closers.append(mark)
         elif mark.is_quote or text[mark.start] not in initial:
             if closers:
-                opener = max(
-                    reversed(openers), key=lambda other: _opener_rank(text, other, initial)
-                )
+                opener = max(reversed(openers), key=lambda item: _opener_rank(text, item, initial))
                 if text[opener.start] == "‘":
                     closers = [other for other in closers if text[other.start] == "’"] or closers
                 # Where words end in apostrophes, there is no telling which of several closes it.
+                # An empty closer then removes the opening mark alone.
                 if len(closers) == 1 or text[closers[0].start] not in final:
                     yield opener, closers[0]
                 else:
-                    yield (
-                        opener,
-                        EdgeApostrophe(opener.end, opener.end, is_opening=False, is_quote=False),
-                    )
+                    yield opener, EdgeApostrophe(opener.end, opener.end, False, False)
                 openers, closers = [], []
             openers.append(mark)
 
 
 def _opener_rank(text: str, opener: EdgeApostrophe, initial: str) -> tuple[bool, ...]:
-    """Of the marks that could have opened one quotation, the likeliest sorts last."""
+    """Return a sort key that is greatest for the mark likeliest to have opened a quotation."""
     is_opening_quote = text[opener.start] == "‘" and "‘" not in initial
     return opener.is_quote, is_opening_quote, opener.end - opener.start > 1
 
 
 def _starts_clause(text: str, opener: EdgeApostrophe) -> bool:
-    """Whether it begins the text or follows punctuation, as reported speech does."""
+    """Return whether a mark begins the text or follows punctuation, as reported speech does."""
     before = text[max(opener.start - 3, 0) : opener.start].strip()
     return not before or before[-1] in _PUNCTUATION
 
 
 def drop_quotation_marks(text: str, initial: str, final: str) -> str:
-    """The apostrophes that remain are all straight."""
+    """Replace single quotation marks by spaces, and straighten the apostrophes that remain."""
     if not _AT_WORD_EDGE.search(text):
         return straighten_quotes(text)
     characters = list(text)
@@ -286,6 +295,7 @@ def drop_quotation_marks(text: str, initial: str, final: str) -> str:
 
 
 def straighten_quotes(text: str) -> str:
+    """Replace curly apostrophes by straight ones."""
     return text.replace("’", "'").replace("‘", "'")
 
 
@@ -310,12 +320,12 @@ _SCRIPT_HOMOGLYPHS = {
     for letter, other in zip(latin, others, strict=True)
     for key, twin in (((letter, script), other), ((other, "LATIN"), letter))
 }
-"""A letter's double in another script, by the letter and that script."""
+"""Maps a letter and another script to the letter of the same shape in that script."""
 _AMBIGUOUS = {letter for letter, _ in _SCRIPT_HOMOGLYPHS}
 _LETTER_RUN = re.compile(r"[^\W\d_]+")
 _PALOCHKA = "Ӏ"  # A letter of the Caucasus, which most keyboards lack. It is typed as I.
 _INNER_CAPITAL_I = re.compile("[а-я]І")  # Ukrainian's, which is typed for the palochka too.
-_MIN_VARIANT_SHARE = 0.2
+_MIN_VARIANT_SHARE = 0.2  # If this share of words is spelt both ways, the variants are one letter.
 
 WordCounts = Mapping[str, int]
 """How often each word occurs."""
@@ -329,27 +339,33 @@ class Homoglyph:
     intended: str
     example: str
     count: int
-    """Of the words that have it."""
+    """How many words of the text have the `typed` character."""
     is_certain: bool
     """Whether the text shows that the two are one letter."""
 
 
 def find_homoglyphs(words: WordCounts, alphabet: Collection[str] = ()) -> list[Homoglyph]:
-    """An alphabet settles it: two characters that it lists are two letters, and one that it
-    lacks stands for the one that it has."""
+    """Find the characters that may have been typed for look-alikes.
+
+    An alphabet settles the question: two characters that it lists are two letters, and a character
+    that it lacks stands for the look-alike that it has.
+    """
     characters, declared = set("".join(words)), "".join(alphabet).lower()
-    found = [
+    pairs = [
         *_same_script_homoglyphs(words, characters, declared),
         *_cross_script_homoglyphs(words, characters),
     ]
-    return [pair for pair in found if pair.typed.lower() not in declared]
+    return [pair for pair in pairs if pair.typed.lower() not in declared]
 
 
 def homoglyph_replacements(words: WordCounts, alphabet: Collection[str] = ()) -> dict[str, str]:
-    """The look-alikes that are certain. If one apostrophe is in use, it also replaces the kinds
-    that only other text may have, such as a lexicon or a language model's."""
-    found = [pair for pair in find_homoglyphs(words, alphabet) if pair.is_certain]
-    table = {pair.typed: pair.intended for pair in found}
+    """Map each certain homoglyph to the character that it stands for.
+
+    If one kind of apostrophe is in use, it also replaces the kinds that this text does not have,
+    since a lexicon or a language model's text may.
+    """
+    pairs = [pair for pair in find_homoglyphs(words, alphabet) if pair.is_certain]
+    table = {pair.typed: pair.intended for pair in pairs}
     characters = set("".join([*words, *alphabet]).lower()) - table.keys()
     used = [mark for mark in _APOSTROPHE_HOMOGLYPHS if mark in characters]
     if len(used) == 1 and used[0] in _LETTER_APOSTROPHES:
@@ -360,36 +376,41 @@ def homoglyph_replacements(words: WordCounts, alphabet: Collection[str] = ()) ->
 def _same_script_homoglyphs(
     words: WordCounts, characters: set[str], declared: str
 ) -> Iterator[Homoglyph]:
+    """Find the rarer variants within each of the `_HOMOGLYPH_GROUPS`."""
     characters = characters | set("".join(characters).lower())
     for group in _HOMOGLYPH_GROUPS:
         present = [variant for variant in group if characters.issuperset(variant)]
         listed = [variant for variant in group if variant in declared]
         if len({*present, *listed}) < 2:
             continue
-        having: dict[str, Counter[str]] = {variant: Counter() for variant in group}
+        words_with: dict[str, Counter[str]] = {variant: Counter() for variant in group}
         for word, count in words.items():
             for variant in present:
                 if variant in word.lower():
-                    having[variant][word.lower()] += count
-        meant = max(listed or present, key=lambda variant: having[variant].total())
+                    words_with[variant][word.lower()] += count
+        intended = max(listed or present, key=lambda variant: words_with[variant].total())
         for typed in present:
-            if typed == meant or not (own := having[typed]) or not (listed or having[meant]):
+            typed_words = words_with[typed]
+            if typed == intended or not typed_words or not (listed or words_with[intended]):
                 continue
-            both_ways = sum(word.replace(typed, meant) in having[meant] for word in own)
+            respelt = (word.replace(typed, intended) for word in typed_words)
+            both_ways = sum(word in words_with[intended] for word in respelt)
+            is_variant = both_ways >= _MIN_VARIANT_SHARE * len(typed_words)
             # Only apostrophes are judged by the text: Pashto's two kinds of yeh tell words apart.
-            is_shown = group is _APOSTROPHE_HOMOGLYPHS and both_ways >= _MIN_VARIANT_SHARE * len(
-                own
-            )
-            is_certain = len(listed) == 1 or is_shown
-            yield Homoglyph(typed, meant, own.most_common(1)[0][0], own.total(), is_certain)
+            is_certain = len(listed) == 1 or (group is _APOSTROPHE_HOMOGLYPHS and is_variant)
+            example = typed_words.most_common(1)[0][0]
+            yield Homoglyph(typed, intended, example, typed_words.total(), is_certain)
 
 
 def _cross_script_homoglyphs(words: WordCounts, characters: set[str]) -> Iterator[Homoglyph]:
-    """Such as a Latin o in a Cyrillic word. It is certain if no word in its own script has it."""
+    """Find letters in words of another script, such as a Latin o in a Cyrillic word.
+
+    Such a letter is certainly a homoglyph if no word in its own script has it.
+    """
     if not any(_script(character) in _LATIN_HOMOGLYPHS for character in characters):
         return
     strays: dict[tuple[str, str], Counter[str]] = {}
-    at_home: set[str] = set()
+    native: set[str] = set()
     for word, count in words.items():
         for letters in _LETTER_RUN.findall(word):
             script = _script_of_word(letters)
@@ -397,21 +418,22 @@ def _cross_script_homoglyphs(words: WordCounts, characters: set[str]) -> Iterato
                 if twin := _SCRIPT_HOMOGLYPHS.get((letter, script)):
                     strays.setdefault((letter, twin), Counter())[word] += count
                 elif script:
-                    at_home.add(letter)
+                    native.add(letter)
     if "і" not in characters and any(_INNER_CAPITAL_I.search(word) for word in words):
         strays["І", _PALOCHKA] = Counter({word: n for word, n in words.items() if "І" in word})
-        at_home.discard("І")
-    for (typed, meant), own in sorted(strays.items()):
-        if meant == "І" and "і" not in characters:
-            meant = _PALOCHKA
+        native.discard("І")
+    for (typed, intended), typed_words in sorted(strays.items()):
+        if intended == "І" and "і" not in characters:
+            intended = _PALOCHKA
         # A small letter that is borrowed throughout harms nothing. A capital would be lowered to
         # a letter of another shape.
-        is_certain = typed not in at_home and (meant in characters or typed.isupper())
-        yield Homoglyph(typed, meant, own.most_common(1)[0][0], own.total(), is_certain)
+        is_certain = typed not in native and (intended in characters or typed.isupper())
+        example = typed_words.most_common(1)[0][0]
+        yield Homoglyph(typed, intended, example, typed_words.total(), is_certain)
 
 
 def _script_of_word(letters: str) -> str:
-    """By the letters that could be of no other script. It is empty if they disagree."""
+    """Return a word's script, judged by its unambiguous letters, or "" if those disagree."""
     scripts = {_script(letter) for letter in letters if letter not in _AMBIGUOUS} - {"MODIFIER"}
     if scripts:
         return scripts.pop() if len(scripts) == 1 else ""
@@ -424,7 +446,7 @@ def _script(character: str) -> str:
 
 
 def format_code_points(characters: str) -> str:
-    """As in `ʼ (U+02BC modifier letter apostrophe)`."""
+    """Show characters with their code points, as in `ʼ (U+02BC modifier letter apostrophe)`."""
     codes = " ".join(f"U+{ord(character):04X}" for character in characters)
     name = unicodedata.name(characters, "").lower() if len(characters) == 1 else ""
     return f"{characters} ({f'{codes} {name}'.strip()})"

@@ -1,4 +1,4 @@
-"""Phones as units: from a lexicon, or from transcripts that are written in phones."""
+"""The phone tokenizer, for transcripts that have a lexicon or are written in phones."""
 
 import itertools
 import unicodedata
@@ -39,6 +39,7 @@ TIMIT_SCORING = "TIMIT's phones folded from 61 to 39, with q deleted and repeats
 
 
 def fold_timit(phones: Iterable[str]) -> list[str]:
+    """Map TIMIT's 61 phones to the standard 39, deleting `q` and merging repeats."""
     folded = (_TIMIT_FOLD.get(phone, phone) for phone in phones if phone != "q")
     return [phone for phone, _ in itertools.groupby(folded)]
 
@@ -48,109 +49,109 @@ def _letters_of(text: str) -> set[str]:
 
 
 class PhoneTokenizer(Tokenizer):
-    """A search can turn them into the lexicon's words. Otherwise the model writes phones with
-    spaces between them, and its word errors are phone errors."""
+    """Splits text into phones, using a lexicon and G2P for out-of-vocabulary (OOV) words.
+
+    With a lexicon, a search can turn the phones back into words. Otherwise the model writes phones
+    with spaces between them, and its word error rate is a phone error rate.
+    """
 
     is_phonetic = True
 
     def __init__(
         self,
-        symbols: Sequence[str],
+        tokens: Sequence[str],
         settings: "PhoneSettings",
         lexicon: Lexicon,
         guessed: dict[str, str],
     ) -> None:
-        super().__init__(symbols)
+        super().__init__(tokens)
         self._settings, self.lexicon, self.guessed = settings, lexicon, guessed
-        # `guessed` is part of the vocabulary, and is stored. A word that is only scored, aligned
-        # or boosted must not join it, so its guess is merely remembered here.
+        # `guessed` is part of the vocabulary, and is stored in the model. A word that is only
+        # scored, aligned or boosted must not join it, so its pronunciation is only cached here.
         self._g2p_cache: dict[str, str] = {}
         self.outputs_words = bool(lexicon) and settings.writes == "words"
-        self._is_timit = f" {_TIMIT_SILENCE}" in symbols and not self.outputs_words
+        self._is_timit = f" {_TIMIT_SILENCE}" in tokens and not self.outputs_words
         if not self.outputs_words:
             self.scored_as = TIMIT_SCORING if self._is_timit else "phones"
         self.can_sample = settings.sample > 0
 
     def predict_oov(self, words: Iterable[str]) -> dict[str, str]:
-        """Guess a pronunciation for each of `words` that the vocabulary lacks."""
+        """Predict by G2P a pronunciation for each of the words that the vocabulary lacks."""
         new = [word for word in words if word not in self.lexicon and word not in self.guessed]
-        if wanted := [word for word in dict.fromkeys(new) if word not in self._g2p_cache]:
-            guesses = predict_pronunciations(self.lexicon, wanted)
-            self._g2p_cache |= zip(wanted, guesses, strict=True)
+        uncached = [word for word in dict.fromkeys(new) if word not in self._g2p_cache]
+        if uncached:
+            guesses = predict_pronunciations(self.lexicon, uncached)
+            self._g2p_cache |= zip(uncached, guesses, strict=True)
         return {word: self._g2p_cache[word] for word in new}
 
     def add_words(self, words: Iterable[str]) -> None:
-        """Make these words part of the vocabulary, guessing any pronunciation that is missing."""
+        """Add words to the vocabulary, predicting any pronunciation that the lexicon lacks."""
         self.guessed |= self.predict_oov(words)
 
     def without_words(self, words: Collection[str]) -> "PhoneTokenizer":
-        """The same phones, with these words taken out of the vocabulary."""
-        lexicon = {word: own for word, own in self.lexicon.items() if word not in words}
-        guessed = {word: own for word, own in self.guessed.items() if word not in words}
+        """Return a tokenizer with the same phones, whose vocabulary lacks these words."""
+        lexicon = {word: prons for word, prons in self.lexicon.items() if word not in words}
+        guessed = {word: prons for word, prons in self.guessed.items() if word not in words}
         return PhoneTokenizer(self.tokens, self._settings, lexicon, guessed)
 
     def pronunciations(self, word: str) -> list[str]:
+        """Return a word's pronunciations in the lexicon, or else the one that G2P predicts."""
         return self.lexicon.get(word) or [self.guessed.get(word) or self.predict_oov([word])[word]]
 
     def update_lexicon(self, lexicon: Lexicon) -> None:
-        """Take these pronunciations from now on, where they are in its own phones."""
-        phones = {symbol.strip() for symbol in self.tokens}
+        """Add or replace pronunciations, ignoring any that use phones that the model lacks."""
+        phones = {token.strip() for token in self.tokens}
         usable = {
-            word: [one for one in own if phones >= set(one.split())]
-            for word, own in sorted(lexicon.items())
+            word: [pron for pron in prons if phones >= set(pron.split())]
+            for word, prons in sorted(lexicon.items())
         }
-        self.lexicon = self.lexicon | {word: own for word, own in usable.items() if own}
+        self.lexicon = self.lexicon | {word: prons for word, prons in usable.items() if prons}
 
     def prefetch(self, texts: Iterable[str]) -> None:
         if self.lexicon:
             self.predict_oov(word for text in texts for word in self.split_words(text))
 
     def split_words(self, text: str) -> list[str]:
-        """In a script without spaces, what the lexicon lacks is read a character at a time."""
-        words = text.split()
-        return [
-            one for word in words for one in ([word] if word in self.lexicon else split_words(word))
-        ]
+        """Split into words. In a script without spaces, an OOV word is split into characters."""
+        pieces = ([word] if word in self.lexicon else split_words(word) for word in text.split())
+        return list(itertools.chain.from_iterable(pieces))
 
     def read_lexicon(self, path: Path, policy: TextPolicy, encoding: str | None = None) -> Lexicon:
+        keep_stress, separator = self._settings.keep_stress, self._settings.separator
         return read_lexicon(
-            path,
-            policy,
-            self._settings.keep_stress,
-            bare_words=True,
-            separator=self._settings.separator,
-            encoding=encoding,
+            path, policy, keep_stress, bare_words=True, separator=separator, encoding=encoding
         )
 
     def token_level(self) -> Tokenizer:
         settings = self._settings.model_copy(update={"writes": "phones"})
-        literal = PhoneTokenizer(self.tokens, settings, self.lexicon, self.guessed)
-        literal._g2p_cache = self._g2p_cache
-        return literal
+        tokenizer = PhoneTokenizer(self.tokens, settings, self.lexicon, self.guessed)
+        tokenizer._g2p_cache = self._g2p_cache
+        return tokenizer
 
     def normalize(self, text: str, policy: TextPolicy) -> str:
         return self._settings.normalize(text, policy)
 
     def tokenize(self, text: str, rng: np.random.Generator | None = None) -> list[str]:
+        """Split text into phones. With `rng`, pronunciations are sometimes sampled."""
         phones = []
-        for word in self.split_words(text) if self.lexicon else text.split():
-            spellings = self.pronunciations(word) if self.lexicon else [word]
+        words = self.split_words(text) if self.lexicon else text.split()
+        for word in words:
+            prons = self.pronunciations(word) if self.lexicon else [word]
             is_drawn = rng is not None and rng.random() < self._settings.sample
-            phones += spellings[rng.integers(len(spellings)) if rng and is_drawn else 0].split()
+            phones += prons[rng.integers(len(prons)) if rng and is_drawn else 0].split()
         return [f" {phone}" for phone in (fold_timit(phones) if self._settings.fold else phones)]
 
     def sample_encoding(self, text: str, rng: np.random.Generator) -> list[int]:
-        return [self._token_ids[symbol] for symbol in self.tokenize(text, rng)]
+        return [self._token_ids[token] for token in self.tokenize(text, rng)]
 
     def word_encodings(self, word: str) -> list[list[int]]:
-        """A guess at digits, or at another alphabet, would be nonsense."""
+        """An OOV word with digits or foreign letters has none, since G2P would give nonsense."""
         if self.lexicon and word not in self.lexicon and not self._letters >= _letters_of(word):
             return []
         if word not in self.lexicon or self._settings.fold:
             return super().word_encodings(word)
-        return [
-            [self._token_ids[f" {phone}"] for phone in one.split()] for one in self.lexicon[word]
-        ]
+        ids = self._token_ids
+        return [[ids[f" {phone}"] for phone in pron.split()] for pron in self.lexicon[word]]
 
     @cached_property
     def _letters(self) -> set[str]:
@@ -166,28 +167,31 @@ class PhoneTokenizer(Tokenizer):
         return " ".join(fold_timit(text.split())) if self._is_timit else text
 
     def state(self) -> dict[str, Any]:
-        guessed = dict(sorted(self.guessed.items()))  # Their order would spell out the sentences.
+        guessed = dict(sorted(self.guessed.items()))  # Unsorted, they would reveal the sentences.
         return {**super().state(), "lexicon": self.lexicon, "guessed": guessed}
 
 
 class PhoneSettings(TokenizerSettings):
-    """Phones, from a lexicon or from transcripts in them."""
+    """Tokens are phones, from a pronunciation lexicon or from transcripts written in phones."""
 
     kind: str = "phone"
     lexicon: str | None = None
-    """A file. Without one, the head's transcript is already in phones."""
+    """The pronunciation lexicon's file. Words that it lacks are pronounced by a G2P model trained
+    on it. Without a lexicon, the head's transcript must already be in phones."""
     encoding: str | None = None
-    """Of that file, if it is not in Unicode."""
+    """The text encoding of the lexicon, if it is not in Unicode."""
     writes: Literal["words", "phones"] = "words"
-    """What a head with a lexicon transcribes into."""
+    """Whether a head with a lexicon outputs words or phones."""
     sample: float = Field(default=0.0, ge=0, le=1)
-    """How often a word's pronunciation is drawn from all of its own, instead of the first."""
+    """The probability that training samples one of a word's pronunciations, instead of taking the
+    first."""
     keep_stress: bool = False
-    """Keep ARPAbet's digits."""
+    """Whether to keep ARPAbet's stress digits, so that `AH0` and `AH1` are different phones."""
     separator: str = "|"
-    """A token of the lexicon that only parts words, and is no phone."""
+    """A token in the lexicon that only marks word boundaries, and is not a phone."""
     fold: bool = False
-    """Train on TIMIT's 39 classes. Scoring is folded either way."""
+    """Whether to train on TIMIT's 39 phone classes instead of its 61 phones. Scoring uses the 39
+    either way."""
 
     def normalize(self, text: str, policy: TextPolicy) -> str:
         return policy.apply(text) if self.lexicon else " ".join(text.split())
@@ -202,33 +206,31 @@ class PhoneSettings(TokenizerSettings):
                 separator=self.separator,
                 encoding=self.encoding,
             )
-        spellings = itertools.chain(*lexicon.values()) if lexicon else texts
-        phones = {phone for spelling in spellings for phone in spelling.split()}
+        prons = itertools.chain(*lexicon.values()) if lexicon else texts
+        phones = {phone for pron in prons for phone in pron.split()}
         phones = set(fold_timit(phones)) if self.fold else phones
-        # With no LM to choose among homophones the first wins, so the commonest go first.
+        # With no LM to choose among homophones the first wins, so the commonest words go first.
         counts = Counter(word for text in texts for word in text.split())
         lexicon = dict(sorted(lexicon.items(), key=lambda entry: (-counts[entry[0]], entry[0])))
-        units = PhoneTokenizer([f" {phone}" for phone in sorted(phones)], self, lexicon, {})
-        if lexicon and not any(
-            word in lexicon for text in texts for word in units.split_words(text)
-        ):
-            raise SonantError(
-                f"{self.lexicon} has no word of the transcripts. Check that it is for their "
-                "language and alphabet, or make one: sonant data lexicon DATA --language CODE"
-            )
+        tokenizer = PhoneTokenizer([f" {phone}" for phone in sorted(phones)], self, lexicon, {})
         if lexicon:
-            units.add_words(word for text in texts for word in units.split_words(text))
-        return units
+            words = [word for text in texts for word in tokenizer.split_words(text)]
+            if lexicon.keys().isdisjoint(words):
+                raise SonantError(
+                    f"{self.lexicon} has no word of the transcripts. Check that it is for their "
+                    "language and alphabet, or make one: sonant data lexicon DATA --language CODE"
+                )
+            tokenizer.add_words(words)
+        return tokenizer
 
     def restore(self, state: dict[str, Any], policy: TextPolicy) -> Tokenizer:
-        return PhoneTokenizer(
-            state["symbols"], self, state["lexicon"], dict(state.get("guessed", {}))
-        )
+        guessed = dict(state.get("guessed", {}))
+        return PhoneTokenizer(state["symbols"], self, state["lexicon"], guessed)
 
     @model_validator(mode="after")
     def _check_lexicon(self) -> Self:
         if not self.lexicon and (self.sample or self.keep_stress):
-            raise ValueError("sample and keep_stress are about a lexicon. Name one too.")
+            raise ValueError("sample and keep_stress apply only to a lexicon. Set lexicon too.")
         if self.lexicon and self.fold and self.writes == "words":
             raise ValueError("folded phones cannot be turned into words. Add writes: phones.")
         return self

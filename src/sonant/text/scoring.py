@@ -1,8 +1,6 @@
-"""Lining a hypothesis up with its reference.
+"""Word and character error rates (WER, CER), word alignment, confidence intervals and BLEU.
 
-BLEU (Papineni et al., 2002), for a model that turns one text into another.
-
-Error rates: total edits over total reference length, never a mean of rates.
+An error rate is the total edits over the total reference length, and never a mean of rates.
 """
 
 import itertools
@@ -23,50 +21,62 @@ from sonant.utils.confidence_intervals import Interval, widen_to_wilson, wilson_
 AlignMethod = Literal["levenshtein", "sclite"]
 WordPair = tuple[str | None, str | None]
 """A reference token and a hypothesis token. `None` marks an insertion or a deletion."""
-_SUB_COST, _GAP_COST = 4, 3  # sclite's costs.
+_Counts = NDArray[np.int64]
+
+_SUB_COST, _GAP_COST = 4, 3  # What sclite charges to substitute, and to insert or delete.
+_OPTIONAL_SPACE = re.compile(f" (?=[{UNSPACED_SCRIPTS}])|(?<=[{UNSPACED_SCRIPTS}]) ")
+_BOOTSTRAP_DRAWS = 2000
 
 
 def align_words(
-    said: list[str], heard: list[str], method: AlignMethod = "levenshtein"
+    ref: list[str], hyp: list[str], method: AlignMethod = "levenshtein"
 ) -> list[WordPair]:
-    if said == heard:
-        return list(zip(said, heard, strict=True))
+    """Align a hypothesis with its reference, by edit distance or as NIST's sclite would."""
+    if ref == hyp:
+        return list(zip(ref, hyp, strict=True))
     if method == "sclite":
-        return _align_as_sclite(said, heard)
+        return _align_as_sclite(ref, hyp)
     pairs: list[WordPair] = []
-    for _, start, end, heard_start, heard_end in Levenshtein.opcodes(said, heard).as_list():
-        count = max(end - start, heard_end - heard_start)
+    for _, start, end, hyp_start, hyp_end in Levenshtein.opcodes(ref, hyp).as_list():
+        count = max(end - start, hyp_end - hyp_start)
         gap = [None] * count
-        pairs += zip(said[start:end] or gap, heard[heard_start:heard_end] or gap, strict=True)
+        pairs += zip(ref[start:end] or gap, hyp[hyp_start:hyp_end] or gap, strict=True)
     return pairs
 
 
-def _align_as_sclite(said: list[str], heard: list[str]) -> list[WordPair]:
-    """Its costs favour a deletion and an insertion over two substitutions, and can even
-    accept more errors for more matches."""
-    costs = [[_GAP_COST * j for j in range(len(heard) + 1)]]
-    for word in said:
+def _align_as_sclite(ref: list[str], hyp: list[str]) -> list[WordPair]:
+    """Align with sclite's costs, which prefer a deletion and an insertion to two substitutions.
+
+    They can even accept more errors in return for more matches.
+    """
+    costs = [[_GAP_COST * j for j in range(len(hyp) + 1)]]
+    for word in ref:
         above, row = costs[-1], [costs[-1][0] + _GAP_COST]
-        for j, other in enumerate(heard):
+        for j, other in enumerate(hyp):
             paired = above[j] + _SUB_COST * (word != other)
             row.append(min(paired, above[j + 1] + _GAP_COST, row[j] + _GAP_COST))
         costs.append(row)
     pairs: list[WordPair] = []
-    i, j = len(said), len(heard)
+    i, j = len(ref), len(hyp)
     while i or j:
         cost = costs[i][j]
-        if i and j and cost == costs[i - 1][j - 1] + _SUB_COST * (said[i - 1] != heard[j - 1]):
-            pairs.append((said[i := i - 1], heard[j := j - 1]))
+        if i and j and cost == costs[i - 1][j - 1] + _SUB_COST * (ref[i - 1] != hyp[j - 1]):
+            i, j = i - 1, j - 1
+            pairs.append((ref[i], hyp[j]))
         elif j and cost == costs[i][j - 1] + _GAP_COST:
-            pairs.append((None, heard[j := j - 1]))
+            j -= 1
+            pairs.append((None, hyp[j]))
         else:
-            pairs.append((said[i := i - 1], None))
+            i -= 1
+            pairs.append((ref[i], None))
     return pairs[::-1]
 
 
 def corpus_bleu(pairs: Iterable[tuple[str, str]]) -> float:
-    """Of a whole set of (reference, hypothesis), from 0 to 100, over words and with no smoothing.
-    Orders longer than every hypothesis are left out."""
+    """Compute corpus BLEU (Papineni et al., 2002), from 0 to 100, of (reference, hypothesis) pairs.
+
+    It is over words, with no smoothing. Orders longer than every hypothesis are left out.
+    """
     from sacrebleu import BLEU  # Only scoring should pay for the import.
 
     texts = [[" ".join(split_words(text)) for text in pair] for pair in pairs]
@@ -75,15 +85,9 @@ def corpus_bleu(pairs: Iterable[tuple[str, str]]) -> float:
     return metric.corpus_score(hypotheses, [references]).score
 
 
-_OPTIONAL_SPACE = re.compile(f" (?=[{UNSPACED_SCRIPTS}])|(?<=[{UNSPACED_SCRIPTS}]) ")
-_BOOTSTRAP_DRAWS = 2000
-
-_Counts = NDArray[np.int64]
-
-
 @dataclass(frozen=True)
 class UtteranceScore:
-    """A hypothesis beside its reference, both normalised."""
+    """One utterance's reference and hypothesis, both normalised, and their word errors."""
 
     id: str
     reference: str
@@ -92,22 +96,25 @@ class UtteranceScore:
 
     @cached_property
     def pairs(self) -> list[WordPair]:
+        """The aligned pairs of reference and hypothesis words."""
         return align_words(split_words(self.reference), split_words(self.hypothesis), self.method)
 
     @property
     def num_words(self) -> int:
-        return sum(said is not None for said, _ in self.pairs)
+        """The number of words in the reference."""
+        return sum(ref is not None for ref, _ in self.pairs)
 
     @property
     def word_errors(self) -> int:
-        return sum(said != heard for said, heard in self.pairs)
+        """The number of substitutions, deletions and insertions."""
+        return sum(ref != hyp for ref, hyp in self.pairs)
 
     def diff(self) -> list[tuple[bool, str, str]]:
-        """Runs of (whether they agree, reference, hypothesis)."""
+        """Return the alignment in runs, each as (whether it matches, reference, hypothesis)."""
         runs = []
         for agree, run in itertools.groupby(self.pairs, lambda pair: pair[0] == pair[1]):
-            said, heard = (" ".join(filter(None, side)) for side in zip(*run, strict=True))
-            runs.append((agree, said, heard))
+            ref, hyp = (" ".join(filter(None, side)) for side in zip(*run, strict=True))
+            runs.append((agree, ref, hyp))
         return runs
 
 
@@ -117,49 +124,53 @@ class ErrorRates:
     def __init__(self, comparisons: Iterable[UtteranceScore]) -> None:
         self.comparisons = list(comparisons)
         self.confusions = Counter(
-            pair for one in self.comparisons for pair in one.pairs if pair[0] != pair[1]
+            pair for utt in self.comparisons for pair in utt.pairs if pair[0] != pair[1]
         )
-        self.insertions = sum(n for (said, _), n in self.confusions.items() if said is None)
-        self.deletions = sum(n for (_, heard), n in self.confusions.items() if heard is None)
+        self.insertions = sum(n for (ref, _), n in self.confusions.items() if ref is None)
+        self.deletions = sum(n for (_, hyp), n in self.confusions.items() if hyp is None)
         self.substitutions = self.confusions.total() - self.insertions - self.deletions
-        self._word_errors = np.array([one.word_errors for one in self.comparisons], dtype=np.int64)
-        self._word_counts = np.array([one.num_words for one in self.comparisons], dtype=np.int64)
+        self._word_errors = np.array([utt.word_errors for utt in self.comparisons], dtype=np.int64)
+        self._word_counts = np.array([utt.num_words for utt in self.comparisons], dtype=np.int64)
         self.words = int(self._word_counts.sum())
         self.wer = 100 * self.confusions.total() / max(self.words, 1)
         texts = [
-            (_OPTIONAL_SPACE.sub("", one.reference), _OPTIONAL_SPACE.sub("", one.hypothesis))
-            for one in self.comparisons
+            (_OPTIONAL_SPACE.sub("", utt.reference), _OPTIONAL_SPACE.sub("", utt.hypothesis))
+            for utt in self.comparisons
         ]
-        self._char_errors = np.array(
-            [Levenshtein.distance(*pair) for pair in texts], dtype=np.int64
-        )
-        self._char_counts = np.array([len(said) for said, _ in texts], dtype=np.int64)
+        self._char_errors = np.array([Levenshtein.distance(*pair) for pair in texts], np.int64)
+        self._char_counts = np.array([len(ref) for ref, _ in texts], dtype=np.int64)
         self.cer = 100 * int(self._char_errors.sum()) / max(int(self._char_counts.sum()), 1)
 
     @property
     def sentence_accuracy(self) -> float:
+        """The percentage of utterances with no word error."""
         return 100 * int((self._word_errors == 0).sum()) / max(len(self._word_errors), 1)
 
     @property
     def bleu(self) -> float:
-        return corpus_bleu((one.reference, one.hypothesis) for one in self.comparisons)
+        """The corpus BLEU score, for a model that turns one text into another."""
+        return corpus_bleu((utt.reference, utt.hypothesis) for utt in self.comparisons)
 
     @property
     def is_by_character(self) -> bool:
         """Whether most of the "words" are characters of a script without spaces."""
-        text = "".join(one.reference for one in self.comparisons)
+        text = "".join(utt.reference for utt in self.comparisons)
         return 2 * len(re.findall(f"[{UNSPACED_SCRIPTS}]", text)) > self.words
 
     def wer_interval(self) -> Interval:
-        """The 95% interval of the WER, by resampling utterances (Bisani and Ney, 2004)."""
+        """Return the WER's 95% interval, by bootstrapping utterances (Bisani and Ney, 2004)."""
         return _confidence_interval(self._word_errors, self._word_counts)
 
     def cer_interval(self) -> Interval:
+        """Return the CER's 95% interval, by bootstrapping utterances."""
         return _confidence_interval(self._char_errors, self._char_counts)
 
     def compare(self, other: "ErrorRates") -> tuple[Interval, float]:
-        """By paired bootstrap: the 95% interval of this WER minus the other's, and the
-        two-sided p-value of there being no difference."""
+        """Compare with another system's scores on the same utterances, by paired bootstrap.
+
+        Returns the 95% interval of this WER minus the other's, and the two-sided p-value for there
+        being no difference.
+        """
         differences = _bootstrap(self._word_errors - other._word_errors, self._word_counts)
         rarer = min((differences <= 0).sum(), (differences >= 0).sum())
         low, high = _central_95(differences)
@@ -175,13 +186,12 @@ def _confidence_interval(errors: _Counts, lengths: _Counts) -> Interval:
 
 
 def _bootstrap(errors: _Counts, lengths: _Counts) -> NDArray[np.float64]:
-    # Utterances with the same counts are alike, so a draw need only say how many of each.
-    kinds, counts = np.unique(np.stack([errors, lengths], 1), axis=0, return_counts=True)
-    draws = np.random.default_rng(0).multinomial(
-        len(errors), counts / len(errors), _BOOTSTRAP_DRAWS
-    )
-    totals = draws @ kinds  # (draws, 2)
-    return 100 * totals[:, 0] / np.maximum(totals[:, 1], 1)
+    """Return the error rates of `_BOOTSTRAP_DRAWS` resamplings of the utterances."""
+    # Utterances with equal counts are interchangeable, so a draw only says how many of each.
+    distinct, counts = np.unique(np.stack([errors, lengths], 1), axis=0, return_counts=True)
+    rng = np.random.default_rng(0)
+    totals = rng.multinomial(len(errors), counts / len(errors), _BOOTSTRAP_DRAWS) @ distinct
+    return 100 * totals[:, 0] / np.maximum(totals[:, 1], 1)  # (draws, 2) -> (draws,)
 
 
 def _central_95(values: NDArray[np.float64]) -> Interval:

@@ -1,9 +1,12 @@
-"""What decoding each recording of a corpus shows. It is cached until the file changes."""
+"""Decoding each utterance of a corpus to measure its duration, silence, clipping and dropouts.
+
+For a large corpus the results are cached until a recording's file changes.
+"""
 
 import hashlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -16,85 +19,83 @@ from sonant.utils import disk_cache
 from sonant.utils.console import ProgressBar
 from sonant.utils.parallel import prefetch_map
 
-_SPANS_PER_JOB, _MIN_SPANS_TO_CACHE, _DIGEST_BYTES = 16, 500, 12
-_CACHE_DTYPE = np.dtype("V12, f8, i4, ?, f8, V12, f8")  # A stamp, and then a `Measurement`.
+_SPANS_PER_JOB = 16
+_MIN_SPANS_TO_CACHE = 500
+_DIGEST_BYTES = 12
+_CACHE_DTYPE = np.dtype("V12, f8, i4, ?, f8, V12, f8")  # A span's key, and then its `AudioStats`.
 
 
 @dataclass(frozen=True, slots=True)
 class AudioStats:
+    """The measurements of one utterance's decoded audio."""
+
     seconds: float
     sample_rate: int | None
-    """`None` for stored features and text."""
+    """The sample rate in hertz, or `None` for stored features and text."""
     is_silent: bool
     clipped_share: float
     """The share of the samples that are at full scale."""
     digest: bytes
+    """A hash of the samples, by which duplicates are found."""
     dropout_at: float = 0.0
-    """The second at which digital silence breaks into a sound, or 0 if it never does."""
+    """The time in seconds at which digital silence interrupts a sound, or 0 if it never does."""
 
 
 def compute_audio_stats(corpus: Corpus, title: str) -> Iterator[AudioStats | AudioError]:
-    """Decode everything, since headers and manifests can both be wrong about a length."""
-    spans, key = [one.audio for one in corpus.utterances], f"measurements 3 {corpus.path}"
-    is_cached = len(spans) >= _MIN_SPANS_TO_CACHE
-    known, fresh = _load_cached(key) if is_cached else {}, dict[bytes, AudioStats]()
+    """Yield each utterance's measurements or its error, under a progress bar with this `title`.
+
+    All the audio is decoded, because headers and manifests can both be wrong about a duration.
+    """
+    spans = [utterance.audio for utterance in corpus.utterances]
+    corpus_key = f"measurements 3 {corpus.path}"
+    use_cache = len(spans) >= _MIN_SPANS_TO_CACHE
+    cached = _load_cached(corpus_key) if use_cache else {}
+    current: dict[bytes, AudioStats] = {}
 
     @lru_cache(maxsize=4096)
     def measure(span: AudioSpan) -> AudioStats | AudioError:
-        stamp = _cache_key(span) if is_cached else b""
-        found = known.get(stamp) or _compute_stats(span)
-        if stamp and isinstance(found, AudioStats):
-            fresh[stamp] = found
-        return found
+        key = _span_key(span) if use_cache else b""
+        stats = cached.get(key) or _compute_stats(span)
+        if key and isinstance(stats, AudioStats):
+            current[key] = stats
+        return stats
 
-    chunks = (
-        spans[start : start + _SPANS_PER_JOB] for start in range(0, len(spans), _SPANS_PER_JOB)
-    )
+    jobs = (spans[i : i + _SPANS_PER_JOB] for i in range(0, len(spans), _SPANS_PER_JOB))
+    num_done = 0
     with ProgressBar(title) as progress:
-        for number, results in enumerate(prefetch_map(lambda own: [*map(measure, own)], chunks), 1):
-            if _SPANS_PER_JOB * number >= len(spans) and fresh.keys() - known.keys():
-                rows = [
-                    (
-                        stamp,
-                        one.seconds,
-                        one.sample_rate or 0,
-                        one.is_silent,
-                        one.clipped_share,
-                        one.digest,
-                        one.dropout_at,
-                    )
-                    for stamp, one in fresh.items()
-                ]
-                disk_cache.save_arrays(key, {"rows": np.array(rows, _CACHE_DTYPE).view(np.uint8)})
+        for results in prefetch_map(lambda job: [measure(span) for span in job], jobs):
+            num_done += len(results)
+            # Save before the last yield, since the caller may never resume this generator.
+            if num_done == len(spans) and current.keys() - cached.keys():
+                _save_cached(corpus_key, current)
             yield from results
-            progress.update(min(_SPANS_PER_JOB * number / len(spans), 1))
+            progress.update(num_done / len(spans))
 
 
-def _load_cached(key: str) -> dict[bytes, AudioStats]:
-    rows = disk_cache.load_arrays(key).get("rows", np.zeros(0, np.uint8))
-    return {
-        stamp: AudioStats(seconds, rate or None, *rest)
-        for stamp, seconds, rate, *rest in np.frombuffer(
-            rows, _CACHE_DTYPE, len(rows) // _CACHE_DTYPE.itemsize
-        ).tolist()
-    }
+def _save_cached(corpus_key: str, stats: dict[bytes, AudioStats]) -> None:
+    fields = ((key, *astuple(value)) for key, value in stats.items())
+    rows = [(key, seconds, rate or 0, *rest) for key, seconds, rate, *rest in fields]
+    disk_cache.save_arrays(corpus_key, {"rows": np.array(rows, _CACHE_DTYPE).view(np.uint8)})
 
 
-def _cache_key(span: AudioSpan) -> bytes:
-    """It changes if the recording does. Empty where that cannot be told."""
+def _load_cached(corpus_key: str) -> dict[bytes, AudioStats]:
+    data = disk_cache.load_arrays(corpus_key).get("rows", np.zeros(0, np.uint8))
+    rows = np.frombuffer(data, _CACHE_DTYPE, len(data) // _CACHE_DTYPE.itemsize).tolist()
+    return {key: AudioStats(seconds, rate or None, *rest) for key, seconds, rate, *rest in rows}
+
+
+def _span_key(span: AudioSpan) -> bytes:
+    """Return a cache key that changes when the recording does, or b"" if it has no file."""
     source = span.source
-    path, at = (
-        (source.archive.path, source.offset)
-        if isinstance(source, ArchiveSource)
-        else (source.path, 0)
-    )
+    path = source.archive.path if isinstance(source, ArchiveSource) else source.path
+    byte_offset = source.offset if isinstance(source, ArchiveSource) else 0
     try:
         status = os.stat(path or "")
     except (OSError, ValueError):
         return b""
-    facts = path, at, status.st_size, status.st_mtime_ns
-    place = span.offset, span.duration, span.channel, span.speed
-    return hashlib.blake2b(ascii([facts, place]).encode(), digest_size=_DIGEST_BYTES).digest()
+    file = path, byte_offset, status.st_size, status.st_mtime_ns
+    excerpt = span.offset, span.duration, span.channel, span.speed
+    return hashlib.blake2b(ascii([file, excerpt]).encode(), digest_size=_DIGEST_BYTES).digest()
 
 
 def _compute_stats(span: AudioSpan) -> AudioStats | AudioError:
@@ -102,10 +103,11 @@ def _compute_stats(span: AudioSpan) -> AudioStats | AudioError:
         signal = read_signal(span)
     except AudioError as error:
         return error.with_traceback(None)
-    rate, samples = signal.sample_rate if isinstance(signal, Audio) else None, signal.samples
+    samples = signal.samples
+    rate = signal.sample_rate if isinstance(signal, Audio) else None
     magnitudes = np.abs(samples)
     peak = float(magnitudes.max(initial=0))
-    at_peak = float((magnitudes >= 0.995 * peak).mean()) if rate and peak > 0.95 else 0.0
+    clipped = float((magnitudes >= 0.995 * peak).mean()) if rate and peak > 0.95 else 0.0
     digest = hashlib.blake2b(samples.tobytes(), digest_size=_DIGEST_BYTES).digest()
     dropout = (rate and find_dropout(samples, rate)) or 0.0
-    return AudioStats(signal.seconds, rate, is_silent(signal), at_peak, digest, dropout)
+    return AudioStats(signal.seconds, rate, is_silent(signal), clipped, digest, dropout)

@@ -1,7 +1,4 @@
-"""Fetching an archive, resumably, and unpacking it inside one folder.
-
-Public corpora that `sonant data get` can fetch.
-"""
+"""`sonant data get`: downloading public corpora, resumably, and unpacking them safely."""
 
 import ast
 import re
@@ -32,97 +29,28 @@ from sonant.utils.text_files import read_text
 
 _TIMEOUT_SECONDS = 60
 _CHUNK_BYTES = 1 << 16
-
-
-def download_file(url: str, path: Path, md5: str | None) -> None:
-    """What has arrived stays beside `path`, for a later call to continue."""
-
-    def downloader(url: str, whole: str, _: object) -> None:
-        _resume_download(url, partial := path.with_name(path.name + PARTIAL_SUFFIX))
-        partial.replace(whole)
-
-    pooch.get_logger().setLevel("WARNING")
-    cure = "or give another address with --mirror."
-    try:
-        pooch.retrieve(url, md5 and f"md5:{md5}", path.name, path.parent, downloader=downloader)
-    except OSError as error:
-        raise SonantError(
-            f"Cannot download {url} ({error}). Run the command again to continue, {cure}"
-        ) from None
-    except ValueError:
-        raise SonantError(
-            f"{url} does not have the published checksum {md5}, so it was deleted. "
-            f"Run the command again, {cure}"
-        ) from None
-
-
-def _resume_download(url: str, partial: Path) -> None:
-    """pooch would start a broken download again from nothing, and LibriSpeech's are up to 30 GB."""
-    with partial.open("ab") as file, ProgressBar("Downloading") as progress:
-
-        def start_over_unless_continued(response: Any, **_: object) -> None:
-            if response.status_code in (HTTPStatus.OK, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE):
-                file.seek(file.truncate(0))
-            bar.before = file.tell()
-
-        def show(_: int) -> None:
-            if (held := file.tell()) and bar.total:
-                progress.update(held / (bar.before + bar.total), f"{held / 1e6:,.0f} MB")
-
-        bar = SimpleNamespace(update=show, reset=lambda: None, close=lambda: None)
-        pooch.HTTPDownloader(
-            bar,
-            _CHUNK_BYTES,
-            headers={"Accept-Encoding": "identity", "Range": f"bytes={file.tell()}-"},
-            hooks={"response": start_over_unless_continued},
-            timeout=_TIMEOUT_SECONDS,
-        )(url, file, None)
-
-
-def extract_archive(archive: Path, folder: Path) -> None:
-    """Write the regular files, less their top folder. Links and devices are never made."""
-
-    def plain_file(member: tarfile.TarInfo, destination: str) -> tarfile.TarInfo | None:
-        if not member.isreg():
-            if not member.isdir():
-                log.warning("Passed over %s, which is not a plain file.", member.name)
-            return None
-        check_byte_limit(member.size, f"{archive}:{member.name}")
-        parts = PureWindowsPath(member.name).parts  # It knows both kinds of slash.
-        return tarfile.data_filter(member.replace(name="/".join(parts[1:] or parts)), destination)
-
-    if not hasattr(tarfile, "data_filter"):
-        raise SonantError(f"Unpacking {archive} safely needs Python 3.11.4 or later. Upgrade it.")
-    try:
-        with tarfile.open(archive, "r|*") as tar:
-            tar.extractall(folder, filter=plain_file)
-    except tarfile.FilterError as error:
-        raise SonantError(
-            f"{archive}: {error}. Delete it, and download from an address that you trust."
-        ) from None
-    except (tarfile.TarError, EOFError, zlib.error):
-        archive.unlink()
-        raise SonantError(f"{archive} was damaged, so it was deleted. Download it again.") from None
-
-
 _DOWNLOAD_DIR = ".downloads"
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
 @dataclass(frozen=True)
 class PublicCorpus:
+    """A corpus that can be downloaded."""
+
     credit: str
+    """Its authors and its licence."""
     base_url: str
-    """Each part is `ADDRESS/PART.tar.gz`."""
+    """Each part is at `BASE_URL/PART.tar.gz`."""
     parts: Mapping[str, str | None]
     """Each part's published MD5, if it has one."""
     default_parts: Sequence[str] = ()
-    """The parts fetched unless others are named. By default, all."""
+    """The parts that are fetched unless the user names others. If empty, all are fetched."""
     postprocess: Callable[[Path], None] | None = None
+    """A function that completes the unpacked folder, such as by writing a manifest."""
 
 
 def _write_fsdd_manifest(folder: Path) -> None:
-    """Its transcripts and its official split are in the file names."""
+    """Write a manifest for FSDD, whose transcripts and official split are in its file names."""
     speakers = {}
     with suppress(SonantError, SyntaxError, ValueError):  # The file is parsed, and never run.
         speakers = ast.literal_eval(read_text(folder / "metadata.py").partition("metadata = ")[2])
@@ -181,7 +109,7 @@ CATALOG = {
 def download_corpus(
     name: str, out: Path, parts: Sequence[str] = (), mirror: str | None = None
 ) -> None:
-    """Parts that are there already are left alone, so it can be run again to continue."""
+    """Download a corpus of the `CATALOG` into `out`, skipping the parts that are already there."""
     if name not in CATALOG:
         raise SonantError(f"There is no corpus '{name}'. {suggest(name, CATALOG)}")
     corpus, workspace = CATALOG[name], out / _DOWNLOAD_DIR / name
@@ -211,6 +139,82 @@ def download_corpus(
                 archive.unlink()
             staging.rmdir()
     except OSError as error:
+        reason = f"Cannot write in {out}: {error.strerror}."
+        raise SonantError(f"{reason} Fix that, and run the command again.") from None
+
+
+def download_file(url: str, path: Path, md5: str | None) -> None:
+    """Download a file and verify its checksum. A later call resumes an interrupted download."""
+
+    def downloader(url: str, destination: str, _: object) -> None:
+        partial = path.with_name(path.name + PARTIAL_SUFFIX)
+        _resume_download(url, partial)
+        partial.replace(destination)
+
+    pooch.get_logger().setLevel("WARNING")
+    cure = "or give another address with --mirror."
+    try:
+        pooch.retrieve(url, md5 and f"md5:{md5}", path.name, path.parent, downloader=downloader)
+    except OSError as error:
         raise SonantError(
-            f"Cannot write in {out}: {error.strerror}. Mend that and repeat."
+            f"Cannot download {url} ({error}). Run the command again to continue, {cure}"
         ) from None
+    except ValueError:
+        raise SonantError(
+            f"{url} does not have the published checksum {md5}, so it was deleted. "
+            f"Run the command again, {cure}"
+        ) from None
+
+
+def _resume_download(url: str, partial: Path) -> None:
+    """Download into `partial`, continuing after the bytes that it already has.
+
+    pooch would restart a broken download from nothing, and LibriSpeech's are up to 30 GB.
+    """
+    with partial.open("ab") as file, ProgressBar("Downloading") as progress:
+
+        def start_over_unless_continued(response: Any, **_: object) -> None:
+            if response.status_code in (HTTPStatus.OK, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE):
+                file.seek(file.truncate(0))
+            bar.before = file.tell()
+
+        def show(_: int) -> None:
+            if file.tell() and bar.total:
+                share = file.tell() / (bar.before + bar.total)
+                progress.update(share, f"{file.tell() / 1e6:,.0f} MB")
+
+        bar = SimpleNamespace(update=show, reset=lambda: None, close=lambda: None)
+        pooch.HTTPDownloader(
+            bar,
+            _CHUNK_BYTES,
+            headers={"Accept-Encoding": "identity", "Range": f"bytes={file.tell()}-"},
+            hooks={"response": start_over_unless_continued},
+            timeout=_TIMEOUT_SECONDS,
+        )(url, file, None)
+
+
+def extract_archive(archive: Path, folder: Path) -> None:
+    """Unpack a tar archive's regular files, without its top folder. Links and devices are
+    skipped."""
+
+    def plain_file(member: tarfile.TarInfo, destination: str) -> tarfile.TarInfo | None:
+        if not member.isreg():
+            if not member.isdir():
+                log.warning("Passed over %s, which is not a plain file.", member.name)
+            return None
+        check_byte_limit(member.size, f"{archive}:{member.name}")
+        parts = PureWindowsPath(member.name).parts  # It knows both kinds of slash.
+        return tarfile.data_filter(member.replace(name="/".join(parts[1:] or parts)), destination)
+
+    if not hasattr(tarfile, "data_filter"):
+        raise SonantError(f"Unpacking {archive} safely needs Python 3.11.4 or later. Upgrade it.")
+    try:
+        with tarfile.open(archive, "r|*") as tar:
+            tar.extractall(folder, filter=plain_file)
+    except tarfile.FilterError as error:
+        raise SonantError(
+            f"{archive}: {error}. Delete it, and download from an address that you trust."
+        ) from None
+    except (tarfile.TarError, EOFError, zlib.error):
+        archive.unlink()
+        raise SonantError(f"{archive} was damaged, so it was deleted. Download it again.") from None

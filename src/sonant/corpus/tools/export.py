@@ -1,4 +1,4 @@
-"""Writing a corpus in another format."""
+"""Exporting a corpus as JSON Lines, CSV, a wav2letter list, a Kaldi folder or tar shards."""
 
 import io
 import itertools
@@ -39,12 +39,14 @@ _RESERVED_COLUMNS = {
 
 @dataclass(frozen=True)
 class _ExportRow:
+    """An utterance whose audio could be read, with its measurements."""
+
     utterance: Utterance
     stats: AudioStats
 
     @property
     def text(self) -> str:
-        """On one line."""
+        """The transcript, on one line."""
         return " ".join((self.utterance.text or "").split())
 
     @property
@@ -53,41 +55,48 @@ class _ExportRow:
 
 
 def exported_labels(utterance: Utterance) -> dict[str, str]:
-    """Named so that none can be taken for a field when they are read again."""
-    labels = utterance.labels.items()
-    own = {f"{k}_label" if column_key(k) in _RESERVED_COLUMNS else k: value for k, value in labels}
-    return own | ({"split": utterance.split} if utterance.split else {})
+    """Return the labels and split, renaming any label that a reader would take for a field."""
+    labels = {
+        f"{name}_label" if column_key(name) in _RESERVED_COLUMNS else name: value
+        for name, value in utterance.labels.items()
+    }
+    return labels | ({"split": utterance.split} if utterance.split else {})
 
 
 class _AudioLocator:
-    """Refers to audio where it lies. What a format cannot refer to is written out as FLAC."""
+    """Finds a path for each utterance, copying to FLAC the audio that a format cannot point to."""
 
     def __init__(self, folder: Path, open_staging: Callable[[], Path]) -> None:
-        """`open_staging` gives the folder that holds the copies until they move to `folder`."""
+        """`open_staging` returns the folder that holds the copies until they move to `folder`."""
         self._folder, self._staging, self._num_copied = folder, cache(open_staging), 0
-        self._external_path = lru_cache(maxsize=4096)(
-            _external_path
-        )  # Segments share their recording.
+        self._path_of = lru_cache(maxsize=4096)(_external_path)  # Segments share their recording.
 
     def locate(
-        self, row: _ExportRow, cuts: bool = True, unfit: str = r"[\r\n]"
+        self, row: _ExportRow, allows_spans: bool = True, forbidden: str = r"[\r\n]"
     ) -> tuple[str, AudioSpan]:
-        span, name = row.utterance.audio, self._external_path(row.utterance.audio.source)
+        """Return the path to write in the exported corpus, and the span within that file.
+
+        `allows_spans` says whether the format can refer to a part of a file. `forbidden` matches
+        what the format cannot hold in a path.
+        """
+        span = row.utterance.audio
+        name = self._path_of(span.source)
         is_whole = not span.offset and span.duration is None and span.channel is None
-        if name and not re.search(unfit, name) and span.speed == 1 and (cuts or is_whole):
+        is_expressible = span.speed == 1 and (allows_spans or is_whole)
+        if name and is_expressible and not re.search(forbidden, name):
             return name, span
         if not self._num_copied:
             log.info("Audio that this format cannot point to is being copied to %s", self._folder)
         self._num_copied += 1
         path = self._folder / f"{self._num_copied:07}.flac"
-        if re.search(unfit, str(path)):
+        if re.search(forbidden, str(path)):
             raise SonantError(f"This format cannot hold the path {path}. Choose a plainer --out.")
         atomic_write(self._staging() / path.name, _encode_flac(row))
         return str(path), AudioSpan.of(path)
 
 
 def _external_path(source: AudioSource) -> str | None:
-    """What another program can open it by, if anything."""
+    """Return the path by which another program can open the audio, if there is one."""
     is_addressed = isinstance(source, ArchiveSource) and source.size is None
     return str(source) if isinstance(source, FileSource) or is_addressed else None
 
@@ -110,14 +119,14 @@ def export_corpus(corpus: Corpus, kind: str, out: Path) -> int:
     def rows() -> Iterator[_ExportRow]:
         nonlocal count
         measurements = compute_audio_stats(corpus, "Exporting")
-        for utterance, measured in zip(corpus.utterances, measurements, strict=True):
-            if isinstance(measured, AudioError):
-                problems.append(utterance.problem(measured))
-            elif not measured.seconds:
+        for utterance, stats in zip(corpus.utterances, measurements, strict=True):
+            if isinstance(stats, AudioError):
+                problems.append(utterance.problem(stats))
+            elif not stats.seconds:
                 problems.append(utterance.problem(f"{utterance.audio} has no samples here."))
             else:
                 count += 1
-                yield _ExportRow(utterance, measured)
+                yield _ExportRow(utterance, stats)
         if not count:
             raise SonantError(f"None of {corpus.source} can be read:{format_problems(problems)}")
 
@@ -125,11 +134,11 @@ def export_corpus(corpus: Corpus, kind: str, out: Path) -> int:
     with ExitStack() as stack:
         if kind in _FOLDER_FORMATS:
             staging = stack.enter_context(staged_dir(out))
-            placer = _AudioLocator(out / "audio", lambda: staging / "audio")
+            locator = _AudioLocator(out / "audio", lambda: staging / "audio")
         else:
             staging, copies = stack.enter_context(staged_file(out)), Path(f"{out}.audio")
-            placer = _AudioLocator(copies, lambda: stack.enter_context(staged_dir(copies)))
-        WRITERS[kind](rows(), staging, placer)
+            locator = _AudioLocator(copies, lambda: stack.enter_context(staged_dir(copies)))
+        WRITERS[kind](rows(), staging, locator)
     unread = find_unread_files(corpus)
     if skipped := corpus.skipped + unread.skipped:
         title = f"Left out on purpose ({count_entries(skipped):,}):"
@@ -139,8 +148,8 @@ def export_corpus(corpus: Corpus, kind: str, out: Path) -> int:
     return count
 
 
-def _manifest_record(row: _ExportRow, placer: _AudioLocator) -> dict[str, Any]:
-    name, span = placer.locate(row)
+def _manifest_record(row: _ExportRow, locator: _AudioLocator) -> dict[str, Any]:
+    name, span = locator.locate(row)
     record = {
         "id": row.utterance.id,
         "audio_filepath": name,
@@ -157,66 +166,65 @@ def _write_lines(out: Path, lines: Iterable[str]) -> None:
         file.writelines(f"{line}\n".encode(errors="backslashreplace") for line in lines)
 
 
-def _write_jsonl(rows: Iterator[_ExportRow], out: Path, placer: _AudioLocator) -> None:
+def _write_jsonl(rows: Iterator[_ExportRow], out: Path, locator: _AudioLocator) -> None:
     encode = json.JSONEncoder(ensure_ascii=False).encode
-    _write_lines(out, (encode(_manifest_record(row, placer)) for row in rows))
+    _write_lines(out, (encode(_manifest_record(row, locator)) for row in rows))
 
 
-def _write_csv(rows: Iterator[_ExportRow], out: Path, placer: _AudioLocator) -> None:
-    write_csv(out, [_manifest_record(row, placer) for row in rows])
+def _write_csv(rows: Iterator[_ExportRow], out: Path, locator: _AudioLocator) -> None:
+    write_csv(out, [_manifest_record(row, locator) for row in rows])
 
 
 class _UniqueKeys:
-    """Ids as single words, kept distinct."""
+    """Turns ids into distinct keys that have none of the `forbidden` characters."""
 
-    def __init__(self, unfit: str = r"\s") -> None:
-        self._forbidden, self._taken = unfit, set[str]()
+    def __init__(self, forbidden: str = r"\s") -> None:
+        self._forbidden, self._taken = forbidden, set[str]()
 
     def add(self, name: str) -> str:
         base = re.sub(self._forbidden, "_", name)
         keys = (f"{base}_{number}" if number > 1 else base for number in itertools.count(1))
-        self._taken.add(key := next(key for key in keys if key not in self._taken))
+        key = next(key for key in keys if key not in self._taken)
+        self._taken.add(key)
         return key
 
 
-def _write_lst(rows: Iterator[_ExportRow], out: Path, placer: _AudioLocator) -> None:
+def _write_lst(rows: Iterator[_ExportRow], out: Path, locator: _AudioLocator) -> None:
     keys, splits = _UniqueKeys(), set()
 
     def line(row: _ExportRow) -> str:
         splits.add(row.utterance.split)
-        path, _ = placer.locate(row, cuts=False, unfit=r"\s|:\d+$")
+        path, _ = locator.locate(row, allows_spans=False, forbidden=r"\s|:\d+$")
         return f"{keys.add(row.utterance.id)} {path} {1000 * row.stats.seconds:.2f} {row.text}"
 
     _write_lines(out, (line(row).rstrip() for row in rows))
     if len(splits) > 1:
-        log.warning("A list has no splits, so they are merged. Export DATA:split to part them.")
+        log.warning("A list has no splits, so they are merged. To export one, name it: DATA:split")
 
 
-def _write_kaldi(rows: Iterator[_ExportRow], out: Path, placer: _AudioLocator) -> None:
+def _write_kaldi(rows: Iterator[_ExportRow], out: Path, locator: _AudioLocator) -> None:
     tables: dict[str, dict[str, str]] = {}
     recordings: dict[str, str] = {}
-    keys, is_cut = _UniqueKeys(), False
+    keys, has_segments = _UniqueKeys(), False
 
     def put(file: str, key: str, value: str) -> None:
-        tables.setdefault(file, {})[key] = " ".join(value.split()) if file[-4:] != ".scp" else value
+        is_path = file.endswith(".scp")
+        tables.setdefault(file, {})[key] = value if is_path else " ".join(value.split())
 
-    # Kaldi wants the order by id to be the order by speaker, which a prefix ensures.
-    listed = list(rows)
-    by_id = sorted((row.utterance.id, row.utterance.label("speaker")) for row in listed)
-    needs_prefix = any(one[1] > after[1] for one, after in itertools.pairwise(by_id))
-    for row in listed:
-        name, speaker, seconds = (
-            row.utterance.id,
-            row.utterance.label("speaker"),
-            row.stats.seconds,
-        )
+    # Kaldi needs sorting by id to sort by speaker too. A speaker prefix on each id ensures that.
+    all_rows = list(rows)
+    by_id = sorted((row.utterance.id, row.utterance.label("speaker")) for row in all_rows)
+    needs_prefix = any(first[1] > second[1] for first, second in itertools.pairwise(by_id))
+    for row in all_rows:
+        name, speaker = row.utterance.id, row.utterance.label("speaker")
+        seconds, is_audio = row.stats.seconds, bool(row.stats.sample_rate)
         key = keys.add(f"{speaker}-{name}" if needs_prefix and speaker else name)
         if key != name:
             put("utt2id", key, name)
-        # Kaldi would run a name that ends in a bar.
-        path, span = placer.locate(row, cuts=bool(row.stats.sample_rate), unfit=r"[\r\n]|[|\s]$")
-        put("wav.scp" if row.stats.sample_rate else "feats.scp", key, path)
-        is_cut |= bool(span.offset) or span.duration is not None or span.channel is not None
+        # Kaldi would run a path that ends in a bar as a command.
+        path, span = locator.locate(row, allows_spans=is_audio, forbidden=r"[\r\n]|[|\s]$")
+        put("wav.scp" if is_audio else "feats.scp", key, path)
+        has_segments |= bool(span.offset) or span.duration is not None or span.channel is not None
         times = f"{span.offset:.7f} {span.offset + seconds:.7f}"
         channel = "" if span.channel is None else span.channel
         put("segments", key, f"{recordings.setdefault(path, key)} {times} {channel}")
@@ -227,19 +235,19 @@ def _write_kaldi(rows: Iterator[_ExportRow], out: Path, placer: _AudioLocator) -
             put("utt2" + re.sub(r"\W", "_", label), key, value)
         if row.utterance.text is not None:
             put("text", key, row.text)
-    if is_cut:
+    if has_segments:
         tables["wav.scp"] = {key: path for path, key in recordings.items()}
     else:
         del tables["segments"]
     by_speaker: dict[str, list[str]] = {}
     for key, speaker in sorted(tables["utt2spk"].items()):
         by_speaker.setdefault(speaker, []).append(key)
-    tables["spk2utt"] = {speaker: " ".join(own) for speaker, own in by_speaker.items()}
+    tables["spk2utt"] = {speaker: " ".join(ids) for speaker, ids in by_speaker.items()}
     for file, table in tables.items():
         _write_lines(out / file, (f"{key} {table[key]}".rstrip() for key in sorted(table)))
 
 
-def _write_shards(rows: Iterator[_ExportRow], out: Path, placer: _AudioLocator) -> None:
+def _write_shards(rows: Iterator[_ExportRow], out: Path, locator: _AudioLocator) -> None:
     keys = _UniqueKeys(r"[^\w-]")
     for number in itertools.count():
         if not (shard := list(itertools.islice(rows, UTTERANCES_PER_SHARD))):
@@ -252,7 +260,8 @@ def _write_shards(rows: Iterator[_ExportRow], out: Path, placer: _AudioLocator) 
                 key, text = keys.add(row.utterance.id), row.utterance.text
                 fields = {"id": row.utterance.id, **row.labels}
                 members = {"flac": _encode_flac(row), "json": json.dumps(fields).encode()}
-                members |= {} if text is None else {"txt": text.encode(errors="replace")}
+                if text is not None:
+                    members["txt"] = text.encode(errors="replace")
                 for suffix, content in members.items():
                     member = tarfile.TarInfo(f"{key}.{suffix}")
                     member.size = len(content)

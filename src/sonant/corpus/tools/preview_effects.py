@@ -1,4 +1,4 @@
-"""Examples of sound effects, to listen to."""
+"""Writing a few utterances through each augmentation effect, for the user to listen to."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,36 +17,31 @@ from sonant.utils.spreadsheets import write_csv
 def write_effect_previews(
     utterances: Sequence[Utterance], effects: Mapping[str, Effect], out: Path, count: int, seed: int
 ) -> int:
-    """Each utterance as it is, and through each effect alone. Returns how many files that is."""
-    with staged_dir(out) as staging:
-        return _write_previews(utterances, effects, staging, count, seed)
-
-
-def _write_previews(
-    utterances: Sequence[Utterance], effects: Mapping[str, Effect], out: Path, count: int, seed: int
-) -> int:
-    for effect in effects.values():
-        effect.check()
+    """Write `count` utterances unchanged and through each effect, and return how many files."""
     rows, problems, names = [], [], UniqueFileNames()
-    for utterance in sample_utterances(utterances, None):
-        try:
-            audio = read_signal(utterance.audio)
-            if not isinstance(audio, Audio) or not len(audio.samples):
-                raise AudioError(utterance.audio, "has no samples to change.")
-        except AudioError as error:
-            problems.append(utterance.problem(error))
-            continue
-        for name, one in [("original", None), *effects.items()]:
-            played = (
-                one.process_audio(audio, derive_rng(seed, utterance.id, name)) if one else audio
-            )
-            file = names.allocate(f"{utterance.id}-{name}") + ".flac"
-            atomic_write(out / file, played.encode())
-            rows.append({"file_name": file, "text": utterance.text or "", "effect": name})
-        if len(rows) >= count * (len(effects) + 1):
-            break
-    if not rows:
-        raise SonantError(f"None of the audio can be read:{format_problems(problems)}")
-    log_problems(problems, "Utterances left out")
-    write_csv(out / "metadata.csv", rows)
+    with staged_dir(out) as staging:
+        for effect in effects.values():
+            effect.check()
+        for utterance in sample_utterances(utterances, None):
+            try:
+                audio = read_signal(utterance.audio)
+                if not isinstance(audio, Audio) or not len(audio.samples):
+                    raise AudioError(utterance.audio, "has no samples to change.")
+            except AudioError as error:
+                problems.append(utterance.problem(error))
+                continue
+            versions = [("original", audio)]
+            for name, effect in effects.items():
+                rng = derive_rng(seed, utterance.id, name)
+                versions.append((name, effect.process_audio(audio, rng)))
+            for name, version in versions:
+                file = names.allocate(f"{utterance.id}-{name}") + ".flac"
+                atomic_write(staging / file, version.encode())
+                rows.append({"file_name": file, "text": utterance.text or "", "effect": name})
+            if len(rows) >= count * len(versions):
+                break
+        if not rows:
+            raise SonantError(f"None of the audio can be read:{format_problems(problems)}")
+        log_problems(problems, "Utterances left out")
+        write_csv(staging / "metadata.csv", rows)
     return len(rows)

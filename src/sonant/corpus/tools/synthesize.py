@@ -1,4 +1,4 @@
-"""A corpus of synthetic speech, spoken from a list of phrases by Piper voices."""
+"""Making a synthetic corpus from a list of phrases, with Piper's text-to-speech (TTS) voices."""
 
 import logging
 import re
@@ -24,6 +24,7 @@ _SAMPLE_RATE = 16_000
 
 
 def read_phrases(path: Path, encoding: str | None = None) -> list[str]:
+    """Read a file with one phrase on each line, and refuse a line that is too long to speak."""
     phrases = []
     for where, line in read_lines(path, encoding):
         if len(line) > MAX_PHRASE_CHARACTERS:
@@ -52,29 +53,30 @@ def synthesize_corpus(
     if takes < 1 or not 0 <= test_share < 1:
         raise SonantError("--takes must be at least 1, and --test-share from 0 to below 1.")
     piper = import_extra("piper", "synth")
-    loaded = [
-        (Path(voice).name.removesuffix(".onnx"), _load_voice(piper, voice)) for voice in voices
-    ]
+    loaded = [(Path(name).name.removesuffix(".onnx"), _load_voice(piper, name)) for name in voices]
     distinct = sorted({phrase.casefold() for phrase in phrases}, key=derive_seed)
-    unseen = set(distinct[: min(round(test_share * len(distinct)), len(distinct) - 1)])
+    num_test = min(round(test_share * len(distinct)), len(distinct) - 1)
+    test_phrases = set(distinct[:num_test])
 
-    rows = []
-    jobs, seconds = [phrase for phrase in phrases for _ in range(takes)], 0.0
+    jobs = [phrase for phrase in phrases for _ in range(takes)]
+    rows, seconds = [], 0.0
     with staged_dir(out) as staging, ProgressBar("Speaking") as progress:
         for index, phrase in enumerate(jobs):
             speaker, voice = loaded[index % len(loaded)]
-            rng, people = derive_rng("synthesis", index), voice.config.num_speakers
-            person = int(rng.integers(people)) if people > 1 else None
-            config = piper.SynthesisConfig(person, length_scale=rng.uniform(0.85, 1.15), volume=0.8)
-            pieces = [chunk.audio_float_array for chunk in voice.synthesize(phrase, config)]
-            if not pieces or not any(map(str.isalnum, phrase)):
+            rng = derive_rng("synthesis", index)
+            num_speakers = voice.config.num_speakers
+            speaker_id = int(rng.integers(num_speakers)) if num_speakers > 1 else None
+            length_scale = rng.uniform(0.85, 1.15)
+            config = piper.SynthesisConfig(speaker_id, length_scale=length_scale, volume=0.8)
+            chunks = [chunk.audio_float_array for chunk in voice.synthesize(phrase, config)]
+            if not chunks or not any(map(str.isalnum, phrase)):
                 log.warning("Left out, because there is nothing to say in it: %s", phrase)
                 continue
-            audio = Audio(np.concatenate(pieces), voice.config.sample_rate)
+            audio = Audio(np.concatenate(chunks), voice.config.sample_rate)
             name = f"audio/{index:06}.flac"
             atomic_write(staging / name, Audio(audio.resample(_SAMPLE_RATE), _SAMPLE_RATE).encode())
-            split = "test" if phrase.casefold() in unseen else "train"
-            speaker += "" if person is None else f"-{person}"
+            split = "test" if phrase.casefold() in test_phrases else "train"
+            speaker += "" if speaker_id is None else f"-{speaker_id}"
             row = {"file_name": name, "text": phrase, "speaker": speaker, "split": split}
             rows.append(row | {"origin": "synthetic"})
             seconds += audio.seconds
