@@ -1,1 +1,1 @@
-"""Audio: reading, features and augmentation."""
+"""Audio reading, voice activity detection (VAD), feature extraction and data augmentation."""

@@ -1,4 +1,8 @@
-"""Augmentation of features. Working on cached features spares decoding audio every epoch."""
+"""Data augmentation of features: speed perturbation, spectral colouring and SpecAugment.
+
+These work on cached features, so the audio need not be decoded again in every epoch. Augmentations
+of the waveform are in `audio/effects`.
+"""
 
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -12,14 +16,19 @@ from sonant.audio.features import Features
 from sonant.utils.schedules import Schedule, ScheduledFloat
 from sonant.utils.settings import Component
 
-_DRIFT_SECONDS, _NUM_KNOTS = (
-    0.4,
-    5,
-)  # Between the turns of a curve in time; those of one in frequency.
+Rng = np.random.Generator
+
+_DRIFT_SECONDS = 0.4
+"""The spacing of the knots of a random tempo curve."""
+_NUM_KNOTS = 5
+"""The number of knots in a random curve across frequency."""
 _NO_DRIFT = np.zeros(2)
-_NEPERS_PER_STD = 3.0  # Roughly, in the log spectrum of speech.
+"""The log tempos at the knots of a curve that stays constant."""
+_NEPERS_PER_STD = 3.0
+"""The approximate standard deviation of the log power spectrum of speech."""
 _MIN_STD = 1e-3
-_MAX_EXPONENT = 80  # In float32, exp overflows soon after this.
+_MAX_EXPONENT = 80
+"""In float32, `exp` overflows a little above this."""
 
 
 @cache
@@ -31,19 +40,22 @@ def _kernels() -> Any:
 
 @dataclass(frozen=True)
 class FeatureAxes:
-    """What the rows and columns of a frontend's features mean."""
+    """The time and frequency axes of a frontend's features."""
 
     frame_seconds: float
     centres_hz: NDArray[np.floating] | None  # (F,), or `None` if the columns are not frequencies
     is_by_speech: bool = False
-    """Whether the features are normalised by their speech, and not by all their frames."""
+    """Whether the features were normalised over their speech frames only, not over all frames."""
 
 
 class Augmentation(Component):
-    """A change to training utterances. Its name is its kind, unless it gives another."""
+    """A random change to training utterances. Its `kind` defaults to its name in the recipe."""
 
     probability: ScheduledFloat = 1.0
-    """For each utterance. The plan sets it for `colour` and `specaugment`."""
+    """The probability of applying it to an utterance.
+
+    The plan sets it for `colour` and `specaugment`.
+    """
 
     @field_validator("probability")
     @classmethod
@@ -52,48 +64,50 @@ class Augmentation(Component):
             raise ValueError(f"this should be from 0 to 1, not {probability:g}.")
         return probability
 
-    def apply(self, features: Features, axes: FeatureAxes, rng: np.random.Generator) -> Features:
-        """A changed copy of one utterance's features."""
+    def apply(self, features: Features, axes: FeatureAxes, rng: Rng) -> Features:
+        """Return an augmented copy of one utterance's (T, F) features."""
         raise NotImplementedError
 
 
 class SamplingGrid(NamedTuple):
-    """Where each new frame and bin is read, between the old ones. Below 0 means that it is zero."""
+    """The fractional input position that each output frame and bin is interpolated from.
+
+    A negative position means that the frame or bin is masked to zero.
+    """
 
     frames: NDArray[np.floating]
     bins: NDArray[np.floating]
 
 
 class GridAugmentation(Augmentation):
-    """One that can also be done to a whole batch at once, on any device, by `reread`."""
+    """An augmentation that is a `SamplingGrid`, so it can be applied to a batch on any device."""
 
-    def draw_grid(
-        self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator
-    ) -> SamplingGrid:
-        """With the same draws as `apply` makes."""
+    def draw_grid(self, shape: tuple[int, ...], axes: FeatureAxes, rng: Rng) -> SamplingGrid:
+        """Draw the grid for features of `shape`, using `rng` exactly as `apply` does."""
         raise NotImplementedError
 
 
 class SpeedPerturb(GridAugmentation):
-    """Speed perturbation. Playing audio r times as fast divides its length by r and
-    multiplies its frequencies by r; the two are drawn apart here, which gives more variety."""
+    """Speed perturbation, applied to the features.
+
+    Playing audio r times as fast divides its length by r and multiplies its frequencies by r. Here
+    the two factors are drawn independently, which gives more variety.
+    """
 
     kind: str = "speed"
     tempo: float = Field(0.25, ge=0, lt=1)
-    """Length is divided by a factor within 1 ± tempo."""
+    """The length is divided by a random factor within 1 ± tempo."""
     pitch: float = Field(0.12, ge=0, lt=1)
-    """Frequencies are multiplied by a factor within 1 ± pitch."""
+    """The frequencies are multiplied by a random factor within 1 ± pitch."""
     drift: float = Field(0.0, ge=0, le=1)
-    """The deviation of the log of the tempo, as it wanders within an utterance."""
+    """The standard deviation of the log tempo, as it drifts within an utterance."""
     warp: float = Field(0.0, ge=0, le=0.2)
-    """The deviation of an uneven shift of the bins, as a share of them."""
+    """The standard deviation of a smooth frequency warp, as a fraction of the number of bins."""
 
-    def apply(self, features: Features, axes: FeatureAxes, rng: np.random.Generator) -> Features:
+    def apply(self, features: Features, axes: FeatureAxes, rng: Rng) -> Features:
         return _sample_grid(features, axes, self.draw_grid(features.shape, axes, rng))
 
-    def draw_grid(
-        self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator
-    ) -> SamplingGrid:
+    def draw_grid(self, shape: tuple[int, ...], axes: FeatureAxes, rng: Rng) -> SamplingGrid:
         frames, bins = shape
         tempo_change, pitch_change = rng.uniform(-1, 1, size=2).tolist()
         rows = np.empty(max(round(frames / (1 + self.tempo * tempo_change)), 1))
@@ -113,7 +127,7 @@ class SpeedPerturb(GridAugmentation):
 
 
 def _interpolate_knots(knots: NDArray[np.floating], bins: int) -> NDArray[np.floating]:
-    """Straight lines between evenly spaced knots, for each row of `knots`."""
+    """Interpolate each row of evenly spaced `knots` linearly, to `bins` values."""
     return knots @ _knot_weights(knots.shape[-1], bins)
 
 
@@ -124,83 +138,90 @@ def _knot_weights(knots: int, bins: int) -> NDArray[np.floating]:  # (knots, bin
     return weights
 
 
-def _sample_grid(features: Features, axes: FeatureAxes, places: SamplingGrid) -> Features:
-    """Linear interpolation between frames, and then between bins if they are frequencies."""
-    stretched = np.empty((len(places.frames), features.shape[1]), np.float32)
-    _kernels().interpolate_frames(
-        np.ascontiguousarray(features, np.float32), places.frames, stretched
-    )
+def _sample_grid(features: Features, axes: FeatureAxes, grid: SamplingGrid) -> Features:
+    """Interpolate linearly between frames, and then between bins if they are frequencies."""
+    features = np.ascontiguousarray(features, np.float32)
+    stretched = np.empty((len(grid.frames), features.shape[1]), np.float32)
+    _kernels().interpolate_frames(features, grid.frames, stretched)
     if axes.centres_hz is None:
         return stretched
-    _kernels().interpolate_bins(stretched, places.bins, shifted := np.empty_like(stretched))
+    shifted = np.empty_like(stretched)
+    _kernels().interpolate_bins(stretched, grid.bins, shifted)
     return shifted
 
 
 class SpectralColoring(Augmentation):
-    """Another room and microphone, as normalised log spectra show them."""
+    """Simulates another room and microphone, by adding noise and a smooth gain to each bin."""
 
     kind: str = "colour"
     noise: float = Field(0.5, ge=0, le=1)
-    """The chance that noise buries the quieter parts."""
+    """The probability of adding a noise floor, which masks the quieter parts."""
     contrast: float = Field(0.15, ge=0, le=1)
-    """The deviation of each bin's gain and offset, which vary smoothly."""
+    """The standard deviation of each bin's gain and offset, which vary smoothly with frequency."""
 
-    def apply(self, features: Features, axes: FeatureAxes, rng: np.random.Generator) -> Features:
+    def apply(self, features: Features, axes: FeatureAxes, rng: Rng) -> Features:
         if axes.centres_hz is None:
             return features
         features = np.ascontiguousarray(features, np.float32)
         knots = rng.standard_normal((3, _NUM_KNOTS + 1))
-        shape, gains, offsets = _interpolate_knots(knots, features.shape[1]).astype(np.float32)
-        overall = _FeatureStats.measure(features, every_frame := np.ones(len(features), bool))
-        gains, offsets = 1 + self.contrast * gains, self.contrast * overall.global_std * offsets
+        curves = _interpolate_knots(knots, features.shape[1]).astype(np.float32)
+        noise_shape, gains, offsets = curves
+        all_frames = np.ones(len(features), bool)
+        overall = _FeatureStats.measure(features, all_frames)
+        gains = 1 + self.contrast * gains
+        offsets = self.contrast * overall.global_std * offsets
         if not (rng.random() < self.noise and overall.global_std > _MIN_STD):
             return _scale_and_shift(features, gains, offsets)
 
-        noisy = _add_noise(features, overall, shape, rng)
-        # The means and the deviation are put back. Measuring them over the louder frames stands in
-        # for normalising by the speech again, which takes several times as long.
+        noisy = _add_noise(features, overall, noise_shape, rng)
+        # Restore the means and the standard deviation. Measuring them over the louder frames
+        # approximates `normalize_by_speech`, which takes several times as long.
         if axes.is_by_speech:
             levels = np.einsum("tf->t", features)
             is_loud = levels >= min(levels.sum() / len(levels), levels.max())
-            wanted, found = (
-                _FeatureStats.measure(features, is_loud),
-                _FeatureStats.measure(noisy, is_loud),
-            )
-            scale = wanted.std / (found.std + _MIN_STD)
+            target = _FeatureStats.measure(features, is_loud)
+            actual = _FeatureStats.measure(noisy, is_loud)
+            scale = target.std / (actual.std + _MIN_STD)
         else:
-            wanted, found = overall, _FeatureStats.measure(noisy, every_frame)
-            scale = wanted.global_std / (found.std + _MIN_STD)
-        offsets += gains * (wanted.means - scale * found.means)
+            target, actual = overall, _FeatureStats.measure(noisy, all_frames)
+            scale = target.global_std / (actual.std + _MIN_STD)
+        offsets += gains * (target.means - scale * actual.means)
         return _scale_and_shift(noisy, gains * scale, offsets)
 
 
 class _FeatureStats(NamedTuple):
-    """The statistics of some of an utterance's frames."""
+    """The statistics of a subset of an utterance's frames."""
 
     means: NDArray[np.float32]  # (F,)
     std: float
-    """Of all the values, each from the mean of its bin."""
+    """The standard deviation of all the values, each taken from the mean of its own bin."""
     global_std: float
-    """The deviation of all the values from their one mean."""
+    """The standard deviation of all the values from their common mean."""
 
     @classmethod
     def measure(cls, features: Features, is_counted: NDArray[np.bool_]) -> "_FeatureStats":
         means, squares = np.zeros(features.shape[1]), np.zeros(features.shape[1])
-        deviation, spread = _kernels().moments(features, is_counted, means, squares)
-        return cls(means.astype(np.float32), deviation, spread)
+        std, global_std = _kernels().moments(features, is_counted, means, squares)
+        return cls(means.astype(np.float32), std, global_std)
 
 
 def _add_noise(
-    features: Features, moments: _FeatureStats, shape: NDArray[np.float32], rng: np.random.Generator
+    features: Features,
+    stats: _FeatureStats,
+    noise_shape: NDArray[np.float32],
+    rng: Rng,
 ) -> Features:
-    """The log of the sum of two powers: the features', less their means, and that of grainy noise
-    whose level in each bin follows `shape`."""
-    grain = rng.random(features.shape, np.float32)
-    floor = rng.uniform(-1.85, -0.35) + 0.35 * shape  # In deviations, as the grain's 0.7 is.
-    nepers = np.full(len(shape), _NEPERS_PER_STD, np.float32)
-    noise = _scale_and_shift(grain, 0.7 * nepers, floor * nepers)
-    nepers /= moments.global_std
-    powers = _scale_and_shift(features, nepers, -moments.means * nepers)
+    """Add noise in the power domain to the mean-subtracted features, and return the log of the sum.
+
+    The noise level of each bin follows `noise_shape` (F,), with uniform jitter in every frame.
+    """
+    jitter = rng.random(features.shape, np.float32)
+    # The floor, and the jitter's range of 0.7, are in standard deviations of the features.
+    floor = rng.uniform(-1.85, -0.35) + 0.35 * noise_shape
+    nepers = np.full(len(noise_shape), _NEPERS_PER_STD, np.float32)
+    noise = _scale_and_shift(jitter, 0.7 * nepers, floor * nepers)
+    nepers /= stats.global_std
+    powers = _scale_and_shift(features, nepers, -stats.means * nepers)
     # NumPy's exp and log use vector instructions, and those in a compiled loop would not.
     np.exp(np.minimum(powers, _MAX_EXPONENT, out=powers), out=powers)
     powers += np.exp(noise, out=noise)
@@ -210,61 +231,64 @@ def _add_noise(
 def _scale_and_shift(
     features: Features, gains: NDArray[np.float32], offsets: NDArray[np.float32]
 ) -> Features:
-    _kernels().scale_and_shift(features, gains, offsets, scaled := np.empty_like(features))
+    scaled = np.empty_like(features)
+    _kernels().scale_and_shift(features, gains, offsets, scaled)
     return scaled
 
 
 class SpecAugment(GridAugmentation):
-    """Zeroes bands of bins and stretches of frames (Park et al., 2019)."""
+    """SpecAugment, which masks random frequency bands and time spans (Park et al., 2019)."""
 
     kind: str = "specaugment"
     frequency_masks: NonNegativeInt = 2
+    """The number of frequency masks in each utterance."""
     frequency_share: float = Field(0.1, ge=0, le=1)
-    """The widest band, as a share of the bins."""
+    """The maximum width of a frequency mask, as a fraction of the bins."""
     time_masks: NonNegativeInt = 0
-    """For any utterance, besides those for its length."""
+    """A fixed number of time masks in each utterance, added to those that depend on its length."""
     time_masks_per_second: NonNegativeFloat = 1.5
+    """The average number of time masks for each second of audio."""
     time_seconds: NonNegativeFloat = 0.15
-    """The longest stretch."""
+    """The maximum length of a time mask, in seconds."""
     time_share: float = Field(0.2, ge=0, le=1)
-    """No stretch covers more of the utterance than this, so a short word survives."""
+    """The maximum length of a time mask as a fraction of the utterance, to spare short words."""
 
-    def apply(self, features: Features, axes: FeatureAxes, rng: np.random.Generator) -> Features:
-        masked, (bands, stretches) = features.copy(), self._draw_masks(features.shape, axes, rng)
-        for band in bands:
-            masked[:, band] = 0
-        for stretch in stretches:
-            masked[stretch] = 0
+    def apply(self, features: Features, axes: FeatureAxes, rng: Rng) -> Features:
+        freq_masks, time_masks = self._draw_masks(features.shape, axes, rng)
+        masked = features.copy()
+        for mask in freq_masks:
+            masked[:, mask] = 0
+        for mask in time_masks:
+            masked[mask] = 0
         return masked
 
-    def draw_grid(
-        self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator
-    ) -> SamplingGrid:
-        (frames, bins), (bands, stretches) = shape, self._draw_masks(shape, axes, rng)
-        return SamplingGrid(_masked_positions(frames, stretches), _masked_positions(bins, bands))
+    def draw_grid(self, shape: tuple[int, ...], axes: FeatureAxes, rng: Rng) -> SamplingGrid:
+        freq_masks, time_masks = self._draw_masks(shape, axes, rng)
+        return SamplingGrid(_mask_axis(shape[0], time_masks), _mask_axis(shape[1], freq_masks))
 
     def _draw_masks(
-        self, shape: tuple[int, ...], axes: FeatureAxes, rng: np.random.Generator
+        self, shape: tuple[int, ...], axes: FeatureAxes, rng: Rng
     ) -> tuple[list[slice], list[slice]]:
-        """The bands of bins and the stretches of frames."""
+        """Draw the frequency masks and the time masks."""
         frames, bins = shape
-        bands = _random_slices(bins, self.frequency_masks, bins * self.frequency_share, rng)
+        freq_masks = _random_slices(bins, self.frequency_masks, bins * self.frequency_share, rng)
         count = int(frames * axes.frame_seconds * self.time_masks_per_second + rng.random())
-        widest = min(self.time_seconds / axes.frame_seconds, frames * self.time_share)
-        return bands, _random_slices(frames, self.time_masks + count, widest, rng)
+        max_width = min(self.time_seconds / axes.frame_seconds, frames * self.time_share)
+        return freq_masks, _random_slices(frames, self.time_masks + count, max_width, rng)
 
 
-def _random_slices(length: int, count: int, widest: float, rng: np.random.Generator) -> list[slice]:
+def _random_slices(length: int, count: int, max_width: float, rng: Rng) -> list[slice]:
     slices = []
-    for size, place in rng.random((count, 2)).tolist():
-        width = int(size * (int(widest) + 1))
-        start = int(place * (length - width + 1))
+    for width_draw, start_draw in rng.random((count, 2)).tolist():
+        width = int(width_draw * (int(max_width) + 1))
+        start = int(start_draw * (length - width + 1))
         slices.append(slice(start, start + width))
     return slices
 
 
-def _masked_positions(length: int, gaps: list[slice]) -> NDArray[np.floating]:
-    places = np.arange(float(length))
-    for gap in gaps:
-        places[gap] = -1
-    return places
+def _mask_axis(length: int, masks: list[slice]) -> NDArray[np.floating]:
+    """Return the positions along one axis of a `SamplingGrid`, with -1 inside the masks."""
+    positions = np.arange(float(length))
+    for mask in masks:
+        positions[mask] = -1
+    return positions

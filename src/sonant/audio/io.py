@@ -1,9 +1,11 @@
-"""Mixing channels to mono so that a channel wired the wrong way round cancels nothing.
+"""Reading audio of any format, sample rate and number of channels as mono float32 samples.
 
-Channels are averaged. One whose polarity is opposite to the loudest channel's is inverted first.
-Polarity is judged in the band of speech, so that a hum or an offset cannot decide it.
+`read_signal` reads a whole utterance, and `read_blocks` reads a long recording block by block. Both
+also return stored features and text, for the corpora that have those in place of audio.
 
-Any recording, at any rate and with any number of channels, as mono samples.
+Channels are downmixed by averaging. A channel whose polarity is opposite to that of the loudest one
+is inverted first, so that the two do not cancel. Polarity is judged in the speech band, so that
+mains hum or a DC offset cannot decide it.
 """
 
 import io
@@ -18,160 +20,74 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
+from sonant.audio import sources
+from sonant.audio.backends import decode
 from sonant.audio.backends.base import NotAudioError
-from sonant.audio.backends.decode import (
-    DecodedBlock,
-    DecodeRequest,
-    LostSpan,
-    decode_blocks,
-    read_header_seconds,
-)
+from sonant.audio.backends.decode import LostSpan
 from sonant.audio.backends.libsndfile import needs_sph2pipe
 from sonant.audio.kaldi_ark import read_kaldi_matrix
-from sonant.audio.sources import (
-    ArchiveSource,
-    AudioError,
-    AudioSource,
-    BytesSource,
-    DamagedAudioError,
-    FileSource,
-    TextSource,
-    has_audio_suffix,
-)
+from sonant.audio.sources import AudioError
 from sonant.utils.console import format_clock, format_first_few, log
 from sonant.utils.errors import SonantError
 
 Samples = NDArray[np.float32]
 _Covariance = NDArray[np.float64]  # (..., channels, channels)
 
-_BAND_BLOCK_SECONDS = 0.0005  # Differences between sums over this long pass about 300 to 1,500 Hz.
-_INVERTED_CORRELATION = -0.3  # A correlation that unrelated channels do not reach over a recording,
-_CERTAIN_CORRELATION = 0.9  # and one that microphones set apart do not reach over a second.
-_WINDOW_BLOCKS = 2000
-_HOP_BLOCKS, _COVARIANCE_DECAY = 20, 0.99  # A stream decides every 10 ms, by about its last second.
-_STREAM_INVERTED_CORRELATION = -0.5
-
-
-def _downmix(samples: Samples, rate: int) -> Samples:  # (N, channels) → (N,)
-    """A stretch whose polarity plainly differs from the rest, as after an edit, follows its own."""
-    block = _band_block_samples(rate)
-    if not len(band := _speech_band(samples, rate)):
-        return samples.mean(axis=1)
-    windows = np.array_split(band, max(len(band) // _WINDOW_BLOCKS, 1))
-    covariances = np.stack([_covariance(window) for window in windows])
-    total = covariances.sum(axis=0)
-    loudest = int(total.diagonal().argmax())
-    local = _correlations(covariances, loudest)
-    is_inverted = np.where(
-        np.abs(local) > _CERTAIN_CORRELATION,
-        local < 0,
-        _correlations(total, loudest) < _INVERTED_CORRELATION,
-    )
-    if not is_inverted.any():
-        return samples.mean(axis=1)
-    parts = np.split(samples, np.cumsum([block * len(window) for window in windows[:-1]]))
-    return np.concatenate(
-        [_average_channels(*pair) for pair in zip(parts, is_inverted, strict=True)]
-    )
-
-
-class StreamingDownmixer:
-    """Mixes samples as they arrive, by those before them. How they are parted changes nothing."""
-
-    def __init__(self, rate: int, channels: int) -> None:
-        self.channels, self._rate, self._hop = (
-            channels,
-            rate,
-            _HOP_BLOCKS * _band_block_samples(rate),
-        )
-        self._covariance = np.zeros((channels, channels))
-        self._is_inverted = np.zeros(channels, bool)
-        self._buffer: Samples = np.zeros((0, channels), np.float32)  # Less than a hop.
-
-    def __call__(self, samples: Samples) -> Samples:  # (N, channels) → (N,)
-        mixed = []
-        for part in np.split(
-            samples, range(self._hop - len(self._buffer), len(samples), self._hop)
-        ):
-            mixed.append(_average_channels(part, self._is_inverted))
-            self._buffer = np.concatenate([self._buffer, part])
-            if len(self._buffer) == self._hop:
-                self._update_polarity()
-        return np.concatenate(mixed)
-
-    def _update_polarity(self) -> None:
-        band, self._buffer = _speech_band(self._buffer, self._rate), self._buffer[:0]
-        self._covariance = _COVARIANCE_DECAY * self._covariance + _covariance(band)
-        loudest = int(self._covariance.diagonal().argmax())
-        # An inverted channel stays so until it agrees with the loudest, so that it cannot flutter.
-        was_opposed = self._is_inverted != self._is_inverted[loudest]
-        limits = np.where(was_opposed, 0, _STREAM_INVERTED_CORRELATION)
-        self._is_inverted = _correlations(self._covariance, loudest) < limits
-
-
-def _speech_band(samples: Samples, rate: int) -> Samples:  # (N, channels) → (about 2 kHz, channels)
-    block, channels = _band_block_samples(rate), samples.shape[1]
-    blocks = samples[: len(samples) - len(samples) % block].reshape(-1, block * channels)
-    return np.diff(blocks @ np.tile(np.eye(channels, dtype=np.float32), (block, 1)), axis=0)
-
-
-def _band_block_samples(rate: int) -> int:
-    return max(round(_BAND_BLOCK_SECONDS * rate), 1)
-
-
-def _covariance(band: Samples) -> _Covariance:
-    precise = band.astype(np.float64)
-    return precise.T @ precise
-
-
-def _correlations(covariance: _Covariance, channel: int) -> NDArray[np.float64]:
-    """Of each channel with this one, or 0 where either is silent."""
-    deviations = np.sqrt(covariance.diagonal(axis1=-2, axis2=-1))
-    return covariance[..., channel] / (deviations * deviations[..., [channel]]).clip(min=1e-30)
-
-
-def _average_channels(samples: Samples, is_inverted: NDArray[np.bool_]) -> Samples:
-    """The first channel keeps its polarity."""
-    signs = np.where(is_inverted == is_inverted[0], np.float32(1), np.float32(-1))
-    return (samples * signs).mean(axis=1)
-
-
 MAX_READ_SECONDS = 1800.0
-"""The longest stretch that is read as one utterance."""
+"""The longest audio that is read as one utterance."""
 MAX_READ_SAMPLES = 400_000_000
-"""The most samples in that stretch, over all its channels."""
+"""The most samples that are read as one utterance, counted over all channels."""
 STORED_FRAME_SECONDS = 0.01
+"""The frame shift that is assumed for stored features."""
 SECONDS_PER_CHAR = 0.0625
-"""Text is batched and limited as if it were spoken at this pace."""
+"""Text input is batched and limited as if it were spoken at this pace."""
 _MAX_TEXT_CHARS = 5000
 _SILENCE_PEAK_TO_PEAK = 1e-4
-"""From peak to peak: three steps of 16-bit audio."""
-_SILENCE_24_BIT = 3e-7  # The same, for 24 bits.
-_BLOCK_SAMPLES, _WHOLE_FILE = 1 << 19, 1 << 62  # The first is under the limit at any rate.
-_OVERSHOOT_SECONDS = 0.5  # A segment may end this far past its recording, as in Kaldi.
+"""Audio with a smaller range is silent. This is three quantisation steps of 16-bit audio."""
+_SILENCE_24_BIT = 3e-7
+"""The same threshold for 24-bit audio."""
+_BLOCK_SAMPLES = 1 << 19
+"""The default block size, which is under `MAX_READ_SECONDS` at any sample rate."""
+_WHOLE_FILE = 1 << 62
+"""A block size that holds any file."""
+_OVERSHOOT_SECONDS = 0.5
+"""A segment may end this far past the end of its recording, as in Kaldi."""
+
+_BAND_BLOCK_SECONDS = 0.0005
+"""Differences between sums over blocks of this length pass about 300 to 1,500 Hz."""
+_WINDOW_BLOCKS = 2000
+"""The window (one second) over which `_downmix` measures the local correlation of channels."""
+_INVERTED_CORRELATION = -0.3
+"""Unrelated channels never fall below this correlation over a whole recording."""
+_CERTAIN_CORRELATION = 0.9
+"""Microphones that are set apart never reach this correlation over one window."""
+_HOP_BLOCKS = 20
+"""A stream decides its polarities every 10 ms."""
+_COVARIANCE_DECAY = 0.99
+"""The decay per hop, with which a stream remembers about its last second."""
+_STREAM_INVERTED_CORRELATION = -0.5
+"""A stream inverts a channel whose correlation with the loudest one falls below this."""
 
 
-@dataclass(slots=True, unsafe_hash=True)  # Never changed, but freezing slows a long listing.
+@dataclass(slots=True, unsafe_hash=True)  # Immutable, but `frozen` slows listing a large corpus.
 class AudioSpan:
-    """A recording, or a part of it."""
+    """A reference to a recording or to a part of it. Times are in seconds."""
 
-    source: AudioSource
+    source: sources.AudioSource
     offset: float = 0.0
     duration: float | None = None
-    """`None` runs to the end."""
+    """The length of the part, or `None` to read to the end of the recording."""
     channel: int | None = None
-    """Counted from 0. `None` mixes all the channels."""
+    """The channel to read, counted from 0, or `None` to mix all the channels."""
     speed: float = 1.0
-    """The recording is played this much faster, and the times count after that."""
+    """The speed factor at which the recording is played. `offset` and `duration` apply after it."""
 
     @classmethod
     def of(cls, recording: str | os.PathLike[str] | bytes) -> "AudioSpan":
-        """All of a file, given its path or its content."""
-        return cls(
-            BytesSource(recording)
-            if isinstance(recording, bytes)
-            else FileSource(os.fspath(recording))
-        )
+        """Return the span of a whole file, given its path or its content."""
+        if isinstance(recording, bytes):
+            return cls(sources.BytesSource(recording))
+        return cls(sources.FileSource(os.fspath(recording)))
 
     def __str__(self) -> str:
         return str(self.source)
@@ -179,39 +95,43 @@ class AudioSpan:
 
 @dataclass(frozen=True)
 class Audio:
+    """Decoded mono samples between -1 and 1, and the original channels if there were several."""
+
     samples: Samples  # (N,)
     sample_rate: int
     multichannel: Samples | None = None  # (N, channels), if there are several
     lost_spans: tuple[LostSpan, ...] = ()
-    """The damage that starts in this block of a file, in seconds from the start of its span."""
+    """The damaged parts that start in this block, in seconds from the start of the `AudioSpan`."""
 
     @classmethod
-    def from_channels(cls, channels: Sequence[Samples] | Samples, rate: int) -> "Audio":
+    def from_channels(cls, channels: Sequence[Samples] | Samples, sample_rate: int) -> "Audio":
+        """Build audio from one array of samples for each channel."""
         if len(channels) == 1:
-            return cls(channels[0], rate)
-        return _to_mono(np.stack(list(channels), axis=1), rate, "the audio")
+            return cls(channels[0], sample_rate)
+        return _to_mono(np.stack(list(channels), axis=1), sample_rate, "the audio")
 
     @property
     def seconds(self) -> float:
+        """The duration in seconds."""
         return len(self.samples) / self.sample_rate
 
     def split_channels(self) -> list["Audio"]:
+        """Return each channel as mono audio."""
         if self.multichannel is None:
             return [self]
-        return [Audio(np.ascontiguousarray(one), self.sample_rate) for one in self.multichannel.T]
+        return [Audio(np.ascontiguousarray(row), self.sample_rate) for row in self.multichannel.T]
 
-    def resample(self, rate: int) -> Samples:
-        return (
-            self.samples
-            if rate == self.sample_rate
-            else soxr.resample(self.samples, self.sample_rate, rate)
-        )
+    def resample(self, sample_rate: int) -> Samples:
+        """Return the mono samples at `sample_rate`."""
+        if sample_rate == self.sample_rate:
+            return self.samples
+        return soxr.resample(self.samples, self.sample_rate, sample_rate)
 
     def encode(self, kind: str = "FLAC") -> bytes:
-        """As a file. FLAC has 16 bits if they lose nothing, and otherwise 24."""
-        file, steps = io.BytesIO(), self.samples * 32768
-        if kind == "FLAC" and np.array_equal(steps, steps.round().clip(-32768, 32767)):
-            soundfile.write(file, steps.astype(np.int16), self.sample_rate, "PCM_16", format=kind)
+        """Encode the mono samples as a file. FLAC has 16 bits if that is lossless, or else 24."""
+        file, pcm = io.BytesIO(), self.samples * 32768
+        if kind == "FLAC" and np.array_equal(pcm, pcm.round().clip(-32768, 32767)):
+            soundfile.write(file, pcm.astype(np.int16), self.sample_rate, "PCM_16", format=kind)
         else:
             subtype = "PCM_24" if kind == "FLAC" else None
             soundfile.write(file, self.samples.clip(-1, 1), self.sample_rate, subtype, format=kind)
@@ -220,51 +140,62 @@ class Audio:
 
 @dataclass(frozen=True)
 class StoredFeatures:
-    """What some corpora have in place of audio."""
+    """Precomputed features, which some corpora have in place of audio."""
 
     samples: NDArray[np.float32]  # (T, F)
 
     @property
     def seconds(self) -> float:
+        """The duration in seconds of the audio that the features stand for."""
         return len(self.samples) * STORED_FRAME_SECONDS
 
 
 @dataclass(frozen=True)
 class TextInput:
-    """What others have."""
+    """The source text of a text-to-text example, which takes the place of audio."""
 
     text: str
 
     @property
     def samples(self) -> Samples:
+        """The Unicode code points of the text."""
         return np.array(list(map(ord, self.text)), np.float32)
 
     @property
     def seconds(self) -> float:
+        """A nominal duration in seconds, for batching."""
         return len(self.text) * SECONDS_PER_CHAR
 
 
 Signal = Audio | StoredFeatures | TextInput
+"""Anything that a frontend can take as input."""
 
 
 def is_silent(signal: Signal) -> bool:
+    """Return whether a signal is empty, constant or blank."""
     if isinstance(signal, TextInput):
         return not signal.text.strip()
     return not signal.samples.size or bool(np.ptp(signal.samples) < _SILENCE_PEAK_TO_PEAK)
 
 
 def is_digital_silence(samples: Samples) -> NDArray[np.bool_]:
-    """Along the last axis, whether there is nothing, or only the dither of 16-bit audio. With more
-    bits than that, far fainter sound can still be speech."""
+    """Return, along the last axis, whether the samples hold nothing but 16-bit dither.
+
+    Audio with more than 16 bits can hold speech that is far fainter, so it has a lower threshold.
+    """
     spread = samples.max(axis=-1, initial=-np.inf) - samples.min(axis=-1, initial=np.inf)
-    if not (is_faint := np.asarray(spread < _SILENCE_PEAK_TO_PEAK)).any():
+    is_faint = np.asarray(spread < _SILENCE_PEAK_TO_PEAK)
+    if not is_faint.any():
         return is_faint
     return is_faint & ((spread < _SILENCE_24_BIT) | (samples * 32768 % 1 == 0).all(axis=-1))
 
 
 def read_signal(span: AudioSpan) -> Signal:
-    """Decode all of `span`, as for training. If any of it is damaged, raise `AudioError`, since
-    it would not match its transcript. The type of file is told by its content, not its name."""
+    """Decode all of `span` at once, as training does.
+
+    Damaged audio raises `AudioError`, since it would not match its transcript. The format is
+    detected from the file's content, not from its name.
+    """
     [signal] = read_blocks(span, _WHOLE_FILE, warn=False)
     if isinstance(signal, Audio) and signal.lost_spans:
         raise damage_error(span, signal.lost_spans)
@@ -272,101 +203,108 @@ def read_signal(span: AudioSpan) -> Signal:
 
 
 def read_blocks(
-    span: AudioSpan, block: int = _BLOCK_SAMPLES, *, warn: bool = True
+    span: AudioSpan, block_samples: int = _BLOCK_SAMPLES, *, warn: bool = True
 ) -> Iterator[Signal]:
-    """Decode what can be decoded of a span of any length, a part at a time. Silence takes the
-    place of damage, which each block lists, and a warning at the end gives its times."""
-    if isinstance(span.source, TextSource):
-        if len(span.source.content) > _MAX_TEXT_CHARS:
-            raise AudioError(
-                span, f"is over the limit of {_MAX_TEXT_CHARS:,} characters. Split it."
-            )
-        yield TextInput(span.source.content)
+    """Decode a span of any length, about `block_samples` at a time.
+
+    Damaged audio is replaced with silence and listed in each block's `lost_spans`. If `warn` is
+    true, a warning at the end gives its times.
+    """
+    source = span.source
+    if isinstance(source, sources.TextSource):
+        if len(source.content) > _MAX_TEXT_CHARS:
+            limit = f"{_MAX_TEXT_CHARS:,} characters"
+            raise AudioError(span, f"is over the limit of {limit}. Split it.")
+        yield TextInput(source.content)
         return
-    seconds, losses = 0.0, list[LostSpan]()
+    seconds = 0.0
+    lost_spans: list[LostSpan] = []
     try:
-        if isinstance(source := span.source, ArchiveSource) and source.size is None:
+        if isinstance(source, sources.ArchiveSource) and source.size is None:
             with source.archive.open() as file:
                 file.seek(source.offset)
-                if (matrix := read_kaldi_matrix(file, span)) is not None:
+                matrix = read_kaldi_matrix(file, span)
+                if matrix is not None:
                     yield _slice_features(matrix, span)
                     return
-        for samples, rate, new_losses in _decode_span(span, block):
-            seconds += len(samples) / rate
+        for samples, sample_rate, new_lost in _decode_span(span, block_samples):
+            seconds += len(samples) / sample_rate
             if span.channel is not None:
                 if span.channel >= samples.shape[1]:
                     raise AudioError(span, f"has no channel {span.channel}. Channels count from 0.")
                 samples = samples[:, span.channel, None]
-            audio = _to_mono(samples, rate, span)
-            losses += new_losses
-            if not seconds and losses:
-                raise damage_error(span, losses)
-            yield replace(audio, lost_spans=tuple(new_losses)) if new_losses else audio
+            audio = _to_mono(samples, sample_rate, span)
+            lost_spans += new_lost
+            if not seconds and lost_spans:
+                raise damage_error(span, lost_spans)
+            yield replace(audio, lost_spans=tuple(new_lost)) if new_lost else audio
     except FileNotFoundError:
-        cure = "Check the path"
-        if (
-            isinstance(span.source, FileSource)
-            and span.duration
-            and not has_audio_suffix(str(span))
-        ):
-            cure += ", or give the transcript the name of its recording"
-        raise AudioError(span, f"is missing. {cure}.") from None
+        advice = "Check the path"
+        is_segment_of_file = isinstance(source, sources.FileSource) and span.duration
+        if is_segment_of_file and not sources.has_audio_suffix(str(span)):
+            advice += ", or give the transcript the name of its recording"
+        raise AudioError(span, f"is missing. {advice}.") from None
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise AudioError(span, f"cannot be opened ({reason}). Check the path.") from None
-    if losses and warn:
-        log.warning("%s %s The rest is used.", span, _describe_damage(span, losses))
-    if losses and losses[-1].is_at_end:
+    if lost_spans and warn:
+        log.warning("%s %s The rest is used.", span, _describe_damage(span, lost_spans))
+    if lost_spans and lost_spans[-1].is_at_end:
         return
-    if (span.offset and not seconds and span.duration != 0) or (
-        span.duration and seconds < span.duration - _OVERSHOOT_SECONDS
-    ):
-        cure = "Check its times, in seconds."
+    starts_too_late = span.offset and not seconds and span.duration != 0
+    ends_too_late = span.duration and seconds < span.duration - _OVERSHOOT_SECONDS
+    if starts_too_late or ends_too_late:
+        advice = "Check its times, in seconds."
         if (span.duration or 0) > 100:
-            cure += " If they are a table's milliseconds, name the columns start_ms and end_ms."
-        raise AudioError(span, f"ends before this segment does. {cure}")
+            advice += " If they are a table's milliseconds, name the columns start_ms and end_ms."
+        raise AudioError(span, f"ends before this segment does. {advice}")
 
 
-def damage_error(span: AudioSpan, losses: Sequence[LostSpan]) -> DamagedAudioError:
-    return DamagedAudioError(
-        span, f"{_describe_damage(span, losses)} Replace it with a whole copy."
-    )
+def damage_error(span: AudioSpan, lost_spans: Sequence[LostSpan]) -> sources.DamagedAudioError:
+    """Return the error that tells the user which parts of `span` are damaged."""
+    reason = f"{_describe_damage(span, lost_spans)} Replace it with a whole copy."
+    return sources.DamagedAudioError(span, reason)
 
 
-def collect_lost_spans(blocks: Iterable[Signal], losses: list[LostSpan]) -> Iterator[Signal]:
-    """Pass the blocks on, and add their damage to `losses`."""
+def collect_lost_spans(blocks: Iterable[Signal], lost_spans: list[LostSpan]) -> Iterator[Signal]:
+    """Yield `blocks` unchanged, and append their damaged parts to `lost_spans`."""
     for block in blocks:
-        losses += block.lost_spans if isinstance(block, Audio) else ()
+        if isinstance(block, Audio):
+            lost_spans += block.lost_spans
         yield block
 
 
-def lost_times(losses: Iterable[LostSpan]) -> tuple[tuple[float, float], ...]:
-    """Each one's start and end, as results give them."""
-    return tuple((round(loss.start, 3), round(loss.end or loss.start, 3)) for loss in losses)
+def lost_times(lost_spans: Iterable[LostSpan]) -> tuple[tuple[float, float], ...]:
+    """Return the start and end of each damaged part, rounded as they appear in results."""
+    return tuple((round(lost.start, 3), round(lost.end or lost.start, 3)) for lost in lost_spans)
 
 
-def _describe_damage(span: AudioSpan, losses: Sequence[LostSpan]) -> str:
-    """The rest of a sentence about the file, with times as a player shows them."""
+def _describe_damage(span: AudioSpan, lost_spans: Sequence[LostSpan]) -> str:
+    """Describe the damage as the predicate of a sentence, with times as a player shows them."""
 
     def clock(seconds: float) -> str:
         whole, hundredths = divmod(round(100 * (span.offset + seconds)), 100)
         return f"{format_clock(whole)}.{hundredths:02}"
 
-    stretches = [
-        f"from {clock(loss.start)} " + ("on" if loss.end is None else f"to {clock(loss.end)}")
-        for loss in losses
+    ranges = [
+        f"from {clock(lost.start)} " + ("on" if lost.end is None else f"to {clock(lost.end)}")
+        for lost in lost_spans
     ]
-    fault = "is cut short" if losses[0].is_at_end else "is damaged"
-    return f"{fault}: its audio {format_first_few(stretches)} is lost."
+    fault = "is cut short" if lost_spans[0].is_at_end else "is damaged"
+    return f"{fault}: its audio {format_first_few(ranges)} is lost."
 
 
 def measure_seconds(span: AudioSpan) -> float:
-    """From the header, if that is sure. 0 for what cannot be read, which is reported later."""
+    """Return the duration of `span`, from the file's header if that is reliable.
+
+    An unreadable file gives 0 here, and is reported when it is used.
+    """
     if span.duration is not None:
         return span.duration
     try:
         with span.source.open() as file:
-            if (seconds := read_header_seconds(file)) is not None:
+            seconds = decode.read_header_seconds(file)
+            if seconds is not None:
                 return seconds / span.speed - span.offset
         return sum(block.seconds for block in read_blocks(span, warn=False))
     except (AudioError, OSError, ValueError):
@@ -374,7 +312,7 @@ def measure_seconds(span: AudioSpan) -> float:
 
 
 def count_channels(span: AudioSpan) -> int:
-    """1 for what cannot be read, which is reported when it is used."""
+    """Return the number of channels. An unreadable file gives 1, and is reported when used."""
     try:
         [block] = _decode_span(replace(span, offset=0, duration=0.01), _WHOLE_FILE)
         return int(block.samples.shape[1])
@@ -382,25 +320,24 @@ def count_channels(span: AudioSpan) -> int:
         return 1
 
 
-def _decode_span(span: AudioSpan, block: int) -> Iterator[DecodedBlock]:
+def _decode_span(span: AudioSpan, block_samples: int) -> Iterator[decode.DecodedBlock]:
+    """Decode the span's channels. Its speed is applied by scaling the reported sample rate."""
     duration = None if span.duration is None else span.duration * span.speed
-    request = DecodeRequest(
-        span.offset * span.speed, duration, partial(check_audio_limits, span), block
-    )
+    check_limits = partial(check_audio_limits, span)
+    request = decode.DecodeRequest(span.offset * span.speed, duration, check_limits, block_samples)
     with span.source.open() as file:
         try:
-            for samples, rate, losses in decode_blocks(file, request):
-                yield DecodedBlock(
-                    samples, round(rate * span.speed), [_relative_to_span(span, x) for x in losses]
-                )
+            for samples, sample_rate, lost_spans in decode.decode_blocks(file, request):
+                lost_spans = [_relative_to_span(span, lost) for lost in lost_spans]
+                yield decode.DecodedBlock(samples, round(sample_rate * span.speed), lost_spans)
         except NotAudioError:
             raise AudioError(span, _explain_unreadable(file)) from None
 
 
-def _relative_to_span(span: AudioSpan, loss: LostSpan) -> LostSpan:
-    """On the span's own clock."""
-    start = max(loss.start / span.speed - span.offset, 0)
-    return loss._replace(start=start, end=loss.end and loss.end / span.speed - span.offset)
+def _relative_to_span(span: AudioSpan, lost: LostSpan) -> LostSpan:
+    """Convert the times of `lost` from the recording's timeline to the span's."""
+    start = max(lost.start / span.speed - span.offset, 0)
+    return lost._replace(start=start, end=lost.end and lost.end / span.speed - span.offset)
 
 
 def _explain_unreadable(file: BinaryIO) -> str:
@@ -420,13 +357,16 @@ def _slice_features(matrix: NDArray[np.float32], span: AudioSpan) -> StoredFeatu
     start = round(span.offset / STORED_FRAME_SECONDS)
     count = None if span.duration is None else round(span.duration / STORED_FRAME_SECONDS)
     frames = matrix[start:][:count]
-    check_audio_limits(span, len(frames) * 160, 1, 16_000)
+    check_audio_limits(span, len(frames) * 160, 1, 16_000)  # As if they were audio at 16 kHz.
     return StoredFeatures(frames)
 
 
-def read_array_blocks(array: object, rate: int | None) -> Iterator[Audio]:
-    """Integer or float samples, shaped (samples), (samples, channels) or (channels, samples)."""
-    if rate is None:
+def read_array_blocks(array: object, sample_rate: int | None) -> Iterator[Audio]:
+    """Yield an array of integer or float samples as blocks of mono audio.
+
+    The array's shape is (samples), (samples, channels) or (channels, samples).
+    """
+    if sample_rate is None:
         raise SonantError("An array does not say its rate. Pass sample_rate=, in Hz.")
     samples = np.asarray(array)
     if samples.ndim not in (1, 2) or samples.dtype.kind not in "iuf":
@@ -444,23 +384,112 @@ def read_array_blocks(array: object, rate: int | None) -> Iterator[Audio]:
         samples = samples.reshape(-1, 1)
     elif samples.shape[0] < samples.shape[1]:
         samples = samples.T
-    check_audio_limits("the array", 0, 1, rate)
-    for at in range(0, max(len(samples), 1), _BLOCK_SAMPLES):
-        yield _to_mono(samples[at : at + _BLOCK_SAMPLES].astype(np.float32), rate, "the array")
+    check_audio_limits("the array", 0, 1, sample_rate)
+    for start in range(0, max(len(samples), 1), _BLOCK_SAMPLES):
+        block = samples[start : start + _BLOCK_SAMPLES].astype(np.float32)
+        yield _to_mono(block, sample_rate, "the array")
 
 
-def _to_mono(samples: Samples, rate: int, name: object) -> Audio:
+def _to_mono(samples: Samples, sample_rate: int, name: object) -> Audio:
     if not np.isfinite(samples).all():
         raise AudioError(name, "has samples that are not numbers (NaN). Export it again.")
-    mono = _downmix(samples, rate) if samples.shape[1] > 1 else samples[:, 0]
-    return Audio(np.ascontiguousarray(mono), rate, samples if samples.shape[1] > 1 else None)
+    if samples.shape[1] > 1:
+        return Audio(np.ascontiguousarray(_downmix(samples, sample_rate)), sample_rate, samples)
+    return Audio(np.ascontiguousarray(samples[:, 0]), sample_rate)
 
 
-def check_audio_limits(name: object, samples: int, channels: int, rate: int) -> None:
-    if not 1000 <= rate <= 768_000:
-        raise AudioError(name, f"has a sample rate of {rate} Hz. Use 1,000 to 768,000 Hz.")
-    if samples > MAX_READ_SECONDS * rate or samples * channels > MAX_READ_SAMPLES:
+def check_audio_limits(name: object, samples: int, channels: int, sample_rate: int) -> None:
+    """Raise `AudioError` if the sample rate is out of range, or the audio is too long to hold."""
+    if not 1000 <= sample_rate <= 768_000:
+        raise AudioError(name, f"has a sample rate of {sample_rate} Hz. Use 1,000 to 768,000 Hz.")
+    if samples > MAX_READ_SECONDS * sample_rate or samples * channels > MAX_READ_SAMPLES:
         limit = f"{MAX_READ_SECONDS / 60:.0f} minutes or {MAX_READ_SAMPLES:,} samples"
         raise AudioError(
             name, f"is longer than the limit of {limit}. Cut it up, as sonant align --cut does."
         )
+
+
+def _downmix(samples: Samples, sample_rate: int) -> Samples:
+    """Mix (N, channels) to (N,), inverting the channels that have the opposite polarity.
+
+    A window whose polarity clearly differs from the rest, as after an edit, is treated on its own.
+    """
+    block = _band_block_samples(sample_rate)
+    band = _speech_band(samples, sample_rate)
+    if not len(band):
+        return samples.mean(axis=1)
+    windows = np.array_split(band, max(len(band) // _WINDOW_BLOCKS, 1))
+    covariances = np.stack([_covariance(window) for window in windows])
+    total = covariances.sum(axis=0)
+    loudest = int(total.diagonal().argmax())
+    local = _correlations(covariances, loudest)
+    is_inverted_overall = _correlations(total, loudest) < _INVERTED_CORRELATION
+    is_inverted = np.where(np.abs(local) > _CERTAIN_CORRELATION, local < 0, is_inverted_overall)
+    if not is_inverted.any():
+        return samples.mean(axis=1)
+    parts = np.split(samples, np.cumsum([block * len(window) for window in windows[:-1]]))
+    mixed = [_average_channels(*pair) for pair in zip(parts, is_inverted, strict=True)]
+    return np.concatenate(mixed)
+
+
+class StreamingDownmixer:
+    """Mixes a stream to mono, judging the polarity of each channel from past samples only.
+
+    The output does not depend on how the stream is divided into chunks.
+    """
+
+    def __init__(self, sample_rate: int, channels: int) -> None:
+        self.channels = channels
+        self._sample_rate = sample_rate
+        self._hop = _HOP_BLOCKS * _band_block_samples(sample_rate)
+        self._covariance = np.zeros((channels, channels))
+        self._is_inverted = np.zeros(channels, bool)
+        self._buffer: Samples = np.zeros((0, channels), np.float32)  # The unfinished hop.
+
+    def __call__(self, samples: Samples) -> Samples:  # (N, channels) → (N,)
+        mixed = []
+        hop_ends = range(self._hop - len(self._buffer), len(samples), self._hop)
+        for part in np.split(samples, hop_ends):
+            mixed.append(_average_channels(part, self._is_inverted))
+            self._buffer = np.concatenate([self._buffer, part])
+            if len(self._buffer) == self._hop:
+                self._update_polarity()
+        return np.concatenate(mixed)
+
+    def _update_polarity(self) -> None:
+        band = _speech_band(self._buffer, self._sample_rate)
+        self._buffer = self._buffer[:0]
+        self._covariance = _COVARIANCE_DECAY * self._covariance + _covariance(band)
+        loudest = int(self._covariance.diagonal().argmax())
+        # Hysteresis: an inverted channel stays inverted until it agrees with the loudest.
+        was_opposed = self._is_inverted != self._is_inverted[loudest]
+        thresholds = np.where(was_opposed, 0, _STREAM_INVERTED_CORRELATION)
+        self._is_inverted = _correlations(self._covariance, loudest) < thresholds
+
+
+def _speech_band(samples: Samples, sample_rate: int) -> Samples:
+    """Band-pass (N, channels) samples to the speech band, decimated to about 2 kHz."""
+    block, channels = _band_block_samples(sample_rate), samples.shape[1]
+    blocks = samples[: len(samples) - len(samples) % block].reshape(-1, block * channels)
+    return np.diff(blocks @ np.tile(np.eye(channels, dtype=np.float32), (block, 1)), axis=0)
+
+
+def _band_block_samples(sample_rate: int) -> int:
+    return max(round(_BAND_BLOCK_SECONDS * sample_rate), 1)
+
+
+def _covariance(band: Samples) -> _Covariance:
+    band64 = band.astype(np.float64)
+    return band64.T @ band64
+
+
+def _correlations(covariance: _Covariance, channel: int) -> NDArray[np.float64]:
+    """Return the correlation of each channel with `channel`, or 0 where either is silent."""
+    stds = np.sqrt(covariance.diagonal(axis1=-2, axis2=-1))
+    return covariance[..., channel] / (stds * stds[..., [channel]]).clip(min=1e-30)
+
+
+def _average_channels(samples: Samples, is_inverted: NDArray[np.bool_]) -> Samples:
+    """Average the channels after flipping those whose polarity differs from the first channel's."""
+    signs = np.where(is_inverted == is_inverted[0], np.float32(1), np.float32(-1))
+    return (samples * signs).mean(axis=1)

@@ -1,4 +1,7 @@
-"""Where a recording's bytes are: in a file, inside an archive, or yet to be made."""
+"""Audio sources, which say where a recording's bytes are: in a file, an archive or memory.
+
+`--help` imports this module, so it must not import NumPy.
+"""
 
 import io
 import os
@@ -19,13 +22,14 @@ AUDIO_SUFFIXES = (
     *(".mpg", ".mpeg", ".mpga", ".m4b", ".mka", ".mts", ".wmv", ".flv", ".ogv", ".wv", ".w64"),
 )
 MAX_SOURCE_BYTES = 1 << 30
-"""For one recording inside an archive or a table, or from a command."""
+"""The size limit for a recording that is read from an archive, a table or a command."""
 
 _SEARCH_SUFFIXES = ("", *AUDIO_SUFFIXES, *(suffix.upper() for suffix in AUDIO_SUFFIXES[:8]))
+"""The suffixes to try when a corpus names a recording without one."""
 
 
 class AudioError(SonantError):
-    """One recording cannot be used."""
+    """One recording cannot be used. The message is its name followed by the reason."""
 
     def __init__(self, name: object, reason: str) -> None:
         super().__init__(f"{name} {reason}")
@@ -36,42 +40,49 @@ class DamagedAudioError(AudioError):
 
 
 class AudioSource:
-    """Its text is how the user would know it."""
+    """The location of a recording's bytes. `str(source)` is its name in messages."""
 
     __slots__ = ()
 
     def open(self) -> BinaryIO:
+        """Open the recording as a seekable binary file."""
         raise NotImplementedError
 
     @property
     def path(self) -> Path | None:
-        """If it is a whole file."""
+        """The path of the recording if it is a file of its own, and otherwise `None`."""
         return None
 
 
-@dataclass(slots=True, unsafe_hash=True)  # Never changed, but freezing slows a long listing.
+@dataclass(slots=True, unsafe_hash=True)  # Immutable, but `frozen` slows listing a large corpus.
 class FileSource(AudioSource):
-    """A file as a corpus names it. It is looked for only when needed, so listing is quick."""
+    """A file as a corpus names it. It is looked up only when needed, so that listing is fast."""
 
     name: str
     search_dirs: tuple[str, ...] = ()
-    """Where it may be, likeliest first. With none, `name` is taken exactly."""
+    """The folders to search, likeliest first. If there are none, `name` is the exact path."""
 
     def find(self) -> str | None:
+        """Return the path of the file, or `None` if it does not exist.
+
+        The search allows for Windows separators, either Unicode normal form and a missing suffix.
+        """
         if not self.search_dirs:
             return self.name if os.path.isfile(self.name) else None
         slashed = self.name.replace("\\", "/")
-        forms = [self.name, slashed, *(unicodedata.normalize(f, slashed) for f in ("NFC", "NFD"))]
+        normalized = [unicodedata.normalize(form, slashed) for form in ("NFC", "NFD")]
         for suffix in ("",) if has_audio_suffix(self.name) else _SEARCH_SUFFIXES:
             for folder in self.search_dirs:
-                for form in dict.fromkeys(forms):
-                    if os.path.isfile(path := os.path.join(folder, form + suffix)):
+                for variant in dict.fromkeys([self.name, slashed, *normalized]):
+                    path = os.path.join(folder, variant + suffix)
+                    if os.path.isfile(path):
                         return path
         return None
 
     def __str__(self) -> str:
-        has_drive = self.name[1:3] in (":\\", ":/")  # Only Windows knows that to be absolute.
-        return self.find() or os.path.join(*self.search_dirs[: 0 if has_drive else 1], self.name)
+        is_windows_absolute = self.name[1:3] in (":\\", ":/")  # POSIX would take it as relative.
+        folders = () if is_windows_absolute else self.search_dirs[:1]
+        return self.find() or os.path.join(*folders, self.name)
 
     @property
     def path(self) -> Path:
@@ -83,6 +94,8 @@ class FileSource(AudioSource):
 
 @dataclass(frozen=True, slots=True)
 class BytesSource(AudioSource):
+    """The content of an audio file that is already in memory, such as an upload."""
+
     content: bytes
 
     def __str__(self) -> str:
@@ -94,12 +107,12 @@ class BytesSource(AudioSource):
 
 @dataclass(frozen=True, slots=True)
 class TextSource(AudioSource):
-    """What a model that reads text has in place of a recording."""
+    """The input of a text-to-text model, which takes the place of a recording."""
 
     content: str
 
     def __str__(self) -> str:
-        return f"the text '{self.content[:30]}{'…' * (len(self.content) > 30)}'"
+        return f"the text '{self.content[:30]}{'…' if len(self.content) > 30 else ''}'"
 
     def open(self) -> BinaryIO:
         raise AudioError(self, "is not a recording. Name a corpus of audio.")
@@ -107,12 +120,12 @@ class TextSource(AudioSource):
 
 @dataclass(frozen=True, slots=True)
 class ArchiveSource(AudioSource):
-    """A stretch of a larger file."""
+    """A range of bytes inside a larger file, such as a tar shard or a Kaldi archive."""
 
     archive: FileSource
     offset: int
     size: int | None = None
-    """`None` where the content tells its own size, as in a Kaldi archive."""
+    """The size in bytes, or `None` if the content states its own size, as in a Kaldi archive."""
     name: str = ""
 
     def __str__(self) -> str:
@@ -132,7 +145,7 @@ class ArchiveSource(AudioSource):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class LazySource(AudioSource):
-    """Bytes that a function fetches, such as a command's output or a table's cell."""
+    """Bytes that a function fetches on demand, such as a command's output or a table's cell."""
 
     name: str
     fetch: Callable[[], bytes]
@@ -145,8 +158,10 @@ class LazySource(AudioSource):
 
 
 class SpoolFile:
-    """A temporary file for what cannot be reached at random where it is, such as the members
-    of a compressed archive. It goes when the last thing that was put in it does."""
+    """A temporary file for content that has no random access, as in a compressed archive.
+
+    The file is deleted once nothing refers to any of its content.
+    """
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder, self._lock = folder, threading.Lock()
@@ -154,7 +169,7 @@ class SpoolFile:
         self.size = 0
 
     def add(self, content: bytes) -> Callable[[], bytes]:
-        """Keep `content`, and return the function that fetches it."""
+        """Append `content` to the file, and return a function that reads it back."""
         try:
             with self._lock:
                 if not self._file:
@@ -177,6 +192,7 @@ class SpoolFile:
             return self._file.read(size)
 
     def close(self) -> None:
+        """Close the file, which deletes it."""
         if self._file:
             self._file.close()
 
@@ -185,22 +201,23 @@ _spools: weakref.WeakValueDictionary[None, SpoolFile] = weakref.WeakValueDiction
 
 
 def shared_spool() -> SpoolFile:
-    """One for all the corpora that are open, since one for each shard would use up file handles."""
+    """Return the spool that all open corpora share. One per shard would use up file handles."""
     return _spools.setdefault(None, SpoolFile())
 
 
 def has_audio_suffix(name: str) -> bool:
+    """Return whether a file name ends in the suffix of an audio or video format."""
     return name.lower().endswith(AUDIO_SUFFIXES)
 
 
 def has_audio_magic(start: bytes) -> bool:
-    marks = (b"fLaC", b"OggS", b"NIST_1A", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\x1aE\xdf\xa3")
-    return start.startswith(marks) or start[8:12] == b"WAVE" or start[4:11] == b"ftypM4A"
+    """Return whether a file's first bytes are the signature of a common audio format."""
+    magic = (b"fLaC", b"OggS", b"NIST_1A", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\x1aE\xdf\xa3")
+    return start.startswith(magic) or start[8:12] == b"WAVE" or start[4:11] == b"ftypM4A"
 
 
 def check_byte_limit(size: int, name: object) -> None:
+    """Raise `AudioError` if the recording called `name` is larger than `MAX_SOURCE_BYTES`."""
     if size > MAX_SOURCE_BYTES:
         limit = f"{MAX_SOURCE_BYTES >> 20:,} MB"
-        raise AudioError(
-            name, f"is larger than the limit of {limit}. Keep it as a file of its own."
-        )
+        raise AudioError(name, f"is larger than the limit of {limit}. Keep it as a separate file.")

@@ -1,8 +1,7 @@
-"""Audio that is still being made: a caller's pieces, a pipe or a microphone.
+"""Live audio: reading PCM from a pipe or a microphone, resampling it, and endpointing.
 
-Work on a sequence that arrives in parts, with the result that the whole would give.
-
-Finding where utterances begin and end in audio that is still arriving.
+Everything here gives the same result however the stream is divided into chunks. `Endpointer` is a
+causal, energy-based voice activity detector (VAD) that works in steps of 10 ms.
 """
 
 import math
@@ -27,47 +26,79 @@ from sonant.audio.io import (
 )
 from sonant.audio.segmentation import AudioSegment, max_segment_seconds
 from sonant.audio.sources import AudioError
+from sonant.audio.vad import STEP_SECONDS
 from sonant.utils.console import log
 from sonant.utils.errors import SonantError, import_extra
 from sonant.utils.seeds import derive_rng
 
 DEFAULT_SAMPLE_RATE = 16_000
-_MAX_CHANNELS, _PIPE_BYTES, _MAX_HEADER_BYTES = 8, 1 << 16, 1 << 24
+_MAX_CHANNELS = 8
+_PIPE_BYTES = 1 << 16
+_MAX_HEADER_BYTES = 1 << 24
 _MIC_TIMEOUT_SECONDS = 10
 _CONTAINER_MAGIC = re.compile(
     rb"fLaC|OggS|ID3[\2-\4]\0|FORM|NIST_1A|RF64|\x1aE\xdf\xa3|....ftyp|\.snd|caff|#!AMR"
     rb"|\xff[\xe2-\xfb].{11,36}(Xing|Info)",
     re.DOTALL,
 )
+"""Matches the start of an audio file, which would be noise if it were read as raw samples."""
 _CONVERT_HINT = "convert it with: ffmpeg -i FILE -f s16le -ac 1 -ar 16000 -"
+
+_FILTER_HALF_WIDTH, _CUTOFF, _KAISER_BETA = 64, 0.955, 9.0
+"""A filter like soxr's for whole recordings: flat to 91% of the band, and then −90 dB."""
+_MAX_PHASES = 1024
+
+_BANDS_HZ = 250, 1500
+"""The lower edges of the VAD's bands. Below is rumble; in hiss, only the first stands out."""
+_SMOOTHING = 0.25
+"""The weight of each new step in the moving average of the power."""
+_FLOOR_RISE_DB, _PEAK_FALL_DB = 0.03, 0.02
+"""How fast the tracked noise floor may rise, and the tracked peak fall, in dB per step."""
+_MIN_SNR_DB, _MAX_SNR_DB, _RANGE_FRACTION = 5.0, 12.0, 0.3
+"""Speech is above the floor by this fraction of the range to the peak, within these bounds."""
+_RANGE_DB = 45.0
+"""Anything further below the peak is never speech."""
+_COMFORT_NOISE_DB = 35.0
+"""Comfort noise is at least this far below the peak."""
+_WARMUP_STEPS = 50
+"""Speech that is found this early may have been going on since the start."""
+_MIN_PAUSE = 10
+"""The shortest pause that can end an utterance, in steps."""
+_MIN_MARGIN, _MAX_MARGIN = 5, 40
+"""The bounds on how much of a pause is kept on each side of an utterance, in steps."""
 
 
 class PcmReader:
-    """Pieces as mono samples. Unlike for a whole array, nothing is guessed from their values or
-    their length, since each piece could be guessed differently."""
+    """Converts the chunks of a stream (16-bit bytes, or arrays) to mono float samples.
 
-    def __init__(self, rate: int, name: str = "The stream", channels: int = 1) -> None:
-        """Bytes have this many channels."""
-        check_audio_limits(name, 0, 1, rate)
-        self._name, self._channels, self._leftover, self._is_first = name, channels, b"", True
-        self._rate = rate
+    Unlike `read_array_blocks`, it infers nothing from the values or the length of a chunk, since
+    each chunk could then be interpreted differently.
+    """
+
+    def __init__(self, sample_rate: int, name: str = "The stream", channels: int = 1) -> None:
+        """`name` is for error messages. `channels` is the number that are interleaved in bytes."""
+        check_audio_limits(name, 0, 1, sample_rate)
+        self._name, self._sample_rate, self._channels = name, sample_rate, channels
+        self._leftover = b""  # The bytes of an incomplete sample.
+        self._is_first = True
         self._mixer: StreamingDownmixer | None = None
 
-    def __call__(self, piece: object) -> Samples:
-        if isinstance(piece, bytes | bytearray | memoryview):
-            held = self._leftover + bytes(piece)
-            if self._is_first and (held.startswith(b"RIFF") or _CONTAINER_MAGIC.match(held)):
+    def __call__(self, chunk: object) -> Samples:
+        if isinstance(chunk, bytes | bytearray | memoryview):
+            data = self._leftover + bytes(chunk)
+            if self._is_first and (data.startswith(b"RIFF") or _CONTAINER_MAGIC.match(data)):
                 raise AudioError(self._name, "was given a file. Give it only the samples.")
-            whole = len(held) - len(held) % (2 * self._channels)
-            piece = np.frombuffer(held[:whole], "<i2").reshape(-1, self._channels)
-            self._leftover = held[whole:]
-        array, self._is_first = np.asarray(piece), False
+            size = len(data) - len(data) % (2 * self._channels)
+            chunk = np.frombuffer(data[:size], "<i2").reshape(-1, self._channels)
+            self._leftover = data[size:]
+        self._is_first = False
+        array = np.asarray(chunk)
         is_float, shape = array.dtype.kind == "f", array.shape
         is_shaped = len(shape) == 1 or (len(shape) == 2 and 0 < shape[1] <= _MAX_CHANNELS)
         if not (is_shaped and (is_float or array.dtype == np.int16)):
             raise AudioError(
                 self._name,
-                f"was given a {type(piece).__name__} of {array.dtype} with shape {shape}. Give it "
+                f"was given a {type(chunk).__name__} of {array.dtype} with shape {shape}. Give it "
                 "bytes, or floats or 16-bit integers shaped (samples) or (samples, channels).",
             )
         samples: Samples = array.astype(np.float32) / np.float32(1 if is_float else 32768)
@@ -76,86 +107,91 @@ class PcmReader:
         if samples.ndim == 1 or shape[1] == 1:
             return samples.reshape(-1)
         if not self._mixer or self._mixer.channels != shape[1]:
-            self._mixer = StreamingDownmixer(self._rate, shape[1])
+            self._mixer = StreamingDownmixer(self._sample_rate, shape[1])
         return self._mixer(samples)
 
 
-def read_pipe(pipe: Any, rate: int | None) -> Iterator[Audio]:
-    """Little-endian 16-bit samples, which may have the header of a WAV file."""
-    name, channels, left = "Standard input", 1, math.inf
+def read_pipe(pipe: Any, sample_rate: int | None) -> Iterator[Audio]:
+    """Yield little-endian 16-bit audio from a pipe, which may start with a WAV header."""
+    name = "Standard input"
+    channels, remaining = 1, math.inf
     if pipe.isatty():
         raise AudioError(name, "is the keyboard. Pipe audio into it, or use --microphone.")
-    if _CONTAINER_MAGIC.match(start := pipe.peek(64)):
+    start = pipe.peek(64)
+    if _CONTAINER_MAGIC.match(start):
         raise AudioError(
             name, f"is an audio file, not plain samples. Name the file, or {_CONVERT_HINT}"
         )
     if start.startswith(b"RIFF"):
-        own, channels, left = _read_wav_header(pipe, name)
-        if rate not in (None, own):
-            raise AudioError(name, f"says that its rate is {own} Hz. Leave out --rate.")
-        rate = own
-    rate = DEFAULT_SAMPLE_RATE if rate is None else rate
-    read = PcmReader(rate, name, channels)
+        header_rate, channels, remaining = _read_wav_header(pipe, name)
+        if sample_rate not in (None, header_rate):
+            raise AudioError(name, f"says that its rate is {header_rate} Hz. Leave out --rate.")
+        sample_rate = header_rate
+    sample_rate = DEFAULT_SAMPLE_RATE if sample_rate is None else sample_rate
+    read = PcmReader(sample_rate, name, channels)
     if not pipe.peek(1):
         raise AudioError(name, "is empty. Check the command that writes to it.")
-    while piece := pipe.read1(min(_PIPE_BYTES, left)):
-        left -= len(piece)
-        yield Audio(read(piece), rate)
+    while chunk := pipe.read1(min(_PIPE_BYTES, remaining)):
+        remaining -= len(chunk)
+        yield Audio(read(chunk), sample_rate)
 
 
 def _read_wav_header(pipe: Any, name: str) -> tuple[int, int, float]:
-    """Rate, channels and bytes to come. `wave` trusts sizes that a pipe's writer cannot know."""
+    """Read a WAV header, and return the sample rate, the channels and the bytes of audio.
+
+    The `wave` module cannot be used, as it trusts sizes that the writer of a pipe cannot know.
+    """
     pipe.read(12)
-    form = b""
+    fmt = b""
     while (head := pipe.read(8))[:4] != b"data":
-        if len(head) < 8 or (size := int.from_bytes(head[4:], "little")) > _MAX_HEADER_BYTES:
+        size = int.from_bytes(head[4:], "little")
+        if len(head) < 8 or size > _MAX_HEADER_BYTES:
             raise AudioError(name, f"has a damaged WAV header. Name the file, or {_CONVERT_HINT}")
         content = pipe.read(size + size % 2)
-        form = content if head[:4] == b"fmt " else form
-    _, channels, rate, _, _, bits = struct.unpack("<HHIIHH", form[:16].ljust(16, b"\0"))
+        fmt = content if head[:4] == b"fmt " else fmt
+    _, channels, sample_rate, _, _, bits = struct.unpack("<HHIIHH", fmt[:16].ljust(16, b"\0"))
     if bits != 16 or not 0 < channels <= _MAX_CHANNELS:
         reason = f"is not 16-bit audio of 1 to {_MAX_CHANNELS} channels."
         raise AudioError(name, f"{reason} Name the file, or {_CONVERT_HINT}")
     size = int.from_bytes(head[4:], "little")
-    return rate, channels, size if 0 < size < 0x7FFF0000 else math.inf
+    return sample_rate, channels, size if 0 < size < 0x7FFF0000 else math.inf
 
 
-def read_microphone(rate: int | None) -> Iterator[Audio]:
-    """The system's default input, at its own rate unless one is given."""
+def read_microphone(sample_rate: int | None) -> Iterator[Audio]:
+    """Yield audio from the default input device, at its own sample rate unless one is given."""
     try:
         sounddevice = import_extra("sounddevice", "microphone")
     except OSError as error:
         raise SonantError(f"{error}. Install it, for example as libportaudio2.") from None
-    pieces: queue.SimpleQueue[tuple[bytes, bool]] = queue.SimpleQueue()
+    chunks: queue.SimpleQueue[tuple[bytes, bool]] = queue.SimpleQueue()
 
-    def keep(samples: Any, _count: int, _time: object, status: Any) -> None:
-        pieces.put((bytes(samples), status.input_overflow))
+    def enqueue(samples: Any, _count: int, _time: object, status: Any) -> None:
+        chunks.put((bytes(samples), status.input_overflow))
 
     try:
-        if rate is None:
-            rate = round(sounddevice.query_devices(kind="input")["default_samplerate"])
-        read = PcmReader(rate, "The microphone")
-        with sounddevice.RawInputStream(rate, rate // 50, channels=1, dtype="int16", callback=keep):
+        if sample_rate is None:
+            sample_rate = round(sounddevice.query_devices(kind="input")["default_samplerate"])
+        read = PcmReader(sample_rate, "The microphone")
+        block = sample_rate // 50  # 20 ms.
+        with sounddevice.RawInputStream(
+            sample_rate, block, channels=1, dtype="int16", callback=enqueue
+        ):
             log.info("Listening. Press Ctrl-C to stop.")
             while True:
-                piece, has_gap = pieces.get(timeout=_MIC_TIMEOUT_SECONDS)
+                chunk, has_gap = chunks.get(timeout=_MIC_TIMEOUT_SECONDS)
                 if has_gap:
                     log.warning("Some audio was lost. Close other programs, or use --greedy.")
-                yield Audio(read(piece), rate)
+                yield Audio(read(chunk), sample_rate)
     except sounddevice.PortAudioError as error:
-        cure = "Check that there is one and that this program may use it, or try another --rate."
-        raise SonantError(f"The microphone cannot be opened ({error}). {cure}") from None
+        advice = "Check that there is one and that this program may use it, or try another --rate."
+        raise SonantError(f"The microphone cannot be opened ({error}). {advice}") from None
     except queue.Empty:
         log.warning("The microphone has stopped. Check that it is plugged in.")
 
 
-# A filter like that of soxr, for whole recordings: flat to 91% of the band, and then −90 dB.
-_FILTER_HALF_WIDTH, _CUTOFF, _KAISER_BETA, _MAX_PHASES = 64, 0.955, 9.0, 1024
-
-
 @dataclass(frozen=True)
 class ReceptiveField:
-    """An output stands for `stride` inputs, and also reads some before and after those."""
+    """The inputs that one output depends on: its `stride`, and `left` and `right` context."""
 
     stride: int
     left: int = 0
@@ -163,90 +199,82 @@ class ReceptiveField:
 
 
 class SlidingWindow:
-    """Runs a function again on what it needs of the past, and keeps the outputs that are new."""
+    """Applies a function with a finite receptive field to a stream.
 
-    def __init__(
-        self, compute: Callable[[NDArray[Any]], NDArray[Any]], reach: ReceptiveField
-    ) -> None:
-        self._compute, self._field = compute, reach
+    Each call runs the function again on the left context and the new inputs, and returns only the
+    outputs that are new and have all their right context.
+    """
+
+    def __init__(self, compute: Callable[[NDArray[Any]], NDArray[Any]], field: ReceptiveField):
+        self._compute, self._field = compute, field
         self._buffer: list[NDArray[Any]] = []
-        self._num_emitted = 0  # Of the outputs for what is held.
+        self._num_emitted = 0  # How many outputs for the buffered inputs were already returned.
 
     def __call__(self, inputs: NDArray[Any], is_last: bool) -> NDArray[Any]:
-        reach, held = self._field, np.concatenate([*self._buffer, inputs])
-        outputs = self._compute(held)
-        ready = len(outputs) if is_last else max(len(held) - reach.right, 0) // reach.stride
-        new, self._num_emitted = (
-            outputs[self._num_emitted : ready],
-            min(ready, 1 + reach.left // reach.stride),
-        )
-        self._buffer = [held[(ready - self._num_emitted) * reach.stride :]]
-        return new
+        field = self._field
+        window = np.concatenate([*self._buffer, inputs])
+        outputs = self._compute(window)
+        ready = len(outputs) if is_last else max(len(window) - field.right, 0) // field.stride
+        new_outputs = outputs[self._num_emitted : ready]
+        self._num_emitted = min(ready, 1 + field.left // field.stride)
+        self._buffer = [window[(ready - self._num_emitted) * field.stride :]]
+        return new_outputs
 
 
 class StreamingResampler:
-    """A windowed sinc that waits only for its own length. soxr's stream holds back up to 120 ms."""
+    """A polyphase windowed-sinc resampler, whose only delay is half its filter's length.
 
-    def __init__(self, old: int, new: int) -> None:
-        old = int(old)  # Sound cards' libraries give their rates as floats.
-        self._up, self._down = (rate // math.gcd(old, new) for rate in (new, old))
-        narrowing = min(new / old, 1)
-        self._half_width = half = math.ceil(_FILTER_HALF_WIDTH / narrowing) if old != new else 0
-        self.delay_seconds = half / old
+    soxr's streaming resampler holds back up to 120 ms.
+    """
+
+    def __init__(self, in_rate: int, out_rate: int) -> None:
+        in_rate = int(in_rate)  # Sound cards' libraries give their rates as floats.
+        gcd = math.gcd(in_rate, out_rate)
+        self._up, self._down = out_rate // gcd, in_rate // gcd
+        bandwidth = min(out_rate / in_rate, 1)
+        half = math.ceil(_FILTER_HALF_WIDTH / bandwidth) if in_rate != out_rate else 0
+        self._half_width = half
+        self.delay_seconds = half / in_rate
         phases = min(self._up, _MAX_PHASES)
         times = np.arange(1 - half, half + 1) - np.arange(phases)[:, None] / phases
-        filters = np.sinc(_CUTOFF * narrowing * times) * np.i0(
-            _KAISER_BETA * np.sqrt(1 - (times / max(half, 1)) ** 2)
-        )
+        kaiser = np.i0(_KAISER_BETA * np.sqrt(1 - (times / max(half, 1)) ** 2))
+        filters = np.sinc(_CUTOFF * bandwidth * times) * kaiser
         self._filters = (filters / filters.sum(axis=1, keepdims=True)).astype(np.float32)
         self._buffer: Samples = np.zeros(max(half - 1, 0), np.float32)
-        self._offset = 0  # Of the next output's window in that, in parts of a sample.
+        self._offset = 0  # Where the next output's window starts in the buffer, in 1/up samples.
 
     def __call__(self, samples: Samples, is_last: bool) -> Samples:
         if not self._half_width:
             return samples
         from sonant.kernels.audio import polyphase_filter  # Importing numba takes a while.
 
-        held = np.concatenate(
-            [self._buffer, samples, np.zeros(self._half_width * is_last, np.float32)]
-        )
-        places = np.arange(
-            self._offset, (len(held) + 1 - 2 * self._half_width) * self._up, self._down
-        )
-        starts, parts = np.divmod(places, self._up)
-        used, self._offset = divmod(self._offset + len(places) * self._down, self._up)
-        self._buffer = held[used:]
-        return polyphase_filter(held, starts, self._filters, parts * len(self._filters) // self._up)
-
-
-_STEP_SECONDS = 0.01
-_BANDS_HZ = 250, 1500  # Where each begins. Below is rumble; in hiss, only the first stands out.
-_SMOOTHING = 0.25  # Each step's share in the power that is judged.
-_FLOOR_RISE_DB, _PEAK_FALL_DB = 0.03, 0.02  # In a step.
-_MIN_SNR_DB, _MAX_SNR_DB, _RANGE_FRACTION = 5.0, 12.0, 0.3  # By how much speech is above the floor.
-_RANGE_DB = 45.0  # What is further below the peak is never speech.
-_COMFORT_NOISE_DB = 35.0  # Made-up room noise is at least this far below the peak.
-# These are in steps.
-_WARMUP_STEPS = 50  # Speech this early may have been going on from the start.
-_MIN_PAUSE, _MIN_MARGIN, _MAX_MARGIN = 10, 5, 40
+        padding = np.zeros(self._half_width if is_last else 0, np.float32)
+        inputs = np.concatenate([self._buffer, samples, padding])
+        stop = (len(inputs) + 1 - 2 * self._half_width) * self._up
+        starts, fractions = np.divmod(np.arange(self._offset, stop, self._down), self._up)
+        consumed, self._offset = divmod(self._offset + len(starts) * self._down, self._up)
+        self._buffer = inputs[consumed:]
+        phases = fractions * len(self._filters) // self._up
+        return polyphase_filter(inputs, starts, self._filters, phases)
 
 
 class SpeechChunk(NamedTuple):
-    """The next samples of an utterance."""
+    """The next samples of an utterance, and whether they end it."""
 
     start: float
-    """Of the utterance, in seconds."""
+    """The start time of the whole utterance, in seconds."""
     audio: Audio
     is_last: bool
 
 
 class _BandDetector:
-    """Judges each step's power against the quietest and the loudest of late."""
+    """Detects speech in one band, by comparing its power with its recent minimum and maximum."""
 
     def __init__(self) -> None:
         self._power, self._floor, self._peak, self._steps = 0.0, np.inf, -np.inf, 0
 
     def is_active(self, power: float) -> bool:
+        """Take the power of the next step, and return whether it is speech."""
         self._steps += 1
         self._power += (power - self._power) * max(_SMOOTHING, 1 / self._steps)
         level = 10 * math.log10(self._power + 1e-20)
@@ -254,88 +282,85 @@ class _BandDetector:
         peak = self._peak = max(level, self._peak - _PEAK_FALL_DB)
         if self._steps < _WARMUP_STEPS and peak - level > _MAX_SNR_DB:
             return True
-        above = min(max(_RANGE_FRACTION * (peak - floor), _MIN_SNR_DB), _MAX_SNR_DB)
-        return level > max(floor + above, peak - _RANGE_DB)
+        threshold = min(max(_RANGE_FRACTION * (peak - floor), _MIN_SNR_DB), _MAX_SNR_DB)
+        return level > max(floor + threshold, peak - _RANGE_DB)
 
 
 class _ComfortNoise:
-    """Remembers the quietest step of late, to make noise that is like it."""
+    """Remembers the quietest recent step, in order to synthesise room noise that is like it."""
 
     def __init__(self, size: int) -> None:
         self._quietest: Samples = np.zeros(size, np.float32)
         self._power, self._limit, self._peak = 1.0, math.inf, 0.0
         self.pause_steps = 0
-        """How many steps in a row have been only the room."""
+        """The number of consecutive steps that have held only room noise."""
 
     def update(self, step: Samples, power: float) -> None:
         self._limit *= 10 ** (_FLOOR_RISE_DB / 10)
         self._peak = max(power, self._peak * 10 ** (-_PEAK_FALL_DB / 10))
         if 0 < power < self._limit:
             self._quietest, self._power, self._limit = step, power, power
-        is_room = power < min(
-            self._power * 10 ** (_MAX_SNR_DB / 10), self._peak / 10 ** (_MAX_SNR_DB / 10)
-        )
-        self.pause_steps = self.pause_steps + 1 if is_room else 0
+        snr = 10 ** (_MAX_SNR_DB / 10)
+        is_room_noise = power < min(self._power * snr, self._peak / snr)
+        self.pause_steps = self.pause_steps + 1 if is_room_noise else 0
 
     def generate(self, steps: int) -> Samples:
-        """Well below the speech, even if there has been no pause to learn from."""
+        """Generate noise that is well below the speech, even if there was no pause to copy."""
         size = len(self._quietest)
-        response = (
-            (self._quietest - self._quietest.mean()) * np.hanning(size) / math.sqrt(0.375 * size)
-        )
-        noise = np.convolve(
-            derive_rng("room").standard_normal((steps + 1) * size - 1), response, "valid"
-        )
+        centred = self._quietest - self._quietest.mean()
+        response = centred * np.hanning(size) / math.sqrt(0.375 * size)  # Hann's mean square.
+        white = derive_rng("room").standard_normal((steps + 1) * size - 1)
+        noise = np.convolve(white, response, "valid")
         gain = min(math.sqrt(self._peak / self._power) * 10 ** (-_COMFORT_NOISE_DB / 20), 1)
         return (gain * noise).astype(np.float32)
 
 
 class Endpointer:
-    """Passes on the speech, with a margin of each pause. How the audio is parted changes nothing.
+    """Finds where utterances begin and end in a stream, and passes on their audio with a margin.
 
-    Past `piece_seconds`, ever shorter pauses end an utterance, and in the end it is simply cut.
+    A pause of `pause_seconds` ends an utterance. Once an utterance is longer than `piece_seconds`,
+    ever shorter pauses end it, and eventually it is simply cut.
     """
 
-    def __init__(self, heard: int, rate: int, piece_seconds: float, pause_seconds: float) -> None:
-        """It takes audio at the rate `heard`, and gives it at `rate`."""
-        self._resample, self._rate = StreamingResampler(heard, rate), rate
-        self._step_samples = size = round(_STEP_SECONDS * rate)
-        self.delay_seconds = self._resample.delay_seconds + _STEP_SECONDS
-        """The longest that it holds speech back, in seconds."""
+    def __init__(self, in_rate: int, rate: int, piece_seconds: float, pause_seconds: float) -> None:
+        """The input has the sample rate `in_rate`, and the output is resampled to `rate`."""
+        self._resample, self._rate = StreamingResampler(in_rate, rate), rate
+        self._step_samples = size = round(STEP_SECONDS * rate)
+        self.delay_seconds = self._resample.delay_seconds + STEP_SECONDS
+        """The longest time for which it holds speech back."""
         self._window = np.hanning(size + 2)[1:-1]
         self._edges = [round(min(hz, rate / 4) * size / rate) for hz in _BANDS_HZ]
-        self._target_steps, self._max_steps, self._pause_steps = (
-            round(seconds / _STEP_SECONDS)
-            for seconds in (piece_seconds, max_segment_seconds(piece_seconds), pause_seconds)
-        )
+        self._target_steps = round(piece_seconds / STEP_SECONDS)
+        self._max_steps = round(max_segment_seconds(piece_seconds) / STEP_SECONDS)
+        self._pause_steps = round(pause_seconds / STEP_SECONDS)
         self._margin = min(max(self._target_steps // 10, _MIN_MARGIN), _MAX_MARGIN)
         self._bands = [_BandDetector() for _ in _BANDS_HZ]
         self._noise = _ComfortNoise(size)
         self._leftover: Samples = np.zeros(0, np.float32)  # Less than a step.
         self._pending: deque[Samples] = deque()  # The latest steps, which may yet be passed on.
-        self._accepted: list[Samples] = []
-        self._start: int | None = None
+        self._accepted: list[Samples] = []  # The steps that the next chunk will hold.
+        self._start: int | None = None  # The step at which the current utterance began.
         self._now = self._quiet_steps = self._sound_steps = 0
 
     def __call__(self, samples: Samples, is_last: bool = False) -> list[SpeechChunk]:
+        """Take the next samples of the stream, and return the chunks of speech that are ready."""
         samples = np.concatenate([self._leftover, self._resample(samples, is_last)])
         count = len(samples) // self._step_samples
         steps, self._leftover = np.split(samples, [count * self._step_samples])
-        stretches = (
-            list(self._process_steps(steps.reshape(count, self._step_samples))) if count else []
-        )
+        chunks = list(self._process_steps(steps.reshape(count, -1))) if count else []
         if is_last and self._start is None and self._is_brief(len(self._pending)):
             self._start = self._now - len(self._pending)
         if is_last and self._start is not None:
             self._end_stream()
-        return [*stretches, self._emit_chunk(is_last)] if self._accepted else stretches
+        return [*chunks, self._emit_chunk(is_last)] if self._accepted else chunks
 
     def close(self) -> list[SpeechChunk]:
+        """End the stream, and return its last chunks."""
         return self(self._leftover[:0], is_last=True)
 
     @property
     def earliest_end(self) -> float:
-        """The second before which an utterance that is going on cannot end."""
+        """The earliest time in seconds at which the current utterance can end, or 0 if none."""
         if self._start is None:
             return 0.0
         pause = self._required_pause(self._now - self._start + self._pause_steps)
@@ -346,26 +371,30 @@ class Endpointer:
         rest = [*self._pending, self._leftover]
         while rest and is_digital_silence(rest[-1]):
             rest.pop()
-        self._accepted += rest or [self._leftover[:0]]  # Even an empty stretch ends the utterance.
+        self._accepted += rest or [self._leftover[:0]]  # Even an empty chunk ends the utterance.
         self._fill_pause(self._margin)
 
     def _fill_pause(self, steps: int) -> None:
-        """A model writes the end of a word only when it has heard some of the pause after it. So
-        an utterance that ends in nothing, or in digital silence, is given the sound of a room."""
+        """Append comfort noise to an utterance that ends abruptly or in digital silence.
+
+        A model emits the end of a word only after it has seen some of the pause that follows.
+        """
         if steps > 0 and self._noise.pause_steps < _MIN_PAUSE:
             self._accepted.append(self._noise.generate(steps))
 
     def _process_steps(self, steps: NDArray[np.float32]) -> Iterator[SpeechChunk]:
         spectra = np.fft.rfft(steps * self._window)
         powers = np.add.reduceat(spectra.real**2 + spectra.imag**2, self._edges, axis=1).tolist()
-        sounding = (~is_digital_silence(steps)).tolist()
-        for step, own, is_sound in zip(steps, powers, sounding, strict=True):
-            # Digital silence is unlike any room. It is no floor, and the model is spared it.
-            is_active = is_sound and any([*map(_BandDetector.is_active, self._bands, own)])
-            self._now, self._quiet_steps = self._now + 1, 0 if is_active else self._quiet_steps + 1
+        is_sounds = (~is_digital_silence(steps)).tolist()
+        for step, band_powers, is_sound in zip(steps, powers, is_sounds, strict=True):
+            # Digital silence is unlike any room, so neither the detectors nor the model see it.
+            # Otherwise every detector must see every step, which is why `any` is given a list.
+            is_active = is_sound and any([*map(_BandDetector.is_active, self._bands, band_powers)])
+            self._now += 1
+            self._quiet_steps = 0 if is_active else self._quiet_steps + 1
             self._pending.append(step)
             if is_sound:
-                self._noise.update(step, sum(own))
+                self._noise.update(step, sum(band_powers))
             if self._start is None:
                 self._wait_for_speech(is_sound, is_active)
             elif not self._continue_utterance(self._now - self._start, is_sound):
@@ -374,34 +403,32 @@ class Endpointer:
                 yield self._emit_chunk(is_last=True)
             self._sound_steps = self._sound_steps + 1 if is_sound else 0
 
-    def _is_brief(self, held: int) -> bool:
-        """Whether that is all the sound since silence, and too short to tell from a pause."""
-        return 0 < held == self._sound_steps < _WARMUP_STEPS
+    def _is_brief(self, num_steps: int) -> bool:
+        """Return whether all the sound since digital silence is `num_steps`, too few to judge."""
+        return 0 < num_steps == self._sound_steps < _WARMUP_STEPS
 
     def _wait_for_speech(self, is_sound: bool, is_active: bool) -> None:
-        is_active |= (
-            not is_sound
-            and self._is_brief(len(self._pending) - 1)
-            and self._sound_steps > _MIN_PAUSE
-        )
-        most = self._margin if self._sound_steps >= _WARMUP_STEPS else _WARMUP_STEPS
-        while len(self._pending) > most * (is_sound or is_active):
+        """Between utterances, keep a margin of recent steps, and start one when speech comes."""
+        if not is_sound and self._sound_steps > _MIN_PAUSE:
+            is_active |= self._is_brief(len(self._pending) - 1)
+        max_pending = self._margin if self._sound_steps >= _WARMUP_STEPS else _WARMUP_STEPS
+        while len(self._pending) > (max_pending if is_sound or is_active else 0):
             self._pending.popleft()
         if is_active:
             self._start = self._now - len(self._pending)
             self._accept_pending()
 
     def _continue_utterance(self, length: int, is_sound: bool) -> bool:
+        """Accept the pending steps unless this is a long pause, and return whether to go on."""
         pause = self._required_pause(length)
         if is_sound and self._quiet_steps <= min(self._margin, pause / 2):
             self._accept_pending()
         return self._quiet_steps < pause and length < 1.5 * self._max_steps
 
     def _required_pause(self, length: int) -> float:
-        share = min(
-            max((length - self._target_steps) / (self._max_steps - self._target_steps), 0), 1
-        )
-        return self._pause_steps - share * max(self._pause_steps - _MIN_PAUSE, 0)
+        """Return the pause, in steps, that ends an utterance of `length` steps."""
+        overrun = (length - self._target_steps) / (self._max_steps - self._target_steps)
+        return self._pause_steps - min(max(overrun, 0), 1) * max(self._pause_steps - _MIN_PAUSE, 0)
 
     def _accept_pending(self) -> None:
         self._accepted += self._pending
@@ -409,15 +436,16 @@ class Endpointer:
 
     def _emit_chunk(self, is_last: bool) -> SpeechChunk:
         assert self._start is not None
-        samples, start = np.concatenate([self._leftover[:0], *self._accepted]), self._start
-        self._accepted, self._start = [], None if is_last else start
-        return SpeechChunk(
-            start * self._step_samples / self._rate, Audio(samples, self._rate), is_last
-        )
+        start_seconds = self._start * self._step_samples / self._rate
+        samples = np.concatenate([self._leftover[:0], *self._accepted])
+        self._accepted = []
+        if is_last:
+            self._start = None
+        return SpeechChunk(start_seconds, Audio(samples, self._rate), is_last)
 
 
 class EndpointSegmenter:
-    """Like a `Cutter`, but it cuts where a stream would."""
+    """Iterates over the segments of a recording like `VadSegmenter`, but cuts as a stream would."""
 
     def __init__(self, blocks: Iterator[Signal], endpointer: Callable[[int], Endpointer]) -> None:
         self._blocks, self._make_endpointer, self.seconds = blocks, endpointer, 0.0
@@ -434,15 +462,18 @@ class EndpointSegmenter:
         endpointer, count = None, 0
         for block in resample_to_first(self._blocks):
             endpointer = endpointer or self._make_endpointer(block.sample_rate)
-            self.seconds = (count := count + len(block.samples)) / block.sample_rate
+            count += len(block.samples)
+            self.seconds = count / block.sample_rate
             yield from endpointer(block.samples)
-        yield from endpointer.close() if endpointer else ()
+        if endpointer:
+            yield from endpointer.close()
 
 
 def resample_to_first(blocks: Iterator[Signal]) -> Iterator[Audio]:
-    """That of the first, since some containers can change theirs."""
-    rate = 0
+    """Yield the blocks at the sample rate of the first, since some containers change theirs."""
+    sample_rate = 0
     for block in blocks:
         if not isinstance(block, Audio):
             raise AudioError("This input", "is stored features or text, but the model reads audio.")
-        yield Audio(block.resample(rate := rate or block.sample_rate), rate)
+        sample_rate = sample_rate or block.sample_rate
+        yield Audio(block.resample(sample_rate), sample_rate)

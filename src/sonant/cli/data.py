@@ -119,8 +119,7 @@ def lexicon(
     reading: options.ReadingOptions = options.DEFAULT_READING,
     text: options.TextOptions = options.DEFAULT_TEXT,
 ) -> None:
-    """Write a pronunciation lexicon for a text, using espeak-ng for G2P. This needs the phones
-    extra.
+    """Write a pronunciation lexicon for a text, by G2P with espeak-ng. Needs the phones extra.
 
     Args:
         sources: Text files, which may be compressed, or corpora, whose training split is used.

@@ -1,1 +1,1 @@
-"""Turning a file's bytes into samples, and finding where they are damaged."""
+"""The decoders that turn a file's bytes into samples, and the checks that find damage."""

@@ -1,8 +1,7 @@
-"""Comparing the length that an uncompressed file states with what it holds.
+"""Decoding uncompressed files, FLAC and Ogg with libsndfile.
 
-libsndfile reads whichever is shorter, and does not say that they differ.
-
-Decoding uncompressed files, FLAC and Ogg with libsndfile.
+If a header states a different length from what the file holds, libsndfile silently reads the
+shorter one. So this module also parses WAV and SPHERE headers, to detect truncated files.
 """
 
 import bisect
@@ -17,35 +16,36 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import soundfile
 
-from sonant.audio.backends.base import (
-    LENGTH_SLACK_SECONDS,
-    CFileAdapter,
-    Damage,
-    NotAudioError,
-    SampleBlock,
-    path_of,
-)
+from sonant.audio.backends import base
+from sonant.audio.backends.base import Damage, NotAudioError, SampleBlock
 from sonant.audio.backends.damage import find_garbled
 
 _MAX_CHUNKS = 64
+"""How many chunks of a WAV file are searched for its audio."""
 _MPEG_FORMAT_CHUNK = re.compile(rb"(?s)fmt ....(?:[\x50\x55]\0|\0[\x50\x55])")
 _HEADER_BYTES = 4096
-# What programs write as the size while they do not know it: nearly 2, 4 or very many gigabytes.
 _PLACEHOLDER_SIZES = (
     range(0x7F00_0000, 0x8010_0000),
     range(0xFFF0_0000, 0x1_0010_0000),
     range(1 << 62, 1 << 65),
 )
+"""The sizes that programs write while the real one is unknown: about 2 GB, 4 GB, or huge."""
+_UNKNOWN_LENGTH = 1 << 60
+"""libsndfile reports at least this many frames when it does not know the length."""
+_PROBE_SAMPLES = 256
+"""The size of the small reads that locate damage."""
+_WRONG_SIZE = re.compile(r"(?:SSND|Data Size|riff|Riff size|data) *: (\d+) \(should be (\d+)\)")
+"""Matches libsndfile's log of too large a size, in AIFF, AU, Wave64, RF64 and big-endian WAV."""
 
 
 class WavDataChunk(NamedTuple):
-    """What the header of a WAV file says about its audio."""
+    """The declared and actual sizes of the `data` chunk of a WAV file."""
 
     declared_bytes: int
     actual_bytes: int
-    """To the end of the file."""
+    """The bytes from the start of the audio to the end of the file."""
     has_extra_audio: bool
-    """Whether audio follows the stated end, as a recorder that crashed or streamed leaves it."""
+    """Whether audio follows the declared end, as when a recorder crashed or was streaming."""
 
 
 def _is_placeholder_size(size: int) -> bool:
@@ -53,39 +53,43 @@ def _is_placeholder_size(size: int) -> bool:
 
 
 def is_mpeg_in_wav(file: BinaryIO) -> bool:
+    """Return whether the file is MPEG audio, such as MP3, in a WAV container."""
     file.seek(0)
     header = file.read(_HEADER_BYTES)
     return header.startswith((b"RIFF", b"RIFX")) and bool(_MPEG_FORMAT_CHUNK.search(header))
 
 
 def find_wav_data(file: BinaryIO) -> WavDataChunk | None:
-    """`None` for any other kind of file."""
+    """Find the `data` chunk of a WAV file, or return `None` for any other kind of file."""
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
-    if (head := file.read(12))[:4] != b"RIFF" or head[8:] != b"WAVE":
+    head = file.read(12)
+    if head[:4] != b"RIFF" or head[8:] != b"WAVE":
         return None
     for _ in range(_MAX_CHUNKS):
-        if len(chunk := file.read(8)) < 8:
+        chunk = file.read(8)
+        if len(chunk) < 8:
             break
         start, length = file.tell(), int.from_bytes(chunk[4:], "little")
         end = start + length
         if chunk[:4] == b"data":
-            following = (_starts_chunk(file, place, size) for place in (end, end + 1))
+            following = (_starts_chunk(file, offset, size) for offset in (end, end + 1))
             return WavDataChunk(length, size - start, end < size - 8 and not any(following))
         file.seek(end + length % 2)
     return None
 
 
-def _starts_chunk(file: BinaryIO, place: int, size: int) -> bool:
-    file.seek(place)
+def _starts_chunk(file: BinaryIO, offset: int, size: int) -> bool:
+    """Return whether the bytes at `offset` look like a RIFF chunk or a tag, and not like audio."""
+    file.seek(offset)
     chunk = file.read(8)
-    fits = place + 8 + int.from_bytes(chunk[4:], "little") <= size + 1
+    fits = offset + 8 + int.from_bytes(chunk[4:], "little") <= size + 1
     is_tag = chunk.startswith((b"ID3", b"TAG", b"APETAGEX", b"LIST", b"id3 "))
     return is_tag or (fits and all(32 <= byte < 127 for byte in chunk[:4]))
 
 
 def _sphere_field(file: BinaryIO, name: str) -> str:
-    """A field of a NIST SPHERE header. Empty if it is absent, or the file is of another kind."""
+    """Return a field of a NIST SPHERE header, or "" if it is absent or the file is not SPHERE."""
     file.seek(0)
     header = file.read(_HEADER_BYTES).partition(b"end_head")[0].decode("latin-1")
     field = re.search(rf"(?m)^{name} +-\w+ +(\S+)", header)
@@ -93,26 +97,23 @@ def _sphere_field(file: BinaryIO, name: str) -> str:
 
 
 def needs_sph2pipe(file: BinaryIO) -> bool:
-    """Whether it is SPHERE with a compression that FFmpeg lacks, such as shorten over mu-law."""
+    """Return whether the file is SPHERE in a compression that FFmpeg lacks, like mu-law shorten."""
     coding = _sphere_field(file, "sample_coding").lower()
     return "embedded-" in coding and not coding.startswith("pcm,embedded-shorten")
 
 
-_UNKNOWN_LENGTH = 1 << 60
-_PROBE_SAMPLES = 256
-# How libsndfile's log notes too large a size in AIFF, AU, Wave64, RF64 and big-endian WAV.
-_WRONG_SIZE = re.compile(r"(?:SSND|Data Size|riff|Riff size|data) *: (\d+) \(should be (\d+)\)")
-
-
 class _SequentialSoundFile(soundfile.SoundFile):
-    """Keeps soundfile from seeking after each read, which restarts the codec."""
+    """A `SoundFile` that does not seek after each read, since seeking restarts the codec."""
 
     def seekable(self) -> bool:
         return False
 
 
 class LibsndfileDecoder:
-    """A `Decoder`. It raises `NotAudioError` at once for a file whose length it cannot tell."""
+    """An `AudioDecoder` that uses libsndfile.
+
+    The constructor raises `NotAudioError` for a file whose length libsndfile cannot tell.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._sound = file, _open_soundfile(file)
@@ -130,10 +131,13 @@ class LibsndfileDecoder:
             raise NotAudioError
 
     def close(self) -> None:
+        """Close libsndfile's handle."""
         self._sound.close()
 
     def read(self, start: int, stop: int, block: int) -> Iterator[SampleBlock | Damage]:
-        position, end = start if self._can_seek else 0, min(stop, self._frames)
+        """Yield the samples from `start` to `stop`, with a `Damage` wherever audio is lost."""
+        position = start if self._can_seek else 0
+        end = min(stop, self._frames)
         while position < end:
             # An error spoils a whole block, so that is read again in small steps.
             for size in (block, _PROBE_SAMPLES):
@@ -152,10 +156,11 @@ class LibsndfileDecoder:
                     yield SampleBlock(position, np.zeros((0, self.channels), np.float32))
         if stop > self._frames:
             stated = self._expected_samples()
-            if stated > self._frames + LENGTH_SLACK_SECONDS * self.sample_rate:
+            if stated > self._frames + base.LENGTH_SLACK_SECONDS * self.sample_rate:
                 yield Damage(stated)
 
     def _read_until_error(self, position: int, end: int, size: int) -> Iterator[SampleBlock]:
+        """Yield blocks of `size` samples up to `end`, and set `_has_failed` after an error."""
         self._has_failed = True
         with suppress(soundfile.SoundFileError, NotAudioError):
             if self._sound.closed:
@@ -171,8 +176,12 @@ class LibsndfileDecoder:
         self._sound.close()  # It does not recover from an error.
 
     def _skip_garbled(self, chunk: SampleBlock) -> Iterator[SampleBlock | Damage]:
-        kept_from, bursts = 0, find_garbled(chunk.samples[:, 0], self.sample_rate)
-        for start, end in bursts if bursts and not self._starts_with_noise else ():
+        """Yield `chunk`, with a `Damage` in place of each burst of overwritten samples."""
+        bursts = find_garbled(chunk.samples[:, 0], self.sample_rate)
+        if bursts and self._starts_with_noise:
+            bursts = []
+        kept_from = 0
+        for start, end in bursts:
             yield SampleBlock(chunk.position + kept_from, chunk.samples[kept_from:start])
             yield Damage()
             kept_from = end
@@ -180,32 +189,32 @@ class LibsndfileDecoder:
 
     @cached_property
     def _starts_with_noise(self) -> bool:
-        """If so, it is taken for a recording of noise, such as a test signal."""
+        """Whether the file starts with full-scale noise, and so is taken to be a test signal."""
         with _open_soundfile(self._file) as sound:
             opening = sound.read(min(self.sample_rate, self._frames), "float32", True)[:, 0]
         return any(start == 0 for start, _ in find_garbled(opening, self.sample_rate))
 
     def _end_of_damage(self, position: int) -> int:
-        """Search in growing steps, then by halves, for where a FLAC file can be read again."""
+        """Find where a FLAC file can be read again, in growing steps and then by bisection."""
 
-        def is_readable(place: int) -> bool:
-            return bool(list(self._read_until_error(place, place + 1, 1)))
+        def is_readable(offset: int) -> bool:
+            return bool(list(self._read_until_error(offset, offset + 1, 1)))
 
         low, high = position, position + _PROBE_SAMPLES
         while high < self._frames and not is_readable(high):
             low, high = high, high + max((high - position) // 4, _PROBE_SAMPLES)
-        places = range(low + 1, min(high, self._frames))
-        return low + 1 + bisect.bisect_left(places, True, key=is_readable)
+        offsets = range(low + 1, min(high, self._frames))
+        return low + 1 + bisect.bisect_left(offsets, True, key=is_readable)
 
     def _expected_samples(self) -> int:
+        """Return the number of samples that the header declares, or 0 if that is a placeholder."""
         if self._format in ("FLAC", "OGG"):
             return self._frames
-        if (
-            self._format == "NIST"
-            and (count := _sphere_field(self._file, "sample_count")).isdecimal()
-        ):
+        count = _sphere_field(self._file, "sample_count") if self._format == "NIST" else ""
+        if count.isdecimal():
             return 0 if _is_placeholder_size(int(count) * self.channels * 2) else int(count)
-        if data := find_wav_data(self._file):
+        data = find_wav_data(self._file)
+        if data:
             stated_bytes, present_bytes = data.declared_bytes, data.actual_bytes
         else:
             stated_bytes, present_bytes = map(int, (_WRONG_SIZE.findall(self._log) or [(0, 1)])[-1])
@@ -215,11 +224,11 @@ class LibsndfileDecoder:
 
 
 def _open_soundfile(file: BinaryIO) -> _SequentialSoundFile:
-    """By its path if it has one, since reading through Python takes longer and holds the GIL."""
-    path = path_of(file)
+    """Open by path if there is one, since reading through Python is slower and holds the GIL."""
+    path = base.path_of(file)
     try:
         if path and not path.lower().endswith(".raw"):  # soundfile would believe that suffix.
             return _SequentialSoundFile(path if os.name == "nt" else os.fsencode(path))
-        return _SequentialSoundFile(CFileAdapter(file))
+        return _SequentialSoundFile(base.CFileAdapter(file))
     except soundfile.SoundFileError:
         raise NotAudioError from None
