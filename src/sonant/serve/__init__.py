@@ -1,1 +1,1 @@
-"""The server: OpenAI's transcription routes, live audio, a web page and corrections."""
+"""The server: an OpenAI-compatible API, live streaming, a web page and corrections."""

@@ -1,6 +1,8 @@
-"""A folder of corrections: an ordinary corpus, with what became of each and the models made.
+"""Online learning from users' corrections.
 
-Learning corrections in the background, one after another, and swapping in each new model.
+`CorrectionStore` keeps the corrections in a folder, as an ordinary corpus with a history and the
+adapted models. `CorrectionLearner` adapts to them one at a time in the background, and swaps each
+new model into the server.
 """
 
 import hashlib
@@ -29,11 +31,24 @@ from sonant.utils.errors import SonantError
 from sonant.utils.files import LOCK_NAME, atomic_write, dir_lock, wrap_write_errors
 from sonant.utils.spreadsheets import write_csv
 
-_VERSION, _MODELS_KEPT = 1, 5
+_VERSION = 1
+"""The format version of `history.json`."""
+_MODELS_KEPT = 5
+"""How many of the latest adapted models are kept, so that undoing a correction is quick."""
 _FINAL_STATUSES = "learned", "refused"
+_MAX_SAMPLE_RATE = 48_000
+"""FLAC cannot store every sample rate above this."""
+_REPORT_FIELDS = "reason", "heard_before", "heard_after", "valid_wer_before", "valid_wer_after"
+"""The fields of an `Adaptation` that are copied into its `Correction`."""
 
 
 class Correction(BaseModel):
+    """A recording's corrected transcript, and the result of adapting to it.
+
+    `reason` says why it was refused. `heard_before` and `heard_after` are the model's hypotheses
+    before and after adapting, and `is_right` says whether the second one matches `text`.
+    """
+
     id: int
     time: str
     name: str
@@ -48,34 +63,44 @@ class Correction(BaseModel):
 
     @property
     def file_name(self) -> str:
+        """The path of the recording, relative to the corrections folder."""
         return f"audio/{self.id:05}.flac"
 
     @property
     def is_in_corpus(self) -> bool:
-        """One that was refused, and so has a `reason`, stays out until a new trial accepts it."""
+        """Whether it belongs in `metadata.csv`.
+
+        One that was refused, and so has a `reason`, stays out until a later attempt accepts it.
+        """
         is_untried = self.status in ("waiting", "learning") and self.reason is None
         return is_untried or self.status == "learned"
 
 
 class _HistoryFile(BaseModel):
+    """The content of `history.json`."""
+
     version: int = _VERSION
     base: str
-    """Tells the model that the first correction was made to."""
+    """The digest of the model that the first correction was applied to."""
     corrections: list[Correction] = []
 
 
 class CorrectionStore:
-    """`learning/history.json` is the truth, and whatever it mentions is written before it."""
+    """A folder of corrections, which is locked for as long as the store is open.
+
+    `learning/history.json` is the source of truth. Every file that it mentions is written before
+    it, so the folder is consistent after a crash.
+    """
 
     def __init__(self, folder: Path, model: str) -> None:
         self.folder, self._base, self._path = folder, model, folder / "learning/history.json"
-        own = {LOCK_NAME, "learning"}
-        if folder.exists() and not self._path.exists() and _has_other_files(folder, own):
+        own_names = {LOCK_NAME, "learning"}
+        if folder.exists() and not self._path.exists() and _has_other_files(folder, own_names):
             raise SonantError(f"{folder} holds something else. Choose another --corrections.")
         base = _model_digest(model)
-        refusal = "is in use by another server. Stop it, or choose another --corrections."
+        in_use_message = "is in use by another server. Stop it, or choose another --corrections."
         with ExitStack() as stack:
-            stack.enter_context(dir_lock(folder, refusal))
+            stack.enter_context(dir_lock(folder, in_use_message))
             with wrap_write_errors(folder):
                 self._path.parent.mkdir(exist_ok=True)
             self._record = self._read(base)
@@ -84,87 +109,106 @@ class CorrectionStore:
             self._lock = stack.pop_all()
 
     def _read(self, base: str) -> _HistoryFile:
+        """Read the history, and requeue the corrections that were interrupted or failed.
+
+        If the base model has changed, all the corrections are requeued.
+        """
         if not self._path.exists():
             return _HistoryFile(base=base)
         try:
-            if (given := json.loads(self._path.read_bytes()))["version"] > _VERSION:
+            content = json.loads(self._path.read_bytes())
+            if content["version"] > _VERSION:
                 raise SonantError(f"{self._path} is from a newer sonant. Upgrade it.")
-            record = _HistoryFile.model_validate(given)
+            record = _HistoryFile.model_validate(content)
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
             raise SonantError(
                 f"{self._path} is damaged. Learn its corpus with sonant adapt MODEL {self.folder}, "
                 "and choose another --corrections."
             ) from None
-        for one in record.corrections:
-            has_failed = one.status == "refused" and one.heard_after is None
-            is_stale = record.base != base and one.status in _FINAL_STATUSES
-            if one.status == "learning" or has_failed or is_stale:
-                one.status = "waiting"
+        for correction in record.corrections:
+            has_failed = correction.status == "refused" and correction.heard_after is None
+            is_stale = record.base != base and correction.status in _FINAL_STATUSES
+            if correction.status == "learning" or has_failed or is_stale:
+                correction.status = "waiting"
         return record.model_copy(update={"base": base})
 
     def close(self) -> None:
+        """Release the lock on the folder."""
         self._lock.close()
 
     def add(self, audio: Audio, text: str, name: str) -> Correction:
+        """Save a new correction. `name` is the name of the uploaded file."""
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        new = Correction(id=len(self.corrections) + 1, time=now, name=name, text=text)
-        atomic_write(self.folder / new.file_name, audio.encode())
-        self.corrections.append(new)
+        correction = Correction(id=len(self.corrections) + 1, time=now, name=name, text=text)
+        atomic_write(self.folder / correction.file_name, audio.encode())
+        self.corrections.append(correction)
         try:
             self.commit()
         except SonantError:
             self.corrections.pop()
             raise
-        return new
+        return correction
 
     def undo(self, correction: Correction) -> None:
-        """Those that were tried on top of it are to be tried again."""
-        before = [one.status for one in self.corrections]
-        for later in self.corrections[correction.id :] if correction.status == "learned" else ():
-            later.status = "waiting" if later.status in _FINAL_STATUSES else later.status
+        """Undo a correction and delete its recording.
+
+        Requeue those that were tried on top of it.
+        """
+        old_statuses = [other.status for other in self.corrections]
+        if correction.status == "learned":
+            for later in self.corrections[correction.id :]:
+                if later.status in _FINAL_STATUSES:
+                    later.status = "waiting"
         correction.status = "undone"
         try:
             self.commit()
         except SonantError:
-            for one, status in zip(self.corrections, before, strict=True):
-                one.status = status
+            for other, status in zip(self.corrections, old_statuses, strict=True):
+                other.status = status
             raise
         (self.folder / correction.file_name).unlink(missing_ok=True)
 
     @property
     def _learned(self) -> list[Correction]:
-        return [one for one in self.corrections if one.status == "learned"]
+        return [correction for correction in self.corrections if correction.status == "learned"]
 
     @property
     def latest_model(self) -> str:
-        """The one with all that is learned."""
+        """The model that includes all the learned corrections."""
         return str(self.model_path_for(self._learned[-1])) if self._learned else self._base
 
     def model_path_for(self, correction: Correction) -> Path:
+        """Return the path of the model that was adapted up to and including `correction`."""
         return self._path.with_name(f"{correction.id:05}.sonant")
 
     def commit(self) -> None:
-        while self._learned and not self.model_path_for(last := self._learned[-1]).exists():
-            last.status = "waiting"
+        """Write the history and the corpus, and delete the models that are no longer needed."""
+        # If the latest model is no longer kept, its correction has to be learned again.
+        while self._learned and not self.model_path_for(self._learned[-1]).exists():
+            self._learned[-1].status = "waiting"
         atomic_write(self._path, self._record.model_dump_json(indent=1))
         self._write_corpus()
-        learning = [one for one in self.corrections if one.status == "learning"]
-        wanted = set(map(self.model_path_for, self._learned[-_MODELS_KEPT:] + learning))
-        for path in set(self._path.parent.glob("[0-9]*.sonant")) - wanted:
+        learning = [item for item in self.corrections if item.status == "learning"]
+        kept = set(map(self.model_path_for, self._learned[-_MODELS_KEPT:] + learning))
+        for path in set(self._path.parent.glob("[0-9]*.sonant")) - kept:
             for file in path.parent.glob(f"{path.stem}.sonant*"):  # With its private side file.
                 file.unlink(missing_ok=True)
 
     def _write_corpus(self) -> None:
-        """A refused correction is left out. Its recording stays, and the history has its text."""
+        """Write `metadata.csv`. A refused correction stays only in `audio/` and in the history."""
         table = self.folder / "metadata.csv"
         rows = [
-            {"file_name": one.file_name, "text": one.text, "corrected_at": one.time}
-            for one in self.corrections
-            if one.is_in_corpus
+            {
+                "file_name": correction.file_name,
+                "text": correction.text,
+                "corrected_at": correction.time,
+            }
+            for correction in self.corrections
+            if correction.is_in_corpus
         ]
         if rows:
             write_csv(table, rows)
-        elif any(one.status != "undone" for one in self.corrections):
+        elif any(correction.status != "undone" for correction in self.corrections):
             # With no table, the refused recordings would read as a corpus of unlabelled audio.
             atomic_write(table, "file_name,text,corrected_at\r\n")
         else:
@@ -172,21 +216,21 @@ class CorrectionStore:
 
 
 def _has_other_files(folder: Path, names: set[str]) -> bool:
-    return not folder.is_dir() or any(one.name not in names for one in folder.iterdir())
+    return not folder.is_dir() or any(path.name not in names for path in folder.iterdir())
 
 
 def _model_digest(model: str) -> str:
-    if not (path := find_model_file(model)):
+    """Return the SHA-256 of a model's file, or its name if it is not a local file."""
+    path = find_model_file(model)
+    if not path:
         return model
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-_MAX_SAMPLE_RATE = 48_000  # FLAC cannot hold every rate above this.
-_REPORT_FIELDS = "reason", "heard_before", "heard_after", "valid_wer_before", "valid_wer_after"
-
-
 class CorrectionLearner:
+    """Adapts the served model to each correction in turn, on a background thread."""
+
     def __init__(
         self,
         history: CorrectionStore,
@@ -194,28 +238,34 @@ class CorrectionLearner:
         load: Callable[[str], Recognizer],
         adapting: Mapping[str, Any] | None = None,
     ) -> None:
-        """`adapting` has further arguments for `sonant.adapt`."""
-        self._adapt_kwargs = dict(adapting or {})
-        is_told = self._adapt_kwargs.get("valid") or self._adapt_kwargs.get("tolerance") == math.inf
-        if not (is_told or AdaptationState.from_model(engine.recognizer.model).has_data):
+        """`load` opens a model by its path, and `adapting` holds arguments for `sonant.adapt`."""
+        self._adapt_kwargs = kwargs = dict(adapting or {})
+        can_validate = kwargs.get("valid") or kwargs.get("tolerance") == math.inf
+        if not (can_validate or AdaptationState.from_model(engine.recognizer.model).has_data):
             log.warning("Corrections will be kept, but not learned. %s", NO_VALIDATION_MESSAGE)
         self._history, self._engine, self._load = history, engine, load
-        self._lock, self._executor, self._is_closed = threading.Lock(), ThreadPoolExecutor(1), False
+        self._lock = threading.Lock()
+        self._executor = ThreadPoolExecutor(1)
+        self._is_closed = False
         self._served_model = history.latest_model
         self._executor.submit(self._process_queue)
 
     def list_corrections(self) -> dict[str, Any]:
+        """Return all the corrections, as the body of `GET /v1/corrections`."""
         with self._lock:
-            return {"data": [one.model_dump() for one in self._history.corrections]}
+            return {"data": [correction.model_dump() for correction in self._history.corrections]}
 
     def submit(self, content: bytes, text: str, name: str) -> dict[str, Any]:
-        """It is on the disk when this returns."""
+        """Validate a correction, save it to disk, queue it for learning, and return its JSON."""
         blocks = list(read_upload_blocks(content, MAX_TRAINING_SECONDS))
-        if losses := [loss for block in blocks for loss in block.lost_spans]:
-            reason = str(damage_error(AudioSpan.of(content), losses))
+        lost_spans = [lost for block in blocks for lost in block.lost_spans]
+        if lost_spans:
+            reason = str(damage_error(AudioSpan.of(content), lost_spans))
             raise ApiError(400, f"The {reason.removeprefix('the ')}", "file")
-        rate = min(blocks[0].sample_rate, _MAX_SAMPLE_RATE)
-        if is_silent(audio := Audio(np.concatenate([one.resample(rate) for one in blocks]), rate)):
+        sample_rate = min(blocks[0].sample_rate, _MAX_SAMPLE_RATE)
+        samples = np.concatenate([block.resample(sample_rate) for block in blocks])
+        audio = Audio(samples, sample_rate)
+        if is_silent(audio):
             raise ApiError(400, "The audio is silent. Record it again.", "file")
         if not self._engine.recognizer.model.settings.text.apply(text):
             raise ApiError(400, "The text has no words. Write what was said.", "text")
@@ -225,59 +275,73 @@ class CorrectionLearner:
         return saved
 
     def undo(self, number: int) -> dict[str, Any]:
+        """Undo the correction whose id is `number`, restore the earlier model, and return it."""
         with self._lock:
             if not 1 <= number <= len(self._history.corrections):
                 raise ApiError(404, f"There is no correction {number}. List them first.")
-            self._history.undo(correction := self._history.corrections[number - 1])
-            if (model := self._history.latest_model) != self._served_model:
+            correction = self._history.corrections[number - 1]
+            self._history.undo(correction)
+            model = self._history.latest_model
+            if model != self._served_model:
                 self._engine.swap_model(self._load(model))
                 self._served_model = model
         self._executor.submit(self._process_queue)
         return correction.model_dump()
 
     def close(self) -> None:
-        """What is being learned is finished. The rest waits for the next start."""
+        """Finish the correction that is being learned. The rest wait for the next start."""
         self._is_closed = True
         self._executor.shutdown()
 
     def _process_queue(self) -> None:
         while not self._is_closed:
             with self._lock:
-                waiting = (one for one in self._history.corrections if one.status == "waiting")
-                if not (correction := next(waiting, None)):
+                waiting = (item for item in self._history.corrections if item.status == "waiting")
+                correction = next(waiting, None)
+                if not correction:
                     return
-                correction.status, before = "learning", self._history.latest_model
+                correction.status = "learning"
+                start_model = self._history.latest_model
             try:
-                self._record_result(correction, before, *self._adapt(correction, before))
+                report, recognizer = self._adapt(correction, start_model)
+                self._record_result(correction, start_model, report, recognizer)
             except SonantError as error:
                 log.error(
                     "Correction %d will be learned at the next start: %s", correction.id, error
                 )
 
-    def _adapt(self, one: Correction, model: str) -> tuple[dict[str, Any], Recognizer | None]:
-        """What to report, and the new model unless it is refused."""
-        audio, out = self._history.folder / one.file_name, self._history.model_path_for(one)
+    def _adapt(
+        self, correction: Correction, model: str
+    ) -> tuple[dict[str, Any], Recognizer | None]:
+        """Adapt `model`, and return the report and the new recognizer, or `None` if refused."""
+        audio = self._history.folder / correction.file_name
+        out = self._history.model_path_for(correction)
         try:
             out.unlink(missing_ok=True)
             result = adapt(
-                model, audio=audio, text=one.text, out=out, quiet=True, **self._adapt_kwargs
+                model, audio=audio, text=correction.text, out=out, quiet=True, **self._adapt_kwargs
             )
             report = {key: getattr(result, key) for key in _REPORT_FIELDS}
             report["is_right"] = not result.wer_after
             return report, self._load(str(out)) if result.model else None
-        except Exception as error:  # The next one may do better.
-            log.warning("Correction %d cannot be learned: %s", one.id, error)
+        except Exception as error:  # One failure must not stop the later corrections.
+            log.warning("Correction %d cannot be learned: %s", correction.id, error)
             return {"reason": str(error)}, None
 
     def _record_result(
-        self, one: Correction, before: str, report: dict[str, Any], new: Recognizer | None
+        self,
+        correction: Correction,
+        start_model: str,
+        report: dict[str, Any],
+        recognizer: Recognizer | None,
     ) -> None:
+        """Store the result of adapting `start_model`, and serve the new model if there is one."""
         with self._lock:
-            if one.status == "learning" and self._history.latest_model != before:  # One was undone.
-                one.status = "waiting"
-            elif one.status == "learning":
-                vars(one).update(report, status="learned" if new else "refused")
-                if new:
-                    self._engine.swap_model(new)
+            if correction.status == "learning" and self._history.latest_model != start_model:
+                correction.status = "waiting"  # An earlier correction was undone in the meantime.
+            elif correction.status == "learning":
+                vars(correction).update(report, status="learned" if recognizer else "refused")
+                if recognizer:
+                    self._engine.swap_model(recognizer)
                     self._served_model = self._history.latest_model
             self._history.commit()

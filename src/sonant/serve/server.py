@@ -1,7 +1,4 @@
-"""The routes, put together.
-
-Starting and stopping.
-"""
+"""The FastAPI application and its routes, and starting and stopping the server."""
 
 import mimetypes
 import os
@@ -28,22 +25,17 @@ from sonant.recognition.recognizer import Recognizer
 from sonant.serve import guard, transcription
 from sonant.serve.corrections import CorrectionLearner, CorrectionStore
 from sonant.serve.engine import BatchingEngine, ServerMetrics
-from sonant.serve.guard import (
-    ApiError,
-    GuardMiddleware,
-    RequestFields,
-    error_response,
-    is_loopback,
-    read_form,
-)
+from sonant.serve.guard import ApiError, error_response
 from sonant.serve.transcription import WebSocketHandler
 from sonant.utils.errors import SonantError
 
 _PAGE_DIR = Path(__file__).with_name("page")
-mimetypes.add_type("text/javascript", ".js")  # Windows may have it as plain text.
+mimetypes.add_type("text/javascript", ".js")  # Windows may have registered it as plain text.
 
 
-class _CorrectionForm(RequestFields):
+class _CorrectionForm(guard.RequestFields):
+    """The fields of `POST /v1/corrections`, besides its file."""
+
     text: str = Field(max_length=guard.MAX_FIELD_CHARS)
 
 
@@ -55,7 +47,7 @@ def _create_app(
     metrics: ServerMetrics,
     key: str | None,
 ) -> FastAPI:
-    app = FastAPI(openapi_url=None)  # Its own pages would load scripts from elsewhere.
+    app = FastAPI(openapi_url=None)  # FastAPI's documentation pages load scripts from other sites.
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "sonant"}
     card |= {"streams": engine.recognizer.can_stream, "learns": bool(learner)}
 
@@ -78,7 +70,7 @@ def _create_app(
         return {"status": "ok"}
 
     @app.get("/metrics")
-    async def measured() -> Response:
+    async def get_metrics() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.api_route("/", methods=["GET", "HEAD"])
@@ -90,33 +82,33 @@ def _create_app(
     app.mount("/page", StaticFiles(directory=_PAGE_DIR))
     for kind in (ApiError, SonantError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _handle_exception)
-    app.add_middleware(GuardMiddleware, key=key, metrics=metrics)
+    app.add_middleware(guard.GuardMiddleware, key=key, metrics=metrics)
     return app
 
 
-def _corrections_router(given: CorrectionLearner | None) -> APIRouter:
+def _corrections_router(learner: CorrectionLearner | None) -> APIRouter:
     router = APIRouter(prefix="/v1/corrections")
 
-    def learner() -> CorrectionLearner:
-        if not given:
+    def require_learner() -> CorrectionLearner:
+        if not learner:
             raise ApiError(404, "This server does not learn. Start it with --learn.")
-        return given
+        return learner
 
     @router.get("")
-    def listed() -> dict[str, Any]:
-        return learner().list_corrections()
+    def list_corrections() -> dict[str, Any]:
+        return require_learner().list_corrections()
 
     @router.post("", status_code=202)
-    async def teach(request: Request) -> dict[str, Any]:
-        own = learner()
-        told, content, name = await read_form(request, _CorrectionForm)
-        return await run_in_threadpool(own.submit, content, told.text, name)
+    async def add_correction(request: Request) -> dict[str, Any]:
+        submit = require_learner().submit
+        form, content, name = await guard.read_form(request, _CorrectionForm)
+        return await run_in_threadpool(submit, content, form.text, name)
 
     @router.delete("/{number}")
     def undo(number: str) -> dict[str, Any]:
         if not (number.isdecimal() and len(number) < 10):
             raise ApiError(404, "There is no correction with that id. List them first.")
-        return learner().undo(int(number))
+        return require_learner().undo(int(number))
 
     return router
 
@@ -130,11 +122,13 @@ async def _handle_exception(_: Request, error: Exception) -> Response:
         case HTTPException():
             return error_response(ApiError(error.status_code, error.detail))
         case ClientDisconnect():
-            return error_response(ApiError(499, "The caller has gone."))
+            return error_response(ApiError(499, "The client has disconnected."))
     return error_response(ApiError(500, "The server failed. Its log says why."))
 
 
 class AsrServer(uvicorn.Server):
+    """A uvicorn server on an open socket, which lets live streams finish when it stops."""
+
     def __init__(
         self, config: uvicorn.Config, listener: socket.socket, streams: WebSocketHandler
     ) -> None:
@@ -144,17 +138,19 @@ class AsrServer(uvicorn.Server):
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
     def serve_forever(self) -> None:
+        """Handle requests until the process is interrupted or `should_exit` is set."""
         self.run([self._listener])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn answers the requests that it has, but would cut the streams off."""
-        for one in self.servers:
-            one.close()
+        """Stop listening, and finish the streams, which uvicorn alone would cut off."""
+        for server in self.servers:
+            server.close()
         await self._streams.shutdown()
         await super().shutdown(sockets)
 
 
 def default_corrections_dir(model: str) -> Path:
+    """Return the folder for corrections: inside a run folder, or beside a model file."""
     if not find_model_file(model):
         return Path("corrections")
     path = Path(model).expanduser()
@@ -172,25 +168,28 @@ def open_server(
     corrections: Path | None = None,
     adapting: Mapping[str, Any] | None = None,
 ) -> Iterator[AsrServer]:
-    """A server that is ready to run. With a folder for `corrections`, it learns, and
-    `adapting` has further arguments of `sonant.adapt`."""
+    """Bind the socket, load the model with `load`, and yield a server that is ready to run.
+
+    Given a `corrections` folder, the server learns from corrections, and `adapting` holds further
+    arguments for `sonant.adapt`.
+    """
     if key is not None and not re.fullmatch(r"[!-~]+", key):
         raise SonantError("The API key is empty, or not plain ASCII without spaces. Change it.")
-    if not (key or is_loopback(host)):
+    if not (key or guard.is_loopback(host)):
         raise SonantError(
             f"Other machines could reach --host {host}. Set SONANT_API_KEY, or pass --api-key."
         )
     with ExitStack() as stack:
-        listener, metrics = stack.enter_context(_listen(host, port)), ServerMetrics()
+        listener = stack.enter_context(_listen(host, port))
+        metrics = ServerMetrics()
         history = learner = None
         if corrections:
             history = CorrectionStore(corrections.expanduser().absolute(), model)
             stack.enter_context(closing(history))
         engine = BatchingEngine(load(history.latest_model if history else model), metrics)
         if history:
-            learner = stack.enter_context(
-                closing(CorrectionLearner(history, engine, load, adapting))
-            )
+            learner = CorrectionLearner(history, engine, load, adapting)
+            stack.enter_context(closing(learner))
         name = Path(os.path.abspath(model)).name.removesuffix(".sonant")
         streams = WebSocketHandler(engine, metrics)
         config = uvicorn.Config(

@@ -1,7 +1,4 @@
-"""OpenAI's `POST /v1/audio/transcriptions`.
-
-The WebSocket that takes samples as they are made, and answers with words.
-"""
+"""The routes that transcribe: OpenAI's `POST /v1/audio/transcriptions`, and the live WebSocket."""
 
 import asyncio
 import io
@@ -33,13 +30,21 @@ from sonant.serve.guard import ApiError, RequestFields, parse_fields, read_form,
 from sonant.utils.errors import SonantError
 
 _MAX_HEADER_SPANS = 100
+"""The most damaged spans that the `Sonant-Lost-Audio` header lists."""
 _NBEST = 5
+"""The size of the n-best list behind the alternatives of `sonant_json`."""
+_SUBPROTOCOL = "sonant"
+_TELEPHONE_RATE = 8000
+_MAX_FEED_SECONDS = 2
+"""The most audio that one stream is fed at a time, so that the others get their turn."""
 _T = TypeVar("_T")
 
 
 class TranscriptionForm(RequestFields):
+    """The fields of a transcription request, as OpenAI's API names them."""
+
     model: str = ""
-    """Clients must send one, and there is only one to choose."""
+    """Ignored. Clients must send a model's name, but the server has only one model."""
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json", "sonant_json"] = "json"
     timestamp_granularities: tuple[Literal["word", "segment"], ...] = ()
     include: tuple[Literal["logprobs"], ...] = ()
@@ -58,8 +63,13 @@ class TranscriptionForm(RequestFields):
         return temperature
 
     def check(self) -> None:
-        needs = {"timestamp_granularities": ["verbose_json"], "include": ["json"]}
-        for name, formats in (needs | {"stream": ["json", "text"]}).items():
+        """Raise `ApiError` if the fields conflict, or the prompt and keywords are too long."""
+        allowed_formats = {
+            "timestamp_granularities": ["verbose_json"],
+            "include": ["json"],
+            "stream": ["json", "text"],
+        }
+        for name, formats in allowed_formats.items():
             if getattr(self, name) and self.response_format not in formats:
                 raise ApiError(400, f"{name} needs response_format={formats[0]}. Send that.", name)
         if sum(map(len, [self.prompt, *self.keywords])) > guard.MAX_FIELD_CHARS:
@@ -67,72 +77,75 @@ class TranscriptionForm(RequestFields):
             raise ApiError(400, f"{reason} Shorten them.", "prompt")
 
     def hotwords(self, recognizer: Recognizer) -> tuple[str, ...]:
-        """A prompt is free text, so what the model cannot write of it is no mistake."""
+        """Return the keywords and the clauses of the prompt, as phrases to boost.
+
+        A prompt is free text, so clauses that the model cannot spell are skipped without an error.
+        """
         clauses = re.split(r"[,;\n，、]|[.?!。](?:\s|$)", self.prompt)
         parts = (*filter(recognizer.can_boost, filter(None, clauses)), *self.keywords)
-        return tuple(dict.fromkeys(one.strip() for one in parts if one.strip()))
+        return tuple(dict.fromkeys(part.strip() for part in parts if part.strip()))
 
 
 async def handle_transcription(
     request: Request, engine: BatchingEngine, metrics: ServerMetrics
 ) -> Response:
-    options, content, _ = await read_form(request, TranscriptionForm)
-    options.check()
+    """Answer a request to `POST /v1/audio/transcriptions`."""
+    form, content, _ = await read_form(request, TranscriptionForm)
+    form.check()
     audio = await validate_upload(content)
-    result = await _cancel_on_disconnect(request, _recognize(engine, audio, options))
+    result = await _cancel_on_disconnect(request, _recognize(engine, audio, form))
     metrics.audio_seconds.labels("upload").inc(result.duration)
-    response = (
-        _sse_response(result, options) if options.stream else _format_response(result, options)
-    )
-    if result.lost:  # Text and subtitles have no other place for it.
-        stretches = (f"{start}-{end}" for start, end in result.lost[:_MAX_HEADER_SPANS])
-        response.headers["Sonant-Lost-Audio"] = ", ".join(stretches)
+    response = _sse_response(result, form) if form.stream else _format_response(result, form)
+    if result.lost:  # Plain text and subtitles have no field in which to report damage.
+        spans = (f"{start}-{end}" for start, end in result.lost[:_MAX_HEADER_SPANS])
+        response.headers["Sonant-Lost-Audio"] = ", ".join(spans)
     return response
 
 
 async def _recognize(
-    engine: BatchingEngine, audio: Audio | bytes, options: TranscriptionForm
+    engine: BatchingEngine, audio: Audio | bytes, form: TranscriptionForm
 ) -> Transcript:
-    phrases = options.hotwords(engine.recognizer)
+    hotwords = form.hotwords(engine.recognizer)
     try:
-        best = await engine.transcribe(audio, (phrases, 1))
-    except SonantError as error:  # The audio has been read once already.
-        param = "keywords" if options.keywords else "prompt" if phrases else "file"
+        best = await engine.transcribe(audio, (hotwords, 1))
+    except SonantError as error:  # The audio is already validated, so suspect the hotwords first.
+        param = "keywords" if form.keywords else "prompt" if hotwords else "file"
         raise ApiError(400, str(error).replace("--boost", "The phrase"), param) from None
-    if options.response_format != "sonant_json":
+    if form.response_format != "sonant_json":
         return best
-    # A search for several is another search, whose first need not be the usual text.
-    wide = await engine.transcribe(audio, (phrases, _NBEST))
-    others = (one for one in (wide, *wide.alternatives) if one.text != best.text)
-    return replace(best, alternatives=tuple(others))
+    # An n-best search is a different search, whose top hypothesis may not be the usual one.
+    nbest = await engine.transcribe(audio, (hotwords, _NBEST))
+    alternatives = (hyp for hyp in (nbest, *nbest.alternatives) if hyp.text != best.text)
+    return replace(best, alternatives=tuple(alternatives))
 
 
 async def _cancel_on_disconnect(request: Request, work: Awaitable[_T]) -> _T:
-    task, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    """Await `work`, but cancel it if the client disconnects first."""
+    task, disconnect = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
             raise ClientDisconnect
         return task.result()
     finally:
         task.cancel()
-        gone.cancel()
+        disconnect.cancel()
 
 
-def _format_response(result: Transcript, options: TranscriptionForm) -> Response:
-    match options.response_format:
+def _format_response(result: Transcript, form: TranscriptionForm) -> Response:
+    match form.response_format:
         case "text":
             return PlainTextResponse(f"{result.text}\n")
         case "srt" | "vtt" as kind:
             media = "text/vtt" if kind == "vtt" else "text/plain"
             return Response(format_subtitles(result, kind), media_type=media)
         case "verbose_json":
-            return JSONResponse(_verbose_json(result, options))
+            return JSONResponse(_verbose_json(result, form))
         case "sonant_json":
-            others = [one.text for one in result.alternatives]
+            texts = [hyp.text for hyp in result.alternatives]
             cues = {kind: format_subtitles(result, kind) for kind in ("srt", "vtt")}
-            return JSONResponse(_transcript_json(result) | {"alternatives": others} | cues)
-    return JSONResponse(_plain_json(result, options) | _usage_json(result))
+            return JSONResponse(_transcript_json(result) | {"alternatives": texts} | cues)
+    return JSONResponse(_plain_json(result, form) | _usage_json(result))
 
 
 def _transcript_json(result: Transcript) -> dict[str, Any]:
@@ -148,71 +161,78 @@ def _log_prob(word: Word) -> float:
     return round(math.log(max(word.confidence, 1e-4)), 4)
 
 
-def _plain_json(result: Transcript, options: TranscriptionForm) -> dict[str, Any]:
-    rows = [
-        {"token": one.word, "bytes": list(one.word.encode()), "logprob": _log_prob(one)}
-        for one in result.words
-    ]
-    return (
-        {"text": result.text} | ({"logprobs": rows} if options.include else {}) | _lost_json(result)
-    )
+def _plain_json(result: Transcript, form: TranscriptionForm) -> dict[str, Any]:
+    body: dict[str, Any] = {"text": result.text}
+    if form.include:
+        body["logprobs"] = [
+            {"token": word.word, "bytes": list(word.word.encode()), "logprob": _log_prob(word)}
+            for word in result.words
+        ]
+    return body | _lost_json(result)
 
 
 def _usage_json(result: Transcript) -> dict[str, Any]:
     return {"usage": {"type": "duration", "seconds": math.ceil(result.duration)}}
 
 
-def _verbose_json(result: Transcript, options: TranscriptionForm) -> dict[str, Any]:
-    wanted, own = options.timestamp_granularities or ("segment",), _transcript_json(result)
-    own = {"task": "transcribe", "language": options.language} | own | _usage_json(result)
-    if "word" not in wanted:
-        del own["words"]
-    return own | ({"segments": _segments_json(result)} if "segment" in wanted else {})
+def _verbose_json(result: Transcript, form: TranscriptionForm) -> dict[str, Any]:
+    granularities = form.timestamp_granularities or ("segment",)
+    body: dict[str, Any] = {"task": "transcribe", "language": form.language}
+    body |= _transcript_json(result) | _usage_json(result)
+    if "word" not in granularities:
+        del body["words"]
+    if "segment" in granularities:
+        body["segments"] = _segments_json(result)
+    return body
 
 
 def _segments_json(result: Transcript) -> list[dict[str, Any]]:
-    """As in the subtitles. Whisper's own fields, which clients require, are zero or empty."""
+    """Return the subtitle cues as segments, with zeros for the fields that only Whisper has."""
     segments = []
-    for number, cue in enumerate(make_subtitle_cues(result.words, result.duration)):
+    for index, cue in enumerate(make_subtitle_cues(result.words, result.duration)):
         text = cue.text.replace("\n", " ")
-        scores = [_log_prob(w) for w in result.words if cue.start < w.end <= cue.end] or [0]
+        encoded = text.encode()
+        scores = [_log_prob(word) for word in result.words if cue.start < word.end <= cue.end] or [
+            0
+        ]
         segments.append(
-            {"id": number, "start": round(cue.start, 3), "end": round(cue.end, 3), "text": text}
+            {"id": index, "start": round(cue.start, 3), "end": round(cue.end, 3), "text": text}
             | {"avg_logprob": round(sum(scores) / len(scores), 4)}
-            | {"compression_ratio": round(len(raw := text.encode()) / len(zlib.compress(raw)), 4)}
+            | {"compression_ratio": round(len(encoded) / len(zlib.compress(encoded)), 4)}
             | {"seek": 0, "tokens": [], "temperature": 0.0, "no_speech_prob": 0.0}
         )
     return segments
 
 
-def _sse_response(result: Transcript, options: TranscriptionForm) -> Response:
+def _sse_response(result: Transcript, form: TranscriptionForm) -> Response:
+    """Return the finished transcript as server-sent events, with one delta for each word."""
     events: list[dict[str, Any]] = [
-        {"type": "transcript.text.delta", "delta": " " * (at > 0) + one.word}
-        for at, one in enumerate(result.words)
+        {"type": "transcript.text.delta", "delta": f" {word.word}" if index else word.word}
+        for index, word in enumerate(result.words)
     ]
-    events.append({"type": "transcript.text.done"} | _plain_json(result, options))
-    lines = [f"data: {json.dumps(one)}\n\n" for one in events]
+    events.append({"type": "transcript.text.done"} | _plain_json(result, form))
+    lines = [f"data: {json.dumps(event)}\n\n" for event in events]
     return Response("".join(lines) + "data: [DONE]\n\n", media_type="text/event-stream")
 
 
-_SUBPROTOCOL, _TELEPHONE_RATE = "sonant", 8000
-_MAX_FEED_SECONDS = 2  # The most that one stream is given at a time, so that others get their turn.
-
-
 class StreamParams(RequestFields):
+    """The query parameters of the WebSocket: the encoding and the sample rate in Hz."""
+
     encoding: Literal["pcm16", "mulaw"] = "pcm16"
     rate: int | None = None
 
 
 class _AudioBuffer:
-    """What has come and is not heard yet. While that is much, the sender has to wait."""
+    """The received audio that is not yet transcribed. When it is full, the sender has to wait."""
 
     def __init__(self) -> None:
-        self._data, self._changed, self._is_closed = bytearray(), asyncio.Condition(), False
+        self._data = bytearray()
+        self._changed = asyncio.Condition()
+        self._is_closed = False
 
-    async def put(self, piece: bytes) -> None:
+    async def put(self, chunk: bytes) -> None:
         async with self._changed:
-            self._data += piece
+            self._data += chunk
             self._changed.notify_all()
             await self._changed.wait_for(lambda: len(self._data) < guard.MAX_MESSAGE_BYTES)
 
@@ -221,21 +241,24 @@ class _AudioBuffer:
             self._is_closed = True
             self._changed.notify_all()
 
-    async def take(self, most: int) -> bytes:
-        """Nothing, once it has ended and all is taken."""
+    async def take(self, max_bytes: int) -> bytes:
+        """Wait for audio, and take up to `max_bytes` of it. Return no bytes once it has ended."""
         async with self._changed:
             await self._changed.wait_for(lambda: self._data or self._is_closed)
-            piece = bytes(self._data[:most])
-            del self._data[:most]
+            chunk = bytes(self._data[:max_bytes])
+            del self._data[:max_bytes]
             self._changed.notify_all()
-            return piece
+            return chunk
 
 
 class WebSocketHandler:
+    """Serves `/v1/audio/stream`, which receives samples and sends partial and final results."""
+
     def __init__(self, engine: BatchingEngine, metrics: ServerMetrics) -> None:
         self._engine, self._audio_seconds = engine, metrics.audio_seconds.labels("stream")
         self._executor = ThreadPoolExecutor(1)  # The steps are too small to gain from more.
         self._readers: dict[asyncio.Task[None], asyncio.Event] = {}
+        """The receiving task of each open stream, and an event that is set when it is finished."""
 
     async def shutdown(self) -> None:
         """End every stream's audio, and wait until each has been sent its last words."""
@@ -246,50 +269,51 @@ class WebSocketHandler:
             await asyncio.wait_for(asyncio.gather(*waits), guard.IDLE_SECONDS)
 
     async def handle(self, socket: WebSocket) -> None:
+        """Serve one connection until its audio ends, it fails, or the server shuts down."""
         await socket.accept(_SUBPROTOCOL if _SUBPROTOCOL in socket.scope["subprotocols"] else None)
-        inbox = _AudioBuffer()
-        self._readers[reader := asyncio.create_task(_receive_audio(socket, inbox))] = (
-            asyncio.Event()
-        )
+        buffer = _AudioBuffer()
+        reader = asyncio.create_task(_receive_audio(socket, buffer))
+        self._readers[reader] = asyncio.Event()
         with suppress(WebSocketDisconnect):
             try:
-                await self._transcribe(socket, inbox)
+                await self._transcribe(socket, buffer)
                 await asyncio.wait([reader])
                 if not reader.cancelled():
                     reader.result()
                 await socket.send_json({"type": "done"})
-                await socket.close(1001 if reader.cancelled() else 1000)
+                await socket.close(1001 if reader.cancelled() else 1000)  # 1001 is "going away".
             except (ApiError, SonantError) as error:
-                refusal = error if isinstance(error, ApiError) else ApiError(400, str(error))
-                await socket.send_json({"type": "error"} | refusal.body())
-                await socket.close(1008)
+                api_error = error if isinstance(error, ApiError) else ApiError(400, str(error))
+                await socket.send_json({"type": "error"} | api_error.body())
+                await socket.close(1008)  # "Policy violation".
             finally:
                 reader.cancel()
                 self._readers.pop(reader).set()
 
-    async def _transcribe(self, socket: WebSocket, inbox: _AudioBuffer) -> None:
-        given = parse_fields(StreamParams, dict(socket.query_params))
-        is_telephone = given.encoding == "mulaw"
-        usual = _TELEPHONE_RATE if is_telephone else DEFAULT_SAMPLE_RATE
-        rate, loop = usual if given.rate is None else given.rate, asyncio.get_running_loop()
+    async def _transcribe(self, socket: WebSocket, buffer: _AudioBuffer) -> None:
+        params = parse_fields(StreamParams, dict(socket.query_params))
+        is_mulaw = params.encoding == "mulaw"
+        sample_bytes, default_rate = (1, _TELEPHONE_RATE) if is_mulaw else (2, DEFAULT_SAMPLE_RATE)
+        sample_rate = default_rate if params.rate is None else params.rate
+        loop = asyncio.get_running_loop()
         stream: TranscriptStream = await loop.run_in_executor(
-            self._executor, self._engine.recognizer.stream, rate
+            self._executor, self._engine.recognizer.stream, sample_rate
         )
 
-        async def tell(step: Callable[..., list[LiveTranscript]], *given: object) -> None:
-            for one in await loop.run_in_executor(self._executor, step, *given):
-                kind = "final" if one.is_final else "partial"
-                await socket.send_json({"type": kind} | _transcript_json(one))
+        async def send_results(step: Callable[..., list[LiveTranscript]], *args: object) -> None:
+            for result in await loop.run_in_executor(self._executor, step, *args):
+                kind = "final" if result.is_final else "partial"
+                await socket.send_json({"type": kind} | _transcript_json(result))
 
         await socket.send_json({"type": "ready", "look_ahead_seconds": stream.look_ahead_seconds})
-        size = 1 if is_telephone else 2
-        while piece := await inbox.take(_MAX_FEED_SECONDS * rate * size):
-            await tell(stream.feed, _decode_mulaw(piece) if is_telephone else piece)
-            self._audio_seconds.inc(len(piece) / size / rate)
-        await tell(stream.close)
+        while chunk := await buffer.take(_MAX_FEED_SECONDS * sample_rate * sample_bytes):
+            await send_results(stream.feed, _decode_mulaw(chunk) if is_mulaw else chunk)
+            self._audio_seconds.inc(len(chunk) / sample_bytes / sample_rate)
+        await send_results(stream.close)
 
 
-async def _receive_audio(socket: WebSocket, inbox: _AudioBuffer) -> None:
+async def _receive_audio(socket: WebSocket, buffer: _AudioBuffer) -> None:
+    """Copy the client's audio into `buffer`, until it sends `end` or disconnects."""
     try:
         while True:
             async with asyncio.timeout(guard.IDLE_SECONDS):
@@ -298,14 +322,14 @@ async def _receive_audio(socket: WebSocket, inbox: _AudioBuffer) -> None:
                 return
             if message.get("bytes") is None:
                 raise ApiError(400, "Send samples as binary messages, and then the text: end")
-            await inbox.put(message["bytes"])
+            await buffer.put(message["bytes"])
     except TimeoutError:
         reason = f"No audio came for {guard.IDLE_SECONDS:g} seconds. Connect again."
         raise ApiError(408, reason) from None
     finally:
-        await inbox.close()
+        await buffer.close()
 
 
-def _decode_mulaw(piece: bytes) -> object:
+def _decode_mulaw(chunk: bytes) -> object:
     raw = {"format": "RAW", "subtype": "ULAW", "samplerate": _TELEPHONE_RATE, "channels": 1}
-    return soundfile.read(io.BytesIO(piece), dtype="float32", **raw)[0]
+    return soundfile.read(io.BytesIO(chunk), dtype="float32", **raw)[0]

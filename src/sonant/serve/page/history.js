@@ -1,16 +1,16 @@
-// The list of corrections, which follows the server while any is being learned.
+// The list of corrections. It polls the server while any of them is waiting or being learned.
 
 import { call } from "./server.js";
 
 const LABELS = { waiting: "Saved", learning: "Learning…", learned: "Learned", refused: "Not learned", undone: "Undone" };
 
-function detail(one) {
-  const parts = [one.name];
-  if (one.status === "refused") parts.push(one.reason);
-  if (one.status !== "learned") return parts;
-  const [before, after] = [one.valid_wer_before, one.valid_wer_after];
+function describe(correction) {
+  const parts = [correction.name];
+  if (correction.status === "refused") parts.push(correction.reason);
+  if (correction.status !== "learned") return parts;
+  const [before, after] = [correction.valid_wer_before, correction.valid_wer_after];
   parts.push(before === null ? "nothing to validate on" : `validation WER ${before.toFixed(1)}% → ${after.toFixed(1)}%`);
-  return one.is_right ? parts : [...parts, `still heard as “${one.heard_after}”`];
+  return correction.is_right ? parts : [...parts, `still recognised as “${correction.heard_after}”`];
 }
 
 export class History {
@@ -18,36 +18,36 @@ export class History {
   #learned;
   #timer;
 
-  // `guarded` wraps an action so that its error is shown. `onSwap` is told of a new model.
+  // `guarded` wraps an action so that its error is shown. `onSwap` is called when the model changes.
   constructor(list, template, guarded, onSwap) {
     Object.assign(this, { list, template, guarded, onSwap });
   }
 
   async refresh() {
-    const again = (delay) => {
+    const pollAfter = (delay) => {
       clearTimeout(this.#timer);
       this.#timer = setTimeout(this.guarded(() => this.refresh(), false), delay);
     };
     const { data } = await call("GET", "corrections").catch((error) => {
-      if (!error.status) again(3000); // The server may be starting again.
+      if (!error.status) pollAfter(3000); // The server may be restarting.
       throw error;
     });
     this.list.parentElement.hidden = !data.length;
-    for (const one of data) this.#show(one);
+    for (const correction of data) this.#show(correction);
     clearTimeout(this.#timer);
-    if (data.some(({ status }) => status === "waiting" || status === "learning")) again(500);
+    if (data.some(({ status }) => status === "waiting" || status === "learning")) pollAfter(500);
     const before = this.#learned;
     this.#learned = data.filter(({ status }) => status === "learned").map(({ id }) => id).join();
     if (before !== undefined && before !== this.#learned) await this.onSwap();
   }
 
-  #show(one) {
-    const row = this.#rows.get(one.id) ?? this.#add(one);
-    if (row.className === one.status) return;
-    row.className = one.status;
-    row.querySelector(".detail").textContent = detail(one).filter(Boolean).join(" · ");
-    row.querySelector(".chip").textContent = LABELS[one.status];
-    row.querySelector("button").ariaDisabled = one.status === "undone"; // It keeps the focus.
+  #show(correction) {
+    const row = this.#rows.get(correction.id) ?? this.#add(correction);
+    if (row.className === correction.status) return;
+    row.className = correction.status;
+    row.querySelector(".detail").textContent = describe(correction).filter(Boolean).join(" · ");
+    row.querySelector(".chip").textContent = LABELS[correction.status];
+    row.querySelector("button").ariaDisabled = correction.status === "undone"; // Unlike `disabled`, this keeps the focus.
   }
 
   #add({ id, text }) {

@@ -1,4 +1,4 @@
-// Joins the page's parts to its controls.
+// The page's entry point, which connects its controls to the recorder, the player and the server.
 
 import { History } from "./history.js";
 import { Recording } from "./microphone.js";
@@ -6,22 +6,24 @@ import { Player } from "./player.js";
 import { call, openStream, useKey } from "./server.js";
 import { Words } from "./transcript.js";
 
-const page = Object.fromEntries([...document.querySelectorAll("[id]")].map((one) => [one.id, one]));
+const page = Object.fromEntries([...document.querySelectorAll("[id]")].map((element) => [element.id, element]));
 const hint = page.status.textContent;
-let model, latest, shown, recording, sendLive;
-let turn = 0; // An answer that comes after a later question is dropped.
+// `latestFile` is the last file that was submitted, and `shown` is the result on the page.
+let model, latestFile, shown, recording, sendLive;
+let lastRequestId = 0; // The response to any earlier request is ignored.
 
-function complain(message) {
+function showError(message) {
   Object.assign(page.problem, { textContent: message, hidden: !message });
 }
 
-const guarded = (action, clears = true) => async (event) => {
+// Wrap an event handler so that its error is shown on the page.
+const guarded = (action, clearsError = true) => async (event) => {
   event?.preventDefault();
-  if (clears) complain("");
+  if (clearsError) showError("");
   try {
     await action(event);
   } catch (error) {
-    complain(error.message);
+    showError(error.message);
   }
 };
 
@@ -30,23 +32,23 @@ const player = new Player(page.wave, (time) => {
   words.mark(time);
   page.play.textContent = time === null ? "Play" : "Pause";
 });
-const history = new History(page.corrections, page.correction, guarded, () => latest && hear(latest));
+const history = new History(page.corrections, page.correction, guarded, () => latestFile && transcribe(latestFile));
 
-function describeLoss(stretches) {
-  const times = stretches?.map(([start, end]) => `from ${start} s ${end > start ? `to ${end} s` : "on"}`);
+function describeLoss(spans) {
+  const times = spans?.map(([start, end]) => `from ${start} s ${end > start ? `to ${end} s` : "on"}`);
   return times && `The file is damaged or cut short. Its audio ${times.join(", ")} is lost.`;
 }
 
-async function hear(file) {
-  const own = ++turn;
-  latest = file;
+async function transcribe(file) {
+  const requestId = ++lastRequestId;
+  latestFile = file;
   const isNew = file !== shown?.file;
-  page.status.textContent = "Listening…";
+  page.status.textContent = "Transcribing…";
   try {
     const fields = { file, response_format: "sonant_json" };
     const result = await call("POST", "audio/transcriptions", fields);
     const buffer = isNew && (await Player.decode(file));
-    if (own !== turn) return;
+    if (requestId !== lastRequestId) return;
     const isEdited = !isNew && page.text.value !== shown.text;
     shown = { ...result, file, txt: `${result.text}\n` };
     page.result.hidden = false;
@@ -59,10 +61,10 @@ async function hear(file) {
     words.show(result.words);
     showAlternatives(result.alternatives);
   } catch (error) {
-    if (own === turn) latest = shown?.file;
+    if (requestId === lastRequestId) latestFile = shown?.file;
     throw error;
   } finally {
-    if (own === turn) page.status.textContent = describeLoss(shown?.lost) ?? hint;
+    if (requestId === lastRequestId) page.status.textContent = describeLoss(shown?.lost) ?? hint;
   }
 }
 
@@ -70,15 +72,15 @@ function showAlternatives(texts) {
   page.others.hidden = !texts.length;
   page.alternatives.replaceChildren();
   for (const text of texts) {
-    const one = document.createElement(model.learns ? "button" : "span");
-    Object.assign(one, { textContent: text || "(nothing)", dir: "auto" });
-    one.onclick = () => model.learns && Object.assign(page.text, { value: text }).focus();
-    page.alternatives.appendChild(document.createElement("li")).append(one);
+    const option = document.createElement(model.learns ? "button" : "span");
+    Object.assign(option, { textContent: text || "(nothing)", dir: "auto" });
+    option.onclick = () => model.learns && Object.assign(page.text, { value: text }).focus();
+    page.alternatives.appendChild(document.createElement("li")).append(option);
   }
 }
 
 function showLive(message) {
-  if (message.type === "error") complain(message.error.message);
+  if (message.type === "error") showError(message.error.message);
   if (message.type === "final") page.settled.append(` ${message.text}`);
   page.partial.textContent = message.type === "partial" ? message.text : "";
 }
@@ -86,13 +88,13 @@ function showLive(message) {
 async function startRecording() {
   player.stop();
   page.settled.textContent = page.partial.textContent = "";
-  recording = await Recording.start((piece) => {
+  recording = await Recording.start((chunk) => {
     if (!recording) return;
-    sendLive?.(piece);
+    sendLive?.(chunk);
     page.record.textContent = `Stop · ${Math.floor(recording.seconds)} s`;
     if (recording.isFull) page.record.click();
   });
-  sendLive = model.streams ? openStream(recording.rate, showLive) : null;
+  sendLive = model.streams ? openStream(recording.sampleRate, showLive) : null;
   page.status.textContent = "Recording…";
   page.live.hidden = !model.streams;
   page.record.classList.add("recording");
@@ -104,10 +106,10 @@ function stopRecording() {
   recording = null;
   page.record.textContent = "Record";
   page.record.classList.remove("recording");
-  hear(file).catch((error) => complain(error.message)).finally(() => (page.live.hidden = !recording));
+  transcribe(file).catch((error) => showError(error.message)).finally(() => (page.live.hidden = !recording));
 }
 
-// One press at a time. Unlike `disabled`, this leaves the focus where it is.
+// Ignore presses of a button while its action runs. Unlike `disabled`, this keeps the focus on it.
 const once = (button, action) => guarded(async () => {
   if (button.ariaDisabled === "true") return;
   button.ariaDisabled = true;
@@ -123,7 +125,7 @@ async function connect() {
     [model] = (await call("GET", "models")).data;
   } catch (error) {
     if (error.status !== 401) throw error;
-    if (!page.unlock.hidden) complain("That is not the key.");
+    if (!page.unlock.hidden) showError("That is not the key.");
     page.unlock.hidden = false;
     return page.key.focus();
   }
@@ -137,7 +139,7 @@ page.choose.onclick = () => page.file.click();
 page.file.onchange = guarded(() => {
   const [file] = page.file.files;
   page.file.value = "";
-  return file && hear(file);
+  return file && transcribe(file);
 });
 page.play.onclick = () => (player.isPlaying ? player.stop() : player.play());
 page.unlock.onsubmit = guarded(() => {
@@ -168,6 +170,6 @@ document.ondragover = (event) => {
 document.ondragleave = () => document.body.classList.remove("dragging");
 document.ondrop = guarded(({ dataTransfer: { files: [file] } }) => {
   document.body.classList.remove("dragging");
-  return model && file && hear(file);
+  return model && file && transcribe(file);
 });
 guarded(connect)();

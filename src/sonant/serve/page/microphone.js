@@ -1,44 +1,44 @@
-// Recording, as a WAV file.
+// Records the microphone as a WAV file.
 
-const MOST_BYTES = 24 << 20; // The server takes 25 MB.
+const MAX_BYTES = 24 << 20; // This stays under the server's limit of 25 MB.
 
 export class Recording {
-  #pieces = [];
+  #chunks = [];
   #bytes = 0;
 
-  static async start(onPiece) {
+  static async start(onChunk) {
     if (!navigator.mediaDevices) {
       throw new Error("Browsers record only on localhost or over HTTPS. Choose a file instead.");
     }
-    // These would make the audio unlike what the model was trained on.
+    // The browser's processing would make the audio unlike the model's training data.
     const audio = { echoCancellation: false, noiseSuppression: false, channelCount: 1 };
-    const own = new Recording();
-    own.input = await navigator.mediaDevices.getUserMedia({ audio }).catch((error) => {
+    const recording = new Recording();
+    recording.input = await navigator.mediaDevices.getUserMedia({ audio }).catch((error) => {
       throw new Error(`The microphone cannot be used (${error.message}). Allow it, or choose a file.`);
     });
-    own.context = new AudioContext();
-    await own.context.audioWorklet.addModule("page/capture.js");
+    recording.context = new AudioContext();
+    await recording.context.audioWorklet.addModule("page/capture.js");
     const mono = { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" };
-    const node = new AudioWorkletNode(own.context, "capture", mono);
+    const node = new AudioWorkletNode(recording.context, "capture", mono);
     node.port.onmessage = ({ data }) => {
-      own.#pieces.push(data);
-      own.#bytes += data.byteLength;
-      onPiece(data);
+      recording.#chunks.push(data);
+      recording.#bytes += data.byteLength;
+      onChunk(data);
     };
-    own.context.createMediaStreamSource(own.input).connect(node);
-    return own;
+    recording.context.createMediaStreamSource(recording.input).connect(node);
+    return recording;
   }
 
-  get rate() {
+  get sampleRate() {
     return this.context.sampleRate;
   }
 
   get seconds() {
-    return this.#bytes / 2 / this.rate;
+    return this.#bytes / 2 / this.sampleRate;
   }
 
   get isFull() {
-    return this.#bytes >= MOST_BYTES;
+    return this.#bytes >= MAX_BYTES;
   }
 
   stop() {
@@ -46,8 +46,8 @@ export class Recording {
     this.context.close();
     const parts = [
       ...["RIFF", Uint32Array.of(36 + this.#bytes), "WAVEfmt ", Uint32Array.of(16)],
-      ...[Uint16Array.of(1, 1), Uint32Array.of(this.rate, 2 * this.rate), Uint16Array.of(2, 16)],
-      ...["data", Uint32Array.of(this.#bytes), ...this.#pieces],
+      ...[Uint16Array.of(1, 1), Uint32Array.of(this.sampleRate, 2 * this.sampleRate), Uint16Array.of(2, 16)],
+      ...["data", Uint32Array.of(this.#bytes), ...this.#chunks],
     ];
     return new File(parts, "Recording.wav", { type: "audio/wav" });
   }

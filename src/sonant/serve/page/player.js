@@ -1,7 +1,7 @@
-// The waveform, and playing any part of it.
+// Draws a recording's waveform, and plays any part of it.
 
-const BAR = 3; // Pixels, with its gap.
-const RATE = 16000;
+const BAR_WIDTH = 3; // The width of a bar in pixels, including its gap.
+const SAMPLE_RATE = 16000;
 
 export class Player {
   #context;
@@ -10,7 +10,7 @@ export class Player {
   #origin = 0;
   #peaks = [];
 
-  // `onTime` is given the place while it plays, and then null.
+  // `onTime` is called with the position in seconds while it plays, and with null when it stops.
   constructor(canvas, onTime) {
     Object.assign(this, { canvas, onTime, time: 0 });
     new ResizeObserver(() => this.#measure()).observe(canvas);
@@ -20,9 +20,9 @@ export class Player {
     });
   }
 
-  // Null if this browser cannot play it.
+  // Decode a file to an AudioBuffer, or to null if this browser cannot play it.
   static async decode(file) {
-    const context = new OfflineAudioContext(1, 1, RATE);
+    const context = new OfflineAudioContext(1, 1, SAMPLE_RATE);
     return context.decodeAudioData(await file.arrayBuffer()).catch(() => null);
   }
 
@@ -67,10 +67,10 @@ export class Player {
 
   #measure() {
     const samples = this.#buffer?.getChannelData(0) ?? [];
-    const peaks = new Float32Array(Math.floor(this.canvas.clientWidth / BAR));
-    for (let at = 0; at < samples.length; at++) {
-      const bar = Math.floor((at * peaks.length) / samples.length);
-      peaks[bar] = Math.max(peaks[bar], Math.abs(samples[at]));
+    const peaks = new Float32Array(Math.floor(this.canvas.clientWidth / BAR_WIDTH));
+    for (let i = 0; i < samples.length; i++) {
+      const bar = Math.floor((i * peaks.length) / samples.length);
+      peaks[bar] = Math.max(peaks[bar], Math.abs(samples[i]));
     }
     const highest = Math.max(...peaks, 1e-4);
     this.#peaks = peaks.map((peak) => peak / highest);
@@ -79,14 +79,14 @@ export class Player {
 
   #draw() {
     const { canvas } = this;
-    const [pen, style, height] = [canvas.getContext("2d"), getComputedStyle(canvas), canvas.clientHeight];
+    const [context, style, height] = [canvas.getContext("2d"), getComputedStyle(canvas), canvas.clientHeight];
     [canvas.width, canvas.height] = [canvas.clientWidth * devicePixelRatio, height * devicePixelRatio];
-    pen.scale(devicePixelRatio, devicePixelRatio);
+    context.scale(devicePixelRatio, devicePixelRatio);
     const played = (this.time / (this.#buffer?.duration ?? 1)) * this.#peaks.length;
     this.#peaks.forEach((peak, bar) => {
       const size = Math.max(peak * height, 1);
-      pen.fillStyle = bar < played ? style.borderTopColor : style.color;
-      pen.fillRect(bar * BAR, (height - size) / 2, BAR - 1, size);
+      context.fillStyle = bar < played ? style.borderTopColor : style.color;
+      context.fillRect(bar * BAR_WIDTH, (height - size) / 2, BAR_WIDTH - 1, size);
     });
   }
 }

@@ -1,4 +1,4 @@
-// Calls to the server. The key lasts as long as the tab.
+// The client of the server's API. The API key is kept for as long as the tab is open.
 
 const key = () => sessionStorage.getItem("key");
 
@@ -13,16 +13,16 @@ export async function call(method, path, fields) {
   const response = await fetch(`v1/${path}`, { method, body, headers }).catch(() => {
     throw new Error("The server does not answer. Check that it is running, and the file's size.");
   });
-  const answer = await response.json().catch(() => ({}));
-  if (response.ok) return answer;
-  const message = answer.error?.message ?? `The server answered ${response.status}.`;
+  const json = await response.json().catch(() => ({}));
+  if (response.ok) return json;
+  const message = json.error?.message ?? `The server answered ${response.status}.`;
   throw Object.assign(new Error(message), { status: response.status });
 }
 
-// Samples that come before the socket is open wait for it.
+// Open the live WebSocket, and return a function that sends to it once it is open.
 export function openStream(rate, onMessage) {
   const address = new URL(`v1/audio/stream?rate=${rate}`, location.href.replace(/^http/, "ws"));
-  const hex = [...(key() ?? "")].map((one) => one.charCodeAt(0).toString(16)).join("");
+  const hex = [...(key() ?? "")].map((char) => char.charCodeAt(0).toString(16)).join("");
   const socket = new WebSocket(address, hex ? ["sonant", `key.${hex}`] : ["sonant"]);
   const opened = new Promise((resolve) => socket.addEventListener("open", resolve));
   socket.addEventListener("message", (event) => onMessage(JSON.parse(event.data)));
@@ -30,5 +30,5 @@ export function openStream(rate, onMessage) {
     const message = "Live text has stopped, as the server is busy or gone. The recording goes on.";
     if (code !== 1000 && code !== 1008) onMessage({ type: "error", error: { message } });
   });
-  return (piece) => opened.then(() => socket.readyState === WebSocket.OPEN && socket.send(piece));
+  return (chunk) => opened.then(() => socket.readyState === WebSocket.OPEN && socket.send(chunk));
 }
