@@ -1,3 +1,4 @@
-# The classifier learns on detached features, and the encoder is pushed to leave it unsure.
+# A confusion loss: the classifier learns on detached features, and the encoder learns to make
+# its predictions uniform.
 extends: accent-multitask
 losses: {group: null, group.detached: 0.1, group.confusion: 0.05}

@@ -1,4 +1,4 @@
-# The classifier has an optimiser and a rate of its own.
+# The classifier has its own optimiser and learning rate.
 extends: accent-multitask
 groups:
   - match: [heads.group]

@@ -1,4 +1,5 @@
-# A second decoder writes from the end, and rescores the first. Try also: --search splice=true
+# A second, right-to-left decoder rescores the hypotheses of the first.
+# You can also try --search splice=true.
 extends: hybrid
 model:
   heads:

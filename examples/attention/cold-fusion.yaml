@@ -1,4 +1,4 @@
-# The decoder learns from the start to hear a frozen neural LM through a gate.
+# Cold fusion: the decoder is trained from the start with a frozen neural LM, through a gate.
 extends: hybrid
 model:
   heads:

@@ -1,4 +1,4 @@
-# The same gate is added to a trained model, and only it and the output layer learn.
+# Deep fusion: the LM's gate is added to a trained model, and only it and the output layer learn.
 extends: cold-fusion.yaml
 init: {model: runs/hybrid}
 losses: {attention: 1, ctc: null, intermediate: null}

@@ -1,4 +1,5 @@
-# The decoder goes on from each of a speaker's utterances into the next.
+# Discourse-aware decoding: the decoder carries its state from each utterance of a speaker to
+# the next.
 extends: hybrid
 model:
   heads:

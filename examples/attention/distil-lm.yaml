@@ -1,4 +1,4 @@
-# The decoder also learns from a neural LM.
+# Knowledge distillation from a neural LM into the decoder.
 extends: hybrid
 objectives:
   taught: {kind: distillation, teacher: lm.sonant}

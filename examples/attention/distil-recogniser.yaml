@@ -1,4 +1,4 @@
-# The decoder also learns from a better recogniser, whose soft targets replace label smoothing.
+# Knowledge distillation from a better recogniser, whose soft targets replace label smoothing.
 extends: hybrid
 model:
   heads:

@@ -1,4 +1,4 @@
-# Four heads of scaled dot-product attention, in place of one that is aware of location.
+# Scaled dot-product attention with four heads, in place of location-aware attention.
 extends: hybrid
 model:
   heads:

@@ -1,4 +1,4 @@
-# CTC helps the encoder to start, and then leaves both training and the search.
+# CTC helps the encoder in the first half, and is then dropped from training and from the search.
 extends: hybrid
 stages:
   - share: 0.5

@@ -1,4 +1,4 @@
-# The decoder starts as a copy of a neural LM.
+# The decoder is initialised from a neural LM.
 extends: hybrid
 model:
   heads:

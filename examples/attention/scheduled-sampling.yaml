@@ -1,4 +1,5 @@
-# Teacher forcing falls from 1 to 0.7: the decoder more and more often reads its own last token.
+# Scheduled sampling: teacher forcing falls from 1 to 0.7, so the decoder is fed its own previous
+# token more and more often.
 extends: hybrid
 model:
   heads:

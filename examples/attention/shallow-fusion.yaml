@@ -1,3 +1,3 @@
-# The search consults a neural LM. First: sonant lm train TEXT --neural --out lm.sonant
+# Shallow fusion with a neural LM. First run: sonant lm train TEXT --neural --out lm.sonant
 extends: hybrid
 lm: {neural: [lm.sonant]}

@@ -1,4 +1,4 @@
-# A lower layer learns whole words, with CTC and a decoder of its own.
+# Hierarchical multi-task learning: a lower layer predicts words, with its own CTC and decoder.
 extends: hybrid
 model:
   heads:

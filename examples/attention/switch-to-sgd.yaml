@@ -1,4 +1,4 @@
-# The last quarter is plain SGD, whose rate halves with each epoch.
+# The last quarter of training uses plain SGD, whose learning rate halves in each epoch.
 extends: hybrid
 stages:
   - share: 0.75

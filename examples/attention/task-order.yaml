@@ -1,4 +1,4 @@
-# Each batch gives every head its own pass and update, from the lowest head up.
+# Each head gets its own forward pass and update on every batch, from the lowest head up.
 extends: hybrid
 stages:
   - tasks:

@@ -1,4 +1,4 @@
-# The decoder also predicts what a text encoder makes of each word in its sentence.
+# The decoder also predicts each word's contextual embedding, from a pretrained text encoder.
 extends: hybrid
 model:
   heads:

@@ -1,4 +1,4 @@
-# From one text to another. The data is a table with the columns source_text and text.
+# A text-to-text model. The data is a table with the columns source_text and text.
 model:
   frontend: {kind: text, units: word}
   encoder: {kind: lstm, layers: 2}

@@ -1,4 +1,4 @@
-# The encoder comes from a model of other speech, and its lowest parts stay as they are.
+# Transfer learning: the encoder comes from another model, and its lowest layers are frozen.
 extends: hybrid
 init: {model: runs/other, parts: [encoder]}
 freeze: [encoder.front, encoder.layer1]

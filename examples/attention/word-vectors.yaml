@@ -1,4 +1,4 @@
-# The decoder also predicts each word's vector, and learns how far to decode by that.
+# The decoder also predicts each word's embedding, and learns how much to rely on it in decoding.
 extends: hybrid
 model:
   heads:

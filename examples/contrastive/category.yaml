@@ -1,4 +1,4 @@
-# Both kinds of update also learn a label, which both corpora must have.
+# Both tasks also train a classifier of a label, which both corpora must have.
 extends: joint-cpc
 model: {heads: {category: {kind: classifier, label: speaker}}}
 stages:

@@ -1,4 +1,4 @@
-# CTC waits for a fifth of the run, then takes one update in three, with a few frames hidden.
+# CTC starts after a fifth of the run, and then takes one update in three, with light masking.
 extends: joint-cpc
 stages:
   - share: 0.2

@@ -1,4 +1,4 @@
-# The contrastive loss first, and then CTC alone, whose head learns for a while by itself.
+# Contrastive pretraining and then CTC fine-tuning, which begins with the encoder frozen.
 extends: joint-cpc
 stages:
   - share: 0.5

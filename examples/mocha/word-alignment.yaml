@@ -1,4 +1,4 @@
-# The latency loss takes its boundaries from an offline model's word times:
+# The latency loss takes its boundaries from an offline model's forced alignment:
 #   sonant align OFFLINE DATA:train --format ctm --out words.ctm
 extends: mocha
 data: {train: {timings: {words: words.ctm}}}

@@ -1,3 +1,3 @@
-# Equal shares of each accent, and a reversed classifier, so that the encoder hides the accent.
+# Accent-balanced batches, and an adversarial accent classifier behind gradient reversal.
 extends: accent-multitask
 model: {heads: {group: {reversal: 0.5}}}

@@ -1,3 +1,3 @@
-# The default model, on batches with equal shares of each accent. --group-by names another label.
+# The default model, on batches balanced across accents. --group-by chooses another label.
 extends: ctc
 group_by: accent

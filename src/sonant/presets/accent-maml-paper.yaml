@@ -1,4 +1,4 @@
-# The accent paper's MAML at full size: a VGG front and a 512-wide Transformer, with a meta-test.
+# The accent paper's MAML at full size: VGG subsampling, a 512-wide Transformer and a meta-test.
 group_by: accent
 model:
   frontend: {kind: power, sample_rate: 16000, window_seconds: 0.02}

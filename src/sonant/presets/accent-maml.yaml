@@ -1,4 +1,4 @@
-# First-order MAML over the accents: weights from which a few updates learn a new one.
+# First-order MAML over accents, for weights that adapt to a new accent in a few updates.
 extends: accent-joint
 stages:
   - share: 0.8

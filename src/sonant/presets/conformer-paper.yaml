@@ -1,5 +1,5 @@
-# neural_sp's large LibriSpeech model: a 12 × 512 Conformer under an LSTM decoder, with CTC.
-# Its frames are 80 ms long from the first layer on, where the original's lengthen in steps.
+# neural_sp's large LibriSpeech model: a 12 × 512 Conformer with an LSTM decoder and CTC.
+# It subsamples to 80 ms frames before the first layer, whereas the original subsamples in stages.
 model:
   frontend: {kind: logmel, sample_rate: 16000, bins: 80}
   encoder:

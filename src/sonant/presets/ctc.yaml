@@ -1,5 +1,6 @@
-# The default: the lean encoder with character CTC, and a second CTC head halfway up.
-# Frontend, size, batch, rate and regularisation are left out, to be planned from the data and the budget.
+# The default: the lean encoder with character CTC, and an intermediate CTC loss halfway up.
+# The frontend, model size, batch size, learning rate and regularisation are left out, so that
+# they are planned from the data and the budget.
 model:
   encoder: {kind: lean}
   heads:

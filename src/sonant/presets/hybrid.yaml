@@ -1,4 +1,4 @@
-# The lean encoder with CTC and an attention decoder, which search together.
+# Hybrid CTC/attention: the lean encoder with CTC and an attention decoder, decoded jointly.
 extends: ctc
 model:
   heads:

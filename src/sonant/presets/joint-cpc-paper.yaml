@@ -1,4 +1,4 @@
-# Joint masked CPC and CTC at full size: wav2vec 2.0's base network, with an Adam for each loss.
+# Joint masked CPC and CTC at full size: wav2vec 2.0 Base, with a separate Adam for each loss.
 model:
   frontend: {kind: convolutional, sample_rate: 16000}
   masking: {probability: 0.075, span: 10}

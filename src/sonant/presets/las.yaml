@@ -1,4 +1,4 @@
-# Listen, Attend and Spell: a VGG front, bidirectional LSTMs, location-aware attention and CTC.
+# Listen, Attend and Spell: VGG subsampling, bidirectional LSTMs, location-aware attention and CTC.
 model:
   encoder: {kind: lstm, front: vgg, front_channels: 8, layers: 3}
   heads:

@@ -1,4 +1,4 @@
-# A neural language model, with an LSTM. Its data is text; see sonant lm train --neural.
+# An LSTM language model, which is trained on text. See sonant lm train --neural.
 model:
   frontend: {kind: text, symbols: [], width: 1}
   encoder: none

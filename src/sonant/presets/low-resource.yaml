@@ -1,4 +1,4 @@
-# An hour or two of a new language: a small new encoder over Whisper's, which is multilingual.
+# For an hour or two of a new language: a small new encoder on top of multilingual Whisper's.
 extends: ctc
 init: {model: "hf:openai/whisper-small"}
 model:

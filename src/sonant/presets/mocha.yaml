@@ -1,4 +1,4 @@
-# The streaming encoder under monotonic attention, which learns to stop where CTC writes.
+# The streaming encoder with monotonic chunkwise attention (MoChA), synchronised to CTC's timing.
 extends: streaming
 model:
   heads:

@@ -1,4 +1,4 @@
-# Learning from audio alone, by telling hidden frames apart. Go on from it with --init.
+# Self-supervised pretraining on audio alone, by a masked contrastive loss. Fine-tune with --init.
 extends: ctc
 model:
   masking: {probability: 0.12, span: 5}

@@ -1,4 +1,4 @@
-# The lean encoder with CTC, in chunks of 240 ms. It also learns other chunks, and whole utterances.
+# The lean encoder with CTC in 240 ms chunks, also trained on other sizes and whole utterances.
 extends: ctc
 model:
   frontend: {kind: logmel, normalise: running}

@@ -1,4 +1,4 @@
-# The lean encoder under a transducer with a stateless decoder, helped in training by CTC.
+# An RNN-T on the lean encoder, with a stateless prediction network and auxiliary CTC losses.
 extends: ctc
 model:
   heads:

@@ -1,4 +1,4 @@
-# A Transformer encoder with character CTC. With no convolutions, it needs the most data.
+# A Transformer encoder with character CTC. It has no convolutions, so it needs the most data.
 extends: ctc
 model:
   encoder: {kind: transformer}

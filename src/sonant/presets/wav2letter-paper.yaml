@@ -3,7 +3,7 @@ model:
   frontend: {kind: mfsc, sample_rate: 16000, bins: 40}
   encoder:
     kind: gated
-    layers: 18  # The last reads a single frame.
+    layers: 18  # The last layer has a kernel of one frame.
     width: 200
     width_growth: 1.1
     kernel: 13

@@ -1,4 +1,4 @@
-# wav2letter: a gated ConvNet with the ASG criterion, warmed up on even segmentations.
+# wav2letter: a gated ConvNet with the ASG criterion, warmed up on linear segmentations (LinSeg).
 model:
   frontend: {kind: mfsc, normalise: bins}
   encoder: {kind: gated}
