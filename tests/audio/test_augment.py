@@ -52,9 +52,9 @@ def test_speed_interpolates_at_its_places_whatever_the_layout_in_memory(frames):
     for seed in range(5):
         rows, columns = speed.draw_grid(features.shape, AXES, np.random.default_rng(seed))
         stretched = np.array([np.interp(rows, range(frames), values) for values in features.T]).T
-        wanted = [np.interp(columns, range(80), values) for values in stretched]
+        expected = [np.interp(columns, range(80), values) for values in stretched]
         changed = speed.apply(features, AXES, np.random.default_rng(seed))
-        np.testing.assert_allclose(changed, wanted, atol=1e-6)
+        np.testing.assert_allclose(changed, expected, atol=1e-6)
 
 
 def test_noise_keeps_the_statistics_of_speech_if_that_is_what_normalises():

@@ -174,9 +174,9 @@ def test_zeros_in_a_wav_file_are_pointed_out_unless_they_fall_in_a_pause(tmp_pat
         soundfile.write(tmp_path / f"{name}.wav", samples, RATE)
     corpus = read_corpus(tmp_path)
     ids = [utterance.id for utterance in corpus.utterances]
-    found = dict(zip(ids, compute_audio_stats(corpus, "Checking"), strict=True))
-    assert found["in_word"].dropout_at == pytest.approx(0.34, abs=0.02)
-    assert not found["in_pause"].dropout_at
+    stats = dict(zip(ids, compute_audio_stats(corpus, "Checking"), strict=True))
+    assert stats["in_word"].dropout_at == pytest.approx(0.34, abs=0.02)
+    assert not stats["in_pause"].dropout_at
 
 
 def test_an_mp3_that_states_no_length_is_known_to_be_cut_by_its_last_frame(encoded):
@@ -271,4 +271,4 @@ def test_a_scrambled_header_gives_audio_or_a_message(tmp_path, encoded, kind):
         except AudioError as error:
             outcomes.append(str(error))
     assert "the file is empty" in outcomes[0]
-    assert all(isinstance(outcome, str) or outcome < 60 for outcome in outcomes)
+    assert all(isinstance(result, str) or result < 60 for result in outcomes)

@@ -11,8 +11,8 @@ TIME = np.arange(2 * RATE) / RATE
 IMPULSE = np.eye(1, RATE)[0]
 KINDS = [
     name
-    for name, one in Effect.kinds.items()
-    if issubclass(one, Effect) and one is not BackgroundNoise
+    for name, cls in Effect.kinds.items()
+    if issubclass(cls, Effect) and cls is not BackgroundNoise
 ]
 
 
@@ -37,8 +37,8 @@ def level(samples):
 
 def test_a_bend_glides_and_keeps_the_timing():
     bent = play("bend", tone(400) * (np.abs(TIME - 1) > 0.1), cents=1200)
-    found = [pitch(bent[at - 800 : at + 800]) for at in (1600, 8000, 30_400)]
-    assert found == pytest.approx([400 * 2**share for share in (0.05, 0.25, 0.95)], rel=0.02)
+    pitches = [pitch(bent[centre - 800 : centre + 800]) for centre in (1600, 8000, 30_400)]
+    assert pitches == pytest.approx([400 * 2**share for share in (0.05, 0.25, 0.95)], rel=0.02)
     silent = np.flatnonzero(np.convolve(np.abs(bent), np.ones(99), "same") < 0.01) / RATE
     assert (len(bent), silent.mean()) == (len(TIME), pytest.approx(1, abs=0.02))
 
@@ -54,13 +54,13 @@ def test_resampling_changes_the_pitch_and_stretching_does_not():
 
 
 @pytest.mark.parametrize(
-    ("kind", "gain", "least", "most"), [("chorus", 0.4, 55, 57), ("flanger", 0.71, 0, 2)]
+    ("kind", "gain", "min_delay", "max_delay"), [("chorus", 0.4, 55, 57), ("flanger", 0.71, 0, 2)]
 )
-def test_the_delay_of_the_copy_sweeps(kind, gain, least, most):
+def test_the_delay_of_the_copy_sweeps(kind, gain, min_delay, max_delay):
     ramp = np.linspace(0, 1, 4 * RATE, endpoint=False)
     copy = (play(kind, ramp) * (1 + gain) - ramp) / gain
     delays = 4000 * (ramp - copy)[1000:]
-    assert (delays.min(), delays.max()) == pytest.approx((least, most), abs=0.15)
+    assert (delays.min(), delays.max()) == pytest.approx((min_delay, max_delay), abs=0.15)
 
 
 def test_echoes_are_chained():
@@ -80,7 +80,9 @@ def test_companding_follows_its_curve():
         steady = np.full(4 * RATE, 10 ** (decibels / 20))
         return level(play("compand", steady, lift_db=40)[-99:]) - decibels
 
-    assert [gain(one) for one in (-80, -60, -30, 0)] == pytest.approx([-15, 25, 5, -15], abs=0.2)
+    assert [gain(level_db) for level_db in (-80, -60, -30, 0)] == pytest.approx(
+        [-15, 25, 5, -15], abs=0.2
+    )
 
 
 def test_gain_clamp_and_peak():

@@ -1,4 +1,4 @@
-"""Pauses, faint speech and channels of opposite polarity, before any model hears them."""
+"""Pauses, faint speech and channels of opposite polarity, before any model sees them."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from sonant.model.frontends.base import FrontendSettings
 from tests.helpers import in_pieces, speak
 
 RATE = 16_000
-SAID = speak("cad ab dc")
+SPEECH = speak("cad ab dc")
 
 
 def hiss(seconds, deviation, seed=1):
@@ -48,44 +48,44 @@ PAUSES = {
 @pytest.mark.parametrize("seconds", [2, 4, 20])
 @pytest.mark.parametrize("pause", PAUSES.values(), ids=PAUSES)
 def test_long_pauses_are_left_out_before_between_and_after(pause, seconds):
-    found = spans(pause(seconds), SAID, pause(seconds), SAID, pause(seconds))
-    length = len(SAID) / RATE
-    assert len(found) == 2
-    for (start, end), first in zip(found, (seconds, 2 * seconds + length), strict=True):
+    segments = spans(pause(seconds), SPEECH, pause(seconds), SPEECH, pause(seconds))
+    length = len(SPEECH) / RATE
+    assert len(segments) == 2
+    for (start, end), first in zip(segments, (seconds, 2 * seconds + length), strict=True):
         assert first - 0.6 < start < first + 0.1
         assert first + length - 0.1 < end < first + length + 0.6
 
 
 def test_an_ordinary_utterance_is_heard_whole_with_or_without_digital_silence():
-    said = np.concatenate([hiss(0.9, 0.003), SAID, hiss(0.8, 0.003), SAID, hiss(0.505, 0.003)])
-    assert spans(said) == [(0, len(said) / RATE)]
-    [piece] = VadSegmenter(iter([Audio(np.append(hiss(4, 0), said), RATE)]), 5)
-    assert piece.start == 4 and np.array_equal(piece.signal.samples, said)
+    audio = np.concatenate([hiss(0.9, 0.003), SPEECH, hiss(0.8, 0.003), SPEECH, hiss(0.505, 0.003)])
+    assert spans(audio) == [(0, len(audio) / RATE)]
+    [piece] = VadSegmenter(iter([Audio(np.append(hiss(4, 0), audio), RATE)]), 5)
+    assert piece.start == 4 and np.array_equal(piece.signal.samples, audio)
 
 
 @pytest.mark.parametrize(("seconds", "start"), [(1, 0), (3, 3)])
 def test_a_model_that_counts_silence_keeps_the_pauses_that_it_was_trained_with(seconds, start):
-    blocks = iter([Audio(np.append(hiss(seconds, 0), SAID), RATE)])
+    blocks = iter([Audio(np.append(hiss(seconds, 0), SPEECH), RATE)])
     assert [piece.start for piece in VadSegmenter(blocks, 5, keep_usual_pauses=True)] == [start]
 
 
 @pytest.mark.parametrize("seconds", [0.3, 1])
 def test_brief_hiss_around_an_utterance_is_left_out_too(seconds):
-    found = spans(hiss(seconds, 0.03), SAID, hiss(seconds, 0.03))
-    assert found == [pytest.approx((seconds, seconds + len(SAID) / RATE), abs=0.04)]
+    segments = spans(hiss(seconds, 0.03), SPEECH, hiss(seconds, 0.03))
+    assert segments == [pytest.approx((seconds, seconds + len(SPEECH) / RATE), abs=0.04)]
 
 
 @pytest.mark.parametrize("gain", [1e-2, 1e-4])
 def test_gain_changes_no_cut(gain):
-    said = np.concatenate([hiss(6, 0.003), SAID, hiss(6, 0.003)])
-    assert spans(gain * said) == spans(said) != []
+    audio = np.concatenate([hiss(6, 0.003), SPEECH, hiss(6, 0.003)])
+    assert spans(gain * audio) == spans(audio) != []
 
 
 @pytest.mark.parametrize("gains", [(1, 0.1), (1, 0.003), (0.03, 1), (1, 0.03, 1)])
 def test_a_much_quieter_voice_gets_a_piece_of_its_own(gains):
-    found = spans(*(gain * vowels(4) for gain in gains))
-    assert [start for start, _ in found] == pytest.approx(1.4 * np.arange(len(gains)), abs=0.12)
-    assert sum(end - start for start, end in found) > 1.35 * len(gains)
+    segments = spans(*(gain * vowels(4) for gain in gains))
+    assert [start for start, _ in segments] == pytest.approx(1.4 * np.arange(len(gains)), abs=0.12)
+    assert sum(end - start for start, end in segments) > 1.35 * len(gains)
 
 
 def test_a_breath_is_not_taken_for_a_quieter_voice():
@@ -94,8 +94,8 @@ def test_a_breath_is_not_taken_for_a_quieter_voice():
 
 
 def test_speech_that_is_fainter_than_the_hiss_is_kept_in_a_long_recording():
-    recording, said = hiss(30, 0.05), speak("bcb")
-    recording[15 * RATE :][: len(said)] += 0.15 * said
+    recording, speech = hiss(30, 0.05), speak("bcb")
+    recording[15 * RATE :][: len(speech)] += 0.15 * speech
     [(start, end)] = spans(recording)
     assert start < 15.16 and end > 15.52
 
@@ -113,9 +113,9 @@ def test_a_long_note_is_kept_whole_and_lone_clicks_are_not():
 @pytest.mark.parametrize("pause", PAUSES.values(), ids=PAUSES)
 def test_features_of_speech_do_not_depend_on_the_pauses_around_it(pause, seconds):
     frontend = FrontendSettings.parse({"kind": "logmel", "normalise": "speech"}).build()
-    said = np.concatenate([hiss(0.6, 3e-4), vowels(4), hiss(0.6, 3e-4)])
-    alone = frontend.extract(Audio(said, RATE))
-    padded = frontend.extract(Audio(np.concatenate([pause(seconds), said, pause(seconds)]), RATE))
+    audio = np.concatenate([hiss(0.6, 3e-4), vowels(4), hiss(0.6, 3e-4)])
+    alone = frontend.extract(Audio(audio, RATE))
+    padded = frontend.extract(Audio(np.concatenate([pause(seconds), audio, pause(seconds)]), RATE))
     np.testing.assert_allclose(padded[100 * seconds :][3 : len(alone) - 3], alone[3:-3], atol=0.03)
 
 
@@ -153,7 +153,7 @@ def mixed_as_stream(channels, _):
 
 
 MIXERS = [mixed_as_file, mixed_in_blocks, mixed_as_array, mixed_as_stream]
-LONG = np.tile(SAID, 4)
+LONG = np.tile(SPEECH, 4)
 COMMON = 0.2 + hum(len(LONG) / RATE, 0.5)
 OPPOSED = {
     "with its own noise": [LONG, hiss(len(LONG) / RATE, 0.03) - LONG],
@@ -167,8 +167,8 @@ OPPOSED = {
 @pytest.mark.parametrize("channels", OPPOSED.values(), ids=OPPOSED)
 @pytest.mark.parametrize("mix", MIXERS)
 def test_channels_of_opposite_polarity_do_not_cancel(mix, channels, tmp_path):
-    mixed, said = mix(np.stack(channels, axis=1), tmp_path)[-len(SAID) :], SAID
-    assert 0.8 < mixed @ said / (said @ said) < 1.05
+    mixed, expected = mix(np.stack(channels, axis=1), tmp_path)[-len(SPEECH) :], SPEECH
+    assert 0.8 < mixed @ expected / (expected @ expected) < 1.05
 
 
 @pytest.mark.parametrize("mix", MIXERS)
@@ -180,9 +180,9 @@ def test_channels_that_agree_or_are_unrelated_are_averaged(mix, tmp_path):
 
 @pytest.mark.parametrize("silence", [0, 0.1, 3])
 def test_a_stream_that_ends_on_its_last_sound_is_given_a_pause(silence):
-    said, endpointer = SAID[:-3000], Endpointer(RATE, RATE, 5, 0.8)
-    stretches = [*endpointer(np.append(said, hiss(silence, 0))), *endpointer.close()]
+    speech, endpointer = SPEECH[:-3000], Endpointer(RATE, RATE, 5, 0.8)
+    stretches = [*endpointer(np.append(speech, hiss(silence, 0))), *endpointer.close()]
     passed = np.concatenate([stretch.audio.samples for stretch in stretches])
-    assert np.array_equal(passed[: len(said)], said)
-    pause = passed[len(said) + 160 :]
+    assert np.array_equal(passed[: len(speech)], speech)
+    pause = passed[len(speech) + 160 :]
     assert len(pause) > 0.3 * RATE and 0.001 < pause.std() < 0.006

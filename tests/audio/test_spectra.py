@@ -21,25 +21,26 @@ def magnitudes():
     rows = []
     for start in range(0, len(SAMPLES) - 399, 160):
         frame = 32768 * SAMPLES[start : start + 400].astype(float)
-        emphasised = [value - 0.97 * frame[max(at - 1, 0)] for at, value in enumerate(frame)]
+        emphasised = [value - 0.97 * frame[max(i - 1, 0)] for i, value in enumerate(frame)]
         rows.append(np.abs(np.fft.rfft(emphasised * np.hamming(400), 512)))
     return np.array(rows)
 
 
 def log_mel(bins):
     edges = 700 * (10 ** (np.linspace(0, 2595 * np.log10(1 + 8000 / 700), bins + 2) / 2595) - 1)
-    filters = [
-        np.interp(np.arange(257) * 31.25, edges[at : at + 3], [0, 1, 0]) for at in range(bins)
-    ]
+    filters = [np.interp(np.arange(257) * 31.25, edges[i : i + 3], [0, 1, 0]) for i in range(bins)]
     return np.log(np.maximum(magnitudes() @ np.transpose(filters), 1))
 
 
 def slopes(rows):
-    def at(t):
+    def frame_at(t):
         return rows[min(max(t, 0), len(rows) - 1)]
 
     return np.array(
-        [sum(k * (at(t + k) - at(t - k)) for k in (1, 2)) / 10 for t in range(len(rows))]
+        [
+            sum(k * (frame_at(t + k) - frame_at(t - k)) for k in (1, 2)) / 10
+            for t in range(len(rows))
+        ]
     )
 
 
@@ -57,7 +58,9 @@ def test_each_kind_agrees_with_a_plain_loop():
 
 def test_local_normalisations_agree_with_plain_loops():
     windows = [VALUES[max(t - 3, 0) : t + 2] for t in range(23)]
-    expected = [(row - one.mean()) / one.std() for row, one in zip(VALUES, windows, strict=True)]
+    expected = [
+        (row - window.mean()) / window.std() for row, window in zip(VALUES, windows, strict=True)
+    ]
     np.testing.assert_allclose(spectra.normalize_local(VALUES, 3, 1), expected, atol=1e-4)
     sums, counts = np.zeros(VALUES.shape), np.zeros((23, 1))
     for start in range(0, 16, 3):

@@ -39,11 +39,13 @@ def accented(text, seed=0, pitch=1.4):
 @pytest.fixture(scope="module")
 def accents(tmp_path_factory):
     folder, rows = tmp_path_factory.mktemp("accents"), []
-    for at, words in enumerate(random_sentences(40)):
+    for index, words in enumerate(random_sentences(40)):
         soundfile.write(
-            folder / f"{at}.wav", accented(text := " ".join(words), at, 1.4 + at % 2 / 20), 16_000
+            folder / f"{index}.wav",
+            accented(text := " ".join(words), index, 1.4 + index % 2 / 20),
+            16_000,
         )
-        rows.append({"file_name": f"{at}.wav", "text": text, "accent": "xy"[at % 2]})
+        rows.append({"file_name": f"{index}.wav", "text": text, "accent": "xy"[index % 2]})
     write_table(folder / "metadata.csv", rows)
     return folder
 
@@ -65,7 +67,7 @@ def test_corrections_chain_and_bring_their_words_and_letters(sonant, trained, co
         status, out, _ = sonant("adapt", model, *arguments, "--out", model := name, "--json")
         assert status == 0 and json.loads(out)["valid_wer_after"] == 0
     assert json.loads(out)["replayed"] > 50 and trained.model_path.read_bytes() == original
-    assert [one.text for one in load("second").transcribe(["first.wav", "second.wav"])] == [
+    assert [hyp.text for hyp in load("second").transcribe(["first.wav", "second.wav"])] == [
         "dead ab",
         "cab",
     ]
@@ -106,7 +108,7 @@ def test_a_corpus_mends_an_accent_and_keeps_the_old_one(
 ):
     options = "--where", "accent=x", "--out", "new", *length
     assert sonant("adapt", trained.path, accents, *options)[0] == 0
-    before, after = (evaluate(load(one), accents).wer for one in (trained, "new"))
+    before, after = (evaluate(load(path), accents).wer for path in (trained, "new"))
     assert after < left * before and evaluate(load("new"), corpus).wer <= 5
 
 
@@ -114,16 +116,22 @@ def test_with_its_data_gone_it_says_so_and_stays_nearer(corpus, tmp_path, caplog
     make_corpus(tmp_path / "data", 60)
     run = train(tmp_path / "data", tmp_path / "run", updates=200)
     shutil.rmtree(tmp_path / "data")
-    told = {"audio": accented("cad ab"), "text": "cad ab", "updates": 40, "tolerance": math.inf}
-    held = adapt(run, out=tmp_path / "held", **told, **RATE)
-    assert held.valid_wer_after is None and held.wer_after == 0
+    correction = {
+        "audio": accented("cad ab"),
+        "text": "cad ab",
+        "updates": 40,
+        "tolerance": math.inf,
+    }
+    constrained = adapt(run, out=tmp_path / "held", **correction, **RATE)
+    assert constrained.valid_wer_after is None and constrained.wer_after == 0
     assert "held near" in caplog.text
     monkeypatch.setattr("sonant.adaptation.adapt._ANCHOR_WEIGHT", 0)
-    free = adapt(run, out=tmp_path / "free", **told, **RATE)
-    old, *new = (load_model(one) for one in (run, held.model, free.model))
+    free = adapt(run, out=tmp_path / "free", **correction, **RATE)
+    old, *new = (load_model(path) for path in (run, constrained.model, free.model))
     features = pad_features([old.frontend.extract(Audio(speak("dc bad a"), 16_000))])
     moved = [
-        (one(*features)["encoder"].values - old(*features)["encoder"].values).norm() for one in new
+        (adapted(*features)["encoder"].values - old(*features)["encoder"].values).norm()
+        for adapted in new
     ]
     assert moved[0] < 0.8 * moved[1]
 
@@ -138,7 +146,7 @@ def test_a_pretrained_model_adapts_its_top(corpus, tmp_path):
         updates=2,
         tolerance=math.inf,
     )
-    old, new = (load_model(one).encoder for one in (f"hf:{tmp_path}", result.model))
+    old, new = (load_model(path).encoder for path in (f"hf:{tmp_path}", result.model))
     assert [
         new.get_submodule(n).join.weight.equal(old.get_submodule(n).join.weight)
         for n in ("layer1", "layer2")
@@ -149,8 +157,8 @@ def test_every_model_gets_the_same_draws_and_is_scored_on_the_rest(trained, acce
     seen, updates, compare = [], Finetuner.train_steps, Finetuner.evaluate
 
     def note(method, examples):
-        return lambda *given: (
-            seen.append({one.utterance.id for one in examples(given[1])}) or method(*given)
+        return lambda *args: (
+            seen.append({example.utterance.id for example in examples(args[1])}) or method(*args)
         )
 
     monkeypatch.setattr(Finetuner, "train_steps", note(updates, lambda parts: parts[0][0]))
@@ -158,7 +166,7 @@ def test_every_model_gets_the_same_draws_and_is_scored_on_the_rest(trained, acce
     results = kshot(
         [trained, trained.model_path], accents, group_by="accent", shots=[2, 6], draws=2, quiet=True
     )
-    assert seen[:18] == seen[18:] and [len(one) for one in seen[:9]] == [
+    assert seen[:18] == seen[18:] and [len(ids) for ids in seen[:9]] == [
         10,
         2,
         10,
@@ -170,7 +178,7 @@ def test_every_model_gets_the_same_draws_and_is_scored_on_the_rest(trained, acce
         10,
     ]
     assert seen[1] != seen[3] and seen[1] < seen[5] and not seen[5] & seen[0]
-    assert [one.wer for one in results[:3]] == [one.wer for one in results[3:]]
+    assert [result.wer for result in results[:3]] == [result.wer for result in results[3:]]
     assert results[2].wer < results[0].wer / 2 and set(results[0].by_group) == {"x", "y"}
 
 
@@ -201,7 +209,7 @@ def test_kshot_prints_a_table_and_draws_a_plot(sonant, trained, accents):
     ],
 )
 def test_mistakes_are_explained(sonant, trained, accents, arguments, message):
-    command, *rest = (accents if one == "DATA" else one for one in arguments)
+    command, *rest = (accents if argument == "DATA" else argument for argument in arguments)
     status, _, err = sonant(command, trained.path, *rest)
     assert status == 2 and message in " ".join(err.split())
 
@@ -216,22 +224,22 @@ def test_a_file_that_has_changed_is_not_replayed_with_its_old_text(trained, tmp_
 
 
 def test_replay_and_validation_data_are_named_apart(trained, corpus, accents, tmp_path):
-    told = {"audio": corpus / "u0.wav", "text": "ab", "updates": 1, "tolerance": 100}
-    own = adapt(trained, out=tmp_path / "a", **told)
-    other = adapt(own.model, out=tmp_path / "b", replay=accents, **told)
-    assert other.replayed == 40 and other.valid_wer_before == own.valid_wer_after
-    assert load_model(other.model).private_state["first_wer"] == own.valid_wer_before
+    correction = {"audio": corpus / "u0.wav", "text": "ab", "updates": 1, "tolerance": 100}
+    adapted = adapt(trained, out=tmp_path / "a", **correction)
+    other = adapt(adapted.model, out=tmp_path / "b", replay=accents, **correction)
+    assert other.replayed == 40 and other.valid_wer_before == adapted.valid_wer_after
+    assert load_model(other.model).private_state["first_wer"] == adapted.valid_wer_before
     write_table(tmp_path / "bare.csv", [{"file_name": corpus / "u61.wav", "text": "", "x": 1}])
     with pytest.raises(SonantError, match="Nothing in --valid"):
-        adapt(trained, out=tmp_path / "c", valid=tmp_path / "bare.csv", **told)
+        adapt(trained, out=tmp_path / "c", valid=tmp_path / "bare.csv", **correction)
     with pytest.raises(SonantError, match="no transcripts"):
         kshot(trained, tmp_path / "bare.csv", group_by="x")
 
 
 def test_a_draw_repeats_no_text_until_it_has_them_all():
-    group = _GroupSplit([utterance(str(at), "aaaaaaabc"[at]) for at in range(9)], [])
+    group = _GroupSplit([utterance(str(i), "aaaaaaabc"[i]) for i in range(9)], [])
     for seed in range(5):
-        assert {one.text for one in group.sample_support(3, np.random.default_rng(seed))} == {
+        assert {utt.text for utt in group.sample_support(3, np.random.default_rng(seed))} == {
             *"abc"
         }
 
@@ -244,8 +252,13 @@ def test_a_gentle_correction_moves_other_outputs_far_less(trained, tmp_path):
 
     moved = []
     for name, settings in (("gentle", {}), ("plain", {"clip_norm": 2})):
-        given = {"audio": speak("dead"), "sample_rate": 16_000, "text": "dab", "tolerance": 100}
-        result = sonant.adapt(trained, out=tmp_path / name, overrides=settings, **given)
+        correction = {
+            "audio": speak("dead"),
+            "sample_rate": 16_000,
+            "text": "dab",
+            "tolerance": 100,
+        }
+        result = sonant.adapt(trained, out=tmp_path / name, overrides=settings, **correction)
         assert result.heard_before != result.heard_after == "dab" or name == "plain"
         moved.append((scores(result.model) - scores(trained)).abs().sum())
     assert moved[0] < moved[1] / 2

@@ -18,7 +18,7 @@ def talk(tmp_path):
 
 def test_words_keep_their_writing_and_get_their_times(sonant, trained, talk, tmp_path):
     sentences, starts = talk
-    lines = [f"— “{' '.join(one).capitalize()}!” [door slams]" for one in sentences]
+    lines = [f"— “{' '.join(sentence).capitalize()}!” [door slams]" for sentence in sentences]
     status, out, _ = sonant(
         "align", trained.path, "talk.flac", write_text(tmp_path / "t.txt", *lines)
     )
@@ -27,14 +27,16 @@ def test_words_keep_their_writing_and_get_their_times(sonant, trained, talk, tmp
     assert [word["start"] for word in record["words"]] == pytest.approx(starts, abs=0.25)
     for word in record["words"]:
         assert word["word"] == record["text"][slice(*word["place"])]
-        assert "".join(one["word"] for one in word["tokens"]) == word["word"].strip("“!”").lower()
+        assert (
+            "".join(token["word"] for token in word["tokens"]) == word["word"].strip("“!”").lower()
+        )
 
 
 @pytest.mark.parametrize("suffix", ["TextGrid", "eaf", "srt", "vtt"])
 def test_what_is_written_can_be_read_as_a_corpus(sonant, trained, talk, tmp_path, suffix):
     text = " ".join(itertools.chain(*talk[0]))
     assert sonant("align", trained.path, "talk.flac", text, "--out", f"talk.{suffix}")[0] == 0
-    assert " ".join(one.text for one in read_corpus(tmp_path, None).utterances) == text
+    assert " ".join(utt.text for utt in read_corpus(tmp_path, None).utterances) == text
     assert sonant("align", trained.path, "talk.flac", text, "--out", f"talk.{suffix}")[0] == 2
 
 
@@ -55,25 +57,25 @@ def test_subtitles_can_be_the_text(sonant, trained, talk):
 
 
 def test_cutting_leaves_out_what_does_not_match(sonant, trained, talk, tmp_path):
-    lines = [" ".join(one).upper() + "." for one in talk[0]]
+    lines = [" ".join(sentence).upper() + "." for sentence in talk[0]]
     lines[5], lines[20:24] = "dcdcdc 1984 cbcb", []
     lines[30:30] = ["dcb dcb dcb"] * 20
     write_text(tmp_path / "talk.txt", *lines)
     status, out, err = sonant("align", trained.path, tmp_path, "--cut", "clips")
     assert (status, out, "Cut " in err) == (0, "", True)
     rows = list(csv.DictReader((tmp_path / "clips/metadata.csv").open()))
-    whole, said = (
+    whole, spoken = (
         soundfile.read("talk.flac")[0],
         list(zip(itertools.chain(*talk[0]), talk[1], strict=True)),
     )
     for row in rows:
         samples, start = soundfile.read(f"clips/{row['file_name']}")[0], float(row["cut_at"])
         inside = [
-            word for word, time in said if 0 < time + 0.06 - start < len(samples) / 16_000 <= 15
+            word for word, time in spoken if 0 < time + 0.06 - start < len(samples) / 16_000 <= 15
         ]
         assert row["text"].replace(".", "") == " ".join(inside).upper()
         assert (samples == whole[round(start * 16_000) :][: len(samples)]).all()
-    assert sum(len(row["text"].split()) for row in rows) > 0.7 * len(said)
+    assert sum(len(row["text"].split()) for row in rows) > 0.7 * len(spoken)
     assert json.loads(sonant("data", "check", "clips", "--json")[1])["utterances"] == len(rows)
 
 

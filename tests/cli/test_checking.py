@@ -40,18 +40,18 @@ def test_each_kind_of_problem_is_found_with_its_place(sonant, tmp_path):
             True,
         ),
     ]
-    usual = {"text": "ab", "speaker": "s0", "split": "train"}
-    rows += [usual | {"id": f"p{n}"} | row for n, (row, _, _) in enumerate(planted)]
+    defaults = {"text": "ab", "speaker": "s0", "split": "train"}
+    rows += [defaults | {"id": f"p{n}"} | row for n, (row, _, _) in enumerate(planted)]
     write_table(tmp_path / "d/metadata.csv", rows)
 
     status, out, _ = sonant("data", "check", "d", "--json")
     result = json.loads(out)
-    found = {int(one["where"].rpartition(":")[2]): one for one in result["problems"]}
+    by_line = {int(problem["where"].rpartition(":")[2]): problem for problem in result["problems"]}
     assert (status, len(result["problems"])) == (0, len(planted))
     for line, (_, words, usable) in enumerate(planted, start=24):
-        assert (words in found[line]["reason"], found[line]["usable"]) == (True, usable)
+        assert (words in by_line[line]["reason"], by_line[line]["usable"]) == (True, usable)
     assert (result["format"], result["utterances"], result["speakers"]) == ("manifest", 27, 12)
-    assert sum(one["utterances"] for one in result["lengths"]) == 27
+    assert sum(length_bin["utterances"] for length_bin in result["lengths"]) == 27
     assert (result["dropped"], list(result["rare"])) == ({",": 1, "[hum]": 1}, ["7", "é"])
     shown = sonant("data", "check", "d")[1]
     assert all(words in shown for words in ("█", "Cannot be used (7)", "shares 3 of its speakers"))
@@ -74,7 +74,7 @@ def test_a_model_ranks_wrong_transcripts_first(sonant, trained, tmp_path):
     rows[11]["text"] = "dd"
     write_table(tmp_path / "d/metadata.csv", rows)
     result = json.loads(sonant("data", "check", "d", "--model", trained.path, "--json")[1])
-    assert {one["id"] for one in result["suspects"][:2]} == {"u5", "u11"}
+    assert {suspect["id"] for suspect in result["suspects"][:2]} == {"u5", "u11"}
 
 
 def test_an_asg_models_scores_are_per_unit_too(sonant, tmp_path, monkeypatch):
@@ -83,9 +83,9 @@ def test_an_asg_models_scores_are_per_unit_too(sonant, tmp_path, monkeypatch):
     loss = Loss(torch.tensor([400.0]), 1)
     monkeypatch.setattr(type(load("run").head), "loss", lambda *_: loss)
     result = json.loads(sonant("data", "check", "d", "--model", "run", "--json")[1])
-    sizes = [(len(one["text"]), len(one["heard"]), one["score"]) for one in result["suspects"]]
-    assert any(written > max(heard, 2) for written, heard, _ in sizes)
-    assert all(score == round(400 / max(written, heard), 3) for written, heard, score in sizes)
+    sizes = [(len(item["text"]), len(item["heard"]), item["score"]) for item in result["suspects"]]
+    assert any(ref > max(hyp, 2) for ref, hyp, _ in sizes)
+    assert all(score == round(400 / max(ref, hyp), 3) for ref, hyp, score in sizes)
 
 
 def test_augmenting_reports_the_entries_left_out(sonant, tmp_path):

@@ -122,7 +122,7 @@ def test_examples_of_effects_can_be_listened_to(sonant, corpus, tmp_path):
     options = "--effect", "echo", "--set", "augment.resample.factor=2", "--count", 1
     sonant("data", "augment", corpus, "--out", "some", *options)
     echo, original, fast = (
-        soundfile.info(one).frames for one in sorted(tmp_path.glob("some/*.flac"))
+        soundfile.info(path).frames for path in sorted(tmp_path.glob("some/*.flac"))
     )
     assert (echo, 2 * fast) == (original, original)
     assert (

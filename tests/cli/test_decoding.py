@@ -29,26 +29,30 @@ def test_an_lm_is_trained_from_four_sentences_and_scored(sonant, tmp_path):
 
 
 def test_an_lm_from_a_corpus_never_sees_its_test_split(sonant, tmp_path, clip):
-    rows = [{"file_name": clip, "text": one, "split": one, "id": one} for one in ("train", "test")]
+    rows = [
+        {"file_name": clip, "text": name, "split": name, "id": name} for name in ("train", "test")
+    ]
     write_table(tmp_path / "data.csv", rows)
     sonant("lm", "train", "data.csv", "--out", "lm.arpa", "--order", 2, "--prune", 0, 0)
     assert "OOV words 100.00%" in sonant("lm", "score", "lm.arpa", "data.csv")[1]
 
 
 def test_each_option_changes_the_decoding(sonant, trained, tmp_path, clip):
-    def heard(*options):
+    def transcribed(*options):
         return sonant("transcribe", trained.path, clip, *options)[1].strip()
 
     sonant("lm", "train", write_text(tmp_path / "text", "cab ab"), "--out", "lm.arpa")
     closed = "--search", "vocabulary=closed", "--search", "threshold=99"
-    assert heard("--lm", "lm.arpa", "--beam", 9, "--search", "lm_weight=0.1") == "cad ab"
-    assert heard("--lm", "lm.arpa", *closed) == "cab ab"
-    assert heard("--lexicon", write_text(tmp_path / "words", "AB", "CAB"), *closed) == "cab ab"
-    assert heard("--lm", "lm.arpa", *closed, "--boost", "cad") == "cad ab"
+    assert transcribed("--lm", "lm.arpa", "--beam", 9, "--search", "lm_weight=0.1") == "cad ab"
+    assert transcribed("--lm", "lm.arpa", *closed) == "cab ab"
+    assert (
+        transcribed("--lexicon", write_text(tmp_path / "words", "AB", "CAB"), *closed) == "cab ab"
+    )
+    assert transcribed("--lm", "lm.arpa", *closed, "--boost", "cad") == "cad ab"
     phrases = write_text(tmp_path / "phrases", "ddd dd", "cad")
-    assert heard("--lm", "lm.arpa", *closed, "--boost-file", phrases) == "cad ab"
-    record = json.loads(heard("--nbest", 3, "--format", "jsonl", "--search", "threshold=99"))
-    assert [list(one) for one in record["alternatives"]] == [["text", "score"]] * 2
+    assert transcribed("--lm", "lm.arpa", *closed, "--boost-file", phrases) == "cad ab"
+    record = json.loads(transcribed("--nbest", 3, "--format", "jsonl", "--search", "threshold=99"))
+    assert [list(hyp) for hyp in record["alternatives"]] == [["text", "score"]] * 2
 
 
 def test_tuning_stores_the_lm_in_the_model(sonant, trained, corpus, tmp_path):

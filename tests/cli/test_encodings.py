@@ -36,5 +36,5 @@ def test_in_a_recipe_it_reaches_all_that_names_text_and_has_no_encoding():
     set_default_encoding(
         {"data": data, "lm": lm, "model": {"heads": {"ctc": {"units": units}}}}, "cp1250"
     )
-    found = [part["encoding"] for part in (units, lm, *data.values())]
-    assert found == ["cp1250", "cp1250", "cp1250", "cp1251"]
+    encodings = [part["encoding"] for part in (units, lm, *data.values())]
+    assert encodings == ["cp1250", "cp1250", "cp1250", "cp1251"]

@@ -27,8 +27,8 @@ def results(folder):
 def after_one_result(patch, act):
     real = Recognizer.transcribe_corpus
 
-    def transcribe(*given):
-        for result in real(*given):
+    def transcribe(*args):
+        for result in real(*args):
             yield result
             act()
 
@@ -112,7 +112,9 @@ def test_a_changed_recording_is_redone_but_a_namesake_is_refused(sonant, trained
 def test_a_recording_with_a_failed_segment_is_not_written(sonant, trained, tmp_path, out, name):
     command = "transcribe", trained.path, "data.csv", "--format", "srt", "--out", out
     for offset, status in ((99, 2), (0.4, 0)):
-        rows = [{"file_name": "clips/a.wav", "offset": at, "duration": 0.3} for at in (0, offset)]
+        rows = [
+            {"file_name": "clips/a.wav", "offset": start, "duration": 0.3} for start in (0, offset)
+        ]
         write_table(tmp_path / "data.csv", rows)
         assert (sonant(*command)[0], (tmp_path / name).exists()) == (status, not status)
     assert not list(tmp_path.rglob("*.partial"))

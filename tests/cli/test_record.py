@@ -46,14 +46,14 @@ def test_tune_takes_only_what_was_held_out(moved):
 
 def test_nothing_scores_or_tunes_on_training_data_alone(sonant, moved):
     model, data = moved
-    held = set(evaluate(load(model), data, by="speaker").by["speaker"])
-    where, before = f"--where=speaker!={','.join(held)}", Path(model).read_bytes()
+    held_out = set(evaluate(load(model), data, by="speaker").by["speaker"])
+    where, before = f"--where=speaker!={','.join(held_out)}", Path(model).read_bytes()
     for command in (["eval"], ["tune"], ["kshot", "--group-by=speaker"]):
         status, _, err = sonant(*command, model, data, where)
         assert status == 2 and "trained on all of" in err
     assert Path(model).read_bytes() == before
     [unadapted, _] = kshot(model, data, group_by="speaker", shots=[1], draws=1, updates=1)
-    assert unadapted.by_group.keys() == held
+    assert unadapted.by_group.keys() == held_out
 
 
 def test_a_copied_model_is_not_adapted_unchecked(sonant, moved):
@@ -77,15 +77,17 @@ def test_adapting_on_the_whole_corpus_keeps_its_validation_data_apart(trained, c
 
 def test_a_correction_is_recorded_but_stays_beside_the_model(sonant, trained, corpus, tmp_path):
     soundfile.write("secret-name.wav", speak("dc dc bad cad", seed=99), 16_000)
-    told = {"audio": "secret-name.wav", "text": "dc dc bad cad", "updates": 1}
-    model = adapt(trained, out="new.sonant", **told).model
-    for private in (told["text"], "secret-name", str(tmp_path), str(corpus)):
+    correction = {"audio": "secret-name.wav", "text": "dc dc bad cad", "updates": 1}
+    model = adapt(trained, out="new.sonant", **correction).model
+    for private in (correction["text"], "secret-name", str(tmp_path), str(corpus)):
         assert private.encode() not in model.read_bytes()
         assert private in Path("new.sonant.private.json").read_text()
-    write_table(tmp_path / "list.csv", [{"file_name": told["audio"], "text": told["text"]}])
+    write_table(
+        tmp_path / "list.csv", [{"file_name": correction["audio"], "text": correction["text"]}]
+    )
     with pytest.raises(SonantError, match="trained on all of"):
         evaluate(load(model), "list.csv")
-    assert adapt(model, out="next.sonant", **told).valid_wer_after is not None
+    assert adapt(model, out="next.sonant", **correction).valid_wer_after is not None
     shutil.copy(trained.model_path, model)  # What lies beside it is now another model's.
     assert load_model(model).private_state is None
 

@@ -79,9 +79,15 @@ def test_a_model_is_compared_with_a_file_in_every_output(sonant, trained, tmp_pa
     put(tmp_path / "h", [f"u{n} {row['text']} <b c>" for n, row in enumerate(rows)])
     options = "--hyp", "h", "--by", "room", "--report", "r.html", "--trn", "trn", "--json"
     options += ("--include-training",)
-    ours, theirs = map(json.loads, sonant("eval", trained.path, "data", *options)[1].splitlines())
-    assert (ours["system"], ours["wer"], theirs["insertions"]) == (str(trained.path), 0, 60)
-    assert theirs["versus"]["interval"][0] > 0 < theirs["versus"]["p_value"] < 0.01
+    model_result, file_result = map(
+        json.loads, sonant("eval", trained.path, "data", *options)[1].splitlines()
+    )
+    assert (model_result["system"], model_result["wer"], file_result["insertions"]) == (
+        str(trained.path),
+        0,
+        60,
+    )
+    assert file_result["versus"]["interval"][0] > 0 < file_result["versus"]["p_value"] < 0.01
 
     page = (tmp_path / "r.html").read_text()
     assert not re.search("<script|<b c", page)
@@ -92,7 +98,7 @@ def test_a_model_is_compared_with_a_file_in_every_output(sonant, trained, tmp_pa
     )
     assert (tmp_path / "trn/ref.trn").read_text() == (tmp_path / "trn/hyp.trn").read_text()
     again = json.loads(sonant("eval", "data", "--hyp", "trn/hyp2.trn", "--json")[1])
-    assert again["wer"] == theirs["wer"]
+    assert again["wer"] == file_result["wer"]
 
 
 def test_each_party_of_a_call_is_transcribed(sonant, trained):

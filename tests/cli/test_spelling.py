@@ -1,4 +1,4 @@
-"""The commands that have no model infer a text policy, and `data check` shows it."""
+"""The commands that have no model infer the text normalisation, and `data check` shows it."""
 
 import json
 from collections import defaultdict
@@ -23,9 +23,9 @@ def check(sonant, tmp_path):
 
 def test_a_decision_is_shown_with_an_option_that_overrules_it(check):
     texts = ["’ob lu’", "‘e a-b:a", "!u ba:"]
-    found = check(texts)
-    assert [found["alphabet"][mark] for mark in "'-:!"] == [3, 1, 2, 1]
-    assert '--separators ",;-"' in next(line for line in found["spelling"] if line[0] == "-")
+    report = check(texts)
+    assert [report["alphabet"][mark] for mark in "'-:!"] == [3, 1, 2, 1]
+    assert '--separators ",;-"' in next(line for line in report["spelling"] if line[0] == "-")
     overruled = check(texts, "--separators", "-,;:", "--initial-marks", "", "--final-marks", "")
     assert {mark: overruled["alphabet"].get(mark) for mark in "-:!"} == dict.fromkeys("-:!")
     assert overruled["alphabet"]["'"] == 1
@@ -37,17 +37,17 @@ def test_dotless_i_follows_the_text_unless_it_is_given(check):
 
 
 def test_look_alikes_are_folded_or_pointed_out_with_their_code_points(check):
-    found = check(["t'a şu", "tʼa șu", "t'a şe"])
-    assert "ʼ" not in found["alphabet"] and "U+02BC" in " ".join(found["spelling"])
-    [problem] = found["problems"]
+    report = check(["t'a şu", "tʼa șu", "t'a şe"])
+    assert "ʼ" not in report["alphabet"] and "U+02BC" in " ".join(report["spelling"])
+    [problem] = report["problems"]
     assert problem["where"].endswith(":3") and "U+0219" in problem["reason"]
 
 
 def test_transcribers_marks_are_counted_and_missing_speech_is_listed(check):
     texts = ["ab ((laughs))", "xxx ab", "(inaudible)", "ba [ab]", "ab ((laughs))"]
-    found = check(texts)
-    assert found["dropped"] == {"((laughs))": 2, "xxx": 1, "(inaudible)": 1, "[ab]": 1}
-    reasons = {item["where"][-1]: (item["usable"], item["reason"]) for item in found["problems"]}
+    report = check(texts)
+    assert report["dropped"] == {"((laughs))": 2, "xxx": 1, "(inaudible)": 1, "[ab]": 1}
+    reasons = {item["where"][-1]: (item["usable"], item["reason"]) for item in report["problems"]}
     assert {line: usable for line, (usable, _) in reasons.items()} == {"3": 1, "4": 0, "5": 1}
     assert "not transcribed" in reasons["3"][1] and "--brackets speech" in reasons["5"][1]
     assert check(texts, "--brackets", "speech")["alphabet"] == {"a": 5, "b": 5}
@@ -58,12 +58,12 @@ def test_text_that_another_program_damaged_is_pointed_out(check):
         text.encode().decode(page) for text, page in [("ñawi", "cp1252"), ("чистая вода", "cp1251")]
     ]
     texts = [*garbled, "#¿NOMBRE?", "#N/A", "wa\ufffdi", "Úžas", "IRMÃ É", "#oa!"]
-    found = defaultdict(str)
+    reasons = defaultdict(str)
     for problem in check(texts)["problems"]:
-        found[problem["where"][-1]] += problem["reason"]
+        reasons[problem["where"][-1]] += problem["reason"]
     causes = {"2": "garbled", "3": "garbled", "4": "spreadsheet", "5": "spreadsheet", "6": "U+FFFD"}
-    assert found.keys() == causes.keys()
-    assert all(cause in found[line] for line, cause in causes.items())
+    assert reasons.keys() == causes.keys()
+    assert all(cause in reasons[line] for line, cause in causes.items())
 
 
 def test_digits_in_words_are_letters_and_a_number_is_not(check):

@@ -41,7 +41,7 @@ def test_standard_input_gives_a_line_for_each_utterance_or_each_change(sonant, s
     pipe(pcm(speak("cad ab dc", 44_100)))
     _, out, _ = sonant("transcribe", streaming.path, "--stream", "--partial", "--rate", 44_100, "-")
     *partials, final = map(json.loads, out.splitlines())
-    assert partials and not any(one["is_final"] for one in partials)
+    assert partials and not any(partial["is_final"] for partial in partials)
     assert (final["text"], final["is_final"]) == ("cad ab dc", True)
 
 

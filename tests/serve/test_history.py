@@ -14,7 +14,7 @@ MODEL = str(FIXTURES / "run-v1")
 
 
 def texts(folder):
-    return [one.text.strip() for one in read_corpus(folder, None).utterances]
+    return [utt.text.strip() for utt in read_corpus(folder, None).utterances]
 
 
 def test_a_refused_correction_is_kept_but_stays_out_until_it_is_learned(tmp_path):
@@ -43,5 +43,5 @@ def test_a_folder_of_version_1_loses_its_refused_row_and_nothing_else(tmp_path):
     ]
     write_table(folder / "metadata.csv", rows)
     with closing(CorrectionStore(folder, MODEL)) as history:
-        assert [one.text for one in history.corrections] == ["cab", "b"]
+        assert [correction.text for correction in history.corrections] == ["cab", "b"]
     assert texts(folder) == ["cab"] and len(list(folder.glob("audio/*"))) == 2

@@ -14,50 +14,50 @@ from sonant.serve.corrections import CorrectionStore
 from tests.helpers import ROOT, eventually, speak, spoken_file
 
 
-def teach(url, said, text=None, name="a.wav"):
-    files, data = {"file": (name, spoken_file(said))}, {"text": said if text is None else text}
+def teach(url, spoken, text=None, name="a.wav"):
+    files, data = {"file": (name, spoken_file(spoken))}, {"text": spoken if text is None else text}
     return httpx.post(f"{url}/v1/corrections", files=files, data=data)
 
 
-def hear(url, said):
-    files = {"file": spoken_file(said)}
+def transcribe(url, spoken):
+    files = {"file": spoken_file(spoken)}
     return httpx.post(f"{url}/v1/audio/transcriptions", files=files, timeout=60).json()["text"]
 
 
 def settled(url):
     def find():
         listed = httpx.get(f"{url}/v1/corrections", timeout=60).json()["data"]
-        return not {"waiting", "learning"} & {one["status"] for one in listed} and listed
+        return not {"waiting", "learning"} & {item["status"] for item in listed} and listed
 
     return eventually(find)
 
 
 def texts(folder):
-    return [one.text for one in read_corpus(folder, None).utterances]
+    return [utt.text for utt in read_corpus(folder, None).utterances]
 
 
 def test_it_learns_keeps_and_undoes(serving, trained, tmp_path):
     url = (server := serving(trained, corrections=tmp_path)).url
-    before = hear(url, "dead")
+    before = transcribe(url, "dead")
     assert (
         teach(url, "dead", name="../../x.wav").status_code == teach(url, "cab").status_code == 202
     )
-    assert texts(tmp_path) == ["dead", "cab"] and hear(url, "bad") == "bad"
+    assert texts(tmp_path) == ["dead", "cab"] and transcribe(url, "bad") == "bad"
     first, second = settled(url)
     assert (first["status"], second["status"], first["valid_wer_after"]) == (
         "learned",
         "learned",
         0,
     )
-    assert first["heard_before"] == before != "dead" == hear(url, "dead")
+    assert first["heard_before"] == before != "dead" == transcribe(url, "dead")
     with pytest.raises(sonant.SonantError, match="another server"):
         serving(trained, corrections=tmp_path)
     server.stop()
     url = serving(trained, corrections=tmp_path).url
-    assert hear(url, "dead") == "dead"
+    assert transcribe(url, "dead") == "dead"
     httpx.delete(f"{url}/v1/corrections/1")
-    assert [one["status"] for one in settled(url)] == ["undone", "learned"]
-    assert hear(url, "dead") == before and texts(tmp_path) == ["cab"]
+    assert [item["status"] for item in settled(url)] == ["undone", "learned"]
+    assert transcribe(url, "dead") == before and texts(tmp_path) == ["cab"]
 
 
 def test_what_cannot_be_learned_is_told(serving, trained, tmp_path, monkeypatch):
@@ -67,9 +67,9 @@ def test_what_cannot_be_learned_is_told(serving, trained, tmp_path, monkeypatch)
     assert teach(url, "ab " * 200).status_code == 413
     assert httpx.delete(f"{url}/v1/corrections/1").status_code == 404
     teach(url, "a", "cad " * 30)
-    [told] = settled(url)
-    assert told["status"] == "refused" and "too short" in told["reason"]
-    assert told["text"].startswith("cad") and (tmp_path / "audio/00001.flac").exists()
+    [correction] = settled(url)
+    assert correction["status"] == "refused" and "too short" in correction["reason"]
+    assert correction["text"].startswith("cad") and (tmp_path / "audio/00001.flac").exists()
     with pytest.raises(sonant.SonantError, match="no rows"):
         texts(tmp_path)
     with pytest.raises(sonant.SonantError, match="something else"):
@@ -88,15 +88,15 @@ def test_a_kill_loses_no_acknowledged_correction(serving, trained, tmp_path):
             process.kill()
     assert texts(tmp_path) == ["dead", "cab"]
     url = serving(trained, corrections=tmp_path).url
-    assert {one["status"] for one in settled(url)} == {"learned"}
-    assert hear(url, "dead") == "dead"
+    assert {item["status"] for item in settled(url)} == {"learned"}
+    assert transcribe(url, "dead") == "dead"
 
 
 def test_a_folder_of_version_1_opens_and_is_learned_again_by_another_model(trained, tmp_path):
     folder = shutil.copytree(ROOT / "tests/fixtures/corrections-v1", tmp_path / "own")
     history = CorrectionStore(folder, str(trained.path))
     history.close()
-    assert [one.status for one in history.corrections] == ["waiting", "undone"]
+    assert [item.status for item in history.corrections] == ["waiting", "undone"]
     assert history.latest_model == str(trained.path) and texts(folder) == ["cab"]
 
 
@@ -105,7 +105,10 @@ def test_passing_failures_leave_nothing_stuck(serving, trained, tmp_path, monkey
         raise sonant.SonantError("The disk is full.")
 
     url = (server := serving(trained, corrections=tmp_path)).url
-    before, files = hear(url, "dead"), {"file": Audio(speak("cab", 96_001), 96_001).encode("WAV")}
+    before, files = (
+        transcribe(url, "dead"),
+        {"file": Audio(speak("cab", 96_001), 96_001).encode("WAV")},
+    )
     teach(url, "dead")
     assert settled(url)[0]["status"] == "learned"
     with monkeypatch.context() as patch:
@@ -114,8 +117,8 @@ def test_passing_failures_leave_nothing_stuck(serving, trained, tmp_path, monkey
         assert settled(url)[1]["status"] == "refused"
         patch.setattr(CorrectionStore, "commit", fail)
         assert httpx.delete(f"{url}/v1/corrections/1").is_error
-    assert [one["status"] for one in settled(url)] == ["learned", "refused"]
+    assert [item["status"] for item in settled(url)] == ["learned", "refused"]
     assert httpx.delete(f"{url}/v1/corrections/1").is_success
-    assert [one["status"] for one in settled(url)] == ["undone", "learned"]
-    assert hear(url, "dead") == before and not (tmp_path / "audio/00001.flac").exists()
+    assert [item["status"] for item in settled(url)] == ["undone", "learned"]
+    assert transcribe(url, "dead") == before and not (tmp_path / "audio/00001.flac").exists()
     assert httpx.delete(f"{server.url}/v1/corrections/{'9' * 5000}").status_code == 404

@@ -35,12 +35,12 @@ def test_pieces_of_any_size_give_the_words_of_the_file(serving, streaming, query
         for piece in in_pieces(list(content)):
             socket.send(bytes(piece.tolist()))
         socket.send("end")
-        first, *told, last = map(json.loads, socket)
+        first, *messages, last = map(json.loads, socket)
     form = {"samplerate": rate, "channels": 1, "format": "RAW", "subtype": subtype}
     samples, _ = soundfile.read(io.BytesIO(content), dtype="float32", **form)
-    wanted = sonant.load(streaming).transcribe(samples, sample_rate=rate)
-    assert (first["type"], last["type"]) == ("ready", "done") and wanted.words
-    assert " ".join(one["text"] for one in told if one["type"] == "final") == wanted.text
+    expected = sonant.load(streaming).transcribe(samples, sample_rate=rate)
+    assert (first["type"], last["type"]) == ("ready", "done") and expected.words
+    assert " ".join(item["text"] for item in messages if item["type"] == "final") == expected.text
 
 
 def test_a_shutdown_sends_the_last_words(serving, streaming):
@@ -55,7 +55,7 @@ def test_a_shutdown_sends_the_last_words(serving, streaming):
 def test_mistakes_are_explained(serving, streaming, trained, monkeypatch):
     server = serving(streaming)
     monkeypatch.setattr("sonant.serve.guard.IDLE_SECONDS", 0.5)
-    for own, query, sent, message in [
+    for target, query, sent, message in [
         (server, "rate=5", None, "sample rate of 5"),
         (server, "encoding=mp3", None, "pcm16"),
         (server, "", "hello", "binary messages"),
@@ -63,12 +63,12 @@ def test_mistakes_are_explained(serving, streaming, trained, monkeypatch):
         (server, "", None, "No audio came"),
         (serving(trained), "", None, "--preset streaming"),
     ]:
-        with opened(own, query) as socket:
+        with opened(target, query) as socket:
             if sent:
                 socket.send(sent)
-            while (told := json.loads(socket.recv()))["type"] == "ready":
+            while (reply := json.loads(socket.recv()))["type"] == "ready":
                 pass
-            assert message in told["error"]["message"]
+            assert message in reply["error"]["message"]
 
 
 def test_strangers_and_too_many_are_refused(serving, streaming, monkeypatch):

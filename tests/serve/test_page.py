@@ -23,7 +23,9 @@ def visiting(url, *flags, **options):
         page.on("request", lambda request: addresses.append(request.url))
         page.goto(url)
         yield page
-        assert not errors and all(one.removeprefix("blob:").startswith(url) for one in addresses)
+        assert not errors and all(
+            address.removeprefix("blob:").startswith(url) for address in addresses
+        )
 
 
 def upload(page, name, content):

@@ -35,26 +35,28 @@ def metric(server, name):
 def test_every_format_has_what_the_command_line_gives(serving, trained, tmp_path, capsys):
     samples, _ = speak_long([["cad", "ab"], ["dc"]] * 12, pause=1.2)  # Over one block.
     (path := tmp_path / "a.flac").write_bytes(Audio(samples, 16_000).encode())
-    own = client(serving(trained))
+    api = client(serving(trained))
 
-    def ask(kind, **more):
-        return own.audio.transcriptions.create(file=path, model="x", response_format=kind, **more)
+    def ask(kind, **fields):
+        return api.audio.transcriptions.create(file=path, model="x", response_format=kind, **fields)
 
     def printed(kind):
         run(["transcribe", str(trained.path), str(path), "--format", kind])
         return capsys.readouterr().out
 
-    text, wanted = printed("txt").strip(), sonant.load(trained).transcribe(path)
+    text, expected = printed("txt").strip(), sonant.load(trained).transcribe(path)
     assert text.startswith("cad ab dc") and ask("json").text == ask("text").strip() == text
     assert (ask("srt"), ask("vtt")) == (printed("srt"), printed("vtt"))
     verbose = ask("verbose_json", timestamp_granularities=["word", "segment"], language="xx")
     type(verbose).model_validate(verbose.model_dump())  # The client itself checks nothing.
-    assert [(w.word, w.start) for w in verbose.words] == [(w.word, w.start) for w in wanted.words]
-    assert " ".join(one.text for one in verbose.segments) == text and verbose.language == "xx"
+    assert [(w.word, w.start) for w in verbose.words] == [(w.word, w.start) for w in expected.words]
+    assert (
+        " ".join(segment.text for segment in verbose.segments) == text and verbose.language == "xx"
+    )
     *deltas, last = ask("json", stream=True, include=["logprobs"], temperature=0)
-    assert "".join(one.delta for one in deltas) == last.text == text
-    assert len(last.logprobs) == len(wanted.words)
-    assert [one.id for one in own.models.list()] == [own.models.retrieve(trained.path.name).id]
+    assert "".join(event.delta for event in deltas) == last.text == text
+    assert len(last.logprobs) == len(expected.words)
+    assert [card.id for card in api.models.list()] == [api.models.retrieve(trained.path.name).id]
 
 
 def test_a_prompt_and_keywords_are_boosted(serving, trained, monkeypatch):
@@ -137,8 +139,13 @@ def test_a_key_guards_all_but_the_page_and_the_health_check(serving, trained, ca
     statuses = {"/": 200, "/health": 200, "/page/main.js": 200, "/metrics": 401}
     assert {path: httpx.get(server.url + path).status_code for path in statuses} == statuses
     port = server.url.rpartition(":")[2]
-    for more, message in ((["--host", "0.0.0.0"], "SONANT_API_KEY"), (["--port", port], "in use")):
-        assert run(["serve", str(trained.path), *more]) == 2 and message in capsys.readouterr().err
+    for options, message in (
+        (["--host", "0.0.0.0"], "SONANT_API_KEY"),
+        (["--port", port], "in use"),
+    ):
+        assert (
+            run(["serve", str(trained.path), *options]) == 2 and message in capsys.readouterr().err
+        )
 
 
 def test_waiting_requests_share_a_batch_fill_the_queue_and_outlast_a_shutdown(
@@ -147,12 +154,12 @@ def test_waiting_requests_share_a_batch_fill_the_queue_and_outlast_a_shutdown(
     monkeypatch.setattr("sonant.serve.engine.CONCURRENT_BATCHES", 1)
     server, gate, sizes, answer = serving(trained), threading.Event(), [], BatchingEngine._run_batch
 
-    def held(engine, batch, variant):
+    def blocking_run_batch(engine, batch, variant):
         sizes.append(len(batch))
         assert gate.wait(60)
         answer(engine, batch, variant)
 
-    monkeypatch.setattr(BatchingEngine, "_run_batch", held)
+    monkeypatch.setattr(BatchingEngine, "_run_batch", blocking_run_batch)
     monkeypatch.setattr("sonant.serve.guard.MAX_REQUESTS", 6)
     files = [spoken_file(" ".join(words)) for words in random_sentences(6)]
     with ThreadPoolExecutor(7) as pool:
@@ -161,15 +168,15 @@ def test_waiting_requests_share_a_batch_fill_the_queue_and_outlast_a_shutdown(
         with pytest.raises(httpx.ReadTimeout):  # This one is abandoned, and is never heard.
             httpx.post(server.url + ROUTE, files={"file": files[0]}, timeout=0.5)
         eventually(lambda: metric(server, "sonant_uploads") == 1)
-        answers += [pool.submit(post, server, one) for one in files[1:]]
+        answers += [pool.submit(post, server, file) for file in files[1:]]
         eventually(lambda: metric(server, "sonant_uploads") == 6)
         assert post(server, files[0]).status_code == 429
         stopped = pool.submit(server.stop)
         eventually(lambda: not server.servers[0].is_serving())
         gate.set()
         stopped.result()
-    wanted = [one.text for one in sonant.load(trained).transcribe(files)]
-    assert [one.result().json()["text"] for one in answers] == wanted
+    expected = [hyp.text for hyp in sonant.load(trained).transcribe(files)]
+    assert [answer.result().json()["text"] for answer in answers] == expected
     assert sum(sizes) == 6 and max(sizes) > 1
 
 
@@ -182,5 +189,5 @@ def test_what_is_lost_of_an_upload_is_told_and_never_learned(serving, trained, t
     assert headers["Sonant-Lost-Audio"] == f"1.1-{seconds}"
     assert "lost" not in post(server, whole).json()
     files, fields = {"file": ("a.wav", content)}, {"text": "cad ab dc"}
-    taught = httpx.post(f"{server.url}/v1/corrections", files=files, data=fields)
-    assert taught.status_code == 400 and "is cut short" in taught.text
+    response = httpx.post(f"{server.url}/v1/corrections", files=files, data=fields)
+    assert response.status_code == 400 and "is cut short" in response.text
