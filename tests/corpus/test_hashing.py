@@ -62,7 +62,7 @@ def test_spans_are_the_same_speech_when_they_share_over_a_fifth(asked, known):
 def test_a_whole_recording_holds_its_segments_at_any_speed():
     whole = AudioSpan.of(b"recording")
     segment, faster = (
-        replace(whole, offset=at, duration=2, speed=s) for at, s in [(60, 1), (30, 2)]
+        replace(whole, offset=start, duration=2, speed=s) for start, s in [(60, 1), (30, 2)]
     )
     assert is_found([whole, faster, replace(segment, offset=30)], [segment]) == [True, True, False]
     assert is_found([segment], [whole]) == [True]

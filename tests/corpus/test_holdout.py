@@ -68,9 +68,14 @@ def recording_of(item):
             clips(path="/c/story{group}/{n}/clip.wav"),
             None,
             "folder",
-            [lambda x: int(x.id[1:]) // 25],
+            [lambda utt: int(utt.id[1:]) // 25],
         ),
-        (clips(path="/c/{group}/wav/{n}.wav"), "folder", "folder", [lambda x: int(x.id[1:]) // 25]),
+        (
+            clips(path="/c/{group}/wav/{n}.wav"),
+            "folder",
+            "folder",
+            [lambda utt: int(utt.id[1:]) // 25],
+        ),
         (clips(), "room", "room", [lambda item: item.labels["room"]]),
     ],
 )
@@ -88,7 +93,9 @@ def test_a_few_long_recordings_give_one_unbroken_stretch_each(sizes):
     split = hold_out(segments(*sizes)[::-1])
     assert split.grouped_by == "stretch" and 18 <= len(split.validation) <= 22
     for recording in set(map(recording_of, split.validation)):
-        times = sorted(x.audio.offset for x in split.validation if recording_of(x) == recording)
+        times = sorted(
+            utt.audio.offset for utt in split.validation if recording_of(utt) == recording
+        )
         assert {after - before for before, after in pairwise(times)} == {3}
     assert "training recording" in str(ValidationNovelty.measure(split.validation, split.training))
 
@@ -126,8 +133,8 @@ def test_sentences_are_told_apart_by_their_words_alone():
 
 def test_a_sentence_with_a_letter_of_its_own_is_not_held_out():
     texts = [f"{'ab'[n % 2]}{n}{chr(0x3B1 + n) if n < 20 else ''}" for n in range(30)]
-    held = hold_out_sentences([utterance(f"u{n}", texts[n % 30]) for n in range(150)], 0.2)
-    assert held and held <= set(texts[20:])
+    held_out = hold_out_sentences([utterance(f"u{n}", texts[n % 30]) for n in range(150)], 0.2)
+    assert held_out and held_out <= set(texts[20:])
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 6)] * 2, st.sampled_from("hhhhpb-")), min_size=1))
@@ -156,23 +163,23 @@ def test_a_label_that_cannot_split_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("utterances", "held"),
+    ("utterances", "held_out"),
     [
         (clips(60, speakers=12), "u5 u17 u29 u41 u53"),
         (segments(*[6] * 10), "r8-0 r8-1 r8-2 r8-3 r8-4 r8-5"),
         (segments(30, 30), "r0-8 r0-17 r1-3"),
     ],
 )
-def test_version_1_holds_out_what_its_release_did(utterances, held):
-    assert " ".join(item.id for item in hold_out_v1(utterances, None, None).validation) == held
+def test_version_1_holds_out_what_its_release_did(utterances, held_out):
+    assert " ".join(item.id for item in hold_out_v1(utterances, None, None).validation) == held_out
 
 
 def test_of_a_few_recordings_the_last_that_costs_little_is_held_out():
-    def held(*sizes):
+    def held_out(*sizes):
         return set(map(recording_of, hold_out(segments(*sizes)).validation))
 
-    assert held(200, 190, 180, 205, 210) == {"r4.wav"}
-    assert held(200, 190, 180, 205, 300) == {"r3.wav"}
+    assert held_out(200, 190, 180, 205, 210) == {"r4.wav"}
+    assert held_out(200, 190, 180, 205, 300) == {"r3.wav"}
 
 
 @pytest.mark.parametrize("utterances", [clips(speakers=40), segments(*[4] * 50), clips()])

@@ -8,7 +8,7 @@ from sonant.corpus.reader import read_corpus
 from tests.helpers import speak, write_table, write_text
 
 
-def lay_out(root, paths):
+def write_clips(root, paths):
     for path in (root / name for name in paths):
         path.parent.mkdir(parents=True, exist_ok=True)
         soundfile.write(path.with_suffix(".wav"), speak("a"), 16_000)
@@ -33,7 +33,7 @@ def lay_out(root, paths):
 )
 def test_numbered_clip_folders_are_not_speakers(tmp_path, pattern, speakers):
     names = [pattern.format(n=n, group=n % 2, name=("ana", "ben")[n % 2]) for n in range(6)]
-    utterances = read_corpus(lay_out(tmp_path, names)).utterances
+    utterances = read_corpus(write_clips(tmp_path, names)).utterances
     assert {utterance.label("speaker") for utterance in utterances} == speakers
 
 
@@ -51,7 +51,7 @@ def test_folders_and_recordings_can_be_chosen(tmp_path, condition, numbers):
     folders = [
         f"{village}/{story}" for village in ("north", "south") for story in ("hunt", "hunter")
     ]
-    lay_out(tmp_path, [f"{folders[n // 2]}/{n}/{n}" for n in range(8)])
+    write_clips(tmp_path, [f"{folders[n // 2]}/{n}/{n}" for n in range(8)])
     chosen = read_corpus(tmp_path, None, Reading(where=[condition])).utterances
     assert "".join(utterance.id[-1] for utterance in chosen) == numbers
 
@@ -66,7 +66,7 @@ def test_folders_and_recordings_can_be_chosen(tmp_path, condition, numbers):
     ],
 )
 def test_times_can_be_chosen(tmp_path, conditions, texts):
-    lay_out(tmp_path, ["whole"])
+    write_clips(tmp_path, ["whole"])
     rows = [("long.wav", "a", 0, 2), ("long.wav", "b", 299.5, 2.5), ("long.wav", "c", 300, 3)]
     rows.append(("whole.wav", "w", "", ""))
     names = "file_name", "text", "offset", "duration"
@@ -79,4 +79,4 @@ def test_times_can_be_chosen(tmp_path, conditions, texts):
 
 def test_a_mistaken_label_names_the_derived_ones(tmp_path):
     with pytest.raises(SonantError, match="Did you mean 'offset'"):
-        read_corpus(lay_out(tmp_path, ["a"]), None, Reading(where=["ofset<3"]))
+        read_corpus(write_clips(tmp_path, ["a"]), None, Reading(where=["ofset<3"]))

@@ -111,7 +111,8 @@ def test_numbers_that_cannot_be_times_are_labels(tmp_path, first, second):
 @pytest.mark.parametrize("more", ["", ",duration"])
 def test_an_offset_beside_an_onset_is_the_end(tmp_path, more):
     rows = [
-        f"a.wav,{x},{x + length},{text}" + f",{length}" * bool(more) for x, length, text in SEGMENTS
+        f"a.wav,{start},{start + length},{text}" + f",{length}" * bool(more)
+        for start, length, text in SEGMENTS
     ]
     data = put(tmp_path / "a.csv", [f"file,onset,offset,text{more}", *rows])
     assert spans(read_corpus(data)) == SEGMENTS
@@ -154,7 +155,10 @@ def test_a_missing_windows_path_is_shown_as_it_was_written(tmp_path):
 
 
 def test_label_studio_as_csv_and_on_windows(tmp_path):
-    regions = [{"start": x, "end": x + length, "labels": ["Speech"]} for x, length, _ in SEGMENTS]
+    regions = [
+        {"start": start, "end": start + length, "labels": ["Speech"]}
+        for start, length, _ in SEGMENTS
+    ]
     rows = [
         ["annotation_id", "annotator", "audio", "id", "labels", "lead_time", "transcription"],
         [1, 1, "/data/upload/1/1a2b3c4d-a.wav", 1, json.dumps(regions), 3, '["kia ora","ka pai"]'],
@@ -196,9 +200,9 @@ def test_parallel_folders_with_different_texts_are_not_chosen_between(tmp_path):
 
 def test_a_transcript_that_cannot_be_read_counts_once(tmp_path):
     corpus = read(tmp_path, {"a.wav": WAV, "a.txt": "go", "b.wav": WAV, "b.txt": b"caf\xe9"})
-    findings = check_corpus(corpus, TextPolicy())
-    assert (len(findings.usable), ["UTF-8" in x.reason for x in findings.errors]) == (1, [True])
-    assert "Read from files that end in .txt (1)." in findings.notes
+    report = check_corpus(corpus, TextPolicy())
+    assert (len(report.usable), ["UTF-8" in error.reason for error in report.errors]) == (1, [True])
+    assert "Read from files that end in .txt (1)." in report.notes
 
 
 def test_the_documents_of_timit_are_not_unread_transcripts(tmp_path):
@@ -218,10 +222,10 @@ def test_the_spellings_of_one_speaker_are_held_out_together(label):
         for n in range(240)
     ]
     split = hold_out(clips, label=label)
-    training, held = (
+    training, held_out = (
         {item.label("speaker").strip().lower() for item in side}
         for side in (split.training, split.validation)
     )
-    assert held
-    assert training.isdisjoint(held)
+    assert held_out
+    assert training.isdisjoint(held_out)
     assert ValidationNovelty.measure(clips[1:2], clips[:1]).has_new_speakers is False

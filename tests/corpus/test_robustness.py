@@ -47,8 +47,8 @@ EDITS = st.lists(
 
 
 def damaged(content, edits):
-    for place, length, snippet in edits:
-        start = place * 7919 % (len(content) + 1)
+    for offset, length, snippet in edits:
+        start = offset * 7919 % (len(content) + 1)
         content = content[:start] + snippet + content[start + length :]
     return content
 
@@ -57,8 +57,12 @@ def lhotse_cuts(root):
     writers.long_recording(root)
     source = {"type": "file", "channels": [0], "source": "talk.wav"}
     speed = {"name": "Speed", "kwargs": {"factor": 1.1}}
-    said = {"id": "s", "start": 0, "duration": 1, "channel": 0, "text": "go"}
-    cut = {"id": "c", "start": 1, "supervisions": [said | {"alignment": {"word": [["go", 1, 1]]}}]}
+    supervision = {"id": "s", "start": 0, "duration": 1, "channel": 0, "text": "go"}
+    cut = {
+        "id": "c",
+        "start": 1,
+        "supervisions": [supervision | {"alignment": {"word": [["go", 1, 1]]}}],
+    }
     recording = {"sources": [source], "transforms": [speed]}
     return put(root / "cuts.jsonl", [json.dumps(cut | {"recording": recording})] * 2)
 
@@ -92,9 +96,9 @@ def test_a_damaged_corpus(write, tmp_path):
         try:
             corpus = read_corpus(data)
             assert corpus.utterances
-            for one in corpus.utterances:
+            for utt in corpus.utterances:
                 with contextlib.suppress(SonantError):
-                    assert np.isfinite(read_signal(one.audio).samples).all()
+                    assert np.isfinite(read_signal(utt.audio).samples).all()
         except SonantError as error:
             assert str(tmp_path) in str(error)
         finally:

@@ -5,6 +5,7 @@ from sonant.corpus.options import Reading
 from sonant.corpus.reader import read_corpus
 from sonant.corpus.splits import sample_utterances, split_role
 from sonant.utils.errors import SonantError
+from tests.corpus.folders import texts
 from tests.corpus.writers import put
 from tests.helpers import utterance
 
@@ -43,11 +44,13 @@ def folders(root, splits):
 
 
 def paths(root, splits):
-    return put(root / "list.csv", ["file,text", *(f"wav/{x}/a.wav,{x}" for x in splits)])
+    return put(
+        root / "list.csv", ["file,text", *(f"wav/{split}/a.wav,{split}" for split in splits)]
+    )
 
 
-def texts(data, role, **options):
-    return sorted(item.text for item in read_corpus(data, role, Reading(**options)).utterances)
+def sorted_texts(data, role, **options):
+    return sorted(texts(data, role, **options))
 
 
 LAYOUTS = [table, tables, folders, paths]
@@ -63,8 +66,11 @@ def test_every_split_of_a_role_is_used_and_the_others_are_listed(tmp_path, layou
     assert sorted((item.split, item.count) for item in corpus.skipped) == [
         (split, 1) for split in ("dev", "eval", "test")
     ]
-    assert len(texts(data, "train", splits={"train": "trian"})) == 4
-    assert (texts(data, "test"), texts(f"{data}:train", "train")) == (["eval", "test"], ["train"])
+    assert len(sorted_texts(data, "train", splits={"train": "trian"})) == 4
+    assert (sorted_texts(data, "test"), sorted_texts(f"{data}:train", "train")) == (
+        ["eval", "test"],
+        ["train"],
+    )
     assert ["'trian'" in item.reason for item in read_corpus(data).warnings] == [True]
 
 
@@ -75,11 +81,14 @@ def test_abbreviated_splits_are_asked_about(tmp_path, layout, first, second):
     for role in ("train", "test"):
         with pytest.raises(SonantError, match=f"--split train={first} --split test={second}"):
             read_corpus(data, role)
-    given = {"train": first, "test": second}
-    assert [texts(data, role, splits=given) for role in given] == [[first], [second]]
-    assert read_corpus(data, "test", Reading(splits=given)).has_test_data
-    assert texts(data, "train", splits={"train": "*"}) == sorted([first, second])
-    assert texts(f"{data}:{first}", "train") == [first]
+    assignments = {"train": first, "test": second}
+    assert [sorted_texts(data, role, splits=assignments) for role in assignments] == [
+        [first],
+        [second],
+    ]
+    assert read_corpus(data, "test", Reading(splits=assignments)).has_test_data
+    assert sorted_texts(data, "train", splits={"train": "*"}) == sorted([first, second])
+    assert sorted_texts(f"{data}:{first}", "train") == [first]
 
 
 @pytest.mark.parametrize("splits", [["apprentissage", "essai"], ["1", "2"], ["", "te"], ["te"]])
@@ -91,27 +100,27 @@ def test_a_column_of_unknown_splits_is_never_taken_whole(tmp_path, splits):
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
 @pytest.mark.parametrize("names", [["north", "south"], ["Evan", "Tess"], ["en", "et", "fi", "fr"]])
 def test_the_names_of_people_and_places_are_no_splits(tmp_path, layout, names):
-    assert texts(layout(tmp_path, names), "train") == names
+    assert sorted_texts(layout(tmp_path, names), "train") == names
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_trainset_and_testset(tmp_path, layout):
     data = layout(tmp_path, ["TrainSet", "testset"])
-    assert (texts(data, "train"), texts(data, "test")) == (["TrainSet"], ["testset"])
+    assert (sorted_texts(data, "train"), sorted_texts(data, "test")) == (["TrainSet"], ["testset"])
 
 
 def test_a_wildcard_takes_rows_with_no_split_but_never_test_rows(tmp_path):
     data = table(tmp_path, ["", "extra", "test", "te"])
-    assert texts(data, "train", splits={"train": "*", "test": "te"}) == ["extra", "none"]
+    assert sorted_texts(data, "train", splits={"train": "*", "test": "te"}) == ["extra", "none"]
 
 
 def test_splits_in_a_column_of_another_name_are_asked_about(tmp_path):
     data = table(tmp_path, ["train", "test"], heading="usage")
     with pytest.raises(SonantError, match="--column split=usage"):
         read_corpus(data, "train")
-    assert texts(data, "train", columns={"split": "usage"}) == ["train"]
-    assert texts(data, "train", where="usage=train") == ["train"]
-    assert texts(data, "train", columns={"split": ""}) == ["test", "train"]
+    assert sorted_texts(data, "train", columns={"split": "usage"}) == ["train"]
+    assert sorted_texts(data, "train", where="usage=train") == ["train"]
+    assert sorted_texts(data, "train", columns={"split": ""}) == ["test", "train"]
 
 
 def test_a_split_that_is_part_of_another_is_used_once(tmp_path):
@@ -139,10 +148,10 @@ def test_a_run_of_version_1_reads_the_splits_that_it_began_with(tmp_path):
 @pytest.mark.parametrize("layout", [folders, paths])
 def test_a_speaker_can_be_set_aside_wherever_her_folder_lies(tmp_path, layout, caplog):
     data = layout(tmp_path, ["north/ana", "north/maria", "south/bo"])
-    given = {"test": "maria", "train": "*"}
-    assert texts(data, "train", splits=given) == ["north/ana", "south/bo"]
-    assert (texts(data, "test", splits=given), caplog.text) == (["north/maria"], "")
-    texts(data, "train", splits=given | {"test": "mraia"})
+    assignments = {"test": "maria", "train": "*"}
+    assert sorted_texts(data, "train", splits=assignments) == ["north/ana", "south/bo"]
+    assert (sorted_texts(data, "test", splits=assignments), caplog.text) == (["north/maria"], "")
+    sorted_texts(data, "train", splits=assignments | {"test": "mraia"})
     assert "--split test=mraia names no split" in caplog.text
 
 
@@ -154,4 +163,4 @@ def test_a_split_that_is_left_out_is_counted_without_what_its_reader_skipped(tmp
 
 def test_a_stray_file_makes_no_split(tmp_path):
     put(folders(tmp_path, ["ana", "bo"]) / "dev/plans.txt", "Record more")
-    assert texts(tmp_path, "train") == ["ana", "bo"]
+    assert sorted_texts(tmp_path, "train") == ["ana", "bo"]

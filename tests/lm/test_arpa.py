@@ -52,8 +52,8 @@ def test_what_is_written_scores_alike_in_kenlm_and_when_read_again(tmp_path, set
     write_arpa(model, packed := tmp_path / ("lm.gz" if "prune" in settings else "lm.xz"))
     assert b"ngram" not in packed.read_bytes()
     sentences = text[:20] + random_sentences(50, ["new", *VOCABULARY], seed=1, longest=9)
-    for one in (model, read_arpa(packed)):
-        assert_agrees_with_kenlm(one, tmp_path / "lm.arpa", sentences)
+    for loaded in (model, read_arpa(packed)):
+        assert_agrees_with_kenlm(loaded, tmp_path / "lm.arpa", sentences)
 
 
 def test_real_files_score_as_in_kenlm(tmp_path):
@@ -61,7 +61,9 @@ def test_real_files_score_as_in_kenlm(tmp_path):
         model, content = read_arpa(path), path.read_bytes()
         text = (gzip.decompress(content) if path.suffix == ".gz" else content).decode()
         sentences = [line.split()[1:4] for line in text.split("\\2-grams:")[1].splitlines()]
-        sentences = [[word for word in one if word in model.words[3:]] for one in sentences[:60]]
+        sentences = [
+            [word for word in words if word in model.words[3:]] for words in sentences[:60]
+        ]
         # KenLM wants tabs, and nothing before the counts.
         lines, order = [], 0
         for line in text[text.rindex("\\data\\") :].splitlines():

@@ -58,12 +58,12 @@ def test_a_workbook_with_a_header_on_each_sheet(tmp_path):
     book = openpyxl.Workbook()
     for row in [["Word", "Weight", "Phones"], ["a", 0.25, "EY"], [], ["a", 1, "AH"]]:
         book.active.append(row)
-    more = book.create_sheet("More")
+    second_sheet = book.create_sheet("More")
     for row in [[None, "Pronunciation", "Word"], [None, "G EY T", "gate"]]:
-        more.append(row)
+        second_sheet.append(row)
     book.save(path := tmp_path / "words.xlsx")
     assert read_lexicon(path, TextPolicy()) == EXPECTED
-    more.append([None, None, "shut"])
+    second_sheet.append([None, None, "shut"])
     book.save(path)
     with pytest.raises(SonantError, match="xlsx:More:3: 'shut' has no phones"):
         read_lexicon(path, TextPolicy())

@@ -236,17 +236,17 @@ def test_other_text_is_spelt_as_the_training_text_is():
 
 
 def test_a_few_slips_in_a_long_text_decide_nothing():
-    usual = ["Is it here? Yes! He said: go, now.", "'Go,' he said. It is 'here' now."] * 100
-    policy = infer_policy([*usual, "Go !now", "It is.He said", "the dogs' 'em", "he ?said"])
+    english = ["Is it here? Yes! He said: go, now.", "'Go,' he said. It is 'here' now."] * 100
+    policy = infer_policy([*english, "Go !now", "It is.He said", "the dogs' 'em", "he ?said"])
     assert (policy.initial_marks, policy.final_marks) == ("", "")
     assert policy.apply("It is.He said: 'go'!") == "it is he said go"
 
 
 def test_what_is_given_overrules_the_text():
     texts = ["Irmak ılık-su ta:ma ka: [oh yes] <pa> [noise]"]
-    given = {"dotless_i": False, "separators": "-", "final_marks": "", "brackets": "speech"}
+    overrides = {"dotless_i": False, "separators": "-", "final_marks": "", "brackets": "speech"}
     assert infer_policy(texts).apply(texts[0]) == "ırmak ılık-su ta:ma ka:"
-    assert infer_policy(texts, given).apply(texts[0]) == "irmak ılık su ta:ma ka oh yes pa"
+    assert infer_policy(texts, overrides).apply(texts[0]) == "irmak ılık su ta:ma ka oh yes pa"
     assert infer_policy(texts, {"case": "upper"}).apply("ılık iyi") == "ILIK İYİ"
 
 

@@ -1,3 +1,4 @@
+import math
 import random
 import re
 import shutil
@@ -9,12 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from sonant.text.scoring import ErrorRates, UtteranceScore
+from sonant.text.scoring import ErrorRates, UtteranceScore, corpus_bleu
 from sonant.utils.confidence_intervals import format_interval, wilson_interval
 
 
-def sentences(least):
-    return st.lists(st.sampled_from(["a", "bb", "ça"]), min_size=least, max_size=6).map(" ".join)
+def sentences(min_words):
+    return st.lists(st.sampled_from(["a", "bb", "ça"]), min_size=min_words, max_size=6).map(
+        " ".join
+    )
 
 
 @given(st.lists(st.tuples(sentences(1), sentences(0)), min_size=1, max_size=5))
@@ -59,15 +62,17 @@ def test_each_kind_of_error_equals_sclites(tmp_path):
         for side in ("ref", "hyp")
     }
     for side, lines in texts.items():
-        (tmp_path / side).write_text("".join(f"{x} (s_{n:04})\n" for n, x in enumerate(lines)))
+        (tmp_path / side).write_text(
+            "".join(f"{line} (s_{n:04})\n" for n, line in enumerate(lines))
+        )
     arguments = "-r ref trn -h hyp trn -i spu_id -o pralign stdout".split()
     output = subprocess.check_output([*program, *arguments], cwd=tmp_path, text=True)
     oracle = re.findall(r"\(#C #S #D #I\) \d+ (\d+) (\d+) (\d+)", output)
-    ours = [
-        counts(ErrorRates([UtteranceScore("", *x, "sclite")]))
-        for x in zip(*texts.values(), strict=True)
+    actual = [
+        counts(ErrorRates([UtteranceScore("", *pair, "sclite")]))
+        for pair in zip(*texts.values(), strict=True)
     ]
-    assert ours == [tuple(map(int, row)) for row in oracle]
+    assert actual == [tuple(map(int, row)) for row in oracle]
 
 
 def test_scripts_without_spaces_are_scored_by_character():
@@ -111,3 +116,18 @@ def test_an_interval_is_never_a_point(hypothesis, utterances):
 def test_no_errors_in_232_words_allow_one_and_a_half_percent():
     scores = ErrorRates([UtteranceScore("", "a b c d", "a b c d")] * 58)
     assert format_interval(scores.wer_interval()) == "0.0 to 1.6"
+
+
+@pytest.mark.parametrize(
+    ("pairs", "expected"),
+    [
+        ([("a b c d e", "a b c d x")], 100 * (4 / 5 * 3 / 4 * 2 / 3 * 1 / 2) ** (1 / 4)),
+        ([("a b c", "a b"), ("d", "")], 100 * math.exp(1 - 4 / 2)),
+        ([("開けて門", "開けて")], 100 * math.exp(1 - 4 / 3)),
+        ([("a b", "b a")], 0),
+        ([("a", "")], 0),
+        ([], 0),
+    ],
+)
+def test_bleu_follows_its_formula(pairs, expected):
+    assert corpus_bleu(pairs) == pytest.approx(expected)

@@ -62,7 +62,7 @@ def test_a_broken_download_continues_in_a_later_call(server, archive, tmp_path, 
         download_corpus("small", tmp_path / "out")
     download_corpus("small", tmp_path / "out")
     assert server.asked[-1] == f"bytes={1 << 17}-"
-    assert [one.text for one in read_corpus(tmp_path / "out").utterances] == ["GO"]
+    assert [utt.text for utt in read_corpus(tmp_path / "out").utterances] == ["GO"]
     requests = len(server.asked)
     download_corpus("small", tmp_path / "out")
     assert len(server.asked) == requests
@@ -78,7 +78,7 @@ def test_a_corpus_cannot_be_read_until_every_part_has_come(server, archive, tmp_
     members = [("Top/dev/1/3/1-3.trans.txt", b"1-3-0 ON"), ("Top/dev/1/3/1-3-0.flac", b"")]
     server.files["/more.tar.gz"] = writers.shard(tmp_path / "more", members, "w:gz").read_bytes()
     download_corpus("small", tmp_path / "out")
-    assert [one.text for one in read_corpus(tmp_path / "out").utterances] == ["GO", "ON"]
+    assert [utt.text for utt in read_corpus(tmp_path / "out").utterances] == ["GO", "ON"]
 
 
 def test_a_wrong_checksum_unpacks_nothing(server, archive, tmp_path):

@@ -74,8 +74,8 @@ def test_nothing_is_lost_or_misread(tmp_path, files):
     [("Begin Time,End Time", "2,3"), ("start,stop", "2,3"), ("start_ms,end (ms)", "2000,3000")],
 )
 def test_other_names_for_times(tmp_path, header, times):
-    [one] = read_corpus(put(tmp_path / "a.csv", f"file,text,{header}\na.wav,x,{times}")).utterances
-    assert (one.audio.offset, one.audio.duration) == (2, 1)
+    [utt] = read_corpus(put(tmp_path / "a.csv", f"file,text,{header}\na.wav,x,{times}")).utterances
+    assert (utt.audio.offset, utt.audio.duration) == (2, 1)
 
 
 def test_half_a_pair_of_times_is_asked_about(tmp_path):
@@ -108,14 +108,14 @@ def test_a_sample_with_two_texts_is_reported_and_audio_is_told_by_content(tmp_pa
         ("b.txt", b"z"),
     ]
     corpus = read_corpus(writers.shard(tmp_path / "a.tar", members))
-    assert ([one.text for one in corpus.utterances], corpus.problems[0].id) == (["z"], "a")
+    assert ([utt.text for utt in corpus.utterances], corpus.problems[0].id) == (["z"], "a")
 
 
 def test_a_tarred_nemo_set(tmp_path):
     writers.shard(tmp_path / "audio_0.tar", [("_data_a.wav", WAV)])
     rows = [{"audio_filepath": name, "text": "x"} for name in ("_data_a.wav", "_data_a-sub1.wav")]
     put(tmp_path / "tarred_audio_manifest.json", map(json.dumps, rows))
-    assert [read_signal(one.audio).seconds for one in read_corpus(tmp_path).utterances] == [1, 1]
+    assert [read_signal(utt.audio).seconds for utt in read_corpus(tmp_path).utterances] == [1, 1]
 
 
 def test_a_kaldi_export_sorts_alike_by_id_and_by_speaker(tmp_path):
@@ -124,10 +124,10 @@ def test_a_kaldi_export_sorts_alike_by_id_and_by_speaker(tmp_path):
         read_corpus(lay_out(tmp_path, {"a.wav": None, "a.csv": rows})), "kaldi", tmp_path / "k"
     )
     assert (tmp_path / "k/utt2spk").read_text() == "s1-2 s1\ns2-1 s2\n"
-    assert [one.id for one in read_corpus(tmp_path / "k").utterances] == ["2", "1"]
+    assert [utt.id for utt in read_corpus(tmp_path / "k").utterances] == ["2", "1"]
 
 
 def test_one_recording_is_a_corpus_and_two_of_one_name_are_both_kept(tmp_path):
     lay_out(tmp_path, {"a.wav": None, "a.mp3": None, "a.txt": "x", "b.wav": None})
     assert texts(tmp_path / "a.wav") == ["x"]
-    assert [one.id for one in read_corpus(tmp_path).utterances] == ["a.mp3", "a.wav", "b"]
+    assert [utt.id for utt in read_corpus(tmp_path).utterances] == ["a.mp3", "a.wav", "b"]

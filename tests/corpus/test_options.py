@@ -9,11 +9,8 @@ from sonant.corpus.reader import read_corpus
 from sonant.corpus.utterance import TimedLabel
 from sonant.utils.errors import SonantError
 from tests.corpus import writers
+from tests.corpus.folders import texts
 from tests.corpus.writers import put
-
-
-def texts(data, **options):
-    return [one.text for one in read_corpus(data, reading=Reading(**options)).utterances]
 
 
 @pytest.mark.parametrize(
@@ -107,9 +104,9 @@ def test_an_aligners_words_are_joined_between_pauses(tmp_path):
 
 
 def test_timit_keeps_its_segmentations(tmp_path):
-    one = read_corpus(writers.timit(tmp_path), "train").utterances[0]
-    assert one.timings["phones"] == (TimedLabel(0, 0.15, "h#"), TimedLabel(0.15, 0.25, "ow"))
-    assert (one.label("phones"), one.label("speaker"), one.label("dialect")) == (
+    utt = read_corpus(writers.timit(tmp_path), "train").utterances[0]
+    assert utt.timings["phones"] == (TimedLabel(0, 0.15, "h#"), TimedLabel(0.15, 0.25, "ow"))
+    assert (utt.label("phones"), utt.label("speaker"), utt.label("dialect")) == (
         "h# ow",
         "FABC0",
         "dr1",
@@ -125,7 +122,7 @@ def test_a_folder_has_speakers_splits_and_strays(tmp_path):
     for name in ("train/s1/a.wav", "train/s1/a.txt", "test/b.mp3", "train/lost.txt"):
         put(tmp_path / name, "go")
     corpus = read_corpus(tmp_path)
-    described = [(one.id, one.text, one.split, one.label("speaker")) for one in corpus.utterances]
+    described = [(utt.id, utt.text, utt.split, utt.label("speaker")) for utt in corpus.utterances]
     assert described == [("test/b", None, "test", ""), ("train/s1/a", "go", "train", "s1")]
     assert [problem.id for problem in corpus.problems] == ["train/lost"]
 
@@ -150,7 +147,7 @@ def test_channels_are_mixed_chosen_or_parted(tmp_path):
 
     def heard(channel):
         utterances = read_corpus(tmp_path, reading=Reading(channel=channel)).utterances
-        return {one.id: (read_signal(one.audio).samples * 32768).tolist() for one in utterances}
+        return {utt.id: (read_signal(utt.audio).samples * 32768).tolist() for utt in utterances}
 
     assert heard("mix") == {"call": ((left + right) / 2).tolist()}
     assert heard(1) == {"call": right.tolist()}
@@ -176,5 +173,5 @@ def test_in_a_tsv_a_quoted_line_break_is_told_from_a_loose_quote(tmp_path):
 )
 def test_times_as_people_write_them(tmp_path, start):
     corpus = read_corpus(put(tmp_path / "a.csv", f"path;start;end\na.wav;{start};1300\nb.wav;;9"))
-    assert [one.audio.offset for one in corpus.utterances] == [1200.5]
+    assert [utt.audio.offset for utt in corpus.utterances] == [1200.5]
     assert "the start is ''" in corpus.problems[0].reason

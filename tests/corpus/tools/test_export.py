@@ -16,7 +16,7 @@ def segments(tmp_path):
     """Most formats must copy audio that is played at another speed."""
     make_corpus(tmp_path / "data", 5)
     corpus = read_corpus(tmp_path / "data")
-    faster = [replace(one, audio=replace(one.audio, speed=1.5)) for one in corpus.utterances]
+    faster = [replace(utt, audio=replace(utt.audio, speed=1.5)) for utt in corpus.utterances]
     return replace(corpus, utterances=faster)
 
 
@@ -43,5 +43,5 @@ def test_an_unfinished_export_cannot_be_read_and_can_be_repeated(
         with pytest.raises(SonantError, match=r"incomplete|does not exist|holds no audio"):
             read_corpus(path)
     assert export.export_corpus(segments, kind, killed / name) == 5
-    assert all(one.audio.source.open().read() for one in read_corpus(killed / name).utterances)
+    assert all(utt.audio.source.open().read() for utt in read_corpus(killed / name).utterances)
     assert not list(killed.rglob(".*"))

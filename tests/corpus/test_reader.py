@@ -35,13 +35,13 @@ def random_rows(seed):
 
 def assert_accounted_for(root, name, seed):
     DAMAGEABLE[name](root, rows := random_rows(seed))
-    findings = check_corpus(read_corpus(root), TextPolicy())
-    listed = findings.errors + findings.skipped
-    assert len(findings.usable) + count_entries(listed) == len(rows), (rows, listed)
+    report = check_corpus(read_corpus(root), TextPolicy())
+    listed = report.errors + report.skipped
+    assert len(report.usable) + count_entries(listed) == len(rows), (rows, listed)
     intact = {row.text for row in rows if not row.flaw}
-    assert {utterance.text for utterance, _ in findings.usable} == intact, (rows, listed)
+    assert {utterance.text for utterance, _ in report.usable} == intact, (rows, listed)
     assert all(problem.where.startswith(str(root)) and problem.reason for problem in listed)
-    assert findings.unread == []
+    assert report.unread == []
 
 
 @pytest.mark.parametrize("name", DAMAGEABLE)
@@ -58,8 +58,10 @@ def test_that_property_covers_every_format_and_reader(tmp_path):
         readers.update(
             detect_annotation_format(file, False) for file in (tmp_path / name).glob("*.*")
         )
-    own = [known for known in CorpusFormat.registry if type(known).__module__.startswith("sonant.")]
-    assert {known.name for known in own} <= formats
+    built_in = [
+        known for known in CorpusFormat.registry if type(known).__module__.startswith("sonant.")
+    ]
+    assert {known.name for known in built_in} <= formats
     assert set(ANNOTATION_FORMATS) <= readers
 
 
@@ -91,11 +93,11 @@ def test_a_stray_file_never_decides_the_format_and_is_always_named(tmp_path, hos
         if (stray := tmp_path / name.format(recording)).exists():
             continue
         put(stray, content.format(recording))
-        findings = check_corpus(read_corpus(tmp_path), TextPolicy())
-        assert [item.text for item, _ in findings.usable] == [row.text for row in rows], name
-        assert findings.format == clean.format, name
-        places = [problem.where for problem in findings.errors + findings.unread]
-        assert stray.name in " ".join(places + findings.notes), name
+        report = check_corpus(read_corpus(tmp_path), TextPolicy())
+        assert [item.text for item, _ in report.usable] == [row.text for row in rows], name
+        assert report.format == clean.format, name
+        locations = [problem.where for problem in report.errors + report.unread]
+        assert stray.name in " ".join(locations + report.notes), name
         stray.unlink()
 
 
@@ -175,8 +177,8 @@ def test_the_files_that_a_format_reads_or_knows_are_no_problem(tmp_path, name):
 @pytest.mark.parametrize("suffix", [".xyz", ".Orth", ".normalized.txt", "_tx.txt", ".wav.trn"])
 def test_the_option_that_is_suggested_reads_transcripts_with_any_suffix(tmp_path, suffix):
     lay_out(tmp_path, THREE | {f"{name}{suffix}": name * 2 for name in "abc"})
-    findings = check_corpus(read_corpus(tmp_path), TextPolicy())
-    [reason] = {problem.reason for problem in findings.unread + findings.errors}
+    report = check_corpus(read_corpus(tmp_path), TextPolicy())
+    [reason] = {problem.reason for problem in report.unread + report.errors}
     suggested = reason.partition("--transcript-suffix")[2].strip(" =").removesuffix(".")
     assert texts(tmp_path, transcript_suffix=suggested) == ["aa", "bb", "cc"]
     assert texts(tmp_path / "b.wav", transcript_suffix=suggested) == ["bb"]

@@ -31,11 +31,11 @@ def rebuilt(lm):
     following = {}
     for *context, word in ngrams:
         following.setdefault(tuple(context), []).append(word)
-    chains, found = [("<s>", word) for word in following.get(("<s>",), ())], set()
+    chains, sentences = [("<s>", word) for word in following.get(("<s>",), ())], set()
     for _ in range(10):
         chains = [(*chain, word) for chain in chains for word in following.get(chain[-2:], ())]
-        found |= {chain[1:-1] for chain in chains if chain[-1] == "</s>"}
-    return found
+        sentences |= {chain[1:-1] for chain in chains if chain[-1] == "</s>"}
+    return sentences
 
 
 def share_rebuilt(lm, text=TRAINING):
@@ -57,7 +57,9 @@ def screened(lm, transcripts, **options):
 
 def test_chaining_rebuilds_every_sentence_only_when_all_ngrams_are_asked_for():
     transcripts = LmTranscripts(TRAINING, HELD_OUT)
-    private, whole = (transcripts.train_lm(SETTINGS, all_ngrams=one).model for one in (False, True))
+    private, whole = (
+        transcripts.train_lm(SETTINGS, all_ngrams=keep).model for keep in (False, True)
+    )
     assert (share_rebuilt(private), share_rebuilt(whole)) == (0, 1)
     assert private.words == whole.words == train_ngram(TRAINING, SETTINGS).model.words
     assert private.words[3:] == sorted(private.words[3:])
@@ -125,16 +127,16 @@ def test_an_lm_of_the_whole_corpus_loses_its_sentences_and_keeps_other_text(sett
     assert set(lm.words[3:]) == set(itertools.chain(*TRAINING, *BOOKS))
     ngrams = ngrams_of(lm)
     for text, low, high in ((TRAINING, 0, 0.3), (HELD_OUT, 0, 0.3), (BOOKS, 0.85, 1)):
-        found = [pair in ngrams for words in text for pair in itertools.pairwise(words)]
-        assert low <= np.mean(found) <= high
+        is_covered = [pair in ngrams for words in text for pair in itertools.pairwise(words)]
+        assert low <= np.mean(is_covered) <= high
     assert share_rebuilt(lm) == 0
 
 
 def test_screening_leaves_a_distribution_and_spares_an_unrelated_lm():
     transcripts = LmTranscripts(TRAINING, HELD_OUT)
-    own = train_ngram(TRAINING, SETTINGS).model
-    assert_normalised(screened(own, transcripts).model)
-    assert share_rebuilt(screened(own, transcripts, all_ngrams=True).model) == 1
+    training_lm = train_ngram(TRAINING, SETTINGS).model
+    assert_normalised(screened(training_lm, transcripts).model)
+    assert share_rebuilt(screened(training_lm, transcripts, all_ngrams=True).model) == 1
     general = train_ngram(BOOKS, SETTINGS).model
     assert screened(general, transcripts).model is general
 
@@ -150,13 +152,13 @@ def test_without_the_training_text_only_varied_sentences_are_evidence():
 
 def test_a_word_list_of_the_corpus_is_told_from_a_general_dictionary():
     transcripts = LmTranscripts(TRAINING, HELD_OUT)
-    new, own = transcripts.new_words, set(itertools.chain(*TRAINING, *HELD_OUT))
-    assert transcripts.leaked_words(own, ()) == new
-    with_books = own.union(*BOOKS)
+    new, corpus_words = transcripts.new_words, set(itertools.chain(*TRAINING, *HELD_OUT))
+    assert transcripts.leaked_words(corpus_words, ()) == new
+    with_books = corpus_words.union(*BOOKS)
     assert transcripts.leaked_words(with_books, ()) == new
-    assert transcripts.leaked_words(own, sorted(new)[1:]) == {min(new)}
-    assert not transcripts.leaked_words(own | set(map(str, range(100_000))), ())
-    assert not transcripts.leaked_words(own - set(sorted(new)[::3]), ())
+    assert transcripts.leaked_words(corpus_words, sorted(new)[1:]) == {min(new)}
+    assert not transcripts.leaked_words(corpus_words | set(map(str, range(100_000))), ())
+    assert not transcripts.leaked_words(corpus_words - set(sorted(new)[::3]), ())
 
 
 def test_a_unigram_model_of_the_corpus_loses_the_held_out_words():

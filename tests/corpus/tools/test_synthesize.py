@@ -15,9 +15,9 @@ def test_phrases_become_a_corpus_whose_test_sentences_are_unseen(tmp_path):
             raise
         pytest.skip(f"no Piper voice: {error}")
     train, test = (read_corpus(tmp_path, role).utterances for role in ("train", "test"))
-    assert sorted(one.text for one in train + test) == sorted(phrases[:3] * 2)
-    assert not {one.text for one in train} & {one.text for one in test}
-    assert {one.labels["origin"] for one in train} == {"synthetic"}
+    assert sorted(utt.text for utt in train + test) == sorted(phrases[:3] * 2)
+    assert not {utt.text for utt in train} & {utt.text for utt in test}
+    assert {utt.labels["origin"] for utt in train} == {"synthetic"}
     assert abs(read_signal(train[0].audio).samples).max() > 0.1
     assert ",=" not in (tmp_path / "metadata.csv").read_text()
 

@@ -18,9 +18,9 @@ def textbook(sentences, order):
     seen = Counter()
     for sentence in sentences:
         words = ("<s>", *sentence, "</s>")
-        for size, at in itertools.product(range(1, order + 1), range(len(words))):
-            if at + size <= len(words):
-                seen[words[at : at + size]] += 1
+        for size, i in itertools.product(range(1, order + 1), range(len(words))):
+            if i + size <= len(words):
+                seen[words[i : i + size]] += 1
     follows = Counter(gram[1:] for gram in seen)
     counts = {gram: follows[gram] or count for gram, count in seen.items() if gram != ("<s>",)}
     size = 1 + sum(len(gram) == 1 for gram in counts)  # With <unk>.
@@ -33,12 +33,14 @@ def textbook(sentences, order):
 
     def probability(context, word):
         lower = probability(context[1:], word) if context else 1 / size
-        own = {gram[-1]: count for gram, count in counts.items() if gram[:-1] == context}
-        if not own:
+        next_counts = {gram[-1]: count for gram, count in counts.items() if gram[:-1] == context}
+        if not next_counts:
             return lower
-        taken = {key: discount(len(context) + 1, min(count, 3)) for key, count in own.items()}
-        return (own.get(word, 0) - taken.get(word, 0) + sum(taken.values()) * lower) / sum(
-            own.values()
+        taken = {
+            key: discount(len(context) + 1, min(count, 3)) for key, count in next_counts.items()
+        }
+        return (next_counts.get(word, 0) - taken.get(word, 0) + sum(taken.values()) * lower) / sum(
+            next_counts.values()
         )
 
     return probability
@@ -52,8 +54,7 @@ def test_it_agrees_with_the_textbook(order):
     for sentence in [*TEXT[:3], *random_sentences(5, [*VOCABULARY, "new"], 1, 8), ["new", "w0"]]:
         words = ("<s>", *sentence, "</s>")
         expected = [
-            probability(words[max(at - order + 1, 0) : at], words[at])
-            for at in range(1, len(words))
+            probability(words[max(i - order + 1, 0) : i], words[i]) for i in range(1, len(words))
         ]
         assert 10 ** model.score(sentence) == pytest.approx(expected, rel=1e-4)
 
@@ -72,10 +73,10 @@ def test_every_context_sums_to_one(settings, count):
 
 def test_longer_contexts_help_and_pruning_shrinks():
     text = [[f"w{(start + step) % 9}" for step in range(5)] for start in range(9)] * 3 + TEXT[:20]
-    one, three = (train_ngram(text, NgramSettings(order=order)).model for order in (1, 3))
+    unigram, trigram = (train_ngram(text, NgramSettings(order=order)).model for order in (1, 3))
     pruned = train_ngram(text, NgramSettings(prune=(0, 1))).model
-    assert three.perplexity(text[:9]).perplexity < one.perplexity(text[:9]).perplexity / 2
-    assert len(pruned.tables.word) < len(three.tables.word)
+    assert trigram.perplexity(text[:9]).perplexity < unigram.perplexity(text[:9]).perplexity / 2
+    assert len(pruned.tables.word) < len(trigram.tables.word)
 
 
 def test_a_capped_vocabulary_keeps_the_commonest():
@@ -102,5 +103,5 @@ def test_added_words_are_known_and_change_little_else(order):
     shift = new.unigrams[3] - old.unigrams[3]
     for sentence in [*sentences[:20], ["dc"] * 4]:
         changes = new.score(sentence) - old.score(sentence)
-        assert all(min(abs(one), abs(one - shift)) < 1e-5 for one in changes)
+        assert all(min(abs(change), abs(change - shift)) < 1e-5 for change in changes)
     assert new.score(["x", "ab"])[1] == new.unigrams[new.word_ids["ab"]]

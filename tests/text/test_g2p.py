@@ -15,7 +15,7 @@ SYLLABLES |= {"ti": "T I", "tho": "TH O", "na": "N A"}
 def test_the_rules_of_a_spelling_are_learned():
     rng = np.random.default_rng(0)
     drawn = [rng.choice(list(SYLLABLES), rng.integers(1, 5)) for _ in range(500)]
-    entries = {"".join(one): " ".join(map(SYLLABLES.get, one)) for one in drawn}
+    entries = {"".join(syllables): " ".join(map(SYLLABLES.get, syllables)) for syllables in drawn}
     new = list(entries)[-60:]
     lexicon = {word: [phones] for word, phones in entries.items() if word not in new}
     guesses = predict_pronunciations(lexicon, new)
