@@ -10,6 +10,7 @@ import sonant
 from sonant.audio.io import Audio
 from sonant.recognition import inference
 from sonant.recognition.inference import run_inference
+from sonant.utils import parallel
 from tests.helpers import speak
 
 TEXTS = ["bad ab", "cad dc ab", "ab", "dc bad"]
@@ -31,9 +32,9 @@ def clock(monkeypatch):
     clock = Clock()
     fake_time = SimpleNamespace(perf_counter=lambda: clock.seconds, monotonic=lambda: 0.0)
     monkeypatch.setattr(inference, "time", fake_time)
-    monkeypatch.setattr(inference, "spare_threads", lambda: 1)
+    monkeypatch.setattr(parallel, "spare_threads", lambda: 1)
     monkeypatch.setattr(inference, "_FIRST_CHUNK_SECONDS", 3.0)
-    monkeypatch.setattr(inference, "_CHUNK_SECONDS", 3.0)
+    monkeypatch.setattr(inference, "_MAX_CHUNK_SECONDS", 3.0)
     return clock
 
 
@@ -91,7 +92,7 @@ def test_features_take_one_thread_and_a_background_model_the_others(recognizer, 
         return durations
 
     monkeypatch.setattr(frontend, "extract", counted_extract)
-    monkeypatch.setattr(inference, "spare_threads", lambda: 2)
+    monkeypatch.setattr(parallel, "spare_threads", lambda: 2)
     torch.set_num_threads(3)
     try:
         list(run_inference(recognizer.model, taking(0.1, clock, CLIPS * 3), None, read))

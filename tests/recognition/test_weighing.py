@@ -6,11 +6,13 @@ import math
 import numpy as np
 import pytest
 
+from sonant.audio.io import AudioSpan
+from sonant.corpus.utterance import Utterance
 from sonant.lm.leakage import LmTranscripts
 from sonant.lm.ngram import NgramSettings
 from sonant.model.model import Model, ModelSettings
 from sonant.recognition.inference import SegmentOutputs
-from sonant.recognition.weight_search import DecoderTuner, TuningExample
+from sonant.recognition.weight_search import DecoderTuner
 from sonant.search.base import GreedySettings
 from sonant.search.beam import BeamSettings
 from sonant.search.lexicon import SearchLexicon
@@ -47,9 +49,8 @@ def tuner_for(training, validation, noise=2.0, frames=None, seconds=math.inf, **
     options.setdefault("training_sentences", transcripts.sentence_counts)
     tuner = DecoderTuner(model, head, language, seconds, **options)
     for text, number in zip(texts, tuner.add_batch({}, [9.0] * len(texts)), strict=True):
-        tuner.examples.append(
-            TuningExample(str(number), text, SegmentOutputs(9.0, [(0.0, 9.0)], [number]))
-        )
+        utterance = Utterance(str(number), AudioSpan.of(b""), text)
+        tuner.add_utterance(utterance, SegmentOutputs(9.0, [(0.0, 9.0)], [number]))
     return tuner
 
 
@@ -66,7 +67,7 @@ def test_with_little_data_or_time_new_sentences_get_fewer_wrong_letters_than_gre
     count, seconds
 ):
     tuner = tuner_for(TRAINING, sentences(count, 1), seconds=seconds)
-    search, test = tuner.tune(BeamSettings()).search, tuner_for(TRAINING, sentences(60, 2))
+    search, test = tuner.tune(BeamSettings()).best.search, tuner_for(TRAINING, sentences(60, 2))
     assert search.vocabulary == "open"
     assert test.evaluate(search).scores.cer < test.evaluate(GreedySettings()).scores.cer
     assert seconds or len(tuner.trials) <= 5
@@ -84,29 +85,29 @@ def test_the_spelling_model_writes_new_words_better_than_a_flat_cost_does():
 @pytest.mark.parametrize("options", [{}, {"training_sentences": ()}])
 def test_validation_that_repeats_training_sentences_closes_nothing(options):
     training = [words.tolist() for words in np.random.default_rng(0).choice(WORDS, (60, 4))]
-    search = tuner_for(training, training[:30], **options).tune(BeamSettings()).search
+    search = tuner_for(training, training[:30], **options).tune(BeamSettings()).best.search
     assert (search.vocabulary, search.unknown_score) == ("open", 0)
 
 
 def test_new_sentences_of_known_words_close_the_vocabulary_and_a_tie_keeps_the_lm():
     few = WORDS[:8]
     tuner = tuner_for(sentences(80, 0, few), sentences(40, 1, few), noise=0.1)
-    best = tuner.tune(BeamSettings())
-    assert (best.edit_cost, tuner.evaluate(GreedySettings()).edit_cost) == (0, 0)
-    assert (best.search.vocabulary, tuner.is_worth_keeping(best)) == ("closed", True)
+    best, greedy, is_kept, _ = tuner.tune(BeamSettings())
+    assert (best.edit_cost, greedy.edit_cost) == (0, 0)
+    assert (best.search.vocabulary, is_kept) == ("closed", True)
     too_few = tuner_for(sentences(80, 0, few), sentences(4, 1, few), noise=0.1)
-    assert too_few.tune(BeamSettings()).search.vocabulary == "open"
+    assert too_few.tune(BeamSettings()).best.search.vocabulary == "open"
 
 
 def test_fixed_commands_close_it_though_no_sentence_is_new():
     commands = [[word] for word in WORDS[:10]]
     tuner = tuner_for(commands * 9, commands, noise=0.1, is_fixed_commands=True)
-    assert tuner.tune(BeamSettings()).search.vocabulary == "closed"
+    assert tuner.tune(BeamSettings()).best.search.vocabulary == "closed"
 
 
 def test_an_lm_that_misleads_is_given_little_weight_even_with_no_time():
     doubtful = [{"y": 0.7, "a": 0.3}, "_"]
     frames = [posteriors(SYMBOLS, "k", *doubtful, "n", *doubtful)] * 3
     tuner = tuner_for([["kana"]] * 5, [["kyny"]] * 3, frames=frames, seconds=0)
-    best = tuner.tune(BeamSettings())
+    best = tuner.tune(BeamSettings()).best
     assert (best.scores.cer, 0 < best.search.lm_weight < 1) == (0, True)

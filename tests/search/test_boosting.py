@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from sonant.lm.ngram import NgramSettings, train_ngram
+from sonant.model.heads.ctc import CtcSettings
 from sonant.recognition.decoding import TranscriptDecoder
 from sonant.search.base import DecodedWord, GreedySettings, Hypothesis
 from sonant.search.beam import BeamSettings
@@ -22,7 +23,8 @@ SEARCHES = pytest.mark.parametrize(
 
 
 def hear(frames, search, lm, *phrases):
-    decoder = TranscriptDecoder(search, SearchLexicon(UNITS, TextPolicy(), lm), 0.1, phrases)
+    language = SearchLexicon(UNITS, TextPolicy(), lm)
+    decoder = TranscriptDecoder(search, language, CtcSettings(), 0.1, phrases)
     return decoder(FrameScores([Emissions(frames)]), [100.0])[0]
 
 
@@ -57,7 +59,7 @@ def test_a_phrase_never_doubles_the_word_beside_it():
     units, policy = Tokenizer([" ab", " dc", " cad"]), TextPolicy()
     frames = posteriors(units.tokens, " ab", "_", " dc", " dc", "_", " cad", " cad", floor=0.02)
     decoder = TranscriptDecoder(
-        BeamSettings(boost=5), SearchLexicon(units, policy), 0.1, ["dc cad"]
+        BeamSettings(boost=5), SearchLexicon(units, policy), CtcSettings(), 0.1, ["dc cad"]
     )
     assert decoder(FrameScores([Emissions(frames)]), [9.0])[0].text == "ab dc cad"
 

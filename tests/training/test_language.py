@@ -2,11 +2,13 @@ import pytest
 import soundfile
 
 import sonant
+from sonant.audio.io import AudioSpan
+from sonant.corpus.utterance import Utterance
 from sonant.lm.arpa import write_arpa
 from sonant.lm.ngram import NgramSettings, train_ngram
 from sonant.model.io import load_model
 from sonant.recognition.inference import SegmentOutputs
-from sonant.recognition.weight_search import DecoderTuner, TuningExample
+from sonant.recognition.weight_search import DecoderTuner
 from sonant.search.base import GreedySettings
 from sonant.search.beam import BeamSettings
 from sonant.search.lexicon import SearchLexicon
@@ -107,12 +109,9 @@ def test_the_tuner_moves_the_weight_the_way_that_helps(reference, is_heavier):
     frames = posteriors(" ab", *"a ", {"a": odds / (1 + odds), "b": 1 / (1 + odds)}, floor=1e-12)
     head.scorer = lambda taps: FrameScores([Emissions(frames)])
     tuner = DecoderTuner(model, head, SearchLexicon(head.tokenizer, head.spelling.policy, lm))
-    tuner.examples.append(
-        TuningExample(
-            "u", reference, SegmentOutputs(1.0, [(0.0, 1.0)], [*tuner.add_batch({}, [1.0])])
-        )
-    )
-    best = tuner.tune(BeamSettings())
+    segments = SegmentOutputs(1.0, [(0.0, 1.0)], [*tuner.add_batch({}, [1.0])])
+    tuner.add_utterance(Utterance("u", AudioSpan.of(b""), reference), segments)
+    best = tuner.tune(BeamSettings()).best
     assert (best.scores.wer, best.search.lm_weight > 1.6) == (0, is_heavier)
     assert tuner.evaluate(GreedySettings()).scores.wer == 50 * is_heavier
 

@@ -1,4 +1,4 @@
-"""The transcripts that a model finds hardest to believe."""
+"""Finding label errors: ranking a corpus's transcripts by how unlikely a model finds them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,26 +18,30 @@ from sonant.utils.errors import SonantError
 from sonant.utils.parallel import with_adaptive_threads
 
 _INFINITE_LOSS_SCORE = 99.0
+"""Stands in for an infinite loss, as when a transcript is too long for its audio."""
 
 
 @dataclass(frozen=True)
 class SuspectTranscript:
+    """A transcript that may be wrong, as `sonant data check --model` lists it."""
+
     id: str
     where: str
     score: float
-    """The loss for each unit of the transcript, or of what was heard if that is longer."""
+    """The loss per token of the transcript, or of the hypothesis if that is longer."""
     text: str
     heard: str
+    """The model's greedy hypothesis."""
 
 
 def rank_label_errors(
     recognizer: Recognizer, utterances: Sequence[Utterance]
 ) -> list[SuspectTranscript]:
-    """The likeliest to be wrong come first."""
-    suspects = sorted(_score_transcripts(recognizer, utterances), key=lambda one: -one.score)
+    """Score every transcript, and return them with the likeliest to be wrong first."""
+    suspects = list(_score_transcripts(recognizer, utterances))
     if not suspects:
         raise SonantError("--model: it can read none of the transcribed utterances. Check it.")
-    return suspects
+    return sorted(suspects, key=lambda suspect: -suspect.score)
 
 
 @with_adaptive_threads
@@ -46,30 +50,27 @@ def _score_transcripts(
     recognizer: Recognizer, utterances: Sequence[Utterance]
 ) -> Iterator[SuspectTranscript]:
     model, head = recognizer.model, recognizer.head
-    # An LM that has learned the transcripts would hear them whether or not they were said.
-    decode, is_phones = (
-        TranscriptDecoder.greedy_tokens(model, head),
-        bool(head.tokenizer.token_level().scored_as),
-    )
+    # An LM that has learned the transcripts would reproduce them whether or not they were said.
+    decode = TranscriptDecoder.greedy_tokens(model, head)
+    words_are_tokens = bool(head.tokenizer.token_level().scored_as)  # As they are for phones.
     head.prepare_targets(utterances)
-    with ProgressBar("Listening") as progress:
-        for done, utterance in enumerate(utterances, start=1):
+    with ProgressBar("Transcribing") as progress:
+        for count, utt in enumerate(utterances, start=1):
             try:
-                target, signal = head.target(utterance), read_signal(utterance.audio)
+                target = head.target(utt)
+                signal = read_signal(utt.audio)
                 features = model.frontend.extract(signal)
             except (NoTargetError, AudioError):
                 continue
-            example = Example(utterance, signal.seconds, len(features), features.copy)
+            example = Example(utt, signal.seconds, len(features), features.copy)
             example.targets[head.name] = target
             batch = Batch([example], *pad_features([features]))
             taps = model(batch.inputs, batch.lengths)
-            [heard] = decode(head.scorer(taps), [signal.seconds])
-            written = head.tokenizer.encode(head.target_text(utterance))
-            said = heard.words if is_phones else head.tokenizer.encode(heard.text)
-            length = max(len(written), len(said), 1)
-            score = head.loss("", taps, batch).values.item() / length
-            score = round(score, 3) if math.isfinite(score) else _INFINITE_LOSS_SCORE
-            yield SuspectTranscript(
-                utterance.id, utterance.where, score, utterance.text or "", heard.text
-            )
-            progress.update(done / len(utterances))
+            [hyp] = decode(head.scorer(taps), [signal.seconds])
+            ref_tokens = head.tokenizer.encode(head.target_text(utt))
+            hyp_tokens = hyp.words if words_are_tokens else head.tokenizer.encode(hyp.text)
+            num_tokens = max(len(ref_tokens), len(hyp_tokens), 1)
+            loss = head.loss("", taps, batch).values.item() / num_tokens
+            score = round(loss, 3) if math.isfinite(loss) else _INFINITE_LOSS_SCORE
+            yield SuspectTranscript(utt.id, utt.where, score, utt.text or "", hyp.text)
+            progress.update(count / len(utterances))

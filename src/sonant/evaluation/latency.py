@@ -1,4 +1,4 @@
-"""How long after a word is said it appears in a stream."""
+"""Streaming latency: how long after a word is said it appears in the results of a stream."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -16,98 +16,99 @@ from sonant.utils.console import ProgressBar
 from sonant.utils.errors import SonantError
 
 
+class LatencyMeter:
+    """Streams utterances through a recogniser, and measures the emission delay of each word.
+
+    Only correctly recognised words count. Times are positions in the audio, so they do not include
+    the time that computing takes.
+    """
+
+    def __init__(
+        self, recognizer: Recognizer, aligner: Recognizer | None, utterances: Sequence[Utterance]
+    ) -> None:
+        recognizer.stream()  # A model that cannot stream raises here, before any work is done.
+        self._recognizer, self._utterances = recognizer, utterances
+        self._look_ahead = 0.0
+        self._delays: list[float] = []
+        self._ref_words: list[Sequence[TimedLabel]]
+        if not aligner and all("words" in utt.timings for utt in utterances):
+            self._timing_source = "corpus"
+            self._ref_words = [utt.timings["words"] for utt in utterances]
+        else:
+            self._timing_source = "aligner" if aligner else "model"
+            self._ref_words = list(self._align_references(aligner or _offline_aligner(recognizer)))
+
+    def transcribe(self) -> Iterator[Transcript | SonantError]:
+        """Stream each utterance, record its words' delays, and yield its transcript or error."""
+        normalize = self._recognizer.head.spelling.normalize
+        for utt, ref_words in zip(self._utterances, self._ref_words, strict=True):
+            feeder = StreamFeeder(self._recognizer.stream, read_blocks(utt.audio))
+            emitted = WordEmissionTimes()
+            try:
+                yield feeder.transcribe(emitted.update)
+            except SonantError as error:
+                yield error
+            if feeder.stream:
+                self._look_ahead = max(self._look_ahead, feeder.stream.look_ahead_seconds)
+            pairs = _match_words([normalize(word.label) for word in ref_words], emitted.words)
+            self._delays += [emitted.times[hyp] - ref_words[ref].end for ref, hyp in pairs]
+
+    def metrics(self) -> dict[str, Any]:
+        """Return the streaming fields of an `Evaluation`."""
+        metrics = {
+            "look_ahead_seconds": round(self._look_ahead, 3),
+            "word_ends": self._timing_source,
+            "delay_words": len(self._delays),
+        }
+        if self._delays:
+            median, p90 = np.percentile(self._delays, [50, 90]).round(3).tolist()
+            metrics |= {"delay_median_seconds": median, "delay_p90_seconds": p90}
+        return metrics
+
+    def _align_references(self, aligner: Recognizer) -> Iterator[Sequence[TimedLabel]]:
+        """Yield the times of each utterance's reference words, by forced alignment."""
+        name, problems = self._recognizer.head.spelling.transcript, []
+        inputs = ((utt.audio, utt.transcript(name) or "") for utt in self._utterances)
+        results = aligner.align_each(inputs)
+        with ProgressBar("Aligning") as progress:
+            for count, (utt, result) in enumerate(zip(self._utterances, results, strict=True), 1):
+                progress.update(count / len(self._utterances))
+                if isinstance(result, SonantError):
+                    problems.append(utt.problem(result))
+                    yield ()
+                else:
+                    yield [TimedLabel(w.start, w.end, w.word) for w in result.words if w.matched]
+        log_problems(problems, "Utterances that could not be aligned, and so have no delays")
+
+
 class WordEmissionTimes:
-    """For each final word, the time from which every result has had it."""
+    """Records, for each final word of a stream, the time since which every result has had it."""
 
     def __init__(self) -> None:
         self.words, self.times = list[str](), list[float]()
         self._partial_words, self._partial_times = list[str](), list[float]()
 
     def update(self, result: LiveTranscript) -> None:
-        words = [one.word for one in result.words]
-        kept = {
-            new: self._partial_times[old] for old, new in _match_words(self._partial_words, words)
-        }
-        self._partial_words, self._partial_times = (
-            words,
-            [kept.get(at, result.duration) for at in range(len(words))],
-        )
+        """Take the stream's next result. A word that the last one had too keeps its time."""
+        words = [word.word for word in result.words]
+        times = [result.duration] * len(words)
+        for old, new in _match_words(self._partial_words, words):
+            times[new] = self._partial_times[old]
         if result.is_final:
-            self.words += self._partial_words
-            self.times += self._partial_times
-            self._partial_words, self._partial_times = [], []
+            self.words += words
+            self.times += times
+            words, times = [], []
+        self._partial_words, self._partial_times = words, times
 
 
 def _match_words(left: Sequence[str], right: Sequence[str]) -> Iterator[tuple[int, int]]:
-    """Of equal words, the earliest are paired, as a growing text needs."""
-    for one, other, size in SequenceMatcher(
-        None, left, right, autojunk=False
-    ).get_matching_blocks():
-        yield from zip(range(one, one + size), range(other, other + size), strict=True)
-
-
-class LatencyMeter:
-    """Counts only the words that were heard rightly, and no time for computing."""
-
-    def __init__(
-        self, recognizer: Recognizer, aligner: Recognizer | None, utterances: Sequence[Utterance]
-    ) -> None:
-        recognizer.stream()  # One that cannot says so before any work is done.
-        self._look_ahead_seconds = 0.0
-        self._recognizer, self._utterances, self._delays = recognizer, utterances, list[float]()
-        if not aligner and all("words" in one.timings for one in utterances):
-            self._timing_source, self._ref_words = (
-                "corpus",
-                [one.timings["words"] for one in utterances],
-            )
-        else:
-            self._timing_source = "aligner" if aligner else "model"
-            self._ref_words = list(
-                map(tuple, self._align_references(aligner or _offline_aligner(recognizer)))
-            )
-
-    def _align_references(self, aligner: Recognizer) -> Iterator[Sequence[TimedLabel]]:
-        name, problems = self._recognizer.head.spelling.transcript, []
-        results = aligner.align_each((u.audio, u.transcript(name) or "") for u in self._utterances)
-        with ProgressBar("Aligning") as progress:
-            for count, (one, result) in enumerate(zip(self._utterances, results, strict=True), 1):
-                progress.update(count / len(self._utterances))
-                if isinstance(result, SonantError):
-                    problems.append(one.problem(result))
-                    yield ()
-                else:
-                    yield [TimedLabel(w.start, w.end, w.word) for w in result.words if w.matched]
-        log_problems(problems, "Utterances that could not be aligned, and so have no delays")
-
-    def transcribe(self) -> Iterator[Transcript | SonantError]:
-        normalise = self._recognizer.head.spelling.normalize
-        for utterance, said in zip(self._utterances, self._ref_words, strict=True):
-            playback = StreamFeeder(self._recognizer.stream, read_blocks(utterance.audio))
-            seen = WordEmissionTimes()
-            try:
-                yield playback.transcribe(seen.update)
-            except SonantError as error:
-                yield error
-            if playback.stream:
-                self._look_ahead_seconds = max(
-                    self._look_ahead_seconds, playback.stream.look_ahead_seconds
-                )
-            pairs = _match_words([normalise(one.label) for one in said], seen.words)
-            self._delays += [seen.times[heard] - said[at].end for at, heard in pairs]
-
-    def metrics(self) -> dict[str, Any]:
-        """Those of an `Evaluation`."""
-        figures = {
-            "look_ahead_seconds": round(self._look_ahead_seconds, 3),
-            "word_ends": self._timing_source,
-        }
-        if self._delays:
-            median, late = np.percentile(self._delays, [50, 90]).round(3).tolist()
-            figures |= {"delay_median_seconds": median, "delay_p90_seconds": late}
-        return figures | {"delay_words": len(self._delays)}
+    """Yield the indices of matching words. The earliest repeat is paired, as growing text needs."""
+    for i, j, size in SequenceMatcher(None, left, right, autojunk=False).get_matching_blocks():
+        yield from zip(range(i, i + size), range(j, j + size), strict=True)
 
 
 def _offline_aligner(recognizer: Recognizer) -> Recognizer:
+    """Return the same model as an aligner that is given whole utterances, not chunks."""
     model = copy.copy(recognizer.model)
     model.set_chunking(0)
     try:

@@ -1,1 +1,1 @@
-"""Using a trained model: its file, transcription and scoring."""
+"""Using a trained model: transcription, streaming, forced alignment and decoder tuning."""

@@ -1,6 +1,7 @@
-"""A head's scores for every frame of a recording, however long it is.
+"""Forced alignment of long recordings: finding when each word of a known text is said.
 
-Finding when each word of a known text is said.
+The model's emissions are computed a segment at a time and joined. `sonant.search.forced_alignment`
+places the tokens among the frames, and this module turns those frames into timed words.
 """
 
 import itertools
@@ -21,85 +22,88 @@ from sonant.search.scorers import Emissions, Token, get_emissions
 from sonant.text.tokenizer import WrittenWord, tokenize_transcript
 from sonant.utils.errors import SonantError
 
+MAX_TEXT_CHARACTERS = 2_000_000
+_AlignJob = tuple[AudioInput, str, list[WrittenWord]]
+"""A recording, its text, and the text's words with their tokens."""
+
 
 @dataclass(frozen=True)
 class TimedEmissions:
+    """A head's scores for every frame of one recording, and the time of each frame."""
+
     emissions: Emissions
-    frame_times: NDArray[np.float64]
-    """When each frame starts. Long pauses have no frames."""
+    frame_times: NDArray[np.float64]  # (T,)
+    """The second at which each frame starts. Long pauses have no frames."""
     frame_seconds: float
     duration: float
     lost: tuple[tuple[float, float], ...] = ()
 
-    def time_span(self, first: int, last: int) -> tuple[float, float]:
-        """In seconds, the frames from `first` to before `last`."""
-        start, following = (
-            self.frame_times[min(at, len(self.frame_times) - 1)] for at in (first, last)
-        )
-        end = self.frame_times[last - 1] + self.frame_seconds if last > first else start
-        end = min(end, following) if last < len(self.frame_times) else end
+    def time_span(self, first: int, stop: int) -> tuple[float, float]:
+        """Return the start and end, in seconds, of the frames in `range(first, stop)`."""
+        times = self.frame_times
+        start = times[min(first, len(times) - 1)]
+        end = times[stop - 1] + self.frame_seconds if stop > first else start
+        if stop < len(times):
+            end = min(end, times[stop])
         return min(round(float(start), 3), self.duration), min(round(float(end), 3), self.duration)
 
 
 def compute_emissions(
     model: Model, head: TextHead, inputs: Iterable[AudioInput], sample_rate: int | None = None
 ) -> Iterator[TimedEmissions | SonantError]:
-    def read(taps: Taps, _: Sequence[float]) -> Sequence[Emissions]:
+    """Yield the emissions of a CTC or ASG head for each input, however long, or else its error."""
+
+    def to_emissions(taps: Taps, _: Sequence[float]) -> Sequence[Emissions]:
         return get_emissions(head.scorer(taps))
 
-    for heard in run_inference(model, inputs, sample_rate, read):
-        if isinstance(heard, SonantError):
-            yield heard
-        elif not heard.outputs:
+    for result in run_inference(model, inputs, sample_rate, to_emissions):
+        if isinstance(result, SonantError):
+            yield result
+        elif not result.outputs:
             yield SonantError("The audio is silent or empty. Check it, and the channel.")
         else:
-            yield _merge_emissions(heard, head.frame_seconds)
+            yield _merge_emissions(result, head.frame_seconds)
 
 
-def _merge_emissions(heard: SegmentOutputs[Emissions], frame_seconds: float) -> TimedEmissions:
-    """Where pieces overlap, each gives its nearer half."""
-    frames, times = [], []
-    for at, ((start, end), piece) in enumerate(zip(heard.spans, heard.outputs, strict=True)):
-        low = (heard.spans[at - 1][1] + start) / 2 if at else -np.inf
-        high = (end + heard.spans[at + 1][0]) / 2 if at + 1 < len(heard.spans) else np.inf
-        own = start + frame_seconds * np.arange(len(piece.frames))
-        is_kept = (own >= low - 1e-9) & (own < high - 1e-9)
-        frames.append(piece.frames[is_kept])
-        times.append(own[is_kept])
-    emissions = replace(heard.outputs[0], frames=np.concatenate(frames))
-    return TimedEmissions(
-        emissions, np.concatenate(times), frame_seconds, heard.duration, lost_times(heard.gaps)
-    )
-
-
-MAX_TEXT_CHARACTERS = 2_000_000
+def _merge_emissions(segments: SegmentOutputs[Emissions], frame_seconds: float) -> TimedEmissions:
+    """Join the segments' frames. Where two segments overlap, each gives its nearer half."""
+    middles = [(end + start) / 2 for (_, end), (start, _) in itertools.pairwise(segments.spans)]
+    bounds = [-np.inf, *middles, np.inf]
+    kept_frames, kept_times = [], []
+    for i, emissions in enumerate(segments.outputs):
+        times = segments.spans[i][0] + frame_seconds * np.arange(len(emissions.frames))
+        is_kept = (times >= bounds[i] - 1e-9) & (times < bounds[i + 1] - 1e-9)
+        kept_frames.append(emissions.frames[is_kept])
+        kept_times.append(times[is_kept])
+    emissions = replace(segments.outputs[0], frames=np.concatenate(kept_frames))
+    times, lost = np.concatenate(kept_times), lost_times(segments.gaps)
+    return TimedEmissions(emissions, times, frame_seconds, segments.duration, lost)
 
 
 def align_each(
     model: Model, head: TextHead, inputs: Iterable[tuple[AudioInput, str]], sample_rate: int | None
 ) -> Iterator[Alignment | SonantError]:
-    def prepared(
-        audio: AudioInput, text: str
-    ) -> tuple[AudioInput, str, list[WrittenWord]] | SonantError:
+    """Yield the alignment of each (audio, text) pair, in order, or else its error."""
+
+    def make_job(audio: AudioInput, text: str) -> _AlignJob | SonantError:
         try:
             return audio, text, _parse_text(text, head)
         except SonantError as error:  # Its audio is then never read.
             return error
 
-    jobs, ahead = itertools.tee(itertools.starmap(prepared, inputs))
-    results = compute_emissions(
-        model, head, (job[0] for job in ahead if isinstance(job, tuple)), sample_rate
-    )
+    # Inference reads ahead of the results, so it gets its own iterator over the jobs.
+    jobs, jobs_ahead = itertools.tee(itertools.starmap(make_job, inputs))
+    recordings = (job[0] for job in jobs_ahead if isinstance(job, tuple))
+    results = compute_emissions(model, head, recordings, sample_rate)
     for job in jobs:
         if isinstance(job, SonantError):
             yield job
-        elif isinstance(emitted := next(results), SonantError):
-            yield emitted
-        else:
-            try:
-                yield _align(emitted, *job[1:], head)
-            except SonantError as error:
-                yield error
+            continue
+        result = next(results)
+        try:
+            yield result if isinstance(result, SonantError) else _align(result, *job[1:], head)
+        except SonantError as error:
+            yield error
 
 
 def _parse_text(text: str, head: TextHead) -> list[WrittenWord]:
@@ -108,35 +112,35 @@ def _parse_text(text: str, head: TextHead) -> list[WrittenWord]:
     if len(text) > MAX_TEXT_CHARACTERS:
         limit = f"{MAX_TEXT_CHARACTERS:,} characters"
         raise SonantError(f"The text is longer than the limit of {limit}. Align it in parts.")
-    if not (script := tokenize_transcript(text, head.spelling)):
+    if not (words := tokenize_transcript(text, head.spelling)):
         raise SonantError("The text has no words to align. Write what is said.")
-    if not any(word.encodings for word in script):
-        raise SonantError("The model can spell no word of the text. Use one for its alphabet.")
-    return script
+    if not any(word.encodings for word in words):
+        raise SonantError("The model can spell no word of the text. Use a model for its alphabet.")
+    return words
 
 
 def _align(
-    emitted: TimedEmissions, text: str, script: Sequence[WrittenWord], head: TextHead
+    frames: TimedEmissions, text: str, written: Sequence[WrittenWord], head: TextHead
 ) -> Alignment:
-    symbols = head.tokenizer.tokens
-    aligner = build_aligner(emitted.emissions, symbols.index(" ") if " " in symbols else None)
-    placed = aligner.align([word.encodings for word in script])
+    vocabulary = head.tokenizer.tokens
+    aligner = build_aligner(frames.emissions, vocabulary.index(" ") if " " in vocabulary else None)
+    path = aligner.align([word.encodings for word in written])
 
-    def timed(own: Sequence[Token]) -> tuple[Word, ...]:
-        """Inside a word, a token lasts until the next."""
-        starts = [emitted.time_span(token.start, token.end)[0] for token in own]
-        ends = [*starts[1:], *(emitted.time_span(token.start, token.end)[1] for token in own[-1:])]
+    def time_tokens(tokens: Sequence[Token]) -> tuple[Word, ...]:
+        """Time one word's tokens. Each but the last lasts until the next one starts."""
+        spans = [frames.time_span(token.start, token.end) for token in tokens]
+        ends = [start for start, _ in spans[1:]] + [end for _, end in spans[-1:]]
         return tuple(
-            Word(symbols[token.id].strip(), start, end, round(token.probability, 4))
-            for token, start, end in zip(own, starts, ends, strict=True)
+            Word(vocabulary[token.id].strip(), start, end, round(token.probability, 4))
+            for token, (start, _), end in zip(tokens, spans, ends, strict=True)
         )
 
     words, end = [], 0.0
-    for written, own, is_matched in zip(script, placed.tokens, placed.is_matched, strict=True):
-        tokens = timed(own)
+    for word, word_tokens, is_matched in zip(written, path.tokens, path.is_matched, strict=True):
+        tokens = time_tokens(word_tokens)
         start, end = (tokens[0].start, tokens[-1].end) if tokens else (end, end)
         confidence = min((token.confidence for token in tokens), default=0.0)
-        word, place = " ".join(text[written.start : written.end].split()), written[:2]
-        words.append(AlignedWord(word, start, end, confidence, is_matched, place, tokens))
-    mismatches = tuple(emitted.time_span(*frames) for frames in placed.mismatches)
-    return Alignment(tuple(words), emitted.duration, text, mismatches, emitted.lost)
+        label, offsets = " ".join(text[word.start : word.end].split()), (word.start, word.end)
+        words.append(AlignedWord(label, start, end, confidence, is_matched, offsets, tokens))
+    mismatches = tuple(frames.time_span(*span) for span in path.mismatches)
+    return Alignment(tuple(words), frames.duration, text, mismatches, frames.lost)

@@ -1,53 +1,53 @@
-"""From a head's scores to timed words, with the search, LM and lexicon that were asked for."""
+"""Decoding: from a head's scores to timed words, with a search, LMs, a lexicon and hotwords.
 
-from collections.abc import Mapping, Sequence
+The algorithms are in `sonant.search`. This module chooses and builds one from the model's stored
+settings and the user's options, and turns its hypotheses into `Transcript`s.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from sonant.lm.ngram import SPECIAL_WORDS
-from sonant.model.heads.base import TextHead
+from sonant.model.heads.base import TextHead, TextHeadSettings
 from sonant.model.heads.lm import NeuralLmFile
 from sonant.model.model import Model
 from sonant.recognition.transcript import Transcript, Word
-from sonant.search.base import DEFAULT_SEARCH, GreedySettings, Hypothesis, Searcher, SearchSettings
-from sonant.search.beam import BeamSettings, WordSearchSettings
+from sonant.search.base import DecodedWord, GreedySettings, Hypothesis, Searcher, SearchSettings
 from sonant.search.hotwords import Hotwords, read_hotwords, splice_hotwords
 from sonant.search.lexicon import SearchLexicon
-from sonant.search.rescoring import RescoreSettings
-from sonant.search.scorers import Scorer, SearchRole, Token
+from sonant.search.scorers import Scorer
 from sonant.utils.errors import SonantError
 from sonant.utils.files import StrPath, StrPaths, as_path_list, looks_like_model
 from sonant.utils.settings import SettingError
 
-# A strong boost fills the beam with false starts of phrases, which crowd out the true ones. So a
-# search with this much comes first.
-_MODERATE_BOOST = 4.0
-
 
 class TranscriptDecoder:
+    """Turns a batch of one head's scores into transcripts.
+
+    Hotwords are found by further passes of the search, and spliced into the first pass's
+    hypotheses, so that boosting changes no other word.
+    """
+
     def __init__(
         self,
         search: SearchSettings,
         language: SearchLexicon,
+        head_settings: TextHeadSettings,
         frame_seconds: float,
-        phrases: Sequence[str] = (),
-        role: SearchRole = "other",
+        hotwords: Sequence[str] = (),
     ) -> None:
-        """`role` is that of the head, which decides how to search where greedy will not do."""
-        self._frame_seconds = frame_seconds
-        if (
-            isinstance(search, GreedySettings) and language.phone_tokenizer
-        ):  # Phones need a search to be words.
-            search = as_word_search(search, role, language := language.without_lms())
-        self.search, self.language = search, language
-        self._searcher, self._hotword_searchers = search.build(language), list[Searcher]()
-        if phrases:
-            wide = as_word_search(search, role, language)
-            boosted = replace(language, hotwords=phrases, is_quiet=True)
-            for boost in sorted({min(wide.boost, _MODERATE_BOOST), wide.boost}):
-                settings = wide.model_copy(update={"nbest": 1, "boost": boost})
-                self._hotword_searchers.append(settings.build(boosted))
+        if search.is_greedy and language.phone_tokenizer:  # Only a search makes words of phones.
+            language = language.without_lms()
+            search = head_settings.resolve_search(search, language)
+        self.search, self.language, self._frame_seconds = search, language, frame_seconds
+        self._searcher = search.build(language)
+        self._hotword_searchers: list[Searcher] = []
+        if hotwords:
+            boosted = replace(language, hotwords=hotwords, is_quiet=True)
+            passes = head_settings.resolve_search(search, language).hotword_passes()
+            self._hotword_searchers = [settings.build(boosted) for settings in passes]
 
     @classmethod
     def for_head(
@@ -56,15 +56,16 @@ class TranscriptDecoder:
         head: TextHead,
         search: SearchSettings,
         language: SearchLexicon,
-        phrases: Sequence[str] = (),
+        hotwords: Sequence[str] = (),
     ) -> Self:
-        if objection := search.validate_for(model.search_heads(head), language):
-            raise SettingError(("search",), objection)
-        return cls(search, language, head.frame_seconds, phrases, head.settings.role)
+        """Make a decoder for `head`, after checking that the model has what the search needs."""
+        if reason := search.validate_for(model.search_heads(head), language):
+            raise SettingError(("search",), reason)
+        return cls(search, language, head.settings, head.frame_seconds, hotwords)
 
     @classmethod
     def greedy_tokens(cls, model: Model, head: TextHead) -> Self:
-        """Greedy, and writing the very symbols that the head hears."""
+        """Make a greedy decoder that writes the head's own tokens, so that phones stay phones."""
         language = SearchLexicon(head.tokenizer.token_level(), model.settings.text)
         return cls.for_head(model, head, GreedySettings(), language)
 
@@ -82,75 +83,67 @@ class TranscriptDecoder:
         search: Mapping[str, Any] | None = None,
         encoding: str | None = None,
     ) -> Self:
-        """The model's own decoder, changed as `sonant.load` describes."""
+        """Make the model's own decoder, changed by the options that `sonant.load` describes."""
         changes = {**(search or {}), **({} if beam is None else {"size": beam})}
-        phrases = read_hotwords(boost, encoding)
+        hotwords = read_hotwords(boost, encoding)
         language = load_language(model, head, lm, lexicon, encoding)
         if greedy:
             if changes or lm or (lexicon and not language.phone_tokenizer):
                 raise SonantError("--greedy has no beam, LM or lexicon. Leave out it, or those.")
-            language = replace(
-                language.without_lms(), lexicon=language.lexicon if lexicon else None
-            )
-        is_own = not greedy and _matches_main_head(model, head)
-        chosen = model.settings.search_for(head.name) if is_own else GreedySettings()
-        if isinstance(chosen, WordSearchSettings) and _lm_lacks_model_words(model, language):
-            chosen = chosen.model_copy(update={"vocabulary": "open"})
-        if changes or (not greedy and (lm or lexicon)):
-            chosen = _override_search(chosen, changes, head.settings.role, language, bool(lexicon))
-            idle = chosen.unused_settings(
-                model.search_heads(head), replace(language, hotwords=phrases)
-            )
-            for key in idle.keys() & changes.keys():
-                raise SettingError(("search", key), f"it would do nothing, as {idle[key]}")
-            if (
-                any(map(looks_like_model, as_path_list(lm)))
-                and "neural_weight" not in chosen.dump()
-            ):
+            words = language.lexicon if lexicon else None
+            language = replace(language.without_lms(), lexicon=words)
+            return cls.for_head(model, head, GreedySettings(), language, hotwords)
+
+        has_stored_search = _matches_main_head(model, head)
+        settings = model.settings.search_for(head.name) if has_stored_search else GreedySettings()
+        if "vocabulary" in settings.dump() and _lm_lacks_model_words(model, language):
+            settings = settings.model_copy(update={"vocabulary": "open"})
+        if changes or lm or lexicon:
+            is_closed = bool(lexicon) and not language.phone_tokenizer
+            settings = head.settings.resolve_search(settings, language)
+            settings = _override_search(settings, changes, is_closed)
+            roles = model.search_heads(head)
+            unused = settings.unused_settings(roles, replace(language, hotwords=hotwords))
+            for key in changes:
+                if key in unused:
+                    raise SettingError(("search", key), f"it would do nothing, as {unused[key]}")
+            has_neural_lm = any(map(looks_like_model, as_path_list(lm)))
+            if has_neural_lm and "neural_weight" not in settings.dump():
                 raise SettingError(("search", "kind"), "it takes no neural LM. Try rescore.")
-        return cls.for_head(model, head, chosen, language, phrases)
+        return cls.for_head(model, head, settings, language, hotwords)
 
     def __call__(self, scorer: Scorer, durations: Sequence[float]) -> list[Transcript]:
-        found = self._searcher(scorer)
-        for boosted_search in self._hotword_searchers:
-            pairs = zip(found, boosted_search(scorer), strict=True)
-            units = self.language.tokenizer
-            found = [
-                [splice_hotwords(one, boosted[0], units) for one in plain]
-                for plain, boosted in pairs
+        """Decode a batch. `durations` has the length of each utterance, in seconds."""
+        nbests = self._searcher(scorer)
+        for hotword_searcher in self._hotword_searchers:
+            nbests = [
+                [splice_hotwords(hyp, boosted[0], self.language.tokenizer) for hyp in nbest]
+                for nbest, boosted in zip(nbests, hotword_searcher(scorer), strict=True)
             ]
-        return [self._to_transcript(*pair) for pair in zip(found, durations, strict=True)]
+        return [self._to_transcript(*pair) for pair in zip(nbests, durations, strict=True)]
 
-    def _to_transcript(self, hypotheses: list[Hypothesis], duration: float) -> Transcript:
+    def _to_transcript(self, nbest: list[Hypothesis], duration: float) -> Transcript:
+        """Return the best hypothesis, with those whose text differs as its alternatives."""
         by_text: dict[str, Transcript] = {}
-        for words, score in hypotheses:
-            timed = (
-                make_timed_word(w.word, w.tokens, self._frame_seconds, duration) for w in words
-            )
-            one = Transcript(tuple(timed), duration, score=round(score - hypotheses[0].score, 4))
-            by_text.setdefault(one.text, one)
+        for hyp in nbest:
+            words = make_timed_words(hyp.words, self._frame_seconds, duration)
+            transcript = Transcript(words, duration, score=round(hyp.score - nbest[0].score, 4))
+            by_text.setdefault(transcript.text, transcript)
         best, *others = by_text.values()
         return replace(best, alternatives=tuple(others)) if others else best
 
 
-def make_timed_word(
-    word: str, tokens: Sequence[Token], frame_seconds: float, duration: float
-) -> Word:
-    end = min(round(tokens[-1].end * frame_seconds, 3), duration)
-    start = min(round(tokens[0].start * frame_seconds, 3), end)
-    return Word(word, start, end, round(min(token.probability for token in tokens), 4))
-
-
-def as_word_search(
-    search: SearchSettings, role: SearchRole, language: SearchLexicon
-) -> WordSearchSettings:
-    """`search`, or if that has no use for the language, the usual one for a head of this role."""
-    if not isinstance(search, WordSearchSettings):
-        search = SearchSettings.parse(DEFAULT_SEARCH[role])
-    if type(search) is BeamSettings and language.neural_lms:
-        return RescoreSettings.parse(search.dump() | {"kind": "rescore"})
-    assert isinstance(search, WordSearchSettings)
-    return search
+def make_timed_words(
+    words: Iterable[DecodedWord], frame_seconds: float, duration: float
+) -> tuple[Word, ...]:
+    """Give each word the time span of its tokens' frames, and their lowest probability."""
+    timed = []
+    for word in words:
+        end = min(round(word.tokens[-1].end * frame_seconds, 3), duration)
+        start = min(round(word.tokens[0].start * frame_seconds, 3), end)
+        confidence = round(min(token.probability for token in word.tokens), 4)
+        timed.append(Word(word.word, start, end, confidence))
+    return tuple(timed)
 
 
 def load_language(
@@ -160,62 +153,57 @@ def load_language(
     lexicon: StrPath | None = None,
     encoding: str | None = None,
 ) -> SearchLexicon:
-    """With the model's own n-gram LM, neural LMs and lexicon, where no file is named for them."""
-    language = SearchLexicon(head.tokenizer, model.settings.text, is_quiet=not (lm or lexicon))
+    """Return the n-gram LM, neural LMs and lexicon to decode with.
+
+    Each is read from the files in `lm` and `lexicon`, or is the model's own if they name none.
+    """
+    tokenizer, policy = head.tokenizer, model.settings.text
+    language = SearchLexicon(tokenizer, policy, is_quiet=not (lm or lexicon))
     if _matches_main_head(model, head):
-        own = [one for one in model.neural_lms if one.tokenizer.tokens == head.tokenizer.tokens]
-        language = replace(language, lm=model.lm, lexicon=model.lexicon, neural_lms=own)
-    if neural := [
-        NeuralLmFile(one).load_for(head) for one in as_path_list(lm) if looks_like_model(one)
-    ]:
-        language = replace(language, neural_lms=neural)
-    if ngrams := [one for one in as_path_list(lm) if not looks_like_model(one)]:
+        neural_lms = [net for net in model.neural_lms if net.tokenizer.tokens == tokenizer.tokens]
+        language = replace(language, lm=model.lm, lexicon=model.lexicon, neural_lms=neural_lms)
+    neural_paths = [path for path in as_path_list(lm) if looks_like_model(path)]
+    arpa_paths = [path for path in as_path_list(lm) if not looks_like_model(path)]
+    if neural_paths:
+        neural_lms = [NeuralLmFile(path).load_for(head) for path in neural_paths]
+        language = replace(language, neural_lms=neural_lms)
+    if len(arpa_paths) > 1:
+        raise SonantError("Only one n-gram LM can be used. Make one from all the texts.")
+    if arpa_paths:
         from sonant.lm.arpa import load_arpa  # It imports numba, which takes a while.
 
-        if len(ngrams) > 1:
-            raise SonantError("Only one n-gram LM can be used. Make one from all the texts.")
-        language = replace(language, lm=load_arpa(Path(ngrams[0]).expanduser(), encoding))
+        language = replace(language, lm=load_arpa(Path(arpa_paths[0]).expanduser(), encoding))
     if lexicon:
-        words = head.tokenizer.read_lexicon(
-            Path(lexicon).expanduser(), model.settings.text, encoding
-        )
+        words = tokenizer.read_lexicon(Path(lexicon).expanduser(), policy, encoding)
         language = replace(language, lexicon=words)
     return language
 
 
 def _matches_main_head(model: Model, head: TextHead) -> bool:
-    """Whether it writes what the main head does, for which the model's LM and search are."""
+    """Return whether `head` writes the main head's text, which the stored LM and search are for."""
     main = model.text_head()
-    return (head.spelling.transcript, head.tokenizer.scored_as) == (
-        main.spelling.transcript,
-        main.tokenizer.scored_as,
-    )
+    is_same_transcript = head.spelling.transcript == main.spelling.transcript
+    return is_same_transcript and head.tokenizer.scored_as == main.tokenizer.scored_as
 
 
 def _lm_lacks_model_words(model: Model, language: SearchLexicon) -> bool:
-    """Whether another LM lacks words of the model's own. Tuning may have shown that the model's
-    vocabulary is closed, but that says nothing for a smaller one."""
+    """Return whether the LM in `language` lacks words that the model's own LM has.
+
+    Tuning may have shown that the model's vocabulary can be closed, but not that a smaller one can.
+    """
     if not model.lm or language.lm is model.lm or language.lexicon or language.phone_tokenizer:
         return False
     return any(word not in language.lm_word_ids for word in model.lm.words[len(SPECIAL_WORDS) :])
 
 
 def _override_search(
-    search: SearchSettings,
-    changes: dict[str, Any],
-    role: SearchRole,
-    language: SearchLexicon,
-    is_listed: bool,
+    search: SearchSettings, changes: dict[str, Any], close_vocabulary: bool
 ) -> SearchSettings:
-    """Settings carry over from `search` into another kind, if both go by frames."""
-    search = as_word_search(search, role, language)
+    """Apply the user's changes. If they name another kind, settings that suit it carry over."""
     kind = changes.get("kind", search.kind)
-    new = SearchSettings.parse({"kind": kind}, ("search",))
-    is_alike = kind == search.kind or (
-        isinstance(search, BeamSettings) and isinstance(new, BeamSettings)
-    )
-    own = search.dump() if is_alike else {}
-    if is_listed and not language.phone_tokenizer:
-        own["vocabulary"] = "closed"
-    kept = {key: value for key, value in own.items() if key in new.dump()}
+    defaults = SearchSettings.parse({"kind": kind}, ("search",))
+    values = search.dump() if search.shares_settings_with(defaults) else {}
+    if close_vocabulary:
+        values["vocabulary"] = "closed"
+    kept = {key: value for key, value in values.items() if key in defaults.dump()}
     return SearchSettings.parse(kept | changes | {"kind": kind}, ("search",))

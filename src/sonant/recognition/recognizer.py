@@ -1,4 +1,4 @@
-"""Transcribing with a trained model."""
+"""`sonant.load` and the `Recognizer`, which transcribes, streams and aligns with a model."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -18,7 +18,7 @@ from sonant.model.taps import Taps
 from sonant.recognition.alignment import align_each
 from sonant.recognition.decoding import TranscriptDecoder
 from sonant.recognition.inference import AudioInput, merge_segments, run_inference
-from sonant.recognition.streaming import PartialDecoder, TranscriptStream
+from sonant.recognition.streaming import StreamingDecoder, TranscriptStream
 from sonant.recognition.transcript import Alignment, Transcript
 from sonant.search.hotwords import Hotwords, read_hotwords
 from sonant.search.lexicon import MAX_HOTWORD_CHARS
@@ -29,7 +29,7 @@ from sonant.utils.parallel import adaptive_threads
 from sonant.utils.plugins import load_plugins
 
 
-@adaptive_threads(exact=False)  # By the time that it returns, the free cores are known.
+@adaptive_threads(exact=False)  # The free cores are measured while the model loads.
 def load(
     model: StrPath,
     *,
@@ -47,16 +47,23 @@ def load(
     device: str = "cpu",
     plugins: StrPaths = (),
 ) -> "Recognizer":
-    """Open a run folder, a model file or `hf:NAME`.
+    """Load a model for transcription. Its own head, search and LM are used unless overridden.
 
-    The model names its own head, search and LM, and the other arguments change them: `greedy`
-    decodes with no LM, `lm` is an ARPA file or a neural LM or a list of them, `boost` has phrases
-    to favour or a `Path` to a file with one on each line, and `search` has settings of the search,
-    such as `lm_weight` or `nbest`. `encoding` is that of any of those files that is not in Unicode.
-    A model that streams hears `chunk_seconds` at a time, or with 0 whole utterances, and ends one
-    after `pause_seconds`. `int8` speeds up a pretrained encoder on the CPU, and `device` may be a
-    GPU. `plugins` are the files or entry points that define its components, if it has any of a
-    user's own.
+    Args:
+        model: A run folder, a model file or `hf:NAME`.
+        head: The name of the head to decode with.
+        greedy: Whether to decode greedily, with no LM.
+        beam: The beam size.
+        lm: An ARPA file, a neural LM, or a list of them.
+        lexicon: A word list or pronunciation lexicon.
+        boost: Hotwords: phrases to favour, or a `Path` to a file with one on each line.
+        search: Settings of the search, such as `lm_weight` or `nbest`.
+        encoding: The encoding of any of those files that is not in Unicode.
+        chunk_seconds: How much audio a streaming model takes at a time, or 0 for whole utterances.
+        pause_seconds: The length of the pause at which a streaming model ends an utterance.
+        int8: Whether to quantise a pretrained encoder, which speeds it up on a CPU.
+        device: Where the network runs, which may be a GPU.
+        plugins: The files or entry points that define any custom components of the model.
     """
     load_plugins(plugins)
     network = load_model(model)
@@ -64,27 +71,22 @@ def load(
     network.move_to(choose_device(device))
     if int8:
         quantize_int8(network)
-    options = {
-        "beam": beam,
-        "lm": lm,
-        "lexicon": lexicon,
-        "boost": read_hotwords(boost, encoding),
-        "encoding": encoding,
-        "search": search,
-    }
-    return Recognizer(network, head, greedy=greedy, **options)
+    options = {"greedy": greedy, "beam": beam, "lm": lm, "lexicon": lexicon, "search": search}
+    hotwords = read_hotwords(boost, encoding)
+    return Recognizer(network, head, boost=hotwords, encoding=encoding, **options)
 
 
 class Recognizer:
-    """Made by `sonant.load`. It keeps nothing between calls, so threads can share it."""
+    """A model together with its decoder, as `sonant.load` returns it.
 
-    def __init__(self, model: Model, head: str | None = None, **decoding: Any) -> None:
+    It keeps no state between calls, so threads can share it.
+    """
+
+    def __init__(self, model: Model, head: str | None = None, **decode_options: Any) -> None:
         self.model = model
         self.head = model.text_head(head)
-        self._decode_options, self._decoder = (
-            decoding,
-            TranscriptDecoder.from_options(model, self.head, **decoding),
-        )
+        self._decode_options = decode_options
+        self._decoder = TranscriptDecoder.from_options(model, self.head, **decode_options)
 
     @overload
     def transcribe(self, audio: AudioInput, *, sample_rate: int | None = None) -> Transcript: ...
@@ -116,69 +118,32 @@ class Recognizer:
     ) -> Iterator[Transcript | SonantError]:
         """Yield transcripts in order, in bounded memory. A bad input yields its error.
 
-        For a model that follows conversations, `conversations` has a name for each input, and
-        inputs in a row with the same name are heard as one.
+        For a model that carries context through a conversation, `conversations` has a name for
+        each input, and consecutive inputs with the same name are one conversation.
         """
         if conversations is not None and not self.model.settings.conversation_label:
             raise SonantError("This model does not follow conversations. Leave them out.")
-        for heard in run_inference(self.model, inputs, sample_rate, self._decode, conversations):
-            yield heard if isinstance(heard, SonantError) else merge_segments(heard)
+        for result in run_inference(self.model, inputs, sample_rate, self._decode, conversations):
+            yield result if isinstance(result, SonantError) else merge_segments(result)
 
     def transcribe_corpus(
         self, utterances: Sequence[Utterance]
     ) -> Iterator[Transcript | SonantError]:
-        """In their own order, though a conversation is heard in the order of time."""
-        order, names = conversation_order(utterances, self.model.settings.conversation_label)
-        inputs, ready, wanted = (utterances[at].audio for at in order), {}, 0
-        for at, heard in zip(
-            order, run_inference(self.model, inputs, None, self._decode, names), strict=True
-        ):
-            ready[at] = heard
-            while wanted in ready:
-                heard, wanted = ready.pop(wanted), wanted + 1
-                yield heard if isinstance(heard, SonantError) else merge_segments(heard)
+        """Yield transcripts in the utterances' order, but decode conversations in time order."""
+        label = self.model.settings.conversation_label
+        order, names = conversation_order(utterances, label)
+        inputs = (utterances[i].audio for i in order)
+        results = self.transcribe_each(inputs, conversations=names if label else None)
+        finished, next_index = {}, 0
+        for index, result in zip(order, results, strict=True):
+            finished[index] = result
+            while next_index in finished:
+                yield finished.pop(next_index)
+                next_index += 1
 
     def stream(self, sample_rate: int = DEFAULT_SAMPLE_RATE) -> TranscriptStream:
-        """Start transcribing audio that arrives in pieces."""
-        return TranscriptStream(
-            self.model, self.head, self._decoder, self._partial_decoder, sample_rate
-        )
-
-    @cached_property
-    def _partial_decoder(self) -> PartialDecoder:
-        self.model.require_streaming()
-        return PartialDecoder(self.model, self.head, self._decoder.search, self._decoder.language)
-
-    @property
-    def can_stream(self) -> bool:
-        try:
-            return bool(self._partial_decoder)
-        except SonantError:
-            return False
-
-    def can_boost(self, phrase: str) -> bool:
-        text = self.head.spelling.normalize(phrase)
-        return 0 < len(text) <= MAX_HOTWORD_CHARS and not self.head.tokenizer.oov_tokens(text)
-
-    def with_options(self, boost: Sequence[str], nbest: int) -> "Recognizer":
-        """The same weights, with more phrases to favour or with alternatives."""
-        own = dict(self._decode_options)
-        own["boost"] = *own.get("boost", ()), *boost
-        if nbest > 1:
-            own |= {"greedy": False, "search": {**(own.get("search") or {}), "nbest": nbest}}
-        return Recognizer(self.model, self.head.name, **own) if boost or nbest > 1 else self
-
-    def warm_up(self) -> None:
-        """Load the compiled loops, which the first caller would otherwise wait for."""
-        if not isinstance(self.model.frontend, AudioFrontend):
-            raise SonantError("This model does not read audio. Name one that does.")
-        time = np.arange(DEFAULT_SAMPLE_RATE) / DEFAULT_SAMPLE_RATE
-        sweep = 0.3 * np.sin(2000 * time**2) * np.sin(20 * time)
-        for seconds in (1, np.inf):  # Large batches have loops of their own.
-            with fused_inference(seconds):
-                self.transcribe(sweep, sample_rate=DEFAULT_SAMPLE_RATE)
-        if self.can_stream:
-            self.stream().feed(sweep)
+        """Start transcribing audio that arrives a little at a time."""
+        return TranscriptStream(self._streaming_decoder, sample_rate)
 
     def align(self, audio: AudioInput, text: str, *, sample_rate: int | None = None) -> Alignment:
         """Find when each word of `text` is said, and where the text and the speech differ."""
@@ -192,6 +157,44 @@ class Recognizer:
     ) -> Iterator[Alignment | SonantError]:
         """Yield the alignment of each recording with its text, in order, or else its error."""
         return align_each(self.model, self.model.alignment_head(self.head), inputs, sample_rate)
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether `stream` works with this model and head."""
+        try:
+            return bool(self._streaming_decoder)
+        except SonantError:
+            return False
+
+    def can_boost(self, phrase: str) -> bool:
+        """Return whether `phrase` can be a hotword: it is short, and the tokenizer can spell it."""
+        text = self.head.spelling.normalize(phrase)
+        return 0 < len(text) <= MAX_HOTWORD_CHARS and not self.head.tokenizer.oov_tokens(text)
+
+    def with_options(self, boost: Sequence[str], nbest: int) -> "Recognizer":
+        """Return a recogniser that shares these weights, with more hotwords or an n-best list."""
+        options = dict(self._decode_options)
+        options["boost"] = *options.get("boost", ()), *boost
+        if nbest > 1:
+            options.update(greedy=False, search={**(options.get("search") or {}), "nbest": nbest})
+        return Recognizer(self.model, self.head.name, **options) if boost or nbest > 1 else self
+
+    def warm_up(self) -> None:
+        """Load the compiled kernels, which the first request would otherwise wait for."""
+        if not isinstance(self.model.frontend, AudioFrontend):
+            raise SonantError("This model does not read audio. Name one that does.")
+        time = np.arange(DEFAULT_SAMPLE_RATE) / DEFAULT_SAMPLE_RATE
+        sweep = 0.3 * np.sin(2000 * time**2) * np.sin(20 * time)
+        for seconds in (1, np.inf):  # Large batches have kernels of their own.
+            with fused_inference(seconds):
+                self.transcribe(sweep, sample_rate=DEFAULT_SAMPLE_RATE)
+        if self.can_stream:
+            self.stream().feed(sweep)
+
+    @cached_property
+    def _streaming_decoder(self) -> StreamingDecoder:
+        self.model.require_streaming()
+        return StreamingDecoder(self.model, self.head, self._decoder)
 
     def _decode(self, taps: Taps, durations: Sequence[float]) -> list[Transcript]:
         return self._decoder(self.model.scorer(self.head, taps), durations)

@@ -1,8 +1,7 @@
-"""The words of an utterance that is not over yet.
+"""Streaming recognition: transcribing audio as it arrives, with partial and final results.
 
-Transcribing audio as it arrives.
-
-Feeding a recording or a live source to a stream.
+A `TranscriptStream` finds utterances with an endpoint detector, and runs the model on each a chunk
+at a time. A final result comes from the same decoder as a file's, which is why the two agree.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,47 +18,50 @@ from sonant.model.heads.base import OnlineFrameDecoder, TextHead
 from sonant.model.model import Model
 from sonant.model.streaming import StreamingModel
 from sonant.model.taps import Frames, Taps
-from sonant.recognition.decoding import TranscriptDecoder, make_timed_word
+from sonant.recognition.decoding import TranscriptDecoder, make_timed_words
 from sonant.recognition.inference import SegmentOutputs, make_endpointer, merge_segments
 from sonant.recognition.transcript import LiveTranscript, Transcript
-from sonant.search.base import DecodedWord, SearchSettings, tokens_to_words
-from sonant.search.beam import BeamSearcher, BeamSettings, TokenSearchSettings, WordParser
-from sonant.search.lexicon import SearchLexicon
+from sonant.search.base import DecodedWord, tokens_to_words
+from sonant.search.beam import TokenSearchSettings, WordParser
 from sonant.search.scorers import Token
 from sonant.utils.errors import SonantError
 from sonant.utils.parallel import adaptive_threads
 
+_FEED_SECONDS = 0.02
+"""How much audio a `StreamFeeder` feeds at a time, which is about what a sound card delivers."""
 
-class PartialDecoder:
-    """A search by frames gives its best path so far. Any other head is followed greedily, and one
-    that needs the whole utterance leaves that to its CTC partner."""
 
-    def __init__(
-        self, model: Model, lead: TextHead, search: SearchSettings, language: SearchLexicon
-    ) -> None:
-        heads = model.search_heads(lead)
-        if not (head := lead if lead.online_decoder() else heads.get("ctc")):
+class StreamingDecoder:
+    """The decoders for partial and final results, which all of a recogniser's streams share.
+
+    With a frame-synchronous beam search, a partial result is its best path so far. Otherwise it is
+    greedy, and a head that needs the whole utterance leaves partial results to the CTC head.
+    """
+
+    def __init__(self, model: Model, head: TextHead, final_decoder: TranscriptDecoder) -> None:
+        partial_head = head if head.online_decoder() else model.search_heads(head).get("ctc")
+        if not partial_head:
             raise SonantError(
-                f"The head '{lead.name}' cannot stream, and no CTC head writes for it "
-                "meanwhile. Name another --head, or train with --preset mocha."
+                f"The head '{head.name}' cannot stream, and there is no CTC head to give its "
+                "partial results. Name another --head, or train with --preset mocha."
             )
-        self._head, self._tokenizer = head, language.tokenizer
-        self._beam, self._parser = None, None
-        if isinstance(search, BeamSettings) and isinstance(
-            head.online_decoder(), OnlineFrameDecoder
-        ):
-            self._beam = BeamSearcher(search, language)
-        elif language.phone_tokenizer:
+        self.model, self.head, self.final_decoder = model, head, final_decoder
+        search, language = final_decoder.search, final_decoder.language
+        self._partial_head, self._tokenizer = partial_head, language.tokenizer
+        is_framewise = isinstance(partial_head.online_decoder(), OnlineFrameDecoder)
+        self._start_search = search.build_online(language) if is_framewise else None
+        self._parser = None
+        if language.phone_tokenizer and not self._start_search:
             self._parser = WordParser(TokenSearchSettings(kind="parse"), language)
 
     def start_utterance(self) -> Callable[[Taps], list[DecodedWord]]:
-        """For one utterance: from each chunk in turn, all the words so far."""
-        follower = self._head.online_decoder()
-        assert follower
-        if self._beam and isinstance(follower, OnlineFrameDecoder):
-            search = self._beam.online_decoder()
-            return lambda taps: search(follower.emissions(taps))
-        return lambda taps: self._to_words(follower(taps))
+        """Return a function that takes each chunk of an utterance, and gives the words so far."""
+        online_decoder = self._partial_head.online_decoder()
+        assert online_decoder
+        if self._start_search and isinstance(online_decoder, OnlineFrameDecoder):
+            search = self._start_search()
+            return lambda taps: search(online_decoder.emissions(taps))
+        return lambda taps: self._to_words(online_decoder(taps))
 
     def _to_words(self, tokens: Sequence[Token]) -> list[DecodedWord]:
         if not self._parser:
@@ -68,152 +70,139 @@ class PartialDecoder:
         return self._parser.nbest([ids], np.zeros(1), lambda _: tokens)[0].words
 
 
-class _UtteranceState:
-    """All that a stream keeps, until the utterance ends."""
-
-    def __init__(
-        self, model: Model, head: TextHead, decoder: TranscriptDecoder, partials: PartialDecoder
-    ) -> None:
-        self._model, self._head, self._decoder = model, head, decoder
-        self._model_stream, self._decode_partial, self._num_samples = (
-            StreamingModel(model),
-            partials.start_utterance(),
-            0,
-        )
-        self.next_chunk_time = 0.0
-        """The second of the stream at which it will be whole."""
-        self._tap_names = {one.tap for one in model.search_heads(head).values()}
-        self._chunks: list[dict[str, torch.Tensor]] = []
-
-    def feed(self, stretch: SpeechChunk, now: float) -> Transcript | None:
-        """On the stream's clock, which is at `now`, if there is a new chunk to tell of."""
-        self._num_samples += len(stretch.audio.samples)
-        seconds = self._num_samples / stretch.audio.sample_rate
-        chunks = list(self._model_stream(stretch.audio.samples, stretch.is_last))
-        self._chunks += [
-            {name: taps[name].values[0] for name in self._tap_names} for taps in chunks
-        ]
-        self.next_chunk_time = (
-            stretch.start + seconds + self._model_stream.samples_needed / stretch.audio.sample_rate
-        )
-        if stretch.is_last:
-            scorer = self._model.scorer(self._head, self._concat_chunks(len(self._chunks)))
-            [own] = self._decoder(scorer, [seconds])
-        elif not chunks:
-            return None
-        else:
-            words = self._decode_partial(
-                chunks[0] if len(chunks) == 1 else self._concat_chunks(len(chunks))
-            )
-            timed = (
-                make_timed_word(w.word, w.tokens, self._head.frame_seconds, seconds) for w in words
-            )
-            own = Transcript(tuple(timed), seconds)
-        return merge_segments(
-            SegmentOutputs(now, [(stretch.start, stretch.start + seconds)], [own])
-        )
-
-    def _concat_chunks(self, count: int) -> Taps:
-        """The last so many chunks."""
-        chunks = self._chunks[-count:]
-        return {
-            name: Frames.from_single(torch.cat([one[name] for one in chunks]))
-            for name in self._tap_names
-        }
-
-
 class TranscriptStream:
-    """Made by `Recognizer.stream`, for one source of audio and one thread at a time."""
+    """Transcribes one source of live audio, as `Recognizer.stream` returns it.
 
-    def __init__(
-        self,
-        model: Model,
-        head: TextHead,
-        decoder: TranscriptDecoder,
-        partials: PartialDecoder,
-        rate: int,
-    ) -> None:
-        self._to_samples, self._sample_rate = PcmReader(rate), rate
-        self._endpointer = make_endpointer(model, rate)
-        self._new_utterance = lambda: _UtteranceState(model, head, decoder, partials)
+    Only one thread may use it at a time.
+    """
+
+    def __init__(self, decoder: StreamingDecoder, sample_rate: int) -> None:
+        self._decoder, self._sample_rate = decoder, sample_rate
+        self._to_samples = PcmReader(sample_rate)
+        self._endpointer = make_endpointer(decoder.model, sample_rate)
         self._utterance: _UtteranceState | None = None
-        self._num_samples, self._last_text, self._is_closed = 0, "", False
         self._buffer: list[Samples] = []
-        self._next_result_time = (
-            0.0  # Before this second there can be nothing to tell, so pieces only gather.
-        )
-        self.look_ahead_seconds = (
-            StreamingModel(model).look_ahead_seconds + self._endpointer.delay_seconds
-        )
-        """How much audio, at most, the model waits for before it hears a sound."""
+        self._num_samples = 0
+        self._last_text = ""
+        self._is_closed = False
+        self._next_result_time = 0.0  # No result can change before this, so samples are buffered.
+        model_look_ahead = StreamingModel(decoder.model).look_ahead_seconds
+        self.look_ahead_seconds = model_look_ahead + self._endpointer.delay_seconds
+        """The most audio that the model waits for before it can recognise a sound."""
 
     @property
     def seconds(self) -> float:
-        """Of the audio so far."""
+        """The length of the audio that has been fed so far."""
         return self._num_samples / self._sample_rate
 
     def feed(self, samples: bytes | NDArray[Any] | torch.Tensor) -> list[LiveTranscript]:
-        """Take any number of samples, as an array or as the bytes of 16-bit mono PCM. Return each
-        utterance that ended in them, and then that which goes on, if its text has changed."""
+        """Take any number of samples, as an array or as the bytes of 16-bit mono PCM.
+
+        Return a final result for each utterance that ended in them, and then a partial result for
+        the utterance in progress, if its text has changed.
+        """
         if self._is_closed:
             raise SonantError("This stream is closed. Start another with recognizer.stream().")
-        own = self._to_samples(samples.numpy(force=True) if torch.is_tensor(samples) else samples)
-        self._num_samples += len(own)
-        self._buffer.append(own)
-        return (
-            self._process()
-            if (self._num_samples + 1) / self._sample_rate > self._next_result_time
-            else []
-        )
+        block = self._to_samples(samples.numpy(force=True) if torch.is_tensor(samples) else samples)
+        self._num_samples += len(block)
+        self._buffer.append(block)
+        is_due = (self._num_samples + 1) / self._sample_rate > self._next_result_time
+        return self._process() if is_due else []
 
     def close(self) -> list[LiveTranscript]:
-        """End the audio, and return the utterance that was going on, if there was one."""
+        """End the audio, and return the final result of any utterance that was in progress."""
         was_closed, self._is_closed = self._is_closed, True
         return [] if was_closed else self._process(is_last=True)
 
     @adaptive_threads(exact=False)
     @torch.inference_mode()
     def _process(self, is_last: bool = False) -> list[LiveTranscript]:
-        samples, results = np.concatenate([np.zeros(0, np.float32), *self._buffer]), []
+        samples = np.concatenate([np.zeros(0, np.float32), *self._buffer])
         self._buffer.clear()
-        for stretch in self._endpointer(samples, is_last):
-            utterance = self._utterance or self._new_utterance()
-            self._utterance = None if stretch.is_last else utterance
-            heard = utterance.feed(stretch, self.seconds)
-            if heard and (heard.text != self._last_text or (stretch.is_last and heard.text)):
-                results.append(LiveTranscript(**vars(heard), is_final=stretch.is_last))
-                self._last_text = "" if stretch.is_last else heard.text
-        chunk = self._utterance.next_chunk_time if self._utterance else 0.0
-        self._next_result_time = min(chunk, self._endpointer.earliest_end)
+        results = []
+        for speech in self._endpointer(samples, is_last):
+            utterance = self._utterance or _UtteranceState(self._decoder)
+            self._utterance = None if speech.is_last else utterance
+            hyp = utterance.feed(speech, self.seconds)
+            if hyp and (hyp.text != self._last_text or (speech.is_last and hyp.text)):
+                results.append(LiveTranscript(**vars(hyp), is_final=speech.is_last))
+                self._last_text = "" if speech.is_last else hyp.text
+        next_chunk_time = self._utterance.next_chunk_time if self._utterance else 0.0
+        self._next_result_time = min(next_chunk_time, self._endpointer.earliest_end)
         return results
 
 
-_FEED_SECONDS = 0.02
+class _UtteranceState:
+    """What a stream keeps of the utterance in progress: the encoder's caches and its outputs."""
+
+    def __init__(self, decoder: StreamingDecoder) -> None:
+        self._decoder, self._decode_partial = decoder, decoder.start_utterance()
+        self._network = StreamingModel(decoder.model)
+        self._tap_names = {head.tap for head in decoder.model.search_heads(decoder.head).values()}
+        self._chunks: list[dict[str, torch.Tensor]] = []  # Each tensor is (T, D).
+        self._num_samples = 0
+        self.next_chunk_time = 0.0
+        """The time in the stream, in seconds, at which the next chunk will be complete."""
+
+    def feed(self, speech: SpeechChunk, stream_seconds: float) -> Transcript | None:
+        """Return the transcript so far, on the stream's clock, unless no chunk was completed."""
+        decoder, samples, rate = self._decoder, speech.audio.samples, speech.audio.sample_rate
+        self._num_samples += len(samples)
+        seconds = self._num_samples / rate
+        chunks = list(self._network(samples, speech.is_last))
+        for taps in chunks:
+            self._chunks.append({name: taps[name].values[0] for name in self._tap_names})
+        self.next_chunk_time = speech.start + seconds + self._network.samples_needed / rate
+        if speech.is_last:
+            scorer = decoder.model.scorer(decoder.head, self._concat_last(len(self._chunks)))
+            [hyp] = decoder.final_decoder(scorer, [seconds])
+        elif chunks:
+            taps = chunks[0] if len(chunks) == 1 else self._concat_last(len(chunks))
+            words = self._decode_partial(taps)
+            hyp = Transcript(make_timed_words(words, decoder.head.frame_seconds, seconds), seconds)
+        else:
+            return None
+        span = speech.start, speech.start + seconds
+        return merge_segments(SegmentOutputs(stream_seconds, [span], [hyp]))
+
+    def _concat_last(self, num_chunks: int) -> Taps:
+        chunks = self._chunks[-num_chunks:]
+        return {
+            name: Frames.from_single(torch.cat([chunk[name] for chunk in chunks]))
+            for name in self._tap_names
+        }
 
 
 class StreamFeeder:
-    """In the small pieces of a sound card, though as fast as the model can go."""
+    """Feeds a recording or a live source to a stream, and iterates over the results.
 
-    def __init__(self, start: Callable[[int], TranscriptStream], blocks: Iterator[Signal]) -> None:
+    The audio goes in blocks as small as a sound card's, but as fast as the model can take them.
+    """
+
+    def __init__(
+        self, open_stream: Callable[[int], TranscriptStream], blocks: Iterator[Signal]
+    ) -> None:
+        """`open_stream` is called with the sample rate of the first block."""
         self._gaps: list[LostSpan] = []
-        self._open_stream, self._blocks = start, collect_lost_spans(blocks, self._gaps)
+        self._open_stream, self._blocks = open_stream, collect_lost_spans(blocks, self._gaps)
         self.stream: TranscriptStream | None = None
 
     def __iter__(self) -> Iterator[LiveTranscript]:
         for block in resample_to_first(self._blocks):
-            stream = self.stream = self.stream or self._open_stream(block.sample_rate)
+            self.stream = self.stream or self._open_stream(block.sample_rate)
             size = round(_FEED_SECONDS * block.sample_rate)
-            for at in range(0, len(block.samples), size):
-                yield from stream.feed(block.samples[at : at + size])
-        yield from self.stream.close() if self.stream else ()
+            for start in range(0, len(block.samples), size):
+                yield from self.stream.feed(block.samples[start : start + size])
+        if self.stream:
+            yield from self.stream.close()
 
-    def transcribe(self, watch: Callable[[LiveTranscript], object]) -> Transcript:
-        """Of all the audio. `watch` sees each result as it comes."""
+    def transcribe(self, on_result: Callable[[LiveTranscript], object]) -> Transcript:
+        """Return the transcript of all the audio. `on_result` sees each result as it comes."""
         finals: list[Transcript] = []
         for result in self:
-            watch(result)
-            finals += [result] * result.is_final
+            on_result(result)
+            if result.is_final:
+                finals.append(result)
         seconds = self.stream.seconds if self.stream else 0.0
-        return merge_segments(
-            SegmentOutputs(seconds, [(0.0, 0.0)] * len(finals), finals, self._gaps)
-        )
+        spans = [(0.0, 0.0)] * len(finals)  # The words are already on the stream's clock.
+        return merge_segments(SegmentOutputs(seconds, spans, finals, self._gaps))

@@ -1,13 +1,16 @@
-"""What validation sentences show about the words that new recordings will have.
+"""The decoder tuner, which `train` and `tune` share: finding the LM weight, word score and beam.
 
-Finding the weights of a search, by decoding the same scores again and again.
+The model runs once over the validation data, and its scores are decoded again and again with
+different settings. Each search declares which of its weights to tune, and in what steps
+(`SearchSettings.tuning_steps`). The out-of-vocabulary (OOV) rate of the validation data decides
+whether the vocabulary may be closed.
 """
 
 import math
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,151 +19,78 @@ import numpy as np
 from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 
+from sonant.corpus.utterance import Utterance
 from sonant.lm.ngram import oov_log10
 from sonant.model.heads.base import TextHead
-from sonant.model.heads.lm import LmHead
 from sonant.model.model import Model
 from sonant.model.taps import Taps
 from sonant.recognition.decoding import TranscriptDecoder
 from sonant.recognition.inference import SegmentOutputs, merge_segments
+from sonant.recognition.scoring import ErrorCalculator
 from sonant.search.base import GreedySettings, SearchSettings
-from sonant.search.beam import BeamSettings, WordSearchSettings
-from sonant.search.joint import JointSettings
 from sonant.search.lexicon import SearchLexicon
-from sonant.search.rescoring import RescoreSettings
 from sonant.search.scorers import Scorer
-from sonant.text.scoring import ErrorRates, UtteranceScore
+from sonant.text.scoring import ErrorRates
 from sonant.utils.console import log
 from sonant.utils.settings import SettingError
 
-_MAX_CLOSED_OOV = 0.02  # The out-of-vocabulary rate of a vocabulary that may be closed.
-_HIGH_OOV = 0.2
-_MIN_OOV_RATIO = (
-    0.25  # A rate under this share of a high expected one cannot be that of new sentences.
-)
-
-
-class OovRegime(Enum):
-    CLOSED = auto()
-    """No word is out of vocabulary, and there are enough to tell."""
-    NEARLY_CLOSED = auto()
-    OPEN = auto()
-    """New words occur, or too few new sentences were held out to show that they do not."""
-    LEAKED = auto()
-    """New words must be common, but the validation data has few, because its sentences are in the
-    LM's text. Weights that were tuned on it would spoil new sentences."""
-
-
-def estimate_oov_regime(
-    language: SearchLexicon,
-    validation: Iterable[Sequence[str]],
-    training: Collection[str],
-    is_fixed_commands: bool,
-) -> OovRegime:
-    """`training` has the distinct training sentences, as far as they are known."""
-    sentences = set(map(" ".join, validation))
-    known = language.lm_word_ids
-
-    def count_words(texts: Iterable[str]) -> tuple[int, int]:
-        words = [word for text in texts for word in text.split()]
-        return sum(word not in known for word in words), len(words)
-
-    unknown, total = count_words(sentences)
-    if not (language.lm and total):
-        return OovRegime.OPEN
-    if is_fixed_commands and not unknown:
-        return OovRegime.CLOSED
-    # Each estimate errs high: the first ignores the LM's other text, and the second takes any word
-    # that always follows the same word for a rare one.
-    expected = min(_singleton_rate(sentences.union(training)), 10 ** oov_log10(language.lm))
-    if expected >= _HIGH_OOV and (unknown + 1) / total < _MIN_OOV_RATIO * expected:
-        return OovRegime.LEAKED
-    unknown, total = count_words(sentences.difference(training))
-    if unknown + 1 > _MAX_CLOSED_OOV * total:  # The next word might have been a new one.
-        return OovRegime.OPEN
-    return OovRegime.NEARLY_CLOSED if unknown else OovRegime.CLOSED
-
-
-def _singleton_rate(sentences: Iterable[str]) -> float:
-    """The share of running words that no other sentence has."""
-    counts = Counter(word for sentence in sentences for word in set(sentence.split()))
-    return sum(count == 1 for count in counts.values()) / counts.total()
-
-
 MAX_TUNING_SECONDS = 1800.0
-"""Of validation audio. More would hardly change the weights."""
-_RESET_KEYS = {
-    "lm_weight",
-    "prior_weight",
-    "size",
-    "threshold",
-    "word_score",
-    "unknown_score",
-    "vocabulary",
-}
-_INITIAL_LM_WEIGHT = 1.6  # For a search by frames. A decoder knows something of the words already.
-_INITIAL_PRIOR_WEIGHT = 0.3
-_KEYSTROKES_PER_WRONG_WORD = 2  # To find it and get there, before its letters are corrected.
-_STANDARD_ERRORS = 1.5  # By which a search must beat greedy decoding, if new words can occur.
-_FALLBACK_SCALES = (
-    0.5,
-    0.25,
-    0.05,
-)  # Shares of the first weights, for when tuning finds nothing safe.
-_MAX_UNKNOWN_PENALTY = 4.0  # Any more would close the vocabulary in effect.
-_BEAM_FACTORS = (3, 10)  # Of the beam, once the weights are found. Each adds 4 to the threshold.
-_RESERVED_TRIALS = 3  # Its own, and about two for scoring the model that keeps it.
-_WEAK_DECODER_WER = 50.0
-_WIDER_BEAM_COST_RATIO = 0.99  # The share of the effort that may remain.
-_WEIGHT_STEPS = (
-    {"ctc_weight": 0.2},
-    {"attention_weight": 0.5},
-    {"neural_weight": 0.2},
-    {"backward_weight": 0.2},
-    {
-        "prior_weight": 0.25,
-        "lm_weight": 0.3,
-    },  # The first favours more tokens, and the second fewer.
-    {"lm_weight": 0.4, "word_score": 1.0, "unknown_score": 1.0},  # Every word then costs more.
-    {"word_score": 1.0, "unknown_score": 1.0},
-    {"unknown_score": 2.0},
-    {"lm_weight": 0.4},
-    {"prior_weight": 0.15},
-)
-_WEIGHT_KEYS = ("ctc_weight", "attention_weight", "backward_weight", "neural_weight", "lm_weight")
-_SCORE_KEYS = ("word_score", "unknown_score")
-
-
-class TuningExample(NamedTuple):
-    """One utterance to tune on."""
-
-    id: str
-    reference: str
-    segments: SegmentOutputs[int]
-    """Its pieces, by the numbers that `Tuner.hear` gave them."""
+"""The most validation audio to tune on. More would hardly change the weights."""
+_KEYSTROKES_PER_WRONG_WORD = 2
+"""The effort of finding a wrong word and getting to it, before its letters are corrected."""
+_STANDARD_ERRORS = 1.5
+"""The margin by which a search must beat greedy decoding, if OOV words can occur."""
+_FALLBACK_SCALES = 0.5, 0.25, 0.05
+"""Factors on the initial LM weights, which are tried in turn if tuning finds nothing safe."""
+_MAX_OOV_PENALTY = 4.0
+"""A larger penalty on OOV words would in effect close the vocabulary."""
+_RESERVED_TRIALS = 3
+"""A trial starts only with time for this many: itself, and about two to score the final model."""
+_WIDER_BEAM_COST_RATIO = 0.99
+"""A wider beam is kept only if it brings the edit cost below this share of what it was."""
+_MAX_CLOSED_OOV = 0.02
+"""The highest OOV rate at which the vocabulary may be closed."""
+_HIGH_OOV, _MIN_OOV_RATIO = 0.2, 0.25
+"""If the expected OOV rate is as high as the first, new sentences would show at least the second's
+share of it."""
 
 
 @dataclass(frozen=True)
 class TuningTrial:
+    """One setting of the search, and its errors on the validation data."""
+
     search: SearchSettings
     scores: ErrorRates
 
     @cached_property
     def character_errors(self) -> NDArray[np.int64]:
-        """For each utterance."""
-        pairs = ((pair.reference, pair.hypothesis) for pair in self.scores.comparisons)
+        """The number of wrong characters in each utterance."""
+        pairs = ((score.reference, score.hypothesis) for score in self.scores.comparisons)
         return np.array([Levenshtein.distance(*pair) for pair in pairs], np.int64)
 
     @cached_property
     def edit_cost(self) -> int:
         """About how many keystrokes it would take to correct the hypotheses."""
-        wrong_words = sum(pair.word_errors for pair in self.scores.comparisons)
+        wrong_words = sum(score.word_errors for score in self.scores.comparisons)
         return int(self.character_errors.sum()) + _KEYSTROKES_PER_WRONG_WORD * wrong_words
 
 
+class TuningResult(NamedTuple):
+    """The tuned search beside greedy decoding, and whether the model should store it."""
+
+    best: TuningTrial
+    greedy: TuningTrial
+    is_kept: bool
+    summary: str
+    """The tuned settings, in one line."""
+
+
 class DecoderTuner:
-    """Finds the search whose drafts take the least effort to correct, among those that write no
-    more wrong characters than greedy decoding does."""
+    """Finds the search whose hypotheses take the least effort to correct.
+
+    A search must also be safe: it may not get more characters wrong than greedy decoding does.
+    Give the tuner the model's outputs with `add_batch` and `add_utterance`, and then call `tune`.
+    """
 
     def __init__(
         self,
@@ -172,207 +102,223 @@ class DecoderTuner:
         training_sentences: Collection[str] = (),
         is_fixed_commands: bool = False,
     ) -> None:
-        """Only the trials that a safe result needs are begun if they would end after `seconds`.
-        Those count from when it has heard the last batch, which a large model is slow to give."""
-        self._training_sentences, self._is_fixed_commands = training_sentences, is_fixed_commands
+        """A trial that would end after `seconds` is skipped, unless a safe result needs it.
+
+        The time counts from the last `add_batch`, since a large model is slow to give its outputs.
+        `training_sentences` and `is_fixed_commands` are for `estimate_oov_regime`.
+        """
         self._model, self._head, self._language = model, head, language
+        self._roles = model.search_heads(head)
+        self._training_sentences, self._is_fixed_commands = training_sentences, is_fixed_commands
         self._budget_seconds, self._deadline = seconds, time.monotonic() + seconds
-        self._seconds_per_path = dict[str, float]()  # By kind of search.
+        self._seconds_per_cost: dict[str, float] = {}  # By kind of search.
         self._batches: list[tuple[Scorer, Sequence[float]]] = []
-        self.examples: list[TuningExample] = []
+        self._segments: list[SegmentOutputs[Any]] = []
+        self.utterances: list[Utterance] = []
         self.trials: dict[SearchSettings, TuningTrial] = {}
 
     def add_batch(self, taps: Taps, durations: Sequence[float]) -> range:
-        """Keep a batch's scores, and return a number for each of its rows."""
-        first = sum(len(one) for _, one in self._batches)
+        """Keep the head's scores for a batch of segments, and return an index for each segment."""
+        first = sum(len(durations) for _, durations in self._batches)
         self._batches.append((self._model.scorer(self._head, taps), durations))
         self._deadline = time.monotonic() + self._budget_seconds
         return range(first, first + len(durations))
 
+    def add_utterance(self, utterance: Utterance, segments: SegmentOutputs[int]) -> None:
+        """Add an utterance to tune on. Its segments are named by the indices from `add_batch`."""
+        self.utterances.append(utterance)
+        self._segments.append(segments)
+
+    def tune(self, start: SearchSettings, always_keep: bool = False) -> TuningResult:
+        """Tune a search of the kind of `start`. If the best is not safe, weight the LM less.
+
+        The result is kept unless greedy decoding beats it. On a tie it is kept, since its LM may
+        yet correct errors that the validation data does not show.
+        """
+        greedy = self.evaluate(GreedySettings())
+        initial = self._initial_settings(start)
+        is_leaked = self._oov_regime is OovRegime.LEAKED
+        best = self.evaluate(initial) if is_leaked else self._find_best(initial)
+        for scale in _FALLBACK_SCALES:
+            if not (self._language.lm and self._excess_errors(best)):
+                break
+            changes = initial.scaled_lm_weights(scale)
+            can_open = "open" in self._vocabulary_modes and "vocabulary" in initial.dump()
+            if scale < _FALLBACK_SCALES[0] and can_open:
+                changes["vocabulary"] = "open"
+            trial = self.evaluate(initial.parse(initial.dump() | changes))
+            best = min(best, trial, key=self._excess_errors)
+        is_no_worse = best.character_errors.sum() <= greedy.character_errors.sum()
+        is_no_worse &= best.edit_cost <= greedy.edit_cost
+        is_kept = always_keep or bool(is_no_worse) or best.search.is_safer_than_greedy
+        summary = best.search.describe(self._unused_keys(best.search))
+        return TuningResult(best, greedy, is_kept, summary)
+
     def evaluate(self, search: SearchSettings) -> TuningTrial:
+        """Decode and score the validation data with `search`, unless that has been done already."""
         if search not in self.trials:
-            started = time.monotonic()
-            language = (
-                self._language.without_lms() if search == GreedySettings() else self._language
-            )
+            start_time = time.monotonic()
+            language = self._language.without_lms() if search.is_greedy else self._language
             decode = TranscriptDecoder.for_head(self._model, self._head, search, language)
-            pieces = [one for batch in self._batches for one in decode(*batch)]
-            comparisons = []
-            for name, reference, heard in self.examples:
-                own = [pieces[number] for number in heard.outputs]
-                text = merge_segments(SegmentOutputs(heard.duration, heard.spans, own)).text
-                comparisons.append(
-                    UtteranceScore(name, reference, self._head.spelling.for_scoring(text))
-                )
-            self.trials[search] = TuningTrial(search, ErrorRates(comparisons))
+            parts = [transcript for batch in self._batches for transcript in decode(*batch)]
+            hyps = [
+                merge_segments(replace(segments, outputs=[parts[i] for i in segments.outputs])).text
+                for segments in self._segments
+            ]
+            self.trials[search] = TuningTrial(search, ErrorRates(self._calculator.score(hyps)))
             log.debug("%s: %d keystrokes to correct", search, self.trials[search].edit_cost)
-            if isinstance(search, WordSearchSettings):
-                self._seconds_per_path[search.kind] = (time.monotonic() - started) / search.size
+            seconds = time.monotonic() - start_time
+            self._seconds_per_cost[search.kind] = seconds / search.relative_cost
         return self.trials[search]
 
-    def tune(self, start: WordSearchSettings) -> TuningTrial:
-        """The best search, or if that might do harm, the same with less weight on the LM."""
-        self.evaluate(GreedySettings())
-        best = (
-            self._initial_trial(start)
-            if self._oov_regime is OovRegime.LEAKED
-            else self._find_best(start)
-        )
-        if not self._language.lm:
-            return best
-        first = self._initial_settings(start)
-        for share in _FALLBACK_SCALES:
-            if not self._excess_errors(best):
+    def _initial_settings(self, search: SearchSettings) -> SearchSettings:
+        return search.tuning_start(self._roles, self._language, self._vocabulary_modes[0])
+
+    def _find_best(self, initial: SearchSettings) -> TuningTrial:
+        """Tune `initial`, and any other kind of search that it says may do better on this model."""
+        greedy_wer = self.evaluate(GreedySettings()).scores.wer
+        fallback = initial.fallback_search(self._roles, self._language, greedy_wer)
+        if fallback is None:
+            return self._hill_climb(self.evaluate(initial))
+        best_fallback = self._hill_climb(self.evaluate(self._initial_settings(fallback)))
+        starts = self.evaluate(initial), self.evaluate(initial.blend_with(best_fallback.search))
+        best = self._hill_climb(min(starts, key=self._sort_key))
+        return min(best, best_fallback, key=self._sort_key)
+
+    def _hill_climb(self, best: TuningTrial) -> TuningTrial:
+        """Tune the weights by coordinate descent, and then widen the beam while that pays.
+
+        The steps are coarse, and are taken only while errors fall, so as not to fit the noise.
+        """
+        previous = None
+        while best is not previous:
+            previous = best
+            for vocabulary in self._vocabulary_modes:
+                best = self._try_change(best, {"vocabulary": vocabulary})
+            for step in best.search.tuning_steps:
+                best = self._line_search(best, step)
+        for changes in best.search.wider_beams():
+            wider = self._try_change(best, changes)
+            if wider.edit_cost >= _WIDER_BEAM_COST_RATIO * best.edit_cost:
                 break
-            weights = {"lm_weight", "prior_weight", "neural_weight"} & first.keys()
-            gentler = first | {key: round(share * first[key], 2) for key in weights}
-            if share < _FALLBACK_SCALES[0] and "open" in self._vocabulary_modes:
-                gentler["vocabulary"] = "open"
-            best = min(best, self.evaluate(type(start).parse(gentler)), key=self._excess_errors)
+            best = wider
         return best
 
-    def is_worth_keeping(self, trial: TuningTrial) -> bool:
-        """Whether the search does no harm. On a tie, its LM may yet mend what validation lacked."""
-        greedy = self.evaluate(GreedySettings())
-        is_no_worse = trial.character_errors.sum() <= greedy.character_errors.sum()
-        # A decoder on its own can lose its place, which a little validation may not show.
-        return bool(is_no_worse and trial.edit_cost <= greedy.edit_cost) or isinstance(
-            trial.search, JointSettings
-        )
+    def _line_search(self, start: TuningTrial, step: Mapping[str, float]) -> TuningTrial:
+        """Repeat the step, forwards or else backwards, for as long as it helps."""
+        best = start
+        for sign in (1, -1):
+            previous = None
+            while best is not previous:
+                previous, values = best, best.search.dump()
+                changes = {key: round(values[key] + sign * size, 2) for key, size in step.items()}
+                best = self._try_change(best, changes)
+            if best is not start:
+                break
+        return best
+
+    def _try_change(self, best: TuningTrial, changes: dict[str, Any]) -> TuningTrial:
+        """Return the trial with these changes if it is allowed and better, and otherwise `best`."""
+        main_key = next(iter(changes))
+        if main_key in self._unused_keys(best.search) or not best.edit_cost:
+            return best
+        try:
+            search = best.search.parse(best.search.dump() | changes)
+        except SettingError:  # The value is out of range, or this search has no such setting.
+            return best
+        if self._vocabulary_modes == ("open",) and search.oov_penalty > _MAX_OOV_PENALTY:
+            return best
+        seconds = _RESERVED_TRIALS * self._seconds_per_cost[search.kind] * search.relative_cost
+        if time.monotonic() + seconds > self._deadline and search not in self.trials:
+            return best
+        return min(best, self.evaluate(search), key=self._sort_key)
+
+    def _sort_key(self, trial: TuningTrial) -> tuple[bool, int]:
+        """Rank safe trials first, and then by the effort of correcting them."""
+        return self._excess_errors(trial) > 0, trial.edit_cost
+
+    def _excess_errors(self, trial: TuningTrial) -> float:
+        """Return how many more characters than greedy decoding it may get wrong, or 0 if safe.
+
+        The margin for the noise of a small validation set grows with the harm that was seen.
+        """
+        changes = trial.character_errors - self.evaluate(GreedySettings()).character_errors
+        noise = math.sqrt(2 * (changes.clip(min=0) ** 2).sum())
+        margin = _STANDARD_ERRORS * noise if self._vocabulary_modes == ("open",) else 0
+        return max(float(changes.sum()) + margin, 0.0)
+
+    def _unused_keys(self, search: SearchSettings) -> set[str]:
+        unused = set(search.unused_settings(self._roles, self._language))
+        return unused if self._language.lm else unused | {"unknown_score"}
 
     @cached_property
-    def _oov_regime(self) -> OovRegime:
-        sentences = (self._head.tokenizer.split_words(case.reference) for case in self.examples)
-        return estimate_oov_regime(
-            self._language, sentences, self._training_sentences, self._is_fixed_commands
-        )
+    def _calculator(self) -> ErrorCalculator:
+        return ErrorCalculator(self._head.spelling, self.utterances)
 
-    @property
+    @cached_property
     def _vocabulary_modes(self) -> tuple[str, ...]:
-        """Those that may be tried. The first wins a tie."""
+        """The values of `vocabulary` that may be tried. The first wins a tie."""
         if self._language.lexicon and not self._language.phone_tokenizer:
             return ("closed",)
         if self._oov_regime is OovRegime.CLOSED:
             return "closed", "open"
         return ("open", "closed") if self._oov_regime is OovRegime.NEARLY_CLOSED else ("open",)
 
-    def _excess_errors(self, trial: TuningTrial) -> float:
-        """How many more characters than greedy decoding it may get wrong, or 0 if it is safe. The
-        margin for the noise of a small validation set grows with the harm that was seen."""
-        changes = trial.character_errors - self.evaluate(GreedySettings()).character_errors
-        noise = math.sqrt(2 * (changes.clip(min=0) ** 2).sum())
-        margin = _STANDARD_ERRORS * noise if self._vocabulary_modes == ("open",) else 0
-        return max(float(changes.sum()) + margin, 0.0)
-
-    def _sort_key(self, trial: TuningTrial) -> tuple[bool, int]:
-        return self._excess_errors(trial) > 0, trial.edit_cost
-
-    def _find_best(self, start: WordSearchSettings) -> TuningTrial:
-        """Another kind of search may win, if `start` leans on a decoder that has learned little."""
-        if not (
-            isinstance(start, JointSettings)
-            and "ctc" in self._model.search_heads(self._head)
-            and self._language.lm
-            and self.evaluate(GreedySettings()).scores.wer > _WEAK_DECODER_WER
-        ):
-            return self._hill_climb(self._initial_trial(start))
-        by_frames = self._hill_climb(self._initial_trial(BeamSettings()))
-        own = by_frames.search.dump() | {"kind": "rescore", "attention_weight": 0.5}
-        rivals = self._initial_trial(start), self.evaluate(RescoreSettings.parse(own))
-        return min(self._hill_climb(min(rivals, key=self._sort_key)), by_frames, key=self._sort_key)
-
-    def _initial_trial(self, start: WordSearchSettings) -> TuningTrial:
-        return self.evaluate(type(start).parse(self._initial_settings(start)))
-
-    def _initial_settings(self, start: WordSearchSettings) -> dict[str, Any]:
-        first = {key: value for key, value in start.dump().items() if key not in _RESET_KEYS}
-        first |= {"vocabulary": self._vocabulary_modes[0], "spelling": "ngram"}
-        if isinstance(start, BeamSettings):
-            first["lm_weight"] = _INITIAL_LM_WEIGHT
-            if "prior_weight" not in self._unused_keys(start):
-                first["prior_weight"] = _INITIAL_PRIOR_WEIGHT
-        return type(start).parse(first).dump()
-
-    def _hill_climb(self, best: TuningTrial) -> TuningTrial:
-        """The steps are coarse, and taken only while errors fall, so as not to fit the noise."""
-        start, before = best.search.dump(), None
-        while best is not before:
-            before = best
-            for vocabulary in self._vocabulary_modes:
-                best = self._try_change(best, vocabulary=vocabulary)
-            for move in _WEIGHT_STEPS:
-                best = self._line_search(best, move)
-        for number, factor in enumerate(_BEAM_FACTORS, start=1):
-            size, threshold = factor * start["size"], start["threshold"] + 4 * number
-            wider = self._try_change(best, size=size, threshold=threshold)
-            if wider.edit_cost >= _WIDER_BEAM_COST_RATIO * best.edit_cost:
-                break
-            best = wider
-        return best
-
-    def _line_search(self, best: TuningTrial, move: dict[str, float]) -> TuningTrial:
-        """Repeat the move, forwards or else backwards, for as long as it helps."""
-        first = best
-        for sign in (1, -1) if move.keys() <= best.search.dump().keys() else ():
-            before = None
-            while best is not before:
-                before, now = best, best.search.dump()
-                changes = {key: round(now[key] + sign * size, 2) for key, size in move.items()}
-                best = self._try_change(best, **changes)
-            if best is not first:
-                break
-        return best
-
-    def _try_change(self, best: TuningTrial, **changes: Any) -> TuningTrial:
-        if next(iter(changes)) in self._unused_keys(best.search) or not best.edit_cost:
-            return best
-        try:
-            search = type(best.search).parse(best.search.dump() | changes)
-        except SettingError:  # The move has left the setting's range.
-            return best
-        settings = search.dump()
-        penalty = settings["word_score"] - settings["unknown_score"]
-        if self._vocabulary_modes == ("open",) and penalty > _MAX_UNKNOWN_PENALTY:
-            return best
-        cost = _RESERVED_TRIALS * self._seconds_per_path[search.kind] * settings["size"]
-        if time.monotonic() + cost > self._deadline and search not in self.trials:
-            return best
-        return min(best, self.evaluate(search), key=self._sort_key)
-
-    def _unused_keys(self, search: SearchSettings) -> set[str]:
-        idle = set(search.unused_settings(self._model.search_heads(self._head), self._language))
-        return idle if self._language.lm else idle | {"unknown_score"}
-
-    def describe(self, search: SearchSettings) -> str:
-        own = {
-            key: one for key, one in search.dump().items() if key not in self._unused_keys(search)
-        }
-        numbers = [key for key in (*_WEIGHT_KEYS, "prior_weight", *_SCORE_KEYS) if key in own]
-        parts = [f"{key} {own[key]:g}" for key in numbers]
-        vocabulary = [f"{own['vocabulary']} vocabulary"] if "vocabulary" in own else []
-        return ", ".join([f"{search.kind} {own['size']}", *parts, *vocabulary])
+    @cached_property
+    def _oov_regime(self) -> "OovRegime":
+        sentences = map(self._head.tokenizer.split_words, filter(None, self._calculator.refs))
+        training, is_fixed_commands = self._training_sentences, self._is_fixed_commands
+        return estimate_oov_regime(self._language, sentences, training, is_fixed_commands)
 
 
-def set_decoder(
-    model: Model, head: TextHead, language: SearchLexicon, search: SearchSettings
-) -> None:
-    """Make this the way that the model decodes."""
-    decode = model.settings.decode.model_copy(update={"head": head.name, "search": search})
-    model.settings = model.settings.model_copy(update={"decode": decode})
-    model.lm = language.lm
-    # A list in the order in which its words were first said would spell out the sentences.
-    model.lexicon = language.lexicon and dict(sorted(language.lexicon.items()))
-    model.neural_lms = [lm for lm in language.neural_lms if isinstance(lm, LmHead)]
-    set_pronunciations(model, head, language)
+class OovRegime(Enum):
+    """What the validation sentences show about the OOV words that new recordings will have."""
+
+    CLOSED = auto()
+    """No word is OOV, and there are enough words to tell."""
+    NEARLY_CLOSED = auto()
+    """OOV words occur, but so seldom that a closed vocabulary may do better."""
+    OPEN = auto()
+    """OOV words occur, or too few new sentences were held out to show that they do not."""
+    LEAKED = auto()
+    """OOV words must be common, but the validation data has few, because its sentences are in the
+    LM's text. Weights that were tuned on it would spoil new sentences."""
 
 
-def set_pronunciations(model: Model, head: TextHead, language: SearchLexicon) -> None:
-    """Give the language's vocabulary to the head, and to each that has the same lexicon."""
-    if not (phones := language.phone_tokenizer):
-        return
-    phones.update_lexicon(language.lexicon or {})  # For `--greedy` and for aligning, too.
-    phones.add_words([*language.lm_word_ids, *(language.lexicon or ())])
-    before = model.inventories[head.name]
-    for name, inventory in model.inventories.items():
-        if inventory == before:
-            model.inventories[name] = phones.state()
+def estimate_oov_regime(
+    language: SearchLexicon,
+    validation: Iterable[Sequence[str]],
+    training: Collection[str],
+    is_fixed_commands: bool,
+) -> OovRegime:
+    """Judge from the words of each validation sentence how often new speech will have OOV words.
+
+    `training` has the distinct training sentences, as far as they are known. `is_fixed_commands`
+    says that the corpus repeats a small set of sentences, so that no others are expected.
+    """
+    sentences = set(map(" ".join, validation))
+
+    def count_oov(texts: Iterable[str]) -> tuple[int, int]:
+        words = [word for text in texts for word in text.split()]
+        return sum(word not in language.lm_word_ids for word in words), len(words)
+
+    num_oov, num_words = count_oov(sentences)
+    if not (language.lm and num_words):
+        return OovRegime.OPEN
+    if is_fixed_commands and not num_oov:
+        return OovRegime.CLOSED
+    # Each estimate errs high: the first ignores the LM's other text, and the second takes any word
+    # that always follows the same word for a rare one.
+    expected = min(_singleton_rate(sentences.union(training)), 10 ** oov_log10(language.lm))
+    if expected >= _HIGH_OOV and (num_oov + 1) / num_words < _MIN_OOV_RATIO * expected:
+        return OovRegime.LEAKED
+    num_oov, num_words = count_oov(sentences.difference(training))
+    if num_oov + 1 > _MAX_CLOSED_OOV * num_words:  # The next word might have been OOV.
+        return OovRegime.OPEN
+    return OovRegime.NEARLY_CLOSED if num_oov else OovRegime.CLOSED
+
+
+def _singleton_rate(sentences: Iterable[str]) -> float:
+    """Return the share of running words that occur in only one sentence (as in Good-Turing)."""
+    counts = Counter(word for sentence in sentences for word in set(sentence.split()))
+    return sum(count == 1 for count in counts.values()) / counts.total()

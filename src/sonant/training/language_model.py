@@ -1,4 +1,8 @@
-"""A run's language model: made before training, so that mistakes show at once, and tuned after."""
+"""A run's language model, lexicon and decoder.
+
+They are built before training, so that a mistake in the recipe shows at once, and tuned after it.
+The building and tuning are those of `sonant tune`, in `sonant.recognition`.
+"""
 
 import itertools
 import math
@@ -18,25 +22,12 @@ from sonant.model.batched_inference import run_inference
 from sonant.model.heads.base import TextHead
 from sonant.model.heads.lm import NeuralLmFile
 from sonant.model.model import Model
-from sonant.recognition.decoding import TranscriptDecoder, as_word_search
+from sonant.recognition import tuning
+from sonant.recognition.decoding import TranscriptDecoder
 from sonant.recognition.inference import SegmentOutputs
-from sonant.recognition.tuning import (
-    collect_transcripts,
-    estimate_lm,
-    remove_lexicon_leaks,
-    remove_lm_leaks,
-)
-from sonant.recognition.weight_search import (
-    MAX_TUNING_SECONDS,
-    DecoderTuner,
-    TuningExample,
-    set_decoder,
-    set_pronunciations,
-)
-from sonant.search.base import GreedySettings, SearchSettings
-from sonant.search.joint import JointSettings
+from sonant.recognition.weight_search import MAX_TUNING_SECONDS, DecoderTuner
+from sonant.search.base import SearchSettings
 from sonant.search.lexicon import SearchLexicon
-from sonant.search.scorers import FrameScores, Scorer, ScorerSet, SequenceScorer, TransducerScorer
 from sonant.training.config.schema import Recipe
 from sonant.training.run_dir import Run
 from sonant.utils.console import format_first_few, log
@@ -44,13 +35,16 @@ from sonant.utils.files import atomic_write
 from sonant.utils.seeds import derive_seed
 from sonant.utils.settings import SettingError
 
-_TUNING_RTF = 0.03  # The seconds that tuning may take, with a budget of minutes,
-_MAX_TUNING_FRACTION = 0.05  # and its most, as a share of them.
+_TUNING_RTF = 0.03
+"""Under a time budget, the seconds that tuning may take for each second of validation audio."""
 _NEURAL_TUNING_COST = 4
+"""How many times as long it may take if the search runs a network."""
+_MAX_TUNING_FRACTION = 0.05
+"""The largest share of the time budget that it may take."""
 
 
 class DecodingSetup:
-    """How the main head is to decode."""
+    """The LMs, lexicon and search that a run's main head decodes with."""
 
     def __init__(
         self,
@@ -61,70 +55,130 @@ class DecodingSetup:
         held_out: Iterable[Utterance],
         is_training_data: bool,
     ) -> None:
-        """The search is tuned on `valid`. Its text is kept out of the LM and the lexicon, and so
+        """Build the LM from the `training` transcripts, and a decoder with untuned weights.
+
+        The search will be tuned on `valid`. Its text is kept out of the LM and the lexicon, and so
         is that of any other validation utterances, which are `held_out`. `is_training_data` says
-        that the corpus was too small for `valid` to be held out."""
-        self._recipe, self._head = recipe, model.text_head()
+        that the corpus was too small for `valid` to be held out.
+        """
+        head, search = model.text_head(), recipe.model.decode.search
+        self._recipe, self._head, self._is_training_data = recipe, head, is_training_data
         self._valid = _sample_by_duration(valid, MAX_TUNING_SECONDS)
-        example = self._example_scorer(model)
-        is_searchable = isinstance(
-            ScorerSet.wrap(example).main, FrameScores | SequenceScorer | TransducerScorer
-        )
-        if not is_searchable and not recipe.lm.is_default:
-            raise SettingError(("lm",), f"the head '{self._head.name}' cannot use an LM.")
-        self._is_training_data = is_training_data
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            [(_, taps)] = run_inference(model.eval(), self._valid[:1])
+            scorer = model.scorer(head, taps)
+        no_lm = SearchLexicon(head.tokenizer, recipe.model.text)
+        can_use_lm = head.settings.resolve_search(search, no_lm).can_use_lm(scorer)
+        if not can_use_lm and not recipe.lm.is_default:
+            raise SettingError(("lm",), f"the head '{head.name}' cannot use an LM.")
+
+        has_lm = recipe.lm.enabled and can_use_lm
         held_out = [*held_out, *(example.utterance for example in valid)]
-        has_lm = recipe.lm.enabled and is_searchable
-        if not (
-            has_lm or self._head.tokenizer.is_phonetic
-        ):  # Nothing is made from the transcripts.
+        if not (has_lm or head.tokenizer.is_phonetic):  # Nothing is made from the transcripts.
             training = held_out = []
-        transcripts = collect_transcripts(self._head.spelling, training, held_out)
+        transcripts = tuning.collect_transcripts(head, training, held_out)
         self._training_sentences = transcripts.sentence_counts
         self._is_fixed_commands = is_command_corpus(training)
         self.language = self._build_language(model, transcripts, has_lm)
-        lm, neural = self.language.lm, self.language.neural_lms
-        _warn_if_tokenizers_differ(model, self._head)
-        search = recipe.model.decode.search
-        self._initial_search = as_word_search(search, self._head.settings.role, self.language)
+        _warn_if_tokenizers_differ(model, head)
+
+        self._initial_search = head.settings.resolve_search(search, self.language)
         self.runs_networks = self._initial_search.uses_networks
-        self._needs_tuning = isinstance(search, GreedySettings) and bool(lm or self.runs_networks)
-        if neural and not self._needs_tuning and "neural_weight" not in search.dump():
+        """Whether the search consults a network, which makes decoding slower."""
+        # A search that the recipe names is kept as it is.
+        self._needs_tuning = search.is_greedy and bool(self.language.lm or self.runs_networks)
+        search = self._initial_search if self._needs_tuning else search
+        if self.language.neural_lms and "neural_weight" not in search.dump():
             raise SettingError(("lm", "neural"), "the search has no use for it. Use kind: rescore.")
-        self.decoder = self._build_decoder(
-            model, self._initial_search if self._needs_tuning else search
+        self.decoder = self._build_decoder(model, search)
+        if self._needs_tuning or self.language.lm:
+            self.decoder(scorer, [0.0])  # This compiles the search, well before the deadline.
+
+    @property
+    def tuning_seconds(self) -> float:
+        """The time to reserve for tuning out of a time budget, or 0 if there is no such budget."""
+        minutes = self._recipe.budget.minutes
+        if not (self._needs_tuning and minutes):
+            return 0.0
+        audio_seconds = sum(example.seconds for example in self._valid)
+        audio_seconds *= _NEURAL_TUNING_COST if self.runs_networks else 1
+        return min(_TUNING_RTF * audio_seconds, _MAX_TUNING_FRACTION * 60 * minutes)
+
+    def write_g2p_guesses(self, run: Run) -> None:
+        """Write the pronunciations that G2P guessed to the run folder, for the user to check."""
+        phones = self.language.phone_tokenizer
+        if phones and phones.guessed:
+            path, words = run.path / "guessed.dict", sorted(phones.guessed)
+            atomic_write(path, "".join(f"{word}\t{phones.guessed[word]}\n" for word in words))
+            message = "Words that the lexicon lacks, whose guessed pronunciations are in"
+            log.warning(f"{message} {path} ({len(words):,}): {format_first_few(words)}")
+
+    def tune_and_store(self, model: Model) -> TranscriptDecoder | None:
+        """Tune the search, and store it and the LM in `model` unless they do harm.
+
+        Return the model's decoder, or `None` if that is plain greedy decoding.
+        """
+        head, search = model.text_head(), self._recipe.model.decode.search
+        if self._needs_tuning:
+            search = self._tune(model, head) or search
+        if not search.is_greedy:
+            tuning.set_decoder(model, head, self.language, search)
+        elif self.language.phone_tokenizer:
+            tuning.set_pronunciations(model, head, self.language.without_lms())
+        else:
+            return None
+        return self._build_decoder(model, search)
+
+    def _tune(self, model: Model, head: TextHead) -> SearchSettings | None:
+        """Return the tuned search, unless greedy decoding beats it and the user supplied no LM."""
+        # With no time, the tuner keeps its initial weights, which training data would spoil.
+        seconds = 0 if self._is_training_data else self.tuning_seconds or math.inf
+        tuner = DecoderTuner(
+            *(model, head, self.language, seconds),
+            training_sentences=self._training_sentences,
+            is_fixed_commands=self._is_fixed_commands,
         )
-        if (
-            self._needs_tuning or lm
-        ):  # It is compiled on first use, and that must precede the deadline.
-            self.decoder(example, [0.0])
+        with torch.no_grad():
+            for batch, taps in run_inference(model, self._valid):
+                indices = tuner.add_batch(taps, [example.seconds for example in batch.examples])
+                for example, index in zip(batch.examples, indices, strict=True):
+                    whole = SegmentOutputs(example.seconds, [(0.0, example.seconds)], [index])
+                    tuner.add_utterance(example.utterance, whole)
+        lm = self._recipe.lm
+        is_supplied = bool(lm.text or lm.file or lm.lexicon)
+        best, greedy, is_kept, summary = tuner.tune(self._initial_search, always_keep=is_supplied)
+        log.info(
+            f"The {'search' if self.runs_networks else 'LM'} takes the validation WER from "
+            f"{greedy.scores.wer:.1f}% to {best.scores.wer:.1f}% and the CER from "
+            f"{greedy.scores.cer:.1f}% to {best.scores.cer:.1f}%, and is "
+            + (f"kept ({summary})." if is_kept else "left out.")
+        )
+        if best.search.is_safer_than_greedy and best.edit_cost > greedy.edit_cost:
+            log.info("Without it, a decoder can lose its place in a longer utterance.")
+        return best.search if is_kept else None
 
     def _build_language(
         self, model: Model, transcripts: LmTranscripts, has_lm: bool
     ) -> SearchLexicon:
+        """Read or estimate what the recipe's `lm` section asks for, without the held-out text."""
         settings, head, policy = self._recipe.lm, self._head, self._recipe.model.text
-        listed = settings.lexicon
-        lexicon = (
-            head.tokenizer.read_lexicon(Path(listed), policy, settings.encoding) if listed else None
-        )
+        lexicon = None
+        if settings.lexicon:
+            lexicon = head.tokenizer.read_lexicon(Path(settings.lexicon), policy, settings.encoding)
         neural = [NeuralLmFile(path).load_for(head).to(model.device) for path in settings.neural]
         language = SearchLexicon(head.tokenizer, policy, None, lexicon, neural_lms=neural)
         if has_lm and settings.file:
             from sonant.lm.arpa import load_arpa  # It imports numba, which takes a while.
 
             language = replace(language, lm=load_arpa(Path(settings.file), settings.encoding))
-            language = remove_lm_leaks(language, transcripts, settings.all_ngrams)
+            language = tuning.remove_lm_leaks(language, transcripts, settings.all_ngrams)
         elif has_lm:
-            corpora = {
-                data.path: data.reading_options(False) for data in self._recipe.data.values()
-            }
-            sources = match_readings(settings.text, corpora, Reading(encoding=settings.encoding))
-            lm = estimate_lm(head.spelling, transcripts, sources, settings, settings.all_ngrams)
+            corpora = {src.path: src.reading_options(False) for src in self._recipe.data.values()}
+            texts = match_readings(settings.text, corpora, Reading(encoding=settings.encoding))
+            lm = tuning.estimate_lm(head, transcripts, texts, settings, settings.all_ngrams)
             language = replace(language, lm=lm)
-        language = remove_lexicon_leaks(language, transcripts)
-        if (
-            language.phone_tokenizer
-        ):  # Its guesses are then listed in a file, and not on the console.
+        language = tuning.remove_lexicon_leaks(language, transcripts)
+        if language.phone_tokenizer:  # Guesses that are made now go to a file, not the console.
             language.phone_tokenizer.add_words(language.lm_word_ids)
         return language
 
@@ -134,94 +188,22 @@ class DecodingSetup:
         except SettingError as error:
             raise SettingError(("model", "decode", *error.key_path), error.reason) from None
 
-    def _example_scorer(self, model: Model) -> Scorer:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            [(_, taps)] = run_inference(model.eval(), self._valid[:1])
-            return model.scorer(self._head, taps)
 
-    @property
-    def tuning_seconds(self) -> float:
-        """What to keep back from a budget of minutes."""
-        if not self._needs_tuning or not (minutes := self._recipe.budget.minutes):
-            return 0.0
-        audio = sum(example.seconds for example in self._valid)
-        audio *= _NEURAL_TUNING_COST if self.runs_networks else 1
-        return min(_TUNING_RTF * audio, _MAX_TUNING_FRACTION * 60 * minutes)
-
-    def write_g2p_guesses(self, run: Run) -> None:
-        if (phones := self.language.phone_tokenizer) and phones.guessed:
-            path, entries = run.path / "guessed.dict", sorted(phones.guessed.items())
-            atomic_write(path, "".join(f"{word}\t{guess}\n" for word, guess in entries))
-            log.warning(
-                "Words that the lexicon lacks, whose guessed pronunciations are in %s (%s): %s",
-                *(path, f"{len(entries):,}", format_first_few(sorted(phones.guessed))),
-            )
-
-    def tune_and_store(self, model: Model) -> TranscriptDecoder | None:
-        """Store the LM in `model` unless it does harm, and return its decoder unless that is
-        plain. What the user supplied is always stored."""
-        head, search = model.text_head(), self._recipe.model.decode.search
-        if self._needs_tuning:
-            # With no time, the tuner keeps its first weights, which training data would spoil.
-            seconds = 0 if self._is_training_data else self.tuning_seconds or math.inf
-            tuner = DecoderTuner(
-                *(model, head, self.language, seconds),
-                training_sentences=self._training_sentences,
-                is_fixed_commands=self._is_fixed_commands,
-            )
-            tuner.examples += _tuning_cases(model, head, tuner, self._valid)
-            best, plain = tuner.tune(self._initial_search), tuner.evaluate(GreedySettings())
-            supplied = self._recipe.lm.text or self._recipe.lm.file or self._recipe.lm.lexicon
-            is_kept = bool(supplied) or tuner.is_worth_keeping(best)
-            log.info(
-                "The %s takes the validation WER from %.1f%% to %.1f%% and the CER from %.1f%% to "
-                "%.1f%%, and is %s.",
-                "search" if self.runs_networks else "LM",
-                *(plain.scores.wer, best.scores.wer, plain.scores.cer, best.scores.cer),
-                f"kept ({tuner.describe(best.search)})" if is_kept else "left out",
-            )
-            if isinstance(best.search, JointSettings) and best.edit_cost > plain.edit_cost:
-                log.info("Without it, a decoder can lose its place in a longer utterance.")
-            search = best.search if is_kept else search
-        if not isinstance(search, GreedySettings):
-            set_decoder(model, head, self.language, search)
-        elif self.language.phone_tokenizer:
-            set_pronunciations(model, head, self.language.without_lms())
-        else:
-            return None
-        return self._build_decoder(model, search)
-
-
-def _warn_if_tokenizers_differ(model: Model, lead: TextHead) -> None:
-    if lead.settings.role not in ("forward", "backward") or "ctc" in model.search_heads(lead):
+def _warn_if_tokenizers_differ(model: Model, main: TextHead) -> None:
+    """Warn if only a different tokenizer keeps a CTC head out of joint CTC/attention decoding."""
+    if main.settings.role not in ("forward", "backward") or "ctc" in model.search_heads(main):
         return
     for head in map(model.text_head, model.settings.text_heads):
-        is_alike = (head.tap, head.spelling.transcript) == (lead.tap, lead.spelling.transcript)
-        if (
-            head.settings.role == "ctc"
-            and is_alike
-            and head.tokenizer.tokens != lead.tokenizer.tokens
-        ):
+        is_alike = (head.tap, head.spelling.transcript) == (main.tap, main.spelling.transcript)
+        has_other_tokens = head.tokenizer.tokens != main.tokenizer.tokens
+        if head.settings.role == "ctc" and is_alike and has_other_tokens:
             message = "'%s' cannot join the search of '%s', as their units differ."
-            log.warning(message, head.name, lead.name)
+            log.warning(message, head.name, main.name)
 
 
 def _sample_by_duration(examples: Sequence[Example], seconds: float) -> list[Example]:
-    shuffled = sorted(examples, key=lambda one: derive_seed("sample", one.utterance.id))
-    totals = itertools.accumulate((one.seconds for one in shuffled), initial=0.0)
-    kept = {id(one) for one, before in zip(shuffled, totals, strict=False) if before < seconds}
-    return [one for one in examples if id(one) in kept]
-
-
-@torch.no_grad()
-def _tuning_cases(
-    model: Model, head: TextHead, tuner: DecoderTuner, examples: Sequence[Example]
-) -> list[TuningExample]:
-    cases = []
-    for batch, taps in run_inference(model, examples):
-        numbers = tuner.add_batch(taps, [example.seconds for example in batch.examples])
-        for one, number in zip(batch.examples, numbers, strict=True):
-            if (reference := head.reference(one.utterance)) is not None:
-                heard = SegmentOutputs(one.seconds, [(0.0, one.seconds)], [number])
-                cases.append(TuningExample(one.utterance.id, reference, heard))
-    return cases
+    """Return a fixed random sample that lasts about `seconds`, in the examples' own order."""
+    shuffled = sorted(examples, key=lambda example: derive_seed("sample", example.utterance.id))
+    starts = itertools.accumulate((example.seconds for example in shuffled), initial=0.0)
+    kept = {id(ex) for ex, start in zip(shuffled, starts, strict=False) if start < seconds}
+    return [example for example in examples if id(example) in kept]
