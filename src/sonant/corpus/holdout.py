@@ -77,7 +77,8 @@ def sentence_key(utterance: Utterance) -> str:
 def is_command_corpus(utterances: Sequence[Utterance]) -> bool:
     """Return whether a corpus only repeats a few short phrases, or a few words such as digits.
 
-    A model of such a corpus is meant for those commands, and must be trained on every one.
+    Such a corpus has at most 20 distinct words, or at most 60 short phrases that are said at least
+    three times each on average. Its model is meant for those, and must be trained on every one.
     """
     texts: dict[str, str] = {}
     for utterance in utterances:

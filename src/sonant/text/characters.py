@@ -24,6 +24,7 @@ UNSPACED_SCRIPTS = (
     "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff"
     "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U000323af"
 )
+UNSPACED_CHARACTER = re.compile(f"[{UNSPACED_SCRIPTS}]")
 _WORD_OR_CHARACTER = re.compile(rf"[{UNSPACED_SCRIPTS}]|[^\s{UNSPACED_SCRIPTS}]+")
 
 
@@ -52,7 +53,6 @@ _INTONATION = "՛՜՞"  # Armenian writes its question and exclamation marks ins
 _IN_WORD_MARKS = "·‧′″‿‖־֊᐀᠆”"
 _LOW_QUOTES = "‚„⹂"  # Unicode classes them with brackets.
 _TYPED_DASH_OR_ELLIPSIS = re.compile(r'--+|\.\.+|[.!?:]"|"[.!?:]')
-_UNSPACED = re.compile(f"[{UNSPACED_SCRIPTS}]")
 
 
 @cache
@@ -114,7 +114,7 @@ def split_mark_runs(word: str) -> list[str]:
 
 def drop_ignored_marks(word: str) -> str:
     """Remove brackets from a word, except in a script without spaces, where they separate words."""
-    if _UNSPACED.search(word):
+    if UNSPACED_CHARACTER.search(word):
         return word
     return "".join(character for character in word if not is_ignored_mark(character))
 
@@ -168,7 +168,7 @@ class WordMarks:
         return bool(
             any(mark in self.separators or always_splits_words(mark) for mark in marks)
             or _TYPED_DASH_OR_ELLIPSIS.search(marks)
-            or _UNSPACED.search(before + after)
+            or UNSPACED_CHARACTER.search(before + after)
         )
 
 

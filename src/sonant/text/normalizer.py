@@ -17,7 +17,7 @@ from typing import Annotated, Literal
 from pydantic import Field, StringConstraints
 
 from sonant.text import characters
-from sonant.text.characters import LETTER_PLACEHOLDER, straighten_quotes
+from sonant.text.characters import LETTER_PLACEHOLDER, UNSPACED_CHARACTER, straighten_quotes
 from sonant.utils.errors import SonantError
 from sonant.utils.settings import Settings
 from sonant.utils.text_files import read_lines
@@ -67,7 +67,6 @@ _VOICE_QUALITY = re.compile(r"<(x+|@+|q|vox|l\d|wh|mrc|par|pp?|ff?) .+ \1>", re.
 _OTHER_BRACKETS = str.maketrans("（）【】〔〕⟨⟩［］｛｝＜＞", "()()()()[]{}<>")
 _TIMED_PAUSE = re.compile(r"\d*[.,]\d+ ?s?")
 _UNKNOWN_WORDS = re.compile(r"\s*(?:[xX]{2,}|\?{2,})?\s*")
-_UNSPACED = re.compile(f"[{characters.UNSPACED_SCRIPTS}]")
 _MAX_TAG_LENGTH = 40
 # Ligatures, the shapes that Arabic letters take, the hyphen's doubles, and full- and half-width
 # letters and digits. Text that is copied from a PDF file is full of them.
@@ -450,7 +449,7 @@ def touches_word(text: str, start: int, end: int) -> bool:
     """Return whether the brackets at this span are part of a word, as in `ta[n]ga`."""
     neighbours = text[max(start - 1, 0) : start] + text[end : end + 1]
     return any(
-        unicodedata.category(character)[0] in "LM" and not _UNSPACED.match(character)
+        unicodedata.category(character)[0] in "LM" and not UNSPACED_CHARACTER.match(character)
         for character in neighbours
     )
 

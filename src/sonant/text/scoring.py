@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 
-from sonant.text.characters import UNSPACED_SCRIPTS, split_words
+from sonant.text.characters import UNSPACED_CHARACTER, UNSPACED_SCRIPTS, split_words
 from sonant.utils.confidence_intervals import Interval, widen_to_wilson, wilson_interval
 
 AlignMethod = Literal["levenshtein", "sclite"]
@@ -155,7 +155,7 @@ class ErrorRates:
     def is_by_character(self) -> bool:
         """Whether most of the "words" are characters of a script without spaces."""
         text = "".join(utt.reference for utt in self.comparisons)
-        return 2 * len(re.findall(f"[{UNSPACED_SCRIPTS}]", text)) > self.words
+        return 2 * len(UNSPACED_CHARACTER.findall(text)) > self.words
 
     def wer_interval(self) -> Interval:
         """Return the WER's 95% interval, by bootstrapping utterances (Bisani and Ney, 2004)."""

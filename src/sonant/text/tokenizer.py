@@ -20,7 +20,7 @@ import numpy as np
 import sentencepiece
 from pydantic import Field, PositiveInt
 
-from sonant.text.characters import UNSPACED_SCRIPTS, split_words
+from sonant.text.characters import UNSPACED_CHARACTER, UNSPACED_SCRIPTS, split_words
 from sonant.text.lexicon import Lexicon, read_lexicon
 from sonant.text.normalizer import TextPolicy, TextSpan, mask_spans, strip_tags
 from sonant.utils.console import format_first_few, log
@@ -30,7 +30,6 @@ from sonant.utils.text_files import UTF8_ONLY, read_lines
 
 _WORD = re.compile(r"\S+")
 _PIECE = re.compile(rf"[{UNSPACED_SCRIPTS}]|[^{UNSPACED_SCRIPTS}]+")
-_UNSPACED = re.compile(f"[{UNSPACED_SCRIPTS}]")
 
 
 class Tokenizer:
@@ -427,7 +426,9 @@ class WrittenWord(NamedTuple):
 def tokenize_transcript(text: str, processor: TextProcessor) -> list[WrittenWord]:
     """Encode a raw transcript word by word. What is not spoken, such as a dash, is left out."""
     tokenizer, words = processor.tokenizer, []
-    by_character = not any(_UNSPACED.search(t) and len(t.strip()) > 1 for t in tokenizer.tokens)
+    by_character = not any(
+        UNSPACED_CHARACTER.search(t) and len(t.strip()) > 1 for t in tokenizer.tokens
+    )
     for line in re.finditer(r".+", text):
         # With letters in place of each tag, no word ends inside one.
         masked = mask_spans(line[0], processor.policy.normalizer.tag_spans(line[0]), "x")
@@ -450,7 +451,7 @@ def _word_spans(text: str, by_character: bool) -> Iterator[TextSpan]:
     """Yield each word's span. With `by_character`, a script without spaces is cut at letters."""
     for word in _WORD.finditer(text):
         cuts, has_letter = [word.start()], False
-        if by_character and _UNSPACED.search(word[0]):
+        if by_character and UNSPACED_CHARACTER.search(word[0]):
             for piece in _PIECE.finditer(text, *word.span()):
                 is_letter = any(unicodedata.category(char)[0] in "LN" for char in piece[0])
                 if is_letter and has_letter:
