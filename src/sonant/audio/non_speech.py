@@ -39,7 +39,7 @@ class NonSpeech(Augmentation):
     probability: ScheduledFloat = DEFAULT_PROBABILITY
     """The probability that an utterance adds one such sound to its batch. The plan sets it."""
     warmup: UpdateSpan = Field(default="80%", validate_default=True)
-    """The span over which the probability rises from zero. Early lessons are mostly forgotten."""
+    """How long the probability takes to rise from zero. Early examples are mostly forgotten."""
 
     def probability_at(self, clocks: Clocks) -> float:
         """Return the probability that an utterance adds a sound in the current update."""

@@ -40,17 +40,24 @@ _MIN_PAUSE = 15
 _MARGIN, _PASSAGE_MARGIN = 20, 40
 """How much of a pause is kept on each side of a segment, and of a passage."""
 _PAUSE_FRACTION = 0.1
-"""Caps `_MIN_PAUSE` and the margins at this share of a segment, as short ones are tightly cut."""
+"""`_MIN_PAUSE` and the margins are at most this fraction of the target length of a segment.
+
+A model that was trained on short utterances is used to tightly cut audio.
+"""
 _FLOOR_CHANGE_DB = 6.0
 """A rise of this much in the noise floor means a different background."""
 
 _VOICE_STEPS = 200
 """The amount of speech whose average spectrum represents a speaker and a channel."""
 _NUM_BANDS = 20
-_SAME_VOICE_DB, _DB_TO_DOUBLE = 3.0, 1.0
-"""Past a spectral change of the first, a pause counts once more for each multiple of the second."""
+"""The number of log-spaced bands in that spectrum."""
+_SAME_VOICE_DB = 3.0
+"""Spectra that differ by less than this are taken to be the same voice."""
+_DB_TO_DOUBLE = 1.0
+"""A spectral change of this much more than `_SAME_VOICE_DB` doubles the score of a pause."""
 
 _SPEECH_SNR_DB = 12.0
+"""A step whose low band is this far above the noise floor counts as speech."""
 _LOUDNESS_CONTEXT = 150
 """How far the loudness is measured on each side of a pause."""
 _MIN_TURN = 80
@@ -65,6 +72,7 @@ A turn needs at least the values of one row. A brief pause may lie inside a word
 _CLICK_STEPS, _CLICK_SPREAD = 3, 8
 """The greatest length of a click, before and after the levels are smoothed."""
 _CLICK_SNR_DB = 15.0
+"""A click rises more than this above the noise floor."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +80,7 @@ class AudioSegment:
     """A part of a recording that the model decodes as one utterance."""
 
     start: float
-    """The start time in seconds. If there was no pause to cut at, it overlaps the last segment."""
+    """The start time in seconds. If there was no pause to cut at, it overlaps the one before."""
     signal: Signal
 
 

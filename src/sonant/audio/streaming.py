@@ -45,11 +45,15 @@ _CONTAINER_MAGIC = re.compile(
 _CONVERT_HINT = "convert it with: ffmpeg -i FILE -f s16le -ac 1 -ar 16000 -"
 
 _FILTER_HALF_WIDTH, _CUTOFF, _KAISER_BETA = 64, 0.955, 9.0
-"""A filter like soxr's for whole recordings: flat to 91% of the band, and then −90 dB."""
+"""The resampling filter, which is like soxr's: flat to 91% of the band, and then −90 dB."""
 _MAX_PHASES = 1024
+"""The most filters in the polyphase bank. Finer fractions of a sample are rounded down."""
 
 _BANDS_HZ = 250, 1500
-"""The lower edges of the VAD's bands. Below is rumble; in hiss, only the first stands out."""
+"""The lower edges of the VAD's two bands.
+
+Anything lower is rumble. In loud hiss, speech stands out only in the first band.
+"""
 _SMOOTHING = 0.25
 """The weight of each new step in the moving average of the power."""
 _FLOOR_RISE_DB, _PEAK_FALL_DB = 0.03, 0.02
@@ -76,7 +80,7 @@ class PcmReader:
     """
 
     def __init__(self, sample_rate: int, name: str = "The stream", channels: int = 1) -> None:
-        """`name` is for error messages. `channels` is the number that are interleaved in bytes."""
+        """`name` is for error messages. Chunks of bytes have `channels` interleaved channels."""
         check_audio_limits(name, 0, 1, sample_rate)
         self._name, self._sample_rate, self._channels = name, sample_rate, channels
         self._leftover = b""  # The bytes of an incomplete sample.

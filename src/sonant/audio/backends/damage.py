@@ -61,7 +61,10 @@ _MAX_SILENCES = 2
 _EDGE_POWER = 0.25
 """A deliberate edit falls where the power is below this fraction of the recording's mean."""
 _BACKGROUND_POWER = 0.05
-"""If few frames are below this fraction of the mean, digital silence is the only kind of pause."""
+"""A frame below this fraction of the mean power is a natural pause.
+
+If a recording has few such frames, digital silence is its only kind of pause, and is not damage.
+"""
 
 
 class _MpegFrame(NamedTuple):
