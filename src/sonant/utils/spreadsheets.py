@@ -133,6 +133,14 @@ def parse_csv_rows(
         yield where, cells
 
 
+def strip_rows(rows: Iterable[TableRow]) -> Iterator[TableRow]:
+    """Strip the spaces around each cell, and drop the rows that are then empty."""
+    for where, cells in rows:
+        stripped = [cell.strip() for cell in cells]
+        if any(stripped):
+            yield where, stripped
+
+
 def _csv_reader(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -189,7 +197,7 @@ def read_sheets(path: Path) -> dict[str, list[TableRow]]:
     except SonantError:
         raise
     except Exception as error:  # openpyxl passes on whatever its parsers raise.
-        raise SonantError(f"{path} is not a whole workbook ({error!r}). Save it again.") from None
+        raise SonantError(f"{path} is a damaged workbook ({error!r}). Save it again.") from None
     return sheets
 
 
@@ -219,9 +227,7 @@ def read_rows(
     declared = declared_delimiter(first_lines[0])
     lines = itertools.islice(read_numbered_lines(path, encoding), 1 if declared else 0, None)
     dialect = CsvDialect(declared or detect_delimiter(first_lines, delimiters))
-    for where, cells in parse_csv_rows(path, lines, dialect):
-        if any(stripped := [cell.strip() for cell in cells]):
-            yield where, stripped
+    yield from strip_rows(parse_csv_rows(path, lines, dialect))
 
 
 def write_csv(out: Path, records: list[dict[str, Any]]) -> None:

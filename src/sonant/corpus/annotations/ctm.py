@@ -1,4 +1,4 @@
-"""Segmentations from a CTM file, given to the utterances that they belong to."""
+"""Reading CTM files, and attaching their word or phone alignments to utterances."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sonant.corpus.annotations.chat_stm_trs import parse_nist_channel
-from sonant.corpus.formats.base import parse_seconds
+from sonant.corpus.formats.base import group_by, parse_seconds
 from sonant.corpus.formats.columns import strip_audio_suffix
 from sonant.corpus.utterance import TimedLabel, Utterance, sanitize_id
 from sonant.utils.errors import SonantError
@@ -17,6 +17,8 @@ _POSITION_SUFFIX = re.compile(r"(?<=.)_[BEIS]$")  # Kaldi marks a phone's place 
 
 
 class CtmLine(NamedTuple):
+    """One line of a CTM file. `name` is that of an utterance or a recording."""
+
     where: str
     name: str
     channel: int | None
@@ -24,11 +26,13 @@ class CtmLine(NamedTuple):
 
 
 def read_ctm(path: Path, encoding: str | None = None) -> Iterator[CtmLine]:
+    """Yield the lines of a CTM file, each of which is `file channel start duration word`."""
     for where, line in read_lines(path, encoding):
         if line.startswith(";;"):
             continue
+        fields = line.split()
         try:
-            if len(fields := line.split()) < 5:
+            if len(fields) < 5:
                 raise ValueError("write it as: file channel start duration word")
             start, length = parse_seconds(fields[2], "start"), parse_seconds(fields[3], "duration")
         except ValueError as error:
@@ -40,26 +44,32 @@ def read_ctm(path: Path, encoding: str | None = None) -> Iterator[CtmLine]:
 def attach_ctm(
     utterances: Sequence[Utterance], name: str, path: Path, encoding: str | None = None
 ) -> list[Utterance]:
-    """A line names an utterance, or else a recording, from whose start its times then count.
-    The labels also become the transcript called `name`, unless there is one."""
-    lines: dict[str, list[CtmLine]] = {}
-    for line in sorted(read_ctm(path, encoding), key=lambda line: line.timed.start):
-        lines.setdefault(line.name, []).append(line)
-    changed = []
-    for one in utterances:
-        span, recording = one.audio, strip_audio_suffix(Path(str(one.audio)).name)
-        key = next((key for key in (sanitize_id(one.id), recording) if key in lines), "")
-        origin = span.offset if key == recording else 0.0
-        timings = tuple(
-            TimedLabel(
-                max(own.start - origin, 0), own.end - origin, _POSITION_SUFFIX.sub("", own.label)
-            )
-            for *_, channel, own in lines.get(key, ())
-            if 0 <= (own.start + own.end) / 2 - origin <= (span.duration or 1e9)
-            and (span.channel in (None, channel) or key != recording)
-        )
-        labels = {name: " ".join(own.label for own in timings), **one.labels}
-        changed.append(
-            replace(one, labels=labels, timings={**one.timings, name: timings}) if timings else one
-        )
-    return changed
+    """Return the utterances with a CTM file's alignments as their timings called `name`.
+
+    The aligned words or phones also become the label called `name`, unless there is one.
+    """
+    lines = sorted(read_ctm(path, encoding), key=lambda line: line.timed.start)
+    lines_by_name = group_by(lines, lambda line: line.name)
+    result = []
+    for utt in utterances:
+        if timings := tuple(_find_timings(utt, lines_by_name)):
+            labels = {name: " ".join(timed.label for timed in timings), **utt.labels}
+            utt = replace(utt, labels=labels, timings={**utt.timings, name: timings})
+        result.append(utt)
+    return result
+
+
+def _find_timings(utt: Utterance, lines_by_name: dict[str, list[CtmLine]]) -> Iterator[TimedLabel]:
+    """Yield the labels whose midpoints lie in an utterance, timed from its start.
+
+    A line names the utterance, or else its recording, from whose start the line's times then count.
+    """
+    span = utt.audio
+    recording = strip_audio_suffix(Path(str(span)).name)
+    key = next((key for key in (sanitize_id(utt.id), recording) if key in lines_by_name), "")
+    origin = span.offset if key == recording else 0.0
+    for _, _, channel, timed in lines_by_name.get(key, ()):
+        is_inside = 0 <= (timed.start + timed.end) / 2 - origin <= (span.duration or 1e9)
+        if is_inside and (span.channel in (None, channel) or key != recording):
+            label = _POSITION_SUFFIX.sub("", timed.label)
+            yield TimedLabel(max(timed.start - origin, 0), timed.end - origin, label)

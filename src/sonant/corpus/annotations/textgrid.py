@@ -1,13 +1,8 @@
-r"""Praat's backslash trigraphs, with which people type `\sw` for ə and `\ng` for ŋ.
+r"""Reading Praat's TextGrid files, and its backslash trigraphs, such as `\sw` for ə.
 
-The only libraries with this table are under the GPL. In the lists below, each entry is the two
-characters that follow the backslash, and then the symbol that they stand for.
-
-Reading Praat's TextGrid, long or short. The long form only adds words that Praat skips.
-
-praatio is not used for this. Without a word, it drops the minus sign of a time, the rest of a
+praatio is not used for reading. It silently drops the minus sign of a time, the rest of a
 short-form tier after a blank line, and whatever a truncated file lacks. See
-tests/corpus/test_annotation_libraries.py.
+tests/corpus/annotations/test_libraries.py.
 """
 
 import re
@@ -25,6 +20,8 @@ from sonant.corpus.annotations.tiers import (
 from sonant.corpus.utterance import Problem
 from sonant.utils.errors import SonantError
 
+# Each entry is the two characters that follow the backslash, and then the symbol that they stand
+# for. The only libraries with this table are under the GPL.
 _LATIN_AND_PHONETIC = """
     '1ˈ '2ˌ -1˩ -2˨ -3˧ -4˦ -5˥ .fˑ 9-ʢ 9eʕ :fː ?-ʡ ?gʔ ^9ˁ ^?ˀ ^fᶠ ^Gᶭ ^gˠ ^Hʱ ^hʰ ^jʲ ^lˡ
     ^Mᵚ ^mᵐ ^Nᵑ ^nⁿ ^sˢ ^wʷ ^xˣ ^Yᶣ ^yʸ A"Ä a"ä A'Á a'á A;Ą a;ą A^Â a^â A`À a`à abɒ AeÆ aeæ
@@ -74,6 +71,10 @@ TRIGRAPHS = {
     **{entry[:2]: entry[2:] for entry in _TRIGRAPH_ENTRIES},
 }
 _TRIGRAPH = re.compile(r"\\([^\\]{2})")
+_TOKEN = re.compile(
+    r'"((?:[^"]|"")*+)"|![^\n]*|(?<![^\s=])([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)(?!\S)|\n'
+)
+"""A quoted text (group 1), a comment, a number (group 2) or the end of a line."""
 
 
 def decode_trigraphs(text: str) -> str:
@@ -88,16 +89,13 @@ def escape_trigraphs(text: str) -> str:
     )
 
 
-_TOKEN = re.compile(
-    r'"((?:[^"]|"")*+)"|![^\n]*|(?<![^\s=])([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)(?!\S)|\n'
-)
-
-
 class _TextGridLexer:
-    """The numbers and quoted texts of a file, in order."""
+    """Reads the numbers and quoted texts of a TextGrid in order, skipping all other words."""
 
     def __init__(self, path: Path, text: str) -> None:
-        self._path, self._matches, self._line = path, _TOKEN.finditer(text), 1
+        self._path = path
+        self._matches = _TOKEN.finditer(text)
+        self._line = 1
 
     @property
     def where(self) -> str:
@@ -132,6 +130,7 @@ class _TextGridLexer:
 
 
 def read_textgrid(path: Path, text: str) -> list[AnnotationDocument]:
+    """Parse a TextGrid in the long or the short form. The long one only adds words to skip."""
     tokens = _TextGridLexer(path, text)
     if not tokens.text().startswith("ooTextFile") or tokens.text() != "TextGrid":
         raise SonantError(
@@ -139,8 +138,9 @@ def read_textgrid(path: Path, text: str) -> list[AnnotationDocument]:
             "In Praat, choose Save as text file."
         )
     tokens.number(), tokens.number()  # Its start and end.
-    count = 0 if re.search(r'^([^"]*"){4}[^"]*<absent>', text[:300]) else int(tokens.number())
-    tiers = [_read_tier(tokens) for _ in range(count)]
+    has_no_tiers = re.search(r'^([^"]*"){4}[^"]*<absent>', text[:300])
+    num_tiers = 0 if has_no_tiers else int(tokens.number())
+    tiers = [_read_tier(tokens) for _ in range(num_tiers)]
     tokens.expect_end()
     return [AnnotationDocument([MediaLink((path.stem,))], tiers)]
 
@@ -163,6 +163,7 @@ def _read_tier(tokens: _TextGridLexer) -> Tier:
 
 
 def is_binary_textgrid(path: Path) -> bool:
+    """Return whether a file is in Praat's binary format, which cannot be read here."""
     with suppress(OSError), path.open("rb") as file:  # Reading it as text reports the error.
         return file.read(12) == b"ooBinaryFile"
     return False

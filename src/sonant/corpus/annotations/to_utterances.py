@@ -1,13 +1,9 @@
-"""Segments on their way to becoming utterances.
+"""Turning the tiers of one recording into utterances, and accounting for every other annotation.
 
-Which microphone is each speaker's own, found by comparing the microphones' levels.
-
-A microphone is a channel of a recording, or one of several recordings of the same event. The order
-of the tiers is no guide: it is the order in which someone added them.
-
-Putting each speaker's segments on their own linked recording, and on their own channel.
-
-From the tiers of one recording to its utterances, with an account of every other annotation.
+`tiers_to_utterances` lists the steps. One of them finds each speaker's microphone, which is a
+channel of the recording or one of several linked recordings of the same event. It does so by
+comparing levels. The order of the tiers is no guide, since it is only the order in which someone
+added them.
 """
 
 import bisect
@@ -29,17 +25,30 @@ from sonant.corpus.annotations.tiers import (
     matching_selectors,
 )
 from sonant.corpus.compat_v1 import ReadingV1
-from sonant.corpus.formats.base import CorpusEntry
+from sonant.corpus.formats.base import CorpusEntry, group_by
 from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, TimedLabel, Utterance
 from sonant.utils.errors import SonantError
 
 _START_TOLERANCE_SECONDS = 0.01  # A segment may start this far before its recording.
+_MIN_OVERLAP_SECONDS = 0.1  # Neighbours that were marked by hand often overlap by less.
+_DUPLICATE_IOU = 0.8  # Two versions of a segment have more intersection over union than this.
+
+_SILENCE_LABELS = ("sil", "sp", "<sil>", "<eps>")
+_MIN_PAUSE_SECONDS = 0.25
+"""A forced aligner's words are joined into one utterance until there is a pause of this length."""
+_MAX_JOINED_SECONDS = 20.0
+
+_Span = tuple[float, float]
+_MAX_PROBES, _MIN_PROBE_SECONDS, _MAX_PROBE_SECONDS = 20, 0.05, 2.0
+"""A probe is an excerpt of a speaker's audio on which the microphones' levels are measured."""
+_MARGIN_DB = 6.0  # A microphone counts as the louder one only by this margin.
+_SILENCE_POWER = 1e-10  # This floor keeps the level of digital silence finite.
 
 
 @dataclass(eq=False)
 class _PendingUtterance:
-    """A segment that is to be an utterance, unless it is given a problem."""
+    """A segment that will become an utterance, unless it is rejected or skipped first."""
 
     segment: Segment
     tier: Tier
@@ -52,293 +61,93 @@ class _PendingUtterance:
         self.recording = self.tier.recordings[0]
 
     def reject(self, reason: str) -> None:
+        """Mark the segment as an error that the user should fix."""
         self.problem = Problem("", self.segment.where, reason, text=self.segment.text)
 
     def skip(self, reason: str) -> None:
+        """Mark the segment as left out on purpose."""
         self.problem = Problem("", self.segment.where, reason, kind="skipped")
-
-
-def _group_usable(
-    pieces: list[_PendingUtterance], key: Callable[[_PendingUtterance], Hashable]
-) -> list[list[_PendingUtterance]]:
-    """The pieces that have no problem so far, in groups."""
-    groups: dict[Hashable, list[_PendingUtterance]] = {}
-    for piece in pieces:
-        if not piece.problem:
-            groups.setdefault(key(piece), []).append(piece)
-    return list(groups.values())
-
-
-def _check_times(piece: _PendingUtterance) -> None:
-    offset = piece.recording.offset
-    start, end = offset + piece.segment.start, offset + piece.segment.end
-    if not start <= end < 1e9:
-        piece.reject(f"it runs from {start:g} s to {end:g} s. It must end after it starts.")
-    elif start < -_START_TOLERANCE_SECONDS or end < 0:
-        piece.reject(
-            f"it starts {-start:g} s before its recording does. Correct its time, or the "
-            "recording's offset."
-        )
-    elif start < 0:
-        piece.segment = replace(piece.segment, start=0.0 - offset)
-
-
-_Span = tuple[float, float]
-_MAX_PROBES, _MIN_PROBE_SECONDS, _MAX_PROBE_SECONDS = 20, 0.05, 2.0
-_MARGIN_DB = 6.0
-_SILENCE_POWER = 1e-10
-
-
-def match_microphones(
-    microphones: Sequence[AudioSpan], speakers: Sequence[Sequence[Segment]]
-) -> dict[int, int | None]:
-    """The microphone of each speaker, by position, or `None` for one who is about as loud on
-    several. A speaker is missing from the result if the audio cannot tell."""
-    alone = {
-        speaker: levels
-        for speaker, spans in enumerate(_solo_spans(speakers))
-        if (levels := _measure_levels_db(microphones, spans)) is not None
-    }
-    if not alone:
-        return {}
-    table = np.array(list(alone.values()))  # (speakers, microphones)
-    # Microphones differ in gain, so first ask whose speech each of them picks up best.
-    if len(alone) == len(speakers) == len(microphones):
-        owners = [_clearly_loudest(column) for column in table.T]
-        if set(owners) == set(alone):
-            return {speaker: owners.index(speaker) for speaker in alone}
-    found = {speaker: _clearly_loudest(levels) for speaker, levels in alone.items()}
-    # Someone who only ever speaks over others is on the microphone that then grows louder.
-    for speaker in set(range(len(speakers))) - set(alone):
-        spans = [(segment.start, segment.end) for segment in speakers[speaker]]
-        levels = _measure_levels_db(microphones, spans)
-        if levels is not None and (louder := _clearly_loudest(levels - table.max(0))) is not None:
-            found[speaker] = louder
-    return found
-
-
-def _pick_microphone(segment: Segment, microphones: Sequence[AudioSpan], usual: int) -> int:
-    """The usual microphone, unless the segment is clearly louder on another."""
-    levels = _measure_levels_db(microphones, [(segment.start, segment.end)])
-    if levels is None or levels.max() - levels[usual] < _MARGIN_DB:
-        return usual
-    return int(levels.argmax())
-
-
-def _covers_any(microphone: AudioSpan, segments: Sequence[Segment]) -> bool:
-    """Whether it can be read during any of the segments. A recorder may have stopped early."""
-    spans = ((segment.start, segment.end) for segment in segments[:_MAX_PROBES])
-    return any(_measure_levels_db([microphone], [span]) is not None for span in spans)
-
-
-def _clearly_loudest(levels: NDArray[np.float64]) -> int | None:
-    *_, second, first = np.argsort(levels)
-    return int(first) if levels[first] - levels[second] >= _MARGIN_DB else None
-
-
-def _solo_spans(speakers: Sequence[Sequence[Segment]]) -> list[list[_Span]]:
-    """For each speaker, the stretches in which nobody else speaks."""
-    events = sorted(
-        (time, change, speaker)
-        for speaker, segments in enumerate(speakers)
-        for segment in segments
-        for time, change in ((segment.start, 1), (segment.end, -1))
-    )
-    spans: list[list[_Span]] = [[] for _ in speakers]
-    speaking, last = np.zeros(len(speakers), int), 0.0
-    for time, change, speaker in events:
-        if time - last >= _MIN_PROBE_SECONDS and np.count_nonzero(speaking) == 1:
-            spans[int(speaking.argmax())].append((last, time))
-        speaking[speaker] += change
-        last = time
-    return spans
-
-
-def _measure_levels_db(
-    microphones: Sequence[AudioSpan], spans: list[_Span]
-) -> NDArray[np.float64] | None:
-    """The level of each microphone in decibels, over the middles of the longest spans. One that
-    cannot be read there counts as silent."""
-    energy, samples = np.zeros(len(microphones)), np.zeros(len(microphones))
-    for start, end in sorted(spans, key=lambda span: span[0] - span[1])[:_MAX_PROBES]:
-        seconds = min(end - start, _MAX_PROBE_SECONDS)
-        for index, microphone in enumerate(microphones):
-            offset = max(microphone.offset + (start + end - seconds) / 2, 0)
-            try:
-                audio = read_signal(replace(microphone, offset=offset, duration=seconds))
-            except SonantError:  # That is reported when the utterance is read.
-                continue
-            if isinstance(audio, Audio) and audio.seconds:
-                energy[index] += audio.samples.var(dtype=float) * len(audio.samples)
-                samples[index] += len(audio.samples)
-    return 10 * np.log10(energy / samples.clip(1) + _SILENCE_POWER) if samples.any() else None
-
-
-def _group_by_speaker(
-    tiers: Sequence[Tier], pieces: list[_PendingUtterance]
-) -> tuple[list[list[_PendingUtterance]], list[list[Segment]]]:
-    """The pieces of each speaker or tier, and the segments of everyone who is heard."""
-    groups = _group_usable(pieces, lambda piece: (piece.tier.name, piece.segment.speaker))
-    voices = [[piece.segment for piece in group] for group in groups]
-    if len(groups) == 1:
-        # The other speaker may be on a tier that was not chosen. A translation has the same times.
-        times = {(segment.start, segment.end) for segment in voices[0]}
-        others = (x for tier in tiers if tier is not pieces[0].tier for x in tier.segments)
-        voices.append([x for x in others if x.text and (x.start, x.end) not in times])
-    return groups, voices
-
-
-def _assign_recordings(
-    tiers: Sequence[Tier], pieces: list[_PendingUtterance], wanted: Sequence[str]
-) -> None:
-    """Where a file links several sound files, cut each speaker from their own."""
-    linked = pieces[0].tier.recordings
-    if len(linked) == 1 and not any("recording" in text for text in wanted):
-        return
-    paths = {recording: Path(str(recording)) for recording in linked}
-    present = [linked[0], *(recording for recording in linked[1:] if paths[recording].exists())]
-    groups, voices = _group_by_speaker(tiers, pieces)
-    is_dialogue = all(voices)
-    found = match_microphones(present, voices) if len(present) > 1 else {}
-    cure = '--tier "NAME,recording=FILE"'
-    for speaker, group in enumerate(groups):
-        selectors = [x for x in matching_selectors(group[0].tier, wanted) if x.recording]
-        named = [x for x in linked if selectors and selectors[0].matches_recording(paths[x])]
-        usual = found.get(speaker)
-        may_be_anothers = is_dialogue and not selectors and len(linked) > 1
-        missing = [x for x in linked if may_be_anothers and not _covers_any(x, voices[speaker])]
-        for piece in group:
-            if named:
-                piece.recording = named[0]
-            elif selectors:
-                names = ", ".join(path.name for path in paths.values())
-                piece.reject(f"--tier {selectors[0].text} names none of its recordings: {names}.")
-            elif usual is not None and is_dialogue:
-                piece.recording = present[usual]
-            elif len(present) > 1 and speaker not in found and len(groups) > 1:
-                piece.reject(
-                    "its recording is unknown, because its speaker is never heard alone. Give "
-                    f"each tier its recording: {cure}."
-                )
-            elif len(present) > 1:  # The tier may hold several people's speech.
-                piece.recording = present[_pick_microphone(piece.segment, present, usual or 0)]
-                if is_dialogue and speaker in found:
-                    piece.warnings.append(
-                        "its speaker is about as loud in several linked recordings, so it may be "
-                        f"cut from another's microphone. To choose, pass {cure}."
-                    )
-            if missing:
-                piece.warnings.append(
-                    f"the linked recording {paths[missing[0]].name} is missing, damaged or too "
-                    f"short, and may be its speaker's microphone. Restore it, or pass {cure}."
-                )
-            if not piece.problem:
-                _check_times(piece)
-
-
-def _assign_channels(tiers: Sequence[Tier], pieces: list[_PendingUtterance]) -> None:
-    """Where there are several speakers or tiers, put each one's segments on their own channel."""
-    groups, voices = _group_by_speaker(tiers, pieces)
-    recording, is_single = pieces[0].recording, len(groups) == 1
-    unplaced = {piece for piece in pieces if piece.segment.channel is None}
-    if max(len(groups), len(tiers)) < 2 or not unplaced:
-        return
-    if (count := count_channels(AudioSpan(recording.source))) < 2:
-        return
-    channels = match_microphones([replace(recording, channel=at) for at in range(count)], voices)
-    for speaker, group in enumerate(groups):
-        for piece in unplaced.intersection(group):
-            piece.segment = replace(piece.segment, channel=channels.get(speaker))
-            if piece.segment.channel is not None or is_single:
-                continue
-            if speaker in channels:
-                piece.warnings.append(
-                    "its speaker is about as loud on each channel, so it is used on each. To "
-                    'use one, pass --tier "NAME,channel=0".'
-                )
-            else:
-                piece.reject(
-                    "its channel is unknown, because its speaker is never heard alone. Give each "
-                    'tier its channel, counted from 0: --tier "NAME,channel=0".'
-                )
-
-
-_SILENCE_LABELS = ("sil", "sp", "<sil>", "<eps>")
-_MIN_PAUSE_SECONDS = 0.25
-_MAX_JOINED_SECONDS = 20.0
-_MIN_OVERLAP_SECONDS = 0.1  # Neighbours that were marked by hand often overlap by less.
-_DUPLICATE_IOU = 0.8  # The share of their joint length that two versions of a segment have.
 
 
 def tiers_to_utterances(
     name: str, tiers: Sequence[Tier], chosen: Sequence[Tier], reading: Reading
 ) -> Iterator[tuple[Path, CorpusEntry]]:
-    """Yield an utterance for each segment of the chosen tiers, numbered in order of time, and a
-    problem for everything else. Each comes after the annotation file that it is from."""
-    pieces = [piece for tier in chosen for piece in _collect_pending(tier, tiers, reading)]
-    pieces.sort(key=lambda piece: piece.segment.start)
-    yield from _report_unused(tiers, chosen, pieces)
+    """Yield an utterance for each segment of the `chosen` tiers, and a problem for everything else.
+
+    The ids are `name` and a number, in order of time. Each entry comes with the annotation file
+    that it is from.
+    """
+    pending = [utt for tier in chosen for utt in _collect_pending(tier, tiers, reading)]
+    pending.sort(key=lambda utt: utt.segment.start)
+    yield from _report_unused(tiers, chosen, pending)
 
     is_version_1 = isinstance(reading, ReadingV1)
-    for piece in pieces:
-        if piece.segment.text.lower() in SAYMORE_IGNORE_MARKS and not is_version_1:
-            piece.skip(f"the transcriber marked it {piece.segment.text}.")
+    for utt in pending:
+        if utt.segment.text.lower() in SAYMORE_IGNORE_MARKS and not is_version_1:
+            utt.skip(f"the transcriber marked it {utt.segment.text}.")
         else:
-            _check_times(piece)
+            _check_times(utt)
+    copies = set()
     if not is_version_1:
-        for group in _group_usable(pieces, lambda piece: piece.tier.recordings):
+        for group in _group_usable(pending, lambda utt: utt.tier.recordings):
             _assign_recordings(tiers, group, reading.tiers)
-    if reading.channel == "each" and not is_version_1:
-        for group in _group_usable(pieces, lambda piece: piece.recording):
-            _assign_channels(tiers, group)
-    copies = set() if is_version_1 else _find_duplicates([x for x in pieces if not x.problem])
-    for group in _group_usable(pieces, lambda piece: piece.recording.source):
+        if reading.channel == "each":
+            for group in _group_usable(pending, lambda utt: utt.recording):
+                _assign_channels(tiers, group)
+        copies = _find_duplicates([utt for utt in pending if not utt.problem])
+    for group in _group_usable(pending, lambda utt: utt.recording.source):
         _mark_overlaps(group)
 
     has_several_tiers = len({tier.name for tier in chosen if has_text(tier)}) > 1
     number = 0
-    for piece in pieces:
-        number += piece not in copies
-        utterance_id = "" if piece in copies else f"{name}-{number:04}"
-        if piece.problem:
-            yield piece.tier.file, replace(piece.problem, id=utterance_id)
+    for utt in pending:
+        utterance_id = ""
+        if utt not in copies:  # A backup file does not change the ids.
+            number += 1
+            utterance_id = f"{name}-{number:04}"
+        if utt.problem:
+            yield utt.tier.file, replace(utt.problem, id=utterance_id)
             continue
-        utterance = _build_utterance(utterance_id, piece, has_several_tiers)
-        yield piece.tier.file, utterance
-        for warning in dict.fromkeys(piece.warnings):
-            yield piece.tier.file, utterance.problem(warning, "warning")
+        utterance = _build_utterance(utterance_id, utt, has_several_tiers)
+        yield utt.tier.file, utterance
+        for warning in dict.fromkeys(utt.warnings):
+            yield utt.tier.file, utterance.problem(warning, "warning")
 
 
 def count_annotations(tier: Tier) -> int:
-    """How many of its annotations have text."""
+    """Count a tier's segments that have text, and its annotations that have problems."""
     with_text = sum(bool(segment.text) for segment in tier.segments)
     return with_text + sum(problem.count for problem in tier.problems)
 
 
 def _is_word_alignment(tier: Tier) -> bool:
-    """A tier of single words, whose utterances lie between the pauses."""
-    return bool(ALIGNER_TIER_NAME.fullmatch(tier.name)) and not any(
-        " " in segment.text for segment in tier.segments
-    )
+    """Return whether this is a forced aligner's tier, with a single word or phone per segment."""
+    is_aligner_tier = bool(ALIGNER_TIER_NAME.fullmatch(tier.name))
+    return is_aligner_tier and not any(" " in segment.text for segment in tier.segments)
 
 
 def _collect_pending(
     tier: Tier, tiers: Sequence[Tier], reading: Reading
 ) -> list[_PendingUtterance]:
+    """Return a tier's pending utterances.
+
+    A forced aligner's words are joined between pauses, and take their timings from its tiers of
+    words and phones.
+    """
     segments = [segment for segment in tier.segments if segment.text]
     for selector in reversed(matching_selectors(tier, reading.tiers)):
         if selector.channel is not None:
             segments = [replace(segment, channel=selector.channel) for segment in segments]
     if not _is_word_alignment(tier):
         return [_PendingUtterance(segment, tier) for segment in segments]
-    pieces = [_PendingUtterance(segment, tier) for segment in _join_between_pauses(segments)]
+    pending = [_PendingUtterance(segment, tier) for segment in _join_between_pauses(segments)]
     for unit, other in _sibling_tiers(tier, tiers).items():
         units = sorted((segment for segment in other.segments if segment.text), key=_midpoint)
-        for piece in pieces:
-            first = bisect.bisect_left(units, piece.segment.start, key=_midpoint)
-            last = bisect.bisect_left(units, piece.segment.end, key=_midpoint)
-            piece.timings[unit] = units[first:last]
-    return pieces
+        for utt in pending:
+            first = bisect.bisect_left(units, utt.segment.start, key=_midpoint)
+            last = bisect.bisect_left(units, utt.segment.end, key=_midpoint)
+            utt.timings[unit] = units[first:last]
+    return pending
 
 
 def _midpoint(segment: Segment) -> float:
@@ -346,7 +155,7 @@ def _midpoint(segment: Segment) -> float:
 
 
 def _sibling_tiers(tier: Tier, tiers: Sequence[Tier]) -> dict[str, Tier]:
-    """The same speaker's tiers of `words`, `phones` and `tokens`, with this one among them."""
+    """Return the same speaker's tiers of `words`, `phones` and `tokens`, including this one."""
     speaker = tier.name.rpartition(" - ")[0]
     return {
         f"{match[2].lower()}s": other
@@ -375,10 +184,10 @@ def _join_between_pauses(words: list[Segment]) -> list[Segment]:
 
 
 def _report_unused(
-    tiers: Sequence[Tier], chosen: Sequence[Tier], pieces: list[_PendingUtterance]
+    tiers: Sequence[Tier], chosen: Sequence[Tier], pending: list[_PendingUtterance]
 ) -> Iterator[tuple[Path, Problem]]:
-    """Account for the annotations that are in no piece."""
-    timed = {segment for piece in pieces for units in piece.timings.values() for segment in units}
+    """Account for the annotations that are part of no pending utterance."""
+    timed = {segment for utt in pending for units in utt.timings.values() for segment in units}
     not_chosen: dict[Path, list[Tier]] = {}
     for tier in tiers:
         if tier in chosen:
@@ -395,10 +204,33 @@ def _report_unused(
         if count:
             where = f"{tier.file}, tier {tier.name}"
             yield tier.file, Problem("", where, reason, kind="skipped", count=count)
-    for file, others in not_chosen.items():
-        form = "the tiers {} were not chosen." if others[1:] else "the tier {} was not chosen."
-        reason, count = form.format(format_tier_names(others)), sum(map(count_annotations, others))
+    for file, unchosen in not_chosen.items():
+        subject = "the tiers {} were" if len(unchosen) > 1 else "the tier {} was"
+        reason = f"{subject.format(format_tier_names(unchosen))} not chosen."
+        count = sum(map(count_annotations, unchosen))
         yield file, Problem("", str(file), reason, kind="skipped", count=count)
+
+
+def _group_usable(
+    pending: list[_PendingUtterance], key: Callable[[_PendingUtterance], Hashable]
+) -> list[list[_PendingUtterance]]:
+    """Group the pending utterances that have no problem so far."""
+    return list(group_by((utt for utt in pending if not utt.problem), key).values())
+
+
+def _check_times(utt: _PendingUtterance) -> None:
+    """Reject a segment with impossible times, or trim one that starts just before its recording."""
+    offset = utt.recording.offset
+    start, end = offset + utt.segment.start, offset + utt.segment.end
+    if not start <= end < 1e9:
+        utt.reject(f"it runs from {start:g} s to {end:g} s. It must end after it starts.")
+    elif start < -_START_TOLERANCE_SECONDS or end < 0:
+        utt.reject(
+            f"it starts {-start:g} s before its recording does. Correct its time, or the "
+            "recording's offset."
+        )
+    elif start < 0:
+        utt.segment = replace(utt.segment, start=0.0 - offset)
 
 
 def _overlap_seconds(first: Segment, second: Segment) -> float:
@@ -407,67 +239,259 @@ def _overlap_seconds(first: Segment, second: Segment) -> float:
     return min(first.end, second.end) - max(first.start, second.start)
 
 
-def _find_duplicates(pieces: list[_PendingUtterance]) -> set[_PendingUtterance]:
-    """Two files may have the same tier for the same stretch, as a backup or a revision does.
-    Return the copies, and reject both versions wherever their texts differ. A row that one file
-    has twice is a copy too."""
+def _find_duplicates(pending: list[_PendingUtterance]) -> set[_PendingUtterance]:
+    """Skip the utterances that are copies of others, and return them.
+
+    Two files may have the same tier for the same stretch, as a backup or a revision does. Where
+    their texts differ, both versions are rejected. A row that one file has twice is a copy too.
+    """
     copies = set()
     latest: dict[tuple[str, str], dict[Tier, _PendingUtterance]] = {}
     rows: dict[tuple[Tier, Segment], _PendingUtterance] = {}
-    for piece in pieces:
-        segment = piece.segment
-        if rows.setdefault((piece.tier, replace(segment, where="")), piece) is not piece:
-            piece.skip("it repeats an annotation of the same tier.")
-            copies.add(piece)
+    for utt in pending:
+        segment = utt.segment
+        if rows.setdefault((utt.tier, replace(segment, where="")), utt) is not utt:
+            utt.skip("it repeats an annotation of the same tier.")
+            copies.add(utt)
             continue
-        by_tier = latest.setdefault((piece.tier.name, segment.speaker), {})
-        for other in [other for tier, other in by_tier.items() if tier is not piece.tier]:
-            joint = max(segment.end, other.segment.end) - other.segment.start
-            if _overlap_seconds(segment, other.segment) <= _DUPLICATE_IOU * joint:
+        by_tier = latest.setdefault((utt.tier.name, segment.speaker), {})
+        for other in [other for tier, other in by_tier.items() if tier is not utt.tier]:
+            union = max(segment.end, other.segment.end) - other.segment.start
+            if _overlap_seconds(segment, other.segment) <= _DUPLICATE_IOU * union:
                 continue
             if segment.text == other.segment.text:
-                piece.skip(f"it repeats an annotation of {other.tier.file.name}.")
-                copies.add(piece)
+                utt.skip(f"it repeats an annotation of {other.tier.file.name}.")
+                copies.add(utt)
                 break
-            for version, rival in ((piece, other), (other, piece)):
+            for version, rival in ((utt, other), (other, utt)):
                 version.reject(
                     f"{rival.tier.file.name} has another text for the same stretch. Remove the "
-                    f'older one, or choose a file: --tier "{piece.tier.name},in=FILE".'
+                    f'older one, or choose a file: --tier "{utt.tier.name},in=FILE".'
                 )
         else:
-            by_tier[piece.tier] = piece
+            by_tier[utt.tier] = utt
     return copies
 
 
-def _mark_overlaps(pieces: list[_PendingUtterance]) -> None:
+def _mark_overlaps(pending: list[_PendingUtterance]) -> None:
+    """Warn about the utterances that overlap another on the same channel."""
     last_to_end: dict[int | None, _PendingUtterance] = {}  # For each channel.
-    for piece in pieces:
+    for utt in pending:
         for other in last_to_end.values():
-            if _overlap_seconds(piece.segment, other.segment) >= _MIN_OVERLAP_SECONDS:
-                for overlapping in (piece, other):
+            if _overlap_seconds(utt.segment, other.segment) >= _MIN_OVERLAP_SECONDS:
+                for overlapping in (utt, other):
                     overlapping.warnings.append(
                         "it overlaps another utterance, whose words are not in its transcript."
                     )
-        earlier = last_to_end.setdefault(piece.segment.channel, piece)
-        if piece.segment.end > earlier.segment.end:
-            last_to_end[piece.segment.channel] = piece
+        earlier = last_to_end.setdefault(utt.segment.channel, utt)
+        if utt.segment.end > earlier.segment.end:
+            last_to_end[utt.segment.channel] = utt
 
 
-def _build_utterance(name: str, piece: _PendingUtterance, has_several_tiers: bool) -> Utterance:
-    segment, start, end = piece.segment, piece.segment.start, piece.segment.end
+def _build_utterance(name: str, utt: _PendingUtterance, has_several_tiers: bool) -> Utterance:
+    segment = utt.segment
+    start, end = segment.start, segment.end
     timings = {
         unit: tuple(
             TimedLabel(max(part.start - start, 0), min(part.end, end) - start, part.text)
             for part in parts
         )
-        for unit, parts in piece.timings.items()
+        for unit, parts in utt.timings.items()
     }
     labels = {
         "speaker": segment.speaker,
-        "tier": piece.tier.name if has_several_tiers else "",
+        "tier": utt.tier.name if has_several_tiers else "",
         "phones": " ".join(phone.label for phone in timings.get("phones", ())),
     }
     labels = {key: value for key, value in labels.items() if value}
-    offset = piece.recording.offset + start
-    audio = AudioSpan(piece.recording.source, offset, round(end - start, 9), segment.channel)
+    offset = utt.recording.offset + start
+    audio = AudioSpan(utt.recording.source, offset, round(end - start, 9), segment.channel)
     return Utterance(name, audio, segment.text, labels, "", segment.where, timings)
+
+
+def _assign_recordings(
+    tiers: Sequence[Tier], pending: list[_PendingUtterance], tier_options: Sequence[str]
+) -> None:
+    """If a file links several sound files, assign each speaker's segments to their own."""
+    linked = pending[0].tier.recordings
+    if len(linked) == 1 and not any("recording" in text for text in tier_options):
+        return
+    paths = {recording: Path(str(recording)) for recording in linked}
+    present = [linked[0], *(recording for recording in linked[1:] if paths[recording].exists())]
+    groups, speech = _group_by_speaker(tiers, pending)
+    is_dialogue = all(speech)
+    microphones = match_microphones(present, speech) if len(present) > 1 else {}
+    cure = '--tier "NAME,recording=FILE"'
+    for speaker, group in enumerate(groups):
+        selectors = matching_selectors(group[0].tier, tier_options)
+        selector = next((selector for selector in selectors if selector.recording), None)
+        named = [span for span in linked if selector and selector.matches_recording(paths[span])]
+        microphone = microphones.get(speaker)
+        missing = []
+        if is_dialogue and not selector and len(linked) > 1:
+            missing = [span for span in linked if not _covers_any(span, speech[speaker])]
+        for utt in group:
+            if named:
+                utt.recording = named[0]
+            elif selector:
+                names = ", ".join(path.name for path in paths.values())
+                utt.reject(f"--tier {selector.text} names none of its recordings: {names}.")
+            elif microphone is not None and is_dialogue:
+                utt.recording = present[microphone]
+            elif len(present) > 1 and speaker not in microphones and len(groups) > 1:
+                utt.reject(
+                    "its recording is unknown, because its speaker is never heard alone. Give "
+                    f"each tier its recording: {cure}."
+                )
+            elif len(present) > 1:  # The tier may hold several people's speech.
+                utt.recording = present[_pick_microphone(utt.segment, present, microphone or 0)]
+                if is_dialogue and speaker in microphones:
+                    utt.warnings.append(
+                        "its speaker is about as loud in several linked recordings, so it may be "
+                        f"cut from another's microphone. To choose, pass {cure}."
+                    )
+            if missing:
+                utt.warnings.append(
+                    f"the linked recording {paths[missing[0]].name} is missing, damaged or too "
+                    f"short, and may be its speaker's microphone. Restore it, or pass {cure}."
+                )
+            if not utt.problem:
+                _check_times(utt)
+
+
+def _assign_channels(tiers: Sequence[Tier], pending: list[_PendingUtterance]) -> None:
+    """If there are several speakers or tiers, assign each one's segments to their own channel."""
+    groups, speech = _group_by_speaker(tiers, pending)
+    recording = pending[0].recording
+    unassigned = {utt for utt in pending if utt.segment.channel is None}
+    if max(len(groups), len(tiers)) < 2 or not unassigned:
+        return
+    num_channels = count_channels(AudioSpan(recording.source))
+    if num_channels < 2:
+        return
+    microphones = [replace(recording, channel=channel) for channel in range(num_channels)]
+    channels = match_microphones(microphones, speech)
+    for speaker, group in enumerate(groups):
+        for utt in unassigned.intersection(group):
+            utt.segment = replace(utt.segment, channel=channels.get(speaker))
+            if utt.segment.channel is not None or len(groups) == 1:
+                continue
+            if speaker in channels:
+                utt.warnings.append(
+                    "its speaker is about as loud on each channel, so it is used on each. To "
+                    'use one, pass --tier "NAME,channel=0".'
+                )
+            else:
+                utt.reject(
+                    "its channel is unknown, because its speaker is never heard alone. Give each "
+                    'tier its channel, counted from 0: --tier "NAME,channel=0".'
+                )
+
+
+def _group_by_speaker(
+    tiers: Sequence[Tier], pending: list[_PendingUtterance]
+) -> tuple[list[list[_PendingUtterance]], list[list[Segment]]]:
+    """Group the pending utterances by tier and speaker, and list the segments of each speaker.
+
+    If there is one group, the speech on all the other tiers is listed as a second speaker's.
+    """
+    groups = _group_usable(pending, lambda utt: (utt.tier.name, utt.segment.speaker))
+    speech = [[utt.segment for utt in group] for group in groups]
+    if len(groups) == 1:
+        # The other speaker may be on a tier that was not chosen. A translation has the same times.
+        times = {(segment.start, segment.end) for segment in speech[0]}
+        others = (seg for tier in tiers if tier is not pending[0].tier for seg in tier.segments)
+        speech.append([seg for seg in others if seg.text and (seg.start, seg.end) not in times])
+    return groups, speech
+
+
+def match_microphones(
+    microphones: Sequence[AudioSpan], speakers: Sequence[Sequence[Segment]]
+) -> dict[int, int | None]:
+    """Map each speaker's index to the index of their microphone.
+
+    A speaker who is about as loud on several microphones maps to `None`. A speaker is missing from
+    the result if the audio gives no evidence.
+    """
+    solo_levels = {
+        speaker: levels
+        for speaker, spans in enumerate(_solo_spans(speakers))
+        if (levels := _measure_levels_db(microphones, spans)) is not None
+    }
+    if not solo_levels:
+        return {}
+    level_matrix = np.array(list(solo_levels.values()))  # (speakers, microphones)
+    # Microphones differ in gain, so first ask whose speech each of them picks up best.
+    if len(solo_levels) == len(speakers) == len(microphones):
+        owners = [_clearly_loudest(column) for column in level_matrix.T]
+        if set(owners) == set(solo_levels):
+            return {speaker: owners.index(speaker) for speaker in solo_levels}
+    matches = {speaker: _clearly_loudest(levels) for speaker, levels in solo_levels.items()}
+    # Someone who only ever speaks over others is on the microphone that then grows louder.
+    for speaker in set(range(len(speakers))) - set(solo_levels):
+        spans = [(segment.start, segment.end) for segment in speakers[speaker]]
+        levels = _measure_levels_db(microphones, spans)
+        louder = None if levels is None else _clearly_loudest(levels - level_matrix.max(0))
+        if louder is not None:
+            matches[speaker] = louder
+    return matches
+
+
+def _pick_microphone(segment: Segment, microphones: Sequence[AudioSpan], default: int) -> int:
+    """Return the `default` microphone, unless the segment is clearly louder on another."""
+    levels = _measure_levels_db(microphones, [(segment.start, segment.end)])
+    if levels is None or levels.max() - levels[default] < _MARGIN_DB:
+        return default
+    return int(levels.argmax())
+
+
+def _covers_any(microphone: AudioSpan, segments: Sequence[Segment]) -> bool:
+    """Return whether a microphone has audio for any of the segments. It may have stopped early."""
+    spans = ((segment.start, segment.end) for segment in segments[:_MAX_PROBES])
+    return any(_measure_levels_db([microphone], [span]) is not None for span in spans)
+
+
+def _clearly_loudest(levels: NDArray[np.float64]) -> int | None:
+    """Return the index of the highest level, if it exceeds all the others by the margin."""
+    *_, second, first = np.argsort(levels)
+    return int(first) if levels[first] - levels[second] >= _MARGIN_DB else None
+
+
+def _solo_spans(speakers: Sequence[Sequence[Segment]]) -> list[list[_Span]]:
+    """Return, for each speaker, the spans in which nobody else speaks."""
+    events = sorted(
+        (time, change, speaker)
+        for speaker, segments in enumerate(speakers)
+        for segment in segments
+        for time, change in ((segment.start, 1), (segment.end, -1))
+    )
+    spans: list[list[_Span]] = [[] for _ in speakers]
+    speaking, last = np.zeros(len(speakers), int), 0.0
+    for time, change, speaker in events:
+        if time - last >= _MIN_PROBE_SECONDS and np.count_nonzero(speaking) == 1:
+            spans[int(speaking.argmax())].append((last, time))
+        speaking[speaker] += change
+        last = time
+    return spans
+
+
+def _measure_levels_db(
+    microphones: Sequence[AudioSpan], spans: list[_Span]
+) -> NDArray[np.float64] | None:
+    """Measure each microphone's level in decibels, over the middles of the longest spans.
+
+    A microphone that cannot be read there counts as silent. If none can, the result is `None`.
+    """
+    energy, samples = np.zeros(len(microphones)), np.zeros(len(microphones))
+    for start, end in sorted(spans, key=lambda span: span[0] - span[1])[:_MAX_PROBES]:
+        seconds = min(end - start, _MAX_PROBE_SECONDS)
+        for index, microphone in enumerate(microphones):
+            offset = max(microphone.offset + (start + end - seconds) / 2, 0)
+            try:
+                audio = read_signal(replace(microphone, offset=offset, duration=seconds))
+            except SonantError:  # That is reported when the utterance is read.
+                continue
+            if isinstance(audio, Audio) and audio.seconds:
+                energy[index] += audio.samples.var(dtype=float) * len(audio.samples)
+                samples[index] += len(audio.samples)
+    return 10 * np.log10(energy / samples.clip(1) + _SILENCE_POWER) if samples.any() else None

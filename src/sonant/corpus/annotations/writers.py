@@ -1,4 +1,4 @@
-"""Writing ELAN files, TextGrids and subtitles. Text that looks like markup stays text."""
+"""Writing ELAN files, TextGrids, and SRT and WebVTT subtitles, with any markup in text escaped."""
 
 import html
 import mimetypes
@@ -23,7 +23,7 @@ _SRT_MARKUP_START = rf"{_STYLE_START}|[<{{]|&(?=#?\w)|-(?=>)"
 
 
 def format_elan(tiers: SegmentsByTier, media: Path | None, folder: Path) -> str:
-    """`folder` is where the file will be, from which it points to `media`."""
+    """Return the text of an `.eaf` file that will be saved in `folder` and that links `media`."""
     document = pympi.Eaf(author="")
     # pympi's own date is not valid in time zones such as India's.
     document.adocument["DATE"] = datetime.now(UTC).isoformat(timespec="seconds")
@@ -38,7 +38,8 @@ def format_elan(tiers: SegmentsByTier, media: Path | None, folder: Path) -> str:
     document.properties = [("lastUsedAnnotationId", document.maxaid)]
     if media:
         # ELAN does not decode percent escapes, so the paths are written as they are.
-        absolute, relative = Path(os.path.abspath(media)).as_posix(), None
+        absolute = Path(os.path.abspath(media)).as_posix()
+        relative = None
         with suppress(ValueError):  # On Windows, it may be on another drive.
             relative = Path(os.path.relpath(media, folder)).as_posix()
             relative = relative if relative.startswith("../") else f"./{relative}"
@@ -50,7 +51,10 @@ def format_elan(tiers: SegmentsByTier, media: Path | None, folder: Path) -> str:
 
 
 def _mime_type(media: Path) -> str:
-    """ELAN draws a waveform only for `audio/x-wav`, and systems differ in what they call WAV."""
+    """Return the MIME type for ELAN, which draws a waveform only for `audio/x-wav`.
+
+    WAV is a special case because systems differ in what they call it.
+    """
     if media.suffix.lower() == ".wav":
         return "audio/x-wav"
     kind = mimetypes.guess_type(media)[0] or ""
@@ -58,27 +62,30 @@ def _mime_type(media: Path) -> str:
 
 
 def format_textgrid(tiers: SegmentsByTier, duration: float) -> str:
-    """In the long form. Each tier's segments are in order, and do not overlap."""
+    """Return a TextGrid in the long form. Each tier's segments must be in order and not overlap."""
     extent = {"xmin": 0, "xmax": max(round(duration, 3), 0.001)}
-    written = [
+    tier_dicts = [
         {
             "class": "IntervalTier",
             "name": escape_trigraphs(name),
-            "entries": [(item.start, item.end, escape_trigraphs(item.text)) for item in segments],
+            "entries": [(seg.start, seg.end, escape_trigraphs(seg.text)) for seg in segments],
             **extent,
         }
         for name, segments in tiers.items()
     ]
-    return getTextgridAsStr({"tiers": written, **extent}, "long_textgrid", includeBlankSpaces=True)
+    return getTextgridAsStr(
+        {"tiers": tier_dicts, **extent}, "long_textgrid", includeBlankSpaces=True
+    )
 
 
 def format_srt(cues: Sequence[Segment]) -> str:
-    """SRT has no escapes, so an invisible joiner keeps text from being read as markup."""
+    """Return SRT subtitles. SRT has no escapes, so an invisible joiner breaks up any markup."""
     texts = [re.sub(_SRT_MARKUP_START, rf"\g<0>{WORD_JOINER}", cue.text) for cue in cues]
     return _format_subtitles(cues, texts, "srt")
 
 
 def format_vtt(cues: Sequence[Segment]) -> str:
+    """Return WebVTT subtitles."""
     texts = [re.sub(_STYLE_START, rf"\g<0>{WORD_JOINER}", cue.text) for cue in cues]
     return _format_subtitles(cues, [html.escape(text, quote=False) for text in texts], "vtt")
 

@@ -1,4 +1,11 @@
-"""The corpus formats. Importing a format's module registers it."""
+"""Readers for the layouts that a corpus can have on disk. Importing a module registers its formats.
+
+- `folder`: recordings with transcripts or annotation files beside them.
+- `manifest`: CSV, TSV, JSON, Excel and Parquet manifests, and wav2letter's list files. It finds a
+  table's header with `tables`, and the meaning of its columns with `columns`.
+- `standard_corpora`: Common Voice, FLEURS, OpenSLR, TIMIT, LibriSpeech and CMU Sphinx.
+- `kaldi`, `lhotse`, `webdataset` and `label_studio`: the formats of those tools.
+"""
 
 from sonant.corpus.formats import (
     kaldi,

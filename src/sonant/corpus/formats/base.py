@@ -1,28 +1,30 @@
-"""What a corpus format provides, and the pieces that formats share.
+"""The base class of corpus formats, and the helpers that they share.
 
-The files of a folder, and which recording each transcript or annotation belongs to.
+The helpers resolve audio paths, parse times, walk folders and classify files by name.
 """
 
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
-from sonant.audio.sources import (
-    ArchiveSource,
-    AudioSource,
-    FileSource,
-    has_audio_magic,
-    has_audio_suffix,
-)
+from sonant.audio import sources
+from sonant.audio.sources import AudioSource, FileSource, has_audio_suffix
 from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, Utterance
 
 CorpusEntry = Utterance | Problem
+"""What a reader yields for each entry: an utterance, or the reason why there is none."""
 SearchDirs = tuple[str, ...]
+"""The folders against which a relative audio path is tried, in order."""
+_T = TypeVar("_T")
+_K = TypeVar("_K")
 
+TRANSCRIPT_SUFFIXES = (".lab", ".txt")  # The Montreal Forced Aligner prefers the first.
+_SUFFIX_START = re.compile(r"\.|[ _-](?=[^\W\d_])")
+_README_NAME = re.compile(r"readme|licen[cs]e|copying|notes?$|sources?$", re.IGNORECASE)
 _ARK_OFFSET = re.compile(r"(.+):(\d{1,18})")
 _CLOCK_TIME = re.compile(r"(?:(\d{1,5}):)?(\d{1,4}):(\d{1,2}(?:\.\d*)?)")
 _GROUPED_DIGITS = re.compile(r"\d{1,3}([ ,.'])\d{3}(?!\1)[.,]\d+")  # 1,200.5 or 1.200,5
@@ -31,27 +33,34 @@ _SHARD_NUMBER = re.compile(r"[-_.]?\d{3,}(-of-\d+.*)?$")
 
 
 class CorpusFormat:
-    """A layout on disk. Defining a subclass registers it."""
+    """The base class of readers for one layout on disk. Defining a subclass registers it."""
 
     registry: ClassVar[list["CorpusFormat"]] = []
     name: ClassVar[str]
     options: ClassVar[tuple[str, ...]] = ()
-    """Which of `tiers`, `columns` and `transcript_suffix` it obeys."""
+    """The reading options that the format obeys, out of `tiers`, `columns` and
+    `transcript_suffix`."""
     companions: ClassVar[Mapping[str, str]] = {}
-    """Files that belong to this format but are not read, by a pattern of their names, each with
-    the reason. A file with an empty reason holds no entries, and is not listed. Any other file
-    that may hold transcripts and is not read is reported as a problem. `**/name`, in lower case,
-    is a file of that name in any folder."""
+    """The files that belong to this format but are not read, as a map from a glob to the reason.
+
+    A file with an empty reason holds no entries, and is not listed. Any other file that may hold
+    transcripts and is not read is reported as a problem. The glob `**/name`, in lower case, matches
+    a file of that name in any folder.
+    """
 
     def __init_subclass__(cls, register: bool = True) -> None:
         if register:
             CorpusFormat.registry.insert(0, cls())
 
     def detect(self, path: Path) -> bool:
+        """Return whether a file or folder is in this format."""
         raise NotImplementedError
 
     def parts(self, path: Path, split: str | None) -> dict[Path, str]:
-        """What to read, given the split that was asked for, and the name of each piece."""
+        """Return the paths to pass to `read`, each with the name of the split that it holds.
+
+        `split` is the split that the user asked for, if any.
+        """
         return {path: path.name if path.is_dir() else base_stem(path)}
 
     def read(self, path: Path, reading: Reading) -> Iterator[CorpusEntry]:
@@ -64,56 +73,73 @@ class CorpusFormat:
 
 
 def file_problem(file: Path, error: Exception, name: str = "") -> Problem:
-    """A file that cannot be read. The error's own place is kept, if it starts with one."""
+    """Turn an error about a file into a `Problem`, keeping any `file:line` that starts it."""
     if match := re.fullmatch(rf"({re.escape(str(file))}(?::\d+)?): (.*)", str(error), re.DOTALL):
         return Problem(name, match[1], match[2])
     return Problem(name, str(file), str(error))
 
 
+def group_by(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
+    """Group items by a key, keeping their order."""
+    groups: dict[_K, list[_T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
 def base_stem(path: Path) -> str:
-    """A file's name without its suffixes, nor the number of a shard."""
+    """Return a file's name without its suffixes or shard number: `train` for `train-001.tar.gz`."""
     stem = Path(re.sub(r"\.(gz|xz|bz2|zst)$", "", path.name)).stem
     is_shard = re.search(r"\.(parquet|tar|tgz)", path.name)
     return _SHARD_NUMBER.sub("", stem.removesuffix(".tar")) if is_shard else stem
 
 
 def search_dirs(*folders: Path) -> SearchDirs:
-    """Where a relative name may count from. Many tools count from the working folder."""
+    """Return `folders` and then the working folder, to which many tools' paths are relative."""
     return tuple(dict.fromkeys(str(folder) for folder in (*folders, Path.cwd())))
 
 
 def find_stale_prefix(names: Sequence[str], folders: SearchDirs) -> str:
-    """If these are absolute paths from another computer, the start that they must lose for most of
-    them to be found. All lose the same start, so two paths never come to name one file."""
+    """Find the prefix to strip from absolute paths that were written on another computer.
+
+    The result is the shortest prefix without which most of the files are found in `folders`, or an
+    empty string if there is none. All paths lose the same prefix, so two of them never come to name
+    one file.
+    """
     paths = [name for name in names if _ABSOLUTE_PATH.match(name) and len(name) < 1000]
     if not paths or any(FileSource(path, folders).find() for path in paths):
         return ""
-    near = tuple(folder for folder in folders if folder == folders[0] or folder != os.getcwd())
+    corpus_dirs = tuple(path for path in folders if path == folders[0] or path != os.getcwd())
     for slash in re.finditer(r"[/\\]+", paths[0]):
-        start = paths[0][: slash.end()]
-        rests = [path.removeprefix(start) for path in paths if path.startswith(start)]
-        if 2 * sum(bool(FileSource(rest, near).find()) for rest in rests) > len(paths):
-            return start
+        prefix = paths[0][: slash.end()]
+        suffixes = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
+        if 2 * sum(bool(FileSource(suffix, corpus_dirs).find()) for suffix in suffixes) > len(
+            paths
+        ):
+            return prefix
     return ""
 
 
 def parse_audio_source(name: str, folders: SearchDirs) -> AudioSource:
-    """A file, or as `feats.ark:123`, a place in a Kaldi archive."""
+    """Parse the name of an audio file, or of an offset in a Kaldi archive, like `feats.ark:123`."""
     if ":" in name and (match := _ARK_OFFSET.fullmatch(name)):
-        return ArchiveSource(FileSource(match[1], folders), int(match[2]))
+        return sources.ArchiveSource(FileSource(match[1], folders), int(match[2]))
     return FileSource(name, folders)
 
 
 def parse_seconds(text: str, what: str) -> float:
-    """A number, perhaps with a decimal comma, or a time such as `1:02:03.5`."""
-    plain = text if text.isascii() else unicodedata.normalize("NFKC", text)
-    if grouped := _GROUPED_DIGITS.fullmatch(plain := plain.strip()):
-        plain = plain.replace(grouped[1], "")
-    plain = plain.replace(",", ".")
+    """Parse a number of seconds, perhaps with a decimal comma, or a time such as `1:02:03.5`.
+
+    Anything else raises a `ValueError` that calls the value `what`, such as "start".
+    """
+    number = (text if text.isascii() else unicodedata.normalize("NFKC", text)).strip()
+    if grouped := _GROUPED_DIGITS.fullmatch(number):
+        number = number.replace(grouped[1], "")
+    number = number.replace(",", ".")
     try:
-        seconds = float(plain)
+        seconds = float(number)
     except ValueError:
-        clock = _CLOCK_TIME.fullmatch(plain)
+        clock = _CLOCK_TIME.fullmatch(number)
         seconds = 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3]) if clock else -1
     if not 0 <= seconds < 1e9:
         raise ValueError(f"the {what} is {text!r}. Write seconds, such as 62.5 or 1:02.5.")
@@ -121,28 +147,25 @@ def parse_seconds(text: str, what: str) -> float:
 
 
 def checked_duration(start: float, end: float) -> float:
+    """Return `end - start`, or raise `ValueError` if that is not positive."""
     if end <= start:
         raise ValueError(f"it runs from {start:g} s to {end:g} s. It must end after it starts.")
     return round(end - start, 9)
 
 
 def split_first_word(line: str) -> tuple[str, str]:
-    """The first word of a line that is not blank, and the rest."""
+    """Split a non-blank line into its first word and the rest."""
     key, *rest = line.split(maxsplit=1)
     return key, "".join(rest)
 
 
-TRANSCRIPT_SUFFIXES = (".lab", ".txt")  # The Montreal Forced Aligner prefers the first.
-_SUFFIX_START = re.compile(r"\.|[ _-](?=[^\W\d_])")
-_README_NAME = re.compile(r"readme|licen[cs]e|copying|notes?$|sources?$", re.IGNORECASE)
-
-
 def walk_files(root: Path) -> Iterator[Path]:
+    """Yield every file below `root` that `walk_dirs` lists."""
     return (Path(folder, name) for folder, names in walk_dirs(root) for name in names)
 
 
 def walk_dirs(root: Path) -> Iterator[tuple[str, list[str]]]:
-    """Each folder with the names of its files, leaving out what is hidden."""
+    """Yield each folder below `root` with its sorted file names, skipping hidden ones and runs."""
     visited = set()
     for folder, children, names in os.walk(root, followlinks=True):
         if (real := os.path.realpath(folder)) in visited or "run.json" in names:
@@ -154,27 +177,30 @@ def walk_dirs(root: Path) -> Iterator[tuple[str, list[str]]]:
 
 
 def is_audio_file(file: Path) -> bool:
+    """Return whether a file is audio, judging by its suffix or, if it has none, its first bytes."""
     if file.suffix or not file.is_file():
         return has_audio_suffix(file.name)
     with file.open("rb") as opened:
-        return has_audio_magic(opened.read(12))
+        return sources.has_audio_magic(opened.read(12))
 
 
 def is_transcript_file(file: Path) -> bool:
+    """Return whether a file has the suffix of a plain transcript."""
     return file.suffix.lower() in TRANSCRIPT_SUFFIXES
 
 
 def has_suffix(file: Path, suffix: str) -> bool:
-    """The suffix may be any end of the name, such as `.normalized.txt` or `_tx.txt`."""
+    """Return whether a non-audio file's name ends in `suffix`, such as `.lab` or `_tx.txt`."""
     return file.name.lower().endswith(suffix.lower()) and not has_audio_suffix(file.name)
 
 
 def suffix_after_recording(name: str, is_recording: Callable[[str], object]) -> str | None:
-    """If a file's name is a recording's and then a suffix, the shortest such suffix."""
+    """If `name` is a recording's name followed by a suffix, return the shortest such suffix."""
     starts = [match.start() for match in _SUFFIX_START.finditer(name)]
-    return next((name[at:] for at in reversed(starts) if is_recording(name[:at])), None)
+    return next((name[i:] for i in reversed(starts) if is_recording(name[:i])), None)
 
 
 def is_readme(file: Path) -> bool:
+    """Return whether a file looks like documentation, such as a README or a licence."""
     is_prose = file.suffix.lower() in ("", ".txt", ".md", ".rst")
     return is_prose and bool(_README_NAME.match(file.stem)) and file.is_file()

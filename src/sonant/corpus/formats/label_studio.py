@@ -1,7 +1,11 @@
-"""Label Studio's JSON, JSON-MIN and CSV exports, with transcripts of whole clips or of regions."""
+"""Label Studio's JSON, JSON-MIN and CSV exports, with transcripts of whole clips or of regions.
+
+Each clip or region is flattened into a row of cells, which is then parsed like a manifest's.
+"""
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -11,16 +15,10 @@ from urllib.parse import unquote
 
 from sonant.audio.sources import FileSource, has_audio_suffix
 from sonant.corpus.compat_v1 import ReadingV1
-from sonant.corpus.formats.base import CorpusEntry, CorpusFormat, search_dirs, walk_files
+from sonant.corpus.formats import manifest
+from sonant.corpus.formats.base import CorpusEntry, CorpusFormat, group_by, search_dirs, walk_files
 from sonant.corpus.formats.columns import COLUMN_NAMES, RowParser, column_key, is_transcript_heading
-from sonant.corpus.formats.manifest import (
-    JsonRecord,
-    ManifestFormat,
-    looks_like_json,
-    parse_json,
-    read_json_records,
-    scalar_fields,
-)
+from sonant.corpus.formats.manifest import JsonItem, JsonRecord, parse_json, scalar_fields
 from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem
 from sonant.utils.errors import SonantError
@@ -43,13 +41,16 @@ class _TaskRow(NamedTuple):
 
     where: str
     url: str
-    """Of the recording, as Label Studio served it."""
+    """The recording's URL, as Label Studio served it."""
     cells: _Cells
 
 
 class LabelStudioFormat(CorpusFormat):
-    """Of a task's annotations, the ground truth is used, or else the latest. Predictions never
-    are, since they are a model's guesses."""
+    """An export from Label Studio.
+
+    Of a task's annotations, the ground truth is used, or else the latest. Predictions are never
+    used, since they are a model's output.
+    """
 
     name = "label-studio"
     options = ("columns",)
@@ -58,7 +59,8 @@ class LabelStudioFormat(CorpusFormat):
         if path.suffix.lower() in _TABLE_SUFFIXES:
             headings = re.findall(r"\w+", peek_text(path).partition("\n")[0])
             return {"annotation_id", "annotator", "lead_time"} <= set(headings)
-        if path.suffix.lower() != ".json" or not looks_like_json(start := peek_text(path)):
+        start = peek_text(path) if path.suffix.lower() == ".json" else ""
+        if not manifest.looks_like_json(start):
             return False
         if _FULL_EXPORT.search(start):
             return bool(_TASK_KEYS.search(start))
@@ -66,10 +68,11 @@ class LabelStudioFormat(CorpusFormat):
 
     def read(self, path: Path, reading: Reading) -> Iterator[CorpusEntry]:
         if isinstance(reading, ReadingV1):
-            yield from ManifestFormat().read(path, reading)
+            yield from manifest.ManifestFormat().read(path, reading)
             return
         export = _LabelStudioExport(reading.columns)
-        read = _read_csv_records if path.suffix.lower() in _TABLE_SUFFIXES else read_json_records
+        is_table = path.suffix.lower() in _TABLE_SUFFIXES
+        read = _read_csv_records if is_table else manifest.read_json_records
         for record in read(path, reading.encoding):
             export.add(record)
         rows = export.to_rows()
@@ -78,10 +81,8 @@ class LabelStudioFormat(CorpusFormat):
             yield from _parse_rows(path, rows, export.text_areas, reading)
 
 
-def _read_csv_records(
-    path: Path, encoding: str | None
-) -> Iterator[tuple[str, JsonRecord] | Problem]:
-    """The rows are JSON-MIN's records, with each list written as JSON in its cell."""
+def _read_csv_records(path: Path, encoding: str | None) -> Iterator[JsonItem]:
+    """Read a CSV export, whose rows are JSON-MIN's records with each list written as JSON."""
     rows = read_rows(path, encoding)
     _, header = next(rows, ("", list[str]()))
     for where, cells in rows:
@@ -98,30 +99,30 @@ def _read_csv_records(
 def _parse_rows(
     path: Path, rows: list[_TaskRow], text_areas: set[str], reading: Reading
 ) -> Iterator[CorpusEntry]:
+    """Find each row's recording and transcript column, and turn the rows into utterances."""
     uploads = _UploadFinder(path.parent)
     options = {field: name for field, name in reading.columns.items() if field != "audio"}
-    columns = RowParser(Reading(columns=options, encoding=reading.encoding), uploads.folders)
+    parser = RowParser(Reading(columns=options, encoding=reading.encoding), uploads.folders)
     if len(text_areas) == 1 and not re.search("(?i)transl|comment|note", min(text_areas)):
-        columns.inferred["text"] = min(text_areas)
+        parser.inferred["text"] = min(text_areas)
     blank = dict.fromkeys(["file_name", *(name for row in rows for name in row.cells)], "")
     if len(blank) > 1000:
         raise SonantError(f"{path} has more than the limit of 1,000 different fields.")
-    text = columns.infer_columns(str(path), [blank, *(row.cells for row in rows)]).get("text")
-    names = {address: uploads.find(address) for address in {row.url for row in rows}}
-    owners: dict[str, set[str]] = {}
-    for address, name in names.items():
-        owners.setdefault(name, set()).add(address)
-    for where, address, cells in rows:
-        if text and not cells.get(text):
-            yield Problem("", where, f"it has no text in '{text}'.", kind="skipped")
-        elif len(owners[name := names[address]]) > 1:
+    fields = parser.infer_columns(str(path), [blank, *(row.cells for row in rows)])
+    text_column = fields.get("text", "")
+    files = {url: uploads.find(url) for url in {row.url for row in rows}}
+    num_urls = Counter(files.values())
+    for where, url, cells in rows:
+        if text_column and not cells.get(text_column):
+            yield Problem("", where, f"it has no text in '{text_column}'.", kind="skipped")
+        elif num_urls[files[url]] > 1:
             reason = (
-                f"several uploads could be {name}. Copy the recordings from Label Studio's "
+                f"several uploads could be {files[url]}. Copy the recordings from Label Studio's "
                 "media/upload folder, whose names tell them apart."
             )
-            yield Problem("", where, reason, text=cells.get(text or ""))
+            yield Problem("", where, reason, text=cells.get(text_column))
         else:
-            yield columns.parse_row(where, blank | cells | {"file_name": name})
+            yield parser.parse_row(where, blank | cells | {"file_name": files[url]})
 
 
 class _LabelStudioExport:
@@ -130,19 +131,20 @@ class _LabelStudioExport:
     def __init__(self, options: Mapping[str, str]) -> None:
         self._audio_key, self._text_key = options.get("audio"), options.get("text")
         self._tasks: dict[str, list[tuple[str, JsonRecord, JsonRecord]]] = {}
-        """By id, the place, the data and the content of each annotation."""
+        """For each task's id, the location, task data and content of each of its annotations."""
         self.problems: list[Problem] = []
         self.text_areas: set[str] = set()
-        """The names of the fields that were typed into, where the export tells."""
+        """The names of the text fields that annotators typed into, if the export gives them."""
 
-    def add(self, item: tuple[str, JsonRecord] | Problem) -> None:
+    def add(self, item: JsonItem) -> None:
+        """Add a task of a full export, or one annotation of a JSON-MIN export."""
         if isinstance(item, Problem):
             self.problems.append(item)
             return
         where, record = item
-        if isinstance(number := record.get("id"), str):
-            where = f"{where.partition(', item ')[0]}, task {number}"
-        task = self._tasks.setdefault(str(number or where), [])
+        if isinstance(task_id := record.get("id"), str):
+            where = f"{where.partition(', item ')[0]}, task {task_id}"
+        task = self._tasks.setdefault(str(task_id or where), [])
         if "annotations" not in record:  # JSON-MIN has a record for each annotation.
             task.append((where, record, record))
             return
@@ -157,33 +159,37 @@ class _LabelStudioExport:
         self.problems.append(Problem("", where, reason, kind="skipped"))
 
     def to_rows(self) -> list[_TaskRow]:
+        """Return the rows of each task's best annotation, and account for the other annotations."""
         rows = []
         for annotations in filter(None, self._tasks.values()):
             *others, (where, data, annotation) = sorted(annotations, key=_precedence)
             for other, _, _ in others:
                 self._skip(other, "the task has a later annotation, or a ground truth.")
             try:
-                key = self._find_audio_key(data)
-                shared = {
-                    k: v for k, v in scalar_fields(data).items() if k not in (key, *_METADATA_KEYS)
-                }
-                if annotation is data:
-                    parts = _parse_json_min(data, self._text_key)
-                else:
-                    # What was imported with the task, such as a draft, is not the transcript.
-                    shared = {f"data_{k}" if _is_reserved(k) else k: shared[k] for k in shared}
-                    parts = self._parse_results(_as_records(annotation["result"]))
-                rows += [_TaskRow(where, data[key], shared | cells) for cells in parts or [{}]]
+                rows += self._annotation_rows(where, data, annotation)
             except ValueError as error:
                 self.problems.append(Problem("", where, str(error)))
         return rows
 
+    def _annotation_rows(self, where: str, data: JsonRecord, content: JsonRecord) -> list[_TaskRow]:
+        """Return a row for the clip or for each region, with the task's data in each."""
+        audio_key = self._find_audio_key(data)
+        ignored = (audio_key, *_METADATA_KEYS)
+        shared = {key: value for key, value in scalar_fields(data).items() if key not in ignored}
+        if content is data:
+            parts = _parse_json_min(data, self._text_key)
+        else:
+            # What was imported with the task, such as a draft, is not the transcript.
+            shared = {_avoid_reserved(key): value for key, value in shared.items()}
+            parts = self._parse_results(_as_records(content["result"]))
+        return [_TaskRow(where, data[audio_key], shared | cells) for cells in parts or [{}]]
+
     def _find_audio_key(self, data: JsonRecord) -> str:
-        addresses = {key: value for key, value in data.items() if isinstance(value, str)}
-        keys = [key for key in addresses if has_audio_suffix(_url_to_path(addresses[key]))]
+        urls = {key: value for key, value in data.items() if isinstance(value, str)}
+        keys = [key for key in urls if has_audio_suffix(_url_to_path(urls[key]))]
         if self._audio_key:
-            keys = [key for key in addresses if key == self._audio_key]
-        elif len(keys) != 1 and "audio" in addresses:
+            keys = [key for key in urls if key == self._audio_key]
+        elif len(keys) != 1 and "audio" in urls:
             keys = ["audio"]
         if len(keys) != 1:
             amount = "several recordings" if keys else "no recording"
@@ -191,7 +197,10 @@ class _LabelStudioExport:
         return keys[0]
 
     def _parse_results(self, results: list[JsonRecord]) -> list[_Cells]:
-        """The results that describe one region share its id. Those with no times are the clip's."""
+        """Turn an annotation's results into the cells of its clip or of each region.
+
+        The results that describe one region share its id. Those with no times describe the clip.
+        """
         regions: dict[str, _Cells] = {}
         clip: _Cells = {}
         has_text = False
@@ -212,7 +221,10 @@ class _LabelStudioExport:
 
 
 def _parse_json_min(record: JsonRecord, text_key: str | None) -> list[_Cells]:
-    """JSON-MIN lists a field's values in the order of the regions, and drops the texts' times."""
+    """Turn a JSON-MIN record into the cells of its clip or of each region.
+
+    JSON-MIN lists a field's values in the order of the regions, and drops the texts' times.
+    """
     lists = {name: value for name, value in record.items() if isinstance(value, list) and value}
     timed = [name for name, items in lists.items() if all(map(_region_times, items))]
     if not timed:
@@ -223,7 +235,8 @@ def _parse_json_min(record: JsonRecord, text_key: str | None) -> list[_Cells]:
         names = [name for name in record if name == text_key or _may_be_transcript(name)]
         lists |= {name: [record[name]] for name in names}
     for name, items in lists.items():
-        if not any(texts := [_join_text(item) for item in items]):
+        texts = [_join_text(item) for item in items]
+        if not any(texts):
             continue
         if len(texts) != len(regions):
             raise ValueError(
@@ -236,6 +249,7 @@ def _parse_json_min(record: JsonRecord, text_key: str | None) -> list[_Cells]:
 
 
 def _precedence(item: tuple[str, JsonRecord, JsonRecord]) -> tuple[bool, str]:
+    """Return a sort key that puts the ground truth, or else the latest annotation, last."""
     annotation = item[2]
     return annotation.get("ground_truth") is True, str(annotation.get("updated_at") or "")
 
@@ -244,8 +258,9 @@ def _may_be_transcript(name: str) -> bool:
     return column_key(name) in COLUMN_NAMES["text"] or is_transcript_heading(name)
 
 
-def _is_reserved(name: str) -> bool:
-    return column_key(name) in _RESERVED_COLUMNS
+def _avoid_reserved(name: str) -> str:
+    """Prefix a field's name if it would be taken for the audio, the transcript or the id."""
+    return f"data_{name}" if column_key(name) in _RESERVED_COLUMNS else name
 
 
 def _as_records(value: Any) -> list[JsonRecord]:
@@ -258,7 +273,7 @@ def _region_times(value: Any) -> _Cells:
 
 
 def _join_text(value: Any) -> str:
-    """The text of a field, which may have been typed as several lines."""
+    """Join the text of a field, which may have been typed as several lines."""
     items = value if isinstance(value, list) else [value]
     items = [item.get("text") if isinstance(item, dict) else item for item in items]
     lines = [line for item in items for line in (item if isinstance(item, list) else [item])]
@@ -266,42 +281,42 @@ def _join_text(value: Any) -> str:
 
 
 def _region_labels(name: str, value: JsonRecord) -> _Cells:
-    """A region's label or choice. In the templates for dialogue, it is the speaker."""
-    if not (chosen := _join_text(value.get("labels") or value.get("choices"))):
+    """Return a region's label or choice as a cell. In dialogue templates, it is the speaker."""
+    label = _join_text(value.get("labels") or value.get("choices"))
+    if not label:
         return {}
-    is_speaker = "speaker" in f"{name} {chosen}".lower()
-    return {"speaker" if is_speaker else "region_label" if "labels" in value else name: chosen}
+    is_speaker = "speaker" in f"{name} {label}".lower()
+    return {"speaker" if is_speaker else "region_label" if "labels" in value else name: label}
 
 
-def _url_to_path(address: str) -> str:
-    """The path in the address of an upload, of a local file, or of one in cloud storage."""
-    if match := re.search(r"/local-files/?\?d=([^&]*)", address):
+def _url_to_path(url: str) -> str:
+    """Extract the path from the URL of an upload, a local file, or a file in cloud storage."""
+    if match := re.search(r"/local-files/?\?d=([^&]*)", url):
         return unquote(match[1]).replace("\\", "/")
-    return unquote(address.partition("?")[0]).replace("\\", "/")
+    return unquote(url.partition("?")[0]).replace("\\", "/")
 
 
 class _UploadFinder:
-    """Finds the recordings that an export names by their addresses. Nothing is downloaded."""
+    """Finds local copies of the recordings that an export names by URL. Nothing is downloaded."""
 
     def __init__(self, root: Path) -> None:
         self._root, self.folders = root, search_dirs(root)
 
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for file in walk_files(self._root):
-            if has_audio_suffix(file.name):
-                relative = file.relative_to(self._root).as_posix()
-                found.setdefault(_upload_name(file.name), []).append(relative)
-        return found
+        files = (file for file in walk_files(self._root) if has_audio_suffix(file.name))
+        paths = (file.relative_to(self._root).as_posix() for file in files)
+        return group_by(paths, lambda path: _upload_name(path.rpartition("/")[2]))
 
-    def find(self, address: str) -> str:
-        """A path from the export's folder. Label Studio puts a random prefix on each upload."""
-        path = _url_to_path(address)
-        if exact := next(
-            (name for name in (address, path) if FileSource(name, self.folders).find()), ""
-        ):
-            return exact
+    def find(self, url: str) -> str:
+        """Return the path of a URL's recording, relative to the export's folder.
+
+        Label Studio puts a random prefix on each upload, which the local copy may lack.
+        """
+        path = _url_to_path(url)
+        for name in (url, path):
+            if name and FileSource(name, self.folders).find():
+                return name
         folder, _, name = path.rpartition("/")
         original = _UPLOAD_PREFIX.sub("", name) if "upload" in folder else name
         for candidate in (name, original):
@@ -313,5 +328,5 @@ class _UploadFinder:
 
 
 def _upload_name(name: str) -> str:
-    """Uploading turns spaces into underscores and drops punctuation."""
+    """Normalise a file name as uploading does: spaces become underscores, and punctuation goes."""
     return re.sub(r"[^-\w.]", "", unicodedata.normalize("NFC", name).strip().replace(" ", "_"))

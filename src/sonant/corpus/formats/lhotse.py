@@ -4,24 +4,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from sonant.audio.io import AudioSpan
 from sonant.audio.sources import FileSource
 from sonant.corpus.compat_v1 import ReadingV1
-from sonant.corpus.formats.base import (
-    CorpusEntry,
-    CorpusFormat,
-    base_stem,
-    parse_seconds,
-    search_dirs,
-)
+from sonant.corpus.formats import base, manifest
+from sonant.corpus.formats.base import CorpusEntry, CorpusFormat, parse_seconds, search_dirs
 from sonant.corpus.formats.kaldi import PipeResolver
-from sonant.corpus.formats.manifest import (
-    JsonRecord,
-    looks_like_json,
-    read_json_records,
-    scalar_fields,
-)
+from sonant.corpus.formats.manifest import JsonRecord, read_json_records, scalar_fields
 from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, TimedLabel, Utterance
 from sonant.utils.errors import SonantError
@@ -33,16 +24,17 @@ _MANIFEST_KINDS = {
     "supervisions": r'(?s)^(?!.*"(?:audio\w*|file_name|path)"\s*:).*"recording_id"\s*:',
     "recordings": r'"sources"\s*:\s*\[',
 }
+_LABEL_FIELDS = ("speaker", "language", "gender")
 _HARMLESS_TRANSFORMS = ("Resample", "Volume")  # Audio is resampled and levelled anyway.
 _MALFORMED_ERRORS = (KeyError, TypeError, IndexError, AttributeError, RecursionError)
 
 
 def _detect_kind(path: Path) -> str | None:
-    if looks_like_json(start := peek_text(path) if path.is_file() else ""):
-        return next(
-            (kind for kind, mark in _MANIFEST_KINDS.items() if re.search(mark, start)), None
-        )
-    return None
+    """Return the kind of Lhotse manifest that a file is, if any."""
+    start = peek_text(path) if path.is_file() else ""
+    if not manifest.looks_like_json(start):
+        return None
+    return next((kind for kind, mark in _MANIFEST_KINDS.items() if re.search(mark, start)), None)
 
 
 def _find_manifests(folder: Path) -> dict[Path, str]:
@@ -51,12 +43,14 @@ def _find_manifests(folder: Path) -> dict[Path, str]:
 
 
 def _split_from_name(path: Path) -> str:
-    """`corpus_cuts_train` and `train_cuts` are both `train`."""
-    before, *after = re.split("|".join(_MANIFEST_KINDS), base_stem(path), maxsplit=1)
+    """Return a manifest's split: `train` for both `corpus_cuts_train` and `train_cuts`."""
+    before, *after = re.split("|".join(_MANIFEST_KINDS), base.base_stem(path), maxsplit=1)
     return "".join(after).strip("_-.") or before.strip("_-.") or path.parent.name
 
 
 class LhotseFormat(CorpusFormat):
+    """A Lhotse manifest, or a folder of them. Each supervision is an utterance."""
+
     name = "lhotse"
     companions = dict.fromkeys(
         ("*supervisions*.json*", "*recordings*.json*"), "its split is read from its cuts instead."
@@ -68,19 +62,19 @@ class LhotseFormat(CorpusFormat):
     def parts(self, path: Path, split: str | None) -> dict[Path, str]:
         manifests = _find_manifests(path) or {path: ""}
         parts: dict[str, list[Path]] = {}
-        for wanted in (
+        for preferred_kind in (
             *_MANIFEST_KINDS,
             "",
-        ):  # Each split is read once, from its most complete kind.
+        ):  # Read each split from its most complete kind.
             taken = set(parts)
             for file, kind in manifests.items():
-                if kind == wanted and _split_from_name(file) not in taken:
+                if kind == preferred_kind and _split_from_name(file) not in taken:
                     parts.setdefault(_split_from_name(file), []).append(file)
         return {file: name for name, files in parts.items() for file in files}
 
     def read(self, path: Path, reading: Reading) -> Iterator[CorpusEntry]:
-        kind, reader = _detect_kind(path), _LhotseParser(path, reading)
-        recordings = _load_recordings(path, reading) if kind == "supervisions" else {}
+        kind, parser = _detect_kind(path), _LhotseParser(path, reading)
+        recordings = _load_recordings(path, reading.encoding) if kind == "supervisions" else {}
         for item in read_json_records(path, reading.encoding):
             if isinstance(item, Problem):
                 yield item
@@ -91,15 +85,12 @@ class LhotseFormat(CorpusFormat):
                 if kind == "supervisions":
                     if (recording := recordings.get(record["recording_id"])) is None:
                         raise ValueError("its recording is not among the recordings. Add it.")
-                    entries = [reader.parse_supervision(record, recording, 0.0, where)]
+                    entries = [parser.parse_supervision(record, recording, 0.0, where)]
                 elif kind == "recordings":
-                    entries = [
-                        Utterance(
-                            str(record["id"]), reader.parse_recording(record, None), where=where
-                        )
-                    ]
+                    name = str(record["id"])
+                    entries = [Utterance(name, parser.parse_recording(record, None), where=where)]
                 else:
-                    entries = reader.parse_cut(record, where)
+                    entries = parser.parse_cut(record, where)
             except (ValueError, *_MALFORMED_ERRORS) as error:
                 yield _record_problem(record, where, error)
             else:
@@ -107,6 +98,7 @@ class LhotseFormat(CorpusFormat):
 
 
 def _record_problem(record: JsonRecord, where: str, error: Exception) -> Problem:
+    """Return the problem of a record that cannot be parsed. It counts for all its supervisions."""
     fields = scalar_fields(record)
     malformed = f"it is not as Lhotse writes it ({error!r}). Write it again."
     reason = str(error) if isinstance(error, ValueError) else malformed
@@ -122,31 +114,32 @@ def _count_supervisions(cut: JsonRecord) -> int:
         return 0
 
 
-def _load_recordings(path: Path, reading: Reading) -> dict[str, JsonRecord]:
+def _load_recordings(path: Path, encoding: str | None) -> dict[str, JsonRecord]:
+    """Load the recordings that a supervisions manifest refers to, by id."""
     files = [file for file, kind in _find_manifests(path.parent).items() if kind == "recordings"]
     if not files:
         raise SonantError(f"{path} has no recordings manifest in its folder. Put that beside it.")
-    return {
-        str(item[1].get("id")): item[1]
-        for file in [file for file in files if _split_from_name(file) == _split_from_name(path)]
-        or files
-        for item in read_json_records(file, reading.encoding)
-        if not isinstance(item, Problem)
-    }
+    same_split = [file for file in files if _split_from_name(file) == _split_from_name(path)]
+    items = (item for file in same_split or files for item in read_json_records(file, encoding))
+    return {str(item[1].get("id")): item[1] for item in items if not isinstance(item, Problem)}
 
 
 class _LhotseParser:
+    """Turns the records of one manifest into utterances."""
+
     def __init__(self, path: Path, reading: Reading) -> None:
         self._folders = search_dirs(path.parent, path.parent.parent, path.parent.parent.parent)
         self._pipes = PipeResolver(self._folders, reading.allow_commands)
         self._is_version_1 = isinstance(reading, ReadingV1)
 
     def parse_cut(self, cut: JsonRecord, where: str) -> list[CorpusEntry]:
+        """Return an entry for each supervision of a cut, or one unlabelled utterance if it has
+        none."""
         if "tracks" in cut:  # Padding a cut makes a mix of it and silence.
-            heard = [track["cut"] for track in cut["tracks"] if not _is_padding(track)]
-            if len(heard) != 1:
+            cuts = [track["cut"] for track in cut["tracks"] if not _is_padding(track)]
+            if len(cuts) != 1:
                 raise ValueError("it mixes several cuts. Store it with Lhotse's save_audios first.")
-            return self.parse_cut(heard[0], where)
+            return self.parse_cut(cuts[0], where)
         if "recording" not in cut:
             raise ValueError("it has no recording. Write the cuts with their recordings attached.")
         start, recording = parse_seconds(cut["start"], "start"), cut["recording"]
@@ -155,28 +148,31 @@ class _LhotseParser:
             try:
                 entries.append(self.parse_supervision(supervision, recording, start, where))
             except (ValueError, *_MALFORMED_ERRORS) as error:
-                if self._is_version_1:  # It lost the whole cut, and its runs must read alike.
+                if self._is_version_1:  # Version 1 dropped the whole cut, and its runs still must.
                     raise
                 entries.append(_record_problem(supervision, where, error))
-        return entries or [
-            Utterance(str(cut["id"]), self._parse_span(recording, cut, start), where=where)
-        ]
+        if entries:
+            return entries
+        return [Utterance(str(cut["id"]), self._parse_span(recording, cut, start), where=where)]
 
     def parse_supervision(
-        self, one: JsonRecord, recording: JsonRecord, origin: float, where: str
+        self, supervision: JsonRecord, recording: JsonRecord, cut_start: float, where: str
     ) -> Utterance:
-        """Its start counts from `origin`, and is negative if it began before its cut did."""
-        start = parse_seconds(f"{max(origin + float(one['start']), 0):.9f}", "start")
-        labels = scalar_fields(one.get("custom") or {}) | {
-            key: value for key, value in scalar_fields(one).items() if key in _LABEL_FIELDS
+        """Turn a supervision into an utterance.
+
+        Its start is relative to `cut_start`, and is negative if it began before its cut did.
+        """
+        start = parse_seconds(f"{max(cut_start + float(supervision['start']), 0):.9f}", "start")
+        fields = scalar_fields(supervision)
+        labels = {key: value for key, value in fields.items() if key in _LABEL_FIELDS}
+        labels = scalar_fields(supervision.get("custom") or {}) | labels
+        timings = {
+            f"{unit}s": tuple(_parse_alignment_item(item, start) for item in items)
+            for unit, items in (supervision.get("alignment") or {}).items()
         }
-        timings = {}
-        for kind, items in (one.get("alignment") or {}).items():  # These count from the recording.
-            rows = [list(item.values()) if isinstance(item, dict) else item for item in items]
-            times = [(float(row[1]) - start, float(row[2]), str(row[0])) for row in rows]
-            timings[f"{kind}s"] = tuple(TimedLabel(at, at + span, text) for at, span, text in times)
-        audio, text = self._parse_span(recording, one, start), scalar_fields(one).get("text")
-        return Utterance(str(one["id"]), audio, text, labels, where=where, timings=timings)
+        audio = self._parse_span(recording, supervision, start)
+        name, text = str(supervision["id"]), fields.get("text")
+        return Utterance(name, audio, text, labels, where=where, timings=timings)
 
     def _parse_span(self, recording: JsonRecord, part: JsonRecord, start: float) -> AudioSpan:
         whole = self.parse_recording(recording, part.get("channel"))
@@ -184,30 +180,34 @@ class _LhotseParser:
         return replace(whole, offset=whole.offset + start, duration=duration)
 
     def parse_recording(self, recording: JsonRecord, channel: str | list[str] | None) -> AudioSpan:
+        """Return the audio of a recording on `channel`, with any speed perturbation applied."""
         sources = recording["sources"]
-        wanted = [channel] if isinstance(channel, str) else channel or sources[0]["channels"]
-        source = next((one for one in sources if wanted[0] in one["channels"]), None)
+        channels = [channel] if isinstance(channel, str) else channel or sources[0]["channels"]
+        source = next((source for source in sources if channels[0] in source["channels"]), None)
         if source is None:
-            raise ValueError(f"its recording has no channel {wanted[0]}. Correct the manifest.")
+            raise ValueError(f"its recording has no channel {channels[0]}. Correct the manifest.")
         if source["type"] == "file":
             span = AudioSpan(FileSource(str(source["source"]), self._folders))
         elif source["type"] == "command":
             span = self._pipes.resolve(str(source["source"]))
         else:
             raise ValueError(f"its audio is of type '{source['type']}'. Save it as a file first.")
-        if len(wanted) == 1 < len(source["channels"]):
-            span = replace(span, channel=source["channels"].index(wanted[0]))
+        if len(channels) == 1 < len(source["channels"]):
+            span = replace(span, channel=source["channels"].index(channels[0]))
         for transform in recording.get("transforms") or ():
-            if transform["name"] == "Speed" and 0.25 <= float(transform["kwargs"]["factor"]) <= 4:
+            name = transform["name"]
+            if name == "Speed" and 0.25 <= float(transform["kwargs"]["factor"]) <= 4:
                 span = replace(span, speed=span.speed * float(transform["kwargs"]["factor"]))
-            elif transform["name"] not in _HARMLESS_TRANSFORMS:
-                raise ValueError(
-                    f"it needs Lhotse's {transform['name']}. Store it with save_audios first."
-                )
+            elif name not in _HARMLESS_TRANSFORMS:
+                raise ValueError(f"it needs Lhotse's {name}. Store it with save_audios first.")
         return span
 
 
-_LABEL_FIELDS = ("speaker", "language", "gender")
+def _parse_alignment_item(item: Any, utterance_start: float) -> TimedLabel:
+    """Parse a `(symbol, start, duration)` item, whose start is relative to the recording."""
+    row = list(item.values()) if isinstance(item, dict) else item
+    start = float(row[1]) - utterance_start
+    return TimedLabel(start, start + float(row[2]), str(row[0]))
 
 
 def _is_padding(track: JsonRecord) -> bool:

@@ -1,6 +1,7 @@
-"""WebDataset shards: tar files in which neighbouring members with one key form a sample.
+"""Corpora in tar shards: WebDataset, WeNet and NeMo's tarred sets.
 
-NeMo's tarred sets: shards of audio alone, beside a manifest of their flattened names.
+Recordings in an uncompressed shard are read in place, by their offsets. Those in a compressed shard
+are copied to a temporary spool.
 """
 
 import itertools
@@ -17,19 +18,11 @@ from pathlib import Path
 import numpy as np
 import webencodings
 
-from sonant.audio.sources import (
-    ArchiveSource,
-    AudioSource,
-    FileSource,
-    LazySource,
-    check_byte_limit,
-    has_audio_magic,
-    has_audio_suffix,
-    shared_spool,
-)
-from sonant.corpus.formats.base import CorpusEntry, CorpusFormat
-from sonant.corpus.formats.columns import RowParser
+from sonant.audio import sources
+from sonant.audio.sources import ArchiveSource, AudioSource, FileSource, LazySource
+from sonant.corpus.formats.base import CorpusEntry, CorpusFormat, group_by
 from sonant.corpus.formats.manifest import ManifestFormat, parse_json, scalar_fields
+from sonant.corpus.formats.parser import RowParser
 from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.utils import disk_cache
@@ -37,19 +30,22 @@ from sonant.utils.errors import SonantError
 from sonant.utils.text_files import MAX_LINE_CHARS
 
 _TEXT_SUFFIXES = (".txt", ".text", ".lab", ".json")
-_MIN_CACHED_BYTES = 1 << 24
+_NEMO_MANIFEST = "tarred_audio_manifest.json"
+_MIN_CACHED_BYTES = 1 << 24  # A smaller shard is scanned each time.
 _ARCHIVE_NAME = re.compile(r"\.(tar(\.(gz|xz|bz2))?|tgz)$")
 
 
 @dataclass(frozen=True)
 class _TarMember:
+    """A file in a shard."""
+
     name: str
     content: AudioSource | bytes
-    """A recording, the bytes of a text, or no bytes for a member that is neither."""
+    """A recording, the bytes of a text file, or empty bytes for a member that is neither."""
 
     @property
     def key(self) -> str:
-        """The name up to the file name's first dot."""
+        """WebDataset's sample key, which is the path up to the file name's first dot."""
         folder, slash, file = self.name.rpartition("/")
         return folder + slash + file.partition(".")[0]
 
@@ -63,6 +59,8 @@ class _TarMember:
 
 
 class WebDatasetFormat(CorpusFormat):
+    """A WebDataset shard: a tar file in which neighbouring members with one key form a sample."""
+
     name = "webdataset"
     options = ("columns",)
 
@@ -70,32 +68,30 @@ class WebDatasetFormat(CorpusFormat):
         return path.is_file() and (_is_plain_tar(path) or bool(_ARCHIVE_NAME.search(path.name)))
 
     def read(self, path: Path, reading: Reading) -> Iterator[CorpusEntry]:
-        columns = RowParser(reading, ())
-        for key, group in itertools.groupby(_list_shard(path), lambda item: item.key):
-            items = list(group)
-            recordings = [item for item in items if isinstance(item.content, AudioSource)]
-            by_stem: dict[str, list[_TarMember]] = {}
-            for item in items:
-                if item.is_text:
-                    by_stem.setdefault(item.stem, []).append(item)
-            for item in items:
-                if isinstance(item.content, bytes) and not item.is_text:
-                    yield _unread_problem(f"{path}:{item.name}", bool(recordings and not by_stem))
+        parser = RowParser(reading, ())
+        for key, group in itertools.groupby(_list_shard(path), lambda member: member.key):
+            members = list(group)
+            recordings = [member for member in members if isinstance(member.content, AudioSource)]
+            texts = [member for member in members if member.is_text]
+            by_stem = group_by(texts, lambda member: member.stem)
+            for member in members:
+                if isinstance(member.content, bytes) and not member.is_text:
+                    yield _unread_problem(f"{path}:{member.name}", bool(recordings and not texts))
             for recording in recordings:
                 # WeNet's keys may hold dots, so a longer shared stem comes first.
-                name, beside = recording.stem, by_stem.pop(recording.stem, [])
-                if not beside and len(recordings) == 1:
-                    name, beside, by_stem = key, [*itertools.chain(*by_stem.values())], {}
-                if any(item.name.lower().endswith(".txt") for item in beside):
-                    for item in [item for item in beside if item.name.lower().endswith(".lab")]:
+                name, sidecars = recording.stem, by_stem.pop(recording.stem, [])
+                if not sidecars and len(recordings) == 1:
+                    name, sidecars = key, list(itertools.chain(*by_stem.values()))
+                    by_stem.clear()
+                if any(file.name.lower().endswith(".txt") for file in sidecars):
+                    for file in [file for file in sidecars if file.name.lower().endswith(".lab")]:
                         reason = "its recording has a .txt transcript, which is used instead."
-                        yield Problem(name, f"{path}:{item.name}", reason, kind="skipped")
-                        beside.remove(item)
-                yield _parse_sample(
-                    f"{path}:{recording.name}", name, recording, beside, columns, reading
-                )
-            for stem, (item, *_) in by_stem.items():
-                yield Problem(stem, f"{path}:{item.name}", "it has no audio next to it. Add that.")
+                        yield Problem(name, f"{path}:{file.name}", reason, kind="skipped")
+                        sidecars.remove(file)
+                where = f"{path}:{recording.name}"
+                yield _parse_sample(where, name, recording, sidecars, parser, reading)
+            for stem, (file, *_) in by_stem.items():
+                yield Problem(stem, f"{path}:{file.name}", "it has no audio next to it. Add that.")
 
 
 def _unread_problem(where: str, may_be_transcript: bool) -> Problem:
@@ -114,32 +110,34 @@ def _parse_sample(
     where: str,
     name: str,
     recording: _TarMember,
-    beside: list[_TarMember],
-    columns: RowParser,
+    sidecars: list[_TarMember],
+    parser: RowParser,
     reading: Reading,
 ) -> CorpusEntry:
+    """Turn a recording and its text and JSON members into an utterance."""
     cells, text = {}, None
-    if len(texts := [item.name for item in beside if not item.name.lower().endswith(".json")]) > 1:
+    texts = [member.name for member in sidecars if not member.name.lower().endswith(".json")]
+    if len(texts) > 1:
         return Problem(name, where, f"either {' or '.join(texts)} could be its text. Keep one.")
-    for item in beside:
-        assert isinstance(item.content, bytes)
+    for member in sidecars:
+        assert isinstance(member.content, bytes)
         try:
-            content = _decode_text(item.content, reading.encoding)
-            if item.name.lower().endswith(".json"):
+            content = _decode_text(member.content, reading.encoding)
+            if member.name.lower().endswith(".json"):
                 cells = scalar_fields(parse_json(content))
             else:
                 text = content.strip()
         except UnicodeError:
             cure = "Save it as UTF-8, or name its encoding with --encoding."
-            return Problem(name, where, f"{item.name} is not UTF-8 text. {cure}")
+            return Problem(name, where, f"{member.name} is not UTF-8 text. {cure}")
         except (ValueError, AttributeError, RecursionError):
-            return Problem(name, where, f"{item.name} is not a JSON object. Write it again.")
+            return Problem(name, where, f"{member.name} is not a JSON object. Write it again.")
     assert isinstance(recording.content, AudioSource)
-    return columns.parse_row(where, cells, recording.content, name, text)
+    return parser.parse_row(where, cells, recording.content, name, text)
 
 
 def _decode_text(content: bytes, encoding: str | None) -> str:
-    """As with any text file, `encoding` is only for what is not Unicode."""
+    """Decode a member. As with any text file, `encoding` applies only if it is not Unicode."""
     try:
         return str(webencodings.decode(content, "utf-8", "strict")[0])
     except UnicodeError:
@@ -147,68 +145,68 @@ def _decode_text(content: bytes, encoding: str | None) -> str:
 
 
 def _list_shard(path: Path) -> Iterator[_TarMember]:
-    """Going through a large archive takes a while, so where its members are is cached."""
+    """List a shard's members. A large uncompressed shard is slow to scan, so its index is
+    cached."""
     status = path.stat()
     if status.st_size < _MIN_CACHED_BYTES or not _is_plain_tar(path):
         return _scan_tar(path)
     archive, stamp = FileSource(str(path)), [status.st_size, status.st_mtime_ns]
     with suppress(LookupError, ValueError, TypeError):
-        then, rows = json.loads(disk_cache.load_arrays(str(path), "shards")["index"].tobytes())
-        if then == stamp:
+        cached = disk_cache.load_arrays(str(path), "shards")["index"]
+        cached_stamp, rows = json.loads(cached.tobytes())
+        if cached_stamp == stamp:
             return iter([_from_index_row(archive, *row) for row in rows])
-    items = list(_scan_tar(path))
-    if not any(isinstance(one.content, LazySource) for one in items):
-        index = json.dumps([stamp, list(map(_to_index_row, items))]).encode()
+    members = list(_scan_tar(path))
+    if not any(isinstance(member.content, LazySource) for member in members):
+        index = json.dumps([stamp, list(map(_to_index_row, members))]).encode()
         disk_cache.save_arrays(str(path), {"index": np.frombuffer(index, np.uint8)}, "shards")
-    return iter(items)
+    return iter(members)
 
 
-def _to_index_row(item: _TarMember) -> list[object]:
-    if isinstance(own := item.content, bytes):
-        return [item.name, own.decode("latin-1")]
-    assert isinstance(own, ArchiveSource)
-    return [item.name, own.offset, own.size]
+def _to_index_row(member: _TarMember) -> list[object]:
+    """Serialise a member as `[name, text]`, or a recording as `[name, offset, size]`."""
+    if isinstance(member.content, bytes):
+        return [member.name, member.content.decode("latin-1")]
+    assert isinstance(member.content, ArchiveSource)
+    return [member.name, member.content.offset, member.content.size]
 
 
-def _from_index_row(archive: FileSource, name: str, first: str | int, size: int = 0) -> _TarMember:
-    is_text = isinstance(first, str)
-    return _TarMember(
-        name,
-        str(first).encode("latin-1") if is_text else ArchiveSource(archive, int(first), size, name),
-    )
+def _from_index_row(archive: FileSource, name: str, value: str | int, size: int = 0) -> _TarMember:
+    if isinstance(value, str):
+        return _TarMember(name, value.encode("latin-1"))
+    return _TarMember(name, ArchiveSource(archive, int(value), size, name))
 
 
 def _scan_tar(path: Path) -> Iterator[_TarMember]:
-    """Nothing is unpacked by name, so no member can be written anywhere."""
-    archive, spool = FileSource(str(path)), shared_spool()
+    """Yield a shard's regular files. Nothing is extracted by name, so none can be written
+    anywhere."""
+    archive, spool = FileSource(str(path)), sources.shared_spool()
     try:
         is_plain = _is_plain_tar(path)
         with tarfile.open(path) as tar:
             while member := tar.next():
                 name = member.name.removeprefix("./")
                 is_text = name.lower().endswith(_TEXT_SUFFIXES)
-                check_byte_limit(member.size, f"{path}:{name}")
+                sources.check_byte_limit(member.size, f"{path}:{name}")
                 if is_text and member.size > MAX_LINE_CHARS:
                     limit = f"{MAX_LINE_CHARS:,} bytes"
                     raise SonantError(f"{path}:{name} is past the limit of {limit}. Shorten it.")
                 is_hidden = name.rpartition("/")[2].startswith(".")
                 opened = tar.extractfile(member) if member.isreg() and not is_hidden else None
-                start = opened.read(12) if opened else b""
                 if not opened:
                     continue
-                if not (is_text or has_audio_suffix(name) or has_audio_magic(start)):
+                start = opened.read(12)
+                if is_text:
+                    yield _TarMember(name, start + opened.read())
+                elif not (sources.has_audio_suffix(name) or sources.has_audio_magic(start)):
                     yield _TarMember(name, b"")
-                elif is_plain and not is_text and not member.issparse():
-                    yield _TarMember(
-                        name, ArchiveSource(archive, member.offset_data, member.size, name)
-                    )
+                elif is_plain and not member.issparse():
+                    source = ArchiveSource(archive, member.offset_data, member.size, name)
+                    yield _TarMember(name, source)
                 else:
-                    content = start + opened.read()
-                    yield _TarMember(
-                        name,
-                        content if is_text else LazySource(f"{path}:{name}", spool.add(content)),
-                    )
-            # tarfile takes a cut in a header for the end. A whole archive has a block of zeros.
+                    fetch = spool.add(start + opened.read())
+                    yield _TarMember(name, LazySource(f"{path}:{name}", fetch))
+            # tarfile takes a truncated header for the end, but a real end is a block of zeros.
             tar.fileobj.seek(tar.offset)
             if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise EOFError
@@ -216,10 +214,9 @@ def _scan_tar(path: Path) -> Iterator[_TarMember]:
         raise SonantError(f"{path} is cut short, or is not a tar file. Copy it again.") from None
 
 
-_NEMO_MANIFEST = "tarred_audio_manifest.json"
-
-
 class NemoTarredFormat(CorpusFormat):
+    """NeMo's tarred set: shards of audio alone, beside a manifest of their flattened names."""
+
     name = "nemo-tarred"
     options = ("columns",)
     companions = dict.fromkeys(("*.tar", "sharded_manifests*", "metadata.yaml"), "")
@@ -233,17 +230,16 @@ class NemoTarredFormat(CorpusFormat):
 
     def read(self, path: Path, reading: Reading) -> Iterator[CorpusEntry]:
         members = {
-            item.name: item.content
+            member.name: member.content
             for shard in sorted(path.parent.glob("*.tar"))
-            for item in _list_shard(shard)
-            if isinstance(item.content, AudioSource)
+            for member in _list_shard(shard)
+            if isinstance(member.content, AudioSource)
         }
         for entry in ManifestFormat().read(path, reading):
             if isinstance(entry, Utterance):
-                # A recording that several rows share is stored once, and they count `-sub1` on.
+                # A recording that several rows share is stored once, and the rows add `-subN`.
                 name = getattr(entry.audio.source, "name", "").replace("/", "_")
                 source = members.get(name) or members.get(re.sub(r"-sub\d+(?=\.\w+$)", "", name))
-                entry = replace(
-                    entry, audio=replace(entry.audio, source=source or entry.audio.source)
-                )
+                if source:
+                    entry = replace(entry, audio=replace(entry.audio, source=source))
             yield entry
