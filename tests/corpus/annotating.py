@@ -14,10 +14,10 @@ def link(url, offset=None, mime="audio/x-wav", relative=None):
 
 
 def element(tag, fields, content=""):
-    given = (
+    pairs = (
         f" {key}={quoteattr(str(value))}" for key, value in fields.items() if value is not None
     )
-    return f"<{tag}{''.join(given)}>{content}</{tag}>\n"
+    return f"<{tag}{''.join(pairs)}>{content}</{tag}>\n"
 
 
 def annotation(kind, text, **fields):

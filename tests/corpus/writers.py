@@ -133,8 +133,8 @@ def ljspeech(root):
 def common_voice(root):
     clips(root / "clips", ".mp3")  # WAV by content.
     lines = ["client_id\tpath\tsentence\taccents", *(f"c\t{n}.mp3\t{t}\t" for n, t, _ in ROWS)]
-    for name, own in (("train", lines[:4]), ("test", lines[::4]), ("validated", lines)):
-        put(root / f"{name}.tsv", own)
+    for name, split_lines in (("train", lines[:4]), ("test", lines[::4]), ("validated", lines)):
+        put(root / f"{name}.tsv", split_lines)
     return root
 
 
@@ -316,8 +316,8 @@ def textgrid_text(tiers, long=True):
     for number, (name, intervals) in enumerate(tiers.items(), start=1):
         lines += [f"item [{number}]:"] * long + [line("class", "IntervalTier"), line("name", name)]
         lines += [line("xmin", 0), line("xmax", 9), line("intervals: size", len(intervals))]
-        for at, (text, start, end) in enumerate(intervals, start=1):
-            lines += [f"intervals [{at}]:"] * long
+        for number, (text, start, end) in enumerate(intervals, start=1):
+            lines += [f"intervals [{number}]:"] * long
             lines += [line("xmin", start), line("xmax", end), line("text", text)]
     return lines
 

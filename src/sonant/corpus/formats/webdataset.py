@@ -21,8 +21,8 @@ import webencodings
 from sonant.audio import sources
 from sonant.audio.sources import ArchiveSource, AudioSource, FileSource, LazySource
 from sonant.corpus.formats.base import CorpusEntry, CorpusFormat, group_by
+from sonant.corpus.formats.columns import RowParser
 from sonant.corpus.formats.manifest import ManifestFormat, parse_json, scalar_fields
-from sonant.corpus.formats.parser import RowParser
 from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.utils import disk_cache

@@ -6,6 +6,7 @@ import pytest
 
 from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.reader import read_corpus
+from tests.corpus.folders import lay_out
 
 FILES = {
     "wav.scp": "r a.wav\n",
@@ -16,13 +17,7 @@ FILES = {
 }
 
 
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).write_text(content)
-    return folder
-
-
-def places(problems):
+def locations(problems):
     return [Path(problem.where).name for problem in problems]
 
 
@@ -43,19 +38,19 @@ def places(problems):
     ],
 )
 def test_one_more_line_is_listed(tmp_path, file, line, used, errors, skipped):
-    corpus = read_corpus(write(tmp_path, FILES | {file: FILES[file] + line}))
+    corpus = read_corpus(lay_out(tmp_path, FILES | {file: FILES[file] + line}))
     assert "".join(utterance.id for utterance in corpus.utterances) == used
-    assert (places(corpus.problems), places(corpus.skipped)) == (errors, skipped)
+    assert (locations(corpus.problems), locations(corpus.skipped)) == (errors, skipped)
 
 
 def test_a_recording_with_no_file_or_with_two_costs_only_itself(tmp_path):
-    corpus = read_corpus(write(tmp_path, {"wav.scp": "a\nb b.wav\nc c.wav\nb d.wav\n"}))
+    corpus = read_corpus(lay_out(tmp_path, {"wav.scp": "a\nb b.wav\nc c.wav\nb d.wav\n"}))
     assert [utterance.id for utterance in corpus.utterances] == ["c"]
-    assert places(corpus.problems) == ["wav.scp:1", "wav.scp:2", "wav.scp:4"]
+    assert locations(corpus.problems) == ["wav.scp:1", "wav.scp:2", "wav.scp:4"]
 
 
 def test_without_utt2spk_the_speakers_come_from_spk2utt(tmp_path):
-    write(tmp_path, {"wav.scp": "a a.wav\nb b.wav\n", "spk2utt": "ann a b\n"})
+    lay_out(tmp_path, {"wav.scp": "a a.wav\nb b.wav\n", "spk2utt": "ann a b\n"})
     assert [item.labels for item in read_corpus(tmp_path).utterances] == [{"speaker": "ann"}] * 2
     as_before = read_corpus(tmp_path, reading=ReadingV1())
     assert [item.labels for item in as_before.utterances] == [{}] * 2

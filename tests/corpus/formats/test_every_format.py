@@ -19,11 +19,11 @@ from tests.helpers import real_data
 def assert_is_the_corpus(data):
     corpus = read_corpus(data)
     assert corpus.problems == []
-    found = {one.text: read_signal(one.audio) for one in corpus.utterances}
-    assert (sorted(found), len(corpus.utterances)) == (sorted(writers.TEXTS), 4)
+    audio_by_text = {utt.text: read_signal(utt.audio) for utt in corpus.utterances}
+    assert (sorted(audio_by_text), len(corpus.utterances)) == (sorted(writers.TEXTS), 4)
     for _, text, clip in ROWS:
-        assert found[text].sample_rate == writers.RATE
-        assert np.array_equal(found[text].samples * 32768, clip)
+        assert audio_by_text[text].sample_rate == writers.RATE
+        assert np.array_equal(audio_by_text[text].samples * 32768, clip)
     return corpus
 
 
@@ -39,7 +39,9 @@ def test_every_export_reads_back_the_same(kind, name, tmp_path):
     assert export_corpus(source, kind, tmp_path / f"out.{kind}") == 4
     again = assert_is_the_corpus(tmp_path / f"out.{kind}")
     if kind != "lst" and name == "common_voice":
-        described = [{x.id: (x.split, x.labels) for x in one.utterances} for one in (source, again)]
+        described = [
+            {utt.id: (utt.split, utt.labels) for utt in c.utterances} for c in (source, again)
+        ]
         assert described[0] == described[1]
     with pytest.raises(SonantError, match="exists"):
         export_corpus(source, kind, tmp_path / f"out.{kind}")
@@ -80,13 +82,13 @@ def test_manifests_written_by_lhotse(lhotse_sets, tmp_path):
     first = assert_is_the_corpus(tmp_path).utterances[0]
     assert (first.split, first.labels) == ("train", {"language": "en", "speaker": "s1"})
     trimmed = cuts.trim_to_supervisions(keep_overlapping=False).to_eager()
-    for name, own in {
+    for name, cut_set in {
         "whole.jsonl": cuts,
         "trimmed.json": trimmed,
         "padded.jsonl.gz": trimmed.pad(duration=5),
         "late.jsonl": lhotse.CutSet.from_cuts([cuts[0].truncate(offset=0.75)]),
     }.items():
-        own.to_file(tmp_path / name)
+        cut_set.to_file(tmp_path / name)
         assert_is_the_corpus(tmp_path / name)
 
 
@@ -110,15 +112,15 @@ def test_feature_archives_equal_kaldiios_reading(tmp_path, options, dtype):
     matrices = {name: matrix.astype(dtype) for name, matrix in matrices.items()}
     kaldiio.save_ark(str(tmp_path / "f.ark"), matrices, str(tmp_path / "feats.scp"), **options)
     oracle = kaldiio.load_scp(str(tmp_path / "feats.scp"))
-    places = [line.split() for line in (tmp_path / "feats.scp").read_text().splitlines()]
-    rows = [[name, "s", place, 9, 13, "go", "1 2", 2, 500] for name, place in places]
+    locations = [line.split() for line in (tmp_path / "feats.scp").read_text().splitlines()]
+    rows = [[name, "s", location, 9, 13, "go", "1 2", 2, 500] for name, location in locations]
     header = "utt_id speaker feat_path xlen xdim text token_id ylen ydim prev_utt".split()
     tsv = put(tmp_path / "tsv/train.tsv", writers.table([header, *rows], "\t"))
     for data in (tmp_path, tsv):
         utterances = read_corpus(data).utterances
-        assert [one.id for one in utterances] == writers.NAMES
-        for one in utterances:
-            assert read_signal(one.audio).samples == pytest.approx(oracle[one.id], abs=1e-4)
+        assert [utt.id for utt in utterances] == writers.NAMES
+        for utt in utterances:
+            assert read_signal(utt.audio).samples == pytest.approx(oracle[utt.id], abs=1e-4)
 
 
 def test_a_pickle_in_an_archive_is_never_loaded(tmp_path):
@@ -137,16 +139,16 @@ def test_the_format_samples_are_read_whole():
         return corpus.utterances
 
     tamil = read("common_voice")
-    assert (len(tamil), len({one.label("speaker") for one in tamil})) == (13, 2)
-    assert sum(read_signal(one.audio).seconds for one in tamil) == pytest.approx(91, abs=1)
+    assert (len(tamil), len({utt.label("speaker") for utt in tamil})) == (13, 2)
+    assert sum(read_signal(utt.audio).seconds for utt in tamil) == pytest.approx(91, abs=1)
     [sphere] = read("sphere")
     assert (sphere.text, len(read_signal(sphere.audio).samples)) == (None, 230_108)
     aligned = read("textgrid")
     assert aligned[0].text.startswith("this is the acoustic corpus")
     assert aligned[-1].id.startswith("mfa_michael")
-    for one in aligned:
-        assert " ".join(word.label for word in one.timings["words"]) == one.text
-        assert one.timings["phones"][-1].end <= read_signal(one.audio).seconds + 0.01
+    for utt in aligned:
+        assert " ".join(word.label for word in utt.timings["words"]) == utt.text
+        assert utt.timings["phones"][-1].end <= read_signal(utt.audio).seconds + 0.01
     assert len(read("stm/ref.stm")) == 6  # And one segment with no words.
 
 
@@ -165,7 +167,7 @@ def test_an_allowed_command_runs_once_for_all_its_segments(tmp_path):
     put(tmp_path / "wav.scp", [f"r {command} |", "bad echo no >&2; exit 3 |"])
     put(tmp_path / "segments", [*(f"{n} r {a} {b}" for n, _, a, b in TIMED), "x bad 0 1"])
     *good, bad = read_corpus(tmp_path, reading=Reading(allow_commands=True)).utterances
-    assert [read_signal(one.audio).seconds for one in good] == [1, 1.5, 2, 2.5]
+    assert [read_signal(utt.audio).seconds for utt in good] == [1, 1.5, 2, 2.5]
     assert (tmp_path / "ran").read_text() == "\n"
     with pytest.raises(SonantError, match=r"status 3 \(no\)"):
         read_signal(bad.audio)

@@ -107,7 +107,7 @@ def test_a_transcript_that_begins_with_numbers_is_not_a_label_file(tmp_path, tex
 
 
 @pytest.mark.parametrize(
-    ("line", "said"),
+    ("line", "words"),
     [
         ("<I want> [/] I want &-um a &+c cookie .", "I want I want um a c cookie"),
         ("he goed [: went] [* m] (be)cause 0it broke ! [+ bch]", "he goed cause broke"),
@@ -122,8 +122,8 @@ def test_a_transcript_that_begins_with_numbers_is_not_a_label_file(tmp_path, tex
         ("0 [=! nods] .", ""),
     ],
 )
-def test_chat_codes_leave_what_was_said(line, said):
-    assert strip_chat_codes(line) == said
+def test_chat_codes_leave_what_was_said(line, words):
+    assert strip_chat_codes(line) == words
 
 
 CHAT = """@UTF8
@@ -159,9 +159,9 @@ def test_chat_speakers_bullets_and_continued_lines(tmp_path):
     ],
 )
 def test_a_chat_colon_stays_where_the_corpus_spells_with_it(tmp_path, lines, first):
-    for at, line in enumerate(lines):
-        chat = f"@Begin\n@Media:\ttalk\n*A:\t{line} . \x15{at}000_{at}900\x15"
-        corpus = read(tmp_path, f"{at}.cha", chat)
+    for i, line in enumerate(lines):
+        chat = f"@Begin\n@Media:\ttalk\n*A:\t{line} . \x15{i}000_{i}900\x15"
+        corpus = read(tmp_path, f"{i}.cha", chat)
     assert corpus.utterances[0].text == first
 
 
@@ -272,8 +272,8 @@ def test_an_elan_export_with_a_column_for_each_tier(tmp_path, names):
 def test_an_elan_export_of_several_files(tmp_path, content):
     put(tmp_path / "b.wav", b"")
     corpus = read(tmp_path, "all.csv", content)
-    found = dict(zip(recordings(corpus), spans(corpus), strict=True))
-    assert found == {"talk.wav": (1, 2, "go"), "b.wav": (1, 2, "stop")}
+    spans_by_recording = dict(zip(recordings(corpus), spans(corpus), strict=True))
+    assert spans_by_recording == {"talk.wav": (1, 2, "go"), "b.wav": (1, 2, "stop")}
 
 
 def test_an_elan_export_whose_first_row_is_cut_short(tmp_path):

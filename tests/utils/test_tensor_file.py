@@ -25,15 +25,17 @@ def test_damage_to_any_byte_is_found(tmp_path):
     assert header == {"letters": {"1": "é"}, "score": 0.1, "format": "model", "version": 2}
     assert all(torch.equal(tensors[name], TENSORS[name]) for name in TENSORS)
     content = path.read_bytes()
-    for at in range(len(content)):
+    for offset in range(len(content)):
         for flipped in (1, 3):  # They turn version 2 into 3 and into 1.
-            path.write_bytes(content[:at] + bytes([content[at] ^ flipped]) + content[at + 1 :])
+            path.write_bytes(
+                content[:offset] + bytes([content[offset] ^ flipped]) + content[offset + 1 :]
+            )
             with pytest.raises(SonantError, match="damaged"):
                 MODEL_FORMAT.read(path)
 
 
 def test_a_file_from_before_checksums_opens_and_tells_its_version():
-    header, tensors = MODEL_FORMAT.read(Path(__file__).parent / "fixtures/run-v1/model.sonant")
+    header, tensors = MODEL_FORMAT.read(Path(__file__).parents[1] / "fixtures/run-v1/model.sonant")
     assert header["version"] == 1
     assert tensors
 
@@ -56,7 +58,7 @@ def test_a_file_from_before_checksums_opens_and_tells_its_version():
     ],
 )
 def test_a_header_with_a_wrong_value_is_refused_quickly(tmp_path, key, value):
-    header, tensors = MODEL_FORMAT.read(Path(__file__).parent / "fixtures/phones-v1.sonant")
+    header, tensors = MODEL_FORMAT.read(Path(__file__).parents[1] / "fixtures/phones-v1.sonant")
     *parents, last = key.split(".")
     functools.reduce(dict.get, parents, header)[last] = value
     MODEL_FORMAT.write(path := tmp_path / "model.sonant", header, tensors)
@@ -66,7 +68,7 @@ def test_a_header_with_a_wrong_value_is_refused_quickly(tmp_path, key, value):
 
 @pytest.mark.parametrize("frontend", ["logmel", {"normalise": "bins"}])
 def test_settings_in_a_header_may_be_as_short_as_in_a_recipe(tmp_path, frontend):
-    header, tensors = MODEL_FORMAT.read(Path(__file__).parent / "fixtures/phones-v1.sonant")
+    header, tensors = MODEL_FORMAT.read(Path(__file__).parents[1] / "fixtures/phones-v1.sonant")
     header["settings"]["frontend"] = frontend
     MODEL_FORMAT.write(path := tmp_path / "model.sonant", header, tensors)
     assert list(read_model_info(path).heads) == list(header["settings"]["heads"])

@@ -86,11 +86,11 @@ def test_options_for_another_corpus_leave_this_one_as_it_is(tmp_path, caplog):
 
 def test_labels_of_pauses_are_not_transcripts(tmp_path):
     labels = ["sil", "sil vous", "#", "<p:>", "silent", "sounding", "_", "go"]
-    tiers = {"tx": [(text, at, at + 1) for at, text in enumerate(labels)]}
+    tiers = {"tx": [(text, i, i + 1) for i, text in enumerate(labels)]}
     tiers["silences"] = [("silent", 0, 1), ("sounding", 1, 2)]
     corpus = read(tmp_path, {"a.TextGrid": textgrid(tiers)})
     assert (texts(corpus), sum(entry.count for entry in corpus.skipped)) == (["sil vous", "go"], 8)
-    words = [(text, at, at + 1) for at, text in enumerate(["silent", *"abcdefghijk"])]
+    words = [(text, i, i + 1) for i, text in enumerate(["silent", *"abcdefghijk"])]
     assert texts(read(tmp_path, {"a.TextGrid": textgrid({"tx": words})}))[0] == "silent"
 
 
@@ -98,9 +98,9 @@ def test_overlapping_speech_is_used_and_reported(tmp_path):
     first = [("long", 0, 5), ("touching", 5.97, 7), ("alone", 8, 9)]
     second = [("inside", 1, 2), ("inside too", 3, 4), ("before", 5, 6)]
     corpus = read(tmp_path, {"a.TextGrid": textgrid({"A": first, "B": second})}, tiers="*")
-    said = {utterance.id: utterance.text for utterance in corpus.utterances}
-    assert len(said) == 6
-    assert [said[entry.id] for entry in corpus.warnings] == ["long", "inside", "inside too"]
+    text_by_id = {utterance.id: utterance.text for utterance in corpus.utterances}
+    assert len(text_by_id) == 6
+    assert [text_by_id[entry.id] for entry in corpus.warnings] == ["long", "inside", "inside too"]
 
 
 def conversation(turns, gains, crosstalk, part=...):
@@ -168,7 +168,10 @@ def lapels(tiers, turns, gains=(1, 1), crosstalk=0.1):
 
 
 def cuts(corpus):
-    return [(x.text, x.audio.source.path.stem, x.audio.offset) for x in corpus.utterances]
+    return [
+        (entry.text, entry.audio.source.path.stem, entry.audio.offset)
+        for entry in corpus.utterances
+    ]
 
 
 @pytest.mark.parametrize(
@@ -254,7 +257,7 @@ def test_an_unusable_utterance_is_not_also_worth_a_look(tmp_path):
     grid = textgrid({"A": [("inside", 4, 6), ("beyond", 5, 60)]})
     corpus = read(tmp_path, {"a.wav": conversation([(0, 0, 6)], (1, 1), 0), "a.TextGrid": grid})
     findings = check_corpus(corpus, TextPolicy())
-    assert [[x.id for x in listed] for listed in (findings.warnings, findings.errors)] == [
+    assert [[entry.id for entry in listed] for listed in (findings.warnings, findings.errors)] == [
         ["a-0001"],
         ["a-0002"],
     ]
@@ -295,8 +298,8 @@ def test_every_annotation_is_used_or_listed(documents):
     # Annotations of a tier that chain their unaligned slots are one segment, so each has its own.
     def own_slots(rows):
         return [
-            (text, f"{start}{' ' * at}", f"{' ' * (at + 1)}{end}")
-            for at, (text, start, end) in enumerate(rows)
+            (text, f"{start}{' ' * i}", f"{' ' * (i + 1)}{end}")
+            for i, (text, start, end) in enumerate(rows)
         ]
 
     documents = [

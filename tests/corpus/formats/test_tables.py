@@ -13,11 +13,8 @@ from sonant.corpus.options import Reading
 from sonant.corpus.reader import read_corpus
 from sonant.utils.errors import SonantError
 from sonant.utils.spreadsheets import read_rows
+from tests.corpus.folders import texts
 from tests.corpus.writers import put, table
-
-
-def texts(data, **options):
-    return [item.text for item in read_corpus(data, reading=Reading(**options)).utterances]
 
 
 def lines_reported(corpus):

@@ -78,5 +78,5 @@ CUE = "00:00:01.000 --> 00:00:02.000\nhello\n"
     ],
 )
 def test_pysubs2_misreads_the_text_of_cues(kind, text, first):
-    theirs = " ".join(pysubs2.SSAFile.from_string(text, kind)[0].plaintext.split())
-    assert rows(read_subtitles(Path(f"a.{kind}"), text))[0][0] == first != theirs
+    library_text = " ".join(pysubs2.SSAFile.from_string(text, kind)[0].plaintext.split())
+    assert rows(read_subtitles(Path(f"a.{kind}"), text))[0][0] == first != library_text

@@ -52,15 +52,15 @@ TEXTS = st.lists(st.sampled_from([*PIECES, "1", "NOTE", "item ["]), min_size=1).
 
 @given(st.lists(TEXTS.map(lambda text: " ".join(text.split())).filter(bool), max_size=3))
 def test_written_text_reads_back_the_same(labels):
-    segments = [Segment(at + 0.5, at + 1.25, text) for at, text in enumerate(labels)]
+    segments = [Segment(i + 0.5, i + 1.25, text) for i, text in enumerate(labels)]
     for [annotation] in (
         read_textgrid(Path("a"), format_textgrid({"tx": segments}, 9)),
         read_subtitles(Path("a.srt"), format_srt(segments)),
         read_subtitles(Path("a.vtt"), format_vtt(segments)),
     ):
         [tier] = annotation.tiers
-        found = [Segment(item.start, item.end, item.text) for item in tier.segments if item.text]
-        assert (found, tier.problems) == (segments, [])
+        actual = [Segment(item.start, item.end, item.text) for item in tier.segments if item.text]
+        assert (actual, tier.problems) == (segments, [])
 
 
 def test_written_subtitles_have_no_live_markup():

@@ -5,18 +5,12 @@ import pytest
 from sonant.audio.io import read_signal
 from sonant.corpus.reader import read_corpus
 from sonant.utils.errors import SonantError
+from tests.corpus.folders import lay_out
 from tests.helpers import real_data
 
 
-def lay_out(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(content, encoding="utf-8")
-    return folder
-
-
 def listing(corpus):
-    return [(one.id, one.text, one.labels.get("speaker")) for one in corpus.utterances]
+    return [(utt.id, utt.text, utt.labels.get("speaker")) for utt in corpus.utterances]
 
 
 @pytest.mark.parametrize(
@@ -32,9 +26,9 @@ def test_real_corpora_are_read_as_they_lie(name, train, test, speakers):
     corpus = read_corpus(real_data(name), "train")
     assert (len(corpus.utterances), corpus.problems) == (train, [])
     assert len(read_corpus(f"{real_data(name)}:test").utterances) == test
-    assert len({one.labels["speaker"] for one in corpus.utterances}) == speakers
-    assert all(one.text and "<" not in one.text for one in corpus.utterances)
-    assert all(one.audio.source.path.is_file() for one in corpus.utterances)
+    assert len({utt.labels["speaker"] for utt in corpus.utterances}) == speakers
+    assert all(utt.text and "<" not in utt.text for utt in corpus.utterances)
+    assert all(utt.audio.source.path.is_file() for utt in corpus.utterances)
     assert read_signal(corpus.utterances[0].audio).seconds > 0.1
 
 
@@ -47,7 +41,9 @@ def test_sphinx_pairs_by_id_and_drops_its_markup(tmp_path):
     corpus = read_corpus(lay_out(tmp_path, files))
     assert listing(corpus) == [("u1", "open it", "s1"), ("u3", "shut it", "s2")]
     assert corpus.utterances[0].audio.source.path == tmp_path / "wav/s1/u1.sph"
-    assert [(one.id, one.where[-9:]) for one in corpus.problems] == [("u2", "fileids:2")]
+    assert [(problem.id, problem.where[-9:]) for problem in corpus.problems] == [
+        ("u2", "fileids:2")
+    ]
 
 
 def test_librispeech_subsets_are_splits(tmp_path):
@@ -85,7 +81,7 @@ def test_kaldi_segments_labels_and_faults(tmp_path):
         1.5,
     )
     assert (second.text, second.audio.duration, second.audio.channel) == ("null", None, 1)
-    assert [one.id for one in corpus.problems] == ["c", "d", "e", "f"]
+    assert [problem.id for problem in corpus.problems] == ["c", "d", "e", "f"]
     assert not (tmp_path / "ran").exists()
 
 
@@ -108,7 +104,7 @@ def test_a_duration_cuts_only_beside_an_offset(tmp_path):
     rows = [{"duration": 1}, {"offset": 2, "duration": 1.5}, {"start": 4, "end": 4.5}]
     text = "\n".join(json.dumps({"audio_filepath": "a.wav", **row}) for row in rows)
     corpus = read_corpus(lay_out(tmp_path, {"manifest.jsonl": text}))
-    spans = [(one.audio.offset, one.audio.duration) for one in corpus.utterances]
+    spans = [(utt.audio.offset, utt.audio.duration) for utt in corpus.utterances]
     assert spans == [(0, None), (2, 1.5), (4, 0.5)]
 
 
@@ -117,8 +113,13 @@ def test_bad_rows_are_problems_with_their_lines(tmp_path):
         "path,text,offset\na.wav,fine,\nb.wav,one, two,3\n,no file,\nc.wav,x,soon\na.wav,again,\n"
     )
     corpus = read_corpus(lay_out(tmp_path, {"metadata.csv": text}))
-    assert [one.id for one in corpus.utterances] == ["a"]
-    assert [one.where[-5:] for one in corpus.problems] == ["csv:3", "csv:4", "csv:5", "csv:6"]
+    assert [utt.id for utt in corpus.utterances] == ["a"]
+    assert [problem.where[-5:] for problem in corpus.problems] == [
+        "csv:3",
+        "csv:4",
+        "csv:5",
+        "csv:6",
+    ]
 
 
 def test_an_unclosed_quote_does_not_swallow_the_rows_after_it(tmp_path):
@@ -129,7 +130,7 @@ def test_an_unclosed_quote_does_not_swallow_the_rows_after_it(tmp_path):
 
 def test_a_folder_of_manifests_is_split_by_their_names(tmp_path):
     lay_out(tmp_path, {f"{name}.csv": f"path,text\n{name}.wav,x\n" for name in ("train", "dev")})
-    assert [one.id for one in read_corpus(tmp_path, "valid").utterances] == ["dev"]
+    assert [utt.id for utt in read_corpus(tmp_path, "valid").utterances] == ["dev"]
     assert len(read_corpus(tmp_path).utterances) == 2
     with pytest.raises(SonantError, match="no 'test' split"):
         read_corpus(tmp_path, "test")

@@ -64,8 +64,8 @@ def test_references_are_followed_in_their_own_order_and_broken_ones_are_reported
         return annotation("REF_ANNOTATION", text, **fields)
 
     cells = refer("lo", "a1", "hel") + refer("hel", "a1") + refer("x", "gone") + refer("y", "y")
-    more = element("TIER", {"TIER_ID": "mb", "PARENT_REF": "tx"}, cells)
-    corpus = read(tmp_path, {"talk.wav": None, "talk.eaf": eaf(HELLO, more=more)}, tiers="mb")
+    child_tier = element("TIER", {"TIER_ID": "mb", "PARENT_REF": "tx"}, cells)
+    corpus = read(tmp_path, {"talk.wav": None, "talk.eaf": eaf(HELLO, more=child_tier)}, tiers="mb")
     assert texts(corpus) == ["hel lo"]
     assert [problem.text for problem in corpus.problems] == ["x", "y"]
 
@@ -181,8 +181,8 @@ def test_annotations_on_the_same_slots_stay_apart(tmp_path):
 
 def test_a_segment_with_nothing_on_the_chosen_tier_is_listed(tmp_path):
     child = annotation("REF_ANNOTATION", "hello", ANNOTATION_ID="c", ANNOTATION_REF="a2")
-    more = element("TIER", {"TIER_ID": "tx", "PARENT_REF": "ref"}, child)
-    document = eaf({"ref": [("", 0, 1000), ("", 1000, 2000), ("", 2000, 3000)]}, more=more)
+    child_tier = element("TIER", {"TIER_ID": "tx", "PARENT_REF": "ref"}, child)
+    document = eaf({"ref": [("", 0, 1000), ("", 1000, 2000), ("", 2000, 3000)]}, more=child_tier)
     corpus = read(tmp_path, {"talk.wav": None, "talk.eaf": document})
     listed = [(entry.reason, entry.count) for entry in corpus.skipped]
     assert (texts(corpus), listed) == (["hello"], [("the segment has no text.", 2)])
@@ -195,8 +195,8 @@ def test_recordings_of_one_name_get_different_ids(tmp_path):
 
 
 def test_a_saymore_session_needs_no_option(tmp_path):
-    said = [("one", 0, 900), ("%ignore%", 900, 2000), ("", 2000, 3000), ("%junk%", 3000, 4000)]
-    tiers = {"Transcription": said, "Phrase Free Translation": [("uno", 0, 900)]}
+    rows = [("one", 0, 900), ("%ignore%", 900, 2000), ("", 2000, 3000), ("%junk%", 3000, 4000)]
+    tiers = {"Transcription": rows, "Phrase Free Translation": [("uno", 0, 900)]}
     wav = "s_StandardAudio.wav"
     recordings = [wav, "s.mp4", f"{wav}.oralAnnotations.wav"]
     recordings += [f"{wav}_Annotations/0_to_0.9_{kind}.wav" for kind in ("Careful", "Translation")]
