@@ -201,7 +201,7 @@ def test_kshot_prints_a_table_and_draws_a_plot(sonant, trained, accents):
     [
         (["adapt", "--out", "new"], "either a corpus"),
         (["adapt", "--out", "new", "--audio", "gone.wav", "--text", "a"], "is missing"),
-        (["adapt", "DATA", "--out", "new", "--set", "seed=1"], "no key for adapting"),
+        (["adapt", "DATA", "--out", "new", "--set", "seed=1"], "cannot be set when adapting"),
         (["adapt", "DATA", "--out", "new", "--valid", "gone"], "does not exist"),
         (["adapt", "DATA", "--out", "DATA"], "exists"),
         (["kshot", "DATA", "--group-by", "acent"], "Did you mean 'accent'"),

@@ -1,9 +1,7 @@
-"""Where a model's data is: what to replay and to validate on, and past adaptations.
+"""`sonant.adapt`: fine-tuning a finished model on new speech, without catastrophic forgetting.
 
-This is private, so it stays in the run folder or beside an adapted model. Which of the utterances
-there were trained on is for the model's own record to say.
-
-`sonant.adapt`: teaching a finished model a little more, without harming what it knows.
+The new speech, which is a corpus or one corrected recording, is mixed with replayed training data
+and earlier adaptations. The result is kept only if the validation WER stays within a tolerance.
 """
 
 import copy
@@ -16,7 +14,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from pydantic import Field
@@ -57,210 +55,56 @@ from sonant.utils.files import (
 from sonant.utils.parallel import adaptive_threads
 from sonant.utils.plugins import load_plugins
 from sonant.utils.seeds import derive_rng
-from sonant.utils.settings import Settings
+from sonant.utils.settings import RawConfig, Settings
 
-_HOLDOUT_FRACTION = 0.1  # Of the data to replay, if there is nothing else to validate on.
-
-
-class AdaptationData(Settings):
-    """A corpus, or one recording and its text."""
-
-    data: DataSource | None = None
-    audio: str | None = None
-    text: str | None = None
-    digest: str | None = None
-    """Of that file, since its name may be used again for other speech."""
-
-    @classmethod
-    def from_corpus(cls, data: StrPath, reading: Reading) -> Self:
-        return cls(data=_to_data_source(data, reading))
-
-    @classmethod
-    def from_recording(cls, audio: StrPath, text: str) -> Self:
-        path = os.path.abspath(os.path.expanduser(audio))
-        return cls(audio=path, text=text, digest=_file_sha256(path))
-
-    def read_utterances(self, transcript: str, allow_commands: bool) -> list[Utterance]:
-        if not self.data:
-            if _file_sha256(self.audio or "") != self.digest:
-                raise SonantError(f"{self.audio} is gone, or is no longer the same recording.")
-            return [
-                _correction_utterance(AudioSpan.of(self.audio or ""), self.text or "", transcript)
-            ]
-        corpus = _read_source(self.data, "train", allow_commands)
-        log_problems(corpus.problems, "Entries left out")
-        if corpus.has_test_data:
-            log.warning("%s is a test split. Scores on it will mean nothing.", corpus.source)
-        return corpus.utterances
-
-
-def _to_data_source(data: StrPath, reading: Reading) -> DataSource:
-    options = {key: one for key, one in asdict(reading).items() if key != "allow_commands"}
-    return DataSource.parse({"path": absolute_data_path(data), **options})
-
-
-def _read_source(source: DataSource, role: SplitRole, allow_commands: bool) -> Corpus:
-    return read_corpus(source.path, role, source.reading_options(allow_commands))
-
-
-def _file_sha256(path: str) -> str | None:
-    with suppress(OSError), open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-    return None
-
-
-def _correction_utterance(audio: AudioSpan, text: str, transcript: str) -> Utterance:
-    one = Utterance(Path(str(audio)).stem, audio, text)
-    return one if transcript == "text" else replace(one, labels={transcript: text})
-
-
-class AdaptationState(Settings):
-    data: dict[str, TrainingSource] = Field(default_factory=dict)
-    validation: ValidationSettings = ValidationSettings()
-    """These two are as in the recipe that trained it, and say where its data is."""
-    replay: DataSource | None = None
-    valid: DataSource | None = None
-    """These two were named in their place."""
-    lessons: tuple[AdaptationData, ...] = ()
-    first_wer: float | None = None
-    """On that validation data, before the first adaptation."""
-
-    @classmethod
-    def from_model(cls, model: Model) -> Self:
-        """An adapted model has its own. Any other has those of the run folder that it is in."""
-        if model.private_state is not None:
-            return cls.parse(model.private_state, (str(model.path),))
-        if not (model.path and (document := find_run_recipe(model.path))):
-            return cls()
-        recipe, head = Recipe.parse(document, ("recipe.yaml",)), model.settings.main_head
-        data = {
-            name: one for name, one in recipe.data.items() if head in recipe.trained_heads(name)
-        }
-        sets = {tag: one for tag, one in recipe.validation.sets.items() if not one.report_only}
-        validation = ValidationSettings(sets=sets, split_version=recipe.validation.split_version)
-        return cls(data=data, validation=validation)
-
-    @property
-    def has_data(self) -> bool:
-        return bool(self.data or self.validation.sets or self.replay or self.valid)
-
-    def with_data(self, replay: StrPath | None, valid: StrPath | None, reading: Reading) -> Self:
-        """As in training, the labels in `reading` choose only among what is taught."""
-        whole, changes = replace(reading, where=()), dict[str, Any]()
-        if replay:
-            changes["replay"] = _to_data_source(replay, whole)
-        if valid:
-            changes["valid"] = _to_data_source(valid, whole)
-        if valid or (replay and not (self.data or self.valid)):  # Other utterances now decide.
-            changes["first_wer"] = None
-        return self.model_copy(update=changes)
-
-    def read_replay_and_valid(
-        self, record: TrainingRecord, allow_commands: bool, named: Collection[str]
-    ) -> tuple[list[Utterance], list[Utterance]]:
-        """To replay, and to validate on. Either may be gone, unless it was `named` just now."""
-        replay, valid = list[Utterance](), list[Utterance]()
-        if not (self.replay and self.valid):
-            for source in (*self.data.values(), *self.validation.sets.values()):
-                with _skip_if_missing("run's data"):
-                    reading = source.reading_options(allow_commands)
-                    if self.validation.split_version == 1:
-                        reading = ReadingV1.from_reading(reading)
-                    found = _training_overlap(record, source.path, reading)
-                    replay, valid = replay + found.trained, valid + found.validated
-        if self.replay:
-            with _skip_if_missing("data to replay", "replay" in named):
-                replay = _read_source(self.replay, "train", allow_commands).utterances
-                if not (valid or self.valid):
-                    reading = self.replay.reading_options(allow_commands)
-                    valid = _training_overlap(record, self.replay.path, reading).validated
-        if self.valid:
-            with _skip_if_missing("validation data", "valid" in named):
-                if (corpus := _read_source(self.valid, "valid", allow_commands)).has_test_data:
-                    raise SonantError(
-                        f"{corpus.source} is a test split, which must not decide. Name another."
-                    )
-                valid = filter_validation(record, corpus.utterances, corpus.source)
-        elif not valid and len(replay) >= MIN_FOR_HOLDOUT:
-            trained = {utterance.id for utterance in TrainingOverlap.find(record, replay).trained}
-            valid = hold_out(replay, _HOLDOUT_FRACTION, barred=trained).validation
-        return replay, valid
-
-    def read_earlier(self, transcript: str, allow_commands: bool) -> list[Utterance]:
-        """Of past adaptations, the latest first."""
-        found = []
-        for lesson in reversed(self.lessons):
-            with _skip_if_missing("data of an earlier adaptation"):
-                found += lesson.read_utterances(transcript, allow_commands)
-        return found
-
-
-def _training_overlap(record: TrainingRecord, source: str, reading: Reading) -> TrainingOverlap:
-    """Of all the corpus's splits, since validation may have used another than the one named."""
-    path, split = parse_data_path(source)
-    whole = path if split_role(split or "train") else source
-    corpus = read_corpus(whole, None, replace(reading, where=()))
-    return TrainingOverlap.find(record, corpus.utterances)
-
-
-@contextmanager
-def _skip_if_missing(what: str, must_exist: bool = False) -> Iterator[None]:
-    try:
-        yield
-    except SonantError as error:
-        if must_exist:
-            raise
-        log.warning("Going on without the %s: %s", what, error)
-
-
-_DEFAULT_TASK = {
-    "optimizer": {"kind": "adam", "lr": 3e-4},
-    "clip_norm": 2,
-    "augment": {"speed": {"probability": 0.5}},
-}
-_NEW_TOKEN_OVERRIDES = {"groups": [{"match": ["heads"], "optimizer": {"lr": 1e-2}}]}
-DEFAULT_TOLERANCE = 1.0
+DEFAULT_TOLERANCE = 1.0  # In points of WER.
 NO_VALIDATION_MESSAGE = (
     "There is no validation data, so nothing could show whether this harms the model. Name the "
     "model's run folder, or give --valid some transcribed recordings that it was not trained on. "
     "--tolerance inf accepts the result unchecked."
 )
-_MAX_UPDATES, _MIN_UPDATES, _EPOCHS = 40, 20, 5  # The first for a correction; else for a corpus.
-_NUM_CORRECTED, _NUM_NEW, _NUM_EARLIER, _NUM_REPLAYED = (
-    2,
-    8,
-    2,
-    8,
-)  # Utterances of each kind in a batch.
-_MAX_LOAD_SECONDS, _LARGE_MODEL_PARAMS = (
-    600.0,
-    20e6,
-)  # Of each kind of old data. A large model reads a fifth.
-_ANCHOR_WEIGHT, _MAX_RECHECKED = 5.0, 30
-_KFAC_BATCHES, _KFAC_BATCH_SIZE = 3, 24  # Batches, and the old utterances in each.
+
+_DEFAULT_TASK: RawConfig = {
+    "optimizer": {"kind": "adam", "lr": 3e-4},
+    "clip_norm": 2,
+    "augment": {"speed": {"probability": 0.5}},
+}
+_NEW_TOKEN_OVERRIDES = {"groups": [{"match": ["heads"], "optimizer": {"lr": 1e-2}}]}
+_MAX_CORRECTION_UPDATES = 40
+_CORPUS_EPOCHS, _MIN_CORPUS_UPDATES = 5, 20
+# The utterances of each sort in a batch: copies of a correction or else utterances of a new
+# corpus, those of earlier adaptations, and replayed training data.
+_NUM_CORRECTED, _NUM_NEW, _NUM_EARLIER, _NUM_REPLAYED = 2, 8, 2, 8
+_KFAC_BATCHES, _KFAC_BATCH_SIZE = 3, 24  # The replayed data that the curvature is measured on.
+_ANCHOR_WEIGHT = 5.0
+_MAX_RECHECKED = 30  # The latest utterances of earlier adaptations that are checked for forgetting.
+_MAX_LOAD_SECONDS = 600.0  # The audio that is loaded of each sort of old data.
+_LARGE_MODEL_PARAMS = 20e6  # A larger model loads a fifth as much.
+_HOLDOUT_FRACTION = 0.1  # Of the data to replay, if there is nothing else to validate on.
 
 
 @dataclass(frozen=True)
 class Adaptation:
-    """Rates are in percent."""
+    """The result of `adapt`. Error rates are in percent."""
 
     model: Path | None
     """Where the new model was written, or `None` if it was refused."""
     reason: str | None
-    """Why it was refused."""
+    """Why the new model was refused, if it was."""
     updates: int
     wer_before: float
-    """On what it was taught, as is `wer_after`."""
+    """The WER on the new speech before adapting. `wer_after` is the same afterwards."""
     wer_after: float
     valid_wer_before: float | None
-    """`None` if there was nothing to validate on, as is `valid_wer_after`."""
+    """The WER on the validation data, or `None` if there was none. So is `valid_wer_after`."""
     valid_wer_after: float | None
     heard_before: str
-    """The first utterance that it was taught, as is `heard_after`."""
+    """The hypothesis for the first new utterance before adapting. `heard_after` is that after."""
     heard_after: str
     new_words: tuple[str, ...]
+    """The words that were added to the LM or the lexicon."""
     replayed: int
-    """How many old utterances it had to draw on."""
+    """The number of old utterances that were available for replay."""
 
 
 @adaptive_threads(exact=True)
@@ -282,244 +126,414 @@ def adapt(
     plugins: StrPaths = (),
     quiet: bool = False,
 ) -> Adaptation:
-    """Teach `model` a corpus, or that `audio` says `text`, and write the result to `out`.
+    """Fine-tune `model` on the corpus `data`, or on `audio` and its `text`, and write it to `out`.
 
     Nothing is written if the validation WER rises by more than `tolerance` points, or if there is
-    nothing to validate on and `tolerance` is not infinite. `replay` and `valid` name data in place
-    of those that the model was trained with.
+    nothing to validate on and `tolerance` is not infinite. `replay` and `valid` name data to use
+    in place of the data that the model was trained and validated on.
     """
     if (data is None) == (audio is None) or (audio is None) != (text is None):
         raise SonantError("Give either a corpus, or --audio with --text.")
     if not tolerance >= 0 or (updates is not None and updates < 1):
-        raise SonantError("--tolerance starts at 0, and --updates at 1. Change them.")
-    path = Path(out).expanduser()
+        raise SonantError("--tolerance must be at least 0, and --updates at least 1.")
+    path, reading = Path(out).expanduser(), reading or Reading()
+    named = [option for option, value in {"replay": replay, "valid": valid}.items() if value]
     with console_logging(quiet), file_lock(path), closing(FeatureCache()) as cache:
         require_new_path(path)
         load_plugins(plugins)
-        old, reading = load_model(model), reading or Reading()
-        record, origins = (
-            get_training_record(old),
-            AdaptationState.from_model(old).with_data(replay, valid, reading),
-        )
-        transcript = old.text_head().spelling.transcript
+        base_model = load_model(model)
+        record = get_training_record(base_model)
+        state = AdaptationState.from_model(base_model).with_data(replay, valid, reading)
+
+        # Read the new speech and the old data.
+        transcript = base_model.text_head().spelling.transcript
+        source = None  # Audio in memory cannot be found again, and so is never replayed.
         if data is not None:
-            lesson: AdaptationData | None = AdaptationData.from_corpus(data, reading)
-            new = AdaptationData.from_corpus(data, reading).read_utterances(
-                transcript, reading.allow_commands
-            )
+            source = AdaptationData(data=_to_data_source(data, reading))
+            new = source.read_utterances(transcript, reading.allow_commands)
         else:
-            span = _to_audio_span(audio, sample_rate)
-            lesson = (
-                AdaptationData.from_recording(audio, text or "")
-                if isinstance(audio, str | os.PathLike)
-                else None
-            )
-            new = [_correction_utterance(span, text or "", transcript)]
-        earlier = origins.read_earlier(transcript, reading.allow_commands)
-        named = [key for key, one in {"replay": replay, "valid": valid}.items() if one]
-        replayed, held = origins.read_replay_and_valid(record, reading.allow_commands, named)
-        hashes = AudioHasher()
-        had_validation, name = bool(held), "the data to learn"
-        held, apart = remove_audio_overlap(
-            held, {name: new}, [name], AudioHashes(), hashes, "the validation data"
-        )
-        if had_validation and not held and math.isfinite(tolerance):
+            new = [_correction_utterance(_to_audio_span(audio, sample_rate), text, transcript)]
+            if isinstance(audio, str | os.PathLike):
+                audio_path = os.path.abspath(os.path.expanduser(audio))
+                source = AdaptationData(audio=audio_path, text=text, digest=_sha256(audio_path))
+        earlier = state.read_earlier(transcript, reading.allow_commands)
+        old, held_out = state.read_replay_and_valid(record, reading.allow_commands, named)
+        hasher = AudioHasher()
+        splits = _Splits(new, earlier, old, held_out).without_leakage(hasher)
+        if held_out and not splits.valid and math.isfinite(tolerance):
             raise SonantError(
-                "All the validation data is among what is being taught, so nothing could show "
-                "whether that harms the model. Give --valid other recordings."
+                "All the validation data is also in the data to adapt on, so nothing could show "
+                "whether adapting harms the model. Give --valid other recordings."
             )
-        new, earlier, replayed = (
-            apart[name],
-            *(
-                list(compress(old_data, ~hashes(old_data).overlaps(hashes(held))))
-                for old_data in (earlier, replayed)
-            ),
-        )
-        learner = extend_vocabulary(copy.deepcopy(old), new)
-        task = (
-            _DEFAULT_TASK
-            if learner.inventories == old.inventories
-            else _DEFAULT_TASK | _NEW_TOKEN_OVERRIDES
-        )
-        brief = Finetuner(learner, task, overrides, cache)
-        session = _AdaptationJob(old, brief, new, earlier, replayed, held, seed)
-        session.validate(named, needs_validation=math.isfinite(tolerance))
-        is_usual = task is _DEFAULT_TASK and not (overrides or updates)
-        result = session.run(updates, data is None, may_be_gentle=data is None and is_usual)
-        if reason := _rejection_reason(result, origins.first_wer, tolerance):
+
+        # Fine-tune a copy of the model.
+        new_model = extend_vocabulary(copy.deepcopy(base_model), splits.new)
+        has_new_tokens = new_model.inventories != base_model.inventories
+        task = _DEFAULT_TASK | _NEW_TOKEN_OVERRIDES if has_new_tokens else _DEFAULT_TASK
+        job = _AdaptationJob(base_model, Finetuner(new_model, task, overrides, cache), splits, seed)
+        job.check_data(named, needs_validation=math.isfinite(tolerance))
+        is_correction = data is None
+        allow_kfac = is_correction and not (has_new_tokens or overrides or updates)
+        result, scores = job.run(updates, is_correction, allow_kfac)
+        if reason := _rejection_reason(result, state.first_wer, tolerance):
             return replace(result, reason=reason)
-        first = result.valid_wer_before if origins.first_wer is None else origins.first_wer
-        lessons = (*origins.lessons, *filter(None, [lesson]))
-        brief.model.private_state = origins.model_copy(
-            update={"lessons": lessons, "first_wer": first}
-        ).dump()
-        record = record.with_trained(hashes([*new, *session.replayed]))
-        brief.model.record = replace(
-            record, validated=record.validated | hashes(held), scores=session.scores
-        )
-        save_model(brief.model, path, is_retuned=True)
-        if data is None and result.wer_after:
-            log.warning("It still mishears this recording. Check the text, or give more --updates.")
+
+        # Save it, with a record of what it has been trained and validated on.
+        new_model.private_state = state.after_adapting(source, result.valid_wer_before).dump()
+        record = record.with_trained(hasher([*splits.new, *(ex.utterance for ex in job.replay)]))
+        validated = record.validated | hasher(splits.valid)
+        new_model.record = replace(record, validated=validated, scores=scores)
+        save_model(new_model, path, is_retuned=True)
+        if is_correction and result.wer_after:
+            log.warning("It still gets this recording wrong. Check the text, or raise --updates.")
         return replace(result, model=path)
 
 
-def _to_audio_span(audio: AudioInput | None, rate: int | None) -> AudioSpan:
+def _to_audio_span(audio: AudioInput | None, sample_rate: int | None) -> AudioSpan:
+    """Wrap a path, a file's bytes or an array. An array is scaled down if it would clip."""
     if isinstance(audio, str | os.PathLike | bytes):
         return AudioSpan.of(audio if isinstance(audio, bytes) else Path(audio).expanduser())
-    blocks = list(read_array_blocks(audio, rate))
+    blocks = list(read_array_blocks(audio, sample_rate))
     samples = np.concatenate([block.samples for block in blocks])
     peak = max(np.abs(samples).max(initial=0), 1)
     return AudioSpan.of(Audio(samples / peak, blocks[0].sample_rate).encode())
 
 
-def _rejection_reason(result: Adaptation, first: float | None, tolerance: float) -> str | None:
-    """Measuring from the first model too keeps small losses from adding up."""
+def _correction_utterance(audio: AudioSpan, text: str | None, transcript: str) -> Utterance:
+    """Make an utterance that has `text` as the transcript which the model's head learns."""
+    labels = {} if transcript == "text" else {transcript: text or ""}
+    return Utterance(Path(str(audio)).stem, audio, text or "", labels=labels)
+
+
+def _rejection_reason(result: Adaptation, first_wer: float | None, tolerance: float) -> str | None:
+    """Say why the adapted model is refused, if it is.
+
+    The rise in WER is also measured from the first model, so that small rises cannot add up.
+    """
     before, after = result.valid_wer_before, result.valid_wer_after
     if before is None or after is None:
         return None
-    if after <= min(before, before if first is None else first) + tolerance or after <= before:
+    baseline = before if first_wer is None else min(before, first_wer)
+    if after <= baseline + tolerance or after <= before:
         return None
-    since = f" ({first:.1f}% before any adaptation)" if first is not None and first < before else ""
+    original = f" ({baseline:.1f}% before any adaptation)" if baseline < before else ""
     return (
-        f"The validation WER would go from {before:.1f}%{since} to {after:.1f}%, a rise of more "
+        f"The validation WER would go from {before:.1f}%{original} to {after:.1f}%, a rise of more "
         f"than {tolerance:g}. Check that the text is what was said, or raise --tolerance."
     )
 
 
+class _Splits(NamedTuple):
+    """The utterances that take part in one adaptation."""
+
+    new: list[Utterance]
+    earlier: list[Utterance]
+    """Those of earlier adaptations, the latest first."""
+    replay: list[Utterance]
+    """The model's original training data."""
+    valid: list[Utterance]
+
+    def without_leakage(self, hasher: AudioHasher) -> "_Splits":
+        """Remove utterances so that no audio is both trained and validated on."""
+        name = "the data to adapt on"
+        valid, kept = remove_audio_overlap(
+            self.valid, {name: self.new}, [name], AudioHashes(), hasher, "the validation data"
+        )
+        earlier = compress(self.earlier, ~hasher(self.earlier).overlaps(hasher(valid)))
+        replay = compress(self.replay, ~hasher(self.replay).overlaps(hasher(valid)))
+        return _Splits(kept[name], list(earlier), list(replay), valid)
+
+
 class _AdaptationJob:
-    def __init__(
-        self,
-        old: Model,
-        brief: Finetuner,
-        new: Sequence[Utterance],
-        earlier: Sequence[Utterance],
-        replay: Sequence[Utterance],
-        valid: Sequence[Utterance],
-        seed: int,
-    ) -> None:
-        self._base_model, self._finetuner, self._seed = old, brief, seed
-        self.scores: tuple[RecordedScore, ...] = ()
-        """On the validation data, once it has run."""
-        self._new, problems = brief.load_examples(new, to_learn=True)
+    """Loads the examples for one adaptation, fine-tunes the model, and scores it."""
+
+    def __init__(self, base_model: Model, finetuner: Finetuner, splits: _Splits, seed: int) -> None:
+        self._base_model, self._finetuner, self._seed = base_model, finetuner, seed
+        self._new, problems = finetuner.load_examples(splits.new, for_training=True)
         if not self._new:
             raise SonantError(f"There is nothing to learn from:{format_problems(problems)}")
         log_problems(problems, "Utterances left out")
-        is_large = sum(one.numel() for one in old.parameters()) > _LARGE_MODEL_PARAMS
-        seconds, taught = _MAX_LOAD_SECONDS / (5 if is_large else 1), {one.audio for one in new}
-        order = derive_rng(seed, len(earlier)).permutation(len(replay))
-        most = _NUM_REPLAYED * _MIN_UPDATES if len(new) == 1 else None
+        is_large = sum(param.numel() for param in base_model.parameters()) > _LARGE_MODEL_PARAMS
+        max_seconds = _MAX_LOAD_SECONDS / 5 if is_large else _MAX_LOAD_SECONDS
+        new_audio = {utterance.audio for utterance in splits.new}
 
-        def load(utterances: Sequence[Utterance], what: str, to_learn: bool) -> list[Example]:
-            """What is taught now replaces anything that was known of the same audio."""
-            own = [one for one in utterances if one.audio not in taught or not to_learn]
-            examples, problems = brief.load_examples(own, to_learn, seconds)
-            log_problems(problems, f"Utterances of {what} that are left out")
+        def load(utterances: Sequence[Utterance], name: str, for_training: bool) -> list[Example]:
+            if for_training:  # A new transcript replaces any older one of the same audio.
+                utterances = [utt for utt in utterances if utt.audio not in new_audio]
+            examples, problems = finetuner.load_examples(utterances, for_training, max_seconds)
+            log_problems(problems, f"Utterances of {name} that are left out")
             return examples
 
-        latest = {one.audio: one for one in reversed(earlier)}
-        self._earlier = load([*reversed(latest.values())], "earlier adaptations", True)
-        self._replay = load([replay[at] for at in order[:most]], "the training data", True)
-        self._valid = load(sample_utterances(valid, None), "the validation data", False)
+        latest = {utterance.audio: utterance for utterance in reversed(splits.earlier)}
+        self._earlier = load(list(reversed(latest.values())), "earlier adaptations", True)
+        order = derive_rng(seed, len(splits.earlier)).permutation(len(splits.replay))
+        if len(splits.new) == 1:
+            order = order[: _NUM_REPLAYED * _MIN_CORPUS_UPDATES]
+        self.replay = load([splits.replay[index] for index in order], "the training data", True)
+        self._valid = load(sample_utterances(splits.valid, None), "the validation data", False)
 
-    @property
-    def replayed(self) -> list[Utterance]:
-        return [example.utterance for example in self._replay]
-
-    def validate(self, named: Sequence[str], needs_validation: bool) -> None:
-        for key in named:
-            if not (self._valid if key == "valid" else self._replay):
-                raise SonantError(f"Nothing in --{key} can be used. Check its transcripts.")
+    def check_data(self, named: Sequence[str], needs_validation: bool) -> None:
+        """Refuse a `named` option with no usable data, and a lack of needed validation data."""
+        for option in named:
+            if not (self._valid if option == "valid" else self.replay):
+                raise SonantError(f"Nothing in --{option} can be used. Check its transcripts.")
         if needs_validation and not self._valid:
             raise SonantError(NO_VALIDATION_MESSAGE)
 
-    def run(self, updates: int | None, is_correction: bool, may_be_gentle: bool) -> Adaptation:
-        brief, model, new = self._finetuner, self._finetuner.model, self._new
-        before = self._evaluate(TranscriptDecoder.from_options(model, brief.head))
-        known = self._still_correct_ids(TranscriptDecoder.from_options(model, brief.head))
-        words = add_words(model, [one.utterance for one in new])
-        decoder = TranscriptDecoder.from_options(model, brief.head)
-        if may_be_gentle and self._replay and supports_kfac(model):
-            done = self._correct_with_kfac(decoder, known)
+    def run(
+        self, updates: int | None, is_correction: bool, allow_kfac: bool
+    ) -> tuple[Adaptation, tuple[RecordedScore, ...]]:
+        """Adapt the model. Return the result, and any validation score for the model's record."""
+        model, head = self._finetuner.model, self._finetuner.head
+        decoder = TranscriptDecoder.from_options(model, head)
+        new_before, valid_before = self._evaluate(decoder)
+        correct_ids = self._correct_earlier_ids(decoder)
+        new_words = add_words(model, [example.utterance for example in self._new])
+        decoder = TranscriptDecoder.from_options(model, head)  # This one has the new words.
+        if allow_kfac and self.replay and supports_kfac(model):
+            updates = self._correct_with_kfac(decoder, correct_ids)
         else:
-            done = self._train(updates, is_correction, decoder)
-        after = self._evaluate(decoder)
-        if lost := sorted(known - self._still_correct_ids(decoder)):
-            log.warning("It now mishears what it was taught earlier: %s", format_first_few(lost))
-        if self._valid:
-            is_phones = "phones" in brief.head.tokenizer.scored_as
-            self.scores = (
-                RecordedScore.from_scores(
-                    "its validation data, after adapting", after[1], is_phones
-                ),
-            )
-        return Adaptation(
+            updates = self._train(updates, is_correction, decoder)
+        new_after, valid_after = self._evaluate(decoder)
+        if forgotten := sorted(correct_ids - self._correct_earlier_ids(decoder)):
+            log.warning("It has forgotten these earlier examples: %s", format_first_few(forgotten))
+        result = Adaptation(
             model=None,
             reason=None,
-            updates=done,
-            wer_before=round(before[0].wer, 2),
-            wer_after=round(after[0].wer, 2),
-            valid_wer_before=round(before[1].wer, 2) if self._valid else None,
-            valid_wer_after=round(after[1].wer, 2) if self._valid else None,
-            heard_before=before[0].comparisons[0].hypothesis,
-            heard_after=after[0].comparisons[0].hypothesis,
-            new_words=tuple(words),
-            replayed=len(self._replay) + len(self._earlier),
+            updates=updates,
+            wer_before=round(new_before.wer, 2),
+            wer_after=round(new_after.wer, 2),
+            valid_wer_before=round(valid_before.wer, 2) if self._valid else None,
+            valid_wer_after=round(valid_after.wer, 2) if self._valid else None,
+            heard_before=new_before.comparisons[0].hypothesis,
+            heard_after=new_after.comparisons[0].hypothesis,
+            new_words=tuple(new_words),
+            replayed=len(self.replay) + len(self._earlier),
         )
+        if not self._valid:
+            return result, ()
+        name = "its validation data, after adapting"
+        is_phones = "phones" in head.tokenizer.scored_as
+        return result, (RecordedScore.from_scores(name, valid_after, is_phones),)
 
-    def _correct_with_kfac(self, decoder: TranscriptDecoder, known: set[str]) -> int:
-        """Until it is right, and so is all that was taught earlier and is `known`."""
-        rule, kept = KfacUpdate(), [one for one in self._earlier if one.utterance.id in known]
+    def _correct_with_kfac(self, decoder: TranscriptDecoder, correct_ids: set[str]) -> int:
+        """Take K-FAC steps until the correction and `correct_ids` are right. Return how many."""
+        rule = KfacUpdate(kind="kfac")
         steps = partial(self._finetuner.train_steps, seed=self._seed, rule=rule, changes=KFAC_TASK)
+        old_data = [(self._earlier, _NUM_EARLIER), (self.replay, _KFAC_BATCH_SIZE)]
         with rule.estimate_curvature(self._finetuner.model):
-            list(
-                steps(
-                    [(self._earlier, _NUM_EARLIER), (self._replay, _KFAC_BATCH_SIZE)], _KFAC_BATCHES
-                )
-            )
-
-        def misheard(examples: Sequence[Example]) -> list[Example]:
-            pairs = zip(examples, self._finetuner.evaluate(examples, decoder), strict=True)
-            return [example for example, found in pairs if found.word_errors]
-
-        for done in range(_MAX_UPDATES):
-            if not (wrong := misheard(self._new) or misheard(kept)):
+            list(steps(old_data, _KFAC_BATCHES))
+        earlier = [example for example in self._earlier if example.utterance.id in correct_ids]
+        for done in range(_MAX_CORRECTION_UPDATES):
+            wrong = self._with_errors(self._new, decoder) or self._with_errors(earlier, decoder)
+            if not wrong:
                 return done
             list(steps([(wrong, len(wrong))], 1))
-        return _MAX_UPDATES
+        return _MAX_CORRECTION_UPDATES
 
     def _train(self, updates: int | None, is_correction: bool, decoder: TranscriptDecoder) -> int:
-        brief, new, objectives = self._finetuner, self._new, {}
-        parts = [(new * _NUM_CORRECTED, _NUM_CORRECTED) if is_correction else (new, _NUM_NEW)]
-        parts += [
-            (self._earlier, _NUM_EARLIER if self._replay else _NUM_REPLAYED),
-            (self._replay, _NUM_REPLAYED),
-        ]
-        if not self._replay:
-            objectives["anchor"] = (
-                AnchorObjective(kind="anchor", before=self._base_model),
-                _ANCHOR_WEIGHT,
-            )
+        """Train on a mix of new and old data, and return the number of updates taken.
+
+        Unless `updates` is given, a correction stops as soon as it is recognised correctly.
+        """
+        if is_correction:
+            pools, total = [(self._new * _NUM_CORRECTED, _NUM_CORRECTED)], _MAX_CORRECTION_UPDATES
+        else:
+            pools = [(self._new, _NUM_NEW)]
+            total = max(_MIN_CORPUS_UPDATES, math.ceil(_CORPUS_EPOCHS * len(self._new) / _NUM_NEW))
+        total = updates or total
+        pools.append((self._earlier, _NUM_EARLIER if self.replay else _NUM_REPLAYED))
+        pools.append((self.replay, _NUM_REPLAYED))
+        objectives = {}
+        if not self.replay:
+            anchor = AnchorObjective(kind="anchor", base_model=self._base_model)
+            objectives["anchor"] = anchor, _ANCHOR_WEIGHT
             log.warning(
                 "There is no other training data to replay, so the model is held near its old "
                 "outputs. --replay names some."
             )
-        for_corpus = max(_MIN_UPDATES, math.ceil(_EPOCHS * len(new) / _NUM_NEW))
-        total = updates or (_MAX_UPDATES if is_correction else for_corpus)
-        stops_early, done = is_correction and not updates, 0
         with ProgressBar("Adapting") as progress:
-            steps = brief.train_steps(parts, total, self._seed, objectives)
-            while done < total and not (
-                stops_early and not brief.evaluate(new, decoder)[0].word_errors
-            ):
-                progress.update((done := next(steps)) / total)
-        return done
+            steps = self._finetuner.train_steps(pools, total, self._seed, objectives)
+            for done in range(total):
+                if is_correction and not updates and not self._with_errors(self._new, decoder):
+                    return done
+                progress.update(next(steps) / total)
+        return total
 
-    def _still_correct_ids(self, decoder: TranscriptDecoder) -> set[str]:
-        """Of the latest earlier lessons."""
-        found = self._finetuner.evaluate(self._earlier[:_MAX_RECHECKED], decoder)
-        return {one.id for one in found if not one.word_errors}
+    def _with_errors(self, examples: list[Example], decoder: TranscriptDecoder) -> list[Example]:
+        scores = self._finetuner.evaluate(examples, decoder)
+        return [ex for ex, score in zip(examples, scores, strict=True) if score.word_errors]
+
+    def _correct_earlier_ids(self, decoder: TranscriptDecoder) -> set[str]:
+        """Return which of the latest earlier adaptations' utterances are recognised correctly."""
+        scores = self._finetuner.evaluate(self._earlier[:_MAX_RECHECKED], decoder)
+        return {score.id for score in scores if not score.word_errors}
 
     def _evaluate(self, decoder: TranscriptDecoder) -> list[ErrorRates]:
-        return [
-            ErrorRates(self._finetuner.evaluate(own, decoder)) for own in (self._new, self._valid)
-        ]
+        """Return the error rates on the new speech, and on the validation data."""
+        sets = self._new, self._valid
+        return [ErrorRates(self._finetuner.evaluate(examples, decoder)) for examples in sets]
+
+
+class AdaptationData(Settings):
+    """Where one adaptation's speech can be found again: a corpus, or a recording and its text."""
+
+    data: DataSource | None = None
+    """The corpus, if it was one."""
+    audio: str | None = None
+    """The absolute path of the corrected recording, if it was one."""
+    text: str | None = None
+    """The recording's correct transcript."""
+    digest: str | None = None
+    """The recording's SHA-256, since its file name may be used again for other speech."""
+
+    def read_utterances(self, transcript: str, allow_commands: bool) -> list[Utterance]:
+        """Read the speech. `transcript` names the transcript that the model's head learns."""
+        if not self.data:
+            if _sha256(self.audio or "") != self.digest:
+                raise SonantError(f"{self.audio} is gone, or is no longer the same recording.")
+            return [_correction_utterance(AudioSpan.of(self.audio or ""), self.text, transcript)]
+        corpus = _read_source(self.data, "train", allow_commands)
+        log_problems(corpus.problems, "Entries left out")
+        if corpus.has_test_data:
+            log.warning("%s is a test split. Scores on it will mean nothing.", corpus.source)
+        return corpus.utterances
+
+
+class AdaptationState(Settings):
+    """Where a model's old data is: what to replay, what to validate on, and earlier adaptations.
+
+    These paths are private, so they are kept in the run folder or beside an adapted model. The
+    model's own record says which of the utterances there it was trained on.
+    """
+
+    data: dict[str, TrainingSource] = Field(default_factory=dict)
+    """The training data, as in the recipe that trained the model."""
+    validation: ValidationSettings = ValidationSettings()
+    """The validation sets, as in that recipe."""
+    replay: DataSource | None = None
+    """The data that `--replay` named in place of the training data."""
+    valid: DataSource | None = None
+    """The data that `--valid` named in place of the validation sets."""
+    lessons: tuple[AdaptationData, ...] = ()
+    """The speech of each earlier adaptation, oldest first."""
+    first_wer: float | None = None
+    """The WER on the current validation data, before the first adaptation."""
+
+    @classmethod
+    def from_model(cls, model: Model) -> Self:
+        """Return an adapted model's own state, or else make one from the run folder it is in."""
+        if model.private_state is not None:
+            return cls.parse(model.private_state, (str(model.path),))
+        document = find_run_recipe(model.path) if model.path else None
+        if not document:
+            return cls()
+        recipe, head = Recipe.parse(document, ("recipe.yaml",)), model.settings.main_head
+        data = {key: src for key, src in recipe.data.items() if head in recipe.trained_heads(key)}
+        sets = {tag: src for tag, src in recipe.validation.sets.items() if not src.report_only}
+        validation = ValidationSettings(sets=sets, split_version=recipe.validation.split_version)
+        return cls(data=data, validation=validation)
+
+    @property
+    def has_data(self) -> bool:
+        """Whether it names any data to replay or to validate on."""
+        return bool(self.data or self.validation.sets or self.replay or self.valid)
+
+    def with_data(self, replay: StrPath | None, valid: StrPath | None, reading: Reading) -> Self:
+        """Return a copy that uses the data of `--replay` and `--valid`, where those are given."""
+        unfiltered = replace(reading, where=())  # `--where` applies only to the new speech.
+        changes: RawConfig = {}
+        if replay:
+            changes["replay"] = _to_data_source(replay, unfiltered)
+        if valid:
+            changes["valid"] = _to_data_source(valid, unfiltered)
+        if valid or (replay and not (self.data or self.valid)):  # The validation set has changed.
+            changes["first_wer"] = None
+        return self.model_copy(update=changes)
+
+    def after_adapting(self, source: AdaptationData | None, wer_before: float | None) -> Self:
+        """Return a copy that records one more adaptation."""
+        lessons = (*self.lessons, source) if source else self.lessons
+        first_wer = wer_before if self.first_wer is None else self.first_wer
+        return self.model_copy(update={"lessons": lessons, "first_wer": first_wer})
+
+    def read_replay_and_valid(
+        self, record: TrainingRecord, allow_commands: bool, named: Collection[str]
+    ) -> tuple[list[Utterance], list[Utterance]]:
+        """Read the utterances to replay, and those to validate on.
+
+        Missing data gets a warning, unless its option, "replay" or "valid", has just been `named`.
+        """
+        replay, valid = list[Utterance](), list[Utterance]()
+        if not (self.replay and self.valid):
+            for source in (*self.data.values(), *self.validation.sets.values()):
+                with _skip_if_missing("run's data"):
+                    reading = source.reading_options(allow_commands)
+                    if self.validation.split_version == 1:
+                        reading = ReadingV1.from_reading(reading)
+                    overlap = _training_overlap(record, source.path, reading)
+                    replay += overlap.trained
+                    valid += overlap.validated
+        if self.replay:
+            with _skip_if_missing("data to replay", "replay" in named):
+                replay = _read_source(self.replay, "train", allow_commands).utterances
+                if not (valid or self.valid):
+                    reading = self.replay.reading_options(allow_commands)
+                    valid = _training_overlap(record, self.replay.path, reading).validated
+        if self.valid:
+            with _skip_if_missing("validation data", "valid" in named):
+                corpus = _read_source(self.valid, "valid", allow_commands)
+                if corpus.has_test_data:
+                    cause = "is a test split, which must not be used for validation"
+                    raise SonantError(f"{corpus.source} {cause}. Give --valid other data.")
+                valid = filter_validation(record, corpus.utterances, corpus.source)
+        elif not valid and len(replay) >= MIN_FOR_HOLDOUT:
+            trained = {utterance.id for utterance in TrainingOverlap.find(record, replay).trained}
+            valid = hold_out(replay, _HOLDOUT_FRACTION, barred=trained).validation
+        return replay, valid
+
+    def read_earlier(self, transcript: str, allow_commands: bool) -> list[Utterance]:
+        """Read the utterances of earlier adaptations, the latest first."""
+        utterances = []
+        for source in reversed(self.lessons):
+            with _skip_if_missing("data of an earlier adaptation"):
+                utterances += source.read_utterances(transcript, allow_commands)
+        return utterances
+
+
+def _to_data_source(data: StrPath, reading: Reading) -> DataSource:
+    options = {key: value for key, value in asdict(reading).items() if key != "allow_commands"}
+    return DataSource.parse({"path": absolute_data_path(data), **options})
+
+
+def _read_source(source: DataSource, role: SplitRole, allow_commands: bool) -> Corpus:
+    return read_corpus(source.path, role, source.reading_options(allow_commands))
+
+
+def _sha256(path: str) -> str | None:
+    """Return a file's digest, or `None` if it cannot be read."""
+    with suppress(OSError), open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
+def _training_overlap(record: TrainingRecord, source: str, reading: Reading) -> TrainingOverlap:
+    """Find what the model was trained and validated on, in any of the corpus's splits.
+
+    Validation may have used a different split from the one that `source` names.
+    """
+    path, split = parse_data_path(source)
+    all_splits = path if split_role(split or "train") else source
+    corpus = read_corpus(all_splits, None, replace(reading, where=()))
+    return TrainingOverlap.find(record, corpus.utterances)
+
+
+@contextmanager
+def _skip_if_missing(name: str, must_exist: bool = False) -> Iterator[None]:
+    """Turn a failure to read some old data into a warning, unless it `must_exist`."""
+    try:
+        yield
+    except SonantError as error:
+        if must_exist:
+            raise
+        log.warning("Going on without the %s: %s", name, error)

@@ -1,80 +1,86 @@
-"""Learning one recording while disturbing all else as little as can be.
+"""K-FAC natural-gradient steps, which learn one correction while disturbing little else.
 
-It is a natural-gradient step, with each linear layer's curvature taken as the product of the
-covariances of its inputs and of its outputs' gradients on old data (Martens and Grosse, 2015).
+Each linear layer's curvature is approximated by the Kronecker product of two covariances, measured
+on old data: that of its inputs, and that of its output gradients (Martens and Grosse, 2015).
 """
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
+from pydantic import PrivateAttr
 from torch import Tensor, nn
 
-from sonant.training.methods.base import PlainUpdate, StepResult, TaskLike
+from sonant.training.methods.base import StepResult, TaskLike, UpdateRule
 from sonant.utils.schedules import Clocks
 from sonant.utils.settings import RawConfig
 
 KFAC_TASK: RawConfig = {"optimizer": {"kind": "sgd", "lr": 0.5}, "augment": {}, "clip_norm": None}
-"""The rate is the share of the loss that a step is to take away."""
-_DAMPING, _MIN_LINEAR_FRACTION, _MAX_PARAMETERS = 0.03, 0.7, 5e6
+"""Task settings for `KfacUpdate`. The learning rate is the share of the loss to remove per step."""
+_DAMPING = 0.03  # Added to a covariance's diagonal, as a share of the diagonal's mean.
+_MIN_LINEAR_FRACTION = 0.7  # Of the parameters. Only the weights of linear layers are updated.
+_MAX_PARAMETERS = 5e6  # The covariances must be quick to invert.
 
 
 def supports_kfac(model: nn.Module) -> bool:
-    """Only linear layers move, and their covariances must be quick to invert."""
-    total = sum(one.numel() for one in model.parameters())
-    linear = sum(one.weight.numel() for one in _linear_layers(model))
+    """Return whether the model is small, and consists mostly of linear layers."""
+    total = sum(param.numel() for param in model.parameters())
+    linear = sum(layer.weight.numel() for layer in _linear_layers(model))
     return linear >= _MIN_LINEAR_FRACTION * total and total <= _MAX_PARAMETERS
 
 
 def _linear_layers(model: nn.Module) -> list[nn.Linear]:
-    return [one for one in model.modules() if isinstance(one, nn.Linear)]
+    return [module for module in model.modules() if isinstance(module, nn.Linear)]
 
 
-class KfacUpdate:
-    """An update rule. While it surveys, its updates only measure."""
+class KfacUpdate(UpdateRule):
+    """Preconditions each linear layer's gradient by its inverse curvature.
 
-    def __init__(self) -> None:
-        self._covariances: dict[tuple[nn.Module, str], Tensor] = {}
-        self._inverses: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+    No checkpoint could hold its state, so it has no default `kind` by which recipes could name it.
+    """
+
+    _inverses: dict[nn.Linear, tuple[Tensor, Tensor]] = PrivateAttr(default_factory=dict)
 
     @contextmanager
     def estimate_curvature(self, model: nn.Module) -> Iterator[None]:
-        def watch(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        """Measure the curvature on the steps taken in this block, which update no weights."""
+        input_covs: dict[nn.Linear, Tensor] = {}
+        output_covs: dict[nn.Linear, Tensor] = {}
+
+        def add(covariances: dict[nn.Linear, Tensor], layer: nn.Linear, values: Tensor) -> None:
+            rows = values.reshape(-1, values.size(-1)).float()
+            covariances[layer] = rows.T @ rows + covariances.get(layer, 0)
+
+        def hook(layer: nn.Linear, inputs: tuple[Tensor, ...], output: Tensor) -> None:
             if output.requires_grad:
-                self._add_covariance(layer, "in", inputs[0].detach())
-                output.register_hook(lambda gradient: self._add_covariance(layer, "out", gradient))
+                add(input_covs, layer, inputs[0].detach())
+                output.register_hook(lambda grad: add(output_covs, layer, grad))
 
         with ExitStack() as stack:
             for layer in _linear_layers(model):
-                stack.enter_context(layer.register_forward_hook(watch))
+                stack.enter_context(layer.register_forward_hook(hook))
             yield
-        self._inverses = {
-            layer: (_damped_inverse(total), _damped_inverse(self._covariances[layer, "in"]))
-            for (layer, side), total in self._covariances.items()
-            if side == "out" and total.trace() > 0
-        }
+        for layer, output_cov in output_covs.items():
+            if output_cov.trace() > 0:
+                self._inverses[layer] = _invert(output_cov), _invert(input_covs[layer])
 
-    def _add_covariance(self, layer: nn.Module, side: str, values: Tensor) -> None:
-        rows = values.reshape(-1, values.size(-1)).float()
-        self._covariances[layer, side] = rows.T @ rows + self._covariances.get((layer, side), 0)
-
-    def compute_gradients(self, task: TaskLike, clocks: Clocks, outcome: StepResult) -> None:
-        PlainUpdate().compute_gradients(task, clocks, outcome)
-        loss = sum(
-            one.mean_factor * one.weight * float(one.loss.values.sum())
-            for one in outcome.pending_losses
-        )
-        steps, slope = dict[Any, Tensor](), 0.0
-        for layer, (left, right) in self._inverses.items():
-            if (gradient := layer.get_parameter("weight").grad) is not None:
-                steps[layer.weight] = left @ gradient @ right
-                slope += float((steps[layer.weight] * gradient).sum())
+    def compute_gradients(self, task: TaskLike, clocks: Clocks, result: StepResult) -> None:
+        """Leave the natural gradient, scaled so that to first order a full step zeroes the loss."""
+        task.forward_backward(task.next_batch(clocks, result), result, 1.0)
+        pending = result.pending_losses
+        loss = sum(p.mean_factor * p.weight * float(p.loss.values.sum()) for p in pending)
+        directions, slope = {}, 0.0
+        for layer, (output_inverse, input_inverse) in self._inverses.items():
+            if layer.weight.grad is not None:
+                directions[layer] = output_inverse @ layer.weight.grad @ input_inverse
+                slope += float((directions[layer] * layer.weight.grad).sum())
         task.model.zero_grad()
-        for weight, step in steps.items() if slope else ():
-            weight.grad = step * (loss / slope)
+        if slope:
+            for layer, direction in directions.items():
+                layer.weight.grad = direction * (loss / slope)
 
 
-def _damped_inverse(covariance: Tensor) -> Tensor:
+def _invert(covariance: Tensor) -> Tensor:
+    """Return the inverse of a covariance matrix, after damping it."""
     damping = _DAMPING * covariance.diagonal().mean().clamp(min=1e-20)
     return (covariance + damping * torch.eye(len(covariance))).inverse()

@@ -80,7 +80,8 @@ class PreparedRun:
     def selection_metric(self) -> SelectionMetric:
         settings = self.recipe.validation
         tag = settings.select or self.selection_tags[0]
-        return SelectionMetric(tag, self.recipe.model.main_head, settings.metric)
+        head = self.recipe.model.main_head
+        return SelectionMetric(tag, head, settings.metric, self.recipe.model.heads[head])
 
     @property
     def final_validation_cost(self) -> int:
@@ -123,7 +124,7 @@ class PreparedRun:
                 heads=self.validated_heads,
                 decoder=decoder,
                 label=label,
-                team=self.data.dist,
+                dist=self.data.dist,
             )
             is_adapted = self.meta_test_episodes and tag == self.selection_metric.tag
             result |= self._meta_test(model, score) if is_adapted else score(examples)

@@ -1,7 +1,4 @@
-"""The run folder.
-
-heartbeat.json, by which a scheduler can tell a live run from a hung or dead one.
-"""
+"""The run folder: its paths, creating it, and its `run.json` and `heartbeat.json`."""
 
 import json
 import os
@@ -33,6 +30,8 @@ if TYPE_CHECKING:
 
 RUN_VERSION = 1
 _RECORDED_PACKAGES = ("torch", "numpy", "numba", "soundfile", "soxr", "av", "sentencepiece")
+# What a run may write before its first checkpoint, apart from the files in `create_run`.
+_SIDE_FILES = ("problems.jsonl", "skipped.jsonl", "guessed.dict", "heartbeat.json")
 
 
 @dataclass(frozen=True)
@@ -49,22 +48,26 @@ class Run:
 
     @property
     def model_path(self) -> Path:
+        """The best model so far, which is the final model once the run has finished."""
         return self.path / "model.sonant"
 
     @property
     def recipe_path(self) -> Path:
+        """The complete recipe, with every default filled in."""
         return self.path / "recipe.yaml"
 
     @property
     def report_path(self) -> Path:
+        """The HTML report, with scores, curves and the worst utterances."""
         return self.path / "report.html"
 
     @property
     def metrics_path(self) -> Path:
+        """The log of training and validation metrics, with one JSON object on each line."""
         return self.path / "metrics.jsonl"
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The whole lines of metrics.jsonl. A crash can leave others, which are passed over."""
+        """Read `metrics.jsonl`, skipping any line that a crash left unfinished or damaged."""
         content = self.metrics_path.read_bytes() if self.metrics_path.exists() else b""
         lines = []
         for number, line in enumerate(content.split(b"\n")[:-1], start=1):
@@ -84,7 +87,7 @@ def write_problems(run: Run, problems: Sequence["Problem"], name: str = "problem
 
 
 class _RunInfoSchema(BaseModel):
-    """What resuming reads from run.json. It writes the other keys anew."""
+    """The keys of `run.json` that resuming reads. It writes the others anew."""
 
     version: int
     id: str
@@ -94,45 +97,47 @@ class _RunInfoSchema(BaseModel):
 
 
 def read_run_info(run: Run) -> dict[str, Any]:
-    """run.json: what was asked for, with which versions, on what data."""
+    """Read and check `run.json`: the requested recipe, each launch, and the data's fingerprint."""
     path = run.path / "run.json"
     if not path.is_file():
         raise SonantError(f"{run.path} is not a run folder. Start a run with: sonant train DATA")
     cure = "Restore it from a copy, or train on from the model: sonant train DATA --init"
     try:
-        record = json.loads(read_text(path, UTF8_ONLY))
+        info = json.loads(read_text(path, UTF8_ONLY))
     except (ValueError, RecursionError):
-        record = None
-    if not isinstance(record, dict):
+        info = None
+    if not isinstance(info, dict):
         raise SonantError(f"{path} is damaged. {cure} {run.path}")
-    if isinstance(record.get("version"), int) and record["version"] > RUN_VERSION:
+    if isinstance(info.get("version"), int) and info["version"] > RUN_VERSION:
         raise SonantError(f"{run.path} was written by a newer sonant. Upgrade sonant.")
     try:
-        _RunInfoSchema.model_validate(record, strict=True)
+        _RunInfoSchema.model_validate(info, strict=True)
     except ValidationError as error:
         first = error.errors()[0]
         fault = "is missing" if first["type"] == "missing" else "has a wrong value"
         key = ".".join(map(str, first["loc"]))
         raise SonantError(f"{path} is damaged: '{key}' {fault}. {cure} {run.path}") from None
-    check_value_size(record["request"], str(path))
-    return record
+    check_value_size(info["request"], str(path))
+    return info
 
 
 def matches_request(run: Run, request: dict[str, Any]) -> bool:
-    """Whether the folder has a run that was begun with this very request."""
+    """Return whether the folder holds a run that was started with exactly this request."""
     exists = (run.path / "run.json").is_file()
     return exists and read_run_info(run)["request"] == json.loads(json.dumps(request))
 
 
 def update_run_info(run: Run, **changes: Any) -> None:
+    """Replace some keys of `run.json`."""
     _write_run_info(run, read_run_info(run) | changes)
 
 
-def _write_run_info(run: Run, record: dict[str, Any]) -> None:
-    atomic_write(run.path / "run.json", json.dumps(record, indent=2) + "\n")
+def _write_run_info(run: Run, info: dict[str, Any]) -> None:
+    atomic_write(run.path / "run.json", json.dumps(info, indent=2) + "\n")
 
 
 def launch_info(workers: int) -> dict[str, Any]:
+    """Describe this launch for `run.json`: its time, command, system and package versions."""
     versions = {"sonant": sonant.__version__, "python": platform.python_version()}
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -147,12 +152,15 @@ def launch_info(workers: int) -> dict[str, Any]:
 def create_run(
     run: Run, request: dict[str, Any], plugins: Sequence[str], workers: int
 ) -> Iterator[None]:
-    """Claim an empty folder. If a mistake stops the run before it trains, give the folder back."""
+    """Lock an empty folder and write `run.json` in it.
+
+    If an error stops the run before its first checkpoint, the folder is emptied for another try.
+    """
     _require_empty_dir(run)
     with dir_lock(run):
         _require_empty_dir(run)  # Another trainer may have come and gone meanwhile.
-        record = {"version": RUN_VERSION, "id": uuid.uuid4().hex[:12], "plugins": plugins}
-        _write_run_info(run, record | {"launches": [launch_info(workers)], "request": request})
+        info = {"version": RUN_VERSION, "id": uuid.uuid4().hex[:12], "plugins": plugins}
+        _write_run_info(run, info | {"launches": [launch_info(workers)], "request": request})
         try:
             yield
         except Exception:
@@ -164,42 +172,40 @@ def create_run(
             raise
 
 
-_SIDE_FILES = ("problems.jsonl", "skipped.jsonl", "guessed.dict", "heartbeat.json")
-
-
 def _require_empty_dir(run: Run) -> None:
     if os.path.exists(run.path / "run.json"):
         raise SonantError(
             f"{run.path} already holds a run, and is never overwritten. "
             f"Choose another --out, or continue it: sonant resume {run.path}"
         )
-    if os.path.lexists(run.path) and (
-        not run.path.is_dir()
-        or any(
-            file.name != LOCK_NAME and file.suffix != PARTIAL_SUFFIX for file in run.path.iterdir()
-        )
-    ):
+    is_empty_dir = os.path.isdir(run.path) and all(
+        file.name == LOCK_NAME or file.suffix == PARTIAL_SUFFIX for file in run.path.iterdir()
+    )
+    if os.path.lexists(run.path) and not is_empty_dir:
         raise SonantError(f"{run.path} exists and is not an empty folder. Choose another --out.")
 
 
 def unused_run_dir(name: str) -> Path:
-    """`runs/NAME`, with a number after it if that is taken."""
+    """Return `runs/NAME`, with a number after it if that is taken."""
     candidates = (Path("runs", name if n == 1 else f"{name}-{n}") for n in range(1, 1 << 30))
     return next(path for path in candidates if not path.exists())
 
 
 class Heartbeat:
-    """A thread rewrites the file. `time` goes stale if the process dies, and
-    `seconds_since_progress` grows if it hangs."""
+    """Rewrites `heartbeat.json` from a thread, so that a scheduler can tell how the run is.
+
+    The file's `time` goes stale if the process dies, and `seconds_since_progress` grows if it
+    hangs. With no `path`, nothing is written.
+    """
 
     def __init__(self, path: Path | None, interval_seconds: float) -> None:
-        """With no path, nothing is written."""
         self._path, self._interval = path, interval_seconds
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._write_periodically, daemon=True)
         self.set_status("preparing", 0)
 
     def set_status(self, status: str, update: int | None = None) -> None:
+        """Record progress. Without `update`, the count of updates stays as it is."""
         update = self._latest[1] if update is None else update
         self._latest: tuple[str, int, float] = status, update, time.monotonic()
 
@@ -207,11 +213,11 @@ class Heartbeat:
         self._thread.start()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         self._stopped.set()
         self._thread.join()
-        interrupted = kind is not None and issubclass(kind, KeyboardInterrupt)
-        self.set_status("interrupted" if interrupted else "failed" if kind else "finished")
+        failure = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        self.set_status("finished" if error is None else failure)
         self._write()
 
     def _write_periodically(self) -> None:
@@ -222,8 +228,9 @@ class Heartbeat:
     def _write(self) -> None:
         if not self._path:
             return
-        status, update, moved = self._latest
+        status, update, progress_time = self._latest
+        idle_seconds = round(time.monotonic() - progress_time, 1)
         beat = {"time": round(time.time(), 1), "pid": os.getpid(), "status": status}
-        beat |= {"update": update, "seconds_since_progress": round(time.monotonic() - moved, 1)}
+        beat |= {"update": update, "seconds_since_progress": idle_seconds}
         with suppress(SonantError):  # A full disk is for the trainer's own writes to report.
             atomic_write(self._path, json.dumps(beat) + "\n")

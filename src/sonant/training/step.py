@@ -1,12 +1,12 @@
-"""The gradient of a task's losses on one batch, however workers and memory part it.
+"""One training step: the forward pass, the losses, the backward pass and the optimiser step.
 
-A task: a data stream, weighted losses and an optimiser.
-
-Trading memory, or a slow start, for the speed of the encoder's layers.
+Start at `Task.train_step`. It has the stage's update rule call `Task.forward_backward` on one or
+more batches, sums the gradients over the workers, and steps the optimiser. The end of the file
+applies `torch.compile` and activation checkpointing to the encoder's blocks.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any
@@ -26,7 +26,7 @@ from sonant.training.config.schema import Recipe, TaskSettings
 from sonant.training.data.sampler import group_by_label
 from sonant.training.data.task_data import TaskData
 from sonant.training.distributed import SINGLE_PROCESS, DistributedContext
-from sonant.training.methods.base import Episode, Objective, PendingLoss, StepResult, UpdateRuleLike
+from sonant.training.methods.base import Episode, Objective, PendingLoss, StepResult, UpdateRule
 from sonant.training.optim.optimizers import LossScaler, autocast
 from sonant.training.optim.param_groups import GroupedOptimizer
 from sonant.utils.console import log
@@ -37,151 +37,9 @@ from sonant.utils.schedules import Clocks, value_at
 from sonant.utils.seeds import derive_seed
 from sonant.utils.settings import SettingError
 
-
-class _ForwardBackward:
-    def __init__(
-        self,
-        settings: TaskSettings,
-        model: Model,
-        objectives: Mapping[str, Objective],
-        feed: TaskData,
-    ) -> None:
-        self._settings, self._model, self._objectives = settings, model, objectives
-        self._turns, self._dist = feed.turns, feed.data_parallel
-        self.conversation_context = BatchRunner(model, feed.heads)
-        self._max_input_numel = math.inf  # In one pass, so far as running out of memory has shown.
-
-    def accumulate(
-        self, batch: Batch, outcome: StepResult, share: float, scale: float, is_support: bool
-    ) -> None:
-        """Each loss is divided by its count in the whole batch, so that comes first. A support has
-        no losses that tell groups apart."""
-        weights, parts = self._loss_weights(batch, is_support), self._micro_batches(batch)
-        counts, found = dict.fromkeys(weights, 0), []
-        for part in parts:  # Only one part's activations fit, so with more, each is run twice.
-            with self._catch_oom(part, outcome), torch.set_grad_enabled(len(parts) == 1):
-                found = [self._forward_losses(part, weights, outcome)]
-                counts = {name: counts[name] + one.count for name, one in found[0][1].items()}
-        totals = self._dist.all_reduce_ints([*counts.values()], "the sizes of a batch")
-        shares = {name: share / max(total, 1) for name, total in zip(counts, totals, strict=True)}
-        for part in parts:
-            with self._catch_oom(part, outcome):
-                if outcome.oom_batches:
-                    break
-                taps, losses = (
-                    found.pop() if len(parts) == 1 else self._forward_losses(part, weights, outcome)
-                )
-                ids = [example.utterance.id for example in part.examples]
-                for name, loss in losses.items():
-                    own, part_of_mean = loss.values.detach(), shares[name] * (not is_support)
-                    outcome.pending_losses.append(
-                        PendingLoss(
-                            name, replace(loss, values=own), ids, part_of_mean, weights[name]
-                        )
-                    )
-                self.conversation_context.save_states(taps, self._conversation_ids(part), part)
-                self._backward(losses, {n: scale * shares[n] * weights[n] for n in losses}, outcome)
-                del taps, losses
-                part.shared.clear()
-        self._sync_conversations(batch)
-
-    def _loss_weights(self, batch: Batch, is_support: bool) -> dict[str, float]:
-        assert batch.clocks
-        weights = {}
-        for name, scheduled in self._settings.losses.items():
-            head = self._model.settings.heads.get(name.partition(".")[0])
-            weight = value_at(scheduled, batch.clocks)
-            if weight and not (is_support and head and head.is_group_classifier):
-                weights[name] = weight
-        return weights
-
-    def _micro_batches(self, batch: Batch) -> list[Batch]:
-        rows = len(batch.examples)
-        if (count := min(math.ceil(batch.inputs.numel() / self._max_input_numel), rows)) <= 1:
-            return [batch] if rows else []
-        return [batch.select_rows(own.tolist()) for own in np.array_split(np.arange(rows), count)]
-
-    @contextmanager
-    def _catch_oom(self, part: Batch, outcome: StepResult) -> Iterator[None]:
-        """The other workers go on, so this one does too, and all then try the update again."""
-        try:
-            yield
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            part.shared.clear()
-            outcome.oom_batches.append([example.utterance.id for example in part.examples])
-            if len(part.examples) > 1:
-                self._max_input_numel = min(self._max_input_numel, part.inputs.numel() / 2)
-
-    def _forward_losses(
-        self, batch: Batch, weights: Mapping[str, float], outcome: StepResult
-    ) -> tuple[Taps, dict[str, Loss]]:
-        with self._cudnn_guard():
-            with outcome.timed("forward"):
-                taps = self.conversation_context.restore_states(
-                    self._forward(batch), self._conversation_ids(batch)
-                )
-            with outcome.timed("loss"):
-                return taps, {name: self._loss(name, taps, batch) for name in weights}
-
-    def _cudnn_guard(self) -> AbstractContextManager[object]:
-        """It has no backward pass for a recurrent layer in evaluation mode, as a frozen one is."""
-        modules = self._model.modules() if self._model.device.type == "cuda" else ()
-        is_resting = any(isinstance(one, nn.RNNBase) and not one.training for one in modules)
-        return torch.backends.cudnn.flags(enabled=False) if is_resting else nullcontext()
-
-    def _forward(self, batch: Batch) -> Taps:
-        assert batch.clocks
-        own, stored = self._settings, batch.examples[0].cached_layers
-        chunks = own.chunk_seconds or (None,)
-        chunk = chunks[derive_seed("chunk", batch.clocks.run.update) % len(chunks)]
-        mask = value_at(own.mask or 0.0, batch.clocks)
-        with autocast(own.precision, self._model.device):
-            taps = self._model(batch.inputs, batch.lengths, chunk, mask, stored, batch.seeds)
-        if own.precision == "float32":
-            return taps
-        return {  # Heads and losses keep the full precision.
-            name: one.map(Tensor.float) if one.values.element_size() == 2 else one
-            for name, one in taps.items()
-        }
-
-    def _loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
-        if objective := self._objectives.get(name):
-            return objective.loss(self._model, taps, batch)
-        head, _, loss = name.partition(".")
-        return self._model.head(head).loss(loss, taps, batch)
-
-    def _backward(
-        self, losses: Mapping[str, Loss], factors: Mapping[str, float], outcome: StepResult
-    ) -> None:
-        terms = [factors[name] * loss.values.sum() for name, loss in losses.items()]
-        if not terms:  # Every weight may be scheduled to zero just now.
-            return
-        if not (total := sum(terms[1:], terms[0])).requires_grad:
-            reason = "all that these losses depend on is frozen. Leave something to learn."
-            raise SettingError(("freeze",), reason)
-        with outcome.timed("backward"):
-            torch.autograd.backward(total)
-
-    def _conversation_ids(self, batch: Batch) -> list[str]:
-        turns = self._turns
-        return [turns[one.utterance.id].conversation for one in batch.examples] if turns else []
-
-    def _sync_conversations(self, batch: Batch) -> None:
-        """A conversation's next utterance may go to any worker."""
-        if not self._turns:
-            return
-        turns = [self._turns[one.utterance.id] for one in batch.examples]
-        names, states = {turn.conversation for turn in turns}, self.conversation_context.states
-        new = {key: states[key].cpu() for key in states if key.partition("/")[2] in names}
-        ended = [turn.conversation for turn in turns if turn.is_last]
-        for theirs, over in self._dist.all_gather_object((new, ended), "the conversations"):
-            self.conversation_context.states |= theirs
-            self.conversation_context.drop_states(over)
-
-
-_CONTEXT_PREFIX, _LOSS_SCALE_KEY = "carried/", "loss_scale"
+# Names in `TaskState.tensors`, and so in checkpoints.
+_CONVERSATION_PREFIX = "carried/"
+_LOSS_SCALE_KEY = "loss_scale"
 
 
 @dataclass(frozen=True)
@@ -189,205 +47,354 @@ class TaskState:
     """What a task carries into its next stage, or through a checkpoint."""
 
     position: int = 0
+    """The number of batches that its loader has given."""
     batches_per_epoch: int = 1
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    """The optimiser's state, the loss scale, and the decoder states of open conversations."""
 
 
 class Task:
+    """A data loader, a set of weighted losses, and the optimiser that trains the model on them."""
+
     def __init__(
         self,
         settings: TaskSettings,
         model: Model,
         objectives: Mapping[str, Objective],
-        feed: TaskData,
+        data: TaskData,
         state: TaskState,
-        team: DistributedContext = SINGLE_PROCESS,
+        dist: DistributedContext = SINGLE_PROCESS,
     ) -> None:
         use_fused_kernels(model)
-        self.model, self.accumulate, self._dist = model, settings.accumulate, team
+        self.model, self.loader, self.accumulate = model, data.loader, settings.accumulate
+        self._settings, self._objectives, self._data, self._dist = settings, objectives, data, dist
         self._frozen = match_parameters(dict(model.named_parameters()), settings.freeze, "freeze")
-        self._backprop, self._losses = (
-            _ForwardBackward(settings, model, objectives, feed),
-            settings.losses,
-        )
-        self.loader, self._query_loader, self._group_label = (
-            feed.loader,
-            feed.query_loader,
-            feed.group_by,
-        )
-        self._is_batch_replicated = feed.data_parallel.world_size < team.world_size
-        # With another batch size, the same place in the data is another number of batches.
-        self.loader.position = (
-            state.position * self.loader.sampler.batches_per_pass // state.batches_per_epoch
-        )
-        self.optimizer, saved = GroupedOptimizer(model, settings), state.tensors
-        self.optimizer.load_state_dict(saved)
-        self._context = self._backprop.conversation_context
-        self._context.states = {
-            key.removeprefix(_CONTEXT_PREFIX): saved[key]
-            for key in saved
-            if key.startswith(_CONTEXT_PREFIX)
-        }
-        self._scaler, self._warned_of_oom = None, False
+        self._max_input_numel = math.inf  # Of a micro-batch. Running out of memory lowers it.
+        self._warned_of_oom = False
+        # If the batch size has changed, the same point in the data is another number of batches.
+        batches_per_epoch = self.loader.sampler.batches_per_pass
+        self.loader.position = state.position * batches_per_epoch // state.batches_per_epoch
+        self.optimizer = GroupedOptimizer(model, settings)
+        self.optimizer.load_state_dict(state.tensors)
+        self._conversations = BatchRunner(model, data.heads)
+        for key, tensor in state.tensors.items():
+            if key.startswith(_CONVERSATION_PREFIX):
+                self._conversations.states[key.removeprefix(_CONVERSATION_PREFIX)] = tensor
+        self._scaler = None
         if settings.precision == "float16":
-            self._scaler = (
-                LossScaler(*saved[_LOSS_SCALE_KEY].tolist())
-                if _LOSS_SCALE_KEY in saved
-                else LossScaler()
-            )
+            saved = state.tensors.get(_LOSS_SCALE_KEY)
+            self._scaler = LossScaler() if saved is None else LossScaler(*saved.tolist())
 
     def state(self) -> TaskState:
-        stream, carried = self.loader, self._context.states
-        tensors = self.optimizer.state_dict() | {
-            _CONTEXT_PREFIX + key: carried[key] for key in carried
-        }
-        tensors |= {_LOSS_SCALE_KEY: torch.tensor(astuple(self._scaler))} if self._scaler else {}
-        return TaskState(stream.position, stream.sampler.batches_per_pass, tensors)
+        """Return all that is needed to continue this task later."""
+        tensors = self.optimizer.state_dict()
+        for key, tensor in self._conversations.states.items():
+            tensors[_CONVERSATION_PREFIX + key] = tensor
+        if self._scaler:
+            tensors[_LOSS_SCALE_KEY] = torch.tensor(astuple(self._scaler))
+        return TaskState(self.loader.position, self.loader.sampler.batches_per_pass, tensors)
 
     @property
     def loss_scale(self) -> float:
+        """The factor on the loss and the gradients, which is 1 except in float16."""
         return self._scaler.value if self._scaler else 1.0
 
     def activate(self) -> None:
-        """Set the model up for this task's updates."""
+        """Put the model in training mode, and freeze the parameters that this task leaves alone."""
         self.model.train()
-        for name, parameter in self.model.named_parameters():
-            parameter.requires_grad_(name not in self._frozen)
-        # A wholly frozen module also stops dropping out, and its running statistics stay put.
-        for module in self.model.modules() if self._frozen else ():
-            learning = [parameter.requires_grad for parameter in module.parameters()]
-            if learning and not any(learning):
-                module.eval()
+        for name, param in self.model.named_parameters():
+            param.requires_grad_(name not in self._frozen)
+        if self._frozen:  # A wholly frozen module has no dropout, and keeps its running statistics.
+            for module in self.model.modules():
+                is_trainable = [param.requires_grad for param in module.parameters()]
+                if is_trainable and not any(is_trainable):
+                    module.eval()
 
     @adaptive_threads(exact=True)
-    def train_step(self, rule: UpdateRuleLike, clocks: Clocks, seed: int) -> StepResult:
-        """One that has a fault moves nothing. The outcome is the same for every worker."""
-        position, carried = self.loader.position, dict(self._context.states)
-        threads = torch.get_num_threads()
-        while self._should_retry(outcome := self._try_step(rule, clocks, seed)):
-            set_omp_threads(threads)  # The backward pass may have failed inside `run_serially`.
+    def train_step(self, rule: UpdateRule, clocks: Clocks, seed: int) -> StepResult:
+        """Compute the gradients and update the weights. Every worker gets the same result.
+
+        After running out of memory or a float16 overflow, the step is retried on the same data.
+        If the result has a `skip_reason`, no weight has changed.
+        """
+        position, conversations = self.loader.position, dict(self._conversations.states)
+        num_threads = torch.get_num_threads()
+        while True:
+            seed_torch(seed + self._dist.rank, self.model.device)
+            local = StepResult()
+            rule.compute_gradients(self, clocks, local)  # This calls `forward_backward`.
+            with local.timed("update"):
+                self._dist.all_reduce_gradients(self.optimizer.parameters)
+                local.materialize(self.optimizer.unscale_and_norm(self.loss_scale))
+                gathered = self._dist.all_gather_object(local, "an update")
+            result = replace(StepResult.merge(gathered), phase_seconds=local.phase_seconds)
+            if not self._should_retry(result):
+                break
+            set_omp_threads(num_threads)  # The failure may have come inside a single-threaded part.
             self.optimizer.zero_grad()
             self.loader.close()
-            self.loader.position, self._context.states = position, dict(carried)
-        with outcome.timed("update"):
-            if not outcome.skip_reason:
-                self.optimizer.clip_gradients(outcome.grad_norm)
-                outcome.lrs = self.optimizer.step(clocks)
-                self._after_step(outcome)
+            self.loader.position, self._conversations.states = position, dict(conversations)
+
+        with result.timed("update"):
+            if not result.skip_reason:
+                self.optimizer.clip_gradients(result.grad_norm)
+                result.lrs = self.optimizer.step(clocks)
+                self._after_step(result)
             self.optimizer.zero_grad()
-        return outcome
+        return result
 
-    def _try_step(self, rule: UpdateRuleLike, clocks: Clocks, seed: int) -> StepResult:
-        seed_torch(seed + self._dist.rank, self.model.device)
-        rule.compute_gradients(self, clocks, outcome := StepResult())
-        with outcome.timed("update"):
-            self._dist.all_reduce_gradients(self.optimizer.parameters)
-            outcome.materialize(self.optimizer.unscale_and_norm(self.loss_scale))
-            everyones = self._dist.all_gather_object(outcome, "an update")
-        return replace(StepResult.merge(everyones), phase_seconds=outcome.phase_seconds)
+    def forward_backward(
+        self, batch: Batch, result: StepResult, weight: float, is_support: bool = False
+    ) -> None:
+        """Add the gradient of the task's weighted losses on `batch`, times `weight * loss_scale`.
 
-    def _should_retry(self, outcome: StepResult) -> bool:
-        if outcome.oom_batches:
-            if (
-                can_split := all(len(one) > 1 for one in outcome.oom_batches)
-            ) and not self._warned_of_oom:
+        Each loss is a mean over the whole batch, however that is split among workers and into
+        micro-batches. The losses of a support batch (MAML's inner loop) are not logged.
+        """
+        loss_weights = self._loss_weights(batch, is_support)
+        micro_batches = self._micro_batches(batch)
+        is_split = len(micro_batches) > 1
+
+        # The means need each loss's count over the whole batch before any backward pass. Only one
+        # micro-batch's activations fit in memory, so a split batch is run forward twice.
+        counts = dict.fromkeys(loss_weights, 0)
+        for micro_batch in micro_batches:
+            with self._catch_oom(micro_batch, result), torch.set_grad_enabled(not is_split):
+                taps, losses = self._forward(micro_batch, loss_weights, result)
+                counts = {name: counts[name] + loss.count for name, loss in losses.items()}
+        totals = self._dist.all_reduce_ints(list(counts.values()), "the sizes of a batch")
+        factors = {name: weight / max(total, 1) for name, total in zip(counts, totals, strict=True)}
+
+        for micro_batch in micro_batches:
+            if result.oom_batches:
+                break
+            with self._catch_oom(micro_batch, result):
+                if is_split:
+                    taps, losses = self._forward(micro_batch, loss_weights, result)
+                ids = [example.utterance.id for example in micro_batch.examples]
+                for name in losses:
+                    detached = replace(losses[name], values=losses[name].values.detach())
+                    mean_factor = 0.0 if is_support else factors[name]
+                    pending = PendingLoss(name, detached, ids, mean_factor, loss_weights[name])
+                    result.pending_losses.append(pending)
+                conversation_ids = self._conversation_ids(micro_batch)
+                self._conversations.save_states(taps, conversation_ids, micro_batch)
+                scales = {key: self.loss_scale * factors[key] * loss_weights[key] for key in losses}
+                self._backward(losses, scales, result)
+                del taps, losses
+                micro_batch.shared.clear()
+        self._sync_conversations(batch)
+
+    def _forward(
+        self, batch: Batch, loss_names: Iterable[str], result: StepResult
+    ) -> tuple[Taps, dict[str, Loss]]:
+        """Run the frontend and the encoder, and compute the named losses from their outputs."""
+        assert batch.clocks
+        settings, cached_layers = self._settings, batch.examples[0].cached_layers
+        chunks = settings.chunk_seconds or (None,)
+        chunk = chunks[derive_seed("chunk", batch.clocks.run.update) % len(chunks)]
+        mask = value_at(settings.mask or 0.0, batch.clocks)
+        with self._cudnn_guard():
+            with result.timed("forward"):
+                with autocast(settings.precision, self.model.device):
+                    inputs, lengths = batch.inputs, batch.lengths
+                    taps = self.model(inputs, lengths, chunk, mask, cached_layers, batch.seeds)
+                if settings.precision != "float32":  # Heads and losses run in full precision.
+                    taps = {
+                        name: tap.map(Tensor.float) if tap.values.element_size() == 2 else tap
+                        for name, tap in taps.items()
+                    }
+                taps = self._conversations.restore_states(taps, self._conversation_ids(batch))
+            with result.timed("loss"):
+                return taps, {name: self._loss(name, taps, batch) for name in loss_names}
+
+    def _loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
+        """Compute one loss, named as in a recipe: an objective, `HEAD` or `HEAD.LOSS`."""
+        if name in self._objectives:
+            return self._objectives[name].loss(self.model, taps, batch)
+        head_name, _, loss_name = name.partition(".")
+        return self.model.head(head_name).loss(loss_name, taps, batch)
+
+    def _backward(
+        self, losses: Mapping[str, Loss], scales: Mapping[str, float], result: StepResult
+    ) -> None:
+        terms = [scales[name] * loss.values.sum() for name, loss in losses.items()]
+        if not terms:  # Every loss's weight may be scheduled to zero at this update.
+            return
+        total = sum(terms[1:], terms[0])
+        if not total.requires_grad:
+            reason = "all that these losses depend on is frozen. Leave something to learn."
+            raise SettingError(("freeze",), reason)
+        with result.timed("backward"):
+            torch.autograd.backward(total)
+
+    def _loss_weights(self, batch: Batch, is_support: bool) -> dict[str, float]:
+        """Return the losses' current weights, leaving out the losses that take no part."""
+        assert batch.clocks
+        weights = {}
+        for name, scheduled in self._settings.losses.items():
+            head = self.model.settings.heads.get(name.partition(".")[0])
+            weight = value_at(scheduled, batch.clocks)
+            # Telling groups apart is no part of adapting to one of them.
+            if weight and not (is_support and head and head.is_group_classifier):
+                weights[name] = weight
+        return weights
+
+    def _cudnn_guard(self) -> AbstractContextManager[object]:
+        """Disable cuDNN if an RNN is frozen, since it has no backward pass in evaluation mode."""
+        modules = self.model.modules() if self.model.device.type == "cuda" else ()
+        if any(isinstance(module, nn.RNNBase) and not module.training for module in modules):
+            return torch.backends.cudnn.flags(enabled=False)
+        return nullcontext()
+
+    def _after_step(self, result: StepResult) -> None:
+        """Let the loss scale grow, and show each head the metrics that its main loss reported."""
+        if self._scaler:
+            result.metrics[_LOSS_SCALE_KEY] = self._scaler.value
+            self._scaler.record_good_step()
+        metrics_by_head: dict[str, dict[str, float]] = {}
+        for key, value in result.metrics.items():
+            name, _, metric = key.partition(".")
+            if name in self.model.heads and name in result.losses:
+                metrics_by_head.setdefault(name, {})[metric] = value
+        for name, metrics in metrics_by_head.items():
+            self.model.head(name).after_update(metrics)
+
+    # Recovering from running out of memory, and from float16 overflow.
+
+    def _micro_batches(self, batch: Batch) -> list[Batch]:
+        """Split the batch into as few parts as are expected to fit in memory."""
+        size = len(batch.examples)
+        count = min(math.ceil(batch.inputs.numel() / self._max_input_numel), size)
+        if count <= 1:
+            return [batch] if size else []
+        return [batch.select_rows(rows.tolist()) for rows in np.array_split(np.arange(size), count)]
+
+    @contextmanager
+    def _catch_oom(self, batch: Batch, result: StepResult) -> Iterator[None]:
+        """Record running out of memory and carry on, to stay in step with the other workers."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            batch.shared.clear()
+            result.oom_batches.append([example.utterance.id for example in batch.examples])
+            if len(batch.examples) > 1:
+                self._max_input_numel = min(self._max_input_numel, batch.inputs.numel() / 2)
+
+    def _should_retry(self, result: StepResult) -> bool:
+        """Decide whether smaller micro-batches or a lower loss scale could save a failed step."""
+        if result.oom_batches:
+            can_split = all(len(ids) > 1 for ids in result.oom_batches)
+            if can_split and not self._warned_of_oom:
                 log.warning("Out of memory, so large batches are now split. That is slower.")
                 self._warned_of_oom = True
             return can_split
-        if outcome.is_finite or not self._scaler:
+        if result.is_finite or not self._scaler:
             return False
         if not self._scaler.back_off():
             raise TrainingError(
-                f"Stopped: in float16, at any scale, {outcome.skip_reason}. Check those, or resume with "  # noqa: E501
-                "--set precision=bfloat16 or float32."
+                f"Stopped: with float16 loss scaling, at any scale, {result.skip_reason}. Check "
+                "those utterances, or resume with --set precision=bfloat16 or float32."
             )
         return True
 
-    def _after_step(self, outcome: StepResult) -> None:
-        if self._scaler:
-            outcome.metrics[_LOSS_SCALE_KEY] = self._scaler.value
-            self._scaler.record_good_step()
-        for name in self.model.heads.keys() & outcome.losses.keys() if outcome.metrics else ():
-            parts = ((key.partition("."), value) for key, value in outcome.metrics.items())
-            if own := {key: value for (head, _, key), value in parts if head == name}:
-                self.model.head(name).after_update(own)
+    # Batches for the update rule.
 
-    def next_batch(self, clocks: Clocks, outcome: StepResult) -> Batch:
-        with outcome.timed("loading"):
+    def next_batch(self, clocks: Clocks, result: StepResult) -> Batch:
+        """Load this worker's part of the next batch, and record its utterances in `result`."""
+        with result.timed("loading"):
             batch = self.loader.next_batch(clocks)
-        outcome.problems += batch.problems
-        if self._dist.is_main or not self._is_batch_replicated:
-            outcome.audio_seconds += sum(example.seconds for example in batch.examples)
-            outcome.utterance_ids += [example.utterance.id for example in batch.examples]
+        result.problems += batch.problems
+        # For MAML every worker loads the whole batch, which must be counted only once.
+        is_replicated = self._data.data_parallel.world_size < self._dist.world_size
+        if self._dist.is_main or not is_replicated:
+            result.audio_seconds += sum(example.seconds for example in batch.examples)
+            result.utterance_ids += [example.utterance.id for example in batch.examples]
         return batch
 
-    def next_episodes(self, clocks: Clocks, outcome: StepResult) -> list[Episode]:
-        """This worker's groups of the next batch, as support and query with no utterance in common.
-        With data for the queries, a group is all support, and gets a share of a batch of that."""
-        batch = self.next_batch(clocks, outcome)
-        groups = list(
-            group_by_label((one.utterance for one in batch.examples), self._group_label).values()
-        )
-        mine, share = list(enumerate(groups))[self._dist.shard], 1 / max(len(groups), 1)
-        if not self._query_loader:
-            halves = ((own[: len(own) // 2], own[len(own) // 2 :]) for _, own in mine)
-            return [
-                Episode(batch.select_rows(first) if first else None, batch.select_rows(rest), share)
-                for first, rest in halves
-            ]
-        with outcome.timed("loading"):
-            queries = self._query_loader.batch_at(self.loader.position - 1, clocks)
-        outcome.problems += queries.problems
-        return [
-            Episode(
-                batch.select_rows(own),
-                queries.select_rows(range(at % count, count, len(groups))),
-                share,
-            )
-            for at, own in mine
-            if (count := len(queries.examples))
-        ]
+    def next_episodes(self, clocks: Clocks, result: StepResult) -> list[Episode]:
+        """Return an episode for each of this worker's groups in the next batch.
 
-    def forward_backward(
-        self, batch: Batch, outcome: StepResult, share: float, is_support: bool = False
-    ) -> None:
-        """Add `share` of the gradient of the weighted losses, times `scale`."""
-        self._backprop.accumulate(batch, outcome, share, self.loss_scale, is_support)
+        A group is halved into support and query. If the task has separate query data
+        (meta-transfer), the whole group is the support, and it gets a share of a query batch.
+        """
+        batch = self.next_batch(clocks, result)
+        utterances = (example.utterance for example in batch.examples)
+        groups = list(group_by_label(utterances, self._data.group_by).values())
+        weight = 1 / max(len(groups), 1)
+        queries = None
+        if self._data.query_loader:
+            with result.timed("loading"):
+                queries = self._data.query_loader.batch_at(self.loader.position - 1, clocks)
+            result.problems += queries.problems
+        episodes = []
+        for index, rows in list(enumerate(groups))[self._dist.shard]:
+            if queries is None:
+                half = len(rows) // 2
+                support = batch.select_rows(rows[:half]) if half else None
+                episodes.append(Episode(support, batch.select_rows(rows[half:]), weight))
+            elif size := len(queries.examples):
+                query = queries.select_rows(range(index % size, size, len(groups)))
+                episodes.append(Episode(batch.select_rows(rows), query, weight))
+        return episodes
+
+    # Heads that carry a decoder state from one utterance of a conversation to the next.
+
+    def _conversation_ids(self, batch: Batch) -> list[str]:
+        turns = self._data.turns
+        return [turns[ex.utterance.id].conversation for ex in batch.examples] if turns else []
+
+    def _sync_conversations(self, batch: Batch) -> None:
+        """Share the new states, since a conversation's next utterance may go to any worker."""
+        if not self._data.turns:
+            return
+        turns = [self._data.turns[example.utterance.id] for example in batch.examples]
+        names, states = {turn.conversation for turn in turns}, self._conversations.states
+        updated = {key: states[key].cpu() for key in states if key.partition("/")[2] in names}
+        ended = [turn.conversation for turn in turns if turn.is_last]
+        gathered = self._dist.all_gather_object((updated, ended), "the conversations")
+        for worker_updated, worker_ended in gathered:
+            self._conversations.states |= worker_updated
+            self._conversations.drop_states(worker_ended)
 
 
 def blocks_to_wrap(model: Model, recipe: Recipe) -> list[nn.Module]:
-    """Those that `compile` and `recompute` are for."""
+    """Return the encoder blocks that the recipe's `compile` and `recompute` apply to, if set."""
+    if not (recipe.compile or recipe.recompute):
+        return []
     children = model.encoder.named_children()
-    layers = [one for name, one in children if name.removeprefix("layer").isdecimal()]
-    keys = [key for key in ("compile", "recompute") if getattr(recipe, key)]
-    # A recurrent layer's state, or a running mean, would move on each time that it was run.
-    has_state = any(
-        isinstance(x, nn.RNNBase) or [*x.buffers()] for one in layers for x in one.modules()
-    )
-    if keys and (has_state or not layers):
+    blocks = [block for name, block in children if name.removeprefix("layer").isdecimal()]
+    # An RNN's state or a running mean would advance each time that the block was run.
+    modules = (module for block in blocks for module in block.modules())
+    is_stateful = any(isinstance(m, nn.RNNBase) or list(m.buffers()) for m in modules)
+    if is_stateful or not blocks:
         reason = f"the {recipe.model.encoder.kind} encoder's layers cannot do this. Leave it out."
-        raise SettingError((keys[0],), reason)
-    return layers if keys else []
+        raise SettingError(("compile" if recipe.compile else "recompute",), reason)
+    return blocks
 
 
 @contextmanager
 def wrap_encoder_blocks(model: Model, recipe: Recipe) -> Iterator[None]:
-    use_fused_kernels(model)  # Before their `forward` is wrapped.
-    for layer in (layers := blocks_to_wrap(model, recipe)):
-        vars(layer)["forward"] = _wrap_forward(layer.forward, recipe)
+    """Temporarily train the encoder's blocks with `torch.compile` or activation checkpointing."""
+    use_fused_kernels(model)  # This must come first, since it changes each block's `forward`.
+    blocks = blocks_to_wrap(model, recipe)
+    for block in blocks:
+        vars(block)["forward"] = _wrap_forward(block.forward, recipe)
     try:
         yield
     finally:
-        for layer in layers:
-            del vars(layer)["forward"]
+        for block in blocks:
+            del vars(block)["forward"]
 
 
-def _wrap_forward(plain: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
-    quick = torch.compile(plain, dynamic=True) if recipe.compile else plain
+def _wrap_forward(eager: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
+    run = torch.compile(eager, dynamic=True) if recipe.compile else eager
 
-    def forward(*given: Any) -> Any:
+    def forward(*args: Any) -> Any:
         if not torch.is_grad_enabled():
-            return plain(*given)
-        return checkpoint(quick, *given, use_reentrant=False) if recipe.recompute else quick(*given)
+            return eager(*args)
+        return checkpoint(run, *args, use_reentrant=False) if recipe.recompute else run(*args)
 
     return forward

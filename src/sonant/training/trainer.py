@@ -1,6 +1,7 @@
-"""Holding Ctrl-C and SIGTERM back until the trainer has saved.
+"""The training loop.
 
-The one training loop. It runs stages of tasks, and never asks what kind of head it trains.
+`Trainer` runs a recipe's stages. In each, the tasks take turns at a training step (see `step`),
+and between steps the trainer validates, saves checkpoints, and checks whether to stop.
 """
 
 import signal
@@ -26,194 +27,207 @@ from sonant.utils.errors import TrainingError, TrainingInterrupted
 from sonant.utils.schedules import Clock, Clocks
 from sonant.utils.seeds import derive_seed
 
+_FINALIZE_SECONDS = 2.5  # Kept back from a time budget, to write the report and exit Python.
+
 
 class DeferredSignals:
-    """Notes a signal in `received`. Only a second Ctrl-C interrupts at once."""
+    """Records Ctrl-C or SIGTERM in `received`, so that the trainer can save before it stops.
+
+    A further signal after Ctrl-C interrupts at once. With several workers, the launcher passes a
+    second Ctrl-C on as SIGTERM.
+    """
 
     def __init__(self) -> None:
-        self.received: int | None = None
+        self.received = 0
         self._previous_handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # No other may handle signals.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._previous_handlers[number] = signal.signal(number, self._handle)
+            for signum in (signal.SIGINT, signal.SIGTERM):
+                self._previous_handlers[signum] = signal.signal(signum, self._handle)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._previous_handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+        for signum, handler in self._previous_handlers.items():
+            signal.signal(signum, handler or signal.SIG_DFL)
 
-    def _handle(self, number: int, frame: object) -> None:
+    def _handle(self, signum: int, frame: object) -> None:
         if self.received == signal.SIGINT:
             raise KeyboardInterrupt
-        self.received = number
-
-
-_FINALIZE_SECONDS = 2.5  # For the report, and for Python to exit.
+        self.received = signum
 
 
 class Trainer:
+    """Trains a prepared run, whatever its encoder, heads and update rules are.
+
+    Every worker runs the same loop, but only rank 0 logs and saves. `started` is the
+    `time.monotonic()` from which a budget of minutes counts.
+    """
+
     def __init__(self, run: Run, setup: PreparedRun, heartbeat: Heartbeat, started: float) -> None:
         self.run, self.setup, self.recipe, self.model = run, setup, setup.recipe, setup.model
         self.dist = setup.data.dist
         self.timeline = Timeline(self.recipe, setup.batches_per_epoch(), started, self.dist)
-        self._finalize_seconds = _FINALIZE_SECONDS
-        self._finalize_seconds += setup.decoding.tuning_seconds if setup.decoding else 0
-        self.timeline.reserved_seconds = self._finalize_seconds
+        tuning_seconds = setup.decoding.tuning_seconds if setup.decoding else 0
+        self.timeline.reserved_seconds = self._finalize_seconds = _FINALIZE_SECONDS + tuning_seconds
         self.history = ValidationHistory(setup.selection_metric, len(self.recipe.stages))
         self.checkpoints = CheckpointManager(run, self.recipe.checkpoints, self.history)
         self.monitor = Monitor(run, self.recipe, self.timeline, heartbeat)
         self._tasks: dict[str, Task] = {}
-        self._idle_task_states: dict[str, TaskState] = {}  # Tasks of earlier stages.
+        self._idle_task_states: dict[str, TaskState] = {}  # From earlier stages, or a checkpoint.
         self._active_task: Task | None = None
         self._periods_done = {"validation": 0, "periodic": 0}
-        self._consecutive_skips, self._problems = 0, set(setup.data.problems)
-        self._saved_at = self.dist.now()
+        self._consecutive_skips = 0
+        self._known_problems = set(setup.data.problems)
+        self._last_save_time = self.dist.now()
 
     def train(self) -> Generator[ValidationResult, None, None]:
-        """Run every stage that is left, and yield each validation's result."""
+        """Run the remaining stages, and yield the result of each validation."""
         with DeferredSignals() as signals, wrap_encoder_blocks(self.model, self.recipe):
             self.save_checkpoint()
-            while True:
+            yield from self._run_stage(signals)
+            while self.timeline.next_stage():
                 yield from self._run_stage(signals)
-                if not self.timeline.next_stage():
-                    break
 
     def _run_stage(self, signals: DeferredSignals) -> Iterator[ValidationResult]:
-        stage, settings = self.timeline.stage, self.recipe.tasks[self.timeline.stage]
-        if len(self.recipe.stages) > 1:
-            log.info("Stage %d of %d: %s", stage + 1, len(self.recipe.stages), ", ".join(settings))
-        for name, feed in self.setup.task_data(stage).items():
+        recipe, timeline = self.recipe, self.timeline
+        stage, settings = timeline.stage, recipe.tasks[timeline.stage]
+        if len(recipe.stages) > 1:
+            log.info("Stage %d of %d: %s", stage + 1, len(recipe.stages), ", ".join(settings))
+        for name, data in self.setup.task_data(stage).items():
             state = self._idle_task_states.pop(name, TaskState())
-            self._tasks[name] = Task(
-                settings[name], self.model, self.recipe.objectives, feed, state, self.dist
-            )
+            task = Task(settings[name], self.model, recipe.objectives, data, state, self.dist)
+            self._tasks[name] = task
         try:
-            while not self.timeline.is_stage_over() and not self.should_stop_early():
-                clocks = self.timeline.clocks(self.history.scores)
-                self._train_step(self.timeline.current_task, clocks)
+            while not timeline.is_stage_over() and not self.should_stop_early():
+                clocks = timeline.clocks(self.history.scores)
+                self._train_step(timeline.current_task, clocks)
                 yield from self._validate_or_save(clocks.run)
-                if number := self.dist.sync_signal(signals.received or 0):
+                if signum := self.dist.sync_signal(signals.received):
                     self.save_checkpoint()
-                    raise TrainingInterrupted(
-                        f"Saved at update {self.timeline.updates:,}. "
-                        f"To go on: sonant resume {self.run.path}",
-                        number,
-                    )
+                    cure = f"To go on: sonant resume {self.run.path}"
+                    message = f"Saved at update {timeline.updates:,}. {cure}"
+                    raise TrainingInterrupted(message, signum)
             if self.should_stop_early():
                 log.info("Stopping early: validation has stopped improving.")
-            if not self.history.has_validated(self.timeline.updates):
+            if not self.history.has_validated(timeline.updates):
                 yield self._validate()
         finally:
             for name in settings:
                 self._idle_task_states[name] = self._tasks[name].state()
                 self._tasks.pop(name).loader.close()
 
-    def _train_step(self, name: str, clocks: Clocks) -> None:
-        task = self._tasks[name]
+    def _train_step(self, task_name: str, clocks: Clocks) -> None:
+        task = self._tasks[task_name]
         if task is not self._active_task:
             task.activate()
             self._active_task = task
         rule = self.recipe.stages[self.timeline.stage].update
-        outcome = task.train_step(rule, clocks, derive_seed(self.recipe.seed, clocks.run.update))
+        result = task.train_step(rule, clocks, derive_seed(self.recipe.seed, clocks.run.update))
         self.timeline.advance()
         if self.dist.is_main:
-            self.monitor.log_step(name, outcome)
-            self._report_problems(outcome)
-        self._consecutive_skips = self._consecutive_skips + 1 if outcome.skip_reason else 0
-        if outcome.skip_reason:
-            self._report_skip(outcome)
+            self.monitor.log_step(task_name, result)
+            self._report_problems(result)
+        self._consecutive_skips = self._consecutive_skips + 1 if result.skip_reason else 0
+        if result.skip_reason:
+            self._report_skip(result)
 
-    def _report_problems(self, outcome: StepResult) -> None:
-        if new := [one for one in dict.fromkeys(outcome.problems) if one not in self._problems]:
-            self._problems.update(new)
+    def _report_problems(self, result: StepResult) -> None:
+        """Warn, once each, about the utterances that were left out of their batch."""
+        new = [p for p in dict.fromkeys(result.problems) if p not in self._known_problems]
+        if new:
+            self._known_problems.update(new)
             self.setup.data.problems += new
             log_problems(new, "Left out of a batch, and listed in problems.jsonl")
 
-    def _report_skip(self, outcome: StepResult) -> None:
-        log.warning("Skipped update %d: %s", self.timeline.updates, outcome.skip_reason)
-        if self._consecutive_skips >= self.recipe.max_skipped:
-            self.monitor.flush()
-            cure = "Check that the data is still there, and resume"
-            if outcome.oom_batches:
-                cure = "Resume with --set recompute=true, or start again with a lower max_seconds"
-            elif not outcome.is_finite:
-                cure = "If the same utterances are named each time, check them; otherwise start "
-                cure += "again with a lower optimizer.lr"
-            raise TrainingError(
-                f"Stopped: {self._consecutive_skips} updates in a row were skipped. {cure}. "
-                f"What was saved in {self.run.path} is kept."
-            )
-
-    def _validate_or_save(self, clock: Clock) -> Iterator[ValidationResult]:
-        validation, checkpoints = self.recipe.validation, self.recipe.checkpoints
-        save = self.dist.now() - self._saved_at >= 60 * checkpoints.minutes
-        if checkpoints.every is not None and self._is_due("periodic", clock, checkpoints.every):
-            if self.dist.is_main:
-                self.checkpoints.save_periodic(self.model, clock.update)
-            save = True
-        if self._is_due("validation", clock, validation.every) and clock.num_periods(
-            validation.start
-        ):
-            yield self._validate()
-        elif save:
-            self.save_checkpoint()
-
-    def _is_due(self, what: str, clock: Clock, every: int | str) -> bool:
-        """A share of the minutes is an estimate, and can slip back over the line just crossed."""
-        before, now = self._periods_done[what], clock.num_periods(every)
-        self._periods_done[what] = before if now == before - 1 else now
-        return before < now
+    def _report_skip(self, result: StepResult) -> None:
+        """Warn of a skipped update, and stop the run if there have been too many in a row."""
+        log.warning("Skipped update %d: %s", self.timeline.updates, result.skip_reason)
+        if self._consecutive_skips < self.recipe.max_skipped:
+            return
+        self.monitor.flush()
+        cure = "Check that the data is still there, and resume"
+        if result.oom_batches:
+            cure = "Resume with --set recompute=true, or start again with a lower max_seconds"
+        elif not result.is_finite:
+            cure = "If the same utterances are named each time, check them; otherwise start "
+            cure += "again with a lower learning rate (optimizer.lr)"
+        raise TrainingError(
+            f"Stopped: {self._consecutive_skips} updates in a row were skipped. {cure}. "
+            f"What was saved in {self.run.path} is kept."
+        )
 
     def should_stop_early(self) -> bool:
+        """Return whether this stage has had `validation.patience` validations since its best."""
         patience = self.recipe.validation.patience
         return bool(patience and self.history.num_since_best(self.timeline.stage) >= patience)
 
+    def _validate_or_save(self, clock: Clock) -> Iterator[ValidationResult]:
+        """Do whichever of a periodic model, a validation and a checkpoint are due."""
+        validation, checkpoints = self.recipe.validation, self.recipe.checkpoints
+        is_save_due = self.dist.now() - self._last_save_time >= 60 * checkpoints.minutes
+        if checkpoints.every is not None and self._is_due("periodic", clock, checkpoints.every):
+            if self.dist.is_main:
+                self.checkpoints.save_periodic(self.model, clock.update)
+            is_save_due = True
+        has_started = clock.num_periods(validation.start) > 0
+        if self._is_due("validation", clock, validation.every) and has_started:
+            yield self._validate()
+        elif is_save_due:
+            self.save_checkpoint()
+
+    def _is_due(self, event: str, clock: Clock, interval: int | str) -> bool:
+        """Return whether another `interval` has been completed since the last call for `event`.
+
+        Under a time budget, a percentage rests on an estimate of the run's length. The count can
+        therefore slip back by one, which must not make the event happen twice.
+        """
+        previous, current = self._periods_done[event], clock.num_periods(interval)
+        self._periods_done[event] = previous if current == previous - 1 else current
+        return previous < current
+
     def _validate(self) -> ValidationResult:
-        started = self.dist.now()
+        """Validate and save, and set aside the time that the final validations will take."""
+        timeline, started = self.timeline, self.dist.now()
         self.dist.broadcast_weights(self.model)
         result = self.setup.validate(self.model)
-        self._active_task = None  # The model is now in evaluation mode.
-        self.history.add(
-            ValidationRecord(self.timeline.updates, self.timeline.stage, result.metrics)
-        )
+        self._active_task = None  # Validation has put the model in evaluation mode.
+        self.history.add(ValidationRecord(timeline.updates, timeline.stage, result.metrics))
         if self.dist.is_main:
             self.monitor.log_validation(result.metrics, self.history.selection_metric)
             self.checkpoints.save_if_best(self.model, self.setup.selection_tags)
-        self.save_checkpoint()  # For a large model, that takes as long.
-        closing = self.setup.final_validation_cost * (self.dist.now() - started)
-        self.timeline.reserved_seconds = self._finalize_seconds + closing
+        self.save_checkpoint()  # This is timed too, since for a large model it takes as long.
+        final_seconds = self.setup.final_validation_cost * (self.dist.now() - started)
+        timeline.reserved_seconds = self._finalize_seconds + final_seconds
         return result
 
     def save_checkpoint(self, finished: bool = False) -> None:
-        """Write all that resuming needs. No generator's state is among it: every random
-        choice derives from the seed and the counters."""
-        self._saved_at = self.dist.now()
+        """Write all that is needed to resume exactly.
+
+        No random generator's state is saved: every random draw derives from the seed and counters.
+        """
+        self._last_save_time = self.dist.now()
         if not self.dist.is_main:
             return
         self.monitor.flush()
-        if self._problems:
+        if self._known_problems:
             write_problems(self.run, self.setup.data.problems)
         if self.timeline.updates and not self.history.records:
-            save_model(self.model, self.run.model_path)  # The latest will do until one is best.
+            save_model(self.model, self.run.model_path)  # Before any validation, keep the latest.
         tasks = self._idle_task_states | {name: task.state() for name, task in self._tasks.items()}
-        tensors = {f"model/{name}": one for name, one in self.model.state_dict().items()}
+        tensors = {f"model/{key}": tensor for key, tensor in self.model.state_dict().items()}
         for name, state in tasks.items():
-            tensors |= {f"tasks/{name}/{key}": one for key, one in state.tensors.items()}
-        tensors |= {
-            f"seconds/{k}": torch.tensor(v) for k, v in self.setup.data.lazy_durations.items()
-        }
+            tensors |= {f"tasks/{name}/{key}": tensor for key, tensor in state.tensors.items()}
+        for name, durations in self.setup.data.lazy_durations.items():
+            tensors[f"seconds/{name}"] = torch.tensor(durations)
         header = {
             "finished": finished,
             "recipe": self.recipe.dump(),
             "inventories": self.model.inventories,
             "fingerprint": self.setup.fingerprint,
             "timeline": self.timeline.state_dict(),
-            "tasks": {
-                name: [state.position, state.batches_per_epoch] for name, state in tasks.items()
-            },
-            "validations": [asdict(validation) for validation in self.history.records],
+            "tasks": {name: [s.position, s.batches_per_epoch] for name, s in tasks.items()},
+            "validations": [asdict(record) for record in self.history.records],
             "laps": self._periods_done,
             "skipped_in_a_row": self._consecutive_skips,
             "metrics_bytes": self.monitor.metrics_bytes,
@@ -221,14 +235,14 @@ class Trainer:
         self.checkpoints.save_state(self.timeline.updates, header, tensors)
 
     def load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Restore the counters, tasks and validation history. `prepare` has loaded the weights."""
         header = checkpoint.header
         self.timeline.load_state_dict(header["timeline"])
-        for name, (position, per_pass) in header["tasks"].items():
-            self._idle_task_states[name] = TaskState(
-                position, per_pass, checkpoint.tensors_under(f"tasks/{name}/")
-            )
-        for validation in header["validations"]:
-            self.history.add(ValidationRecord(**validation))
+        for name, (position, batches_per_epoch) in header["tasks"].items():
+            tensors = checkpoint.tensors_under(f"tasks/{name}/")
+            self._idle_task_states[name] = TaskState(position, batches_per_epoch, tensors)
+        for record in header["validations"]:
+            self.history.add(ValidationRecord(**record))
         self._periods_done, self._consecutive_skips = header["laps"], header["skipped_in_a_row"]
         self.monitor.metrics_bytes = header["metrics_bytes"]
         if self.dist.is_main:

@@ -1,24 +1,22 @@
-"""Numbers that change as training goes on: rates, loss weights and probabilities."""
+"""Schedules for the learning rate, and for loss weights, probabilities and other numbers.
+
+A schedule is a pure function of a `Clock`. It keeps no state, so a checkpoint needs to save none.
+"""
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PlainValidator,
-    PositiveFloat,
-    PositiveInt,
-    TypeAdapter,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic.functional_validators import PlainValidator
+from pydantic.type_adapter import TypeAdapter
 
 from sonant.utils.settings import Component
 
 _SPAN_PATTERN = re.compile(r"(\d+(?:\.\d+)?) *(%|epochs?)")
-_EPS = 1e-9
+_NON_NEGATIVE_FLOAT = TypeAdapter[float](Annotated[float, Field(ge=0, allow_inf_nan=False)])
+_EPS = 1e-9  # Guards divisions by zero, and `floor` against rounding error.
 
 
 def _validate_span(value: Any) -> int | str:
@@ -29,22 +27,23 @@ def _validate_span(value: Any) -> int | str:
 
 
 UpdateSpan = Annotated[int | str, PlainValidator(_validate_span)]
-"""A stretch of training: `500` updates, `10%` of the clock's total, or `2 epochs`."""
+"""A length of training: `500` updates, `10%` of the clock's total, or `2 epochs`."""
 
 
 @dataclass(frozen=True)
 class Clock:
-    """How far the run, a stage or a task has come."""
+    """The progress of the run, a stage or a task, counted in its own updates."""
 
     update: int
-    """The update in hand, counted from 1."""
+    """The number of the current update, counted from 1."""
     total: float
-    """Updates in all. Under a budget of minutes this is a running estimate."""
+    """The total number of updates. Under a budget of minutes this is a running estimate."""
     updates_per_epoch: float
     scores: tuple[float, ...] = ()
-    """The selecting validation score each time so far; lower is better."""
+    """The selection metric at each validation so far, where lower is better."""
 
     def to_updates(self, span: int | str) -> float:
+        """Convert an `UpdateSpan` to a number of updates."""
         if isinstance(span, int):
             return span
         match = _SPAN_PATTERN.fullmatch(span)
@@ -52,52 +51,59 @@ class Clock:
         return float(match[1]) * (self.total / 100 if match[2] == "%" else self.updates_per_epoch)
 
     def num_periods(self, span: int | str) -> int:
-        """How many times `span` has been completed, counting the update in hand."""
+        """Count how many times `span` has been completed, including the current update."""
         return math.floor(self.update / max(self.to_updates(span), _EPS) + _EPS)
+
+    @property
+    def completed_epochs(self) -> int:
+        """The number of whole epochs before the current update."""
+        return math.floor((self.update - 1) / self.updates_per_epoch + _EPS)
 
 
 @dataclass(frozen=True)
 class Clocks:
+    """The three clocks that a schedule can follow."""
+
     run: Clock
     stage: Clock
     task: Clock
 
 
 FINAL_CLOCKS = Clocks(*[Clock(10**9, 10**9, 1)] * 3)
+"""The clocks at the end of a long run, where every schedule has its final value."""
 
 
 class Schedule(Component):
-    """Zero until `delay`, a linear rise over `warmup`, and then the kind's own shape."""
+    """A curve that is zero until `delay`, rises linearly over `warmup`, and then has its kind's
+    shape."""
 
     value: NonNegativeFloat = 1.0
-    """Multiplies the whole curve."""
+    """A factor on the whole curve."""
     clock: Literal["task", "stage", "run"] = "task"
-    """Whose updates it counts."""
+    """Whether the schedule counts the updates of its task, of the stage or of the whole run."""
     delay: UpdateSpan = 0
+    """How long the value stays at zero: a number of updates, a percentage, or epochs."""
     warmup: UpdateSpan = 0
+    """The length of the linear warm-up: a number of updates, a percentage, or epochs."""
 
     def at(self, clocks: Clocks, base: float = 1.0) -> float:
-        """`base` times the curve, for the update in hand."""
+        """Return `base` times the curve's value at the current update."""
         clock: Clock = getattr(clocks, self.clock)
         if delay := clock.to_updates(self.delay):
-            clock = Clock(
-                round(clock.update - delay),
-                clock.total - delay,
-                clock.updates_per_epoch,
-                clock.scores,
-            )
+            clock = replace(clock, update=round(clock.update - delay), total=clock.total - delay)
         if clock.update <= 0:
             return 0.0
         warmup = clock.to_updates(self.warmup)
-        rise = clock.update / warmup if clock.update < warmup else 1.0
-        return base * self.value * rise * self.multiplier(clock)
+        warmup_factor = clock.update / warmup if clock.update < warmup else 1.0
+        return base * self.value * warmup_factor * self.multiplier(clock)
 
     def multiplier(self, clock: Clock) -> float:
+        """Return the factor that gives the kind its shape. `clock` starts after the delay."""
         raise NotImplementedError
 
 
 class ConstantSchedule(Schedule):
-    """It stays at its peak."""
+    """Stays at its peak after the warm-up."""
 
     kind: str = "constant"
 
@@ -106,15 +112,18 @@ class ConstantSchedule(Schedule):
 
 
 class _HoldSchedule(Schedule):
+    """A schedule that can stay at its peak for a while before it decays."""
+
     hold: UpdateSpan = 0
-    """The curve stays at its peak until this point."""
+    """The value stays at its peak until this point, which is counted with the warm-up."""
 
     def peak_end(self, clock: Clock) -> float:
+        """Return the update at which the decay starts."""
         return max(clock.to_updates(self.warmup), clock.to_updates(self.hold))
 
 
 class InverseSqrtSchedule(_HoldSchedule):
-    """After the hold, it falls as the inverse root of the update."""
+    """After the warm-up and hold, decays as the inverse square root of the update's number."""
 
     kind: str = "inv_sqrt"
 
@@ -123,16 +132,17 @@ class InverseSqrtSchedule(_HoldSchedule):
 
 
 class LinearSchedule(_HoldSchedule):
-    """After the hold, it falls in a line to `final`."""
+    """After the warm-up and hold, decays linearly to `final`."""
 
     kind: str = "linear"
     final: NonNegativeFloat = 0.1
-    """Where the curve ends, as a multiple of its peak."""
+    """The value at the last update, as a multiple of the peak."""
 
     def multiplier(self, clock: Clock) -> float:
         return self.final + (1 - self.final) * self.fraction_left(clock)
 
     def fraction_left(self, clock: Clock) -> float:
+        """Return how much of the decay is still to come, from 1 down to 0."""
         start = self.peak_end(clock)
         if clock.update <= start:
             return 1.0
@@ -140,7 +150,7 @@ class LinearSchedule(_HoldSchedule):
 
 
 class CosineSchedule(LinearSchedule):
-    """After the hold, it falls in half a cosine to `final`."""
+    """After the warm-up and hold, decays to `final` along half a cosine (cosine annealing)."""
 
     kind: str = "cosine"
 
@@ -149,43 +159,50 @@ class CosineSchedule(LinearSchedule):
 
 
 class CustomSchedule(LinearSchedule):
-    """Drops to `final` after the warm-up, then climbs to rejoin `linear`."""
+    """Drops to `final` after the warm-up, and later ramps up to rejoin the `linear` schedule."""
 
     kind: str = "custom"
     ramp_start: UpdateSpan = 750_000
+    """The point at which the value starts to rise from `final`."""
     ramp_end: UpdateSpan = 760_000
+    """The point at which it has rejoined the `linear` schedule."""
 
     def multiplier(self, clock: Clock) -> float:
         if clock.update <= clock.to_updates(self.warmup):
             return 1.0
         start, end = clock.to_updates(self.ramp_start), clock.to_updates(self.ramp_end)
-        climbed = min(max((clock.update - start) / max(end - start, _EPS), 0.0), 1.0)
-        return self.final + climbed * (super().multiplier(clock) - self.final)
+        ramp = min(max((clock.update - start) / max(end - start, _EPS), 0.0), 1.0)
+        return self.final + ramp * (super().multiplier(clock) - self.final)
 
 
 class StepSchedule(_HoldSchedule):
-    """Multiplied by `factor` when the hold ends, and again after each `every`."""
+    """Step decay, which multiplies the value by `factor` at regular intervals."""
 
     kind: str = "step"
     every: UpdateSpan = 50_000
+    """The interval between cuts. The first comes this long after the warm-up, or when the hold
+    ends if that is later."""
     factor: PositiveFloat = 0.5
+    """What each cut multiplies the value by."""
 
     def multiplier(self, clock: Clock) -> float:
-        every = max(clock.to_updates(self.every), 1)
-        start = max(clock.to_updates(self.warmup) + every, clock.to_updates(self.hold))
+        interval = max(clock.to_updates(self.every), 1)
+        start = max(clock.to_updates(self.warmup) + interval, clock.to_updates(self.hold))
         if clock.update <= start:
             return 1.0
-        return self.factor ** (1 + (clock.update - start) // every)
+        return self.factor ** (1 + (clock.update - start) // interval)
 
 
 class NoamSchedule(Schedule):
-    """base · width^−½ · min(u^−½, u · warmup^−1.5), from "Attention Is All You Need"."""
+    """The schedule of "Attention Is All You Need": at update u, it multiplies the learning rate by
+    width^−½ · min(u^−½, u · warmup^−1.5)."""
 
     kind: str = "noam"
     warmup: UpdateSpan = 25_000
     width: PositiveInt = 256
+    """The model dimension in that formula."""
     cap: PositiveFloat | None = None
-    """The result never passes cap / √width. The Conformer uses 0.05."""
+    """Limits the resulting learning rate to cap / √width. The Conformer uses 0.05."""
 
     def at(self, clocks: Clocks, base: float = 1.0) -> float:
         return min(super().at(clocks, base), (self.cap or math.inf) / math.sqrt(self.width))
@@ -195,46 +212,53 @@ class NoamSchedule(Schedule):
 
 
 class EpochDecaySchedule(Schedule):
-    """Multiplied by `factor` at the end of every epoch, from `start_epoch` on."""
+    """Exponential decay, with a cut at the end of every epoch."""
 
     kind: str = "epoch_decay"
     start_epoch: PositiveInt = 1
+    """The epoch, counted from 1, at whose end the first cut comes."""
     factor: PositiveFloat = 0.9
+    """What each cut multiplies the value by."""
 
     def multiplier(self, clock: Clock) -> float:
-        finished = math.floor((clock.update - 1) / clock.updates_per_epoch + _EPS)
-        return self.factor ** max(finished - self.start_epoch + 1, 0)
+        return self.factor ** max(clock.completed_epochs - self.start_epoch + 1, 0)
 
 
 class FlashlightSchedule(Schedule):
-    """wav2letter's: a smooth fall by `factor` in each `every`, or a quarter of a cosine."""
+    """wav2letter's schedule: smooth exponential decay, with optional cosine decay and halvings."""
 
     kind: str = "flashlight"
     factor: PositiveFloat = Field(default=1.0, le=1)
+    """What the value is multiplied by over each `every`."""
     every: UpdateSpan = "100%"
+    """The interval over which the value decays by `factor`."""
     cosine: bool = False
+    """Also decay to zero at the last update, along a quarter of a cosine."""
     halve_at: NonNegativeInt | None = None
-    """It is also halved in this epoch, counted from 1, and again each `halve_every`."""
+    """The epoch, counted from 1, at whose start the value is first halved."""
     halve_every: PositiveInt = 1
+    """The number of epochs between further halvings."""
 
     def multiplier(self, clock: Clock) -> float:
-        height: float = self.factor ** (clock.update / max(clock.to_updates(self.every), 1))
+        multiplier: float = self.factor ** (clock.update / max(clock.to_updates(self.every), 1))
         if self.cosine:
-            height *= math.cos(min(clock.update / clock.total, 1) * math.pi / 2)
-        epoch = math.floor((clock.update - 1) / clock.updates_per_epoch + _EPS) + 1
+            multiplier *= math.cos(min(clock.update / clock.total, 1) * math.pi / 2)
+        epoch = clock.completed_epochs + 1
         if self.halve_at is not None and epoch >= self.halve_at:
-            height *= 0.5 ** (1 + (epoch - self.halve_at) // self.halve_every)
-        return height
+            multiplier *= 0.5 ** (1 + (epoch - self.halve_at) // self.halve_every)
+        return multiplier
 
 
 class PlateauSchedule(Schedule):
-    """Multiplied by `factor` whenever more than `patience` validations bring no new best."""
+    """Reduce on plateau, which cuts the value when the validation metric stops improving."""
 
     kind: str = "plateau"
     patience: NonNegativeInt = 0
+    """The number of validations without a new best that are allowed before a cut."""
     factor: PositiveFloat = 0.5
+    """What each cut multiplies the value by."""
     start_validation: PositiveInt = 1
-    """Validations before this one never count against the patience."""
+    """The first validation, counted from 1, that can count against the patience."""
 
     def multiplier(self, clock: Clock) -> float:
         best, waited, cuts = math.inf, 0, 0
@@ -244,11 +268,6 @@ class PlateauSchedule(Schedule):
             if waited > self.patience:
                 waited, cuts = 0, cuts + 1
         return self.factor**cuts
-
-
-_NON_NEGATIVE_FLOAT: TypeAdapter[float] = TypeAdapter(
-    Annotated[float, Field(ge=0, allow_inf_nan=False)]
-)
 
 
 def _validate_scheduled(value: Any) -> "float | Schedule":
@@ -262,4 +281,5 @@ ScheduledFloat = Annotated[float | Schedule, PlainValidator(_validate_scheduled)
 
 
 def value_at(number: float | Schedule, clocks: Clocks) -> float:
+    """Return the current value of a `ScheduledFloat`."""
     return number.at(clocks) if isinstance(number, Schedule) else number

@@ -1,13 +1,11 @@
-"""Losses that belong to no one head.
+"""The two ways to add a training method, and the record of one training step.
 
-What happened in one update.
-
-Update rules: how a task's batches become one gradient.
+An `Objective` is a loss that belongs to no single head, such as MBR or distillation. An
+`UpdateRule` decides how a task's batches become one gradient, as MAML does.
 """
 
 import math
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,7 +14,7 @@ from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from sonant.corpus.batch import Batch
 from sonant.corpus.utterance import Problem
@@ -29,178 +27,192 @@ from sonant.utils.errors import SonantError
 from sonant.utils.schedules import Clocks
 from sonant.utils.settings import Component
 
+PHASES = ("loading", "forward", "loss", "backward", "update")
+"""The parts of a training step that are timed."""
+
 
 class Objective(Component):
-    """Named under a recipe's `objectives`, and then weighted in `losses` like any other."""
+    """A loss that belongs to no single head. Name it here, and give it a weight in `losses`."""
 
     heads: tuple[str, ...] = ()
-    """The heads whose targets it needs in the batch."""
+    """The heads whose targets the loss needs in the batch."""
 
     def check(self, model: Model) -> None:
-        """Raise `SonantError` now for what would fail when its stage begins."""
+        """Raise `SonantError` before training starts if the loss cannot work with this model."""
 
     def loss(self, model: Model, taps: Taps, batch: Batch) -> Loss:
-        """It is given the model, and may run it again."""
+        """Compute the loss. `taps` is the model's output for `batch`, and it may be run again."""
         raise NotImplementedError
 
 
 class DecoderObjective(Objective):
-    """One that trains a head which predicts a token at a time."""
+    """An objective that trains one autoregressive head."""
 
     heads: tuple[str, ...] = Field(default=("attention",), min_length=1, max_length=1)
+    """The name of the attention head to train, as a list of one."""
 
     def check(self, model: Model) -> None:
         self.decoder_head(model)
 
     def decoder_head(self, model: Model) -> AutoregressiveHead:
-        if not isinstance(head := model.head(self.heads[0]), AutoregressiveHead):
+        """Return the head that is trained, or raise `SonantError` if it is not autoregressive."""
+        head = model.head(self.heads[0])
+        if not isinstance(head, AutoregressiveHead):
             raise SonantError(f"'{head.name}' is not an attention head. Name one in heads.")
         return head
 
 
-PHASES = ("loading", "forward", "loss", "backward", "update")
-
-
 class PendingLoss(NamedTuple):
-    """A loss that may still be being computed."""
+    """One loss on one batch, left on its device so that nothing waits for a GPU to compute it."""
 
     name: str
     loss: Loss
     ids: list[str]
+    """The id of the utterance in each row."""
     mean_factor: float
-    """What the sum of its values adds to the update's mean."""
+    """Turns the sum of the values into their part of the step's mean. Zero means not to log it."""
     weight: float
+    """The loss's weight in the total."""
 
 
 @dataclass
 class StepResult:
+    """What happened in one training step. The task fills it in as the step goes on."""
+
     losses: dict[str, float] = field(default_factory=dict)
     """Each loss by name, before weighting, and their weighted `total`."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """What else the losses report, such as `contrastive.accuracy`."""
+    """Anything else that the losses report, such as `contrastive.accuracy`."""
     lrs: dict[str, float] = field(default_factory=dict)
+    """The learning rate of each parameter group."""
     grad_norm: float = 0.0
     phase_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     audio_seconds: float = 0.0
     utterance_ids: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
-    """Of utterances that were left out of their batch."""
+    """Why any utterances were left out of their batch."""
     non_finite_ids: list[str] = field(default_factory=list)
-    """The utterances whose own loss was infinite or not a number."""
+    """The utterances whose loss was infinite or NaN."""
     oom_batches: list[list[str]] = field(default_factory=list)
-    """Those that were together when memory ran out."""
+    """The utterances of each micro-batch that ran out of memory."""
     pending_losses: list[PendingLoss] = field(default_factory=list)
+    """The losses that `materialize` has yet to turn into numbers."""
 
     @property
     def is_finite(self) -> bool:
+        """Whether all the losses and gradients are finite."""
         return not self.non_finite_ids and math.isfinite(self.grad_norm)
 
     @property
     def skip_reason(self) -> str | None:
-        """Why it cannot be applied, if it cannot."""
+        """Why the optimiser must skip this step, or `None` if it need not."""
         if self.oom_batches:
-            fewest = min(self.oom_batches, key=len)
-            return f"there is too little memory for {', '.join(fewest)}"
+            smallest = min(self.oom_batches, key=len)
+            return f"there is too little memory for {', '.join(smallest)}"
         if not self.is_finite:
-            names = ", ".join(dict.fromkeys(self.non_finite_ids or self.utterance_ids))
-            return f"the {'loss' if self.non_finite_ids else 'gradient'} is not finite for {names}"
+            ids = ", ".join(dict.fromkeys(self.non_finite_ids or self.utterance_ids))
+            return f"the {'loss' if self.non_finite_ids else 'gradient'} is not finite for {ids}"
         return None if self.utterance_ids else "none of its utterances could be used"
 
-    def materialize(self, gradient_norm: Tensor) -> None:
-        """Turn tensors into numbers. On a GPU, this is the update's one wait."""
-        figures = {
-            f"{one.name}.{key}": value
-            for one in self.pending_losses
-            for key, value in one.loss.figures.items()
-            if one.mean_factor
+    def materialize(self, grad_norm: Tensor) -> None:
+        """Turn the pending losses and the norm into numbers, in the step's only wait for a GPU."""
+        pending, self.pending_losses = self.pending_losses, []
+        metrics = {
+            f"{item.name}.{key}": value
+            for item in pending
+            for key, value in item.loss.figures.items()
+            if item.mean_factor
         }
-        wanted = [*figures.values(), *(one.loss.values.sum() for one in self.pending_losses)]
-        like = self.pending_losses[0].loss.values if self.pending_losses else gradient_norm
-        scalars = [beside(torch.as_tensor(one).float(), like) for one in (gradient_norm, *wanted)]
-        self.grad_norm, *numbers = torch.stack(scalars).tolist()
-        self.metrics = dict(zip(figures, numbers, strict=False))
-        for one, total in zip(self.pending_losses, numbers[len(figures) :], strict=True):
+        scalars = [grad_norm, *metrics.values(), *(item.loss.values.sum() for item in pending)]
+        on_device = pending[0].loss.values if pending else grad_norm
+        stacked = torch.stack([beside(torch.as_tensor(x).float(), on_device) for x in scalars])
+        self.grad_norm, *numbers = stacked.tolist()
+        self.metrics = dict(zip(metrics, numbers, strict=False))
+        for item, total in zip(pending, numbers[len(metrics) :], strict=True):
             if not math.isfinite(total):
-                rows = (~one.loss.values.isfinite()).nonzero()[:, 0].tolist()
-                self.non_finite_ids += [one.ids[row] for row in rows] or one.ids
-            for name, factor in ((one.name, 1), ("total", one.weight)) if one.mean_factor else ():
-                self.losses[name] = self.losses.get(name, 0.0) + factor * one.mean_factor * total
-        self.pending_losses = []
+                rows = (~item.loss.values.isfinite()).nonzero()[:, 0].tolist()
+                self.non_finite_ids += [item.ids[row] for row in rows] or item.ids
+            if item.mean_factor:
+                for key, weight in ((item.name, 1), ("total", item.weight)):
+                    self.losses[key] = self.losses.get(key, 0.0) + weight * item.mean_factor * total
 
     @classmethod
-    def merge(cls, outcomes: Sequence["StepResult"]) -> "StepResult":
-        """Of the whole team. The gradient's norm is the leader's."""
-        if len(outcomes) == 1:
-            return outcomes[0]
-        whole = cls(grad_norm=outcomes[0].grad_norm)
-        losses = Counter[str]()
-        for one in outcomes:
-            losses.update(one.losses)
-            whole.audio_seconds += one.audio_seconds
+    def merge(cls, results: Sequence["StepResult"]) -> "StepResult":
+        """Combine the workers' results for one step. The gradient norm is rank 0's."""
+        if len(results) == 1:
+            return results[0]
+        merged = cls(grad_norm=results[0].grad_norm)
+        merged.metrics = mean_by_key([result.metrics for result in results])
+        for result in results:
+            for name, loss in result.losses.items():
+                merged.losses[name] = merged.losses.get(name, 0.0) + loss
+            merged.audio_seconds += result.audio_seconds
             for key in ("utterance_ids", "problems", "non_finite_ids", "oom_batches"):
-                getattr(whole, key).extend(getattr(one, key))
-        whole.losses, whole.metrics = dict(losses), mean_by_key([one.metrics for one in outcomes])
-        return whole
+                getattr(merged, key).extend(getattr(result, key))
+        return merged
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
+        """Add the time that the block takes to one of `PHASES`."""
         started = time.perf_counter()
         yield
         self.phase_seconds[phase] += time.perf_counter() - started
 
 
 def mean_by_key(rows: Sequence[dict[str, float]]) -> dict[str, float]:
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {name: fmean(row[name] for row in rows if name in row) for name in names}
+    """Average each key's value over the rows that have it."""
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return {key: fmean(row[key] for row in rows if key in row) for key in keys}
 
 
 class Episode(NamedTuple):
+    """One group's data for meta-learning: a support to adapt on, and a query to score after."""
+
     support: Batch | None
     query: Batch
     weight: float
-    """Of its batch's gradient."""
+    """The episode's share of its batch's gradient."""
 
 
 class TaskLike(Protocol):
-    """A task, as an update rule sees it."""
+    """The part of `step.Task` that an update rule may use."""
 
+    model: Model
     accumulate: int
-
-    @property
-    def model(self) -> nn.Module: ...
+    """The number of batches that make up one update."""
 
     @property
     def loss_scale(self) -> float:
-        """What `learn` multiplies gradients by."""
+        """The factor that `forward_backward` puts on the gradients, and that the task removes."""
 
-    def next_batch(self, clocks: Clocks, outcome: StepResult) -> Batch: ...
+    def next_batch(self, clocks: Clocks, result: StepResult) -> Batch:
+        """Load this worker's part of the next batch."""
 
-    def next_episodes(self, clocks: Clocks, outcome: StepResult) -> list[Episode]: ...
+    def next_episodes(self, clocks: Clocks, result: StepResult) -> list[Episode]:
+        """Load the next batch, and return an episode for each of this worker's groups in it."""
 
     def forward_backward(
-        self, batch: Batch, outcome: StepResult, share: float, is_support: bool = False
-    ) -> None: ...
-
-
-class UpdateRuleLike(Protocol):
-    def compute_gradients(self, task: TaskLike, clocks: Clocks, outcome: StepResult) -> None: ...
+        self, batch: Batch, result: StepResult, weight: float, is_support: bool = False
+    ) -> None:
+        """Add the gradient of the task's losses on `batch`, times `weight * loss_scale`."""
 
 
 class UpdateRule(Component):
-    """How a stage finds each update's gradients."""
+    """How a stage computes the gradients of each update."""
 
     needs_groups: ClassVar[bool] = False
+    """Whether it uses `next_episodes`, for which the utterances must be grouped by a label."""
 
-    def compute_gradients(self, task: TaskLike, clocks: Clocks, outcome: StepResult) -> None:
-        """Leave this worker's part of the gradient on each parameter that is to move."""
+    def compute_gradients(self, task: TaskLike, clocks: Clocks, result: StepResult) -> None:
+        """Leave this worker's part of the gradient in `.grad` of each parameter to be updated."""
         raise NotImplementedError
 
 
 class PlainUpdate(UpdateRule):
-    """Those of the task's losses."""
+    """Ordinary backpropagation of the task's weighted losses, with gradient accumulation."""
 
     kind: str = "plain"
 
-    def compute_gradients(self, task: TaskLike, clocks: Clocks, outcome: StepResult) -> None:
+    def compute_gradients(self, task: TaskLike, clocks: Clocks, result: StepResult) -> None:
         for _ in range(task.accumulate):
-            task.forward_backward(task.next_batch(clocks, outcome), outcome, 1 / task.accumulate)
+            task.forward_backward(task.next_batch(clocks, result), result, 1 / task.accumulate)

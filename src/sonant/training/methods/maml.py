@@ -1,4 +1,4 @@
-"""First-order MAML (Finn et al., 2017): learning weights from which a group is quickly learned."""
+"""First-order MAML (Finn et al., 2017): meta-learning weights that adapt quickly to a new group."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,52 +13,58 @@ from sonant.utils.schedules import Clocks
 
 
 class MamlUpdate(UpdateRule):
-    """For each group of a batch: adapt on its support, take the gradient of its query there, and
-    go back. The task's optimiser gets the mean of those gradients."""
+    """First-order MAML. For each group in a batch, it adapts the model on the support set, takes
+    the gradient of the query set, and restores the weights. The optimiser gets the mean gradient.
+    """
 
     kind: str = "meta"
     needs_groups: ClassVar[bool] = True
 
     lr: NonNegativeFloat = 0.03
-    """Of the inner SGD."""
+    """The learning rate of SGD in the inner loop."""
     steps: PositiveInt = 1
-    """Of SGD on each support."""
+    """The number of inner SGD steps on each support set."""
     clip_norm: PositiveFloat | None = None
-    """Of each inner gradient."""
+    """The largest norm that a gradient may have in the inner loop."""
 
-    def compute_gradients(self, task: TaskLike, clocks: Clocks, outcome: StepResult) -> None:
+    def compute_gradients(self, task: TaskLike, clocks: Clocks, result: StepResult) -> None:
         for _ in range(task.accumulate):
-            for support, query, share in task.next_episodes(clocks, outcome):
-                with self.adapted_to(task, support, outcome):
-                    task.forward_backward(query, outcome, share / task.accumulate)
+            for support, query, weight in task.next_episodes(clocks, result):
+                with self.adapted_to(task, support, result):
+                    task.forward_backward(query, result, weight / task.accumulate)
 
     @contextmanager
     def adapted_to(
-        self, task: TaskLike, support: Batch | None, outcome: StepResult
+        self, task: TaskLike, support: Batch | None, result: StepResult
     ) -> Iterator[None]:
-        """Afterwards every weight and buffer is as it was. No gradient is left by the support."""
-        state = task.model.state_dict()
-        kept = {name: one.clone() for name, one in state.items()}
+        """Adapt the model to `support` inside the block, and then restore its weights and buffers.
+
+        The support set leaves no gradient behind.
+        """
+        tensors = list(task.model.state_dict().values())
+        originals = [tensor.clone() for tensor in tensors]
         try:
-            for _ in range(self.steps if support else 0):
-                assert support
-                self._inner_step(task, support, outcome)
+            if support:
+                for _ in range(self.steps):
+                    self._inner_step(task, support, result)
             yield
         finally:
-            torch._foreach_copy_(list(state.values()), list(kept.values()))
+            torch._foreach_copy_(tensors, originals)
 
-    def _inner_step(self, task: TaskLike, support: Batch, outcome: StepResult) -> None:
-        outer = {one: one.grad for one in task.model.parameters()}
+    def _inner_step(self, task: TaskLike, support: Batch, result: StepResult) -> None:
+        """Take one SGD step on the support set, keeping the outer gradients accumulated so far."""
+        outer_grads = {param: param.grad for param in task.model.parameters()}
         task.model.zero_grad()
         with torch.enable_grad():
-            task.forward_backward(support, outcome, 1, is_support=True)
-        inner = {one: one.grad for one in outer if one.grad is not None}
-        for one, gradient in outer.items():
-            one.grad = gradient
-        if not (gradients := list(inner.values())):
+            task.forward_backward(support, result, 1, is_support=True)
+        inner_grads = {param: param.grad for param in outer_grads if param.grad is not None}
+        for param, grad in outer_grads.items():
+            param.grad = grad
+        if not inner_grads:
             return
-        with outcome.timed("backward"), torch.no_grad():
+        grads = list(inner_grads.values())
+        with result.timed("backward"), torch.no_grad():
             if self.clip_norm:
-                norm = torch.nn.utils.get_total_norm(gradients) / task.loss_scale
-                torch._foreach_mul_(gradients, (self.clip_norm / norm).clamp(max=1))
-            torch._foreach_add_(list(inner), gradients, alpha=-self.lr / task.loss_scale)
+                norm = torch.nn.utils.get_total_norm(grads) / task.loss_scale
+                torch._foreach_mul_(grads, (self.clip_norm / norm).clamp(max=1))
+            torch._foreach_add_(list(inner_grads), grads, alpha=-self.lr / task.loss_scale)

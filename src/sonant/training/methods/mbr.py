@@ -1,4 +1,4 @@
-"""Minimum Bayes risk: lowering the expected word errors of the model's own best few."""
+"""Minimum Bayes risk (MBR, or minimum word error rate) training over an n-best list."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,50 +18,52 @@ from sonant.search.scorers import ScorerSet, TokenIds
 from sonant.text.scoring import UtteranceScore
 from sonant.training.methods.base import DecoderObjective
 
-_NO_PRUNING_THRESHOLD = 1e4
+_NO_PRUNING_THRESHOLD = 1e4  # So wide that only the beam's size limits the search.
 
 
 class MbrObjective(DecoderObjective):
-    """The expected word errors of the decoder's own best few."""
+    """Minimum Bayes risk: the expected number of word errors over the decoder's n-best list."""
 
     kind: str = "mbr"
     nbest: int = Field(default=4, ge=2, le=100)
-    """How many."""
+    """The number of hypotheses for each utterance, which is also the beam size."""
     scale: PositiveFloat = 0.8
-    """Multiplies the hypotheses' log-probabilities before they are normalised."""
+    """Multiplies the hypotheses' log-probabilities before the softmax over the list."""
 
     def loss(self, model: Model, taps: Taps, batch: Batch) -> Loss:
         head = self.decoder_head(model)
         return self.expected_errors(head, taps, batch, self.decode_nbest(head, taps))
 
     def decode_nbest(self, head: AutoregressiveHead, taps: Taps) -> list[list[TokenIds]]:
-        search = JointSettings(size=self.nbest, threshold=_NO_PRUNING_THRESHOLD)
-        searcher = search.build(SearchLexicon(head.tokenizer.token_level(), head.spelling.policy))
+        """Return each utterance's best hypotheses, from a beam search with no LM or dropout."""
+        settings = JointSettings(size=self.nbest, threshold=_NO_PRUNING_THRESHOLD)
+        search = settings.build(SearchLexicon(head.tokenizer.token_level(), head.spelling.policy))
         with _eval_mode(head):
-            found = searcher.search_tokens(ScorerSet.wrap(head.scorer(taps)))
-        return [[one.ids for one in own[: self.nbest]] for own in found]
+            beams = search.search_tokens(ScorerSet.wrap(head.scorer(taps)))
+        return [[hyp.ids for hyp in beam[: self.nbest]] for beam in beams]
 
     def expected_errors(
-        self, head: AutoregressiveHead, taps: Taps, batch: Batch, lists: list[list[TokenIds]]
+        self, head: AutoregressiveHead, taps: Taps, batch: Batch, nbest: list[list[TokenIds]]
     ) -> Loss:
-        def text(ids: TokenIds) -> str:
+        """Rescore each utterance's hypotheses, and weight their word errors by probability."""
+
+        def to_text(ids: TokenIds) -> str:
             return " ".join(word for word, _ in head.tokenizer.decode_words(list(ids)))
 
-        risks = []
-        for target, own, scores in zip(
-            batch.targets(head.name), lists, head.score(taps, lists), strict=True
-        ):
-            errors = [UtteranceScore("", text(target), text(ids)).word_errors for ids in own]
+        risks, refs = [], batch.targets(head.name)
+        for ref, hyps, scores in zip(refs, nbest, head.score(taps, nbest), strict=True):
+            errors = [UtteranceScore("", to_text(ref), to_text(hyp)).word_errors for hyp in hyps]
             risks.append((self.scale * scores).softmax(dim=0) @ scores.new_tensor(errors))
         return Loss(torch.stack(risks), len(risks))
 
 
 @contextmanager
-def _eval_mode(module: nn.Module) -> Iterator[None]:
-    modes = {one: one.training for one in module.modules()}
-    module.eval()
+def _eval_mode(root: nn.Module) -> Iterator[None]:
+    """Put a module in evaluation mode, and afterwards give each submodule its own mode back."""
+    modes = {module: module.training for module in root.modules()}
+    root.eval()
     try:
         yield
     finally:
-        for one, mode in modes.items():
-            one.training = mode
+        for module, mode in modes.items():
+            module.training = mode

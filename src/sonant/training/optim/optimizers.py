@@ -1,16 +1,6 @@
-"""Muon's step: along a direction whose singular values are all pushed towards 1, by a quintic
-Newton-Schulz iteration.
+"""The optimisers that a recipe can name, sonant's implementation of Muon, and mixed precision."""
 
-Muon (Jordan et al., 2024): momentum, with each matrix's update made orthogonal.
-
-`torch.optim.Muon` works in bfloat16, one matrix at a time, which is slow on most CPUs. This
-one stays in float32 and does many at once.
-
-The kinds of optimiser.
-
-The numbers in which training multiplies matrices.
-"""
-
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -25,111 +15,36 @@ from sonant.kernels import LANES
 from sonant.utils.schedules import ScheduledFloat
 from sonant.utils.settings import Component
 
-_LINEAR, _CUBIC, _QUINTIC = _COEFFICIENTS = 3.4445, -4.775, 2.0315
-_MAX_KERNEL_SIZE = 400_000  # Elements. The loops need a matrix to stay in a core's cache,
-_MAX_KERNEL_STEPS = 5  # and their rounding errors grow with every step.
-
-
-class MuonParam(NamedTuple):
-    weight: Tensor
-    grad: Tensor
-    momentum: Tensor
-    """Of the gradients so far."""
-
-    @property
-    def can_use_kernel(self) -> bool:
-        rows, columns = self.weight.shape
-        is_plain = self.weight.is_cpu and self.weight.dtype == self.momentum.dtype == torch.float32
-        is_whole = rows % LANES == columns % LANES == 0 and rows * columns <= _MAX_KERNEL_SIZE
-        is_alike = self.momentum.shape == self.weight.shape
-        return is_plain and is_whole and is_alike and all(map(Tensor.is_contiguous, self))
-
-
-class MuonUpdate(NamedTuple):
-    lr: float
-    weight_decay: float
-    momentum: float
-    ns_steps: int
-
-    def apply(self, matrices: Sequence[MuonParam]) -> None:
-        compiled, by_shape = list[MuonParam](), dict[torch.Size, list[MuonParam]]()
-        for one in matrices:
-            is_compiled = one.can_use_kernel and self.ns_steps <= _MAX_KERNEL_STEPS
-            (compiled if is_compiled else by_shape.setdefault(one.weight.shape, [])).append(one)
-        if compiled:
-            self._apply_kernel(compiled)
-        for alike in by_shape.values():
-            self.apply_torch(alike)
-
-    def apply_torch(self, alike: Sequence[MuonParam]) -> None:
-        """For matrices of one shape."""
-        weights, gradients, averages = map(list, zip(*alike, strict=True))
-        rows, columns = weights[0].shape
-        torch._foreach_lerp_(averages, gradients, 1 - self.momentum)
-        ahead = torch.stack(torch._foreach_lerp(gradients, averages, self.momentum))  # Nesterov.
-        updates = newton_schulz(ahead, self.ns_steps).unbind()
-        torch._foreach_mul_(weights, 1 - self.lr * self.weight_decay)
-        torch._foreach_add_(weights, updates, alpha=-self.lr * max(1, rows / columns) ** 0.5)
-
-    def _apply_kernel(self, matrices: Sequence[MuonParam]) -> None:
-        from sonant.kernels.muon import muon_step  # Importing numba takes a while.
-
-        rows = [(*one.weight.shape, *map(Tensor.data_ptr, one)) for one in matrices]
-        rows.sort(key=lambda row: -min(row[:2]) * row[0] * row[1])  # So the threads end together.
-        most = max(2 * row[0] * row[1] + 4 * min(row[:2]) ** 2 for row in rows)
-        room = torch.empty(torch.get_num_threads(), most).numpy()
-        numbers = map(float, (self.momentum, self.lr, 1 - self.lr * self.weight_decay))
-        muon_step(
-            len(rows), 1, np.array(rows), *numbers, np.array([_COEFFICIENTS] * self.ns_steps), room
-        )
-
-
-def newton_schulz(matrices: Tensor, steps: int) -> Tensor:  # (N, rows, columns)
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    is_wide = x.size(1) <= x.size(2)
-    for _ in range(steps):
-        gram = x @ x.mT if is_wide else x.mT @ x  # The smaller of the two.
-        factor = gram.baddbmm(gram, gram, beta=_CUBIC, alpha=_QUINTIC)
-        factor.diagonal(dim1=1, dim2=2).add_(_LINEAR)
-        x = factor @ x if is_wide else x @ factor
-    return x
-
-
-class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: Iterable[Tensor], momentum: float, steps: int) -> None:
-        defaults = {"lr": 0.0, "weight_decay": 0.0, "momentum": momentum, "steps": steps}
-        super().__init__(matrices, defaults)
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            matrices = [one for one in group["params"] if one.grad is not None]
-            for one in matrices:
-                if not self.state[one]:
-                    self.state[one]["momentum"] = torch.zeros_like(one)
-            descent = MuonUpdate(
-                group["lr"], group["weight_decay"], group["momentum"], group["steps"]
-            )
-            descent.apply(
-                [MuonParam(one, one.grad, self.state[one]["momentum"]) for one in matrices]
-            )
-
-
 LearningRate = Annotated[float, Field(ge=0, le=1e9)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+NamedParams = Mapping[str, nn.Parameter]
+Precision = Literal["float32", "bfloat16", "float16"]
+
+_NS_COEFFICIENTS = 3.4445, -4.775, 2.0315  # Of x, x³ and x⁵ in Muon's Newton-Schulz iteration.
+_MAX_KERNEL_NUMEL = 400_000  # Muon's CPU kernel needs a matrix to fit in one core's cache.
+_MAX_KERNEL_STEPS = 5  # The kernel's rounding errors grow with every Newton-Schulz step.
+
+_MIN_LOSS_SCALE = 2**-10
+_LOSS_SCALE_GROWTH_LIMIT = 32_000  # A scale at or above this is not doubled again.
+_LOSS_SCALE_GROWTH_INTERVAL = 2000  # The steps without an overflow before the scale doubles.
 
 
 class OptimizerSettings(Component):
-    """The rate, the decay and any `eps` are set again before every update."""
+    """An optimiser. Its learning rate, weight decay and `eps` are set anew before every update."""
 
     lr: LearningRate = 1e-3
+    """The peak learning rate, which the task's `schedule` multiplies."""
     weight_decay: ScheduledFloat = 0.0
+    """The coefficient of weight decay."""
     per_fan_in: bool = False
-    """Divide each layer's rate by the number of inputs to one of its outputs."""
+    """Divide each layer's learning rate by its fan-in, the number of inputs to one output."""
 
-    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
-        """Optimisers that cover `parameters` between them. A parameter group may hold
-        `lr_scale` and `decay_scale`, which multiply the rate and the decay."""
+    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
+        """Return PyTorch optimisers that between them cover `parameters`.
+
+        A parameter group may hold `lr_scale` and `decay_scale`, which multiply its learning rate
+        and its weight decay.
+        """
         raise NotImplementedError
 
 
@@ -139,7 +54,9 @@ class SgdSettings(OptimizerSettings):
     kind: str = "sgd"
     lr: LearningRate = 0.1
     momentum: Fraction = 0.0
+    """The momentum coefficient."""
     nesterov: bool = False
+    """Use Nesterov momentum."""
 
     @model_validator(mode="after")
     def _check_nesterov(self) -> Self:
@@ -147,130 +64,239 @@ class SgdSettings(OptimizerSettings):
             raise ValueError("nesterov needs momentum. Add momentum: 0.9.")
         return self
 
-    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
+    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
         return [optim.SGD(parameters.values(), momentum=self.momentum, nesterov=self.nesterov)]
 
 
 class AdamSettings(OptimizerSettings):
-    """Adam."""
+    """Adam, with any weight decay added to the gradient as an L2 penalty."""
 
     kind: str = "adam"
     lr: LearningRate = 3e-3
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
+    """The decay factors of the moving averages of the gradient and of its square."""
     eps: ScheduledFloat = 1e-8
+    """A small number added to the denominator, for numerical stability."""
     amsgrad: bool = False
+    """Use AMSGrad, which divides by the largest second moment so far."""
 
-    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
+    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
         return [optim.Adam(parameters.values(), betas=self.betas, amsgrad=self.amsgrad, fused=True)]
 
 
 class AdamWSettings(AdamSettings):
-    """Adam with decoupled weight decay."""
+    """AdamW: Adam with decoupled weight decay."""
 
     kind: str = "adamw"
     weight_decay: ScheduledFloat = 0.01
 
-    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
-        return [
-            optim.AdamW(parameters.values(), betas=self.betas, amsgrad=self.amsgrad, fused=True)
-        ]
+    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
+        params = parameters.values()
+        return [optim.AdamW(params, betas=self.betas, amsgrad=self.amsgrad, fused=True)]
 
 
 class AdadeltaSettings(OptimizerSettings):
-    """Adadelta."""
+    """Adadelta, which scales each step by the ratio of recent steps to recent gradients."""
 
     kind: str = "adadelta"
     lr: LearningRate = 1.0
     rho: Fraction = 0.95
+    """The decay factor of the moving averages of the squared gradients and steps."""
     eps: ScheduledFloat = 1e-6
+    """A small number added to the denominator, for numerical stability."""
 
-    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
+    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
         return [optim.Adadelta(parameters.values(), rho=self.rho)]
 
 
 class AdagradSettings(OptimizerSettings):
-    """Adagrad."""
+    """Adagrad, which divides each step by the root of the sum of all the squared gradients."""
 
     kind: str = "adagrad"
     lr: LearningRate = 0.01
     eps: ScheduledFloat = 1e-10
+    """A small number added to the denominator, for numerical stability."""
 
-    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
+    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
         return [optim.Adagrad(parameters.values())]
 
 
 class RmsPropSettings(OptimizerSettings):
-    """RMSProp."""
+    """RMSProp, which divides each step by the root of a moving average of squared gradients."""
 
     kind: str = "rmsprop"
     alpha: Fraction = 0.99
+    """The decay factor of the moving average of the squared gradients."""
     momentum: Fraction = 0.0
+    """The momentum coefficient."""
     eps: ScheduledFloat = 1e-8
+    """A small number added to the denominator, for numerical stability."""
 
-    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
+    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
         return [optim.RMSprop(parameters.values(), alpha=self.alpha, momentum=self.momentum)]
 
 
 class MuonSettings(OptimizerSettings):
-    """Muon for the hidden weight matrices, and Adam without decay for everything else."""
+    """Muon for the hidden weight matrices, and Adam without weight decay for everything else."""
 
     kind: str = "muon"
     lr: LearningRate = 0.015
     weight_decay: ScheduledFloat = 0.02
     momentum: Fraction = 0.9
+    """The momentum coefficient."""
     steps: PositiveInt = 4
-    """Of the Newton-Schulz iteration."""
+    """The number of Newton-Schulz iterations that orthogonalise each update."""
     adam_scale: PositiveFloat = 0.3
-    """Adam's rate, as a multiple of `lr`."""
+    """Adam's learning rate, as a multiple of `lr`."""
 
-    def build(self, parameters: Mapping[str, nn.Parameter]) -> list[optim.Optimizer]:
-        matrices = [one for name, one in parameters.items() if _is_hidden_matrix(name, one)]
-        others = [one for name, one in parameters.items() if not _is_hidden_matrix(name, one)]
-        built: list[optim.Optimizer] = []
+    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
+        matrices = [param for name, param in parameters.items() if _is_hidden_matrix(name, param)]
+        others = [param for name, param in parameters.items() if not _is_hidden_matrix(name, param)]
+        optimizers: list[optim.Optimizer] = []
         if matrices:
-            built.append(Muon(matrices, self.momentum, self.steps))
+            optimizers.append(Muon(matrices, self.momentum, self.steps))
         if others:
             group = {"params": others, "lr_scale": self.adam_scale, "decay_scale": 0.0}
-            built.append(optim.AdamW([group], betas=(0.9, 0.98), fused=True))
-        return built
+            optimizers.append(optim.AdamW([group], betas=(0.9, 0.98), fused=True))
+        return optimizers
 
 
-def _is_hidden_matrix(name: str, parameter: nn.Parameter) -> bool:
-    """Layers with a row for each token are left out: name them `output` or `embedding`."""
+def _is_hidden_matrix(name: str, param: nn.Parameter) -> bool:
+    """Muon skips layers with a row for each token, which must be named `output` or `embedding`."""
     *_, module, attribute = f".{name}".split(".")
-    is_weight = parameter.ndim == 2 and attribute.startswith("weight")
+    is_weight = param.ndim == 2 and attribute.startswith("weight")
     return is_weight and module not in ("output", "embedding")
 
 
-Precision = Literal["float32", "bfloat16", "float16"]
-_INIT_SCALE = 4096.0
-_MIN_SCALE, _GROWTH_LIMIT, _GROWTH_INTERVAL = 2**-10, 32_000, 2000
+class Muon(optim.Optimizer):
+    """Muon (Jordan et al., 2024): Nesterov momentum, with each matrix's update orthogonalised.
+
+    `torch.optim.Muon` works in bfloat16, one matrix at a time, which is slow on most CPUs. This
+    version stays in float32, and updates many matrices at once.
+    """
+
+    def __init__(self, matrices: Iterable[Tensor], momentum: float, steps: int) -> None:
+        defaults = {"lr": 0.0, "weight_decay": 0.0, "momentum": momentum, "steps": steps}
+        super().__init__(matrices, defaults)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            params = [param for param in group["params"] if param.grad is not None]
+            for param in params:
+                if not self.state[param]:
+                    self.state[param]["momentum"] = torch.zeros_like(param)
+            rule = MuonUpdate(group["lr"], group["weight_decay"], group["momentum"], group["steps"])
+            rule.apply([MuonParam(p, p.grad, self.state[p]["momentum"]) for p in params])
+
+
+class MuonParam(NamedTuple):
+    """A weight matrix, with its gradient and the moving average of its gradients."""
+
+    weight: Tensor
+    grad: Tensor
+    momentum: Tensor
+
+    @property
+    def can_use_kernel(self) -> bool:
+        """Whether the CPU kernel, which reads raw memory in whole SIMD vectors, can update it."""
+        rows, columns = self.weight.shape
+        is_float = self.weight.is_cpu and self.weight.dtype == self.momentum.dtype == torch.float32
+        fits = rows % LANES == columns % LANES == 0 and rows * columns <= _MAX_KERNEL_NUMEL
+        is_same_shape = self.momentum.shape == self.weight.shape
+        return is_float and fits and is_same_shape and all(map(Tensor.is_contiguous, self))
+
+
+class MuonUpdate(NamedTuple):
+    """One Muon step with fixed hyperparameters, in PyTorch or in the fused CPU kernel."""
+
+    lr: float
+    weight_decay: float
+    momentum: float
+    ns_steps: int
+
+    def apply(self, params: Sequence[MuonParam]) -> None:
+        """Update the weights and their momenta in place, with the kernel wherever it applies."""
+        for_kernel, by_shape = [], defaultdict(list)
+        for param in params:
+            if param.can_use_kernel and self.ns_steps <= _MAX_KERNEL_STEPS:
+                for_kernel.append(param)
+            else:
+                by_shape[param.weight.shape].append(param)
+        if for_kernel:
+            self._apply_kernel(for_kernel)
+        for same_shape in by_shape.values():
+            self.apply_torch(same_shape)
+
+    def apply_torch(self, params: Sequence[MuonParam]) -> None:
+        """Update matrices that all have one shape, as a batch."""
+        weights, grads, momenta = map(list, zip(*params, strict=True))
+        rows, columns = weights[0].shape
+        torch._foreach_lerp_(momenta, grads, 1 - self.momentum)
+        nesterov = torch.stack(torch._foreach_lerp(grads, momenta, self.momentum))
+        updates = newton_schulz(nesterov, self.ns_steps).unbind()
+        torch._foreach_mul_(weights, 1 - self.lr * self.weight_decay)
+        torch._foreach_add_(weights, updates, alpha=-self.lr * max(1, rows / columns) ** 0.5)
+
+    def _apply_kernel(self, params: Sequence[MuonParam]) -> None:
+        from sonant.kernels.muon import muon_step  # Importing numba takes a while.
+
+        # A job is a matrix's rows and columns, and the addresses of its three tensors. The
+        # costliest go first, so that the threads finish together.
+        jobs = [(*param.weight.shape, *map(Tensor.data_ptr, param)) for param in params]
+        jobs.sort(key=lambda job: -min(job[:2]) * job[0] * job[1])
+        scratch_size = max(2 * job[0] * job[1] + 4 * min(job[:2]) ** 2 for job in jobs)
+        scratch = torch.empty(torch.get_num_threads(), scratch_size).numpy()
+        scalars = map(float, (self.momentum, self.lr, 1 - self.lr * self.weight_decay))
+        coefficients = np.array([_NS_COEFFICIENTS] * self.ns_steps)
+        muon_step(len(jobs), 1, np.array(jobs), *scalars, coefficients, scratch)
+
+
+def newton_schulz(matrices: Tensor, steps: int) -> Tensor:
+    """Push the singular values of each of the (N, rows, columns) matrices towards 1."""
+    linear, cubic, quintic = _NS_COEFFICIENTS
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    is_wide = x.size(1) <= x.size(2)
+    for _ in range(steps):
+        gram = x @ x.mT if is_wide else x.mT @ x  # The smaller of the two Gram matrices.
+        factor = gram.baddbmm(gram, gram, beta=cubic, alpha=quintic)
+        factor.diagonal(dim1=1, dim2=2).add_(linear)
+        x = factor @ x if is_wide else x @ factor
+    return x
 
 
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[object]:
+    """Return a context for mixed precision, which does nothing for float32."""
     if precision == "float32":
         return nullcontext()
     return torch.autocast(device.type, getattr(torch, precision))
 
 
 def best_gpu_precision() -> Precision:
+    """Return bfloat16 if the GPU has it in hardware, and otherwise float16."""
     return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
 
 
 @dataclass
 class LossScaler:
-    """Multiplies a task's loss, so that float16 does not round its small gradients to zero."""
+    """Dynamic loss scaling, so that float16 does not round small gradients to zero.
 
-    value: float = _INIT_SCALE
+    `torch.amp.GradScaler` does not serve here. It drops a batch that overflows, where a task
+    retries it. It has no bounds on the scale, and it waits for the GPU once for each optimiser,
+    although the gradient norm already shows an overflow.
+    """
+
+    value: float = 4096.0
     good_steps: float = 0
-    """Updates since it changed."""
+    """The number of steps since the scale last changed."""
 
     def back_off(self) -> bool:
-        """Whether there is any point in trying again."""
+        """Halve the scale after an overflow, and return whether it is still worth retrying."""
         self.value, self.good_steps = self.value / 2, 0
-        return self.value >= _MIN_SCALE
+        return self.value >= _MIN_LOSS_SCALE
 
     def record_good_step(self) -> None:
+        """Count a step without an overflow, and double the scale after enough of them."""
         self.good_steps += 1
-        if self.good_steps >= _GROWTH_INTERVAL and self.value < _GROWTH_LIMIT:
+        if self.good_steps >= _LOSS_SCALE_GROWTH_INTERVAL and self.value < _LOSS_SCALE_GROWTH_LIMIT:
             self.value, self.good_steps = 2 * self.value, 0

@@ -1,13 +1,13 @@
-"""Everything that shows a run's progress: the bar, metrics.jsonl and the trackers."""
+"""Logging during training: the progress bar, the console, `metrics.jsonl` and the trackers."""
 
 import json
 import math
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from statistics import fmean
-from typing import Any
+from typing import Any, BinaryIO
 
 from sonant.training.config.schema import TRAIN_SAMPLE_TAG, Recipe
 from sonant.training.methods.base import PHASES, StepResult, mean_by_key
@@ -20,22 +20,25 @@ from sonant.utils.errors import SonantError
 from sonant.utils.settings import RawConfig
 
 _SECONDS_BETWEEN_REDRAWS = 0.5
+_RECENT_STEPS = 50  # The progress bar averages its speed and loss over this many.
 
 
 class Monitor:
+    """Sends the results of steps and validations to every place that shows them, from rank 0."""
+
     def __init__(self, run: Run, recipe: Recipe, timeline: Timeline, heartbeat: Heartbeat) -> None:
-        self._run, self._recipe, self._timeline = run, recipe, timeline
-        self._heartbeat = heartbeat
+        self._run, self._recipe, self._timeline, self._heartbeat = run, recipe, timeline, heartbeat
         self._progress = ProgressBar("Training")
         self._trackers: list[LogFn] = []
-        self._unlogged: dict[str, list[StepResult]] = {}
-        self._recent: deque[StepResult] = deque(maxlen=50)
-        self._latest_score, self._drawn_at = "", 0.0
+        self._unlogged: dict[str, list[StepResult]] = {}  # By task.
+        self._recent: deque[StepResult] = deque(maxlen=_RECENT_STEPS)
+        self._latest_score, self._last_draw_time = "", 0.0
         self.metrics_bytes = 0
-        """How much of metrics.jsonl is valid. A resumed run cuts off the rest."""
+        """The length of the valid part of `metrics.jsonl`. A resumed run cuts off the rest."""
 
     @contextmanager
     def open(self) -> Iterator[None]:
+        """Cut `metrics.jsonl` back to the checkpoint, and start the trackers and the bar."""
         with self._open_metrics_file() as file:
             self.metrics_bytes = file.truncate(min(self.metrics_bytes, file.tell()))
         run_id, first_update = read_run_info(self._run)["id"], self._timeline.updates + 1
@@ -47,112 +50,115 @@ class Monitor:
             stack.enter_context(self._progress)
             yield
 
-    def log_step(self, task: str, outcome: StepResult) -> None:
+    def log_step(self, task: str, result: StepResult) -> None:
+        """Record one training step. Steps are written out together, every `watch.every` updates."""
         self._heartbeat.set_status("training", self._timeline.updates)
-        self._unlogged.setdefault(task, []).append(outcome)
-        self._recent.append(outcome)
+        self._unlogged.setdefault(task, []).append(result)
+        self._recent.append(result)
         if self._timeline.updates % self._recipe.watch.every == 0:
             self.flush()
-        if time.monotonic() - self._drawn_at >= _SECONDS_BETWEEN_REDRAWS:
-            self._drawn_at = time.monotonic()
+        if time.monotonic() - self._last_draw_time >= _SECONDS_BETWEEN_REDRAWS:
+            self._last_draw_time = time.monotonic()
             self._draw_progress()
 
     def _draw_progress(self) -> None:
         timeline, recent = self._timeline, self._recent
         total = max(sum(timeline.stage_lengths()), 1)
-        busy = sum(sum(outcome.phase_seconds.values()) for outcome in recent)
-        speed = sum(outcome.audio_seconds for outcome in recent) / busy
+        busy_seconds = sum(sum(step.phase_seconds.values()) for step in recent)
+        speed = sum(step.audio_seconds for step in recent) / busy_seconds
         details = [f"{speed:,.0f}× real time", self._latest_score, f"epoch {timeline.epochs:.1f}"]
-        with suppress(KeyError):
-            details.append(f"loss {fmean(outcome.losses['total'] for outcome in recent):.3f}")
+        if all("total" in step.losses for step in recent):
+            details.append(f"loss {fmean(step.losses['total'] for step in recent):.3f}")
         left = (total - timeline.updates) * timeline.seconds_per_update + timeline.reserved_seconds
         self._progress.update(timeline.updates / total, *filter(None, details), seconds_left=left)
 
     def flush(self) -> None:
-        """Write a line for each task's updates since its last."""
-        for task, outcomes in self._unlogged.items():
-            applied = [outcome for outcome in outcomes if not outcome.skip_reason]
-            line: RawConfig = {"updates": len(outcomes), "skipped": len(outcomes) - len(applied)}
+        """Write a line of `metrics.jsonl` for each task, summarising its steps since the last."""
+        for task, steps in self._unlogged.items():
+            applied = [step for step in steps if not step.skip_reason]
+            line: RawConfig = {"updates": len(steps), "skipped": len(steps) - len(applied)}
             if applied:
-                line["losses"] = mean_by_key([outcome.losses for outcome in applied])
-                if figures := mean_by_key([outcome.metrics for outcome in applied]):
-                    line["figures"] = figures
+                line["losses"] = mean_by_key([step.losses for step in applied])
+                if metrics := mean_by_key([step.metrics for step in applied]):
+                    line["figures"] = metrics
                 line["rates"] = applied[-1].lrs
-                line["gradient_norm"] = fmean(outcome.grad_norm for outcome in applied)
-            line["audio_seconds"] = sum(outcome.audio_seconds for outcome in outcomes)
-            line["seconds"] = {
-                key: sum(one.phase_seconds[key] for one in outcomes) for key in PHASES
-            }
+                line["gradient_norm"] = fmean(step.grad_norm for step in applied)
+            line["audio_seconds"] = sum(step.audio_seconds for step in steps)
+            line["seconds"] = {key: sum(s.phase_seconds[key] for s in steps) for key in PHASES}
             self._write_metrics({"event": "train", "task": task}, line, task)
         self._unlogged.clear()
 
     def log_validation(
-        self, metrics: MetricsBySet, criterion: SelectionMetric, event: str = "valid"
+        self, metrics: MetricsBySet, selection: SelectionMetric, event: str = "valid"
     ) -> None:
+        """Write a line of `metrics.jsonl` for each set and head, and a summary to the console."""
         self.flush()
         self._heartbeat.set_status("validating", self._timeline.updates)
         for tag, heads in metrics.items():
             for head, values in heads.items():
                 labels = {"event": event, "set": tag, "head": head}
                 self._write_metrics(labels, values, f"{event}/{tag}/{head}")
-        main = {tag: heads[criterion.head] for tag, heads in metrics.items()}
-        if "wer" in main[criterion.tag]:
-            self._latest_score = _format_error_rate(main[criterion.tag])
-        is_text = self._recipe.model.frontend.kind == "text"
-        also = ("bleu", "accuracy") if is_text else [criterion.metric]
-        own = self._recipe.model.heads
-        also = also if criterion.head in self._recipe.model.text_heads else [*also, "accuracy"]
-        parts = [
-            f"{tag} {format_metrics(main[tag], also)}"
-            for tag in main
-            if tag != TRAIN_SAMPLE_TAG and "/" not in tag
-        ]
-        if groups := sorted((one for one in main if "/" in one), key=lambda one: main[one]["wer"]):
-            ends = dict.fromkeys([groups[0], groups[-1]])
-            parts.append(
-                " to ".join(f"{tag.partition('/')[2]} {main[tag]['wer']:.1f}%" for tag in ends)
-            )
-        if "wer" in main.get(TRAIN_SAMPLE_TAG, {}):
-            parts.append(f"train {_format_error_rate(main[TRAIN_SAMPLE_TAG])}")
-        for name, values in metrics[criterion.tag].items():
-            if "wer" in values and own[name].kind != own[criterion.head].kind:
-                parts.append(f"{name} {_format_error_rate(values)}")
-            elif "accuracy" in values and "wer" not in values and name != criterion.head:
-                parts.append(f"{name} accuracy {values['accuracy']:.1f}%")
+        if "wer" in metrics[selection.tag][selection.head]:
+            self._latest_score = self._format_error_rate(metrics, selection.tag, selection.head)
         when = f"update {self._timeline.updates:,}" if event == "valid" else event
-        log.info("%s  %s: %s", format_clock(self._timeline.elapsed), when, "; ".join(parts))
+        summary = "; ".join(self._summarize(metrics, selection))
+        log.info("%s  %s: %s", format_clock(self._timeline.elapsed), when, summary)
+
+    def _summarize(self, metrics: MetricsBySet, selection: SelectionMetric) -> Iterator[str]:
+        """Yield a phrase for each validation set, the groups, the training data and other heads."""
+        model = self._recipe.model
+        main = {tag: heads[selection.head] for tag, heads in metrics.items()}
+        # Error rates say enough about a speech recogniser. Other models show all their metrics.
+        is_asr = selection.head in model.text_heads and model.frontend.input_type != "text"
+        for tag, values in main.items():
+            if tag != TRAIN_SAMPLE_TAG and "/" not in tag:
+                also = [selection.metric] if is_asr else list(values)
+                yield f"{tag} {format_metrics(values, selection.head_settings, also)}"
+        if groups := sorted((tag for tag in main if "/" in tag), key=lambda tag: main[tag]["wer"]):
+            extremes = dict.fromkeys([groups[0], groups[-1]])
+            yield " to ".join(f"{g.partition('/')[2]} {main[g]['wer']:.1f}%" for g in extremes)
+        if "wer" in main.get(TRAIN_SAMPLE_TAG, {}):
+            yield f"train {self._format_error_rate(metrics, TRAIN_SAMPLE_TAG, selection.head)}"
+        for head, values in metrics[selection.tag].items():
+            # A head like the main one, such as intermediate CTC, would add little.
+            if "wer" in values and model.heads[head].kind != selection.head_settings.kind:
+                yield f"{head} {self._format_error_rate(metrics, selection.tag, head)}"
+            elif "accuracy" in values and "wer" not in values and head != selection.head:
+                yield f"{head} accuracy {values['accuracy']:.1f}%"
+
+    def _format_error_rate(self, metrics: MetricsBySet, tag: str, head: str) -> str:
+        """Format only the head's first metric, which is its WER or PER."""
+        return format_metrics(metrics[tag][head], self._recipe.model.heads[head]).partition(",")[0]
 
     def log_images(self, images: Mapping[str, RgbImage]) -> None:
-        for record in self._trackers:
-            record(self._timeline.updates, images)
+        """Send named images to the trackers."""
+        for log_values in self._trackers:
+            log_values(self._timeline.updates, images)
 
     def _write_metrics(self, labels: RawConfig, values: Mapping[str, Any], prefix: str) -> None:
+        """Append a line to `metrics.jsonl`, and send its values to the trackers under `prefix`."""
         timeline = self._timeline
-        place = {"update": timeline.updates, "stage": timeline.stage + 1}
-        line = labels | place | {"epoch": timeline.epochs, "elapsed": timeline.elapsed, **values}
+        line = labels | {"update": timeline.updates, "stage": timeline.stage + 1}
+        line |= {"epoch": timeline.epochs, "elapsed": timeline.elapsed, **values}
         with self._open_metrics_file() as file:
             self.metrics_bytes += file.write(json.dumps(_to_json_value(line)).encode() + b"\n")
-        for record in self._trackers:
-            record(timeline.updates, _flatten(values, prefix))
+        for log_values in self._trackers:
+            log_values(timeline.updates, _flatten(values, prefix))
 
     @contextmanager
-    def _open_metrics_file(self) -> Iterator[Any]:
+    def _open_metrics_file(self) -> Iterator[BinaryIO]:
         try:
             with self._run.metrics_path.open("ab") as file:
                 yield file
         except OSError as error:
             raise SonantError(
                 f"Cannot write {self._run.metrics_path}: {error.strerror}. "
-                f"Mend that, then: sonant resume {self._run.path}"
+                f"Fix that, and then run: sonant resume {self._run.path}"
             ) from None
 
 
-def _format_error_rate(metrics: Mapping[str, float]) -> str:
-    return format_metrics(metrics).partition(",")[0]
-
-
 def _to_json_value(value: Any) -> Any:
-    """Six figures are plenty, and JSON has no way to write a number that is not finite."""
+    """Round floats to six figures, and replace infinity and NaN, which JSON lacks, by `None`."""
     if isinstance(value, dict):
         return {key: _to_json_value(item) for key, item in value.items()}
     if isinstance(value, float):
@@ -161,6 +167,7 @@ def _to_json_value(value: Any) -> Any:
 
 
 def _flatten(value: Any, name: str) -> dict[str, float]:
+    """Flatten nested mappings into one, joining their keys with slashes after `name`."""
     if not isinstance(value, Mapping):
         return {name: value}
     return {k: v for key, item in value.items() for k, v in _flatten(item, f"{name}/{key}").items()}

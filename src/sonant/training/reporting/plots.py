@@ -1,4 +1,4 @@
-"""The report's figures, each as an SVG image inside a `data:` address."""
+"""Matplotlib figures: training curves, heat maps of posteriors or attention, and error bars."""
 
 import base64
 import io
@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 
 from sonant.model.heads.base import Heatmap
 
-Series = Mapping[str, Sequence[tuple[float, float]]]
-
+_Estimate = tuple[float, float, float]  # A value, and the lower and upper bounds of its interval.
 _STYLE = {
     "svg.fonttype": "none",  # The browser draws the text, so it can be in any script.
     "text.parse_math": False,
@@ -32,11 +31,14 @@ _STYLE = {
 
 
 class _PlainLogFormatter(LogFormatter):
+    """Labels a logarithmic axis with plain numbers, such as 0.2, and not with powers of ten."""
+
     def __call__(self, x: float, pos: int | None = None) -> str:
         return f"{x:g}" if super().__call__(x, pos) else ""
 
 
-def plot_curves(series: Series, logarithmic: bool = False) -> str:
+def plot_curves(series: Mapping[str, Sequence[tuple[float, float]]], logarithmic: bool) -> str:
+    """Plot named curves of (update, value) points, and return the SVG as a `data:` URL."""
     with _new_figure(4.6, 2.7) as (figure, axes):
         for name, points in series.items():
             marker = "." if len(points) < 40 else None
@@ -55,45 +57,47 @@ def plot_curves(series: Series, logarithmic: bool = False) -> str:
 
 
 def plot_error_bars(
-    series: Mapping[str, Mapping[str, tuple[float, float, float]]], across: str, up: str, kind: str
+    series: Mapping[str, Mapping[str, _Estimate]], x_label: str, y_label: str, file_format: str
 ) -> bytes:
-    """An image file. Each point is a value and its two bounds, by the name of its place."""
+    """Plot named series, whose points are keyed by their x tick, and return the image file."""
     with _new_figure(6, 3.6) as (figure, axes):
-        for number, (name, points) in enumerate(series.items()):
+        for index, (name, points) in enumerate(series.items()):
             values, low, high = np.array(list(points.values())).T
-            places = np.arange(len(points)) + 0.05 * (number - (len(series) - 1) / 2)
+            # Shift each series a little, so that the bars do not hide each other.
+            x = np.arange(len(points)) + 0.05 * (index - (len(series) - 1) / 2)
             spread = np.abs([values - low, high - values])
-            axes.errorbar(
-                places, values, spread, label=name, marker="o", markersize=4, linewidth=1.3
-            )
+            axes.errorbar(x, values, spread, label=name, marker="o", markersize=4, linewidth=1.3)
             axes.set_xticks(range(len(points)), list(points))
-        axes.set(xlabel=across, ylabel=up, ylim=(0, None))
+        axes.set(xlabel=x_label, ylabel=y_label, ylim=(0, None))
         axes.grid(axis="y")
         axes.legend()
-        figure.savefig(file := io.BytesIO(), format=kind, dpi=150)
+        file = io.BytesIO()
+        figure.savefig(file, format=file_format, dpi=150)
         return file.getvalue()
 
 
-def plot_heat_map(picture: Heatmap, frame_seconds: float) -> str:
-    with _heat_map_figure(picture, frame_seconds) as figure:
+def plot_heat_map(heatmap: Heatmap, frame_seconds: float) -> str:
+    """Plot a head's heat map against time, and return the SVG as a `data:` URL."""
+    with _heat_map_figure(heatmap, frame_seconds) as figure:
         return _to_data_url(figure)
 
 
-def heat_map_pixels(picture: Heatmap, frame_seconds: float) -> NDArray[np.uint8]:
-    with _heat_map_figure(picture, frame_seconds) as figure:
-        (canvas := FigureCanvasAgg(figure)).draw()
+def heat_map_pixels(heatmap: Heatmap, frame_seconds: float) -> NDArray[np.uint8]:
+    """Plot a head's heat map against time, and return its (height, width, 3) RGB pixels."""
+    with _heat_map_figure(heatmap, frame_seconds) as figure:
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()
         return np.array(canvas.buffer_rgba())[..., :3]
 
 
 @contextmanager
-def _heat_map_figure(picture: Heatmap, frame_seconds: float) -> Iterator[Figure]:
-    rows, frames = picture.values.shape
+def _heat_map_figure(heatmap: Heatmap, frame_seconds: float) -> Iterator[Figure]:
+    rows, frames = heatmap.values.shape
     with _new_figure(9.4, 0.6 + 0.17 * rows) as (figure, axes):
         extent = (0, frames * frame_seconds, rows - 0.5, -0.5)
-        axes.imshow(
-            picture.values, "Blues", aspect="auto", interpolation="none", extent=extent, clim=(0, 1)
-        )
-        axes.set_yticks(range(rows), picture.rows)
+        image = axes.imshow(heatmap.values, aspect="auto", interpolation="none", extent=extent)
+        image.set(cmap="Blues", clim=(0, 1))
+        axes.set_yticks(range(rows), heatmap.rows)
         axes.set_xlabel("seconds")
         yield figure
 

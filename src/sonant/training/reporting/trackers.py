@@ -1,4 +1,4 @@
-"""Copies of the metrics for TensorBoard and Weights & Biases."""
+"""Experiment trackers: TensorBoard and Weights & Biases."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -13,27 +13,29 @@ from sonant.utils.settings import Component, RawConfig
 
 RgbImage = NDArray[np.uint8]  # (height, width, 3)
 LogFn = Callable[[int, Mapping[str, float | RgbImage]], None]
-"""Takes an update's number and its named values."""
+"""Logs named scalars or images at an update."""
 
 
 class Tracker(Component):
-    """Where else the metrics and pictures go."""
+    """An experiment tracker, which gets a copy of the metrics and heat maps."""
 
     required_module: ClassVar[str | None] = None
-    """A module from the `track` extra, looked for before any time is spent on the data."""
+    """The module that it needs from the `track` extra, if any."""
 
     def check_installed(self) -> None:
+        """Raise `SonantError` if its module is missing, before any time is spent on the data."""
         if self.required_module:
             import_extra(self.required_module, "track")
 
     def open(
         self, folder: Path, run_id: str, recipe: RawConfig, first_update: int
     ) -> AbstractContextManager[LogFn]:
+        """Start or resume tracking the run in `folder`, in a context that gives a `LogFn`."""
         raise NotImplementedError
 
 
 class TensorBoardTracker(Tracker):
-    """TensorBoard, in the run folder."""
+    """Writes TensorBoard event files to `tensorboard` in the run folder."""
 
     kind: str = "tensorboard"
     required_module: ClassVar[str] = "tensorboard"
@@ -44,7 +46,7 @@ class TensorBoardTracker(Tracker):
     ) -> Iterator[LogFn]:
         from torch.utils.tensorboard import SummaryWriter
 
-        def record(update: int, values: Mapping[str, float | RgbImage]) -> None:
+        def log_values(update: int, values: Mapping[str, float | RgbImage]) -> None:
             for name, value in values.items():
                 if isinstance(value, np.ndarray):
                     writer.add_image(name, value, update, dataformats="HWC")
@@ -52,20 +54,20 @@ class TensorBoardTracker(Tracker):
                     writer.add_scalar(name, value, update)
 
         # Purging hides what a killed run logged after its last checkpoint.
-        with SummaryWriter(
-            folder / "tensorboard", purge_step=first_update, flush_secs=10
-        ) as writer:
-            yield record
+        log_dir = folder / "tensorboard"
+        with SummaryWriter(log_dir, purge_step=first_update, flush_secs=10) as writer:
+            yield log_values
 
 
 class WandbTracker(Tracker):
-    """Weights & Biases."""
+    """Logs the run to Weights & Biases."""
 
     kind: str = "wandb"
     required_module: ClassVar[str] = "wandb"
     project: str = "sonant"
+    """The name of the W&B project."""
     mode: Literal["online", "offline"] | None = None
-    """By default, as `WANDB_MODE` says."""
+    """Whether to upload, or only to write to the run folder. By default, `WANDB_MODE` decides."""
 
     @contextmanager
     def open(
@@ -88,12 +90,12 @@ class WandbTracker(Tracker):
                 "Run 'wandb login', or set WANDB_MODE=offline."
             ) from None
 
-        def record(update: int, values: Mapping[str, float | RgbImage]) -> None:
+        def log_values(update: int, values: Mapping[str, float | RgbImage]) -> None:
             images = {k: wandb.Image(v) for k, v in values.items() if isinstance(v, np.ndarray)}
             run.log({"update": update, **values, **images})
 
         with run:
             run.config.update(recipe, allow_val_change=True)
-            # Its own step can never go back, as a resumed run's updates do.
+            # W&B's own step cannot go back, but the update count of a resumed run can.
             run.define_metric("*", step_metric="update")
-            yield record
+            yield log_values
