@@ -187,7 +187,7 @@ def test_a_meta_test_adapts_and_then_leaves_everything_bit_identical(corpus, tmp
 
     unadapted = []
     monkeypatch.setattr(PreparedRun, "validate", watched)
-    monkeypatch.setattr("sonant.training.prepare.run_meta_test", compared)
+    monkeypatch.setattr("sonant.training.validation.run_meta_test", compared)
     runs = [
         sonant.train(
             corpus,

@@ -18,13 +18,13 @@ def script_scores(monkeypatch, scores):
     """Give each set's successive validations these scores, and the last from then on."""
     calls = []
 
-    def validate(model, tag, examples, heads, **_):
+    def validate(model, tag, examples, heads, *_):
         calls.append(tag)
         score = scores[tag][min(calls.count(tag), len(scores[tag])) - 1]
         metrics = {head: {"cer": score, "wer": score, "loss": -score} for head in heads}
         return ValidationResult({tag: metrics}, {tag: {head: [] for head in heads}})
 
-    monkeypatch.setattr("sonant.training.prepare.run_validation", validate)
+    monkeypatch.setattr("sonant.training.validation.run_validation", validate)
 
 
 def kept(run, update):
@@ -122,7 +122,7 @@ def test_only_the_selecting_set_chooses_and_tests_never_do(corpus, tmp_path, mon
     assert sorted(path.stem[-1] for path in folder.glob("top-*")) == ["2", "3"]
     assert not list(folder.glob("best-exam-*"))
     assert len(events(run, "valid", set="exam", head="ctc")) == 4
-    with pytest.raises(sonant.SonantError, match="not a set that may select"):
+    with pytest.raises(sonant.SonantError, match="not a validation set, or is a test split"):
         train(corpus, tmp_path / "no", {"validation.select": "exam"}, valid=valid, updates=1)
 
 

@@ -184,7 +184,7 @@ def test_a_model_labels_what_it_is_sure_of(trained, folder, tmp_path):
     [
         ({}, "joint-cpc", "--data unlabelled=DATA"),
         ({"model.masking": None}, "pretrain", "Add masking"),
-        ({"mask": 0}, "pretrain", "always needs hidden"),
+        ({"mask": 0}, "pretrain", "always needs masked"),
         ({"mask": 0.1}, "ctc", "model.masking"),
         ({"init": {"model": "a", "train_layers": 1}}, "ctc", "for a pretrained"),
     ],

@@ -7,6 +7,7 @@ replay when the old data is gone, and the functions that add new tokens and word
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch.nn import functional as F
@@ -21,7 +22,7 @@ from sonant.text.scoring import UtteranceScore
 from sonant.training.config.loader import Overrides, RecipeBuilder
 from sonant.training.config.schema import Recipe, TaskSettings
 from sonant.training.config.sections import DataSource
-from sonant.training.data.datasets import FeatureCache, load_examples, validate_signal
+from sonant.training.data.datasets import FeatureCache, load_example, load_examples
 from sonant.training.data.frozen_cache import make_frozen_cacher
 from sonant.training.data.loader import BatchLoader
 from sonant.training.data.sampler import StratifiedSampler
@@ -80,10 +81,8 @@ class Finetuner:
     ) -> tuple[list[Example], list[Problem]]:
         """Load usable utterances in order, up to about `max_seconds`, and list unusable ones."""
         examples, problems, limits = list[Example](), list[Problem](), DataSource(path="")
-        extract = self.model.frontend.extract
-        for item in load_examples(
-            utterances, extract, self._cache, lambda *args: validate_signal(limits, *args)
-        ):
+        read = partial(load_example, frontend=self.model.frontend, limits=limits, cache=self._cache)
+        for item in load_examples(utterances, read):
             if isinstance(item, Problem):
                 problems.append(item)
             elif not (for_training or self.head.reference(item.utterance)):

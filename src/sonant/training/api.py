@@ -1,7 +1,7 @@
-"""`sonant.train` and `sonant.resume`.
+"""`sonant.train` and `sonant.resume`, which turn their options into a recipe and start the workers.
 
-PyTorch is imported only once the run folder holds the request. So a run that is killed in
-its first seconds can be resumed, and a budget of minutes covers the import too.
+Unless an option needs it, PyTorch is imported only once the run folder holds the request. So a run
+that is killed in its first seconds can be resumed, and a budget of minutes covers the import too.
 """
 
 import copy
@@ -11,35 +11,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sonant.corpus.compat_v1 import read_guessed_encoding
 from sonant.corpus.options import Reading, set_default_encoding
-from sonant.training.config.loader import (
-    DEFAULT_PRESET,
-    Overrides,
-    RecipeBuilder,
-    data_sections,
-    preset_path,
-)
+from sonant.training.config import loader
+from sonant.training.config.loader import Overrides, RecipeBuilder
 from sonant.training.run_dir import Run, create_run, matches_request, read_run_info, unused_run_dir
+from sonant.utils import files
 from sonant.utils.console import console_logging
 from sonant.utils.errors import SonantError
-from sonant.utils.files import (
-    StrPath,
-    StrPaths,
-    absolute_data_path,
-    as_path_list,
-    dir_lock,
-    parse_data_path,
-)
+from sonant.utils.files import StrPath, StrPaths, absolute_data_path, as_path_list
 from sonant.utils.plugins import load_plugins
+
+if TYPE_CHECKING:
+    from sonant.training.warm_start import WarmStart
 
 MAX_WORKERS = 256
 
 
 class _Job(NamedTuple):
-    """What rank 0 tells every worker to train."""
+    """What rank 0 tells every worker to train. These are the first arguments of `run_worker`."""
 
     run: Run
     builder: RecipeBuilder
@@ -83,17 +75,17 @@ def train(
     The arguments are the options of `sonant train`, where `extra_data` is `--data`, `text` holds
     keys of the text policy, and `overrides` is `--set`. With `quiet`, only warnings are shown.
     """
-    started, size = time.monotonic(), resolve_world_size(workers)
-    plugins = as_path_list(plugins)
+    started, world_size = time.monotonic(), resolve_world_size(workers)
+    plugins, corpora = as_path_list(plugins), as_path_list(data)
     if rank_from_env():
-        return _run_workers(None, size, plugins, quiet)
-    hardware = {"threads": threads, "device": device, "deterministic": deterministic or None}
+        return _run_workers(None, world_size, plugins, quiet)
+
+    # Start from a preset, a recipe file or a flagsfile, and from any --init model's architecture.
     if preset and config:
         raise SonantError(f"Give --preset or --config, not both. Put 'extends: {preset}' in it.")
-    corpora = as_path_list(data)
-    draft, limits = RecipeBuilder(), {}
+    builder, limits = RecipeBuilder(), {}
     if flagsfile is None:
-        draft.add_file(Path(config) if config else preset_path(preset or DEFAULT_PRESET))
+        builder.add_file(Path(config or loader.preset_path(preset or loader.DEFAULT_PRESET)))
     elif preset or config:
         raise SonantError("--flagsfile is the recipe. Leave out --preset and --config; use --set.")
     else:
@@ -101,54 +93,55 @@ def train(
 
         with console_logging(quiet):
             flags = convert_flagsfile(Path(flagsfile), not corpora, not valid, out is None)
-        draft, limits, out = flags.builder, flags.limits, flags.out or out
-        corpora, valid = corpora or [*flags.train], valid or flags.valid
+        for setting in flags.settings:
+            builder.set(*setting)
+        corpora, valid = corpora or list(flags.train), valid or flags.valid
+        limits, out = flags.limits, flags.out or out
     if init is not None:
-        draft.set(("init", "model"), os.fspath(init), "--init")
-    if source := _init_model_source(draft, overrides):
-        from sonant.training.warm_start import inherit_model_settings
+        builder.set(("init", "model"), os.fspath(init), "--init")
+    has_own_model = bool(preset or config or flagsfile or not init)
+    with console_logging(quiet):
+        warm_start = _load_init_model(builder, overrides, threads, has_own_model, plugins)
 
-        load_plugins(plugins)
-        with console_logging(quiet):
-            inherit_model_settings(
-                draft.document, source, is_chosen=bool(preset or config or flagsfile or not init)
-            )
-    _add_data(draft, corpora, weights, extra_data or {}, _tag_validation_sets(valid), reading)
-    for name in draft.document.get("data", ()) if limits else ():
-        draft.set(("data", name), limits, os.fspath(flagsfile or ""))
+    # Apply the other options, with --set last.
+    _add_data(builder, corpora, weights, extra_data or {}, valid, reading)
+    if limits:
+        for name in builder.document.get("data", ()):
+            builder.set(("data", name), limits, str(flagsfile))
     for key, value in (text or {}).items():
-        draft.set(("model", "text", key), value, f"--{key.replace('_', '-')}")
-    if texts := as_path_list(lm_text):
-        draft.set(("lm", "text"), [os.fspath(one) for one in texts], "--lm-text")
+        builder.set(("model", "text", key), value, f"--{key.replace('_', '-')}")
     if lexicon is not None:
-        _use_phone_tokenizer(draft, lexicon, plugins)
-    if units_of is not None:
-        draft.set(("units_of",), os.fspath(units_of), "--units-of")
-    if split_by is not None:
-        draft.set(("validation", "split_by"), split_by, "--split-by")
-    if group_by is not None:
-        draft.set(("group_by",), group_by, "--group-by")
-    if seed is not None:
-        draft.set(("seed",), seed, "--seed")
-    _apply_options(draft, overrides, hardware, minutes=minutes, updates=updates, epochs=epochs)
-    set_default_encoding(draft.document, reading.encoding if reading else None)
-
-    sources = draft.document.get("data")
+        _use_phone_tokenizer(builder, lexicon, plugins)
+    for path, value, option in (
+        (("lm", "text"), [os.fspath(file) for file in as_path_list(lm_text)] or None, "--lm-text"),
+        (("units_of",), units_of and os.fspath(units_of), "--units-of"),
+        (("validation", "split_by"), split_by, "--split-by"),
+        (("group_by",), group_by, "--group-by"),
+        (("seed",), seed, "--seed"),
+    ):
+        if value is not None:
+            builder.set(path, value, option)
+    hardware = {"threads": threads, "device": device, "deterministic": deterministic or None}
+    _apply_options(builder, overrides, hardware, minutes=minutes, updates=updates, epochs=epochs)
+    set_default_encoding(builder.document, reading.encoding if reading else None)
+    sources = builder.document.get("data")
     if not isinstance(sources, dict) or not sources:
         raise SonantError("There is no data to train on. Name a corpus: sonant train DATA")
-    if out is None and rank_from_env() is not None:
+
+    # Claim the run folder, and train.
+    is_torchrun = rank_from_env() is not None
+    if out is None and is_torchrun:
         raise SonantError("Under torchrun, a restart must find the run. Give it --out.")
-    name = parse_data_path(corpora[0])[0].stem if corpora else "run"
+    name = files.parse_data_path(corpora[0])[0].stem if corpora else "run"
     run = Run(unused_run_dir(name) if out is None else Path(out).expanduser())
     allow_commands = bool(reading and reading.allow_commands)
-    if rank_from_env() is not None and matches_request(run, draft.document):
+    if is_torchrun and matches_request(run, builder.document):  # torchrun has restarted it.
+        del warm_start
         return resume(run, plugins=plugins, allow_commands=allow_commands, quiet=quiet)
-    with (
-        console_logging(quiet),
-        create_run(run, draft.document, [str(one) for one in plugins], size),
-    ):
-        _run_workers(_Job(run, draft, started, allow_commands, False), size, plugins, quiet)
-    return run
+    job = _Job(run, builder, started, allow_commands, resuming=False)
+    plugin_names = [str(plugin) for plugin in plugins]
+    with console_logging(quiet), create_run(run, builder.document, plugin_names, world_size):
+        return _run_workers(job, world_size, plugins, quiet, warm_start)
 
 
 def resume(
@@ -168,30 +161,27 @@ def resume(
     quiet: bool = False,
 ) -> Run:
     """Continue a run exactly where it stopped. A budget given here is the run's new total."""
-    started, folder, size = (
-        time.monotonic(),
-        Run(Path(run).expanduser()),
-        resolve_world_size(workers),
-    )
-    plugins = as_path_list(plugins)
+    started, world_size = time.monotonic(), resolve_world_size(workers)
+    run, plugins = Run(Path(run).expanduser()), as_path_list(plugins)
     if rank_from_env():
-        return _run_workers(None, size, plugins, quiet)
-    hardware = {"threads": threads, "device": device, "deterministic": deterministic or None}
-    record = read_run_info(folder)
-    if record["plugins"] and not plugins:
-        options = " ".join(f"--plugin {plugin}" for plugin in record["plugins"])
+        return _run_workers(None, world_size, plugins, quiet)
+    info = read_run_info(run)
+    if info["plugins"] and not plugins:
+        options = " ".join(f"--plugin {plugin}" for plugin in info["plugins"])
         raise SonantError(f"This run used code that is loaded only if you ask. Add: {options}")
-    with console_logging(quiet), dir_lock(folder):
-        draft = RecipeBuilder(record["request"])
-        if folder.recipe_path.exists():
-            draft = RecipeBuilder()
-            draft.add_file(folder.recipe_path)
-            if size != record["launches"][-1].get("workers", 1):  # The cores are shared anew.
-                draft.document["threads"] = record["request"].get("threads")
-        _apply_options(draft, overrides, hardware, minutes=minutes, updates=updates, epochs=epochs)
-        set_default_encoding(draft.document, encoding or read_guessed_encoding(folder.path))
-        _run_workers(_Job(folder, draft, started, allow_commands, True), size, plugins, quiet)
-    return folder
+    with console_logging(quiet), files.dir_lock(run):
+        builder = RecipeBuilder(info["request"])
+        if run.recipe_path.exists():  # It is missing if the run stopped before it was planned.
+            builder = RecipeBuilder()
+            builder.add_file(run.recipe_path)
+            if world_size != info["launches"][-1].get("workers", 1):  # Divide the cores again.
+                builder.document["threads"] = info["request"].get("threads")
+        hardware = {"threads": threads, "device": device, "deterministic": deterministic or None}
+        budget = {"minutes": minutes, "updates": updates, "epochs": epochs}
+        _apply_options(builder, overrides, hardware, **budget)
+        set_default_encoding(builder.document, encoding or read_guessed_encoding(run.path))
+        job = _Job(run, builder, started, allow_commands, resuming=True)
+        return _run_workers(job, world_size, plugins, quiet)
 
 
 def rank_from_env() -> int | None:
@@ -210,7 +200,13 @@ def resolve_world_size(workers: int | None) -> int:
     return workers or 1
 
 
-def _run_workers(job: _Job | None, world_size: int, plugins: Sequence[StrPath], quiet: bool) -> Run:
+def _run_workers(
+    job: _Job | None,
+    world_size: int,
+    plugins: Sequence[StrPath],
+    quiet: bool,
+    warm_start: "WarmStart | None" = None,
+) -> Run:
     """Train in this process, or launch `world_size` processes that each call this again.
 
     Under torchrun only rank 0 has the job, so the other workers need not see the run folder.
@@ -218,6 +214,8 @@ def _run_workers(job: _Job | None, world_size: int, plugins: Sequence[StrPath], 
     from sonant.training.distributed import init_distributed, launch_workers
 
     if job and world_size > 1 and rank_from_env() is None:
+        if warm_start:  # Each new process loads its own copy.
+            warm_start.release()
         launch_workers(world_size, partial(_run_workers, job, world_size, plugins, quiet))
         return job.run
     with console_logging(quiet), init_distributed(world_size) as dist:
@@ -226,105 +224,133 @@ def _run_workers(job: _Job | None, world_size: int, plugins: Sequence[StrPath], 
 
         job = dist.broadcast_object(job, "the recipe")
         assert job
-        run_worker(job.run, job.builder, job.started, job.allow_commands, dist, job.resuming)
+        run_worker(*job, dist, warm_start)
     return job.run
 
 
-def _tag_validation_sets(valid: StrPaths | Mapping[str, StrPath] | None) -> Mapping[str, StrPath]:
-    if isinstance(valid, Mapping):
-        return valid
-    return {f"valid{n}" if n > 1 else "valid": one for n, one in enumerate(as_path_list(valid), 1)}
+def _load_init_model(
+    builder: RecipeBuilder,
+    overrides: Overrides,
+    threads: int | None,
+    has_own_model: bool,
+    plugins: Sequence[StrPath],
+) -> "WarmStart | None":
+    """If the recipe or an override names an init model, load it and give the recipe its shape."""
+    preview = copy.deepcopy(builder)
+    preview.set(("threads",), threads or preview.document.get("threads"), "--threads")
+    preview.apply_overrides(overrides)
+    source = _init_source(preview)
+    if not source:
+        return None
+    from sonant.training.warm_start import WarmStart
+
+    load_plugins(plugins)
+    warm_start = WarmStart(source)
+    threads = preview.document.get("threads")
+    warm_start.inherit_architecture(builder.document, has_own_model, threads)
+    return warm_start
+
+
+def _init_source(builder: RecipeBuilder) -> str | None:
+    """Return `init.model` from a recipe that has not yet been validated."""
+    init = builder.document.get("init")
+    source = init.get("model") if isinstance(init, dict) else None
+    return source if isinstance(source, str) else None
 
 
 def _add_data(
-    draft: RecipeBuilder,
+    builder: RecipeBuilder,
     corpora: Sequence[StrPath],
     weights: Sequence[float],
-    extra: Mapping[str, StrPath],
-    valid: Mapping[str, StrPath],
+    extra_data: Mapping[str, StrPath],
+    valid: StrPaths | Mapping[str, StrPath] | None,
     reading: Reading | None,
 ) -> None:
-    """The first corpus is the data called `train`, and the others are mixed into it."""
+    """Add the corpora to the recipe. The first is called `train`, and others are mixed into it."""
     if weights and len(weights) != len(corpora):
         raise SonantError(f"Give one --weight for each of the {len(corpora)} corpora, or none.")
-    for number, corpus in enumerate(corpora, start=1):
-        name = f"train{number}" if number > 1 else "train"
-        if name in extra:
+    for index, (name, corpus) in enumerate(_number_names("train", corpora).items()):
+        if name in extra_data:
             raise SonantError(f"DATA is the data called '{name}'. Give --data another name.")
-        draft.set(("data", name), os.fspath(corpus), "--data")
-        if number > 1:
-            draft.set(("data", name, "mix_into"), "train", "--data")
+        builder.set(("data", name), os.fspath(corpus), "--data")
+        if index > 0:
+            builder.set(("data", name, "mix_into"), "train", "--data")
         if weights:
-            draft.set(("data", name, "weight"), weights[number - 1], "--weight")
-    for name, corpus in extra.items():
-        draft.set(("data", name), os.fspath(corpus), "--data")
-    for tag, corpus in valid.items():
-        draft.set(("validation", "sets", tag), os.fspath(corpus), "--valid")
+            builder.set(("data", name, "weight"), weights[index], "--weight")
+    for name, corpus in extra_data.items():
+        builder.set(("data", name), os.fspath(corpus), "--data")
+    sets = valid if isinstance(valid, Mapping) else _number_names("valid", as_path_list(valid))
+    for tag, corpus in sets.items():
+        builder.set(("validation", "sets", tag), os.fspath(corpus), "--valid")
 
-    usual = asdict(Reading())
-    given = {key: one for key, one in asdict(reading or Reading()).items() if one != usual[key]}
-    given.pop("allow_commands", None)
-    for sources in data_sections(draft.document):
-        # Labels choose among the training data. Data that is named for validation is taken whole.
-        is_training = sources is draft.document.get("data")
-        for source in filter(lambda one: isinstance(one, dict), sources.values()):
-            source |= {key: one for key, one in given.items() if is_training or key != "where"}
+    defaults, options = asdict(Reading()), asdict(reading or Reading())
+    options = {key: value for key, value in options.items() if value != defaults[key]}
+    options.pop("allow_commands", None)  # A recipe never holds this, since it may be shared.
+    for sources in loader.data_sections(builder.document):
+        if sources is not builder.document.get("data"):
+            options.pop("where", None)  # It filters the training data. A named set is taken whole.
+        for source in sources.values():
+            if isinstance(source, dict):
+                source |= options
+
+
+def _number_names(name: str, paths: Sequence[StrPath]) -> dict[str, StrPath]:
+    """Name the paths NAME, NAME2, NAME3 and so on."""
+    return {f"{name}{n}" if n > 1 else name: path for n, path in enumerate(paths, start=1)}
+
+
+def _use_phone_tokenizer(
+    builder: RecipeBuilder, lexicon: StrPath, plugins: Sequence[StrPath]
+) -> None:
+    """Give every head that learns the main transcript the lexicon's phones as its tokens."""
+    from sonant.model.model import ModelSettings
+
+    load_plugins(plugins)
+    with builder.locating_errors():
+        model = ModelSettings.parse(builder.document.get("model"), ("model",))
+    names = [name for name in model.text_heads if model.heads[name].dump()["transcript"] == "text"]
+    if not names:
+        raise SonantError("--lexicon is for a head that learns the transcripts. Add one.")
+    units = {"kind": "phone", "lexicon": str(Path(lexicon).expanduser().absolute())}
+    for name in names:
+        builder.set(("model", "heads", name, "units"), units, "--lexicon")
 
 
 def _apply_options(
-    draft: RecipeBuilder,
+    builder: RecipeBuilder,
     overrides: Overrides,
     hardware: Mapping[str, object],
     **budget: float | None,
 ) -> None:
-    given = {unit: amount for unit, amount in budget.items() if amount is not None}
-    if len(given) > 1:
-        raise SonantError(f"--{' and --'.join(given)} each give the run's length. Keep one.")
-    for unit, amount in given.items():
-        draft.set(("budget", unit), amount, f"--{unit}")
+    """Apply the options that `train` and `resume` share: the budget, the hardware and `--set`."""
+    lengths = {unit: amount for unit, amount in budget.items() if amount is not None}
+    if len(lengths) > 1:
+        raise SonantError(f"--{' and --'.join(lengths)} each give the run's length. Keep one.")
+    for unit, amount in lengths.items():
+        builder.set(("budget", unit), amount, f"--{unit}")
     for key, value in hardware.items():
         if value is not None:
-            draft.set((key,), value, f"--{key}")
-    draft.apply_overrides(overrides)
-    # The recipe must mean the same when the run is resumed from another folder.
-    for sources in data_sections(draft.document):
+            builder.set((key,), value, f"--{key}")
+    builder.apply_overrides(overrides)
+    _make_paths_absolute(builder)
+
+
+def _make_paths_absolute(builder: RecipeBuilder) -> None:
+    """Make the recipe mean the same if the run is resumed from another working folder."""
+    for sources in loader.data_sections(builder.document):
         for source in sources.values():
             if isinstance(source, dict) and isinstance(source.get("path"), str):
                 source["path"] = absolute_data_path(source["path"])
-                if isinstance(timings := source.get("timings"), dict):
-                    timings |= {key: absolute_data_path(str(one)) for key, one in timings.items()}
-    if isinstance(lm := draft.document.get("lm"), dict) and isinstance(lm.get("text"), list):
-        lm["text"] = [absolute_data_path(str(source)) for source in lm["text"]]
-    for key in ("file", "lexicon"):
-        if isinstance(lm, dict) and isinstance(lm.get(key), str):
-            lm[key] = absolute_data_path(lm[key])
-    if (init := _init_model_source(draft, ())) and not init.startswith("hf:"):
-        draft.document["init"]["model"] = str(Path(init).expanduser().absolute())
-
-
-def _init_model_source(draft: RecipeBuilder, overrides: Overrides) -> str | None:
-    (final := copy.deepcopy(draft)).apply_overrides(overrides)
-    init = final.document.get("init")
-    return (
-        source if isinstance(init, dict) and isinstance(source := init.get("model"), str) else None
-    )
-
-
-def _use_phone_tokenizer(
-    draft: RecipeBuilder, lexicon: StrPath, plugins: Sequence[StrPath]
-) -> None:
-    """Every head that learns the main transcript gets the lexicon's phones as its units."""
-    from sonant.model.model import ModelSettings
-
-    load_plugins(plugins)
-    with draft.locating_errors():
-        model = ModelSettings.parse(draft.document.get("model"), ("model",))
-    if not (
-        names := [
-            name for name in model.text_heads if model.heads[name].dump()["transcript"] == "text"
-        ]
-    ):
-        raise SonantError("--lexicon is for a head that learns the transcripts. Add one.")
-    units = {"kind": "phone", "lexicon": str(Path(lexicon).expanduser().absolute())}
-    for name in names:
-        draft.set(("model", "heads", name, "units"), units, "--lexicon")
+                timings = source.get("timings")
+                if isinstance(timings, dict):
+                    timings |= {name: absolute_data_path(str(timings[name])) for name in timings}
+    lm = builder.document.get("lm")
+    if isinstance(lm, dict):
+        if isinstance(lm.get("text"), list):
+            lm["text"] = [absolute_data_path(str(source)) for source in lm["text"]]
+        for key in ("file", "lexicon"):
+            if isinstance(lm.get(key), str):
+                lm[key] = absolute_data_path(lm[key])
+    init = _init_source(builder)
+    if init and not init.startswith("hf:"):
+        builder.document["init"]["model"] = str(Path(init).expanduser().absolute())

@@ -1,349 +1,219 @@
-"""All that the trainer needs, once a run is prepared.
+"""Preparing a run: from a recipe and its listed data to the model and examples that it trains on.
 
-From a recipe with gaps to all that the trainer needs: plan, data and model.
+A new run is planned by `autoconfig.resolve` and gets fresh weights. A resumed run takes both from
+its checkpoint. Then either attaches the targets, and checks all it can before the first update.
 """
 
-import itertools
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
-import numpy as np
 import torch
-from torch import nn
 
-from sonant.audio.sources import TextSource
 from sonant.corpus.batch import Example
 from sonant.corpus.splits import sample_utterances
 from sonant.corpus.utterance import Utterance
-from sonant.model.frontends.non_audio import TextFrontendSettings
-from sonant.model.heads.base import Head, NoTargetError, TextHead
-from sonant.model.heads.ctc import CtcHead
+from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
 from sonant.recognition.decoding import TranscriptDecoder
-from sonant.training.autoconfig import defaults, sizing
-from sonant.training.autoconfig import sizing as finetuning
+from sonant.training import validation
+from sonant.training.autoconfig.resolve import resolve
 from sonant.training.checkpoint import Checkpoint
 from sonant.training.config.schema import TRAIN_SAMPLE_TAG, Recipe
-from sonant.training.data.datasets import DataModule, fingerprint_datasets
-from sonant.training.data.fingerprint_v1 import dataset_digest_v1
+from sonant.training.data.datasets import DataModule
+from sonant.training.data.fingerprint_v1 import matches_fingerprint_v1
 from sonant.training.data.frozen_cache import make_frozen_cacher
-from sonant.training.data.splits import evenly_spaced_sample
-from sonant.training.data.task_data import TaskData, attach_targets, build_task_data, max_strides
-from sonant.training.distributed import DistributedContext
+from sonant.training.data.task_data import TaskData, attach_targets, build_task_data
 from sonant.training.language_model import DecodingSetup
 from sonant.training.methods.maml import MamlUpdate
 from sonant.training.optim.param_groups import validate_param_patterns
 from sonant.training.run_dir import Run
 from sonant.training.step import Task, TaskState, blocks_to_wrap
-from sonant.training.validation import (
-    MetaTestEpisode,
-    SelectionMetric,
-    ValidationResult,
-    run_meta_test,
-    run_validation,
-    sample_episodes,
-)
+from sonant.training.validation import MetaTestEpisode, SelectionMetric, ValidationResult
 from sonant.training.warm_start import WarmStart
-from sonant.utils.console import format_first_few, log
+from sonant.utils.console import log
 from sonant.utils.errors import SonantError
 from sonant.utils.seeds import derive_seed
-from sonant.utils.settings import RawConfig, SettingError
+from sonant.utils.settings import SettingError
 
-_FINAL_VALIDATIONS = 4  # The last model's, the best model's, the average's and the LM's.
-_NEURAL_SEARCH_COST = 3  # With a search that runs networks on a whole beam.
+_FINAL_VALIDATIONS = 4  # Of the last model, the best model, the average, and the model with its LM.
+_NEURAL_SEARCH_COST = 3  # How much slower validation is with a beam search that runs networks.
+_CACHING_TIME_FRACTION = 0.6  # Of a budget of minutes, by which frozen layers must be cached.
 
 
 @dataclass(frozen=True)
 class PreparedRun:
+    """Everything that the trainer needs: the complete recipe, the model and the loaded data."""
+
     recipe: Recipe
-    """With nothing left open."""
     model: Model
     data: DataModule
     validation_sets: dict[str, list[Example]]
+    """The examples to score, by tag. They include the sample of the training data."""
     fingerprint: dict[str, str]
+    """A digest of each dataset, which must be the same when the run is resumed."""
     decoding: DecodingSetup | None = None
-    """`None` if no head transcribes."""
+    """The LM and the search to tune, or `None` if no head transcribes."""
     meta_test_episodes: Sequence[MetaTestEpisode] = ()
-    """For a meta-test of the set that selects."""
+    """If there are any, the set that selects the model is scored after adapting in each of them."""
 
     @property
     def selection_tags(self) -> list[str]:
+        """The tags of the validation sets that may select the model."""
         return self.data.selection_tags
 
     @property
     def validated_heads(self) -> list[str]:
+        """The names of the heads that are scored: the main one, and then all that are trained."""
         return list(dict.fromkeys([self.recipe.model.main_head, *self.recipe.trained_heads()]))
 
     @property
     def selection_metric(self) -> SelectionMetric:
-        settings = self.recipe.validation
+        """The validation set, head and metric that select the best model."""
+        settings, head = self.recipe.validation, self.recipe.model.main_head
         tag = settings.select or self.selection_tags[0]
-        head = self.recipe.model.main_head
         return SelectionMetric(tag, head, settings.metric, self.recipe.model.heads[head])
 
     @property
     def final_validation_cost(self) -> int:
-        """The work that follows the last update, apart from tuning, in the time of a validation."""
-        is_dearer = self.decoding and self.decoding.runs_networks
-        is_counted = self.recipe.validation.decoder
-        return _FINAL_VALIDATIONS * (_NEURAL_SEARCH_COST if is_dearer and not is_counted else 1)
-
-    def with_decoding(self, is_final: bool) -> "PreparedRun":
-        """Until the run ends, streamed data gives the LM only a sample of its transcripts."""
-        head, sets = self.selection_metric.head, self.data.training.values()
-        texts: list[Utterance] = []
-        for dataset in sets:
-            taught = [one.utterance for one in dataset.examples if head in one.targets]
-            if taught and dataset.is_lazy:
-                taught = dataset.used_utterances if is_final else dataset.representative
-            texts += taught
-        texts = texts or [one.utterance for dataset in sets for one in dataset.examples]
-        valid = self.validation_sets[self.selection_metric.tag]
-        held_out = [
-            example.utterance
-            for tag, examples in self.validation_sets.items()
-            if tag != TRAIN_SAMPLE_TAG
-            for example in examples
-        ]
-        is_training_data = self.data.validation[self.selection_metric.tag].is_training_data
-        language = DecodingSetup(self.recipe, self.model, texts, valid, held_out, is_training_data)
-        return replace(self, decoding=language)
-
-    def validate(self, model: Model, decoder: TranscriptDecoder | None = None) -> ValidationResult:
-        if self.decoding and self.recipe.validation.decoder:
-            decoder = decoder or self.decoding.decoder
-        result = ValidationResult({}, {})
-        for tag, examples in self.validation_sets.items():
-            label = None if tag == TRAIN_SAMPLE_TAG else self.recipe.group_by
-            score = partial(
-                run_validation,
-                model,
-                tag,
-                heads=self.validated_heads,
-                decoder=decoder,
-                label=label,
-                dist=self.data.dist,
-            )
-            is_adapted = self.meta_test_episodes and tag == self.selection_metric.tag
-            result |= self._meta_test(model, score) if is_adapted else score(examples)
-        return result
-
-    def _meta_test(
-        self, model: Model, score: Callable[[Sequence[Example]], ValidationResult]
-    ) -> ValidationResult:
-        stage = self.recipe.meta_stage or 0
-        rule, (name, feed) = (
-            self.recipe.stages[stage].update,
-            next(iter(self.task_data(stage).items())),
-        )
-        assert isinstance(rule, MamlUpdate)
-        settings = self.recipe.tasks[stage][name].model_copy(update={"precision": "float32"})
-        task = Task(settings, model, self.recipe.objectives, feed, TaskState())
-        return run_meta_test(self.selection_metric.tag, self.meta_test_episodes, task, rule, score)
+        """The time of the scoring after the last update, as a multiple of one validation's."""
+        if self.decoding and self.decoding.runs_networks and not self.recipe.validation.decoder:
+            return _FINAL_VALIDATIONS * _NEURAL_SEARCH_COST
+        return _FINAL_VALIDATIONS
 
     def task_data(self, stage: int) -> dict[str, TaskData]:
+        """Build new data loaders for a stage's tasks."""
         return build_task_data(self.recipe, self.model, self.data, stage)
 
     def batches_per_epoch(self) -> list[dict[str, int]]:
-        """For each stage, by task."""
-        stages = map(self.task_data, range(len(self.recipe.stages)))
+        """Return the number of batches in an epoch of each task, stage by stage."""
         return [
-            {name: own[name].loader.sampler.batches_per_epoch for name in own} for own in stages
+            {name: data.loader.sampler.batches_per_epoch for name, data in tasks.items()}
+            for tasks in map(self.task_data, range(len(self.recipe.stages)))
         ]
 
+    def with_decoding(self, is_final: bool) -> "PreparedRun":
+        """Return a copy whose `decoding` has an LM that is estimated from the transcripts.
 
-_MAX_INPUT_OOV_RATE = 0.05  # Of a text input's symbols. More that are unknown get a warning.
-# Of a budget of minutes. Work that would take longer is done during training, as it is needed.
-_LOADING_TIME_FRACTION = 0.15
-_CACHING_TIME_FRACTION = 0.6  # The frozen layers' outputs, counted from the start of the command.
+        Unless it `is_final`, a lazy dataset contributes only a sample of its transcripts.
+        """
+        metric, datasets = self.selection_metric, self.data.training.values()
+        train: list[Utterance] = []
+        for dataset in datasets:
+            learned = [ex.utterance for ex in dataset.examples if metric.head in ex.targets]
+            if learned and dataset.is_lazy:
+                learned = dataset.used_utterances if is_final else dataset.representative
+            train += learned
+        train = train or [example.utterance for data in datasets for example in data.examples]
+        valid = self.data.validation[metric.tag]
+        held_out = [utt for data in self.data.validation.values() for utt in data.used_utterances]
+        decoding = DecodingSetup(
+            self.recipe, self.model, train, valid.examples, held_out, valid.is_training_data
+        )
+        return replace(self, decoding=decoding)
+
+    def validate(self, model: Model, decoder: TranscriptDecoder | None = None) -> ValidationResult:
+        """Score `model` on every validation set. Without a `decoder`, the recipe chooses one."""
+        if self.decoding and self.recipe.validation.decoder:
+            decoder = decoder or self.decoding.decoder
+        result = ValidationResult({}, {})
+        for tag in self.validation_sets:
+            result |= self._validate_set(model, decoder, tag)
+        return result
+
+    def _validate_set(
+        self, model: Model, decoder: TranscriptDecoder | None, tag: str
+    ) -> ValidationResult:
+        label = None if tag == TRAIN_SAMPLE_TAG else self.recipe.group_by
+        heads, dist = self.validated_heads, self.data.dist
+
+        def score(examples: Sequence[Example]) -> ValidationResult:
+            return validation.run_validation(model, tag, examples, heads, decoder, label, dist)
+
+        if not self.meta_test_episodes or tag != self.selection_metric.tag:
+            return score(self.validation_sets[tag])
+        # Each episode adapts as the first task of the last MAML stage does.
+        stage = self.recipe.meta_stage or 0
+        rule = self.recipe.stages[stage].update
+        assert isinstance(rule, MamlUpdate)
+        name, data = next(iter(self.task_data(stage).items()))
+        settings = self.recipe.tasks[stage][name].model_copy(update={"precision": "float32"})
+        task = Task(settings, model, self.recipe.objectives, data, TaskState())
+        return validation.run_meta_test(tag, self.meta_test_episodes, task, rule, score)
 
 
 def prepare_new_run(
-    run: Run, recipe: Recipe, data: DataModule, started: float, device: torch.device
+    run: Run,
+    recipe: Recipe,
+    data: DataModule,
+    warm_start: WarmStart,
+    device: torch.device,
+    started: float,
 ) -> PreparedRun:
-    """Read the data, and plan whatever the recipe leaves open."""
-    team, listed = data.dist, {name: one.utterances for name, one in data.training.items()}
-    typical = evenly_spaced_sample(every := list(itertools.chain(*listed.values())))
-    inheritance = WarmStart(recipe)
-    recipe = inheritance.resolve_recipe(recipe, typical)
-    recipe = defaults.fill_defaults(
-        recipe,
-        defaults.corpus_defaults(recipe, typical) | defaults.hardware_defaults(recipe, device),
-    )
-    torch.set_num_threads(recipe.threads or 1)
-    recipe = defaults.configure_text_input(recipe, every)
-    recipe = _broadcast_recipe(
-        defaults.fill_defaults(recipe, defaults.lazy_loading_defaults(recipe, listed)), team
-    )
-
-    allowed = 60 * recipe.budget.minutes if recipe.budget.minutes else None
-    data.load(recipe, team.now() + _LOADING_TIME_FRACTION * allowed if allowed else None)
-    seconds = np.concatenate([one.durations for one in data.training.values()])
-    left = max(started + allowed - team.now(), 0) if allowed else None
-    hardware = sizing.Hardware(device, team.world_size)
-    recipe = defaults.fill_defaults(
-        recipe, finetuning.finetuning_defaults(recipe, seconds, left, hardware)
-    )
-    inventories = {
-        name: _build_inventory(recipe, name, data, inheritance) for name in recipe.model.heads
-    }
-    outputs = sum(len(one.get("symbols", ())) for one in inventories.values())
-    sized = sizing.size_defaults(recipe, seconds, left, hardware, outputs)
-    recipe = _broadcast_recipe(defaults.fill_defaults(recipe, sized), team)
-
-    model, strides = Model(recipe.model.model_copy(update={"shifts": 1}), inventories), []
-    for name, dataset in data.training.items():
-        some = dataset.examples[:: 1 + len(dataset.examples) // 5000]
-        strides += max_strides(model, some, recipe.trained_heads(name))
-    recipe = defaults.fill_defaults(
-        recipe, defaults.search_defaults(recipe, inheritance.pretrained_search_heads(inventories))
-    )
-    recipe = Recipe.parse(
-        defaults.fill_defaults(recipe, defaults.stride_defaults(recipe, strides)).dump()
-    )
-
+    """Plan the run, load its data, and build its model with random or inherited weights."""
+    recipe, inventories = resolve(recipe, data, warm_start, device, started)
     torch.default_generator.manual_seed(derive_seed(recipe.seed, "weights"))
     model = Model(recipe.model, inventories)
-    _init_blank_bias(model)
-    inheritance.load_weights(model)
-    team.broadcast_weights(model.move_to(device))
-    for name in inheritance.borrowed_inventories:
-        _warn_of_oov_targets(model.head(name), data.main.examples, "The training data")
-    if store := make_frozen_cacher(recipe, model, data.cache):
-        data.map_examples(store, started + _CACHING_TIME_FRACTION * allowed if allowed else None)
-    return _attach_targets_and_check(run, recipe, model, data)
-
-
-def _init_blank_bias(model: Model) -> None:
-    """Make each new CTC head start with about half of every frame's probability on the blank.
-
-    All silent frames look alike, so a random output layer favours one symbol for all of them. If
-    that is a letter, training can settle on alignments that write it in the pauses.
-    """
-    for head in model.heads.values():
-        if isinstance(head, CtcHead) and isinstance(head.output, nn.Linear):
-            head.output.bias.data[head.blank] += math.log(max(len(head.tokenizer), 1))
-
-
-def _broadcast_recipe(recipe: Recipe, team: DistributedContext) -> Recipe:
-    """Plans depend on the machine, and the leader's hold."""
-    return (
-        recipe
-        if team.world_size == 1
-        else Recipe.parse(team.broadcast_object(recipe.dump_explicit(), "the plan"))
-    )
+    for name in model.heads:
+        model.head(name).init_weights()
+    warm_start.load_weights(model, recipe.init)
+    data.dist.broadcast_weights(model.move_to(device))
+    for name in warm_start.borrowed_inventories:
+        _warn_of_oov_targets(model, name, data.main.examples, "The training data")
+    _cache_frozen_layers(recipe, model, data, started)
+    return _finish_preparing(run, recipe, model, data)
 
 
 def prepare_resumed_run(
     run: Run, recipe: Recipe, data: DataModule, checkpoint: Checkpoint, device: torch.device
 ) -> PreparedRun:
-    """Read the data of a run that was planned before, and make sure that it is the same."""
-    data.lazy_durations = {
-        name: one.numpy() for name, one in checkpoint.tensors_under("seconds/").items()
-    }
+    """Load the data and the checkpoint's weights, and check that the data has not changed."""
+    durations = checkpoint.tensors_under("seconds/")
+    data.lazy_durations = {name: seconds.numpy() for name, seconds in durations.items()}
     data.load(recipe, deadline=None)
-    model = Model(recipe.model, (header := checkpoint.header)["inventories"])
+    model = Model(recipe.model, checkpoint.header["inventories"])
     model.load_state_dict(checkpoint.tensors_under("model/"))
-    model.move_to(device)
-    if store := make_frozen_cacher(recipe, model, data.cache):
-        allowed = 60 * (recipe.budget.minutes or 0)
-        data.map_examples(
-            store, data.dist.now() + _CACHING_TIME_FRACTION * allowed if allowed else None
-        )
-    setup = _attach_targets_and_check(run, recipe, model, data)
-    if changed := _changed_datasets(setup, header["fingerprint"]):
-        names = ", ".join(sorted(changed))
+    _cache_frozen_layers(recipe, model.move_to(device), data, data.dist.now())
+    setup = _finish_preparing(run, recipe, model, data)
+    stored = checkpoint.header["fingerprint"]
+    changed = [
+        key
+        for key in sorted(setup.fingerprint | stored)
+        if setup.fingerprint.get(key) != stored.get(key)
+        and not matches_fingerprint_v1(data, key, stored.get(key), recipe.validation)
+    ]
+    if changed:
         raise SonantError(
-            f"The audio, transcripts or labels of {names} have changed since this run began. "
-            f"Put them back, or start a new run from its model: sonant train DATA --init {run.path}"
+            f"The audio, transcripts or labels of {', '.join(changed)} have changed since this run "
+            "began. Put them back, or start a new run from its model: "
+            f"sonant train DATA --init {run.path}"
         )
     return setup
 
 
-def _changed_datasets(setup: PreparedRun, stored: dict[str, str]) -> set[str]:
-    """The names of the data sets that do not have their stored fingerprints."""
-    changed = {name for name, _ in set(setup.fingerprint.items()) ^ set(stored.items())}
-    data, most_validated = setup.data, setup.recipe.validation.max_utterances
-    loaded = [(f"data.{name}", dataset, 0) for name, dataset in data.training.items()]
-    loaded += [
-        (f"validation.{tag}", held, most_validated or 0) for tag, held in data.validation.items()
-    ]
-    for name, dataset, most in loaded:
-        if name in changed and not dataset.is_lazy:
-            digest = dataset_digest_v1(dataset, dataset.source.max_utterances or most or None)
-            changed -= {name} if digest == stored.get(name) else set()
-    return changed
+def _cache_frozen_layers(recipe: Recipe, model: Model, data: DataModule, started: float) -> None:
+    if convert := make_frozen_cacher(recipe, model, data.cache):
+        budget = 60 * (recipe.budget.minutes or 0)
+        data.map_examples(convert, started + _CACHING_TIME_FRACTION * budget if budget else None)
 
 
-def _build_inventory(
-    recipe: Recipe, head: str, data: DataModule, inheritance: WarmStart
-) -> RawConfig:
-    names = [name for name in data.training if head in recipe.trained_heads(name)]
-    utterances = [
-        one for name in names or data.training for one in data.training[name].representative
-    ]
-    try:
-        inherited = inheritance.inherited_inventory(head, recipe.model, utterances)
-        return inherited or recipe.model.heads[head].learn(utterances, recipe.model.text)
-    except NoTargetError as error:
-        paths = ", ".join(recipe.data[name].path for name in names or data.training)
-        raise SonantError(f"{paths}: the head '{head}' cannot learn: {error}") from None
-
-
-def _attach_targets_and_check(
-    run: Run, recipe: Recipe, model: Model, data: DataModule
-) -> PreparedRun:
-    """Attach the targets, and list all that has to be left out."""
+def _finish_preparing(run: Run, recipe: Recipe, model: Model, data: DataModule) -> PreparedRun:
+    """Attach the targets, check the recipe, report what is left out, and estimate the LM."""
     for name, dataset in data.training.items():
-        data.problems += attach_targets(
-            model, dataset.examples, recipe.trained_heads(name), is_training=True
-        )
-    sets = {tag: dataset.examples for tag, dataset in data.validation.items()}
-    prints = fingerprint_datasets(
-        {f"data.{name}": dataset.examples for name, dataset in data.training.items()}
-        | {f"validation.{tag}": examples for tag, examples in sets.items()}
-    )
-    prints |= {f"data.{name}": digest for name, digest in data.lazy_digests.items()}
-    if any(one != prints for one in data.dist.all_gather_object(prints, "the data")):
+        heads = recipe.trained_heads(name)
+        data.problems += attach_targets(model, dataset.examples, heads, is_training=True)
+    fingerprint = data.fingerprint()
+    if any(other != fingerprint for other in data.dist.all_gather_object(fingerprint, "the data")):
         raise SonantError("The workers see different data. Give every machine the same files.")
-    setup = PreparedRun(recipe, model, data, sets, prints)
-    blocks_to_wrap(model, recipe)
-    for tag, examples in sets.items():
-        attach_targets(model, examples, setup.validated_heads)
-        _check_validation(setup, tag, examples)
-    if (
-        isinstance(frontend := recipe.model.frontend, TextFrontendSettings)
-        and recipe.model.encoder.layers
-    ):
-        for what, examples in {"The training data": data.main.examples, **sets}.items():
-            _warn_of_oov_inputs(frontend, examples, what)
-    if recipe.validation.meta_test and recipe.group_by:
-        heads = [
-            one for one in recipe.trained_heads() if not recipe.model.heads[one].is_group_classifier
-        ]
-        episodes = sample_episodes(
-            sets[setup.selection_metric.tag], recipe.group_by, heads, recipe.validation.meta_test
-        )
-        setup = replace(setup, meta_test_episodes=episodes)
-    if count := recipe.validation.train_sample:
-        sets[TRAIN_SAMPLE_TAG] = _sample_examples(data.main.examples, count)
-
-    for stage, tasks in enumerate(recipe.tasks):
-        for task in tasks.values():
-            validate_param_patterns(model, task)
-        setup.task_data(stage)
-    for name, objective in recipe.objectives.items():
-        try:
-            objective.check(model)
-        except SonantError as error:
-            raise SettingError(("objectives", name), str(error)) from None
+    sets = {tag: dataset.examples for tag, dataset in data.validation.items()}
+    setup = _prepare_validation(PreparedRun(recipe, model, data, sets, fingerprint))
+    _check_tasks(setup)
     data.problems = list(dict.fromkeys(data.problems))
     if data.dist.is_main:
         data.skip_report.write(run, data.problems)
-    if setup.selection_metric.head not in recipe.trained_heads() and not recipe.init:
-        reason = f"no task trains '{setup.selection_metric.head}', which decodes. Name another head here."  # noqa: E501
+
+    main_head = recipe.model.main_head
+    if main_head not in recipe.trained_heads() and not recipe.init:
+        reason = f"no task trains '{main_head}', which decodes. Name another head here."
         raise SettingError(("model", "decode", "head"), reason)
     if not recipe.model.text_heads:
         if not recipe.lm.is_default or recipe.validation.decoder:
@@ -355,57 +225,64 @@ def _attach_targets_and_check(
     return setup
 
 
-def _check_validation(setup: PreparedRun, tag: str, examples: Sequence[Example]) -> None:
-    head = setup.model.head(setup.selection_metric.head)
-    metric, own = setup.selection_metric.metric, setup.recipe.model.heads[head.name]
-    rates = ("wer", "bleu") if head.name in setup.recipe.model.text_heads else ()
-    if metric not in ("cer", "loss", *rates, *own.selection_metrics):
-        raise SettingError(("validation", "metric"), f"'{head.name}' has no {metric}. Change it.")
+def _prepare_validation(setup: PreparedRun) -> PreparedRun:
+    """Attach and check the validation targets, and add the episodes and the training sample."""
+    recipe, sets, training = setup.recipe, setup.validation_sets, setup.data.main.examples
+    for tag, examples in sets.items():
+        attach_targets(setup.model, examples, setup.validated_heads)
+        _check_references(setup, tag)
+    if recipe.model.encoder.layers:  # A language model reads no input.
+        for name, examples in {"The training data": training, **sets}.items():
+            recipe.model.frontend.check_inputs((example.utterance for example in examples), name)
+    if recipe.validation.train_sample:
+        by_id = {example.utterance.id: example for example in training if example.targets}
+        utterances = [example.utterance for example in by_id.values()]
+        sample = sample_utterances(utterances, recipe.validation.train_sample)
+        sets[TRAIN_SAMPLE_TAG] = [by_id[utterance.id] for utterance in sample]
+    if not (recipe.validation.meta_test and recipe.group_by):
+        return setup
+    heads = recipe.trained_heads()
+    heads = [name for name in heads if not recipe.model.heads[name].is_group_classifier]
+    examples, settings = sets[setup.selection_metric.tag], recipe.validation.meta_test
+    episodes = validation.sample_episodes(examples, recipe.group_by, heads, settings)
+    return replace(setup, meta_test_episodes=episodes)
+
+
+def _check_references(setup: PreparedRun, tag: str) -> None:
+    """Check that a validation set has transcripts, and that the main head can write them."""
+    head, dataset = setup.model.head(setup.selection_metric.head), setup.data.validation[tag]
     if not isinstance(head, TextHead):
         return
-    references = [head.reference(example.utterance) for example in examples]
+    references = [head.reference(utterance) for utterance in dataset.used_utterances]
     if not any(references):
         raise SonantError(f"The validation set '{tag}' has no transcripts. Give --valid some.")
     setup.data.problems += [
-        example.utterance.problem("it has no transcript to be scored against. Add one.")
-        for example, reference in zip(examples, references, strict=True)
-        if reference is None and not setup.data.validation[tag].is_training_data  # Listed already.
+        utterance.problem("it has no transcript to be scored against. Add one.")
+        for utterance, reference in zip(dataset.used_utterances, references, strict=True)
+        if reference is None and not dataset.is_training_data  # Those are listed already.
     ]
-    _warn_of_oov_targets(head, examples, f"'{tag}'")
+    _warn_of_oov_targets(setup.model, head.name, dataset.examples, f"The validation set '{tag}'")
 
 
-def _warn_of_oov_targets(head: Head, examples: Sequence[Example], what: str) -> None:
+def _warn_of_oov_targets(model: Model, name: str, examples: Sequence[Example], what: str) -> None:
+    head = model.head(name)
     assert isinstance(head, TextHead)
-    if unknown := set().union(
-        *(head.tokenizer.oov_tokens(head.target_text(one.utterance)) for one in examples)
-    ):
-        shown = " ".join(sorted(unknown)[:20])
-        log.warning("%s has units that '%s' lacks, and so cannot write: %s", what, head.name, shown)
+    texts = (head.target_text(example.utterance) for example in examples)
+    if oov := {token for text in texts for token in head.tokenizer.oov_tokens(text)}:
+        message = "%s has tokens that are not in the vocabulary of '%s', so it cannot write: %s"
+        log.warning(message, what, name, " ".join(sorted(oov)[:20]))
 
 
-def _warn_of_oov_inputs(
-    frontend: TextFrontendSettings, examples: Sequence[Example], what: str
-) -> None:
-    sources = (one.utterance.audio.source for one in examples)
-    symbols = [
-        x for one in sources if isinstance(one, TextSource) for x in frontend.split(one.content)
-    ]
-    known = set(frontend.symbols)
-    if len(unknown := [one for one in symbols if one not in known]) > _MAX_INPUT_OOV_RATE * len(
-        symbols
-    ):
-        log.warning(
-            "%s: the model has no vector for %.0f%% of the source's symbols, such as: %s. Check "
-            "model.frontend.units, and any --init.",
-            *(
-                what,
-                100 * len(unknown) / len(symbols),
-                format_first_few(list(dict.fromkeys(unknown))),
-            ),
-        )
-
-
-def _sample_examples(examples: Iterable[Example], count: int) -> list[Example]:
-    by_id = {example.utterance.id: example for example in examples if example.targets}
-    chosen = sample_utterances([example.utterance for example in by_id.values()], count)
-    return [by_id[utterance.id] for utterance in chosen]
+def _check_tasks(setup: PreparedRun) -> None:
+    """Raise now the errors that a task or an objective would otherwise raise when it starts."""
+    recipe, model = setup.recipe, setup.model
+    blocks_to_wrap(model, recipe)
+    for stage, tasks in enumerate(recipe.tasks):
+        for task in tasks.values():
+            validate_param_patterns(model, task)
+        setup.task_data(stage)
+    for name, objective in recipe.objectives.items():
+        try:
+            objective.check(model)
+        except SonantError as error:
+            raise SettingError(("objectives", name), str(error)) from None

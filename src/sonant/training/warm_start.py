@@ -1,314 +1,351 @@
-"""What a recipe takes from the model that it starts from, before it is checked.
+"""Starting a run from an earlier model: `--init` for fine-tuning, and `--units-of` for a tokenizer.
 
-Starting a run from all or part of earlier models.
+The init model gives the recipe its architecture, text policy and vocabulary. The new model gets
+every weight that fits by name and shape. A vocabulary can grow by the letters of new transcripts.
 """
 
-import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from sonant.corpus.hashing import AudioHashes
 from sonant.corpus.utterance import Utterance
-from sonant.model.encoders.base import EncoderSettings
-from sonant.model.encoders.pretrained import PretrainedSettings
-from sonant.model.file_format import has_redacted_paths, restore_paths
+from sonant.model.file_format import find_model_file, has_redacted_paths, restore_paths
 from sonant.model.heads.base import HeadSettings, TextHeadSettings
 from sonant.model.io import load_model
 from sonant.model.model import Model, ModelSettings, match_parameters
+from sonant.recognition.leakage import get_training_record
 from sonant.text.normalizer import TextPolicy
-from sonant.text.orthography import USER_POLICY_KEYS
+from sonant.text.orthography import USER_POLICY_KEYS, infer_policy
+from sonant.text.phones import PhoneSettings
 from sonant.text.tokenizer import CharacterSettings
-from sonant.training.autoconfig.defaults import fill_defaults, resolve_text_policy
-from sonant.training.config.schema import Recipe
+from sonant.training.config.schema import MAX_THREADS, Recipe
 from sonant.training.config.sections import InitSettings
+from sonant.training.run_dir import Run
 from sonant.utils.console import format_first_few, log
 from sonant.utils.errors import SonantError
+from sonant.utils.parallel import torch_threads
 from sonant.utils.settings import RawConfig, SettingError, merge_configs
 
-
-def inherit_model_settings(recipe: RawConfig, source: str, is_chosen: bool) -> None:
-    """Unless the recipe was chosen, the run has that model's shape. A pretrained encoder is taken
-    in any case, to go under the recipe's heads."""
-    donor = load_model(source, needs_head=False)
-    settings = donor.settings
-    if not is_chosen and donor.has_vocabulary:
-        _copy_architecture(recipe, settings)
-    elif not is_chosen:
-        recipe["model"] |= {part: settings.dump()[part] for part in ("frontend", "encoder")}
-    if isinstance(settings.encoder, PretrainedSettings) and isinstance(recipe.get("model"), dict):
-        for part, usual in (("frontend", "logmel"), ("encoder", "lean")):
-            own, theirs = recipe["model"].get(part, {}), settings.dump()[part]
-            own = dict(own) if isinstance(own, dict) else {"kind": own}
-            kind, width = own.pop("kind", usual), theirs.get("width")
-            if kind not in (usual, theirs["kind"]) or own.get("width", width) != width:
-                log.info("The %s of %s takes the place of the recipe's %s.", part, source, kind)
-                own = {}
-            recipe["model"][part] = merge_configs(theirs, own)
-        _fit_encoder_depth(recipe["model"]["encoder"], settings.encoder.layers)
+# Parameters that are added to a pretrained encoder. No init model is expected to have them.
+_ADDED_PARAMETERS = re.compile(r"^encoder\.(top|mix)\b|adapter")
 
 
-def _fit_encoder_depth(encoder: RawConfig, depth: int) -> None:
-    """A recipe for a deeper model reads this one's layers at the same shares of its height."""
-    layers, mix = encoder.get("layers"), encoder.get("mix")
-    if isinstance(layers, int) and layers > depth and isinstance(mix, list | tuple):
-        moved = sorted({math.ceil(one * depth / layers) for one in mix if isinstance(one, int)})
-        encoder |= {"layers": depth, "mix": moved if len(moved) > 1 else []}
-        log.info("That encoder has only %d layers, so the recipe reads lower ones.", depth)
+class WarmStart:
+    """All that a new run takes from earlier models. The methods are in the order of their use.
+
+    `source` is the recipe's `init.model`, or `None` if it has none.
+    """
+
+    def __init__(self, source: str | None) -> None:
+        self._source = source
+        self._whole_heads: dict[str, HeadSettings] = {}  # Those that `init.parts` takes entirely.
+        self.borrowed_inventories: dict[str, RawConfig] = {}
+        """The inventories that come from `units_of`, by the name of the head that gets them."""
+
+    @cached_property
+    def model(self) -> Model | None:
+        """The init model, which is loaded on first use and kept until `release`."""
+        return None if self._source is None else load_model(self._source, needs_head=False)
+
+    def inherit_architecture(self, recipe: RawConfig, has_own_model: bool, threads: object) -> None:
+        """Edit a recipe that has not yet been validated, to give it the init model's architecture.
+
+        If the user chose a preset or a file, the recipe keeps its own model, except that a
+        pretrained encoder always goes under its heads. `threads` is the run's setting.
+        """
+        # Converting Hugging Face weights takes sums, whose rounding depends on the thread count.
+        count = threads if type(threads) is int and 0 < threads <= MAX_THREADS else None
+        with torch_threads(count):
+            model = self.model
+        assert model
+        settings, dumped = model.settings, model.settings.dump()
+        if not has_own_model and model.has_vocabulary:
+            _copy_architecture(recipe, settings)
+        elif not has_own_model:
+            recipe["model"] |= {part: dumped[part] for part in ("frontend", "encoder")}
+        if not settings.encoder.is_pretrained or not isinstance(recipe.get("model"), dict):
+            return
+        for part, default_kind in (("frontend", "logmel"), ("encoder", "lean")):
+            changes, pretrained = recipe["model"].get(part, {}), dumped[part]
+            changes = dict(changes) if isinstance(changes, dict) else {"kind": changes}
+            kind, width = changes.pop("kind", default_kind), pretrained.get("width")
+            is_other_kind = kind not in (default_kind, pretrained["kind"])
+            if is_other_kind or changes.get("width", width) != width:
+                log.info("The %s of %s replaces the recipe's %s.", part, self._source, kind)
+                changes = {}
+            recipe["model"][part] = merge_configs(pretrained, changes)
+        settings.encoder.fit_recipe(recipe["model"]["encoder"])
+
+    def inherited_hashes(self, run: Run) -> AudioHashes:
+        """Return the hashes of the audio that the init model was trained on.
+
+        The run's own models are asked first, since the init model may be gone when it is resumed.
+        """
+        if self._source is None:
+            return AudioHashes()
+        for path in (run.model_path, *run.path.glob("checkpoints/*.sonant")):
+            with suppress(SonantError):
+                return get_training_record(load_model(path)).inherited
+        if find_model_file(self._source) and self.model:  # A Hugging Face model has no record.
+            return get_training_record(self.model).all_trained
+        return AudioHashes()
+
+    def select_parts(self, recipe: Recipe) -> None:
+        """Note which of the init model's heads the recipe's `init.parts` takes whole."""
+        if not self.model or not recipe.init:
+            return
+        stored = self.model.settings.dump()
+        if has_redacted_paths(stored):  # Otherwise the recipe's paths would look like changes.
+            self.model.settings = ModelSettings.parse(restore_paths(stored, recipe.model.dump()))
+        keys = self.model.state_dict().keys()
+        unselected = keys - match_parameters(keys, recipe.init.parts, "init")
+        for name, head in self.model.settings.heads.items():
+            if not any(key.startswith(f"heads.{name}.") for key in unselected):
+                self._whole_heads[name] = head
+
+    def borrow_tokenizer(self, recipe: Recipe) -> Recipe:
+        """Give the recipe the text policy and the tokenizer of its `units_of` model, if it has one.
+
+        The tokenizer goes to the main head, and to the heads that are tokenized in the same way.
+        """
+        if not recipe.units_of:
+            return recipe
+        lender, heads = load_model(recipe.units_of), recipe.model.heads
+        lent, main = lender.settings.heads[lender.settings.main_head], heads[recipe.model.main_head]
+        if not isinstance(lent, TextHeadSettings) or not isinstance(main, TextHeadSettings):
+            raise SettingError(("units_of",), "a main head has no tokenizer. Leave this out.")
+        if main.units.dump() not in (CharacterSettings().dump(), lent.units.dump()):
+            reason = f"the recipe or --lexicon gives {main.units.kind} units already. Keep one."
+            raise SettingError(("units_of",), reason)
+        names = [name for name in heads if _inventory_key(heads[name]) == _inventory_key(main)]
+        inventory = lender.inventories[lender.settings.main_head]
+        self.borrowed_inventories = dict.fromkeys(names, inventory)
+        for units in (None, lent.units.dump()):  # Clear the old keys first, so that none remains.
+            changes = {name: {"units": units} for name in names}
+            recipe = recipe.with_changes({"model": {"heads": changes}})
+        policy = lender.settings.text.dump() | recipe.dump_explicit()["model"].get("text", {})
+        return recipe.with_changes({"model": {"text": policy}})
+
+    def head_file_defaults(self, recipe: Recipe) -> RawConfig:
+        """Propose what the files that heads name imply, such as the size of word vectors.
+
+        A head that comes whole and unchanged from the init model is skipped: its files may be gone.
+        """
+        heads = {
+            name: head.defaults_from_files()
+            for name, head in recipe.model.heads.items()
+            if name not in self._whole_heads or head.dump() != self._whole_heads[name].dump()
+        }
+        return {"model": {"heads": heads}}
+
+    def inherited_text_policy(
+        self, texts: Sequence[str], explicit: RawConfig, utterances: Sequence[Utterance]
+    ) -> TextPolicy | None:
+        """Extend the init model's text policy to new `texts`. The `explicit` keys override it.
+
+        Return `None` if there is no init model, or if it has no vocabulary.
+        """
+        if not self.model or not self.model.has_vocabulary:
+            return None
+        old = self.model.settings.text
+        chosen = {key: old.dump()[key] for key in USER_POLICY_KEYS}
+        extended = infer_policy(texts, chosen | explicit, old.case, old)
+        unchanged = TextPolicy.parse(old.dump() | explicit)
+        if _can_keep_tokenizer(self.model, utterances, extended):
+            return extended
+        if _can_keep_tokenizer(self.model, utterances, unchanged):
+            log.info("The text policy is that of the earlier model, whose tokenizer cannot grow.")
+            return unchanged
+        return extended
+
+    def inherit_defaults(self, recipe: Recipe) -> Recipe:
+        """Fill the unset keys of the frontend, the encoder and the decoders from the init model."""
+        if not self.model or not recipe.init:
+            return recipe
+        old = self.model.settings.dump()
+        encoder = old["encoder"]
+        if encoder["kind"] != recipe.model.encoder.kind:
+            encoder = {key: encoder[key] for key in ("width", "layers", "stride")}
+        heads = {name: {"decoder": head.get("decoder", {})} for name, head in old["heads"].items()}
+        proposal = {"frontend": old["frontend"], "encoder": encoder, "heads": heads}
+        train_layers = recipe.init.train_layers
+        recipe = recipe.with_defaults({"model": proposal})
+        recipe.model.encoder.check_init(self.model.settings.encoder, train_layers)
+        _convert_vocabulary_case(self.model, recipe.model.text)
+        return recipe
+
+    def inherited_inventory(
+        self, name: str, settings: ModelSettings, utterances: Sequence[Utterance]
+    ) -> RawConfig | None:
+        """Return a head's borrowed inventory, or the init model's with any new letters added.
+
+        That is taken from the init model's head of the same name, or else from another with the
+        same tokenizer settings, so that the two can decode jointly.
+        """
+        if name in self.borrowed_inventories or not self.model:
+            return self.borrowed_inventories.get(name)
+        head, old_heads = settings.heads[name], self.model.settings.heads
+        for old_name in sorted(old_heads, key=lambda other: other != name):
+            inventory = self.model.inventories[old_name]
+            is_alike = _inventory_key(old_heads[old_name]) == _inventory_key(head)
+            if not is_alike or not inventory.get("symbols", True):
+                continue
+            if inherited := head.reuse_inventory(inventory, utterances, settings.text):
+                return inherited
+        return None
+
+    def search_heads(self, inventories: Mapping[str, RawConfig]) -> list[str]:
+        """Return the heads that come fully trained, and took part in the init model's search."""
+        partners = self.model.settings.decode.partners if self.model else None
+        names = self._trained_heads(inventories)
+        return [name for name in names if partners is None or name in partners]
+
+    def load_weights(self, model: Model, init: InitSettings | None) -> None:
+        """Copy the init model's weights into `model`, and let each head load any from its files."""
+        if self.model and init:
+            _copy_weights(self.model, model, init)
+        trained = self._trained_heads(model.inventories)
+        for name in model.heads:
+            model.head(name).load_init_weights(trained.get(name))
+
+    def release(self) -> None:
+        """Free the init model's memory."""
+        vars(self).pop("model", None)
+
+    def _trained_heads(self, inventories: Mapping[str, RawConfig]) -> dict[str, HeadSettings]:
+        """Return the init model's heads that are taken whole, and keep the same outputs."""
+        return {
+            name: head
+            for name, head in self._whole_heads.items()
+            if self.model and _has_same_classes(self.model, name, inventories)
+        }
 
 
 def _copy_architecture(recipe: RawConfig, settings: ModelSettings) -> None:
     if settings.heads.keys() != recipe["model"]["heads"].keys():
-        trained = [name for name, head in settings.heads.items() if not head.needs_masks]
-        recipe["losses"] = dict.fromkeys(trained, 1 / len(trained))
-    # Its search was tuned for an LM that the new run will not have.
-    decode = {
-        key: settings.decode.dump()[key] for key in ("head", "chunk_seconds", "pause_seconds")
-    }
+        supervised = [name for name, head in settings.heads.items() if not head.needs_masks]
+        recipe["losses"] = dict.fromkeys(supervised, 1 / len(supervised))
+    model = recipe["model"] = settings.dump()
+    # The search is dropped, since it was tuned for an LM that the new run will not have.
+    kept_keys = "head", "chunk_seconds", "pause_seconds"
+    model["decode"] = {key: model["decode"][key] for key in kept_keys}
     # The rest of the text policy is inferred again, since the new text may have other letters.
-    text = {key: settings.text.dump()[key] for key in USER_POLICY_KEYS}
-    recipe["model"] = settings.dump() | {"decode": decode, "text": text}
-
-
-_NEW_PARAMETER_PATTERN = re.compile(r"^encoder\.(top|mix)\b|adapter")
-
-
-class WarmStart:
-    """What a new run takes from its `init`, from its `units_of`, and from the files heads name."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self._init, self._init_model = (
-            recipe.init,
-            load_model(recipe.init.model, needs_head=False) if recipe.init else None,
-        )
-        if self._init_model and has_redacted_paths(stored := self._init_model.settings.dump()):
-            self._init_model.settings = ModelSettings.parse(
-                restore_paths(stored, recipe.model.dump())
-            )
-        self._loaded_heads = (
-            _fully_loaded_heads(self._init_model, self._init)
-            if self._init_model and self._init
-            else {}
-        )
-        self.borrowed_inventories: dict[str, RawConfig] = {}
-        """The inventories that come from `units_of`, by head."""
-
-    def resolve_recipe(self, recipe: Recipe, utterances: Sequence[Utterance]) -> Recipe:
-        """With the settings that follow from all those, and a text policy that suits both them
-        and the training utterances."""
-        if recipe.units_of:
-            recipe, self.borrowed_inventories = _borrow_tokenizer(
-                recipe, load_model(recipe.units_of)
-            )
-        implied = {
-            name: head.defaults_from_files()
-            for name, head in recipe.model.heads.items()
-            # A head that is taken just as it is needs no file, and they may be gone.
-            if name not in self._loaded_heads or head.dump() != self._loaded_heads[name].dump()
-        }
-        recipe = fill_defaults(recipe, {"model": {"heads": implied}})
-        recipe = resolve_text_policy(recipe, utterances, self._init_model)
-        if self._init_model:
-            recipe = fill_defaults(recipe, _inherited_defaults(self._init_model, recipe.model))
-            _check_pretrained(self._init_model.settings.encoder, recipe)
-            _convert_vocabulary_case(self._init_model, recipe.model.text)
-        return recipe
-
-    def inherited_inventory(
-        self, name: str, wanted: ModelSettings, utterances: Sequence[Utterance]
-    ) -> RawConfig | None:
-        """Lent units, or the donor's with any letters that the new text adds: those of its head of
-        this name, or else of one like it, so that the two can search together."""
-        donor, head = self._init_model, wanted.heads[name]
-        if name in self.borrowed_inventories or not donor:
-            return self.borrowed_inventories.get(name)
-        for other in sorted(donor.heads, key=lambda other: other != name):
-            inventory, meaning = (
-                donor.inventories[other],
-                _inventory_key(donor.settings.heads[other]),
-            )
-            is_alike = meaning == _inventory_key(head) and inventory.get("symbols", True)
-            if is_alike and (inherited := head.reuse_inventory(inventory, utterances, wanted.text)):
-                return inherited
-        return None
-
-    def pretrained_search_heads(self, inventories: Mapping[str, RawConfig]) -> list[str]:
-        """The heads that come trained, and that took part in the donor's search."""
-        partners = self._init_model.settings.decode.partners if self._init_model else None
-        return [
-            name
-            for name in self._unchanged_heads(inventories)
-            if partners is None or name in partners
-        ]
-
-    def load_weights(self, model: Model) -> None:
-        if self._init_model and self._init:
-            _copy_weights(self._init_model, model, self._init)
-        whole = self._unchanged_heads(model.inventories)
-        for name in model.heads:
-            model.head(name).load_init_weights(whole.get(name))
-
-    def _unchanged_heads(self, inventories: Mapping[str, RawConfig]) -> dict[str, HeadSettings]:
-        return {
-            name: head
-            for name, head in self._loaded_heads.items()
-            if self._init_model and _has_same_classes(self._init_model, name, inventories)
-        }
-
-
-def _inherited_defaults(donor: Model, wanted: ModelSettings) -> RawConfig:
-    """The donor's settings, as a proposal for what a recipe leaves open."""
-    settings = donor.settings.dump()
-    if wanted.encoder.kind != donor.settings.encoder.kind:
-        settings["encoder"] = {
-            key: settings["encoder"][key] for key in ("width", "layers", "stride")
-        }
-    heads = {name: {"decoder": one.get("decoder", {})} for name, one in settings["heads"].items()}
-    parts = {part: settings[part] for part in ("frontend", "encoder")}
-    return {"model": parts | {"heads": heads}}
-
-
-def _check_pretrained(theirs: EncoderSettings, recipe: Recipe) -> None:
-    own = recipe.model.encoder
-    if not (isinstance(theirs, PretrainedSettings) and isinstance(own, PretrainedSettings)):
-        return
-    if own.layers > theirs.layers:
-        reason = f"the pretrained encoder has only {theirs.layers}. For more, add a top."
-        raise SettingError(("model", "encoder", "layers"), reason)
-    if own.adapter_rank > theirs.adapter_rank and recipe.init and recipe.init.train_layers == 0:
-        reason = "with 0, the new adapters would not learn. Raise it, or leave out adapter_rank."
-        raise SettingError(("init", "train_layers"), reason)
-
-
-def _convert_vocabulary_case(donor: Model, policy: TextPolicy) -> None:
-    """A letter keeps its weights in the other case."""
-    if policy.case in (donor.settings.text.case, "keep"):
-        return
-    for name, head in donor.settings.heads.items():
-        if isinstance(head, TextHeadSettings) and isinstance(head.units, CharacterSettings):
-            symbols = [policy.fold(one) for one in donor.inventories[name]["symbols"]]
-            if len(set(symbols)) == len(symbols):
-                donor.inventories[name] = donor.inventories[name] | {"symbols": symbols}
-
-
-def _fully_loaded_heads(donor: Model, init: InitSettings) -> dict[str, HeadSettings]:
-    """The donor's heads of which every weight is asked for."""
-    offered = donor.state_dict().keys()
-    left = offered - match_parameters(offered, init.parts, "init")
-    heads = donor.settings.heads
-    return {
-        name: heads[name]
-        for name in heads
-        if not any(one.startswith(f"heads.{name}.") for one in left)
-    }
-
-
-def _borrow_tokenizer(recipe: Recipe, lender: Model) -> tuple[Recipe, dict[str, RawConfig]]:
-    """The recipe with the lender's text policy, and with its units for the heads that write as
-    the main one does. Also those heads' inventories."""
-    name, heads = lender.settings.main_head, recipe.model.heads
-    theirs, main = lender.settings.heads[name], heads[recipe.model.main_head]
-    if not isinstance(theirs, TextHeadSettings) or not isinstance(main, TextHeadSettings):
-        raise SettingError(("units_of",), "a main head has no units. Leave this out.")
-    if main.units.dump() not in (CharacterSettings().dump(), theirs.units.dump()):
-        reason = f"the recipe or --lexicon gives {main.units.kind} units already. Keep one of them."
-        raise SettingError(("units_of",), reason)
-    names = [one for one in heads if _inventory_key(heads[one]) == _inventory_key(main)]
-    for units in (None, theirs.units.dump()):  # Its own settings must not mix with theirs.
-        recipe = recipe.with_changes({"model": {"heads": {one: {"units": units} for one in names}}})
-    policy = lender.settings.text.dump() | recipe.dump_explicit()["model"].get("text", {})
-    recipe = recipe.with_changes({"model": {"text": policy}})
-    return recipe, dict.fromkeys(names, lender.inventories[name])
+    model["text"] = {key: model["text"][key] for key in USER_POLICY_KEYS}
 
 
 def _inventory_key(head: HeadSettings) -> object:
-    """The settings that its inventory depends on."""
+    """Return the settings that a head's inventory depends on."""
     return (head.units, head.transcript) if isinstance(head, TextHeadSettings) else head
 
 
-def _copy_weights(donor: Model, model: Model, init: InitSettings) -> None:
-    """Copy what fits by name and shape, and say what did not."""
-    offered, own = donor.state_dict(), model.state_dict()
-    asked = match_parameters(offered, init.parts, "init")
-    if not donor.has_vocabulary:  # Its heads served only to pretrain it.
-        asked -= {
-            name for name in asked if name.startswith(("heads.", "masking.")) and name not in own
-        }
-    extended = [
-        name for name in model.heads if extend_vocabulary_weights(donor, model, name, offered)
-    ]
-    # Rows that stand for other symbols must not be copied, even where their number agrees.
-    relabelled = tuple(
-        f"heads.{name}."
-        for name in model.heads
-        if name not in extended and not _has_same_classes(donor, name, model.inventories)
-    )
-    other_units = {name for name in asked if name.startswith(relabelled)}
-    unused = asked - own.keys() - other_units
-    fitting = asked - other_units - unused
-    other_shape = {name for name in fitting if offered[name].shape != own[name].shape}
-    if not (copied := fitting - other_shape):
+def _has_same_classes(old_model: Model, head: str, inventories: Mapping[str, RawConfig]) -> bool:
+    """Return whether the head's outputs mean the same in both models, or only one has the head.
+
+    Only the tokens are compared, so another lexicon with the same phones changes nothing.
+    """
+    if head not in old_model.inventories or head not in inventories:
+        return True
+    old, new = old_model.inventories[head], inventories[head]
+    return bool(old.get("symbols", old) == new.get("symbols", new))
+
+
+def _can_keep_tokenizer(model: Model, utterances: Sequence[Utterance], policy: TextPolicy) -> bool:
+    """Return whether the main head's tokenizer suits the text. Subwords cannot gain new letters."""
+    name = model.settings.main_head
+    head = model.settings.heads[name]
+    if not isinstance(head, TextHeadSettings):
+        return True
+    can_grow = isinstance(head.units, CharacterSettings | PhoneSettings)
+    return can_grow or head.reuse_inventory(model.inventories[name], utterances, policy) is not None
+
+
+def _convert_vocabulary_case(model: Model, policy: TextPolicy) -> None:
+    """Convert the model's letters to the policy's case, so that each keeps its weights."""
+    if policy.case in (model.settings.text.case, "keep"):
+        return
+    for name, head in model.settings.heads.items():
+        if isinstance(head, TextHeadSettings) and isinstance(head.units, CharacterSettings):
+            symbols = [policy.fold(symbol) for symbol in model.inventories[name]["symbols"]]
+            if len(set(symbols)) == len(symbols):
+                model.inventories[name] = model.inventories[name] | {"symbols": symbols}
+
+
+def _copy_weights(old_model: Model, model: Model, init: InitSettings) -> None:
+    """Copy the weights in `init.parts` that fit by name and shape, and log those that do not."""
+    old, new = old_model.state_dict(), model.state_dict()
+    selected = match_parameters(old, init.parts, "init")
+    if not old_model.has_vocabulary:  # Its heads served only to pretrain it, and are not missed.
+        selected -= {key for key in selected - new.keys() if key.startswith(("heads.", "masking."))}
+    other_classes = set()
+    for head in model.heads:
+        is_extended = extend_vocabulary_weights(old_model, model, head, old)
+        if not is_extended and not _has_same_classes(old_model, head, model.inventories):
+            # Rows that stand for other tokens must not be copied, even if their number agrees.
+            other_classes |= {key for key in selected if key.startswith(f"heads.{head}.")}
+    unused = selected - new.keys() - other_classes
+    matched = selected - other_classes - unused
+    other_shape = {key for key in matched if old[key].shape != new[key].shape}
+    copied = matched - other_shape
+    if not copied:
         raise SonantError(
             f"Nothing in {init.model} fits the new model. Leave out the model settings that "
             "differ, and they will be taken from it."
         )
-    model.load_state_dict({name: offered[name] for name in copied}, strict=False)
-    log.info("Took %d of the model's %d tensors from %s", len(copied), len(own), init.model)
-    if donor.settings.frontend != model.settings.frontend:
+    model.load_state_dict({key: old[key] for key in copied}, strict=False)
+    log.info("Took %d of the model's %d tensors from %s", len(copied), len(new), init.model)
+    if old_model.settings.frontend != model.settings.frontend:
         log.warning("The frontend differs from that model's, so its weights will fit less well.")
-    # What is added to a pretrained encoder is new by its nature, and needs no warning.
-    lacking = {
-        name for name in own.keys() - offered.keys() if not _NEW_PARAMETER_PATTERN.search(name)
-    }
-    for names, why in (
-        (other_units if donor.has_vocabulary else (), "Started afresh, because the units differ"),
-        (other_shape, "Started afresh, because the shapes differ"),
-        (lacking, "Started afresh, because the earlier model lacks them"),
-        (unused, "Left behind, because the new model has no place for them"),
+    missing = {key for key in new.keys() - old.keys() if not _ADDED_PARAMETERS.search(key)}
+    retokenized = other_classes if old_model.has_vocabulary else set()
+    for keys, reason in (
+        (retokenized, "Initialised at random, because the vocabularies differ"),
+        (other_shape, "Initialised at random, because the shapes differ"),
+        (missing, "Initialised at random, because the earlier model lacks them"),
+        (unused, "Not used, because the new model has no place for them"),
     ):
-        if names:
-            log.warning("%s: %s", why, _summarize_names(names, copied))
+        if keys:
+            log.warning("%s: %s", reason, _summarize_keys(keys, copied))
 
 
 def extend_vocabulary_weights(
-    donor: Model, model: Model, head: str, weights: dict[str, Tensor]
+    old_model: Model, model: Model, head: str, weights: dict[str, Tensor]
 ) -> bool:
-    """If the head has gained symbols, make room for them in the donor's `weights`. Rows past the
-    symbols, such as the blank, stay last."""
-    old, new = (one.inventories.get(head, {}).get("symbols", []) for one in (donor, model))
-    if not old or new[: len(old)] != old or not (added := len(new) - len(old)):
+    """If the head has gained tokens, add rows for them to the old `weights`, and return `True`.
+
+    Rows after the tokens, such as the blank's, stay last.
+    """
+    old_tokens = old_model.inventories.get(head, {}).get("symbols", [])
+    tokens = model.inventories.get(head, {}).get("symbols", [])
+    num_old, num_added = len(old_tokens), len(tokens) - len(old_tokens)
+    if not num_old or not num_added or tokens[:num_old] != old_tokens:
         return False
-    for name, fresh in model.head(head).state_dict(prefix=f"heads.{head}.").items():
-        if (given := weights.get(name)) is None or given.ndim != fresh.ndim:
+    for key, target in model.head(head).state_dict(prefix=f"heads.{head}.").items():
+        if key not in weights or weights[key].ndim != target.ndim:
             continue
-        for axis, size in enumerate(given.shape):
-            if size >= len(old) and fresh.size(axis) == size + added:
-                letters, rest = given.split([len(old), size - len(old)], axis)
-                # Each starts as the mean of the old ones, and so is never the likeliest.
-                means = letters.mean(axis, keepdim=True).repeat_interleave(added, axis)
-                given = weights[name] = torch.cat([letters, means, rest], axis)
-    log.info(
-        "'%s' keeps its %d units, and gains: %s",
-        head,
-        len(old),
-        format_first_few(new[len(old) :], " "),
-    )
+        for axis, size in enumerate(weights[key].shape):
+            if size >= num_old and target.size(axis) == size + num_added:
+                token_rows, rest = weights[key].split([num_old, size - num_old], axis)
+                # A new token starts as the mean of the old ones, and so is never the likeliest.
+                new_rows = token_rows.mean(axis, keepdim=True).repeat_interleave(num_added, axis)
+                weights[key] = torch.cat([token_rows, new_rows, rest], axis)
+    added = format_first_few(tokens[num_old:], " ")
+    log.info("'%s' keeps its %d tokens, and gains: %s", head, num_old, added)
     return True
 
 
-def _has_same_classes(donor: Model, head: str, inventories: Mapping[str, RawConfig]) -> bool:
-    """Whether the head's outputs stand for the same in both models, if both have it. Another
-    lexicon with the same phones changes nothing."""
-    both = [one[head] for one in (donor.inventories, inventories) if head in one]
-    return both[0].get("symbols", both[0]) == both[-1].get("symbols", both[-1])
+def _summarize_keys(keys: Iterable[str], copied: Collection[str]) -> str:
+    """List each key's shortest prefix, of two parts or more, under which nothing was copied."""
 
+    def shorten(parts: list[str]) -> str:
+        for depth in range(2, len(parts)):
+            prefix = ".".join(parts[:depth])
+            if not any(key.startswith(f"{prefix}.") for key in copied):
+                return prefix
+        return ".".join(parts)
 
-def _summarize_names(names: Iterable[str], copied: Collection[str]) -> str:
-    """Each by the shortest name, of two words or more, under which nothing was copied."""
-
-    def part(words: list[str]) -> str:
-        prefixes = (".".join(words[:depth]) for depth in range(min(2, len(words)), len(words) + 1))
-        return next(one for one in prefixes if not any(x.startswith(f"{one}.") for x in copied))
-
-    return ", ".join(sorted({part(name.split(".")) for name in names}))
+    return ", ".join(sorted({shorten(key.split(".")) for key in keys}))

@@ -1,1 +1,1 @@
-"""The plan, which chooses every setting that a recipe leaves open."""
+"""The plan, which chooses every setting that a recipe leaves out. Start at `resolve.resolve`."""

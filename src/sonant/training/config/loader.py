@@ -1,6 +1,7 @@
-"""Putting a recipe's document together from presets, files and overrides.
+"""Loading a recipe from presets, YAML files and `--set` overrides, as plain data.
 
-Nothing here needs PyTorch, so presets list at once and a run's folder exists at once.
+`schema.Recipe` validates the result. Nothing here imports PyTorch, so that presets are listed, and
+a run's folder is created, without waiting for it.
 """
 
 import itertools
@@ -22,43 +23,54 @@ from sonant.utils.text_files import UTF8_ONLY, read_text
 PRESETS_DIR = Path(__file__).parents[2] / "presets"
 SCHEMA_PATH = PRESETS_DIR.with_name("recipe.schema.json")
 DEFAULT_PRESET = "ctc"
-_MAX_VALUES = 100_000  # Aliases can make a small file stand for billions.
-_MAX_DEPTH = 50  # Of keys and lists inside each other, and of recipes that extend each other.
-# PyYAML lets the others out for a value that does not fit its tag, such as `!!int x`.
+_MAX_VALUES = 100_000  # YAML aliases can make a small file stand for billions of values.
+_MAX_DEPTH = 50  # The limit on nested keys and lists, and on recipes that extend each other.
+# PyYAML raises the last two for a value that does not fit its tag, such as `!!int x`.
 _YAML_ERRORS = yaml.YAMLError, ValueError, LookupError
 
 Overrides = Mapping[str, Any] | Sequence[str]
-"""`{"a.b": c}`, or as on the command line, `["a.b=c"]`."""
-
-
-def preset_path(name: str) -> Path:
-    if name not in (names := list_presets()):
-        raise SonantError(f"There is no preset '{name}'. {suggest(name, names)}")
-    return PRESETS_DIR / f"{name}.yaml"
+"""Changes to a recipe: `{"a.b": c}`, or as on the command line, `["a.b=c"]`."""
 
 
 def list_presets() -> dict[str, str]:
-    """Each preset's name, and the comment on its first line."""
+    """Return each preset's description, which is the comment on its first line, by its name."""
     files = sorted(PRESETS_DIR.glob("*.yaml"))
     return {file.stem: read_text(file).partition("\n")[0].lstrip("# ") for file in files}
 
 
+def preset_path(name: str) -> Path:
+    """Return the YAML file of the preset with this name."""
+    names = list_presets()
+    if name not in names:
+        raise SonantError(f"There is no preset '{name}'. {suggest(name, names)}")
+    return PRESETS_DIR / f"{name}.yaml"
+
+
 def to_yaml(document: RawConfig) -> str:
+    """Format a recipe as YAML, keeping the order of its keys."""
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=100)
+
+
+def data_sections(document: RawConfig) -> list[RawConfig]:
+    """Return those of the recipe's `data` and `validation.sets` that exist."""
+    validation = document.get("validation")
+    sets = validation.get("sets") if isinstance(validation, dict) else None
+    return [section for section in (document.get("data"), sets) if isinstance(section, dict)]
 
 
 @dataclass
 class RecipeBuilder:
-    """A recipe as plain data, which remembers where each value was written."""
+    """Assembles a recipe as plain data, and remembers where each value came from."""
 
     document: RawConfig = field(default_factory=dict)
     origins: dict[KeyPath, str] = field(default_factory=dict)
+    """For each key that was set, the file and line, or the option, that set it."""
 
-    def add_file(self, path: Path, within: tuple[Path, ...] = ()) -> None:
-        """Lay a recipe file over the draft, after whatever it extends."""
-        if path.resolve() in within:
+    def add_file(self, path: Path, extended_by: tuple[Path, ...] = ()) -> None:
+        """Merge in a recipe file, after first merging in whatever it `extends`."""
+        if path.resolve() in extended_by:
             raise SonantError(f"{path} extends itself. Remove an 'extends' line.")
-        if len(within) > _MAX_DEPTH:
+        if len(extended_by) > _MAX_DEPTH:
             raise SonantError(f"{path} is extended through over {_MAX_DEPTH} files. Merge some.")
         document, origins = _read_yaml(path)
         has_heads = isinstance(document.get("model"), dict) and "heads" in document["model"]
@@ -68,121 +80,89 @@ class RecipeBuilder:
                 base = path.parent / str(parent) if is_file else preset_path(str(parent))
             except SonantError as error:
                 raise SonantError(f"{origins['extends',]}: {error}") from None
-            self.add_file(base, (*within, path.resolve()))
+            self.add_file(base, (*extended_by, path.resolve()))
         if document.get("budget"):
             self.document.pop("budget", None)  # Minutes replace epochs; they do not join them.
-        self.document = _expand_source_paths(
-            merge_configs(self.document, _expand_source_paths(document))
-        )
+        merged = merge_configs(self.document, _expand_source_paths(document))
+        self.document = _expand_source_paths(merged)
         self.origins |= origins
 
-    def set(self, place: KeyPath, value: Any, origin: str) -> None:
-        if len(place) == 2 and place[0] == "budget" and value is not None:
+    def set(self, path: KeyPath, value: Any, origin: str) -> None:
+        """Merge in one value. An error about it will name `origin`, such as `--seed`."""
+        if len(path) == 2 and path[0] == "budget" and value is not None:
             self.document.pop("budget", None)
-        if isinstance(value, str) and place[:-1] in (("data",), ("validation", "sets")):
+        if isinstance(value, str) and path[:-1] in (("data",), ("validation", "sets")):
             value = {"path": value}
         try:
-            self.document = _expand_source_paths(_assign(self.document, place, value))
+            self.document = _expand_source_paths(_assign(self.document, path, value))
         except SettingError as error:
-            raise SonantError(f"{origin}: {'.'.join(map(str, place))}: {error}") from None
-        self.origins = {at: by for at, by in self.origins.items() if at[: len(place)] != place}
-        self.origins[place] = origin
+            raise SonantError(f"{origin}: {'.'.join(map(str, path))}: {error}") from None
+        self.origins = {key: old for key, old in self.origins.items() if key[: len(path)] != path}
+        self.origins[path] = origin
 
     def apply_overrides(self, overrides: Overrides) -> None:
+        """Apply `--set` options, whose keys are dotted paths in which a number is a list index."""
         if isinstance(overrides, Mapping):
             for key, value in overrides.items():
                 check_value_size(value, f"--set {_truncate(key)}")
             pairs = [(key, _to_plain_data(value)) for key, value in overrides.items()]
         else:
-            pairs = [
-                _parse_assignment(text)
-                for text in ([overrides] if isinstance(overrides, str) else overrides)
-            ]
+            texts = [overrides] if isinstance(overrides, str) else overrides
+            pairs = [_parse_assignment(text) for text in texts]
         for key, value in _kinds_first(pairs):
-            if len(parts := key.split(".")) > _MAX_DEPTH:
-                raise SonantError(
-                    f"--set {_truncate(key)}: the key has over {_MAX_DEPTH} parts. Check it."
-                )
-            place = tuple(int(part) if re.fullmatch(r"\d{1,9}", part) else part for part in parts)
-            # `losses.ctc.smoothing` is one loss, but `losses.ctc.warmup` is a key of a schedule.
-            if place[-3:-2] == ("losses",) and not _is_schedule_key(place[-1]):
-                place = (*place[:-2], f"{place[-2]}.{place[-1]}")
-            self.set(place, value, "--set")
+            self.set(_parse_key(key), value, "--set")
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
-        """Add the file and line, or the option, to a setting's error."""
+        """Prefix any `SettingError` with the file and line, or the option, that set its key."""
         try:
             yield
         except SettingError as error:
-            place = error.key_path
-            below = [by for at, by in self.origins.items() if at[: len(place)] == place]
-            above = [self.origins.get(place[:depth]) for depth in range(len(place), 0, -1)]
+            path = error.key_path
+            children = [self.origins[key] for key in self.origins if key[: len(path)] == path]
+            parents = [self.origins.get(path[:depth]) for depth in range(len(path), 0, -1)]
             # An option is likelier to be at fault than the preset that it changed.
-            suspects = [*(by for by in below if by.startswith("--")), *above]
-            origin = next(filter(None, suspects), None) if place else None
+            options = [origin for origin in children if origin.startswith("--")]
+            origin = next(filter(None, [*options, *parents]), None) if path else None
             raise SonantError(f"{origin}: {error}" if origin else str(error)) from None
 
 
-def _kinds_first(pairs: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """A new kind empties its section, so it goes before the keys that were set there."""
-    ordered: list[tuple[str, Any]] = []
-    for key, value in pairs:
-        section, at = key.removesuffix("kind"), len(ordered)
-        if key.endswith(".kind"):
-            keys = enumerate(other for other, _ in ordered)
-            at = next((n for n, one in keys if one.startswith(section) and one != key), at)
-        ordered.insert(at, (key, value))
-    return ordered
+def _assign(node: Any, path: KeyPath, value: Any, in_list: bool = False) -> Any:
+    """Return a copy of `node` with `value` merged in at `path`.
 
-
-def _is_schedule_key(key: str | int) -> bool:
-    return any(key in kind.model_fields for kind in Schedule.kinds.values())
-
-
-def _to_plain_data(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _to_plain_data(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_to_plain_data(item) for item in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return value.item() if hasattr(value, "item") else value  # NumPy's numbers.
-
-
-def _truncate(text: str) -> str:
-    return text[:80] + "…" * (len(text) > 80)
-
-
-def check_value_size(value: Any, origin: str) -> None:
-    """Refuse plain data or YAML nodes that are too deep or too many to be part of a recipe.
-
-    It does not recurse, and comes to an end even if the value contains itself.
+    `None` removes a key. Inside a list it is kept, since there it removes what a task inherits.
     """
-    level, count = [value], 0
-    for _ in range(_MAX_DEPTH):
-        below: list[Any] = []
-        for item in level:
-            if isinstance(item, yaml.MappingNode):
-                below += itertools.chain.from_iterable(item.value)
-            elif isinstance(item, yaml.SequenceNode):
-                below += item.value
-            elif isinstance(item, Mapping | list | tuple):
-                below += item.values() if isinstance(item, Mapping) else item
-            if count + len(below) > 2 * _MAX_VALUES:  # A node's keys count too.
-                raise SonantError(f"{origin}: the value is too large. Check its aliases.")
-        if not below:
-            return
-        level, count = below, count + len(below)
-    raise _too_deep_error(origin)
+    if not path:
+        return value if in_list else merge_configs(node, value)
+    key, rest = path[0], path[1:]
+    if isinstance(key, int):
+        items = list(node) if isinstance(node, list) else []
+        if key > len(items):
+            reason = f"there is no item {key}. The list has {len(items)}, counted from 0."
+            raise SettingError((), reason)
+        old_item = items[key] if key < len(items) else None
+        items[key : key + 1] = [_assign(old_item, rest, value, in_list=True)]
+        return [item for item in items if item is not None]
+    if isinstance(node, list):
+        raise SettingError((), f"'{key}' is inside a list. Put an item's number first, from 0.")
+    if not rest and not in_list:
+        return merge_configs(node, {key: value})
+    if not isinstance(node, dict):
+        node = {"kind": node} if isinstance(node, str) else {}
+    return {**node, key: _assign(node.get(key), rest, value, in_list)}
 
 
-def _too_deep_error(origin: str) -> SonantError:
-    return SonantError(f"{origin}: the value is nested too deeply. Check its brackets and aliases.")
+def _expand_source_paths(document: RawConfig) -> RawConfig:
+    """Spell out `name: PATH` as `name: {path: PATH}`, so that other keys can be merged into it."""
+    for sources in data_sections(document):
+        sources |= {name: {"path": path} for name, path in sources.items() if isinstance(path, str)}
+    return document
 
 
 def _parse_assignment(text: str) -> tuple[str, Any]:
-    (key, equals, value), origin = text.partition("="), f"--set {_truncate(text)}"
+    """Split `KEY=VALUE`, and parse the value as YAML."""
+    key, equals, value = text.partition("=")
+    origin = f"--set {_truncate(text)}"
     if not equals or not key.strip() or not value.strip():
         raise SonantError(f"{origin}: write KEY=VALUE, such as optimizer.lr=0.01.")
     try:
@@ -194,41 +174,75 @@ def _parse_assignment(text: str) -> tuple[str, Any]:
         raise SonantError(f"{origin}: the value is not YAML. Put text in quotes.") from None
 
 
-def _assign(node: Any, place: KeyPath, value: Any, in_list: bool = False) -> Any:
-    """Inside a list, `None` is kept, because there it removes a key that a task inherits."""
-    if not place:
-        return value if in_list else merge_configs(node, value)
-    key, rest = place[0], place[1:]
-    if isinstance(key, int):
-        items = list(node) if isinstance(node, list) else []
-        if key > len(items):
-            raise SettingError((), f"there is no item {key}. The list has {len(items)}, from 0.")
-        items[key : key + 1] = [_assign(items[key] if items[key:] else None, rest, value, True)]
-        return [item for item in items if item is not None]
-    if isinstance(node, list):
-        raise SettingError((), f"'{key}' is inside a list. Put an item's number first, from 0.")
-    if not rest and not in_list:
-        return merge_configs(node, {key: value})
-    node = node if isinstance(node, dict) else {"kind": node} if isinstance(node, str) else {}
-    return {**node, key: _assign(node.get(key), rest, value, in_list)}
+def _parse_key(key: str) -> KeyPath:
+    parts = key.split(".")
+    if len(parts) > _MAX_DEPTH:
+        raise SonantError(f"--set {_truncate(key)}: the key has over {_MAX_DEPTH} parts. Check it.")
+    path = tuple(int(part) if re.fullmatch(r"\d{1,9}", part) else part for part in parts)
+    # `losses.ctc.smoothing` names one loss, but `losses.ctc.warmup` is a key of a schedule.
+    is_schedule_key = any(path[-1] in kind.model_fields for kind in Schedule.kinds.values())
+    if path[-3:-2] == ("losses",) and not is_schedule_key:
+        return (*path[:-2], f"{path[-2]}.{path[-1]}")
+    return path
 
 
-def data_sections(document: RawConfig) -> list[RawConfig]:
-    """The mappings of names to data: those for training and those for validation."""
-    validation = document.get("validation")
-    found = [document.get("data"), validation.get("sets") if isinstance(validation, dict) else None]
-    return [sources for sources in found if isinstance(sources, dict)]
+def _kinds_first(pairs: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Move each `kind` before the other overrides of its section, which a new kind empties."""
+    ordered: list[tuple[str, Any]] = []
+    for key, value in pairs:
+        position = len(ordered)
+        if key.endswith(".kind"):
+            for index, (other, _) in enumerate(ordered):
+                if other.startswith(key.removesuffix("kind")) and other != key:
+                    position = min(position, index)
+        ordered.insert(position, (key, value))
+    return ordered
 
 
-def _expand_source_paths(document: RawConfig) -> RawConfig:
-    """Spell out `name: PATH` as `name: {path: PATH}`, so that limits can be merged into it."""
-    for sources in data_sections(document):
-        sources |= {name: {"path": one} for name, one in sources.items() if isinstance(one, str)}
-    return document
+def _to_plain_data(value: Any) -> Any:
+    """Convert the tuples, paths and NumPy numbers of a Python caller to what YAML would give."""
+    if isinstance(value, Mapping):
+        return {key: _to_plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_to_plain_data(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if hasattr(value, "item") else value
+
+
+def _truncate(text: str) -> str:
+    return f"{text[:80]}…" if len(text) > 80 else text
+
+
+def check_value_size(value: Any, origin: str) -> None:
+    """Raise an error if plain data or a YAML node is too deep or too large to be part of a recipe.
+
+    It does not recurse, and it ends even if the value contains itself.
+    """
+    level, count = [value], 0
+    for _ in range(_MAX_DEPTH):
+        children: list[Any] = []
+        for item in level:
+            if isinstance(item, yaml.MappingNode):
+                children += itertools.chain.from_iterable(item.value)
+            elif isinstance(item, yaml.SequenceNode):
+                children += item.value
+            elif isinstance(item, Mapping | list | tuple):
+                children += item.values() if isinstance(item, Mapping) else item
+            if count + len(children) > 2 * _MAX_VALUES:  # A node's keys count too.
+                raise SonantError(f"{origin}: the value is too large. Check its aliases.")
+        if not children:
+            return
+        level, count = children, count + len(children)
+    raise _too_deep_error(origin)
+
+
+def _too_deep_error(origin: str) -> SonantError:
+    return SonantError(f"{origin}: the value is nested too deeply. Check its brackets and aliases.")
 
 
 class _YamlLoader(yaml.SafeLoader):
-    """Plain data only. A folder called 2024-01-31 is not a date."""
+    """Loads only the types that JSON has. A folder called 2024-01-31 is not taken for a date."""
 
 
 _YamlLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
@@ -237,26 +251,27 @@ for _tag in ("binary", "set", "omap", "pairs"):
 
 
 def _read_yaml(path: Path) -> tuple[RawConfig, dict[KeyPath, str]]:
+    """Return a recipe file's contents, and the `FILE:LINE` of each of its keys."""
     text = read_text(path, UTF8_ONLY)
     origins: dict[KeyPath, str] = {}
 
-    def walk(node: yaml.Node | None, place: KeyPath) -> None:
+    def record_origins(node: yaml.Node | None, parent: KeyPath) -> None:
         children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
         if isinstance(node, yaml.MappingNode):
             children = [(str(key.value), key, value) for key, value in node.value]
         elif isinstance(node, yaml.SequenceNode):
             children = [(index, item, item) for index, item in enumerate(node.value)]
-        for key, marked, child in children:
-            where = f"{path}:{marked.start_mark.line + 1}"
-            if (*place, key) in origins:
-                raise SonantError(f"{where}: '{key}' is written twice. Merge the two.")
-            if len(origins) > _MAX_VALUES or len(place) > _MAX_DEPTH:
-                raise SonantError(f"{where}: the recipe is too large. Check its aliases.")
-            origins[*place, key] = where
-            walk(child, (*place, key))
+        for key, key_node, child in children:
+            location = f"{path}:{key_node.start_mark.line + 1}"
+            if (*parent, key) in origins:
+                raise SonantError(f"{location}: '{key}' is written twice. Merge the two.")
+            if len(origins) > _MAX_VALUES or len(parent) > _MAX_DEPTH:
+                raise SonantError(f"{location}: the recipe is too large. Check its aliases.")
+            origins[*parent, key] = location
+            record_origins(child, (*parent, key))
 
     try:
-        walk(yaml.compose(text, _YamlLoader), ())
+        record_origins(yaml.compose(text, _YamlLoader), ())
         document = yaml.load(text, _YamlLoader) or {}
     except RecursionError:
         raise _too_deep_error(str(path)) from None

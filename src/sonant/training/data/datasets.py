@@ -1,14 +1,20 @@
-"""Features, computed once: kept in memory up to a bound, and on disk past it.
+"""Decoding a run's audio into examples, and the feature cache that holds them.
 
-Training data that is decoded when a batch first needs it, so that a short run starts soon.
+`load_example` is the one way in which an utterance becomes an example. `DataModule` loads each
+dataset in one of three modes:
 
-A run's data, decoded and held to its limits.
+- Eagerly, the default: all features are extracted and cached before training starts.
+- On demand, if that would take too much of a budget of minutes: an utterance is extracted and
+  cached when a batch first needs it.
+- Streamed, for a large corpus: an utterance is decoded each time it is needed, and never cached.
+
+The last two modes are called lazy.
 """
 
 import itertools
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,203 +30,160 @@ from sonant.audio.sources import ArchiveSource, AudioError, SpoolFile, TextSourc
 from sonant.corpus.batch import Example, audio_checksum, dataset_digest
 from sonant.corpus.hashing import AudioHashes, hash_metadata
 from sonant.corpus.splits import sample_utterances
-from sonant.corpus.utterance import (
-    Durations,
-    Problem,
-    Utterance,
-    estimate_hours,
-    format_problems,
-    read_durations,
-)
+from sonant.corpus.utterance import Durations, Problem, Utterance, estimate_hours, read_durations
 from sonant.model.frontends.base import AudioFrontend, Frontend
 from sonant.training.config.schema import Recipe
 from sonant.training.config.sections import DataSource
-from sonant.training.data.splits import Dataset, DataSplits, evenly_spaced_sample
+from sonant.training.data.splits import Dataset, DataSplits, ExampleReader, evenly_spaced_sample
 from sonant.training.distributed import DistributedContext
 from sonant.training.run_dir import Heartbeat
 from sonant.utils import disk_cache
 from sonant.utils.console import ProgressBar, log
-from sonant.utils.errors import SonantError
 from sonant.utils.parallel import prefetch_map, torch_threads
 from sonant.utils.settings import SettingError
 
+_MIN_PRELOADED = 100  # Examples that are loaded to plan from, if the rest is read on demand.
+_PLANNING_SAMPLE_SIZE = 300  # Examples that are loaded to plan from, if the rest is streamed.
+_SYNC_INTERVAL = 25  # Examples between the workers' synchronisations while they load.
+_MEASURE_CHUNK = 5000  # Durations that are measured between updates of the progress bar.
+_TIMED_MEASURE_CHUNK = 200  # The same for each worker, when there is a deadline to check.
+_WARMUP_FRACTION = 0.2  # Until this much of a time limit has passed, warm-up distorts the pace.
+
 
 class FeatureCache:
-    """Holds features in half precision, so that memory and disk give the same numbers."""
+    """Holds features in memory up to a limit, and in a temporary file in `folder` beyond it.
+
+    Both hold float16, so the numbers do not depend on where they are kept. Threads can share it.
+    """
 
     def __init__(self, memory_bytes: int = 1 << 30, folder: Path | None = None) -> None:
-        self._max_memory_bytes, self._spool = memory_bytes, SpoolFile(folder)
-        self.memory_bytes = 0
+        self._max_memory_bytes, self.memory_bytes = memory_bytes, 0
+        self._spool = SpoolFile(folder)
+        self._lock = threading.Lock()
 
     @property
     def disk_bytes(self) -> int:
+        """The size of the features that did not fit in memory."""
         return self._spool.size
 
     def add(self, features: Features) -> Callable[[], Features]:
-        """Keep `features`, and return the function that fetches them."""
-        stored = features.astype(np.float16)
-        if self.memory_bytes + stored.nbytes <= self._max_memory_bytes:
-            self.memory_bytes += stored.nbytes
-            return lambda: _to_float32(stored)
-        fetch, shape = self._spool.add(stored.tobytes()), stored.shape
+        """Store `features`, and return a function that fetches them."""
+        half = features.astype(np.float16)
+        with self._lock:
+            if self.memory_bytes + half.nbytes <= self._max_memory_bytes:
+                self.memory_bytes += half.nbytes
+                return lambda: _to_float32(half)
+        fetch, shape = self._spool.add(half.tobytes()), half.shape
         return lambda: _to_float32(np.frombuffer(bytearray(fetch()), np.float16).reshape(shape))
 
     def add_audio(self, audio: Audio) -> Callable[[], Audio]:
-        fetch, rate = (
-            self.add(np.stack([one.samples for one in audio.split_channels()])),
-            audio.sample_rate,
-        )
-        return lambda: Audio.from_channels(list(fetch()), rate)
+        """Store a waveform, and return a function that fetches it."""
+        fetch = self.add(np.stack([channel.samples for channel in audio.split_channels()]))
+        sample_rate = audio.sample_rate  # The function must not keep `audio` alive.
+        return lambda: Audio.from_channels(list(fetch()), sample_rate)
 
     def close(self) -> None:
+        """Delete the temporary file."""
         self._spool.close()
 
 
-def _to_float32(stored: NDArray[np.float16]) -> Features:
-    return torch.from_numpy(stored).float().numpy()  # Several times as fast as NumPy's astype.
+def _to_float32(half: NDArray[np.float16]) -> Features:
+    return torch.from_numpy(half).float().numpy()  # Several times as fast as NumPy's astype.
 
 
-def round_to_float16(features: Features) -> Features:
-    """As the cache would give them back."""
-    return torch.from_numpy(features).half().float().numpy()
+def load_example(
+    utterance: Utterance,
+    frontend: Frontend,
+    limits: DataSource,
+    cache: FeatureCache | None = None,
+    keep_audio: bool = False,
+) -> Example | Problem:
+    """Decode an utterance and extract its features, or return the reason that it is unusable.
+
+    With a `cache`, the features are stored there, and with `keep_audio` so is the waveform.
+    Without one, the example is for a single batch of streamed data.
+    """
+    try:
+        signal = read_signal(utterance.audio)
+        if reason := validate_signal(limits, utterance, signal):
+            return utterance.problem(reason)
+        if cache is None:
+            return _uncached_example(utterance, signal, frontend)
+        features = frontend.extract(signal)
+        example = Example(utterance, signal.seconds, len(features), cache.add(features))
+        example.checksum = audio_checksum(signal)
+        if keep_audio and isinstance(frontend, AudioFrontend):
+            example.audio = cache.add_audio(frontend.conform_audio(signal))
+        return example
+    except AudioError as error:
+        return utterance.problem(error)
+
+
+def _uncached_example(utterance: Utterance, signal: Signal, frontend: Frontend) -> Example:
+    """Make an example that holds its waveform. If a GPU could extract its features, they wait."""
+    audio = frontend.conform_audio(signal) if isinstance(frontend, AudioFrontend) else None
+
+    def extract() -> Features:  # Rounding makes streamed features equal to cached ones.
+        return torch.from_numpy(frontend.extract(audio or signal)).half().float().numpy()
+
+    if audio and frontend.batch_extractor:
+        frames = len(audio.samples) // frontend.batch_extractor.hop_samples + 1
+        example = Example(utterance, signal.seconds, frames, extract)
+    else:
+        features = extract()
+        example = Example(utterance, signal.seconds, len(features), lambda: features)
+    example.audio = (lambda: audio) if audio else None
+    return example
 
 
 def load_examples(
-    utterances: Iterable[Utterance],
-    extract: Callable[[Signal], Features],
-    cache: FeatureCache,
-    objection: Callable[[Utterance, Signal], str | None],
-    keep: Callable[[Signal], Audio] | None = None,
+    utterances: Iterable[Utterance], read: ExampleReader
 ) -> Generator[Example | Problem, None, None]:
-    """Decode and cache each utterance, in order, unless there is an objection to it.
-    `keep` gives audio to cache beside the features."""
-
-    def decode(utterance: Utterance) -> tuple[Example, Features, Audio | None] | Problem:
-        try:
-            signal = read_signal(utterance.audio)
-            if reason := objection(utterance, signal):
-                return utterance.problem(reason)
-            features = extract(signal)
-            example = Example(
-                utterance, signal.seconds, len(features), features.copy, audio_checksum(signal)
-            )
-            return example, features, keep(signal) if keep else None
-        except AudioError as error:
-            return utterance.problem(error)
-
-    with torch_threads(1) as threads:  # Each worker takes a whole utterance instead.
-        for result in prefetch_map(decode, utterances, workers=threads):
-            if isinstance(result, tuple):
-                example, features, audio = result
-                yield replace(
-                    example,
-                    features=cache.add(features),
-                    audio=cache.add_audio(audio) if audio else None,
-                )
-            else:
-                yield result
+    """Apply `read`, a partial of `load_example`, on several threads. Yield the results in order."""
+    with torch_threads(1) as num_threads:  # Whole utterances run in parallel, and not operations.
+        yield from prefetch_map(read, utterances, workers=num_threads)
 
 
-_WARMUP_FRACTION = 0.2  # Of the time allowed. Before that, warming up would distort the pace.
+def validate_signal(limits: DataSource, utterance: Utterance, signal: Signal) -> str | None:
+    """Return why a decoded utterance is unusable, if it is silent or outside the length limits."""
+    if is_silent(signal):
+        return f"{utterance.audio} is silent or empty here. Check it, its times and the channel."
+    input_chars = len(signal.text) if isinstance(signal, TextInput) else 0
+    return _validate_length(limits, utterance, signal.seconds, input_chars)
+
+
+def _validate_length(
+    limits: DataSource, utterance: Utterance, seconds: float, input_chars: int = 0
+) -> str | None:
+    """Return the limit that an utterance breaks, if any. `input_chars` is for a text input."""
+    lengths = [("seconds", seconds, limits.min_seconds, limits.max_seconds)]
+    if utterance.text is not None:
+        count = len(utterance.text)
+        lengths.append(("characters", count, limits.min_characters, limits.max_characters or count))
+    for unit, length, minimum, maximum in lengths:
+        if not minimum <= length <= maximum:
+            key, limit = (f"min_{unit}", minimum) if length < minimum else (f"max_{unit}", maximum)
+            if input_chars and unit == "seconds":
+                unit = f"seconds, the equivalent of its {input_chars:,} characters"
+            return f"it has {length:g} {unit}, and the data's {key} is {limit:g}."
+    return None
 
 
 @dataclass(frozen=True)
 class TimeLimit:
-    """The time in which a piece of preparation is worth doing before training starts."""
+    """The time allowed for a step of preparation, in seconds of the monotonic clock."""
 
     started: float
     deadline: float
 
     def will_overrun(self, now: float, share_done: float) -> bool:
-        """Whether the work, at its pace so far, would end after the deadline."""
-        spent, allowed = now - self.started, self.deadline - self.started
-        return spent >= _WARMUP_FRACTION * allowed and spent > share_done * allowed
-
-
-class OnDemandReader:
-    """Gives the example that reading beforehand would, and caches it. Threads can share it."""
-
-    def __init__(
-        self,
-        frontend: Frontend,
-        cache: FeatureCache,
-        objection: Callable[[Utterance, Signal], str | None],
-        audio_to_keep: Callable[[Signal], Audio] | None,
-        known: Iterable[Example],
-    ) -> None:
-        self._frontend, self._cache, self._validate = frontend, cache, objection
-        self._audio_to_keep, self._lock = audio_to_keep, threading.Lock()
-        self._examples = {example.utterance.id: example for example in known}
-
-    def __call__(self, utterance: Utterance) -> Example | Problem:
-        if example := self._examples.get(utterance.id):
-            return example
-        try:
-            signal = read_signal(utterance.audio)
-            if reason := self._validate(utterance, signal):
-                return utterance.problem(reason)
-            features = self._frontend.extract(signal)
-            audio = self._audio_to_keep(signal) if self._audio_to_keep else None
-        except AudioError as error:
-            return utterance.problem(error)
-        with self._lock:
-            example = Example(utterance, signal.seconds, len(features), self._cache.add(features))
-            example.audio = self._cache.add_audio(audio) if audio else None
-            return self._examples.setdefault(utterance.id, example)
-
-
-def estimate_seconds(utterances: Sequence[Utterance], known: Sequence[Example]) -> Durations:
-    """Lengths from the sizes of the files, at the rate of `known` files of the same type.
-
-    They serve only to form batches, for recordings whose headers there was no time to read.
-    """
-    rates: dict[str, list[float]] = {}
-    for example in known:
-        kind, size = _file_type_and_size(example.utterance.audio)
-        if size:
-            rates.setdefault(kind, []).append(example.seconds / size)
-    typical_rates = {kind: float(np.median(values)) for kind, values in rates.items()}
-    # Too high a guess only makes a batch small, while too low a one could exhaust the memory.
-    longest = max(example.seconds for example in known)
-
-    def estimate(span: AudioSpan) -> float:
-        if span.duration is not None:
-            return span.duration
-        kind, size = _file_type_and_size(span)
-        return size * typical_rates.get(kind, 0.0) or longest
-
-    return np.array([estimate(utterance.audio) for utterance in utterances])
-
-
-def _file_type_and_size(span: AudioSpan) -> tuple[str, int]:
-    """A size of 0 means that it is unknown, or says nothing about the span."""
-    if isinstance(source := span.source, TextSource):
-        return "text", len(source.content)
-    if span.offset or span.duration is not None:
-        return "", 0
-    if isinstance(source, ArchiveSource):
-        return os.path.splitext(source.name)[1], source.size or 0
-    with suppress(OSError, ValueError):
-        if path := source.path:
-            return path.suffix, path.stat().st_size
-    return "", 0
-
-
-def decoded_seconds(span: AudioSpan) -> float:
-    """For text and stored features, which have no header. 0 for what cannot be read."""
-    try:
-        return read_signal(span).seconds
-    except AudioError:
-        return 0.0
-
-
-_MIN_PRELOADED, _SYNC_INTERVAL = 100, 25
-_PLANNING_SAMPLE_SIZE, _MEASURE_CHUNK = 300, 5000
-_TIMED_MEASURE_CHUNK = 200  # Between looks at the clock, for each worker.
+        """Return whether the work, at its pace so far, would end after the deadline."""
+        elapsed, allowed = now - self.started, self.deadline - self.started
+        return elapsed >= _WARMUP_FRACTION * allowed and elapsed > share_done * allowed
 
 
 class DataModule(DataSplits):
-    """A listing that can decode its audio."""
+    """A run's training and validation sets, whose audio `load` decodes into examples."""
 
     def __init__(
         self,
@@ -228,270 +191,283 @@ class DataModule(DataSplits):
         cache: FeatureCache,
         heartbeat: Heartbeat,
         allow_commands: bool,
-        team: DistributedContext,
+        dist: DistributedContext,
         inherited: AudioHashes | None = None,
     ) -> None:
         super().__init__(recipe, allow_commands, inherited)
-        self.cache, self._heartbeat, self.dist = cache, heartbeat, team
+        self.cache, self._heartbeat, self.dist = cache, heartbeat, dist
         self.lazy_durations: dict[str, Durations] = {}
-        """Of all that a set lists, if it is streamed or read on demand. A run keeps them, so that
-        no batch ever changes, and so that a resumed run reads the same sets on demand."""
-        self.lazy_digests: dict[str, str] = {}
+        """The durations of all the utterances that each lazy dataset lists. Checkpoints keep them,
+        so that no batch ever changes, and so that a resumed run reads the same sets on demand."""
+        self._lazy_digests: dict[str, str] = {}
 
     def load(self, recipe: Recipe, deadline: float | None) -> None:
-        """Decode all but what is streamed. A training set that could not be read by the `deadline`
-        is read on demand instead, during training."""
-        frontend, keep = recipe.model.frontend.build(), None
-        if recipe.sound_effects:
-            if not isinstance(frontend, AudioFrontend):
-                raise SettingError(("augment",), "sound effects need audio, not stored features.")
-            keep = frontend.conform_audio
+        """Load every dataset. A training set that would miss the `deadline` is read on demand."""
+        frontend = recipe.model.frontend.build()
+        if recipe.sound_effects and not isinstance(frontend, AudioFrontend):
+            reason = "sound effects need audio, not stored features. Leave them out."
+            raise SettingError(("augment",), reason)
         for effect in recipe.sound_effects:
             effect.check()
-        load = partial(self._load_eagerly, frontend)
+        load = partial(load_example, frontend=frontend, cache=self.cache)
         for dataset in self.validation.values():
-            load(dataset, dataset.source.max_utterances or recipe.validation.max_utterances)
+            cap = dataset.source.max_utterances or recipe.validation.max_utterances
+            self._load_eagerly(dataset, partial(load, limits=dataset.source), cap)
         for index, (name, dataset) in enumerate(self.training.items()):
+            read = partial(load, limits=dataset.source)
             if recipe.data[name].stream:
-                self._load_lazily(name, dataset, frontend)
+                self._load_streamed(name, dataset, read)
                 continue
             now, sets_left = self.dist.now(), len(self.training) - index  # They share the time.
-            allowance = TimeLimit(now, now + (deadline - now) / sets_left) if deadline else None
-            is_resumed_on_demand = name in self.lazy_durations
-            cap = dataset.source.max_utterances
-            if is_resumed_on_demand or not load(dataset, cap, allowance, keep):
-                log.info("'%s' will be read during training, so that training starts sooner.", name)
-                if allowance:  # Measuring gets the time that reading gave up.
-                    allowance = replace(allowance, started=self.dist.now())
-                check = partial(validate_signal, dataset.source)
-                dataset.on_demand_reader = OnDemandReader(
-                    frontend, self.cache, check, keep, dataset.examples
-                )
-                self._filter_by_duration(name, dataset, allowance)
-                self._preload_sample(dataset, dataset.on_demand_reader)
+            time_limit = TimeLimit(now, now + (deadline - now) / sets_left) if deadline else None
+            read_with_audio = partial(read, keep_audio=bool(recipe.sound_effects))
+            self._load_cached(name, dataset, read_with_audio, time_limit)
 
-    def map_examples(self, change: Callable[[Example], Example], deadline: float | None) -> None:
-        """Replace every example by one whose features are computed on first use. Compute them now,
-        except for training data if that could not be done by the `deadline`."""
+    def map_examples(self, convert: Callable[[Example], Example], deadline: float | None) -> None:
+        """Replace every example by `convert(example)`, whose features are computed on first use.
+
+        They are computed at once, except for training data that would miss the `deadline`.
+        """
         for dataset in (*self.validation.values(), *self.training.values()):
-            dataset.examples = list(map(change, dataset.examples))
+            dataset.examples = list(map(convert, dataset.examples))
             if dataset.on_demand_reader:
-                dataset.on_demand_reader = _mapped_reader(
-                    dataset.on_demand_reader, change, dataset.examples
-                )
-        urgent = [one for dataset in self.validation.values() for one in dataset.examples]
-        others = [
-            one
-            for data in self.training.values()
-            if not data.on_demand_reader
-            for one in data.examples
-        ]
-        self._compute_features(urgent, None)
-        self._compute_features(others, TimeLimit(self.dist.now(), deadline) if deadline else None)
+                reader = _memoize_reader(dataset.on_demand_reader, dataset.examples, convert)
+                dataset.on_demand_reader = reader
+        self._compute_features(self.validation.values(), None)
+        eager = [dataset for dataset in self.training.values() if not dataset.on_demand_reader]
+        self._compute_features(eager, TimeLimit(self.dist.now(), deadline) if deadline else None)
 
-    def _compute_features(self, examples: Sequence[Example], allowance: TimeLimit | None) -> None:
-        total, done = sum(example.seconds for example in examples), 0.0
-        with ProgressBar("Running the frozen layers") as progress:
-            for count, example in enumerate(examples):
-                if self._is_out_of_time(count, done / total, allowance):
-                    log.info("The frozen layers will run on each utterance when it is first used.")
-                    return
-                example.features()
-                self._heartbeat.set_status("running the frozen layers")
-                progress.update((done := done + example.seconds) / total)
+    def fingerprint(self) -> dict[str, str]:
+        """Return a digest of each dataset's ids, transcripts, labels and audio, but not its paths.
 
-    def _load_lazily(self, name: str, dataset: Dataset, frontend: Frontend) -> None:
-        listed = dataset.utterances
-        self._filter_by_duration(name, dataset, None)
-        few = replace(
-            dataset,
-            utterances=evenly_spaced_sample(dataset.utterances, _PLANNING_SAMPLE_SIZE)
-            or listed[:9],
-        )
-        self._load_eagerly(frontend, few, None)
-        dataset.examples = few.examples
+        The digest of a lazy dataset leaves out the audio, which has not been decoded.
+        """
+        digests = {
+            key: dataset_digest((example.utterance, example.checksum) for example in data.examples)
+            for key, data in self.datasets.items()
+        }
+        return digests | {f"data.{name}": digest for name, digest in self._lazy_digests.items()}
 
-    def _preload_sample(
-        self, dataset: Dataset, fetch: Callable[[Utterance], Example | Problem]
+    def _load_eagerly(
+        self,
+        dataset: Dataset,
+        read: ExampleReader,
+        cap: int | None,
+        time_limit: TimeLimit | None = None,
+    ) -> bool:
+        """Load up to `cap` examples, and return `False` if it gave up for lack of time.
+
+        It reads in a fixed random order, so that stopping early gives a fair, repeatable sample.
+        """
+        utterances, examples, problems = dataset.utterances, dataset.examples, []
+        num_wanted = min(cap or len(utterances), len(utterances))
+        results = load_examples(sample_utterances(utterances, None), read)
+        with ProgressBar("Reading audio") as progress, closing(results):
+            for num_read, result in enumerate(results, start=1):
+                if isinstance(result, Problem):
+                    problems.append(result)
+                else:
+                    examples.append(result)
+                self._heartbeat.set_status("reading audio")
+                share_done = max(len(examples) / num_wanted, num_read / len(utterances))
+                progress.update(share_done)
+                if len(examples) == num_wanted or num_read == len(utterances):
+                    break
+                is_late = self._is_out_of_time(num_read, share_done, time_limit)
+                if is_late and len(examples) >= _MIN_PRELOADED:
+                    return False
+        order = {utterance.id: index for index, utterance in enumerate(utterances)}
+        examples.sort(key=lambda example: order[example.utterance.id])
+        self.problems += sorted(problems, key=lambda problem: order[problem.id])
+        if not examples:
+            raise dataset.unusable_error(problems)
+        unused = len(utterances) - len(examples) - len(problems)
+        self.skip_report.add_capped(f"{dataset.source.path} ({dataset.origin})", unused, num_wanted)
+        return True
+
+    def _load_cached(
+        self, name: str, dataset: Dataset, read: ExampleReader, time_limit: TimeLimit | None
     ) -> None:
-        """To plan the run from. They are the first that `_load` reads, so most are cached."""
+        """Load a training set eagerly if there is time, or else only a sample to plan from."""
+        was_on_demand, cap = name in self.lazy_durations, dataset.source.max_utterances
+        if not was_on_demand and self._load_eagerly(dataset, read, cap, time_limit):
+            return
+        log.info("'%s' will be read during training, so that training starts sooner.", name)
+        if time_limit:  # Measuring the durations gets the time that is left.
+            time_limit = replace(time_limit, started=self.dist.now())
+        dataset.on_demand_reader = _memoize_reader(read, dataset.examples)
+        self._filter_by_duration(name, dataset, time_limit)
         dataset.examples = []
-        for utterance in sample_utterances(dataset.utterances, None):
-            if isinstance(result := fetch(utterance), Problem):
+        # This is the order of `_load_eagerly`, so most of the sample is cached already.
+        for result in map(dataset.on_demand_reader, sample_utterances(dataset.utterances, None)):
+            if isinstance(result, Problem):
                 self.problems.append(result)
             else:
                 dataset.examples.append(result)
             self._heartbeat.set_status("reading audio")
             if len(dataset.examples) == _MIN_PRELOADED:
-                return
+                break
         if not dataset.examples:
-            raise _no_usable_data_error(dataset, self.problems)
+            raise dataset.unusable_error(self.problems)
 
-    def _filter_by_duration(self, name: str, dataset: Dataset, allowance: TimeLimit | None) -> None:
-        """Keep the utterances whose lengths are within the limits, without decoding them."""
+    def _load_streamed(self, name: str, dataset: Dataset, read: ExampleReader) -> None:
+        """Measure a streamed dataset's durations, and load a sample to plan from."""
+        first_few = dataset.utterances[:9]  # If none is within the limits, these show the reason.
+        self._filter_by_duration(name, dataset, None)
+        utterances = evenly_spaced_sample(dataset.utterances, _PLANNING_SAMPLE_SIZE) or first_few
+        sample = replace(dataset, utterances=utterances)
+        self._load_eagerly(sample, read, None)
+        dataset.examples = sample.examples
+
+    def _filter_by_duration(
+        self, name: str, dataset: Dataset, time_limit: TimeLimit | None
+    ) -> None:
+        """Make a dataset lazy, and drop utterances outside its limits without decoding them."""
         limits, utterances = dataset.source, dataset.utterances
         if limits.max_utterances:
             utterances = sample_utterances(utterances, limits.max_utterances)
             unused = len(dataset.utterances) - len(utterances)
             self.skip_report.add_capped(limits.path, unused, limits.max_utterances)
-        self.lazy_digests[name] = digest = hash_metadata(utterances)
+        self._lazy_digests[name] = digest = hash_metadata(utterances)
         if len(self.lazy_durations.get(name, ())) != len(utterances):
             key = f"lengths {limits.path} {digest} {estimate_hours(utterances)}"
-            self.lazy_durations[name] = self._measure_durations(key, utterances, dataset, allowance)
+            self.lazy_durations[name] = self._measure(key, utterances, dataset, time_limit)
         seconds = self.lazy_durations[name]
         is_kept = _is_within_limits(seconds, limits)
-        for at in np.flatnonzero(~is_kept).tolist():
-            reason = f"{utterances[at].audio} is missing, empty or not audio. Check it."
-            own = (
-                _validate_limits(limits, utterances[at], seconds[at]) if seconds[at] > 0 else reason
-            )
-            self.problems.append(utterances[at].problem(own))
+        for index in np.flatnonzero(~is_kept).tolist():
+            utt = utterances[index]
+            reason = _validate_length(limits, utt, seconds[index])
+            if seconds[index] <= 0:
+                reason = f"{utt.audio} is missing, empty or not audio. Check it."
+            self.problems.append(utt.problem(reason))
         dataset.utterances = list(itertools.compress(utterances, is_kept.tolist()))
         dataset.lazy_durations = seconds[is_kept]
 
-    def _measure_durations(
-        self, key: str, utterances: list[Utterance], dataset: Dataset, allowance: TimeLimit | None
+    def _measure(
+        self, key: str, utterances: list[Utterance], dataset: Dataset, time_limit: TimeLimit | None
     ) -> Durations:
-        """Each worker takes a share. What was out of bounds the last time may have been mended.
-        What there is no time to measure is estimated, and checked when it is read."""
-        limits = dataset.source
-        known = (
-            self.dist.broadcast_object(
-                self.dist.is_main and dict(disk_cache.load_arrays(key)), "the lengths"
-            )
-            or {}
-        )
-        seconds = np.array(known.get("seconds", np.zeros(len(utterances))))
-        wanted, done = np.flatnonzero(~_is_within_limits(seconds, limits)), 0
-        step = _TIMED_MEASURE_CHUNK * self.dist.world_size if allowance else _MEASURE_CHUNK
+        """Return the utterances' durations, which the workers share the job of measuring.
+
+        They are kept in the disk cache under `key`. One that was outside the limits is measured
+        again, since its file may have been mended. Those that there is no time to measure are
+        estimated, and checked when they are read.
+        """
+        limits, dist = dataset.source, self.dist
+        cached = dict(disk_cache.load_arrays(key)) if dist.is_main else {}
+        cached = dist.broadcast_object(cached, "the lengths")
+        seconds = np.array(cached.get("seconds", np.zeros(len(utterances))))
+        pending, num_done = np.flatnonzero(~_is_within_limits(seconds, limits)), 0
+        chunk_size = _TIMED_MEASURE_CHUNK * dist.world_size if time_limit else _MEASURE_CHUNK
         with ProgressBar("Measuring audio") as progress:
-            while done < len(wanted):
-                own = wanted[done : done + step][self.dist.shard]
-                found = read_durations([utterances[at] for at in own])
-                for at in np.flatnonzero(found == 0):
-                    found[at] = decoded_seconds(utterances[own[at]].audio)
-                for places, values in self.dist.all_gather_object((own, found), "the lengths"):
-                    seconds[places] = values
+            while num_done < len(pending):
+                shard = pending[num_done : num_done + chunk_size][dist.shard]
+                measured = read_durations([utterances[index] for index in shard])
+                for i in np.flatnonzero(measured == 0):
+                    measured[i] = decoded_seconds(utterances[shard[i]].audio)
+                for indices, values in dist.all_gather_object((shard, measured), "the lengths"):
+                    seconds[indices] = values
                 self._heartbeat.set_status("measuring audio")
-                progress.update((done := min(done + step, len(wanted))) / len(wanted))
-                if allowance and allowance.will_overrun(self.dist.now(), done / len(wanted)):
+                num_done = min(num_done + chunk_size, len(pending))
+                progress.update(num_done / len(pending))
+                if time_limit and time_limit.will_overrun(dist.now(), num_done / len(pending)):
                     break
-        if self.dist.is_main and len(wanted):
+        if dist.is_main and len(pending):
             disk_cache.save_arrays(key, {"seconds": seconds})
-        if len(rest := wanted[done:]):
-            guesses = estimate_seconds([utterances[at] for at in rest], dataset.examples)
-            seconds[rest] = guesses.clip(limits.min_seconds, limits.max_seconds)
+        unmeasured = pending[num_done:]
+        if len(unmeasured):
+            estimates = estimate_seconds([utterances[i] for i in unmeasured], dataset.examples)
+            seconds[unmeasured] = estimates.clip(limits.min_seconds, limits.max_seconds)
         return seconds
 
-    def _is_out_of_time(self, count: int, share_done: float, allowance: TimeLimit | None) -> bool:
-        if (
-            self.dist.world_size > 1
-        ):  # Meeting now and then also keeps one from waiting long at the end.
+    def _compute_features(self, datasets: Iterable[Dataset], time_limit: TimeLimit | None) -> None:
+        examples = [example for dataset in datasets for example in dataset.examples]
+        total_seconds, seconds_done = sum(example.seconds for example in examples), 0.0
+        with ProgressBar("Running the frozen layers") as progress:
+            for num_done, example in enumerate(examples):
+                if self._is_out_of_time(num_done, seconds_done / total_seconds, time_limit):
+                    log.info("The frozen layers will run on each utterance when it is first used.")
+                    return
+                example.features()
+                self._heartbeat.set_status("running the frozen layers")
+                seconds_done += example.seconds
+                progress.update(seconds_done / total_seconds)
+
+    def _is_out_of_time(self, count: int, share_done: float, time_limit: TimeLimit | None) -> bool:
+        """Check the time limit. Several workers check it together, at intervals, so they agree.
+
+        Synchronising also keeps any of them from waiting long for the others at the end.
+        """
+        if self.dist.world_size > 1:
             if count % _SYNC_INTERVAL:
                 return False
             self.dist.all_gather_object(None, "the reading of the data")
-        return bool(allowance and allowance.will_overrun(self.dist.now(), share_done))
-
-    def _load_eagerly(
-        self,
-        frontend: Frontend,
-        dataset: Dataset,
-        cap: int | None,
-        allowance: TimeLimit | None = None,
-        keep: Callable[[Signal], Audio] | None = None,
-    ) -> bool:
-        """Reads in a fixed random order, so stopping early gives a fair, repeatable sample.
-        Returns `False` if it gave up for lack of time."""
-        utterances = dataset.utterances
-        wanted = min(cap or len(utterances), len(utterances))
-        check = partial(validate_signal, dataset.source)
-        results = load_examples(
-            sample_utterances(utterances, None), frontend.extract, self.cache, check, keep
-        )
-        problems = []
-        with ProgressBar("Reading audio") as progress, closing(results):
-            for seen, result in enumerate(results, start=1):
-                if isinstance(result, Problem):
-                    problems.append(result)
-                else:
-                    dataset.examples.append(result)
-                self._heartbeat.set_status("reading audio")
-                progress.update(
-                    share := max(len(dataset.examples) / wanted, seen / len(utterances))
-                )
-                if len(dataset.examples) == wanted or seen == len(utterances):
-                    break
-                if (
-                    self._is_out_of_time(seen, share, allowance)
-                    and len(dataset.examples) >= _MIN_PRELOADED
-                ):
-                    return False
-        order = {utterance.id: index for index, utterance in enumerate(utterances)}
-        dataset.examples.sort(key=lambda example: order[example.utterance.id])
-        self.problems += sorted(problems, key=lambda problem: order[problem.id])
-        if not dataset.examples:
-            raise _no_usable_data_error(dataset, problems)
-        unused = len(utterances) - len(dataset.examples) - len(problems)
-        self.skip_report.add_capped(f"{dataset.source.path} ({dataset.origin})", unused, wanted)
-        return True
+        return bool(time_limit and time_limit.will_overrun(self.dist.now(), share_done))
 
 
-def _no_usable_data_error(dataset: Dataset, problems: Sequence[Problem]) -> SonantError:
-    return SonantError(
-        f"No utterance of {dataset.source.path} ({dataset.origin}) can be used:"
-        + format_problems(problems)
-    )
+def _memoize_reader(
+    read: ExampleReader,
+    loaded: Iterable[Example],
+    convert: Callable[[Example], Example] = lambda example: example,
+) -> ExampleReader:
+    """Return a reader that reads and converts each utterance once. Threads can share it."""
+    examples = {example.utterance.id: example for example in loaded}
 
-
-def _mapped_reader(
-    fetch: Callable[[Utterance], Example | Problem],
-    change: Callable[[Example], Example],
-    converted: Sequence[Example],
-) -> Callable[[Utterance], Example | Problem]:
-    known = {example.utterance.id: example for example in converted}
-
-    def fetch_converted(utterance: Utterance) -> Example | Problem:
-        result = fetch(utterance)
+    def read_once(utterance: Utterance) -> Example | Problem:
+        if utterance.id in examples:
+            return examples[utterance.id]
+        result = read(utterance)
         if isinstance(result, Problem):
             return result
-        return known.setdefault(utterance.id, change(result))
+        return examples.setdefault(utterance.id, convert(result))
 
-    return fetch_converted
+    return read_once
 
 
 def _is_within_limits(seconds: Durations, limits: DataSource) -> NDArray[np.bool_]:
     return (seconds > 0) & (seconds >= limits.min_seconds) & (seconds <= limits.max_seconds)
 
 
-def validate_signal(limits: DataSource, utterance: Utterance, signal: Signal) -> str | None:
-    if is_silent(signal):
-        return f"{utterance.audio} is silent or empty here. Check it, its times and the channel."
-    characters = len(signal.text) if isinstance(signal, TextInput) else 0
-    return _validate_limits(limits, utterance, signal.seconds, characters)
+def decoded_seconds(span: AudioSpan) -> float:
+    """Measure an input that has no header, such as text or stored features. Unreadable is 0."""
+    try:
+        return read_signal(span).seconds
+    except AudioError:
+        return 0.0
 
 
-def _validate_limits(
-    limits: DataSource, utterance: Utterance, seconds: float, characters: int = 0
-) -> str | None:
-    """`characters` are those of an input that is text."""
-    measures = [("seconds", seconds, limits.min_seconds, limits.max_seconds)]
-    if utterance.text is not None:
-        count = len(utterance.text)
-        measures.append(
-            ("characters", count, limits.min_characters, limits.max_characters or count)
-        )
-    for unit, amount, least, most in measures:
-        if not least <= amount <= most:
-            key, limit = (f"min_{unit}", least) if amount < least else (f"max_{unit}", most)
-            if characters and unit == "seconds":
-                unit = f"seconds, as its {characters:,} characters count"
-            return f"it has {amount:g} {unit}, and the data's {key} is {limit:g}."
-    return None
+def estimate_seconds(utterances: Sequence[Utterance], loaded: Sequence[Example]) -> Durations:
+    """Estimate durations from file sizes, using the bit rate of `loaded` files of the same type.
+
+    The estimates serve only to form batches, when there was no time to read the headers.
+    """
+    rates: dict[str, list[float]] = {}
+    for example in loaded:
+        file_type, size = _file_type_and_size(example.utterance.audio)
+        if size:
+            rates.setdefault(file_type, []).append(example.seconds / size)
+    seconds_per_byte = {file_type: float(np.median(rates[file_type])) for file_type in rates}
+    # Too high a guess only makes a batch small, while too low a one could exhaust the memory.
+    longest = max(example.seconds for example in loaded)
+
+    def estimate(span: AudioSpan) -> float:
+        if span.duration is not None:
+            return span.duration
+        file_type, size = _file_type_and_size(span)
+        return size * seconds_per_byte.get(file_type, 0.0) or longest
+
+    return np.array([estimate(utterance.audio) for utterance in utterances])
 
 
-def fingerprint_datasets(sets: Mapping[str, Sequence[Example]]) -> dict[str, str]:
-    """A digest of each set's ids, transcripts, labels and audio, but not its paths."""
-    return {
-        name: dataset_digest((example.utterance, example.checksum) for example in examples)
-        for name, examples in sets.items()
-    }
+def _file_type_and_size(span: AudioSpan) -> tuple[str, int]:
+    """Return the file's suffix and size. The size is 0 if unknown, or if the span is only part."""
+    source = span.source
+    if isinstance(source, TextSource):
+        return "text", len(source.content)
+    if span.offset or span.duration is not None:
+        return "", 0
+    if isinstance(source, ArchiveSource):
+        return os.path.splitext(source.name)[1], source.size or 0
+    with suppress(OSError, ValueError):
+        if source.path:
+            return source.path.suffix, source.path.stat().st_size
+    return "", 0

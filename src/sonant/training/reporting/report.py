@@ -26,7 +26,7 @@ from sonant.recognition.decoding import load_language
 from sonant.text.characters import split_words
 from sonant.text.scoring import ErrorRates
 from sonant.text.spelling_report import SpellingReport, describe_homoglyph
-from sonant.training.autoconfig.defaults import transcripts_to_normalize
+from sonant.training.autoconfig.resolve import transcripts_to_normalize
 from sonant.training.config.loader import to_yaml
 from sonant.training.config.schema import TRAIN_SAMPLE_TAG, Recipe, TaskSettings
 from sonant.training.config.sections import DataSource

@@ -34,14 +34,20 @@ def test_training_lists_them_and_leaves_them_out(tmp_path, stream):
     assert "u1.mp3 is cut short" in listed and "u7.wav is cut short" in listed
 
 
-def test_a_run_that_was_trained_on_them_resumes_unless_its_data_has_changed(tmp_path, monkeypatch):
+def test_a_version_1_run_that_trained_on_them_resumes_unless_its_data_changed(
+    tmp_path, monkeypatch
+):
     def read_unchecked(span):
         return Audio(*soundfile.read(str(span), dtype="float32"))
 
     rows = with_damage(data := tmp_path / "data")
     with monkeypatch.context() as patch:
         patch.setattr("sonant.training.data.datasets.read_signal", read_unchecked)
+        newer = train(data, tmp_path / "newer", updates=1)
+        patch.setattr("sonant.training.worker.SPLIT_VERSION", 1)
         run = train(data, tmp_path / "run", updates=1)
+    with pytest.raises(sonant.SonantError, match="have changed since"):
+        sonant.resume(newer, updates=2, quiet=True)
     copy = shutil.copytree(run.path, tmp_path / "copy")
     assert (
         "cut short"

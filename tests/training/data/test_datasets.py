@@ -17,7 +17,7 @@ def spy_on_targets(monkeypatch):
         targets = real(self, taps, batch)
         if batch.clocks and self.name == "ctc":
             pairs = zip(batch.examples, targets, strict=True)
-            seen.append([(one.utterance.id, tuple(target)) for one, target in pairs])
+            seen.append([(ex.utterance.id, tuple(target)) for ex, target in pairs])
         return targets
 
     monkeypatch.setattr(CtcHead, "batch_targets", tokens)

@@ -1,3 +1,5 @@
+"""Whole runs of the wav2letter preset, and of wav2letter's own flagsfiles."""
+
 import json
 import shutil
 from functools import reduce
@@ -95,7 +97,7 @@ def test_effects_reach_training_and_resume_exactly(corpus, tmp_path):
     assert not same_tensors(last_state(whole), last_state(plain))
 
 
-def test_a_model_can_hear_what_only_separate_channels_show(tmp_path):
+def test_a_model_can_learn_what_only_separate_channels_show(tmp_path):
     rows = make_corpus(tmp_path, 40)
     for row in rows:  # The mix is always a letter of noise.
         samples, noise = speak(row["text"]), speak("bad dc cad ab cad")
@@ -110,10 +112,10 @@ def test_a_model_can_hear_what_only_separate_channels_show(tmp_path):
 
 
 @pytest.fixture
-def their_files(tmp_path, monkeypatch):
+def train_with_flags(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = make_corpus(tmp_path / "audio", 70)
-    lines = [f"u{at} audio/{row['file_name']} 1000 {row['text']}" for at, row in enumerate(rows)]
+    lines = [f"u{i} audio/{row['file_name']} 1000 {row['text']}" for i, row in enumerate(rows)]
     write_text(tmp_path / "train.lst", *lines[:60]), write_text(tmp_path / "dev.lst", *lines[60:])
     write_text(tmp_path / "net.arch", *ARCH), write_text(tmp_path / "tokens.txt", "| _", *"abcd")
     write_text(tmp_path / "words.txt", *(f"{word}\t{' '.join(word)} |" for word in WORDS[1:]))
@@ -126,8 +128,8 @@ def their_files(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("criterion", ["asg", "ctc"])
-def test_a_flagsfile_trains_as_it_stands(their_files, tmp_path, caplog, criterion):
-    run = their_files(f"--criterion={criterion}")
+def test_a_flagsfile_trains_as_it_stands(train_with_flags, tmp_path, caplog, criterion):
+    run = train_with_flags(f"--criterion={criterion}")
     unused = (
         "--nthread" if criterion == "asg" else "--lrcrit --linseg --replabel --surround --nthread"
     )
@@ -142,7 +144,9 @@ def test_a_flagsfile_trains_as_it_stands(their_files, tmp_path, caplog, criterio
     assert sonant.resume(run, updates=152, quiet=True).metrics()[-1]["update"] == 152
 
 
-def test_word_pieces_effects_and_an_lm_are_taken_and_the_command_line_wins(their_files, tmp_path):
+def test_word_pieces_effects_and_an_lm_are_taken_and_the_command_line_wins(
+    train_with_flags, tmp_path
+):
     write_text(tmp_path / "tokens.txt", "_", "_a", "_ca", *"abcd")
     write_text(tmp_path / "words.txt", "cad _ca d", "cad _ c a d", "ab _a b")
     write_text(tmp_path / "noises.lst", "audio/u1.wav")
@@ -153,9 +157,9 @@ def test_word_pieces_effects_and_an_lm_are_taken_and_the_command_line_wins(their
     (tmp_path / "sfx.json").write_text(json.dumps({"soundEffectChain": chain}))
     flags = "--criterion=ctc --wordseparator=_ --sfx_config=sfx.json --saug_start_update=1 "
     flags += "--lm=lm.arpa --lmweight=0.5 --beamsize=9 --sampletarget=0.5 --netoptim=adam --lr=1e-3"
-    run = their_files(*flags.split(), updates=3, out="other", overrides={"clip_norm": 7})
+    run = train_with_flags(*flags.split(), updates=3, out="other", overrides={"clip_norm": 7})
     recipe = yaml.safe_load(run.recipe_path.read_text())
-    assert [one["kind"] for one in recipe["augment"].values()] == [
+    assert [effect["kind"] for effect in recipe["augment"].values()] == [
         "background",
         "clamp",
         "specaugment",
@@ -168,15 +172,15 @@ def test_word_pieces_effects_and_an_lm_are_taken_and_the_command_line_wins(their
     assert same_tensors(last_state(again), last_state(run))
 
 
-def test_a_lexicon_of_pronunciations_gives_a_phone_model(their_files, tmp_path):
+def test_a_lexicon_of_pronunciations_gives_a_phone_model(train_with_flags, tmp_path):
     write_text(tmp_path / "tokens.txt", "|", *(f"{letter}x" for letter in "abcd"))
     write_text(tmp_path / "words.txt", *(f"{word} {'x '.join(word)}x |" for word in WORDS))
-    assert wer(their_files(), "dev.lst") <= 10
+    assert wer(train_with_flags(), "dev.lst") <= 10
     write_text(tmp_path / "tokens.txt", *WORDS)
     with pytest.raises(sonant.SonantError, match="has tokens that"):
-        their_files(out="mismatched")
+        train_with_flags(out="mismatched")
     write_text(tmp_path / "words.txt", *(f"{word} {word}" for word in WORDS))
-    run = their_files("--wordseparator=", "--surround=", out="timit", updates=6)
+    run = train_with_flags("--wordseparator=", "--surround=", out="timit", updates=6)
     assert sonant.evaluate(sonant.load(run), "dev.lst").scored_as == "phones"
 
 
@@ -193,13 +197,13 @@ def test_a_lexicon_of_pronunciations_gives_a_phone_model(their_files, tmp_path):
         ("--surround=+", "is no unit"),
     ],
 )
-def test_a_mistake_is_blamed_on_its_flag(their_files, flag, message):
+def test_a_mistake_is_blamed_on_its_flag(train_with_flags, flag, message):
     with pytest.raises(sonant.SonantError, match=message):
-        their_files(flag)
+        train_with_flags(flag)
 
 
 @pytest.mark.parametrize(
-    ("flags", "wanted"),
+    ("flags", "expected"),
     [
         ("--transdiag=4", {"model.heads.asg.diagonal": 4}),
         (
@@ -233,7 +237,7 @@ def test_a_mistake_is_blamed_on_its_flag(their_files, flag, message):
         ),
     ],
 )
-def test_flags_reach_their_keys(their_files, tmp_path, flags, wanted):
+def test_flags_reach_their_keys(train_with_flags, tmp_path, flags, expected):
     chain = [
         {"type": "Amplify", "amplifyConfig": {"ratioMin": 0.5, "ratioMax": 3}},
         {"type": "Normalize", "normalizeOnlyIfTooHigh": False},
@@ -241,16 +245,18 @@ def test_flags_reach_their_keys(their_files, tmp_path, flags, wanted):
         {"type": "TimeStretch", "timeStretchConfig": {"minFactor": 0.9}},
     ]
     (tmp_path / "sfx.json").write_text(json.dumps({"soundEffectChain": chain}))
-    recipe = yaml.safe_load(their_files(*flags.split(), updates=6).recipe_path.read_text())
-    for key, value in wanted.items():
-        path = [int(one) if one.isdigit() else one for one in key.split(".")]
+    recipe = yaml.safe_load(train_with_flags(*flags.split(), updates=6).recipe_path.read_text())
+    for key, value in expected.items():
+        path = [int(part) if part.isdigit() else part for part in key.split(".")]
         assert reduce(getitem, path, recipe) == value, key
 
 
-def test_a_fork_starts_from_another_runs_weights_and_diagonal(their_files):
-    first = their_files("--transdiag=4", "--lrcrit=0", "--linseg=0", out="first", updates=3)
-    fork = their_files("--lr=0", "--lrcrit=0", "--linseg=0", out="fork", updates=1, init=first.path)
-    before, after = (sonant.load(one).model.state_dict() for one in (first, fork))
+def test_a_fork_starts_from_another_runs_weights_and_diagonal(train_with_flags):
+    first = train_with_flags("--transdiag=4", "--lrcrit=0", "--linseg=0", out="first", updates=3)
+    fork = train_with_flags(
+        "--lr=0", "--lrcrit=0", "--linseg=0", out="fork", updates=1, init=first.path
+    )
+    before, after = (sonant.load(run).model.state_dict() for run in (first, fork))
     transitions = after["heads.asg.criterion.transitions"]
     assert same_tensors(before, after)
     assert np.array_equal(transitions, 4 * np.eye(len(transitions)))

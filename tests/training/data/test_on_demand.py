@@ -8,7 +8,7 @@ import sonant
 from sonant.audio.io import read_signal
 from sonant.corpus.batch import Example
 from sonant.corpus.reader import read_corpus
-from sonant.training import prepare
+from sonant.training.autoconfig import resolve
 from sonant.training.data import datasets
 from sonant.training.data.datasets import DataModule, TimeLimit, estimate_seconds
 from sonant.training.step import Task
@@ -41,12 +41,12 @@ def without_time(patch):
 
 
 def weights(run):
-    return {key: one for key, one in last_state(run).items() if key.startswith("model/")}
+    return {key: tensor for key, tensor in last_state(run).items() if key.startswith("model/")}
 
 
 def test_a_larger_budget_trains_on_all_the_data_and_reads_it_once(tmp_path, monkeypatch):
     monkeypatch.setattr("sonant.training.data.datasets._TIMED_MEASURE_CHUNK", 10)
-    monkeypatch.setattr(prepare, "_LOADING_TIME_FRACTION", 1e-9)
+    monkeypatch.setattr(resolve, "_LOADING_TIME_FRACTION", 1e-9)
     make_corpus(data := tmp_path / "data", 30, seed=1)
     make_corpus(valid := tmp_path / "valid", 3, seed=2)
     run = train(data, tmp_path / "run", NO_LM, valid=valid, minutes=1e-4)
@@ -56,14 +56,14 @@ def test_a_larger_budget_trains_on_all_the_data_and_reads_it_once(tmp_path, monk
     trained_on, read = set(), []
     real_update, real_read = Task.train_step, read_signal
 
-    def update(*given):
-        trained_on.update((outcome := real_update(*given)).utterance_ids)
-        return outcome
+    def update(*args):
+        trained_on.update((result := real_update(*args)).utterance_ids)
+        return result
 
     monkeypatch.setattr(Task, "train_step", update)
     monkeypatch.setattr(datasets, "read_signal", lambda span: read.append(span) or real_read(span))
     sonant.resume(run, epochs=3, overrides={"batch.prefetch": 0}, quiet=True)
-    assert trained_on == {one.id for one in read_corpus(data, "train").utterances}
+    assert trained_on == {utt.id for utt in read_corpus(data, "train").utterances}
     assert len(read) == len(set(read)) == 30 + 3  # The training and validation recordings.
 
 
@@ -111,15 +111,15 @@ def test_a_cap_that_is_in_the_recipe_still_holds_on_resuming(corpus, tmp_path):
 def test_lengths_are_estimated_from_the_sizes_of_files(tmp_path):
     make_corpus(tmp_path, 12)
     utterances = read_corpus(tmp_path).utterances
-    seconds = [datasets.decoded_seconds(one.audio) for one in utterances]
-    known = [Example(utterances[at], seconds[at], 0, np.array) for at in range(3)]
+    seconds = [datasets.decoded_seconds(utt.audio) for utt in utterances]
+    known = [Example(utterances[i], seconds[i], 0, np.array) for i in range(3)]
     (tmp_path / "u11.wav").unlink()
     expected = [*seconds[:11], max(seconds[:3])]
     assert estimate_seconds(utterances, known) == pytest.approx(expected, rel=0.01)
 
 
 def test_work_is_given_up_as_soon_as_its_pace_is_known_to_be_too_slow():
-    allowance = TimeLimit(started=100, deadline=110)
-    assert not allowance.will_overrun(101, share_done=0.001)
-    assert not allowance.will_overrun(105, share_done=0.6)
-    assert allowance.will_overrun(103, share_done=0.2)
+    time_limit = TimeLimit(started=100, deadline=110)
+    assert not time_limit.will_overrun(101, share_done=0.001)
+    assert not time_limit.will_overrun(105, share_done=0.6)
+    assert time_limit.will_overrun(103, share_done=0.2)

@@ -26,8 +26,8 @@ def test_the_decision_is_shown_stored_and_used_for_all_text(data, tmp_path):
     extra = write_text(tmp_path / "lm.txt", "‘ada dad’", "Iab ba:")
     run = train(data, tmp_path / "run", lm_text=extra, updates=1)
     plan = (run.path / "log.txt").read_text(encoding="utf-8")
-    for said in ("' is a letter at the start of", ": is a letter", "ıab-ıd", "((laughs))", "xxx"):
-        assert said in plan
+    for phrase in ("' is a letter at the start of", ": is a letter", "ıab-ıd", "((laughs))", "xxx"):
+        assert phrase in plan
     model = load_model(run)
     assert "".join(model.text_head().tokenizer.tokens) == " '-:abcdı"
     assert {"'ada", "dad'", "ıab", "ba:"} <= set(model.lm.words)

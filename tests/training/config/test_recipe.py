@@ -1,3 +1,5 @@
+"""Loading recipes from files and overrides, and validating them."""
+
 import re
 
 import pytest
@@ -10,11 +12,11 @@ from tests.helpers import ROOT, recipe
 
 def from_file(path, text):
     path.write_text(text)
-    draft = RecipeBuilder()
-    draft.add_file(path)
-    draft.apply_overrides({"data.train": "somewhere"})
-    with draft.locating_errors():
-        return Recipe.parse(draft.document).check()
+    builder = RecipeBuilder()
+    builder.add_file(path)
+    builder.apply_overrides({"data.train": "somewhere"})
+    with builder.locating_errors():
+        return Recipe.parse(builder.document).check()
 
 
 @pytest.mark.parametrize("preset", list_presets())
@@ -59,23 +61,23 @@ def test_a_mistake_names_its_line_and_its_cure(tmp_path, text, message):
 
 
 def test_overrides_merge_remove_and_reach_into_lists():
-    draft = RecipeBuilder(
+    builder = RecipeBuilder(
         {"a": {"kind": "x", "b": 1, "c": 2}, "d": [{"e": 1}], "data": {"train": "p"}}
     )
-    draft.apply_overrides(["a.b=null", "d.0.e=[x, y]", "d.1.f=3", "g.h=2024-01-31"])
-    draft.apply_overrides(["data.train.max_seconds=5"])
-    assert draft.document == {
+    builder.apply_overrides(["a.b=null", "d.0.e=[x, y]", "d.1.f=3", "g.h=2024-01-31"])
+    builder.apply_overrides(["data.train.max_seconds=5"])
+    assert builder.document == {
         "a": {"kind": "x", "c": 2},
         "d": [{"e": ["x", "y"]}, {"f": 3}],
         "g": {"h": "2024-01-31"},
         "data": {"train": {"path": "p", "max_seconds": 5}},
     }
-    draft.apply_overrides(["a.kind=y"])
-    assert draft.document["a"] == {"kind": "y"}
-    draft.apply_overrides(["a.b=2", "a.kind=z", "a.kind=w"])
-    assert draft.document["a"] == {"kind": "w", "b": 2}
+    builder.apply_overrides(["a.kind=y"])
+    assert builder.document["a"] == {"kind": "y"}
+    builder.apply_overrides(["a.b=2", "a.kind=z", "a.kind=w"])
+    assert builder.document["a"] == {"kind": "w", "b": 2}
     with pytest.raises(SonantError, match="no item 5"):
-        draft.apply_overrides(["d.5.e=1"])
+        builder.apply_overrides(["d.5.e=1"])
 
 
 def test_a_task_inherits_from_the_top_and_from_its_earlier_self():

@@ -16,16 +16,16 @@ from sonant.training.reporting.report import _format_fraction, _train_command
 from tests.helpers import make_corpus, real_data, recipe, speak, train, write_table
 
 WORDS = ["".join(letters) for letters in itertools.product("abcd", repeat=4)]
-PROMPTS = [" ".join(WORDS[at : at + 3]) for at in range(0, 120, 3)]
+PROMPTS = [" ".join(WORDS[i : i + 3]) for i in range(0, 120, 3)]
 
 
-def listing(data, settings=None):
-    given = {"data.train": str(data), "validation.split_version": SPLIT_VERSION}
-    return DataSplits(recipe(given | (settings or {})))
+def split_data(data, settings=None):
+    base = {"data.train": str(data), "validation.split_version": SPLIT_VERSION}
+    return DataSplits(recipe(base | (settings or {})))
 
 
 def table(path, rows):
-    """Each file has bytes of its own. Listing decodes none."""
+    """Each file has bytes of its own. Splitting decodes none."""
     for row in rows:
         (path.parent / row["file_name"]).write_text(row["file_name"])
     write_table(path, rows)
@@ -34,8 +34,8 @@ def table(path, rows):
 
 def readings(speakers, texts=PROMPTS, **columns):
     return [
-        {"file_name": f"{who}-{n}.wav", "text": text, "speaker": f"s{who}", **columns}
-        for who in speakers
+        {"file_name": f"{speaker}-{n}.wav", "text": text, "speaker": f"s{speaker}", **columns}
+        for speaker in speakers
         for n, text in enumerate(texts)
     ]
 
@@ -45,7 +45,7 @@ def values(dataset, label):
 
 
 def test_shared_prompts_give_a_set_of_new_sentences_and_one_of_new_speakers(tmp_path):
-    data = listing(table(tmp_path / "all.csv", readings(range(20))))
+    data = split_data(table(tmp_path / "all.csv", readings(range(20))))
     new, known = data.validation["valid"], data.validation["known-sentences"]
     assert data.selection_tags == ["valid"] and len(values(new, "text")) == 4
     assert not values(new, "text") & values(data.main, "text")
@@ -59,7 +59,7 @@ def test_shared_prompts_give_a_set_of_new_sentences_and_one_of_new_speakers(tmp_
 def test_a_given_set_that_repeats_the_prompts_does_not_select(tmp_path, is_named):
     rows = readings(range(8), split="train") + readings([8, 9], split="dev")
     path = table(tmp_path / "all.csv", rows)
-    data = listing(path, {"validation.sets.dev": f"{path}:dev"} if is_named else {})
+    data = split_data(path, {"validation.sets.dev": f"{path}:dev"} if is_named else {})
     assert list(data.validation) == (
         ["new-sentences", "dev"] if is_named else ["valid", "known-sentences"]
     )
@@ -69,10 +69,10 @@ def test_a_given_set_that_repeats_the_prompts_does_not_select(tmp_path, is_named
 
 
 def test_a_fixed_set_of_commands_is_all_trained_on(tmp_path):
-    data = listing(table(tmp_path / "all.csv", readings(range(20), PROMPTS[:12])))
+    data = split_data(table(tmp_path / "all.csv", readings(range(20), PROMPTS[:12])))
     assert list(data.validation) == ["valid"] and len(values(data.main, "text")) == 12
     assert "sentences that training did not have" in data.validation["valid"].novelty.caveat
-    data = listing(
+    data = split_data(
         table(tmp_path / "more.csv", readings(range(20))), {"validation.new_sentences": False}
     )
     assert len(values(data.main, "text")) == 40
@@ -83,10 +83,10 @@ def test_audio_that_is_on_both_sides_leaves_one(tmp_path):
     path = table(tmp_path / "all.csv", rows)
     (tmp_path / "copy.wav").write_bytes((tmp_path / "7.wav").read_bytes())
     write_table(tmp_path / "some.csv", [*rows[:5], {"file_name": "copy.wav", "text": WORDS[7]}])
-    data = listing(path, {"validation.sets.dev": str(tmp_path / "some.csv")})
+    data = split_data(path, {"validation.sets.dev": str(tmp_path / "some.csv")})
     assert (len(data.main.utterances), len(data.validation["dev"].utterances)) == (94, 6)
 
-    data = listing(path, {"validation.sets.dev": str(path)})
+    data = split_data(path, {"validation.sets.dev": str(path)})
     assert list(data.validation) == ["valid"] and len(data.main.utterances) == 90
     assert not values(data.validation["valid"], "id") & values(data.main, "id")
 
@@ -103,12 +103,12 @@ def test_what_a_model_labelled_never_validates(tmp_path):
             for n, word in enumerate(WORDS[40:])
         ],
     )
-    data = listing(human, {"data.drafts": {"path": str(drafts), "mix_into": "train"}})
+    data = split_data(human, {"data.drafts": {"path": str(drafts), "mix_into": "train"}})
     assert values(data.validation["valid"], "corpus") == {"train"}
     assert len(data.training["drafts"].utterances) == 216
     for source, settings in [(drafts, {}), (human, {"validation.sets.dev": str(drafts)})]:
         with pytest.raises(sonant.SonantError, match="A model wrote"):
-            listing(source, settings)
+            split_data(source, settings)
 
 
 def test_a_run_validates_on_nothing_that_its_first_model_learned(trained, corpus, tmp_path):
@@ -157,7 +157,7 @@ def test_rates_are_put_in_plain_words():
 
 
 def test_malayalam_is_validated_on_sentences_that_nobody_reads_in_training():
-    data = listing(real_data("malayalam"))
+    data = split_data(real_data("malayalam"))
     assert not values(data.validation["valid"], "text") & values(data.main, "text")
     assert len(values(data.validation["valid"], "text")) >= 30
 
@@ -166,7 +166,7 @@ def test_commands_that_are_mixed_with_open_speech_are_all_trained_on(tmp_path):
     commands = table(tmp_path / "commands.csv", readings(range(20), WORDS[200:210]))
     rows = [{"file_name": f"free{n}.wav", "text": " ".join(WORDS[n : n + 2])} for n in range(150)]
     mixed = {"data.free": {"path": str(table(tmp_path / "free.csv", rows)), "mix_into": "train"}}
-    assert len(values(listing(commands, mixed).main, "text")) == 10
+    assert len(values(split_data(commands, mixed).main, "text")) == 10
 
 
 def test_a_few_true_transcripts_among_many_of_a_model_validate_alone(tmp_path):
@@ -174,7 +174,7 @@ def test_a_few_true_transcripts_among_many_of_a_model_validate_alone(tmp_path):
         {"file_name": f"{n}.wav", "text": WORDS[n], "labelled_by": "model" * (n >= 8)}
         for n in range(100)
     ]
-    valid = listing(table(tmp_path / "all.csv", rows)).validation["valid"]
+    valid = split_data(table(tmp_path / "all.csv", rows)).validation["valid"]
     assert valid.is_training_data and values(valid, "text") == set(WORDS[:8])
 
 

@@ -1,4 +1,4 @@
-"""Data that is read as its turn comes, and what can go wrong with it and with the disk."""
+"""Streamed training data, and what can go wrong with it and with the disk."""
 
 import errno
 import json
@@ -24,7 +24,9 @@ STREAMED = {"data.train.stream": True}
 
 
 def learned(run):
-    return {key: one for key, one in last_state(run).items() if not key.startswith("seconds/")}
+    return {
+        key: tensor for key, tensor in last_state(run).items() if not key.startswith("seconds/")
+    }
 
 
 def at_update(monkeypatch, number, act):
@@ -58,9 +60,9 @@ def shards(tmp_path):
 
 def test_streaming_is_planned_by_size_and_changes_nothing(corpus, tmp_path, monkeypatch):
     cached = train(corpus, tmp_path / "cached", updates=12)
-    monkeypatch.setattr("sonant.training.autoconfig.defaults._MAX_CACHED_HOURS", 0.01)
+    monkeypatch.setattr("sonant.training.autoconfig.resolve._MAX_CACHED_HOURS", 0.01)
     streamed = train(corpus, tmp_path / "streamed", updates=12)
-    assert ["stream: true" in one.recipe_path.read_text() for one in (cached, streamed)] == [0, 1]
+    assert ["stream: true" in run.recipe_path.read_text() for run in (cached, streamed)] == [0, 1]
     assert same_tensors(learned(cached), learned(streamed))
 
 
@@ -80,13 +82,13 @@ def test_a_pass_has_each_utterance_once_and_works_through_the_shards():
     shards, seconds = np.arange(20_000) // 200, np.random.default_rng(0).uniform(2, 12, 20_000)
     sampler = BucketingSampler(seconds, BatchSettings(seconds=60), 0, shards)
     passes = [
-        [sampler[n * sampler.batches_per_pass + at] for at in range(sampler.batches_per_pass)]
+        [sampler[n * sampler.batches_per_pass + i] for i in range(sampler.batches_per_pass)]
         for n in (0, 1)
     ]
     for batches in passes:
         assert sorted(np.concatenate(batches)) == list(range(20_000))
         assert 6 <= len(set(shards[np.concatenate(batches[1000:1020])])) <= 12
-    assert len({frozenset(shards[np.concatenate(one[:100])]) for one in passes}) == 2
+    assert len({frozenset(shards[np.concatenate(batches[:100])]) for batches in passes}) == 2
 
 
 def test_shards_resume_exactly_and_are_gone_through_only_once(shards, tmp_path, monkeypatch):
@@ -107,11 +109,8 @@ def test_shards_resume_exactly_and_are_gone_through_only_once(shards, tmp_path, 
 def test_the_check_decodes_only_what_has_changed(tmp_path, monkeypatch):
     make_corpus(tmp_path, 40)
     monkeypatch.setattr(audio_stats, "_MIN_SPANS_TO_CACHE", 0)
-    first, read, real = (
-        list(audio_stats.compute_audio_stats(read_corpus(tmp_path), "")),
-        [],
-        audio_stats._compute_stats,
-    )
+    first = list(audio_stats.compute_audio_stats(read_corpus(tmp_path), ""))
+    read, real = [], audio_stats._compute_stats
     monkeypatch.setattr(
         audio_stats, "_compute_stats", lambda span: read.append(str(span)) or real(span)
     )
@@ -144,7 +143,7 @@ def test_audio_that_vanishes_is_reported_and_the_run_goes_on(tmp_path, monkeypat
 def test_a_loader_that_dies_is_explained(corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         at_update(
-            patch, 2, lambda: patch.setattr("sonant.training.data.task_data.read_signal", None)
+            patch, 2, lambda: patch.setattr("sonant.training.data.datasets.read_signal", None)
         )
         with pytest.raises(TrainingError, match=r"loader died.*sonant resume"):
             train(corpus, tmp_path, STREAMED | {"batch.loaders": 2}, updates=12)

@@ -1,19 +1,17 @@
+"""The settings that the plan chooses for a new run."""
+
 import pytest
 import soundfile
 import yaml
 
-import sonant
-from sonant.training.autoconfig import defaults, sizing
+from sonant.training.autoconfig import resolve, sizing
 from sonant.utils.devices import CPU
-from tests.helpers import clocks, make_corpus, recipe, same_tensors, speak, train, write_table
-from tests.training.weights import weights_in
+from tests.helpers import clocks, make_corpus, recipe, speak, train, write_table
 
 
 def planned(hours, settings=None, seconds_left=None):
-    draft = recipe(settings)
-    return defaults.fill_defaults(
-        draft, sizing.size_defaults(draft, [6.0] * int(hours * 600), seconds_left)
-    )
+    base = recipe(settings)
+    return base.with_defaults(sizing.size_defaults(base, [6.0] * int(hours * 600), seconds_left))
 
 
 def written(run):
@@ -44,8 +42,8 @@ def test_a_heavier_encoder_stays_narrower_and_augmentation_grows_with_the_passes
         for kind in ("lean", "conformer")
     )
     assert heavy.model.encoder.width < lean.model.encoder.width
-    brief, long = (planned(1, {"budget.epochs": epochs}).augment for epochs in (10, 100))
-    assert brief["speed"].drift == brief["colour"].probability == 0
+    short, long = (planned(1, {"budget.epochs": epochs}).augment for epochs in (10, 100))
+    assert short["speed"].drift == short["colour"].probability == 0
     assert long["speed"].drift > 0 and long["colour"].probability == 1
 
 
@@ -62,7 +60,7 @@ def test_what_the_recipe_says_is_left_alone():
 
 def test_fast_speech_gets_more_frames_and_wrong_transcripts_have_no_say():
     def stride(widest):
-        return defaults.stride_defaults(recipe(), widest)["model"]["encoder"]["stride"]
+        return resolve.stride_defaults(recipe(), widest)["model"]["encoder"]["stride"]
 
     assert stride([20] * 90 + [0.5] * 10) > stride([20] * 90 + [2.5] * 10) == 2
 
@@ -85,32 +83,7 @@ def test_a_validation_split_is_used_and_caps_apply(tmp_path):
     assert "split dev" in log
 
 
-def test_init_takes_the_shape_and_weights_of_its_model(trained, corpus, tmp_path):
-    still = {"optimizer.lr": 0}
-    run = sonant.train(corpus, out=tmp_path, init=trained, updates=1, overrides=still, quiet=True)
-    assert same_tensors(weights_in(run.model_path), weights_in(trained.model_path))
-
-
-def test_init_can_take_a_part(trained, corpus, tmp_path):
-    settings = {"optimizer.lr": 0, "init.parts": ["encoder.layer1"]}
-    ours = weights_in(train(corpus, tmp_path, settings, init=trained, updates=1).model_path)
-    theirs = weights_in(trained.model_path)
-    same = {name for name in ours if name in theirs and ours[name].equal(theirs[name])}
-    assert same == {name for name in ours if name.startswith("encoder.layer1.")}
-
-
-def test_init_says_what_did_not_match(trained, tmp_path, caplog):
-    rows = make_corpus(tmp_path / "data", 8)
-    respelt = [row | {"text": row["text"].replace("a", "é")} for row in rows]
-    write_table(tmp_path / "data/metadata.csv", respelt)
-    settings = {"model.encoder.layers": 3, "model.encoder.front_channels": 8}
-    train(tmp_path / "data", tmp_path / "run", settings, init=trained, updates=1)
-    assert "units differ" not in caplog.text
-    assert "shapes differ: encoder.front" in caplog.text
-    assert "lacks them: encoder.layer3" in caplog.text
-
-
-def test_noam_with_no_rate_peaks_at_the_usual_one():
+def test_noam_with_no_lr_peaks_at_the_default_one():
     result = planned(1, {"schedule": "noam"})
     peak = result.schedule.at(clocks(result.schedule.warmup), result.optimizer.lr)
     assert peak == pytest.approx(planned(1).optimizer.lr, rel=0.01)
@@ -118,15 +91,13 @@ def test_noam_with_no_rate_peaks_at_the_usual_one():
 
 def test_a_large_alphabet_counts_in_what_a_budget_pays_for(monkeypatch):
     monkeypatch.setattr(sizing, "measure_matmul_flops", lambda *_: 1e11)
-    draft = recipe({"budget.minutes": 5})
-    few, many = (sizing.size_defaults(draft, [3.0] * 900, 300, outputs=n) for n in (60, 10_000))
+    base = recipe({"budget.minutes": 5})
+    few, many = (sizing.size_defaults(base, [3.0] * 900, 300, outputs=n) for n in (60, 10_000))
     assert many["augment"]["colour"]["probability"] < few["augment"]["colour"]["probability"]
 
 
 def test_many_cores_are_not_all_given_to_compiled_layers(monkeypatch):
     monkeypatch.setattr("torch.get_num_threads", lambda: 64)
-    drafts = recipe(), recipe(preset="las"), recipe({"threads": 20})
-    chosen = [
-        defaults.fill_defaults(one, defaults.hardware_defaults(one, CPU)).threads for one in drafts
-    ]
+    recipes = recipe(), recipe(preset="las"), recipe({"threads": 20})
+    chosen = [base.with_defaults(resolve.hardware_defaults(base, CPU)).threads for base in recipes]
     assert chosen == [8, 64, 20]
