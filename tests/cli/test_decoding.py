@@ -146,7 +146,7 @@ def test_a_lexicon_is_written_in_the_case_of_its_text(sonant, tmp_path):
         ("--greedy --beam 5", "--greedy has no beam"),
         ("--beam 0", "size"),
         ("--search lm_wieght=1", "lm_weight"),
-        ("--search boost=2", "there is no phrase"),
+        ("--search boost=2", "there is no hotword"),
         ("--search size", "KEY=VALUE"),
         ("--nbest 2", "--format jsonl"),
         ("--lm absent", "absent"),

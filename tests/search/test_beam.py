@@ -212,7 +212,7 @@ def test_words_that_do_not_fit_are_listed(caplog):
     lm = train_ngram([["AB", "café", "a-b", "b"]], NgramSettings()).model
     with caplog.at_level(logging.WARNING):
         assert list(decode(posteriors(" ab", *"ab"), lm=lm, vocabulary="closed")) == ["ab"]
-    assert "once normalised (1): a-b" in caplog.text
+    assert "do not normalise to one word (1): a-b" in caplog.text
     assert "cannot spell them (1): café" in caplog.text
     with pytest.raises(SonantError, match="can spell no word"):
         decode(posteriors(" ab", "a"), lm=train_ngram([["да"]], NgramSettings()).model)

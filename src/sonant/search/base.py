@@ -1,4 +1,4 @@
-"""What a search is given, and what it finds."""
+"""The base class of every search, the hypotheses that a search returns, and greedy decoding."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -12,15 +12,17 @@ from sonant.utils.settings import Component, RawConfig
 
 
 class DecodedWord(NamedTuple):
-    """A word, and the tokens that it was heard as."""
+    """A recognised word, and the tokens that spell it."""
 
     word: str
     tokens: Sequence[Token]
     hotword: int | None = None
-    """Words that were found together as one boosted phrase have the same number."""
+    """A number that the words of one hotword phrase share, or `None` for an ordinary word."""
 
 
 class Hypothesis(NamedTuple):
+    """One candidate transcript of an utterance. A higher score is better."""
+
     words: list[DecodedWord]
     score: float = 0.0
 
@@ -35,7 +37,7 @@ DEFAULT_SEARCH: dict[SearchRole, str] = {
 
 
 Searcher = Callable[[Scorer], list[list[Hypothesis]]]
-"""For each utterance of a batch, one hypothesis or more, the best first."""
+"""Decodes a batch, and returns one or more hypotheses for each utterance, the best first."""
 OnlineSearcher = Callable[[Emissions], list[DecodedWord]]
 """Takes all the frames so far of an utterance that is still growing, and returns the best words."""
 
@@ -55,13 +57,13 @@ class SearchSettings(Component):
     Each step maps one or more settings to the amount by which they change together."""
 
     def validate_for(self, roles: Collection[SearchRole], language: SearchLexicon) -> str | None:
-        """Why it cannot run with heads of these roles, if it cannot."""
+        """Return why the search cannot run with heads of these roles, or `None` if it can."""
         return None
 
     def unused_settings(
         self, roles: Collection[SearchRole], language: SearchLexicon
     ) -> dict[str, str]:
-        """The settings that would do nothing, each with the reason."""
+        """Return the settings that would have no effect, each with the reason."""
         return {}
 
     def can_use_lm(self, scorer: Scorer) -> bool:
@@ -81,6 +83,7 @@ class SearchSettings(Component):
         raise SonantError(f"The search '{self.kind}' cannot boost phrases. Leave out --boost.")
 
     def build(self, language: SearchLexicon) -> Searcher:
+        """Return the function that runs the search, with this vocabulary and these LMs."""
         raise NotImplementedError
 
     def build_online(self, language: SearchLexicon) -> Callable[[], OnlineSearcher] | None:
@@ -128,7 +131,7 @@ class SearchSettings(Component):
 
 
 class GreedySettings(SearchSettings):
-    """The main head alone, with no LM."""
+    """Greedy decoding: the most likely token at each step, from one head and with no LM."""
 
     kind: str = "greedy"
     is_greedy: ClassVar[bool] = True
@@ -138,10 +141,11 @@ class GreedySettings(SearchSettings):
         return partial(_greedy_search, language.tokenizer)
 
 
-def _greedy_search(units: Tokenizer, scorer: Scorer) -> list[list[Hypothesis]]:
-    return [[Hypothesis(tokens_to_words(units, tokens))] for tokens in scorer.best_path()]
+def _greedy_search(tokenizer: Tokenizer, scorer: Scorer) -> list[list[Hypothesis]]:
+    return [[Hypothesis(tokens_to_words(tokenizer, tokens))] for tokens in scorer.best_path()]
 
 
-def tokens_to_words(units: Tokenizer, tokens: Sequence[Token]) -> list[DecodedWord]:
-    words = units.decode_words([token.id for token in tokens])
-    return [DecodedWord(word, tokens[places.start : places.stop]) for word, places in words]
+def tokens_to_words(tokenizer: Tokenizer, tokens: Sequence[Token]) -> list[DecodedWord]:
+    """Group tokens into words, without a lexicon."""
+    words = tokenizer.decode_words([token.id for token in tokens])
+    return [DecodedWord(word, tokens[span.start : span.stop]) for word, span in words]

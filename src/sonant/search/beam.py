@@ -1,11 +1,13 @@
-"""Beam search over a lexicon and an n-gram LM, for CTC and for ASG.
+"""Frame-synchronous beam search with a lexicon and an n-gram LM, for CTC and ASG.
 
-What the searches that find whole sequences of tokens share: their settings, and making words.
+This module holds the settings, prepares the arguments of the compiled loop in
+`kernels.beam_search`, and turns its result into words. The attention and transducer searches build
+on it: they share `WordSearchSettings`, and `WordParser` groups their tokens into words.
 """
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +21,7 @@ from sonant.search.base import (
     SearchSettings,
     tokens_to_words,
 )
-from sonant.search.lexicon import SearchLexicon
+from sonant.search.lexicon import SearchLexicon, TrieWeights
 from sonant.search.scorers import (
     Emissions,
     FloatArray,
@@ -38,76 +40,81 @@ from sonant.utils.parallel import thread_map
 from sonant.utils.settings import RawConfig
 
 MAX_BEAM_SIZE = 100_000
-_LOWEST_SCORE = -1e20  # An impossible class stays finite, so that sums of it can be compared.
-_TOKEN_THRESHOLD_RATIO = (
-    0.6  # Of the threshold. A token that is further below a frame's best is not tried.
-)
-_UNPARSED_SCORE = -1000.0  # For a token that `parse` has to leave out.
-_NO_TRANSITIONS = np.zeros((0, 0), np.float32)
-# A strong boost fills the beam with false starts of hotwords, which crowd out the true ones. So a
-# pass with at most this boost comes first.
-_MODERATE_BOOST = 4.0
-
-# Tuning starts from the defaults of these settings, whatever an earlier tuning chose.
-_RETUNED_KEYS = {"lm_weight", "prior_weight", "size", "threshold", "word_score", "unknown_score"}
-# The frame-synchronous search starts with more weight on the LM than the default, since a CTC or
-# ASG head has learned less about words than a decoder has.
-_INITIAL_LM_WEIGHT, _INITIAL_PRIOR_WEIGHT = 1.6, 0.3
+MAX_TOKEN_BEAM_SIZE = 1000
+"""The limit for searches that run a network on every hypothesis."""
 LM_TUNING_STEPS: tuple[Mapping[str, float], ...] = (
     {"lm_weight": 0.4, "word_score": 1.0, "unknown_score": 1.0},  # Offsets each word's higher cost.
     {"word_score": 1.0, "unknown_score": 1.0},
     {"unknown_score": 2.0},
     {"lm_weight": 0.4},
 )
+
+_LOWEST_SCORE = -1e20  # An impossible class stays finite, so that its sums can be compared.
+# A token is not tried if it is further below the frame's best than this share of the threshold.
+_TOKEN_THRESHOLD_RATIO = 0.6
+_UNPARSED_SCORE = -1000.0  # The penalty for each token that `parse` has to drop.
+_PARSER_SETTINGS = {"size": 20, "threshold": 100.0, "nbest": 1}
+_NO_TRANSITIONS = np.zeros((0, 0), np.float32)
+# A strong boost fills the beam with false starts of hotwords, which crowd out the true ones. So a
+# pass with at most this boost comes first.
+_MODERATE_BOOST = 4.0
+# Tuning starts from the defaults of these settings, whatever an earlier tuning chose.
+_RETUNED_KEYS = {"lm_weight", "prior_weight", "size", "threshold", "word_score", "unknown_score"}
+# A CTC or ASG head has learned less about words than a decoder has, so its tuning starts higher.
+_INITIAL_LM_WEIGHT, _INITIAL_PRIOR_WEIGHT = 1.6, 0.3
 _DESCRIBED_WEIGHTS = ("ctc", "attention", "backward", "neural", "lm", "prior")
 
 
 class WordSearchSettings(SearchSettings):
-    """Maximises the acoustic score, plus the weighted LM's in log10, plus the words' scores."""
+    """A beam search that knows about words.
+
+    It maximises the acoustic score, plus the weighted log10 LM score, plus a score for each word.
+    """
 
     size: int = Field(default=50, ge=1, le=MAX_BEAM_SIZE)
-    """How many paths are kept."""
+    """The beam size: how many hypotheses are kept at each step."""
     threshold: PositiveFloat = 14.0
-    """Paths that fall this far below the best are dropped."""
+    """The beam threshold: a hypothesis whose score is this far below the best is pruned."""
     lm_weight: float = Field(default=1.2, ge=0, le=1000)
-    """Of the n-gram LM."""
+    """The weight of the n-gram LM's log10 probability."""
     word_score: float = Field(default=0.0, ge=-1000, le=1000)
-    """For each word that the LM knows."""
+    """The word insertion bonus, which is added for each word that the LM knows."""
     unknown_score: float = Field(default=0.0, ge=-1000, le=1000)
-    """For each word that it does not."""
+    """The score that is added for each out-of-vocabulary (OOV) word, which the LM lacks."""
     spelling: Literal["uniform", "ngram"] = "uniform"
-    """How the letters of a word that the LM lacks are scored: all alike, or by a character n-gram
-    model that is learned from the LM's words."""
+    """How the letters of an OOV word are scored: all alike (`uniform`), or by a character n-gram
+    model that is learned from the LM's words (`ngram`)."""
     vocabulary: Literal["open", "closed"] = "open"
-    """Whether words that the LM lacks can be written."""
+    """Whether the search may output OOV words (`open`) or only listed ones (`closed`)."""
     smearing: Literal["max", "logadd", "none"] = "max"
-    """How a word's beginning is scored from the words that it may become."""
+    """LM look-ahead: an unfinished word gets the best (`max`) or the total (`logadd`) unigram
+    probability of the words that it may become."""
     boost: NonNegativeFloat = Field(default=1.0, le=100)
-    """For each letter or phone of a boosted phrase. No value lets it replace words unlike it."""
+    """The bonus for each letter or phone of a hotword. However large it is, a hotword replaces
+    only words that sound like it."""
     nbest: int = Field(default=1, ge=1, le=MAX_BEAM_SIZE)
-    """How many transcripts are given."""
+    """How many hypotheses are returned for each utterance."""
 
     def unused_settings(
         self, roles: Collection[SearchRole], language: SearchLexicon
     ) -> dict[str, str]:
-        idle: dict[str, str] = {}
+        unused: dict[str, str] = {}
         if not language.lm:
-            idle |= dict.fromkeys(("lm_weight", "word_score"), "there is no LM. Add --lm FILE.")
-        if not (language.lm or language.lexicon or language.phone_tokenizer):
-            idle["vocabulary"] = "there is no vocabulary. Add --lm FILE or --lexicon FILE."
-        if self.vocabulary == "closed" and not language.lexicon:
-            idle["unknown_score"] = "the vocabulary is closed."
-        if not language.lm:
-            idle["spelling"] = idle["lm_weight"]
+            reason = "there is no LM. Add --lm FILE."
+            unused |= dict.fromkeys(("lm_weight", "word_score", "spelling"), reason)
         elif self.vocabulary == "closed" or language.phone_tokenizer:
-            idle["spelling"] = "only listed words can be written."
+            unused["spelling"] = "only listed words can be written."
+        if not (language.lm or language.lexicon or language.phone_tokenizer):
+            unused["vocabulary"] = "there is no vocabulary. Add --lm FILE or --lexicon FILE."
+        if self.vocabulary == "closed" and not language.lexicon:
+            unused["unknown_score"] = "the vocabulary is closed."
         if not language.hotwords:
-            idle["boost"] = "there is no phrase. Add --boost PHRASE."
+            unused["boost"] = "there is no hotword. Add --boost PHRASE."
         if not language.neural_lms:
-            idle["neural_weight"] = "there is no neural LM. Add --lm FILE."
+            unused["neural_weight"] = "there is no neural LM. Add --lm FILE."
         if " " not in language.tokenizer.tokens:
-            idle |= dict.fromkeys(("silence_score", "force_silence"), "no unit parts its words.")
-        return idle
+            unused["silence_score"] = unused["force_silence"] = "there is no word separator token."
+        return unused
 
     def can_use_lm(self, scorer: Scorer) -> bool:
         main = ScorerSet.wrap(scorer).main
@@ -151,10 +158,10 @@ class WordSearchSettings(SearchSettings):
 
 
 class BeamSettings(WordSearchSettings):
-    """A frame at a time, over a CTC or ASG head's scores."""
+    """Frame-synchronous beam search over a CTC or ASG head, with a lexicon and an n-gram LM."""
 
     kind: str = "beam"
-    uses_networks: ClassVar[bool] = False
+    uses_networks = False
     tuning_steps = (
         {"prior_weight": 0.25, "lm_weight": 0.3},  # One favours more tokens, and the other fewer.
         *LM_TUNING_STEPS,
@@ -162,28 +169,30 @@ class BeamSettings(WordSearchSettings):
     )
 
     silence_score: float = Field(default=0.0, ge=-1000, le=1000)
-    """For each frame of the unit that parts words."""
+    """The score that is added for each frame of the word separator token."""
     prior_weight: float = Field(default=0.0, ge=0, le=2)
-    """How far a CTC head's leaning towards common units is undone, since the LM has its own."""
+    """How much of each token's log prior is subtracted from a CTC head's scores. The LM favours
+    common tokens too, so they would otherwise be favoured twice."""
     merge: Literal["max", "logadd"] = "max"
-    """How paths with the same future are joined."""
+    """Whether hypotheses that reach the same state keep the best score or sum their
+    probabilities."""
     force_silence: bool = False
-    """Whether the last word too must be followed by the unit that parts words."""
+    """Whether the last word too must be followed by the word separator token."""
 
     def validate_for(self, roles: Collection[SearchRole], language: SearchLexicon) -> str | None:
-        if not {"ctc", "other"} & set(roles):
+        if "ctc" not in roles and "other" not in roles:
             return f"the search '{self.kind}' needs a CTC or ASG head. Name one with --head."
         return None
 
     def unused_settings(
         self, roles: Collection[SearchRole], language: SearchLexicon
     ) -> dict[str, str]:
-        idle = super().unused_settings(roles, language)
+        unused = super().unused_settings(roles, language)
         if "ctc" not in roles:
-            idle["prior_weight"] = "it is for a CTC head."
+            unused["prior_weight"] = "it is for a CTC head."
         elif not language.lm:
-            idle["prior_weight"] = idle["lm_weight"]
-        return idle
+            unused["prior_weight"] = unused["lm_weight"]
+        return unused
 
     def build(self, language: SearchLexicon) -> Searcher:
         return BeamSearcher(self, language)
@@ -209,215 +218,236 @@ class BeamSettings(WordSearchSettings):
 
 
 class _BeamParams(NamedTuple):
-    blank: int
-    token_ids: NDArray[np.int32]
+    """The constants of a search, as the compiled loop reads them."""
+
+    blank: int  # -1 for ASG, which has none.
+    token_ids: NDArray[np.int32]  # This and the next two are an `OutputMap`'s.
     repeats: NDArray[np.int32]
     may_double: bool
-    start: int
+    start: int  # The LM's start state.
     lm_weight: float
     threshold: float
-    token_threshold: float
-    slack: float
-    """What a step may gain from words. A path that needs more to stay in the beam is not tried."""
-    boost: float
-    """The same inside a word,"""
-    transition_slack: float
-    """and from transitions."""
+    token_threshold: float  # A token this far below the frame's best is not tried.
+    # A hypothesis is not extended if it needs more than these to stay in the beam:
+    slack: float  # the most that a step can gain by ending a word,
+    boost: float  # the most that it can gain inside a word,
+    transition_slack: float  # and the most that it can gain from ASG's transitions.
     logadd: bool
     force_silence: bool
-    distinct: bool
+    distinct: bool  # Whether hypotheses with different words are kept apart, for an N-best list.
 
 
 class _Workspace(NamedTuple):
-    beam: NDArray[Any]
-    next: NDArray[Any]
-    tally: NDArray[Any]
-    table: NDArray[np.int32]
-    scores: NDArray[np.float64]
-    tokens: NDArray[np.int64]
-    frame_scores: NDArray[np.float64]
-    links: NDArray[Any]
+    """The buffers of the compiled loop, which allocates nothing itself."""
+
+    beam: NDArray[Any]  # The current hypotheses.
+    next: NDArray[Any]  # The candidates for the next beam.
+    tally: NDArray[Any]  # One record of counters and pruning bounds.
+    table: NDArray[np.int32]  # A hash table over `next`, for merging.
+    scores: NDArray[np.float64]  # Scratch space for pruning.
+    tokens: NDArray[np.int64]  # The current frame's classes that are worth trying.
+    frame_scores: NDArray[np.float64]  # The current frame's score for each class.
+    links: NDArray[Any]  # The backpointers.
 
 
 class BeamSearcher:
-    def __init__(self, settings: BeamSettings, language: SearchLexicon) -> None:
-        from sonant.kernels import beam_search  # Importing numba takes a while.
+    """Runs the frame-synchronous beam search. Threads can share one."""
 
-        self._loops, self._settings, self._language = beam_search, settings, language
+    def __init__(self, settings: BeamSettings, language: SearchLexicon) -> None:
+        from sonant.kernels import beam_search  # numba is slow to import.
+
+        self._kernel, self._settings, self._language = beam_search, settings, language
+        self._beam_size = max(settings.size, settings.nbest)
         self._trie = language.trie
-        self._weighted_trie, self._size = (
-            self._trie.apply_weights(settings),
-            max(settings.size, settings.nbest),
-        )
+        weights = TrieWeights(**settings.model_dump(include=set(TrieWeights._fields)))
+        self._weighted_trie = self._trie.apply_weights(weights)
         self._prior_offsets = None
-        if settings.prior_weight and language.lm:  # The blank is as common as the rest together.
-            self._prior_offsets = np.float32(
-                -settings.prior_weight * np.append(self._trie.token_priors(), 0)
-            )
+        if settings.prior_weight and language.lm:
+            # The blank is taken to be as common as all the tokens together.
+            log_priors = np.append(self._trie.token_priors(), 0)
+            self._prior_offsets = np.float32(-settings.prior_weight * log_priors)
 
     def __call__(self, scorer: Scorer) -> list[list[Hypothesis]]:
         return thread_map(self.search, get_emissions(scorer))
 
     def search(self, emissions: Emissions) -> list[Hypothesis]:
-        work = self._make_workspace(len(emissions.frames), emissions.frames.shape[1], self._size)
-        found: dict[tuple[str, ...], Hypothesis] = {}
-        for hypothesis in self._advance(emissions, work, ends=True):
-            found.setdefault(tuple(one.word for one in hypothesis.words), hypothesis)
-            if len(found) == self._settings.nbest:
+        """Return the N best hypotheses with distinct words for one utterance."""
+        num_frames, num_classes = emissions.frames.shape
+        workspace = self._make_workspace(num_frames, num_classes, self._beam_size)
+        by_words: dict[tuple[str, ...], Hypothesis] = {}
+        for hyp in self._advance(emissions, workspace, is_final=True):
+            by_words.setdefault(tuple(word.word for word in hyp.words), hyp)
+            if len(by_words) == self._settings.nbest:
                 break
-        return list(found.values())
+        return list(by_words.values())
 
-    def online_decoder(self) -> Callable[[Emissions], list[DecodedWord]]:
-        """For an utterance that grows: from all its frames so far, the best path's words."""
-        work: _Workspace | None = None
+    def online_decoder(self) -> OnlineSearcher:
+        """Start the search of one streamed utterance. Each call searches only the new frames."""
+        workspace: _Workspace | None = None
 
         def advance(emissions: Emissions) -> list[DecodedWord]:
-            nonlocal work
-            frames, classes = emissions.frames.shape
-            work = work or self._make_workspace(frames, classes, self._size)
-            if len(work.links) < frames * self._size:
-                work = work._replace(links=np.resize(work.links, 2 * frames * self._size))
-            return next(self._advance(emissions, work, ends=False)).words
+            nonlocal workspace
+            num_frames, num_classes = emissions.frames.shape
+            workspace = workspace or self._make_workspace(num_frames, num_classes, self._beam_size)
+            num_links = num_frames * self._beam_size
+            if len(workspace.links) < num_links:
+                workspace = workspace._replace(links=np.resize(workspace.links, 2 * num_links))
+            return next(self._advance(emissions, workspace, is_final=False)).words
 
         return advance
 
-    def _advance(self, emissions: Emissions, work: _Workspace, ends: bool) -> Iterator[Hypothesis]:
-        """The beam's paths, the best first."""
-        loops, lm, writing = self._loops, self._trie.lm, emissions.output_map
-        frames, classes = _clamp_finite(emissions.frames), len(writing.token_ids)
-        is_ctc = emissions.transitions is None
-        blank = classes - 1 if is_ctc else -1
-        transitions = _NO_TRANSITIONS if is_ctc else _clamp_finite(emissions.transitions)
-        shapes = writing.vocab_size, frames.shape[1], *(transitions.shape * (not is_ctc))
-        if shapes != (len(self._language.tokenizer), *[classes] * (1 if is_ctc else 3)):
-            raise ValueError(f"Emissions of shape {frames.shape} do not fit the units.")
-        rules = self._make_params(blank, writing, transitions)
-        heard = (
-            frames + self._prior_offsets if is_ctc and self._prior_offsets is not None else frames
-        )
-        count = loops.search(heard, transitions, self._weighted_trie, lm.tables, rules, work, ends)
-        steps = np.empty((len(frames) + 1, 6))
-        for path in work.beam[(-work.beam["score"][:count]).argsort(kind="stable")]:
-            first = loops.trace(frames, blank, work.links, int(path["link"]), steps)
-            entry, stop = self._weighted_trie.entries[path["node"] :][:2]
-            if not ends and entry < stop and self._weighted_trie.needs_space[entry]:
-                steps[-1, 5] = entry  # A whole word need not wait for the gap after it.
-            yield Hypothesis(
-                self._trace_to_words(steps[first:], None if is_ctc else writing),
-                float(path["score"]),
-            )
-
     def parse(self, ids: Sequence[int]) -> Hypothesis:
-        """The best words for exactly these tokens, each of which starts at its place in `ids`."""
-        frames = np.full((2 * len(ids) + 1, len(self._language.tokenizer) + 1), -np.inf, np.float32)
-        frames[::2, -1], frames[1::2, -1], frames[range(1, len(frames), 2), ids] = (
-            0,
-            _UNPARSED_SCORE,
-            0,
-        )
+        """Find the best words for exactly these tokens, by searching one-hot CTC emissions.
+
+        In the result, each token's `start` is its index in `ids`.
+        """
+        vocab_size = len(self._language.tokenizer)
+        frames = np.full((2 * len(ids) + 1, vocab_size + 1), -np.inf, np.float32)
+        frames[::2, -1] = 0  # Blanks and tokens alternate.
+        frames[1::2, -1] = _UNPARSED_SCORE
+        frames[range(1, len(frames), 2), ids] = 0
         [(words, score)] = self.search(Emissions(frames))
-        placed = ([one._replace(start=one.start // 2) for one in word.tokens] for word in words)
-        return Hypothesis([w._replace(tokens=t) for w, t in zip(words, placed, strict=True)], score)
+        for i, word in enumerate(words):
+            tokens = [token._replace(start=token.start // 2) for token in word.tokens]
+            words[i] = word._replace(tokens=tokens)
+        return Hypothesis(words, score)
 
     def kernel_args(self, size: int, threshold: float) -> tuple[Any, Any, _BeamParams, _Workspace]:
-        """What compiled code needs to follow words in a search that goes a token at a time."""
-        count = len(self._language.tokenizer)
-        rules = self._make_params(count, ctc_output_map(count), _NO_TRANSITIONS)
-        rules = rules._replace(threshold=threshold, distinct=True)
-        return (
-            self._weighted_trie,
-            self._trie.lm.tables,
-            rules,
-            self._make_workspace(0, count + 1, size),
-        )
+        """Return what the compiled steps of the other searches need to apply the lexicon and LM."""
+        vocab_size = len(self._language.tokenizer)
+        params = self._make_params(vocab_size, ctc_output_map(vocab_size), _NO_TRANSITIONS)
+        params = params._replace(threshold=threshold, distinct=True)
+        workspace = self._make_workspace(0, vocab_size + 1, size)
+        return self._weighted_trie, self._trie.lm.tables, params, workspace
 
     def initial_paths(self, *shape: int) -> NDArray[Any]:
-        """For such a search, paths that have written nothing."""
-        paths = np.zeros(shape, self._loops.PATH)
+        """Return an array of empty hypotheses, for the searches that use `kernel_args`."""
+        paths = np.zeros(shape, self._kernel.PATH)
         paths["state"], paths["token"] = self._trie.lm.start_state, -1
         return paths
 
+    def _advance(
+        self, emissions: Emissions, workspace: _Workspace, is_final: bool
+    ) -> Iterator[Hypothesis]:
+        """Search the frames that `workspace` has not seen, and yield the beam, the best first."""
+        kernel, trie, lm = self._kernel, self._weighted_trie, self._trie.lm.tables
+        frames, output_map = _clamp_finite(emissions.frames), emissions.output_map
+        is_ctc = emissions.transitions is None
+        num_classes = len(output_map.token_ids)
+        blank = num_classes - 1 if is_ctc else -1
+        transitions = _NO_TRANSITIONS if is_ctc else _clamp_finite(emissions.transitions)
+        if (  # The compiled loop checks no bounds.
+            output_map.vocab_size != len(self._language.tokenizer)
+            or frames.shape[1] != num_classes
+            or not (is_ctc or transitions.shape == (num_classes, num_classes))
+        ):
+            raise ValueError(f"Emissions of shape {frames.shape} do not fit the vocabulary.")
+        scores = frames
+        if is_ctc and self._prior_offsets is not None:
+            scores = frames + self._prior_offsets
+        params = self._make_params(blank, output_map, transitions)
+        count = kernel.search(scores, transitions, trie, lm, params, workspace, is_final)
+
+        trace = np.empty((len(frames) + 1, 6))
+        for path in workspace.beam[(-workspace.beam["score"][:count]).argsort(kind="stable")]:
+            first_row = kernel.trace(frames, blank, workspace.links, int(path["link"]), trace)
+            entry, end_entry = trie.entries[path["node"] :][:2]
+            if not is_final and entry < end_entry and trie.needs_space[entry]:
+                trace[-1, 5] = entry  # Show a complete word without waiting for the space after it.
+            words = self._trace_to_words(trace[first_row:], None if is_ctc else output_map)
+            yield Hypothesis(words, float(path["score"]))
+
     def _make_params(
-        self, blank: int, writing: OutputMap, transitions: NDArray[np.float32]
+        self, blank: int, output_map: OutputMap, transitions: NDArray[np.float32]
     ) -> _BeamParams:
-        own = self._settings
-        boost = own.boost * bool(self._language.hotwords)
-        gain = max(own.word_score, own.unknown_score, 0) + boost
-        reach = float(np.ptp(transitions) + np.abs(transitions).max()) if blank < 0 else 0.0
+        settings = self._settings
+        boost = settings.boost if self._language.hotwords else 0.0
+        max_word_gain = max(settings.word_score, settings.unknown_score, 0) + boost
+        max_transition = 0.0
+        if blank < 0:
+            max_transition = float(np.ptp(transitions) + np.abs(transitions).max())
+        token_threshold = (1 if boost else _TOKEN_THRESHOLD_RATIO) * settings.threshold
+        margin = settings.threshold / 20
         return _BeamParams(
-            *(blank, writing.token_ids, writing.repeats, writing.may_double),
-            *(self._trie.lm.start_state, own.lm_weight, own.threshold),
-            token_threshold=(1 if boost else _TOKEN_THRESHOLD_RATIO) * own.threshold
-            + reach
-            + boost,
-            slack=gain + own.lm_weight + own.threshold / 20,
-            boost=boost + own.threshold / 20,
-            transition_slack=reach,
-            logadd=own.merge == "logadd",
-            force_silence=own.force_silence,
-            distinct=own.nbest > 1,
+            blank=blank,
+            token_ids=output_map.token_ids,
+            repeats=output_map.repeats,
+            may_double=output_map.may_double,
+            start=self._trie.lm.start_state,
+            lm_weight=settings.lm_weight,
+            threshold=settings.threshold,
+            token_threshold=token_threshold + max_transition + boost,
+            slack=max_word_gain + settings.lm_weight + margin,
+            boost=boost + margin,
+            transition_slack=max_transition,
+            logadd=settings.merge == "logadd",
+            force_silence=settings.force_silence,
+            distinct=settings.nbest > 1,
         )
 
-    def _make_workspace(self, frames: int, classes: int, size: int) -> _Workspace:
-        loops, room = self._loops, 2 * size + 8
+    def _make_workspace(self, num_frames: int, num_classes: int, beam_size: int) -> _Workspace:
+        capacity = 2 * beam_size + 8  # The candidates are pruned whenever they fill this.
         return _Workspace(
-            beam=np.zeros(size, loops.PATH),
-            next=np.zeros(room, loops.PATH),
-            tally=np.zeros(1, loops.TALLY),
-            table=np.zeros(2 << room.bit_length(), np.int32),
-            scores=np.empty(room),
-            tokens=np.empty(classes + 1, np.int64),
-            frame_scores=np.empty(classes),
-            links=np.empty((frames + 1) * size, loops.LINK),
+            beam=np.zeros(beam_size, self._kernel.PATH),
+            next=np.zeros(capacity, self._kernel.PATH),
+            tally=np.zeros(1, self._kernel.TALLY),
+            table=np.zeros(2 << capacity.bit_length(), np.int32),
+            scores=np.empty(capacity),
+            tokens=np.empty(num_classes + 1, np.int64),
+            frame_scores=np.empty(num_classes),
+            links=np.empty((num_frames + 1) * beam_size, self._kernel.LINK),
         )
 
-    def _trace_to_words(
-        self, steps: NDArray[np.float64], writing: OutputMap | None
-    ) -> list[DecodedWord]:
-        """From the rows that `trace` wrote."""
-        ids, starts, ends, _, before, after = steps.clip(-2, 1e15).astype(int).T.tolist()
-        tokens = list(map(Token, ids, starts, ends, np.exp(steps[:, 3].clip(max=0)).tolist()))
-        places: Sequence[int] = range(len(tokens) + 1)  # Where each row's tokens begin.
-        if writing:
-            unpacked = list(writing.unpack([token for token in tokens if token.id >= 0]))
-            places = np.searchsorted([row for row, _ in unpacked], places).tolist()
+    def _trace_to_words(self, trace: FloatArray, asg_map: OutputMap | None) -> list[DecodedWord]:
+        """Turn a backtrace into words.
+
+        Each row has a class, its start and end frames, its best log-probability, and the trie
+        entries of the words that end just before and just after it.
+        """
+        tokenizer, no_word = self._language.tokenizer, self._kernel.NO_WORD
+        is_spelled = not self._language.phone_tokenizer
+        ids, starts, ends, _, before, after = trace.clip(-2, 1e15).astype(int).T.tolist()
+        tokens = list(map(Token, ids, starts, ends, np.exp(trace[:, 3].clip(max=0)).tolist()))
+        offsets: Sequence[int] = range(len(tokens) + 1)  # Where each row's tokens begin.
+        if asg_map:
+            unpacked = list(asg_map.unpack([token for token in tokens if token.id >= 0]))
+            offsets = np.searchsorted([row for row, _ in unpacked], offsets).tolist()
             tokens = [token for _, token in unpacked]
-        symbols, is_written = self._language.tokenizer.tokens, not self._language.phone_tokenizer
+
         words: list[DecodedWord] = []
-        first = 0
-        for row in np.flatnonzero((steps[:, 4:] != self._loops.NO_WORD).any(axis=1)).tolist():
-            for index, stop in ((before[row], places[row]), (after[row], places[row + 1])):
-                if index == self._loops.NO_WORD:
+        start = 0
+        for row in np.flatnonzero((trace[:, 4:] != no_word).any(axis=1)).tolist():
+            for entry, stop in ((before[row], offsets[row]), (after[row], offsets[row + 1])):
+                if entry == no_word:
                     continue
-                own = tokens[first:stop]
-                is_joined = is_written and words and symbols[own[0].id][0] != " "
-                while symbols[own[0].id] == " ":
-                    own = own[1:]
-                new = self._entry_words(index, own, len(words))
+                is_joined = is_spelled and words and tokenizer.tokens[tokens[start].id][0] != " "
+                while tokenizer.tokens[tokens[start].id] == " ":
+                    start += 1
+                new = self._entry_words(entry, tokens[start:stop], hotword=len(words))
                 if is_joined and words[-1].hotword is None and new[0].hotword is None:
                     last = words.pop()  # A script without spaces is written without them.
                     new[0] = DecodedWord(last.word + new[0].word, [*last.tokens, *new[0].tokens])
-                words, first = words + new, stop
-        if is_written and self._settings.vocabulary == "open" and not self._settings.force_silence:
-            words += tokens_to_words(
-                self._language.tokenizer, [one for one in tokens[first:] if one.id >= 0]
-            )
+                words += new
+                start = stop
+        if is_spelled and self._settings.vocabulary == "open" and not self._settings.force_silence:
+            unfinished = [token for token in tokens[start:] if token.id >= 0]
+            words += tokens_to_words(tokenizer, unfinished)
         return words
 
-    def _entry_words(self, index: int, tokens: list[Token], number: int) -> list[DecodedWord]:
-        if index == self._loops.UNLISTED:
-            return tokens_to_words(self._language.tokenizer, tokens)
+    def _entry_words(self, index: int, tokens: list[Token], hotword: int) -> list[DecodedWord]:
+        """Return the words of a trie entry. Those of a hotword get the number `hotword`."""
+        tokenizer = self._language.tokenizer
+        if index == self._kernel.UNLISTED:
+            return tokens_to_words(tokenizer, tokens)
         entry = self._trie.entries[index]
         if not entry.hotword_ids:
             return [DecodedWord(entry.word, tokens)]
         if not entry.parts:
-            return [
-                one._replace(hotword=number)
-                for one in tokens_to_words(self._language.tokenizer, tokens)
-            ]
-        rest = iter(tokens)
+            return [word._replace(hotword=hotword) for word in tokens_to_words(tokenizer, tokens)]
+        phones = iter(tokens)
         return [
-            DecodedWord(word, list(itertools.islice(rest, n)), number) for word, n in entry.parts
+            DecodedWord(word, list(itertools.islice(phones, num_phones)), hotword)
+            for word, num_phones in entry.parts
         ]
 
 
@@ -425,52 +455,54 @@ def _clamp_finite(scores: Any) -> NDArray[np.float32]:
     return np.ascontiguousarray(np.fmin(np.fmax(scores, _LOWEST_SCORE), -_LOWEST_SCORE), np.float32)
 
 
-MAX_TOKEN_BEAM_SIZE = 1000
-_PARSER_SETTINGS = {"size": 20, "threshold": 100.0, "nbest": 1}
-
-
 class TokenSearchSettings(WordSearchSettings):
-    """For a head that knows something of the words already."""
+    """A search over an attention or transducer head, which has an implicit LM of its own."""
 
     tuning_steps = ({"neural_weight": 0.2}, *LM_TUNING_STEPS)
 
     size: int = Field(default=10, ge=1, le=MAX_TOKEN_BEAM_SIZE)
+    """The beam size: how many hypotheses are kept at each step."""
     nbest: int = Field(default=1, ge=1, le=MAX_TOKEN_BEAM_SIZE)
+    """How many hypotheses are returned for each utterance."""
     lm_weight: float = Field(default=0.6, ge=0, le=1000)
+    """The weight of the n-gram LM's log10 probability."""
     neural_weight: float = Field(default=0.3, ge=0, le=1000)
-    """For each neural LM."""
+    """The weight of each neural LM's log-probability (shallow fusion)."""
     token_score: float = Field(default=0.0, ge=-1000, le=1000)
-    """Added for each token."""
+    """The token insertion bonus, which is added for each token."""
 
 
 class WordParser:
+    """Groups the token sequences that a search has found into words, and ranks them."""
+
     def __init__(self, settings: TokenSearchSettings, language: SearchLexicon) -> None:
         shared = settings.model_dump(include=WordSearchSettings.model_fields.keys() - {"kind"})
-        self.searcher, self._nbest = (
-            BeamSearcher(BeamSettings.parse(shared | _PARSER_SETTINGS), language),
-            settings.nbest,
-        )
+        self.searcher = BeamSearcher(BeamSettings.parse(shared | _PARSER_SETTINGS), language)
+        self._nbest = settings.nbest
 
     def nbest(
         self,
         sequences: Sequence[Sequence[int]],
         scores: FloatArray,
-        timed: Callable[[int], Sequence[Token]],
+        timed_tokens: Callable[[int], Sequence[Token]],
         length_power: float = 0.0,
     ) -> list[Hypothesis]:
-        """One utterance's best distinct texts, once the words' scores are added to `scores`.
-        `timed` gives the tokens of the sequence at a place."""
+        """Add the LM and word scores to `scores`, and return one utterance's best distinct texts.
+
+        `timed_tokens(i)` gives the tokens of `sequences[i]` with their times. It is called only for
+        the sequences that are returned.
+        """
         parsed = [self.searcher.parse(ids) for ids in sequences]
-        totals = scores + [one.score for one in parsed]
+        totals = scores + [hyp.score for hyp in parsed]
         totals /= np.array([len(ids) + 1 for ids in sequences]) ** length_power
-        best: dict[tuple[str, ...], Hypothesis] = {}
-        for at in (-totals).argsort(kind="stable").tolist():
-            text = tuple(one.word for one in parsed[at].words)
-            if text not in best and len(best) < self._nbest:
-                tokens = timed(at)
+        by_words: dict[tuple[str, ...], Hypothesis] = {}
+        for i in (-totals).argsort(kind="stable").tolist():
+            text = tuple(word.word for word in parsed[i].words)
+            if text not in by_words and len(by_words) < self._nbest:
+                timed = timed_tokens(i)
                 words = [
-                    one._replace(tokens=[tokens[token.start] for token in one.tokens])
-                    for one in parsed[at].words
+                    word._replace(tokens=[timed[token.start] for token in word.tokens])
+                    for word in parsed[i].words
                 ]
-                best[text] = Hypothesis(words, float(totals[at]))
-        return list(best.values())
+                by_words[text] = Hypothesis(words, float(totals[i]))
+        return list(by_words.values())

@@ -1,7 +1,9 @@
-"""The fast route: the frame-by-frame search's best few, judged again by networks in one pass."""
+"""N-best rescoring: a CTC or ASG beam search, then one pass of attention decoders and neural LMs.
+
+This is much faster than the joint search, which runs the networks at every step.
+"""
 
 from collections.abc import Collection
-from typing import ClassVar
 
 import numpy as np
 from pydantic import Field, PositiveFloat
@@ -13,10 +15,10 @@ from sonant.search.scorers import Scorer, ScorerSet, SearchRole, add_weighted_sc
 
 
 class RescoreSettings(BeamSettings):
-    """Adds the weighted log-probabilities of the attention heads and neural LMs."""
+    """A CTC or ASG beam search, whose N-best list the attention heads and neural LMs rescore."""
 
     kind: str = "rescore"
-    uses_networks: ClassVar[bool] = True
+    uses_networks = True
     tuning_steps = (
         {"attention_weight": 0.5},
         {"neural_weight": 0.2},
@@ -25,79 +27,78 @@ class RescoreSettings(BeamSettings):
     )
 
     candidates: int = Field(default=5, ge=1, le=MAX_TOKEN_BEAM_SIZE)
-    """How many are rescored."""
+    """How many hypotheses of the first pass are rescored."""
     margin: PositiveFloat = 6.0
-    """A candidate that is this far behind the best is dropped, unless `nbest` needs it."""
+    """A candidate whose score is this far below the best is dropped, unless `nbest` needs it."""
     nbest: int = Field(default=1, ge=1, le=MAX_TOKEN_BEAM_SIZE)
+    """How many hypotheses are returned for each utterance."""
     attention_weight: float = Field(default=1.0, ge=0, le=1000)
-    """Of the decoders' scores."""
+    """The weight of the attention decoders' log-probability."""
     backward_weight: float = Field(default=0.3, ge=0, le=1)
-    """The backward head's share of that, where there is one of each direction."""
+    """The backward decoder's share of `attention_weight`, if there is a forward one too."""
     neural_weight: float = Field(default=0.3, ge=0, le=1000)
-    """For each neural LM."""
+    """The weight of each neural LM's log-probability."""
 
     def validate_for(self, roles: Collection[SearchRole], language: SearchLexicon) -> str | None:
-        if not (language.neural_lms or {"forward", "backward"} & set(roles)):
+        if not (language.neural_lms or "forward" in roles or "backward" in roles):
             return "there is no attention head or neural LM to rescore with. Use kind=beam."
         return super().validate_for(roles, language)
 
     def unused_settings(
         self, roles: Collection[SearchRole], language: SearchLexicon
     ) -> dict[str, str]:
-        idle, directions = (
-            super().unused_settings(roles, language),
-            {"forward", "backward"} & set(roles),
-        )
+        unused = super().unused_settings(roles, language)
+        directions = {"forward", "backward"}.intersection(roles)
         if not directions:
-            idle["attention_weight"] = "no attention head joins the search."
+            unused["attention_weight"] = "no attention head joins the search."
         if len(directions) < 2:
-            idle["backward_weight"] = "there is not a decoder of each direction."
-        return idle
+            unused["backward_weight"] = "there is not a decoder of each direction."
+        return unused
 
     def build(self, language: SearchLexicon) -> Searcher:
         return RescoringSearcher(self, language)
 
 
 class RescoringSearcher:
+    """Runs the first pass, and reorders its hypotheses by their combined scores."""
+
     def __init__(self, settings: RescoreSettings, language: SearchLexicon) -> None:
-        wider = settings.model_copy(update={"nbest": max(settings.candidates, settings.nbest)})
         self._settings, self._language = settings, language
-        self._first_pass = BeamSearcher(wider, language)
+        nbest = max(settings.candidates, settings.nbest)
+        self._first_pass = BeamSearcher(settings.model_copy(update={"nbest": nbest}), language)
 
     def __call__(self, scorer: Scorer) -> list[list[Hypothesis]]:
-        settings, panel = self._settings, ScorerSet.wrap(scorer)
-        found = [
-            own[: settings.nbest]
-            + [one for one in own[settings.nbest :] if one.score >= own[0].score - settings.margin]
-            for own in self._first_pass(scorer)
-        ]
-        judges = [
-            (settings.neural_weight, lm.batch_scorer(len(found)))
-            for lm in self._language.neural_lms
-        ]
-        for decoder in panel.decoders:
-            share = (
-                settings.backward_weight if decoder.is_backward else 1 - settings.backward_weight
-            )
-            judges.append(
-                (settings.attention_weight * (share if panel.decoders[1:] else 1), decoder)
-            )
-        totals = [np.array([one.score for one in own]) for own in found]
-        sequences = [list(map(self._token_ids, own)) for own in found]
-        return [
-            [own[at]._replace(score=float(total[at])) for at in (-total).argsort(kind="stable")][
-                : settings.nbest
-            ]
-            for own, total in zip(
-                found, add_weighted_scores(totals, sequences, judges), strict=True
-            )
-        ]
+        settings, decoders = self._settings, ScorerSet.wrap(scorer).decoders
+        nbests = [self._prune(hyps) for hyps in self._first_pass(scorer)]
+        lms = self._language.neural_lms
+        rescorers = [(settings.neural_weight, lm.batch_scorer(len(nbests))) for lm in lms]
+        backward_share = settings.backward_weight
+        for decoder in decoders:
+            weight = settings.attention_weight
+            if len(decoders) > 1:
+                weight *= backward_share if decoder.is_backward else 1 - backward_share
+            rescorers.append((weight, decoder))
 
-    def _token_ids(self, hypothesis: Hypothesis) -> list[int]:
-        """Spelt as in training, however the frames divided it."""
-        units = self._language.tokenizer
+        scores = [np.array([hyp.score for hyp in hyps]) for hyps in nbests]
+        sequences = [[self._token_ids(hyp) for hyp in hyps] for hyps in nbests]
+        scores = add_weighted_scores(scores, sequences, rescorers)
+        results = []
+        for hyps, totals in zip(nbests, scores, strict=True):
+            best = (-totals).argsort(kind="stable")[: settings.nbest]
+            results.append([hyps[i]._replace(score=float(totals[i])) for i in best])
+        return results
+
+    def _prune(self, hyps: list[Hypothesis]) -> list[Hypothesis]:
+        nbest, min_score = self._settings.nbest, hyps[0].score - self._settings.margin
+        return hyps[:nbest] + [hyp for hyp in hyps[nbest:] if hyp.score >= min_score]
+
+    def _token_ids(self, hyp: Hypothesis) -> list[int]:
+        """Tokenize a hypothesis as training would, whichever tokens the first pass chose."""
+        tokenizer = self._language.tokenizer
         if not self._language.phone_tokenizer:
-            return units.encode(" ".join(one.word for one in hypothesis.words))
-        gap = [units.tokens.index(" ")] if " " in units.tokens else []
-        ids = [at for one in hypothesis.words for at in [*gap, *(token.id for token in one.tokens)]]
-        return ids[len(gap) :]
+            return tokenizer.encode(" ".join(word.word for word in hyp.words))
+        separator = [tokenizer.tokens.index(" ")] if " " in tokenizer.tokens else []
+        ids: list[int] = []
+        for word in hyp.words:
+            ids += separator + [token.id for token in word.tokens]
+        return ids[len(separator) :]

@@ -1,14 +1,12 @@
-"""The states that ASG's labels are made of, and the moves between them.
+"""Scorers: the NumPy view of a head's outputs that a search works on, and greedy decoding.
 
-Scores for every frame, and how a path through them is read as tokens.
+There are three families:
 
-How units become ASG's labels and states, and how a path of states is read back.
+- `FrameScores` holds the per-frame `Emissions` of a CTC or ASG head.
+- `SequenceScorer` steps an attention decoder or a neural LM, one token at a time.
+- `TransducerScorer` evaluates the joiner of a transducer (RNN-T).
 
-The scorer of a head, or a language model, that predicts each token from those before it.
-
-The scorer of a transducer, whose frames depend on what was written before them.
-
-What a search is given, and what it finds.
+In shapes, B is utterances, T frames, V the vocabulary size, and K or N hypotheses.
 """
 
 import itertools
@@ -23,72 +21,28 @@ from numpy.typing import NDArray
 from sonant.utils.errors import SonantError
 
 IntArray = NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class AsgStates:
-    """State `part · labels + label`. A label's garbage is its second part."""
-
-    labels: int
-    garbage: bool = False
-    states: int = 1
-
-    def __post_init__(self) -> None:
-        if self.labels < 1 or self.states < 1:
-            raise ValueError("there must be at least one label, and one state to each.")
-        if self.garbage and self.states > 1:
-            raise ValueError("a label has either garbage or several states. Drop one.")
-
-    @property
-    def parts_per_label(self) -> int:
-        return 2 if self.garbage else self.states
-
-    @property
-    def num_outputs(self) -> int:
-        """How many scores the network gives for a frame."""
-        return self.labels * self.states + self.garbage
-
-    @cached_property
-    def _part_and_label(self) -> tuple[IntArray, IntArray]:
-        return np.divmod(np.arange(self.parts_per_label * self.labels), self.labels)
-
-    @property
-    def output_index(self) -> IntArray:
-        """For each state, the output that it emits. All garbage shares the last."""
-        return np.arange(self.parts_per_label * self.labels).clip(max=self.num_outputs - 1)
-
-    @property
-    def transition_index(self) -> IntArray:
-        """For each state, its row and column of the transitions. Garbage has its label's."""
-        return self._part_and_label[1] if self.garbage else self.output_index
-
-    @property
-    def is_initial(self) -> NDArray[np.bool_]:
-        return self._part_and_label[0] == 0
-
-    @property
-    def is_final(self) -> NDArray[np.bool_]:
-        return (self._part_and_label[0] == self.parts_per_label - 1) | self.garbage
-
-    @property
-    def allowed_transitions(self) -> NDArray[np.bool_]:  # (to, from)
-        part, label = self._part_and_label
-        is_same, rise = label[:, None] == label, part[:, None] - part
-        goes_on = (
-            (part[:, None] == 0) & (part == self.parts_per_label - 1) & (~is_same | self.garbage)
-        )
-        return (is_same & ((rise == 0) | (rise == 1))) | goes_on
-
-    def chain(self, labels: IntArray) -> IntArray:
-        """The states that a path goes through to spell these labels."""
-        return (labels[:, None] + self.labels * np.arange(self.parts_per_label)).reshape(-1)
-
-
+FloatArray = NDArray[np.float64]
+TokenIds = Sequence[int] | NDArray[np.int32]
 FramePath = NDArray[np.int64]
-"""A class for each frame."""
+"""One output class for each frame."""
+PredictorState = tuple[NDArray[Any], ...]
+"""A `Predictor`'s state for N hypotheses. The first array is its output."""
+SearchRole = Literal["ctc", "forward", "backward", "transducer", "other"]
+"""The part that a head plays in a search. `forward` and `backward` are attention decoders."""
+
+MAX_TOKENS_PER_SECOND = 1000.0
+"""The highest output rate that a decoder may be allowed."""
+MAX_TOKENS_PER_FRAME = 4
+"""The most that a transducer emits in one frame. Training with the default band allows no more."""
+IMPOSSIBLE_SCORE = -1e6
+"""Stands in for -inf, so that a hypothesis with no other continuation can still take this one."""
+_EXTRA_TOKENS = 10  # Added to a decoder's length limit, for very short utterances.
+_FRAMES_PER_STEP = 8  # Greedy transducer decoding scores this many frames in each call.
 
 
 class Token(NamedTuple):
+    """A decoded token, with its position in output frames and its confidence."""
+
     id: int
     start: int
     """Its first frame."""
@@ -97,324 +51,416 @@ class Token(NamedTuple):
     probability: float
 
 
+class Scorer(Protocol):
+    """One head's scores for a batch of utterances."""
+
+    def best_path(self) -> list[list[Token]]:
+        """Decode each utterance greedily, by taking the most likely step every time."""
+
+
 class OutputMap(NamedTuple):
-    """What a path writes as it enters each class."""
+    """Which tokens a path emits when it enters each output class."""
 
     vocab_size: int
-    """The number of units, which is also the unit that stands for nothing."""
+    """The number of tokens. As an id, it means that nothing is emitted."""
     token_ids: NDArray[np.int32]
-    """The unit that the class belongs to, or -1 if it repeats that of the class before."""
+    """Each class's token, or -1 for a replabel, which repeats the previous class's token."""
     repeats: NDArray[np.int32]
+    """How many copies of its token each class emits."""
     may_double: bool = False
-    """Whether one stay in a class can be its unit twice."""
+    """Whether an unbroken run of one class may stand for its token twice."""
 
     def unpack(self, runs: Sequence[Token]) -> Iterator[tuple[int, Token]]:
-        """The tokens that runs of classes write, each after its run's place."""
-        units, copies, last = self.token_ids.tolist(), self.repeats.tolist(), self.vocab_size
-        for place, (entered, start, end, probability) in enumerate(runs):
-            unit, count = (units[entered] if units[entered] >= 0 else last), copies[entered]
-            last = unit if units[entered] >= 0 else self.vocab_size
-            for copy in range(count if unit < self.vocab_size else 0):
-                edges = (start + (end - start) * at // count for at in (copy, copy + 1))
-                yield place, Token(unit, next(edges), next(edges), probability)
+        """Yield each token that the runs of classes emit, paired with the index of its run."""
+        token_ids, repeats = self.token_ids.tolist(), self.repeats.tolist()
+        previous_id = self.vocab_size
+        for index, (class_id, start, end, probability) in enumerate(runs):
+            is_replabel = token_ids[class_id] < 0
+            token_id = previous_id if is_replabel else token_ids[class_id]
+            previous_id = self.vocab_size if is_replabel else token_id
+            count = repeats[class_id] if token_id < self.vocab_size else 0
+            for i in range(count):  # The copies share the run's frames evenly.
+                first, last = (start + (end - start) * j // count for j in (i, i + 1))
+                yield index, Token(token_id, first, last, probability)
+
+
+@cache
+def ctc_output_map(vocab_size: int) -> OutputMap:
+    """Return CTC's map, in which each class emits its own token and the last is the blank."""
+    token_ids = np.arange(vocab_size + 1, dtype=np.int32)
+    return OutputMap(vocab_size, token_ids, (token_ids < vocab_size).astype(np.int32))
 
 
 @dataclass(frozen=True)
 class Emissions:
-    """One utterance's log-probabilities under CTC."""
+    """One utterance's per-frame log-probabilities under CTC."""
 
     frames: NDArray[np.float32]  # (T, V + 1), the blank last
 
     @property
     def transitions(self) -> NDArray[np.float32] | None:  # (to, from)
-        """What a criterion may have in place of a blank."""
+        """The scores of moving between classes, which ASG has in place of a blank."""
         return None
 
     @property
     def output_map(self) -> OutputMap:
+        """Which tokens the classes emit."""
         return ctc_output_map(self.frames.shape[1] - 1)
 
     def best_path(self) -> FramePath:
+        """Return the highest-scoring path."""
         return self.frames.argmax(axis=1)
 
     def path_to_tokens(self, path: FramePath, origin: int = 0) -> list[Token]:
-        """For a path that starts at the frame `origin`."""
+        """Collapse a path that starts at frame `origin` into tokens."""
         blank = self.frames.shape[1] - 1
         return [run for run in self.merge_repeats(path, origin) if run.id != blank]
 
     def merge_repeats(self, path: FramePath, origin: int) -> list[Token]:
-        """Each stay in one class, with its highest probability."""
+        """Merge each run of one class into a `Token` that has the run's highest probability."""
         starts = np.flatnonzero(np.diff(path, prepend=-1))
+        ends = np.append(starts[1:], len(path))
         scores = self.frames[origin + np.arange(len(path)), path]
         peaks = np.exp(np.maximum.reduceat(scores, starts))
-        columns = path[starts], origin + starts, origin + np.append(starts[1:], len(path)), peaks
+        columns = path[starts], origin + starts, origin + ends, peaks
         return list(map(Token, *(column.tolist() for column in columns)))
-
-
-@cache
-def ctc_output_map(size: int) -> OutputMap:
-    units = np.arange(size + 1, dtype=np.int32)
-    return OutputMap(size, units, (units < size).astype(np.int32))
 
 
 @dataclass(frozen=True)
 class FrameScores:
-    """The scorer of a head whose frames do not depend on what was written before them."""
+    """The scorer of a head whose per-frame scores do not depend on earlier tokens, as in CTC."""
 
     emissions: Sequence[Emissions]
 
     def best_path(self) -> list[list[Token]]:
-        return [one.path_to_tokens(one.best_path()) for one in self.emissions]
+        """Decode each utterance greedily."""
+        return [utt.path_to_tokens(utt.best_path()) for utt in self.emissions]
+
+
+@dataclass(frozen=True)
+class AsgStates:
+    """The HMM-like states of the auto-segmentation criterion (ASG), and the allowed transitions.
+
+    Each label consists of one or more parts in a row, and state `part * labels + label` is one
+    part of one label. With `garbage`, a label's second part is its optional garbage state.
+    """
+
+    labels: int
+    garbage: bool = False
+    states: int = 1
+
+    def __post_init__(self) -> None:
+        if self.labels < 1 or self.states < 1:
+            raise ValueError("there must be at least one label, and one state for each label.")
+        if self.garbage and self.states > 1:
+            raise ValueError("a label has either garbage or several states. Drop one.")
+
+    @property
+    def parts_per_label(self) -> int:
+        """The number of states that make up one label, counting its garbage."""
+        return 2 if self.garbage else self.states
+
+    @property
+    def num_outputs(self) -> int:
+        """The number of scores that the network gives for a frame."""
+        return self.labels * self.states + self.garbage
+
+    @cached_property
+    def _part_and_label(self) -> tuple[IntArray, IntArray]:
+        return np.divmod(np.arange(self.parts_per_label * self.labels), self.labels)
+
+    @property
+    def output_index(self) -> IntArray:
+        """The network output that scores each state. All garbage states share the last output."""
+        return np.arange(self.parts_per_label * self.labels).clip(max=self.num_outputs - 1)
+
+    @property
+    def transition_index(self) -> IntArray:
+        """Each state's row and column in the learned transitions. Garbage uses its label's."""
+        return self._part_and_label[1] if self.garbage else self.output_index
+
+    @property
+    def is_initial(self) -> NDArray[np.bool_]:
+        """Whether a path may start in each state."""
+        return self._part_and_label[0] == 0
+
+    @property
+    def is_final(self) -> NDArray[np.bool_]:
+        """Whether a path may end in each state."""
+        return (self._part_and_label[0] == self.parts_per_label - 1) | self.garbage
+
+    @property
+    def allowed_transitions(self) -> NDArray[np.bool_]:  # (to, from)
+        """A path may stay in a state, enter its label's next part, or go on to another label."""
+        part, label = self._part_and_label
+        is_same_label, part_step = label[:, None] == label, part[:, None] - part
+        within_label = is_same_label & ((part_step == 0) | (part_step == 1))
+        last_to_first = (part[:, None] == 0) & (part == self.parts_per_label - 1)
+        return within_label | (last_to_first & (~is_same_label | self.garbage))
+
+    def chain(self, labels: IntArray) -> IntArray:
+        """Return the sequence of states that spells these labels."""
+        return (labels[:, None] + self.labels * np.arange(self.parts_per_label)).reshape(-1)
 
 
 @dataclass(frozen=True)
 class AsgLabels:
-    """The units, then a gap if they have none of their own, then the replabels."""
+    """ASG's label set: the tokens, then silence unless it is a token, then the replabels.
+
+    ASG has no blank, so a label cannot follow itself. Replabel n stands for n more copies of the
+    label before it.
+    """
 
     vocab_size: int
     silence: int | None = None
-    """The label for silence. It is `units` if it is not one of them."""
+    """The label for silence. It equals `vocab_size` if silence is not one of the tokens."""
     replabels: int = 0
     garbage: bool = False
     states: int = 1
 
     @property
     def _num_plain(self) -> int:
+        """The number of labels that are not replabels."""
         return self.vocab_size + (self.silence == self.vocab_size)
 
     @cached_property
     def layout(self) -> AsgStates:
+        """The states of these labels."""
         return AsgStates(self._num_plain + self.replabels, self.garbage, self.states)
 
     def pack(self, ids: Sequence[int]) -> tuple[IntArray, IntArray]:
-        """Labels with no two alike in a row, and for each, the place in `ids` where it begins."""
-        labels, places, place = [], [], 0
-        for unit, run in itertools.groupby(ids):
-            count = len(list(run))
-            is_merged = not self.replabels or unit == self.silence
-            for start in range(0, 1 if is_merged else count, self.replabels + 1):
-                copies = 0 if is_merged else min(count - start - 1, self.replabels)
-                labels += [unit, self._num_plain + copies - 1][: 1 + bool(copies)]
-                places += [place + start, place + start + 1][: 1 + bool(copies)]
-            place += count
-        return np.array(labels, np.int64), np.array(places, np.int64)
+        """Encode tokens as labels without repeats, and give each label's position in `ids`."""
+        labels, positions, position = [], [], 0
+        for token_id, run in itertools.groupby(ids):
+            run_length = len(list(run))
+            count = run_length if self.replabels and token_id != self.silence else 1
+            for start in range(0, count, self.replabels + 1):
+                labels.append(token_id)
+                positions.append(position + start)
+                if copies := min(count - start - 1, self.replabels):
+                    labels.append(self._num_plain + copies - 1)
+                    positions.append(position + start + 1)
+            position += run_length
+        return np.array(labels, np.int64), np.array(positions, np.int64)
 
     @cached_property
     def output_map(self) -> OutputMap:
-        ordinary, parts = self._num_plain, self.layout.parts_per_label
-        units = np.append(np.arange(ordinary), [-1] * self.replabels)
-        copies = np.append(np.ones(ordinary), np.arange(1, self.replabels + 1))
-        silent = np.zeros((parts - 1) * len(copies))
+        """Which tokens the states emit. Only the first part of a label emits anything."""
+        num_parts = self.layout.parts_per_label
+        token_ids = np.append(np.arange(self._num_plain), [-1] * self.replabels)
+        repeats = np.append(np.ones(self._num_plain), np.arange(1, self.replabels + 1))
+        later_parts = np.zeros((num_parts - 1) * len(repeats))
         return OutputMap(
             self.vocab_size,
-            np.tile(units, parts).astype(np.int32),
-            np.append(copies, silent).astype(np.int32),
+            np.tile(token_ids, num_parts).astype(np.int32),
+            np.append(repeats, later_parts).astype(np.int32),
             may_double=not self.replabels,
         )
 
 
 @dataclass(frozen=True)
 class AsgEmissions(Emissions):
-    """Its classes are the states of `labels`."""
+    """One utterance's scores under ASG. The classes of `frames` are the states of `labels`."""
 
-    moves: NDArray[np.float32]  # (to, from)
+    transition_scores: NDArray[np.float32]  # (to, from)
     labels: AsgLabels
 
     @property
     def transitions(self) -> NDArray[np.float32]:
-        return self.moves
+        return self.transition_scores
 
     @property
     def output_map(self) -> OutputMap:
         return self.labels.output_map
 
-    def best_path(self) -> IntArray:
-        from sonant.kernels.losses.loops import asg_viterbi  # Importing numba takes a while.
+    def best_path(self) -> FramePath:
+        from sonant.kernels.losses.loops import asg_viterbi  # numba is slow to import.
 
         if not len(self.frames):
             return np.zeros(0, np.int64)
-        return asg_viterbi(np.ascontiguousarray(self.frames), self.moves)
+        return asg_viterbi(np.ascontiguousarray(self.frames), self.transitions)
 
-    def path_to_tokens(self, path: IntArray, origin: int = 0) -> list[Token]:
-        """A label's token lasts through all of its states but its garbage."""
-        runs, labels = [], self.labels
+    def path_to_tokens(self, path: FramePath, origin: int = 0) -> list[Token]:
+        """A token lasts through all the states of its label, except garbage."""
+        runs = []
         for run in self.merge_repeats(path, origin):
-            if run.id < labels.layout.labels:
+            if run.id < self.labels.layout.labels:
                 runs.append(run)
-            elif runs and not labels.garbage:
+            elif runs and not self.labels.garbage:
                 runs[-1] = runs[-1]._replace(end=run.end)
         return [token for _, token in self.output_map.unpack(runs)]
 
 
-FloatArray = NDArray[np.float64]
-TokenIds = Sequence[int] | NDArray[np.int32]
-
-MAX_TOKENS_PER_SECOND = 1000.0
-"""Tokens a second."""
-IMPOSSIBLE_SCORE = -1e6
-"""In place of a score of -inf, so that a path with no other way can still take this one."""
-_EXTRA_TOKENS = 10
-
-
 class StepScores(NamedTuple):
-    log_probs: NDArray[np.float32]  # (B, K, V + 1), the end last
-    peaks: IntArray  # (B, K, 1), the frame that was listened to most
+    """The output of one decoder step, for K hypotheses of each utterance."""
+
+    log_probs: NDArray[np.float32]  # (B, K, V + 1), end-of-sentence (EOS) last
+    peaks: IntArray  # (B, K, 1), the frame with the most attention
 
 
 StepFn = Callable[[IntArray, IntArray, IntArray], StepScores]
-"""Takes which of the last call's utterances go on (B,), and for each of their K new hypotheses,
-which of that utterance's last ones it extends (B, K) and by what token (B, K). At first each
-utterance has one hypothesis, and the token to give it is the end."""
+"""One step of a decoder, `step(active, parents, tokens)`, which keeps the decoder's state.
+
+`active` (B,) selects the utterances of the previous call that go on. For each of their K new
+hypotheses, `parents` (B, K) is the previous hypothesis that it extends, and `tokens` (B, K) is the
+token that it adds. In the first call each utterance has one hypothesis, and its token is EOS.
+"""
 
 
 class SequenceScorer:
+    """The scorer of an attention decoder or neural LM, which predicts one token after another."""
+
     def __init__(
-        self, size: int, is_backward: bool, frames: IntArray, frame_seconds: float, max_rate: float
+        self,
+        vocab_size: int,
+        is_backward: bool,
+        lengths: IntArray,  # (B,) in frames
+        frame_seconds: float,
+        max_rate: float,  # In tokens a second.
     ) -> None:
-        """`size` is the number of units, and so the token that is the end."""
-        self.eos_id, self.is_backward, self.lengths = size, is_backward, frames
-        self.seconds, self._max_rate = frames * frame_seconds, max_rate
+        self.eos_id, self.is_backward, self.lengths = vocab_size, is_backward, lengths
+        self.seconds = lengths * frame_seconds
+        self._max_rate = max_rate
 
     def make_step_fn(self) -> StepFn:
+        """Return a step function that starts before the first token of every utterance."""
         raise NotImplementedError
 
     def score(self, candidates: Sequence[Sequence[TokenIds]]) -> list[NDArray[np.float32]]:
-        """The log-probability of each of each utterance's sequences, given in reading order."""
+        """Return the log-probabilities of each utterance's candidates, given in reading order."""
         raise NotImplementedError
 
     def max_lengths(self, max_rate: float | None = None) -> IntArray:
+        """Return the most tokens that each utterance may have, by default at the head's rate."""
         rate = self._max_rate if max_rate is None else max_rate
         return (rate * self.seconds).astype(np.int64) + _EXTRA_TOKENS
 
     def best_path(self) -> list[list[Token]]:
-        from sonant.kernels.beam_search import (
-            count_looping_tokens,  # Importing numba takes a while.
-        )
+        """Decode greedily. An utterance ends at EOS, at its length limit, or when it loops."""
+        from sonant.kernels.beam_search import count_looping_tokens  # numba is slow to import.
 
-        step, longest = self.make_step_fn(), self.max_lengths()
-        trails = np.zeros((len(longest), longest.max() + 1, 3))  # Token, peak and probability.
-        going = owners = np.arange(len(longest))
-        tokens, found = np.full((len(going), 1), self.eos_id), {}
-        for at in range(longest.max() + 1):
-            log_probs, peaks = step(going, np.zeros_like(tokens), tokens)
+        step, max_lengths = self.make_step_fn(), self.max_lengths()
+        batch_size, num_steps = len(max_lengths), max_lengths.max() + 1
+        traces = np.zeros((batch_size, num_steps, 3))  # Token, attention peak and probability.
+        active = utts = np.arange(batch_size)
+        tokens = np.full((batch_size, 1), self.eos_id)
+        finished: dict[int, list[Token]] = {}
+        for i in range(num_steps):
+            log_probs, peaks = step(active, np.zeros_like(tokens), tokens)
             tokens = log_probs.argmax(axis=2)
-            trails[owners, at] = np.hstack([tokens, peaks[:, 0], np.exp(log_probs.max(axis=2))])
-            for row, token in zip(owners.tolist(), tokens[:, 0].tolist(), strict=True):
-                surplus = count_looping_tokens(trails[row], at)
-                if token == self.eos_id or at == longest[row] or surplus:
-                    found[row] = self.trace_to_tokens(row, trails[row, : at - surplus])
-            if not len(going := np.flatnonzero([row not in found for row in owners.tolist()])):
+            traces[utts, i] = np.hstack([tokens, peaks[:, 0], np.exp(log_probs.max(axis=2))])
+            for utt, token in zip(utts.tolist(), tokens[:, 0].tolist(), strict=True):
+                num_looping = count_looping_tokens(traces[utt], i)
+                if token == self.eos_id or i == max_lengths[utt] or num_looping:
+                    trace = traces[utt, : i - num_looping]
+                    trace = trace[::-1] if self.is_backward else trace
+                    finished[utt] = tokens_from_attention(trace, int(self.lengths[utt]))
+            active = np.flatnonzero([utt not in finished for utt in utts.tolist()])
+            if not len(active):
                 break
-            owners, tokens = owners[going], tokens[going]
-        return [found[row] for row in range(len(longest))]
-
-    def trace_to_tokens(self, row: int, trail: NDArray[np.float64]) -> list[Token]:
-        """Tokens in reading order, from rows of token, peak and probability as written."""
-        return tokens_from_attention(
-            trail[::-1] if self.is_backward else trail, int(self.lengths[row])
-        )
+            utts, tokens = utts[active], tokens[active]
+        return [finished[utt] for utt in range(batch_size)]
 
 
-def tokens_from_attention(trail: NDArray[np.float64], frames: int) -> list[Token]:
-    """Sorting the peaks puts the tokens in order, and a stray peak moves each by only one place."""
-    starts = np.sort(trail[:, 1]).astype(int).clip(max=frames - 1)
-    columns = trail[:, 0].astype(int), starts, starts + 1, trail[:, 2]
+def tokens_from_attention(trace: FloatArray, num_frames: int) -> list[Token]:
+    """Time tokens by their attention peaks, given rows of (token, peak, probability).
+
+    The peaks are sorted so that times never go backwards. A stray peak then shifts each of the
+    other tokens by only one position.
+    """
+    starts = np.sort(trace[:, 1]).astype(int).clip(max=num_frames - 1)
+    columns = trace[:, 0].astype(int), starts, starts + 1, trace[:, 2]
     return list(map(Token, *(column.tolist() for column in columns)))
 
 
 def add_weighted_scores(
     scores: list[FloatArray],
     candidates: Sequence[Sequence[TokenIds]],
-    judges: Sequence[tuple[float, SequenceScorer]],
+    rescorers: Sequence[tuple[float, SequenceScorer]],
 ) -> list[FloatArray]:
-    """Each utterance's scores for its candidates, plus each judge's weighted ones."""
-    for weight, judge in judges:
+    """Rescore each utterance's candidates, by adding the weighted score of every rescorer."""
+    for weight, rescorer in rescorers:
         if weight:
-            scores = [a + weight * b for a, b in zip(scores, judge.score(candidates), strict=True)]
+            pairs = zip(scores, rescorer.score(candidates), strict=True)
+            scores = [total + weight * log_probs for total, log_probs in pairs]
     return scores
 
 
-PredictorState = tuple[NDArray[Any], ...]
-"""A predictor's state for N hypotheses. The first part is its prediction."""
-
-
 class Predictor(Protocol):
-    def start(self, count: int) -> PredictorState: ...
+    """A network with a state of fixed size: a transducer's prediction network, or a neural LM."""
 
-    def advance(self, rows: PredictorState, tokens: IntArray) -> PredictorState: ...
+    def start(self, count: int) -> PredictorState:
+        """Return the state of `count` empty hypotheses."""
+
+    def advance(self, state: PredictorState, tokens: IntArray) -> PredictorState:
+        """Return the state after each hypothesis has read one more token."""
 
 
 class NeuralLm(Protocol):
-    """In the units of the head that it helps."""
+    """A neural LM with the same vocabulary as the head that is being decoded."""
 
     @property
-    def is_backward(self) -> bool: ...
+    def is_backward(self) -> bool:
+        """Whether it reads from right to left."""
 
-    def batch_scorer(self, count: int) -> SequenceScorer: ...
+    def batch_scorer(self, count: int) -> SequenceScorer:
+        """Return its scorer for any batch of `count` utterances."""
 
     def predictor(self) -> Predictor | None:
-        """Of log-probabilities, if it reads forwards and its state does not grow."""
-
-
-MAX_TOKENS_PER_FRAME = 4
-"""In one frame. It is what training allows, with the usual band."""
-_FRAMES_PER_STEP = 8
+        """Return a predictor of log-probabilities, if the LM is forward and recurrent."""
 
 
 class TransducerScorer:
-    def __init__(self, size: int, frames: IntArray, predictor: Predictor) -> None:
-        """`size` is the number of units, and so the class that is the blank."""
-        self.blank, self.lengths, self.predictor = size, frames, predictor
+    """The scorer of a transducer (RNN-T), whose scores at a frame depend on the earlier tokens."""
+
+    def __init__(self, vocab_size: int, lengths: IntArray, predictor: Predictor) -> None:
+        self.blank, self.lengths, self.predictor = vocab_size, lengths, predictor
 
     def log_probs(
         self,
-        owners: IntArray,  # (N,) the utterances
-        frames: IntArray,  # (N, W) some frames of each
-        predicted: NDArray[np.float32],  # (N, D) from the predictor
+        utts: IntArray,  # (N,) each hypothesis's utterance
+        frames: IntArray,  # (N, W) the indices of the frames to score
+        predicted: NDArray[np.float32],  # (N, D) the predictor's output
     ) -> NDArray[np.float32]:  # (N, W, V + 1)
+        """Run the joiner on W frames for each hypothesis."""
         raise NotImplementedError
 
-    def best_path(self, rows: PredictorState = ()) -> list[list[Token]]:
-        """Each utterance goes at its own pace, and passes over several blanks in a step. If the
-        predictor's `rows` are given, it goes on from those, and changes them."""
-        count, ahead = len(self.lengths), np.arange(_FRAMES_PER_STEP)
-        rows, found = rows or self.predictor.start(count), [list[Token]() for _ in range(count)]
-        times, written = np.zeros((2, count), np.int64)  # The latter, in the frame that it is at.
-        while len(owners := np.flatnonzero(times < self.lengths)):
-            frames, last = times[owners, None] + ahead, self.lengths[owners, None] - 1
-            log_probs = self.log_probs(owners, np.minimum(frames, last), rows[0][owners])
-            is_token = (log_probs.argmax(axis=2) != self.blank) & (frames <= last)
-            is_token[:, 0] &= written[owners] < MAX_TOKENS_PER_FRAME
-            writes = is_token.any(axis=1)
-            waits = np.where(writes, is_token.argmax(axis=1), _FRAMES_PER_STEP)
-            times[owners] += waits
-            written[owners] = np.where(waits, 0, written[owners]) + writes
-            if len(writers := owners[writes]):
-                chosen = log_probs[writes, waits[writes]]
-                tokens, sureness = chosen.argmax(axis=1), np.exp(chosen.max(axis=1))
-                columns = writers, tokens, times[writers], sureness
-                for row, token, at, sure in zip(*(one.tolist() for one in columns), strict=True):
-                    found[row].append(Token(token, at, at + 1, sure))
-                moved = self.predictor.advance(tuple(part[writers] for part in rows), tokens)
-                for part, new in zip(rows, moved, strict=True):
-                    part[writers] = new
-        return found
+    def best_path(self, state: PredictorState = ()) -> list[list[Token]]:
+        """Decode greedily. Each utterance moves at its own pace, and skips several blanks a step.
 
-
-class Scorer(Protocol):
-    """One head's view of a batch."""
-
-    def best_path(self) -> list[list[Token]]:
-        """For each utterance, the tokens got by taking the likeliest step every time."""
-
-
-SearchRole = Literal["ctc", "forward", "backward", "transducer", "other"]
-"""The part that a head can play in a search."""
+        If the predictor's `state` is given, decoding continues from it and updates it in place.
+        """
+        batch_size = len(self.lengths)
+        state = state or self.predictor.start(batch_size)
+        hyps: list[list[Token]] = [[] for _ in range(batch_size)]
+        times = np.zeros(batch_size, np.int64)
+        num_emitted = np.zeros(batch_size, np.int64)  # In the current frame.
+        while len(utts := np.flatnonzero(times < self.lengths)):
+            frames = times[utts, None] + np.arange(_FRAMES_PER_STEP)
+            last_frame = self.lengths[utts, None] - 1
+            log_probs = self.log_probs(utts, np.minimum(frames, last_frame), state[0][utts])
+            is_token = (log_probs.argmax(axis=2) != self.blank) & (frames <= last_frame)
+            is_token[:, 0] &= num_emitted[utts] < MAX_TOKENS_PER_FRAME
+            emits = is_token.any(axis=1)
+            num_blanks = np.where(emits, is_token.argmax(axis=1), _FRAMES_PER_STEP)
+            times[utts] += num_blanks
+            num_emitted[utts] = np.where(num_blanks, 0, num_emitted[utts]) + emits
+            if not emits.any():
+                continue
+            utts, log_probs = utts[emits], log_probs[emits, num_blanks[emits]]
+            tokens, probs = log_probs.argmax(axis=1), np.exp(log_probs.max(axis=1))
+            columns = (column.tolist() for column in (utts, tokens, times[utts], probs))
+            for utt, token, frame, prob in zip(*columns, strict=True):
+                hyps[utt].append(Token(token, frame, frame + 1, prob))
+            new_state = self.predictor.advance(tuple(part[utts] for part in state), tokens)
+            for part, new_part in zip(state, new_state, strict=True):
+                part[utts] = new_part
+        return hyps
 
 
 @dataclass(frozen=True)
 class ScorerSet:
-    """The scorers of the heads that write the same units. The lead is the one asked for."""
+    """The scorers of the heads that decode together. `main` is that of the head asked for."""
 
     main: Scorer
     ctc: FrameScores | None = None
@@ -423,23 +469,27 @@ class ScorerSet:
 
     @classmethod
     def wrap(cls, scorer: Scorer) -> "ScorerSet":
+        """Return `scorer` if it is a set already, or else a set that holds it alone."""
         if isinstance(scorer, SequenceScorer):
-            return cls(scorer, None, *((None, scorer) if scorer.is_backward else (scorer, None)))
+            is_backward = scorer.is_backward
+            return cls(scorer, backward=scorer) if is_backward else cls(scorer, forward=scorer)
         return scorer if isinstance(scorer, ScorerSet) else cls(scorer)
 
     @property
     def decoders(self) -> list[SequenceScorer]:
-        """The lead first, if it is one."""
-        both = filter(None, (self.forward, self.backward))
-        return sorted(both, key=lambda one: one is not self.main)
+        """The attention decoders, with `main` first if it is one of them."""
+        decoders = filter(None, (self.forward, self.backward))
+        return sorted(decoders, key=lambda decoder: decoder is not self.main)
 
     def best_path(self) -> list[list[Token]]:
+        """Decode greedily with the main head alone."""
         return self.main.best_path()
 
 
 def get_emissions(scorer: Scorer) -> Sequence[Emissions]:
+    """Return the per-frame scores of a head, or of its CTC partner."""
     if isinstance(scorer, ScorerSet):
         scorer = scorer.ctc or scorer.main
     if not isinstance(scorer, FrameScores):
-        raise SonantError("This head gives no scores by frame. Use a CTC or ASG head.")
+        raise SonantError("This head gives no per-frame scores. Use a CTC or ASG head.")
     return scorer.emissions
