@@ -1,3 +1,5 @@
+"""What a run does with bad utterances, non-finite losses and mistakes in its recipe."""
+
 import json
 
 import pytest
@@ -50,7 +52,7 @@ def poison(monkeypatch, is_poisoned):
 
     def loss(self, name, taps, batch):
         result = real(self, name, taps, batch)
-        rows = [bool(batch.clocks) and is_poisoned(one.utterance.id) for one in batch.examples]
+        rows = [bool(batch.clocks) and is_poisoned(ex.utterance.id) for ex in batch.examples]
         return Loss(result.values * torch.where(torch.tensor(rows), torch.inf, 1), result.count)
 
     monkeypatch.setattr(CtcHead, "loss", loss)

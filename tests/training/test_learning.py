@@ -54,7 +54,7 @@ def test_a_head_can_learn_another_column(tmp_path):
 @pytest.mark.slow
 def test_ten_real_utterances_are_memorised_with_no_settings(tmp_path):
     ten = read_corpus(real_data("an4"), "train").utterances[::95]
-    write_table(tmp_path / "ten.csv", [{"path": one.audio, "text": one.text} for one in ten])
+    write_table(tmp_path / "ten.csv", [{"path": utt.audio, "text": utt.text} for utt in ten])
     run = sonant.train(tmp_path / "ten.csv", out=tmp_path / "run", quiet=True)
-    heard = sonant.load(run).transcribe([one.audio.source.path for one in ten])
-    assert [one.text for one in heard] == [one.text for one in ten]
+    hyps = sonant.load(run).transcribe([utt.audio.source.path for utt in ten])
+    assert [hyp.text for hyp in hyps] == [utt.text for utt in ten]

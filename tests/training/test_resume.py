@@ -1,3 +1,5 @@
+"""A run that is killed at any point resumes to the same weights as an unbroken one."""
+
 import itertools
 import os
 import shutil
@@ -35,9 +37,9 @@ def assert_same_run(run, unbroken):
     assert same_tensors(last_state(run), last_state(unbroken))
     assert same_tensors(load_file(run.model_path), load_file(unbroken.model_path))
     assert sum(line["updates"] for line in events(run, "train")) == 16
-    scores = [[(x["update"], x["loss"]) for x in events(one, "valid")] for one in (run, unbroken)]
+    scores = [[(x["update"], x["loss"]) for x in events(r, "valid")] for r in (run, unbroken)]
     assert scores[0] == scores[1]
-    files = [sorted(x.name for x in one.path.glob("checkpoints/*")) for one in (run, unbroken)]
+    files = [sorted(x.name for x in r.path.glob("checkpoints/*")) for r in (run, unbroken)]
     assert files[0] == files[1]
 
 
@@ -65,19 +67,19 @@ def test_dying_in_any_write_changes_nothing(corpus, unbroken, tmp_path, monkeypa
     assert_same_run(run, unbroken)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_first(corpus, unbroken, tmp_path, monkeypatch, number):
-    real, handler = Trainer._train_step, signal.getsignal(number)
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_first(corpus, unbroken, tmp_path, monkeypatch, signum):
+    real, handler = Trainer._train_step, signal.getsignal(signum)
 
     def update(self, name, clocks):
         if clocks.run.update == 3:
-            signal.raise_signal(number)
+            signal.raise_signal(signum)
         real(self, name, clocks)
 
     monkeypatch.setattr(Trainer, "_train_step", update)
     with pytest.raises(TrainingInterrupted, match="Saved at update 3") as caught:
         train(corpus, tmp_path, SETTINGS, updates=16)
-    assert (caught.value.exit_code, signal.getsignal(number)) == (128 + number, handler)
+    assert (caught.value.exit_code, signal.getsignal(signum)) == (128 + signum, handler)
     assert sonant.load(tmp_path)
     assert_same_run(sonant.resume(tmp_path, quiet=True), unbroken)
 

@@ -5,7 +5,7 @@ from tests.helpers import recipe
 
 
 def play(settings, tick=lambda timeline: None):
-    """Each update's stage, task and clocks, with ten batches to an epoch."""
+    """Return each update's stage, task and clocks, with ten batches to an epoch."""
     plan = recipe(settings)
     timeline = Timeline(plan, [dict.fromkeys(tasks, 10) for tasks in plan.tasks], started=0)
     played = []
@@ -42,8 +42,8 @@ def test_tasks_take_turns_and_keep_their_own_clocks():
     ]
     played = play({"stages": stages})
     assert "".join(task for _, task, _ in played) == "aaabbabba"
-    own = [(clocks.task.update, clocks.task.total) for _, task, clocks in played if task == "a"]
-    assert own == [(1, 5), (2, 5), (3, 5), (4, 5), (5, 5)]
+    counts = [(clocks.task.update, clocks.task.total) for _, task, clocks in played if task == "a"]
+    assert counts == [(1, 5), (2, 5), (3, 5), (4, 5), (5, 5)]
     assert [clocks.run.update for _, _, clocks in played] == list(range(1, 10))
     assert [clocks.stage.update for _, _, clocks in played] == [1, 2, *range(1, 8)]
 

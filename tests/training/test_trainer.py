@@ -11,7 +11,7 @@ from tests.training.weights import weights_in
 
 
 def weights(run, prefix="model/"):
-    return {key: one for key, one in last_state(run).items() if key.startswith(prefix)}
+    return {key: tensor for key, tensor in last_state(run).items() if key.startswith(prefix)}
 
 
 def script_scores(monkeypatch, scores):
@@ -27,7 +27,7 @@ def script_scores(monkeypatch, scores):
     monkeypatch.setattr("sonant.training.validation.run_validation", validate)
 
 
-def kept(run, update):
+def periodic_weights(run, update):
     return weights_in(run.path / f"checkpoints/periodic-{update:09}.sonant")
 
 
@@ -47,7 +47,7 @@ def test_frozen_parameters_stay_bit_identical_under_momentum_and_decay(corpus, t
     frozen = {"freeze": ["encoder.layer1", "frontend"]}
     settings = {"stages": [{}, {"tasks": {"main": frozen}}], "checkpoints.every": 5}
     run = train(corpus, tmp_path, settings, updates=10)
-    before, after = kept(run, 5), kept(run, 10)
+    before, after = periodic_weights(run, 5), periodic_weights(run, 10)
     still = {name for name in before if before[name].equal(after[name])}
     assert still == {name for name in before if name.startswith("encoder.layer1.")}
 
@@ -61,9 +61,9 @@ def test_a_wavering_estimate_of_the_length_does_not_repeat_a_validation(
 
 
 def test_a_task_carries_its_state_across_stages(corpus, tmp_path):
-    one = train(corpus, tmp_path / "one", updates=12)
-    two = train(corpus, tmp_path / "two", {"stages": [{}, {}]}, updates=12)
-    assert same_tensors(last_state(one), last_state(two))
+    one_stage = train(corpus, tmp_path / "one", updates=12)
+    two_stages = train(corpus, tmp_path / "two", {"stages": [{}, {}]}, updates=12)
+    assert same_tensors(last_state(one_stage), last_state(two_stages))
 
 
 def test_two_tasks_have_their_own_data_and_optimisers(corpus, tmp_path):
@@ -116,8 +116,8 @@ def test_only_the_selecting_set_chooses_and_tests_never_do(corpus, tmp_path, mon
     settings = {"validation.every": 1, "checkpoints.every": 1, "checkpoints.top": 2}
     run = train(corpus, tmp_path / "run", settings | {"lm.enabled": False}, valid=valid, updates=4)
     folder = run.path / "checkpoints"
-    assert same_tensors(weights_in(run.model_path), kept(run, 2))
-    assert same_tensors(weights_in(folder / "best-b-intermediate.sonant"), kept(run, 3))
+    assert same_tensors(weights_in(run.model_path), periodic_weights(run, 2))
+    assert same_tensors(weights_in(folder / "best-b-intermediate.sonant"), periodic_weights(run, 3))
     assert sonant.load(folder / "best-b-intermediate.sonant").head.name == "intermediate"
     assert sorted(path.stem[-1] for path in folder.glob("top-*")) == ["2", "3"]
     assert not list(folder.glob("best-exam-*"))
@@ -130,16 +130,16 @@ def test_the_loss_can_select(corpus, tmp_path, monkeypatch):
     script_scores(monkeypatch, {"valid": [3, 9, 1]})
     settings = {"validation.every": 1, "checkpoints.every": 1, "validation.metric": "loss"}
     run = train(corpus, tmp_path, settings, updates=3)
-    assert same_tensors(weights_in(run.model_path), kept(run, 2))
+    assert same_tensors(weights_in(run.model_path), periodic_weights(run, 2))
 
 
-def test_rate_cuts_do_not_put_off_early_stopping(corpus, tmp_path, monkeypatch):
+def test_learning_rate_cuts_do_not_put_off_early_stopping(corpus, tmp_path, monkeypatch):
     script_scores(monkeypatch, {"valid": [5, 4, 4]})
     settings = {"validation.every": 1, "validation.patience": 3, "watch.every": 1}
     settings |= {"schedule": {"kind": "plateau", "warmup": 0}, "optimizer.lr": 0.008}
     run = train(corpus, tmp_path, settings, updates=50)
-    rates = [line["rates"]["default"] for line in events(run, "train")]
-    assert rates == [0.008, 0.008, 0.008, 0.004, 0.002]
+    lrs = [line["rates"]["default"] for line in events(run, "train")]
+    assert lrs == [0.008, 0.008, 0.008, 0.004, 0.002]
 
 
 @pytest.mark.parametrize("which", ["top", "periodic"])

@@ -53,7 +53,7 @@ def test_pretraining_needs_no_transcript_and_a_run_goes_on_from_it(corpus, folde
     with pytest.raises(sonant.SonantError, match="--init"):
         sonant.load(run)
     tuned = train(corpus, tmp_path / "second", {"freeze": ["encoder"]}, init=run, updates=2)
-    assert same_tensors(*(load_model(one).encoder.state_dict() for one in (run, tuned)))
+    assert same_tensors(*(load_model(r).encoder.state_dict() for r in (run, tuned)))
     assert load_model(tuned).settings.text_heads == ["ctc", "intermediate"]
 
 
@@ -74,7 +74,7 @@ def test_the_papers_preset_and_each_example_train(config, corpus, tmp_path):
 def flagsfile(corpus, tmp_path):
     with (corpus / "metadata.csv").open() as file:
         rows = [(corpus / row["file_name"], row["text"]) for row in csv.DictReader(file)][:24]
-    lines = [f"u{at}#{'xy'[at % 2]} {path} 900 {text}" for at, (path, text) in enumerate(rows)]
+    lines = [f"u{i}#{'xy'[i % 2]} {path} 900 {text}" for i, (path, text) in enumerate(rows)]
     write_text(tmp_path / "all.lst", *lines)
     write_text(tmp_path / "tokens.txt", *"|abcd")
     write_text(tmp_path / "categories", "y", "x")
@@ -103,9 +103,9 @@ def test_two_stages_go_on_from_a_pretrained_model_with_a_new_head(flagsfile, tmp
 
 def test_trainencoder_lets_the_supervised_task_train_the_frontend(flagsfile, tmp_path):
     def frontend(name, updates, *flags):
-        own = write_text(tmp_path / f"{name}.cfg", flagsfile.read_text(), "--twostage", *flags)
-        run = sonant.train(out=tmp_path / name, flagsfile=own, updates=updates, quiet=True)
-        return {key: one for key, one in last_state(run).items() if "model/frontend" in key}
+        path = write_text(tmp_path / f"{name}.cfg", flagsfile.read_text(), "--twostage", *flags)
+        run = sonant.train(out=tmp_path / name, flagsfile=path, updates=updates, quiet=True)
+        return {key: tensor for key, tensor in last_state(run).items() if "model/frontend" in key}
 
     frozen = frontend("frozen", 5)
     assert frozen and same_tensors(frozen, frontend("sooner", 4))
@@ -121,11 +121,10 @@ def test_order_frozen_weights_and_both_optimisers_are_exact_across_a_resume(
         if len(seen) == 14 + 7:
             monkeypatch.setattr(Trainer, "_train_step", update)
             raise KeyboardInterrupt
-        before = {key: one.clone() for key, one in trainer.model.state_dict().items()}
+        before = {key: tensor.clone() for key, tensor in trainer.model.state_dict().items()}
         update(trainer, name, clocks)
-        moved = (
-            key for key, one in trainer.model.state_dict().items() if not one.equal(before[key])
-        )
+        after = trainer.model.state_dict()
+        moved = (key for key in after if not after[key].equal(before[key]))
         seen.append(name[0] + ":" + "".join(sorted({key[0] for key in moved})))
 
     def start(name):
@@ -133,16 +132,18 @@ def test_order_frozen_weights_and_both_optimisers_are_exact_across_a_resume(
         return sonant.train(out=tmp_path / name, updates=14, quiet=True, **options)
 
     monkeypatch.setattr(Trainer, "_train_step", watched)
-    whole, every = start("whole"), "u:efhm"  # Encoder, frontend, heads and masking.
-    assert seen == [every] * 2 + [every, every, "s:h"] * 2 + [every, every, "s:eh"] * 2
+    unbroken, full = start("unbroken"), "u:efhm"  # Encoder, frontend, heads and masking.
+    assert seen == [full] * 2 + [full, full, "s:h"] * 2 + [full, full, "s:eh"] * 2
     with pytest.raises(KeyboardInterrupt):
-        start("parted")
-    resumed = sonant.resume(tmp_path / "parted", quiet=True)
-    state = last_state(whole)
+        start("interrupted")
+    resumed = sonant.resume(tmp_path / "interrupted", quiet=True)
+    state = last_state(unbroken)
     assert same_tensors(state, last_state(resumed))
-    steps = [state[f"tasks/{one}supervised/adamw/encoder.line2.weight/step"] for one in ("un", "")]
-    assert steps == [10, 2] and load_model(whole).inventories["category"] == {"classes": ["y", "x"]}
-    assert events(whole, "train", task="supervised")[-1]["rates"] == {"default": 0.02}
+    tasks = "unsupervised", "supervised"
+    steps = [state[f"tasks/{task}/adamw/encoder.line2.weight/step"] for task in tasks]
+    assert steps == [10, 2]
+    assert load_model(unbroken).inventories["category"] == {"classes": ["y", "x"]}
+    assert events(unbroken, "train", task="supervised")[-1]["rates"] == {"default": 0.02}
 
 
 def test_a_classifier_learns_a_label(corpus, tmp_path):

@@ -42,16 +42,10 @@ from sonant.training.config.schema import Recipe
 from sonant.training.config.sections import DataSource, TrainingSource, ValidationSettings
 from sonant.training.data.datasets import FeatureCache
 from sonant.training.data.splits import remove_audio_overlap
+from sonant.utils import files
 from sonant.utils.console import ProgressBar, console_logging, format_first_few, log
 from sonant.utils.errors import SonantError
-from sonant.utils.files import (
-    StrPath,
-    StrPaths,
-    absolute_data_path,
-    file_lock,
-    parse_data_path,
-    require_new_path,
-)
+from sonant.utils.files import StrPath, StrPaths
 from sonant.utils.parallel import adaptive_threads
 from sonant.utils.plugins import load_plugins
 from sonant.utils.seeds import derive_rng
@@ -138,8 +132,8 @@ def adapt(
         raise SonantError("--tolerance must be at least 0, and --updates at least 1.")
     path, reading = Path(out).expanduser(), reading or Reading()
     named = [option for option, value in {"replay": replay, "valid": valid}.items() if value]
-    with console_logging(quiet), file_lock(path), closing(FeatureCache()) as cache:
-        require_new_path(path)
+    with console_logging(quiet), files.file_lock(path), closing(FeatureCache()) as cache:
+        files.require_new_path(path)
         load_plugins(plugins)
         base_model = load_model(model)
         record = get_training_record(base_model)
@@ -503,7 +497,7 @@ class AdaptationState(Settings):
 
 def _to_data_source(data: StrPath, reading: Reading) -> DataSource:
     options = {key: value for key, value in asdict(reading).items() if key != "allow_commands"}
-    return DataSource.parse({"path": absolute_data_path(data), **options})
+    return DataSource.parse({"path": files.absolute_data_path(data), **options})
 
 
 def _read_source(source: DataSource, role: SplitRole, allow_commands: bool) -> Corpus:
@@ -522,7 +516,7 @@ def _training_overlap(record: TrainingRecord, source: str, reading: Reading) -> 
 
     Validation may have used a different split from the one that `source` names.
     """
-    path, split = parse_data_path(source)
+    path, split = files.parse_data_path(source)
     all_splits = path if split_role(split or "train") else source
     corpus = read_corpus(all_splits, None, replace(reading, where=()))
     return TrainingOverlap.find(record, corpus.utterances)

@@ -32,14 +32,16 @@ from tests.helpers import (
 GROUPS = {"a": range(100), "b": range(100, 110), "c": range(110, 130)}
 
 
-@pytest.mark.parametrize(("weights", "wanted"), [({}, [1 / 3] * 3), ({"a": 2}, [0.5, 0.25, 0.25])])
-def test_groups_are_drawn_evenly_or_by_weight_and_no_utterance_twice(weights, wanted):
+@pytest.mark.parametrize(
+    ("weights", "expected"), [({}, [1 / 3] * 3), ({"a": 2}, [0.5, 0.25, 0.25])]
+)
+def test_groups_are_drawn_evenly_or_by_weight_and_no_utterance_twice(weights, expected):
     settings = BatchSettings(groups=2, per_group=4, weights=weights)
     batches = list(map(GroupSampler(GROUPS, [1.0] * 130, settings, 0).__getitem__, range(1000)))
     assert all(len(set(batch)) == len(batch) == 8 for batch in batches)
-    counts = Counter(at for batch in batches for at in batch)
-    shares = [sum(counts[at] for at in own) / 8000 for own in GROUPS.values()]
-    assert shares == pytest.approx(wanted, abs=0.03) and len(counts) == 130
+    counts = Counter(index for batch in batches for index in batch)
+    shares = [sum(counts[i] for i in indices) / 8000 for indices in GROUPS.values()]
+    assert shares == pytest.approx(expected, abs=0.03) and len(counts) == 130
 
 
 class Point:
@@ -59,21 +61,21 @@ class Quadratic:
         )
 
     def next_episodes(self, *_):
-        return [(*one, 1 / len(self._episodes)) for one in self._episodes]
+        return [(*episode, 1 / len(self._episodes)) for episode in self._episodes]
 
-    def forward_backward(self, batch, outcome, share, is_support=False):
-        (share * (self.model["theta"] - batch.examples).square().sum() / 2).backward()
+    def forward_backward(self, batch, result, weight, is_support=False):
+        (weight * (self.model["theta"] - batch.examples).square().sum() / 2).backward()
 
 
-@pytest.mark.parametrize(("rate", "steps"), [(0.3, 1), (0.3, 3), (0, 1)])
-def test_the_outer_gradient_has_its_closed_form(rate, steps):
+@pytest.mark.parametrize(("lr", "steps"), [(0.3, 1), (0.3, 3), (0, 1)])
+def test_the_outer_gradient_has_its_closed_form(lr, steps):
     episodes = [(Point(3.0, 1.0), Point(0.5, 4.0)), (Point(-1.0, 0.0), Point(2.0, 2.0))]
     theta = (task := Quadratic(episodes)).model["theta"]
-    MamlUpdate(lr=rate, steps=steps).compute_gradients(task, None, StepResult())
-    own = [
-        a.examples + (1 - rate) ** steps * (theta - a.examples) - b.examples for a, b in episodes
+    MamlUpdate(lr=lr, steps=steps).compute_gradients(task, None, StepResult())
+    grads = [
+        a.examples + (1 - lr) ** steps * (theta - a.examples) - b.examples for a, b in episodes
     ]
-    torch.testing.assert_close(theta.grad, sum(own) / 2)
+    torch.testing.assert_close(theta.grad, sum(grads) / 2)
     assert theta.tolist() == [1, -2]
 
 
@@ -81,19 +83,21 @@ def classifier_and_batch(**head):
     torch.manual_seed(0)
     document = {
         "encoder": {"width": 16, "dropout": 0},
-        "heads": {"own": {"kind": "classifier", **head}},
+        "heads": {"group": {"kind": "classifier", **head}},
     }
-    model = Model(ModelSettings.parse(document), {"own": {"classes": ["x", "y", "z"]}})
-    batch = replace(batch_of([example("", n, {"own": n % 3}) for n in (30, 19)]), clocks=clocks(3))
+    model = Model(ModelSettings.parse(document), {"group": {"classes": ["x", "y", "z"]}})
+    batch = replace(
+        batch_of([example("", n, {"group": n % 3}) for n in (30, 19)]), clocks=clocks(3)
+    )
     return model, batch
 
 
 def gradients(loss, **head):
     model, batch = classifier_and_batch(**head)
-    value = model.head("own").loss(loss, model(batch.inputs, batch.lengths), batch).mean()
+    value = model.head("group").loss(loss, model(batch.inputs, batch.lengths), batch).mean()
     value.backward()
     return model.encoder.layer1.feed_forward.expand.weight.grad, model.head(
-        "own"
+        "group"
     ).output.weight.grad
 
 
@@ -101,14 +105,14 @@ def gradients(loss, **head):
     ("reversal", "beta"), [(0.5, 0.5), ({"kind": "flashlight", "factor": 0.9, "every": 1}, 0.9**3)]
 )
 def test_reversal_gives_the_encoder_minus_beta_times_the_multitask_gradient(reversal, beta):
-    (encoder, classifier), found = gradients(""), gradients("", reversal=reversal)
-    torch.testing.assert_close(found, (-beta * encoder, classifier))
+    (encoder, classifier), reversed_grads = gradients(""), gradients("", reversal=reversal)
+    torch.testing.assert_close(reversed_grads, (-beta * encoder, classifier))
     assert encoder.abs().max() > 1e-3
 
 
 def test_an_encoder_cannot_defeat_the_classifier_by_growing():
     model, batch = classifier_and_batch()
-    head, taps = model.head("own"), model(batch.inputs, batch.lengths)
+    head, taps = model.head("group"), model(batch.inputs, batch.lengths)
     grown = {head.tap: taps[head.tap].map(lambda values: 1000 * values)}
     usual = head.loss("", taps, batch).mean().item()
     assert head.loss("", grown, batch).mean().item() == pytest.approx(usual, abs=0.01)
@@ -141,7 +145,7 @@ def test_the_papers_preset_and_each_example_train(config, corpus, tmp_path, monk
     monkeypatch.setattr(
         Task,
         "forward_backward",
-        lambda *given, **more: seen.append((given[1], more)) or loss(*given, **more),
+        lambda *args, **kwargs: seen.append((args[1], kwargs)) or loss(*args, **kwargs),
     )
     options = {"config": config} if config else {"preset": "accent-maml-paper"}
     settings = {"validation.hold_out": 0.1}
@@ -155,14 +159,14 @@ def test_the_papers_preset_and_each_example_train(config, corpus, tmp_path, monk
         options["extra_data"] = {"target": f"{corpus}:test"}
     run = train(corpus, tmp_path, settings, group_by="speaker", updates=5, **options)
     assert all(line["gradient_norm"] > 0 for line in events(run, "train"))
-    for (support, more), (query, other) in zip(seen, seen[1:], strict=False):  # noqa: RUF007
-        if more and not other:
-            first, second = ([one.utterance for one in own.examples] for own in (support, query))
-            assert not {one.id for one in first} & {one.id for one in second}
+    for (support, support_options), (query, query_options) in zip(seen, seen[1:], strict=False):  # noqa: RUF007
+        if support_options and not query_options:
+            first, second = ([ex.utterance for ex in batch.examples] for batch in (support, query))
+            assert not {utt.id for utt in first} & {utt.id for utt in second}
             if config and is_transfer:
-                assert {one.split for one in second} == {"test"}
+                assert {utt.split for utt in second} == {"test"}
             else:
-                assert len({one.labels["speaker"] for one in first + second}) == 1
+                assert len({utt.labels["speaker"] for utt in first + second}) == 1
 
 
 def test_a_meta_test_adapts_and_then_leaves_everything_bit_identical(corpus, tmp_path, monkeypatch):
@@ -175,9 +179,9 @@ def test_a_meta_test_adapts_and_then_leaves_everything_bit_identical(corpus, tmp
     settings |= {"model.encoder.width": None, "model.encoder.layers": None}
     validate = PreparedRun.validate
 
-    def watched(setup, model, *more):
-        before = {key: one.clone() for key, one in model.state_dict().items()}
-        result = validate(setup, model, *more)
+    def watched(setup, model, *args):
+        before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+        result = validate(setup, model, *args)
         assert same_tensors(before, model.state_dict())
         return result
 
@@ -191,15 +195,15 @@ def test_a_meta_test_adapts_and_then_leaves_everything_bit_identical(corpus, tmp
     runs = [
         sonant.train(
             corpus,
-            out=tmp_path / str(at),
+            out=tmp_path / str(index),
             preset="accent-maml",
             group_by="speaker",
             updates=6,
             threads=1,
             quiet=True,
-            overrides={key: one for key, one in settings.items() if one} | more,
+            overrides={key: value for key, value in settings.items() if value} | extra,
         )
-        for at, more in enumerate([{}, {"validation.meta_test": {"support": 2, "query": 99}}])
+        for index, extra in enumerate([{}, {"validation.meta_test": {"support": 2, "query": 99}}])
     ]
     assert same_tensors(*map(last_state, runs))
     assert events(runs[1], "valid", set="valid", head="ctc")[0]["loss"] < unadapted[0]

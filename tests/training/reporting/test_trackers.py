@@ -13,10 +13,10 @@ def test_tensorboard_continues_across_a_resume_without_repeats(corpus, tmp_path)
     max(tmp_path.glob("checkpoints/state-*")).unlink()  # As if it was killed before saving.
     sonant.resume(run, updates=6, quiet=True)
     logged = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    points = [(one.step, round(one.value, 3)) for one in logged.Scalars("main/losses/ctc")]
+    points = [(event.step, round(event.value, 3)) for event in logged.Scalars("main/losses/ctc")]
     assert [step for step, _ in points] == [1, 2, 3, 4, 5, 6]
     assert abs(points[-1][1] - events(run, "train")[-1]["losses"]["ctc"]) < 1e-3
-    assert [one.step for one in logged.Scalars("valid/valid/ctc/wer")] == [2, 4, 6]
+    assert [event.step for event in logged.Scalars("valid/valid/ctc/wer")] == [2, 4, 6]
 
 
 def test_wandb_continues_under_one_id_offline(corpus, tmp_path, monkeypatch):

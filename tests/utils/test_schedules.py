@@ -95,12 +95,7 @@ def test_a_bad_span_is_told_how_to_write_one(span):
 
 def test_flashlights_schedule_falls_smoothly_and_halves_by_epoch():
     falling = Schedule.parse({"kind": "flashlight", "factor": 0.25, "every": 20, "halve_at": 3})
-    assert [falling.at(clocks(update)) for update in (10, 20, 30, 40)] == [
-        1 / 2,
-        1 / 4,
-        1 / 16,
-        1 / 64,
-    ]
-    assert Schedule.parse({"kind": "flashlight", "cosine": True}).at(clocks(50)) == pytest.approx(
-        0.5**0.5
-    )
+    values = [falling.at(clocks(update)) for update in (10, 20, 30, 40)]
+    assert values == [1 / 2, 1 / 4, 1 / 16, 1 / 64]
+    cosine = Schedule.parse({"kind": "flashlight", "cosine": True})
+    assert cosine.at(clocks(50)) == pytest.approx(0.5**0.5)

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,11 +27,11 @@ UPDATES = 6
 def torchrun(*arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    own = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     done = subprocess.run(
         [*launcher, *map(str, arguments)],
         cwd=ROOT,
-        env=own,
+        env=env,
         capture_output=True,
         text=True,
         timeout=400,
@@ -43,28 +45,29 @@ def train_family(name, corpus, out):
     return train(corpus, out, settings | SMOOTH, updates=UPDATES, **options)
 
 
-def assert_alike(run, other):
+def assert_alike(run, expected_run):
     """Rounding can tip an input of the front's ReLU over zero, which shows in its momentum."""
-    ours, theirs = last_state(run), last_state(other)
-    for key in [key for key in ours if key.startswith("tasks/") and ".front.patch." in key]:
-        torch.testing.assert_close(ours.pop(key), theirs.pop(key), atol=1e-3, rtol=1e-4)
-    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    state, expected = last_state(run), last_state(expected_run)
+    for key in [key for key in state if key.startswith("tasks/") and ".front.patch." in key]:
+        torch.testing.assert_close(state.pop(key), expected.pop(key), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(state, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_two_workers_learn_what_one_does_in_every_family(corpus, tmp_path):
     torchrun("-m", __name__, corpus, tmp_path / "two")
     for name in FAMILIES:
-        two, one = sonant.Run(tmp_path / "two" / name), train_family(name, corpus, tmp_path / name)
-        assert json.loads((two.path / "run.json").read_text())["launches"][0]["workers"] == 2
-        assert_alike(two, one)
-        for theirs, ours in zip(two.metrics(), one.metrics(), strict=True):
-            if ours.get("head") != "contrastive":  # Its validation draws masks by batch.
-                for key in ours.keys() & {"audio_seconds", "losses", "loss", "cer"}:
-                    assert theirs[key] == pytest.approx(ours[key], rel=1e-3), (name, key)
+        shared = sonant.Run(tmp_path / "two" / name)
+        single = train_family(name, corpus, tmp_path / name)
+        assert json.loads((shared.path / "run.json").read_text())["launches"][0]["workers"] == 2
+        assert_alike(shared, single)
+        for line, expected in zip(shared.metrics(), single.metrics(), strict=True):
+            if expected.get("head") != "contrastive":  # Its validation draws masks by batch.
+                for key in expected.keys() & {"audio_seconds", "losses", "loss", "cer"}:
+                    assert line[key] == pytest.approx(expected[key], rel=1e-3), (name, key)
 
 
 def plugin(folder, update, action):
-    """The second worker does this at that update, the first time that it gets there."""
+    """Write a plug-in that makes rank 1 do `action`, the first time that it reaches `update`."""
     return write_text(
         folder / "fault.py",
         "import os, pathlib, time, torch",
@@ -87,7 +90,7 @@ def alone(corpus, tmp_path_factory):
 
 
 def test_torchrun_starts_again_after_a_death_and_the_run_goes_on(corpus, alone, tmp_path):
-    settings = [f"--set={key}={json.dumps(one)}" for key, one in (TINY | PLAIN).items()]
+    settings = [f"--set={key}={json.dumps(value)}" for key, value in (TINY | PLAIN).items()]
     command = ["train", corpus, "--out", tmp_path / "run", "--updates", UPDATES, *settings]
     done = torchrun(
         "--max-restarts=1", "-m", "sonant", *command, "--plugin", plugin(tmp_path, 5, "os._exit(9)")
@@ -163,10 +166,46 @@ def test_all_retry_and_stop_together_and_more_can_resume(
     assert_alike(sonant.resume(tmp_path / "run", quiet=True, **options), alone)
 
 
-def test_workers_keep_to_the_leaders_clock_and_share_streamed_data(corpus, tmp_path):
+def test_workers_keep_to_one_clock_and_share_streamed_data(corpus, tmp_path):
     settings = {"data.train.stream": True, "batch.utterances": 3, "validation.every": "30%"}
     run = train(corpus, tmp_path, settings, minutes=0.3, workers=2)
     assert events(run, "valid") and sonant.load(run)
+
+
+def test_a_workers_mistake_is_raised_in_the_caller(corpus, tmp_path):
+    with pytest.raises(sonant.SonantError, match=r"--set: seeed: .*'seed'") as caught:
+        train(corpus, tmp_path / "run", {"seeed": 1}, updates=1, workers=2)
+    assert caught.value.exit_code == 2 and not list(tmp_path.iterdir())
+
+
+def listening_addresses(pid):
+    """Return the TCP addresses that a process listens on, in the hexadecimal of /proc."""
+    links = {
+        os.path.realpath(path).rpartition("/")[2] for path in Path(f"/proc/{pid}/fd").iterdir()
+    }
+    tables = Path("/proc/net").glob("tcp*")
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    return {
+        row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links
+    }
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_a_scripts_workers_keep_to_loopback_and_die_with_it(corpus, tmp_path):
+    options = {"out": str(tmp_path / "run"), "overrides": TINY, "updates": 10**6, "workers": 2}
+    script = write_text(
+        tmp_path / "a.py", "import sonant", f"sonant.train({str(corpus)!r}, **{options})"
+    )
+    with subprocess.Popen([sys.executable, script], stderr=subprocess.PIPE) as parent:
+        try:
+            while parent.poll() is None and not any(tmp_path.glob("run/checkpoints/state-*")):
+                time.sleep(0.1)
+            main_pid = json.loads((tmp_path / "run/heartbeat.json").read_text())["pid"]
+            assert listening_addresses(parent.pid) == set()
+            assert listening_addresses(main_pid) == {"0100007F"}
+        finally:
+            parent.kill()
+        parent.communicate(timeout=60)  # The pipe stays open until the workers have ended too.
 
 
 def test_mistakes_in_launching_are_refused(corpus, tmp_path, monkeypatch):

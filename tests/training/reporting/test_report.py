@@ -10,11 +10,11 @@ from tests.helpers import make_corpus, train, write_table
 class Tags(HTMLParser):
     def __init__(self, page):
         super().__init__()
-        self.found = []
+        self.tags = []
         self.feed(page)
 
     def handle_starttag(self, tag, attributes):
-        self.found.append((tag, dict(attributes)))
+        self.tags.append((tag, dict(attributes)))
 
 
 def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
@@ -27,11 +27,11 @@ def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
     settings = {"model.text.punctuation": "keep", "model.heads.ctc.units": "word"}
     settings["lm.enabled"] = False  # It would know the one sentence, and leave no error to show.
     page = train(tmp_path / "data", tmp_path / "run", settings, updates=8).report_path.read_text()
-    tags = Tags(page).found
+    tags = Tags(page).tags
     assert not {"script", "link", "a"} & {tag for tag, _ in tags}
     assert "&lt;script&gt;" in page
     assert re.search("<del>.*(&lt;b|語)", page)
-    images = {one["alt"]: one["src"] for tag, one in tags if tag == "img"}
+    images = {attrs["alt"]: attrs["src"] for tag, attrs in tags if tag == "img"}
     assert {"Error rate (%)", "Loss", "Learning rate", "Gradient norm"} < {
         alt.removesuffix(" against updates") for alt in images
     }
@@ -43,7 +43,7 @@ def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
 def test_attention_is_drawn_in_the_report_and_for_tensorboard(corpus, tmp_path):
     settings = {"watch.trackers": ["tensorboard"], "validation.max_utterances": 2}
     run = train(corpus, tmp_path, settings, preset="hybrid", updates=2)
-    images = {one["alt"] for tag, one in Tags(run.report_path.read_text()).found if tag == "img"}
+    images = {attrs["alt"] for tag, attrs in Tags(run.report_path.read_text()).tags if tag == "img"}
     assert {"Attention", "CTC posteriors"} < {alt.partition(" of ")[0] for alt in images}
     [image] = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Images("valid/attention")
     assert (image.step, image.width) == (2, 940)

@@ -31,34 +31,34 @@ def backward(model, update):
     (model(inputs) - inputs).square().mean().backward()
 
 
-def run(model, optimization, updates):
+def run(model, optimizer, updates):
     for update in updates:
         backward(model, update)
-        optimization.clip_gradients(float(optimization.unscale_and_norm()))
-        rates = optimization.step(clocks(update))
-        optimization.zero_grad()
-    return rates
+        optimizer.clip_gradients(float(optimizer.unscale_and_norm()))
+        lrs = optimizer.step(clocks(update))
+        optimizer.zero_grad()
+    return lrs
 
 
 @pytest.mark.parametrize(("settings", "oracle"), ORACLES)
 def test_each_kind_with_decay_and_warm_up_equals_pytorch(settings, oracle):
     settings = settings | {"lr": 0.05, "weight_decay": 0.1}
-    ours, theirs = network(), network()
+    actual, expected = network(), network()
     task = TaskDefaults.parse(
         {"optimizer": settings, "schedule": {"kind": "constant", "warmup": 4}}
     )
-    run(ours, GroupedOptimizer(ours, task), range(1, 7))
-    optimizer = oracle(theirs.parameters(), **{k: v for k, v in settings.items() if k != "kind"})
+    run(actual, GroupedOptimizer(actual, task), range(1, 7))
+    optimizer = oracle(expected.parameters(), **{k: v for k, v in settings.items() if k != "kind"})
     scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 4, 1))
     for update in range(1, 7):
         optimizer.zero_grad()
-        backward(theirs, update)
+        backward(expected, update)
         optimizer.step()
         scheduler.step()
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict())
 
 
-@pytest.mark.parametrize("settings", [{"kind": "muon"}, *(one for one, _ in ORACLES)])
+@pytest.mark.parametrize("settings", [{"kind": "muon"}, *(settings for settings, _ in ORACLES)])
 def test_saved_state_continues_exactly(settings):
     task, whole = TaskDefaults.parse({"optimizer": settings}), network()
     run(whole, first := GroupedOptimizer(whole, task), range(1, 4))
@@ -71,18 +71,20 @@ def test_saved_state_continues_exactly(settings):
 
 
 def test_muon_agrees_with_pytorchs_to_its_precision():
-    start, ours, theirs = network(), network(), network()
-    mine = Muon([ours[0].weight, ours[2].weight], momentum=0.9, steps=5)
-    mine.param_groups[0].update(lr=0.02, weight_decay=0.3)
-    oracle = optim.Muon([theirs[0].weight, theirs[2].weight], 0.02, 0.3, momentum=0.9, ns_steps=5)
-    for model, optimizer in ((ours, mine), (theirs, oracle)):
+    start, actual, expected = network(), network(), network()
+    muon = Muon([actual[0].weight, actual[2].weight], momentum=0.9, steps=5)
+    muon.param_groups[0].update(lr=0.02, weight_decay=0.3)
+    oracle = optim.Muon(
+        [expected[0].weight, expected[2].weight], 0.02, 0.3, momentum=0.9, ns_steps=5
+    )
+    for model, optimizer in ((actual, muon), (expected, oracle)):
         for update in range(4):
             model.zero_grad()
             backward(model, update)
             optimizer.step()
     for layer in (0, 2):
-        moved = (theirs[layer].weight - start[layer].weight).norm()
-        assert (ours[layer].weight - theirs[layer].weight).norm() < 0.05 * moved
+        moved = (expected[layer].weight - start[layer].weight).norm()
+        assert (actual[layer].weight - expected[layer].weight).norm() < 0.05 * moved
 
 
 def test_orthogonalising_brings_singular_values_near_one():
@@ -98,23 +100,23 @@ def test_orthogonalising_brings_singular_values_near_one():
 def test_clipping_reports_the_norm_from_before(clipping, expected):
     model = nn.Linear(2, 1, bias=False)
     model.weight.grad = torch.tensor([[3.0, -4.0]])
-    optimization = GroupedOptimizer(model, TaskDefaults.parse(clipping))
-    assert optimization.unscale_and_norm() == 5
-    optimization.clip_gradients(5)
+    optimizer = GroupedOptimizer(model, TaskDefaults.parse(clipping))
+    assert optimizer.unscale_and_norm() == 5
+    optimizer.clip_gradients(5)
     assert model.weight.grad[0].tolist() == pytest.approx(expected)
 
 
 def test_a_group_has_its_own_optimiser_and_schedule():
     group = {"match": ["2"], "optimizer": {"kind": "sgd", "lr": 0.5}, "schedule": {"warmup": 10}}
     model = network()
-    optimization = GroupedOptimizer(
+    optimizer = GroupedOptimizer(
         model, TaskDefaults.parse({"optimizer": "adam", "groups": [group]})
     )
-    assert run(model, optimization, [1]) == {"2": 0.05, "default": 0.003}
-    assert {key.split("/")[1] for key in optimization.state_dict()} == {"0.weight", "0.bias"}
+    assert run(model, optimizer, [1]) == {"2": 0.05, "default": 0.003}
+    assert {key.split("/")[1] for key in optimizer.state_dict()} == {"0.weight", "0.bias"}
 
 
-def test_adadelta_can_decay_its_epsilon_instead_of_its_rate():
+def test_adadelta_can_decay_its_epsilon_instead_of_its_learning_rate():
     eps = {"kind": "epoch_decay", "value": 1e-4, "factor": 0.01}
     models = network(), network()
     for model, value in zip(models, (eps, 1e-6), strict=True):
@@ -123,7 +125,7 @@ def test_adadelta_can_decay_its_epsilon_instead_of_its_rate():
     torch.testing.assert_close(*(model.state_dict() for model in models), atol=1e-7, rtol=0)
 
 
-def test_a_scaled_clamp_and_rates_by_fan_in_give_the_step_computed_by_hand():
+def test_a_scaled_clamp_and_learning_rates_by_fan_in_give_the_step_computed_by_hand():
     model = network()
     task = {"optimizer": {"kind": "sgd", "lr": 3, "per_fan_in": True}}
     task |= {"clip_value": 0.001, "clip_scale": 0.02}
