@@ -16,3 +16,11 @@ def lay_out(root, files):
 
 def texts(data, role=None, **options):
     return [item.text for item in read_corpus(data, role, Reading(**options)).utterances]
+
+
+def described(corpus, root):
+    """Return each utterance's text after the path of its recording, which must exist."""
+    paths = [utt.audio.source.path for utt in corpus.utterances]
+    assert all(path.is_file() for path in paths)
+    names = [path.relative_to(root).as_posix() for path in paths]
+    return list(zip(names, [utt.text for utt in corpus.utterances], strict=True))

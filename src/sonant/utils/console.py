@@ -168,8 +168,7 @@ class ProgressBar:
             self._bar.stop()
 
     def update(self, fraction: float, *details: str, seconds_left: float | None = None) -> None:
-        """Report the fraction of the job that is done. By default, the time left is
-        extrapolated."""
+        """Report the fraction that is done. By default, the time left is extrapolated from it."""
         now = time.monotonic()
         if seconds_left is None:
             seconds_left = (now - self._start_time) * (1 - fraction) / max(fraction, 1e-9)

@@ -131,11 +131,10 @@ class ThreadAffinity:
         return frozenset(cores) in self._applied_masks
 
     def apply(self, cores: Set[int], callers: Set[int], allowed: Set[int]) -> None:
-        """Pin the native threads, and the Python threads whose native ids are `callers`, to
-        `cores`.
+        """Pin all native threads, and the Python threads in `callers`, to `cores`.
 
-        Other Python threads get the `allowed` cores. If `cores` is empty, all threads are released.
-        Threads that the user has pinned are left alone.
+        `callers` holds native ids. Other Python threads get the `allowed` cores. If `cores` is
+        empty, all threads are released. Threads that the user has pinned are left alone.
         """
         if not (cores or self._applied_masks):
             return
@@ -226,8 +225,7 @@ class PassiveWaitPolicy:
         self._thread.join()
 
     def _hold_idle_team(self, size: int) -> None:
-        """Start an OpenMP team and wait, since a team lasts as long as the thread that started
-        it."""
+        """Start an OpenMP team and wait, as a team lasts as long as the thread that started it."""
         if start_team := find_torch_symbol("GOMP_parallel"):
             harmless_work = find_torch_symbol("omp_get_thread_num")
             start_team(harmless_work, None, size, 0)
@@ -444,8 +442,7 @@ def core_count() -> int:
 
 
 def default_num_threads() -> int:
-    """Return PyTorch's thread count, capped at `core_count`, since PyTorch sees the host's
-    cores."""
+    """Return PyTorch's thread count, capped at `core_count` as PyTorch sees the whole host."""
     import torch
 
     return min(torch.get_num_threads(), core_count())

@@ -26,8 +26,7 @@ class TensorFileFormat:
     version: int
 
     def write(self, path: Path, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        """Write a header and tensors atomically, adding the format's name, version and a
-        checksum."""
+        """Write a header and tensors atomically, with the format's name, version and checksum."""
         # The checksum is of the header as it will be read, with every key a string.
         versioned = {**header, "format": self.name, "version": self.version}
         full_header = json.loads(json.dumps(versioned))

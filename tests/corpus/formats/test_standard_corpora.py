@@ -6,15 +6,8 @@ import pytest
 
 from sonant.corpus.options import Reading
 from sonant.corpus.reader import read_corpus
+from tests.corpus.folders import described
 from tests.corpus.writers import put
-
-
-def described(corpus, root):
-    """Each utterance's text, by the path of its recording, which must exist."""
-    paths = [item.audio.source.path for item in corpus.utterances]
-    assert all(path.is_file() for path in paths)
-    names = [path.relative_to(root).as_posix() for path in paths]
-    return list(zip(names, [item.text for item in corpus.utterances], strict=True))
 
 
 def test_spontaneous_speech_has_splits_and_lists_what_has_no_transcript(tmp_path):

@@ -88,8 +88,7 @@ def read_chat(path: Path, text: str) -> list[AnnotationDocument]:
 
 
 def _logical_lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
-    """Yield the location and text of each non-blank line, joined with its indented
-    continuations."""
+    """Yield the location and text of each line, joined with its indented continuations."""
     where, parts = "", list[str]()
     for number, line in enumerate(text.split("\n"), start=1):
         if not line.strip():

@@ -107,8 +107,7 @@ class MediaFinder:
                 yield path, link.offset
 
     def _find_same_name(self, file: Path, main: Path, others: set[Path]) -> Path | None:
-        """Return a nearby recording that has the annotation file's name but is not linked, if
-        any."""
+        """Return any nearby recording that has the annotation file's name but is not linked."""
         name = elan.annotated_recording_name(file)
         if _stem_key(name) in {_stem_key(path.name) for path in (main, *others)}:
             return None

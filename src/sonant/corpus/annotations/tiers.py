@@ -62,8 +62,10 @@ class Tier:
     file: Path = Path()
     """The file that the tier is in. A reader need not set this."""
     recordings: tuple[AudioSpan, ...] = ()
-    """The recordings that its speech may be on, each offset to the tier's time zero. A reader need
-    not set this."""
+    """The recordings that its speech may be on, each starting at the tier's time zero.
+
+    A reader need not set this.
+    """
 
 
 @dataclass(frozen=True)
@@ -115,8 +117,7 @@ class TierSelector:
     """The name of the linked recording that the tiers' speech is on, if the option says."""
 
     def matches_file(self, file: Path) -> bool:
-        """Return whether a file, or a folder above it, meets the `in=` condition, if there is
-        one."""
+        """Return whether a file, or a folder above it, meets any `in=` condition."""
         return any(_glob_matches(part, self.conditions.get("in", "*")) for part in file.parts)
 
     def matches_recording(self, recording: Path) -> bool:

@@ -38,8 +38,7 @@ class CorpusFormat:
     registry: ClassVar[list["CorpusFormat"]] = []
     name: ClassVar[str]
     options: ClassVar[tuple[str, ...]] = ()
-    """The reading options that the format obeys, out of `tiers`, `columns` and
-    `transcript_suffix`."""
+    """The options that the format obeys, out of `tiers`, `columns` and `transcript_suffix`."""
     companions: ClassVar[Mapping[str, str]] = {}
     """The files that belong to this format but are not read, as a map from a glob to the reason.
 

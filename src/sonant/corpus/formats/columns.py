@@ -147,8 +147,7 @@ class RowParser:
     def infer_columns(
         self, where: str, rows: Sequence[Mapping[str, str]], is_hand_written: bool = True
     ) -> dict[str, str]:
-        """Infer from a table's first rows what its headings leave open, or raise an error that
-        asks.
+        """Infer from a table's first rows what its headings leave open, or ask the user.
 
         The result maps each field to its heading. A table that a program wrote may well have labels
         and no transcript, so unless it `is_hand_written`, a column with an unknown name raises no

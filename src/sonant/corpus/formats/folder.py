@@ -484,8 +484,7 @@ def _make_split_finder(root: Path, recordings: list[Path], reading: Reading) -> 
 def _assign_split(
     entry: CorpusEntry, file: Path, root: Path, split_of: _SplitFinder
 ) -> CorpusEntry:
-    """Set an entry's split from its file's subfolders, and keep those, as they may name
-    speakers."""
+    """Set an entry's split from its file's subfolders, and keep them to name speakers later."""
     folders = _parent_dirs(root, file)
     split = split_of(folders)
     if not isinstance(entry, Utterance):

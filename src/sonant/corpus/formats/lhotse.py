@@ -133,8 +133,7 @@ class _LhotseParser:
         self._is_version_1 = isinstance(reading, ReadingV1)
 
     def parse_cut(self, cut: JsonRecord, where: str) -> list[CorpusEntry]:
-        """Return an entry for each supervision of a cut, or one unlabelled utterance if it has
-        none."""
+        """Return an entry for each supervision of a cut, or else one unlabelled utterance."""
         if "tracks" in cut:  # Padding a cut makes a mix of it and silence.
             cuts = [track["cut"] for track in cut["tracks"] if not _is_padding(track)]
             if len(cuts) != 1:

@@ -62,8 +62,7 @@ class TableLayout:
 def detect_csv_layout(
     start: str, folders: SearchDirs, reading: Reading
 ) -> tuple[CsvDialect, TableLayout] | None:
-    """Detect the dialect and layout of a text file from its start, if it is a table of
-    recordings."""
+    """Detect a text file's dialect and layout from its start, if it is a table of recordings."""
     lines = start.split("\n")[:SNIFF_ROWS]
     # What follows a recording's name may be prose, with more commas than the row has delimiters.
     prefixes = map(_cut_after_audio_cell, lines)
@@ -244,8 +243,7 @@ def _row_width(cells: Sequence[str]) -> int:
 
 
 def _report_title_rows(title_rows: Sequence[TableRow], width: int) -> Iterator[Problem]:
-    """Report the rows above a table that are as wide as it, since they may be data and not a
-    title."""
+    """Report the rows above a table that are as wide as it, as they may be data, not a title."""
     for where, cells in title_rows:
         if _row_width(cells) >= width > 1:
             reason = "it names no recording and lies above the table, so it was taken for a title."
@@ -451,8 +449,7 @@ class _RowGroupAudio:
         self._loaders: list[Callable[[], bytes] | None] = []
 
     def fetch(self, index: int, file: str) -> bytes:
-        """Return the bytes of a row's recording, from the file that it names if none are
-        embedded."""
+        """Return the bytes of a row's recording, or of `file` if the row embeds none."""
         with self._lock:
             self._loaders = self._loaders or self._spool_all()
         if load := self._loaders[index]:

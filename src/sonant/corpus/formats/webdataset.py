@@ -145,8 +145,7 @@ def _decode_text(content: bytes, encoding: str | None) -> str:
 
 
 def _list_shard(path: Path) -> Iterator[_TarMember]:
-    """List a shard's members. A large uncompressed shard is slow to scan, so its index is
-    cached."""
+    """List a shard's members. The index of a large uncompressed shard is cached."""
     status = path.stat()
     if status.st_size < _MIN_CACHED_BYTES or not _is_plain_tar(path):
         return _scan_tar(path)
@@ -178,8 +177,10 @@ def _from_index_row(archive: FileSource, name: str, value: str | int, size: int 
 
 
 def _scan_tar(path: Path) -> Iterator[_TarMember]:
-    """Yield a shard's regular files. Nothing is extracted by name, so none can be written
-    anywhere."""
+    """Yield a shard's regular files.
+
+    Nothing is extracted by name, so no member can be written to an arbitrary path.
+    """
     archive, spool = FileSource(str(path)), sources.shared_spool()
     try:
         is_plain = _is_plain_tar(path)
