@@ -136,7 +136,7 @@ def train(
     run = Run(unused_run_dir(name) if out is None else Path(out).expanduser())
     allow_commands = bool(reading and reading.allow_commands)
     if is_torchrun and matches_request(run, builder.document):  # torchrun has restarted it.
-        del warm_start
+        del warm_start  # This frees the init model, which `resume` loads again if it must.
         return resume(run, plugins=plugins, allow_commands=allow_commands, quiet=quiet)
     job = _Job(run, builder, started, allow_commands, resuming=False)
     plugin_names = [str(plugin) for plugin in plugins]

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from pydantic.functional_validators import PlainValidator
 from pydantic.type_adapter import TypeAdapter
 
-from sonant.utils.settings import Component
+from sonant.utils.settings import Component, RawConfig
 
 _SPAN_PATTERN = re.compile(r"(\d+(?:\.\d+)?) *(%|epochs?)")
 _NON_NEGATIVE_FLOAT = TypeAdapter[float](Annotated[float, Field(ge=0, allow_inf_nan=False)])
@@ -85,6 +85,13 @@ class Schedule(Component):
     """How long the value stays at zero: a number of updates, a percentage, or epochs."""
     warmup: UpdateSpan = 0
     """The length of the linear warm-up: a number of updates, a percentage, or epochs."""
+
+    def propose_defaults(self, width: int, clock: Clock, has_lr: bool) -> RawConfig:
+        """Propose its own settings as a learning rate schedule, for an encoder of this width.
+
+        `clock` has the run's expected length. `has_lr` is whether the recipe gives `optimizer.lr`.
+        """
+        return {"warmup": int(min(clock.total / 10, 0.6 * width))}
 
     def at(self, clocks: Clocks, base: float = 1.0) -> float:
         """Return `base` times the curve's value at the current update."""
@@ -203,6 +210,13 @@ class NoamSchedule(Schedule):
     """The model dimension in that formula."""
     cap: PositiveFloat | None = None
     """Limits the resulting learning rate to cap / √width. The Conformer uses 0.05."""
+
+    def propose_defaults(self, width: int, clock: Clock, has_lr: bool) -> RawConfig:
+        proposal = super().propose_defaults(width, clock, has_lr) | {"width": width}
+        if not has_lr:  # Scale the curve so that it peaks at the optimiser's default learning rate.
+            warmup = self.warmup if "warmup" in self.model_fields_set else proposal["warmup"]
+            proposal["value"] = round(math.sqrt(width * max(clock.to_updates(warmup), 1)), 1)
+        return proposal
 
     def at(self, clocks: Clocks, base: float = 1.0) -> float:
         return min(super().at(clocks, base), (self.cap or math.inf) / math.sqrt(self.width))

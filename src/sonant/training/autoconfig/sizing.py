@@ -129,7 +129,12 @@ def size_defaults(
     ramp = _log_ramp(clock.total, _MIN_UPDATES, 2 * _MIN_UPDATES)
     probability = round(NonSpeech.DEFAULT_PROBABILITY * ramp, 3)
     proposal["augment"]["non_speech"] = {"probability": probability}
-    return proposal | _optimizer_defaults(recipe, size.width, clock)
+
+    has_lr = "lr" in recipe.optimizer.model_fields_set
+    proposal["schedule"] = recipe.schedule.propose_defaults(size.width, clock, has_lr)
+    if not has_lr:
+        proposal["optimizer"] = recipe.optimizer.propose_defaults(size.width, clock.total)
+    return proposal
 
 
 def _batch_defaults(
@@ -191,25 +196,6 @@ def _model_defaults(recipe: Recipe, size: _ModelSize, passes: float) -> RawConfi
     return {"model": model, "augment": augment}
 
 
-def _optimizer_defaults(recipe: Recipe, width: int, clock: Clock) -> RawConfig:
-    """Propose the warm-up, Muon's learning rate and weight decay, and the Noam schedule's scale."""
-    warmup: float = int(min(clock.total / 10, 0.6 * width))
-    proposal: RawConfig = {"schedule": {"warmup": warmup}}
-    has_lr = "lr" in recipe.optimizer.model_fields_set
-    if recipe.optimizer.kind == "muon" and not has_lr:
-        lr = 0.023 * (96 / max(width, 80)) ** 0.5 * (2000 / max(clock.total, 2000)) ** 0.15
-        decay_updates = 10 * math.sqrt(max(clock.total, 2000))  # The time scale of weight decay.
-        weight_decay = 1 / (lr * decay_updates)
-        proposal["optimizer"] = {"lr": round(lr, 4), "weight_decay": round(weight_decay, 3)}
-    if recipe.schedule.kind == "noam":
-        proposal["schedule"]["width"] = width
-        if not has_lr:  # Scale the schedule so that it peaks at the optimiser's learning rate.
-            if "warmup" in recipe.schedule.model_fields_set:
-                warmup = clock.to_updates(recipe.schedule.warmup)
-            proposal["schedule"]["value"] = round(math.sqrt(width * max(warmup, 1)), 1)
-    return proposal
-
-
 def _log_ramp(value: float, start: float, end: float) -> float:
     """Return 0 up to `start` and 1 from `end`, and rise on a logarithmic scale between them."""
     return round(min(max(math.log(max(value, start) / start) / math.log(end / start), 0.0), 1.0), 2)
@@ -253,8 +239,9 @@ def finetuning_defaults(
     if not any(recipe.budget.dump().values()) and all(recipe.stage_shares):
         min_epochs = math.ceil(_MIN_FINETUNE_UPDATES * batch / total)
         proposal["budget"] = {"epochs": max(40 if train_layers == 0 else 10, min_epochs)}
-    if recipe.optimizer.kind == "muon" and "lr" not in recipe.optimizer.model_fields_set:
-        proposal["optimizer"] = {"lr": advice.new_lr}
-        if train_layers != 0:
+    if "lr" not in recipe.optimizer.model_fields_set:
+        proposal["optimizer"] = recipe.optimizer.finetuning_defaults(advice.new_lr)
+        # An optimiser that proposes no learning rate trains every layer at its own default.
+        if proposal["optimizer"] and train_layers != 0:
             proposal["init"]["lr"] = advice.pretrained_lr
     return proposal

@@ -1,5 +1,6 @@
 """The optimisers that a recipe can name, sonant's implementation of Muon, and mixed precision."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,7 +14,7 @@ from torch import Tensor, nn, optim
 
 from sonant.kernels import LANES
 from sonant.utils.schedules import ScheduledFloat
-from sonant.utils.settings import Component
+from sonant.utils.settings import Component, RawConfig
 
 LearningRate = Annotated[float, Field(ge=0, le=1e9)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -38,6 +39,17 @@ class OptimizerSettings(Component):
     """The coefficient of weight decay."""
     per_fan_in: bool = False
     """Divide each layer's learning rate by its fan-in, the number of inputs to one output."""
+
+    def propose_defaults(self, width: int, updates: float) -> RawConfig:
+        """Propose its own settings for training an encoder of this width for this many updates.
+
+        The plan asks only if the recipe gives no `lr`.
+        """
+        return {}
+
+    def finetuning_defaults(self, muon_lr: float) -> RawConfig:
+        """Propose the same for the new layers over a pretrained encoder, which suit `muon_lr`."""
+        return {}
 
     def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
         """Return PyTorch optimisers that between them cover `parameters`.
@@ -148,6 +160,16 @@ class MuonSettings(OptimizerSettings):
     """The number of Newton-Schulz iterations that orthogonalise each update."""
     adam_scale: PositiveFloat = 0.3
     """Adam's learning rate, as a multiple of `lr`."""
+
+    def propose_defaults(self, width: int, updates: float) -> RawConfig:
+        """Wider encoders and longer runs get lower learning rates. The formulas are empirical."""
+        updates = max(updates, 2000)
+        lr = 0.023 * (96 / max(width, 80)) ** 0.5 * (2000 / updates) ** 0.15
+        decay_updates = 10 * math.sqrt(updates)  # The time scale on which weight decay acts.
+        return {"lr": round(lr, 4), "weight_decay": round(1 / (lr * decay_updates), 3)}
+
+    def finetuning_defaults(self, muon_lr: float) -> RawConfig:
+        return {"lr": muon_lr}
 
     def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
         matrices = [param for name, param in parameters.items() if _is_hidden_matrix(name, param)]
