@@ -68,6 +68,8 @@ class Task:
         use_fused_kernels(model)
         self.model, self.loader, self.accumulate = model, data.loader, settings.accumulate
         self._settings, self._objectives, self._data, self._dist = settings, objectives, data, dist
+        # The workers that split each batch. For MAML they split its groups, and each works alone.
+        self._batch_dist = data.data_parallel
         self._frozen = match_parameters(dict(model.named_parameters()), settings.freeze, "freeze")
         self._max_input_numel = math.inf  # Of a micro-batch. Running out of memory lowers it.
         self._warned_of_oom = False
@@ -162,7 +164,7 @@ class Task:
             with self._catch_oom(micro_batch, result), torch.set_grad_enabled(not is_split):
                 taps, losses = self._forward(micro_batch, loss_weights, result)
                 counts = {name: counts[name] + loss.count for name, loss in losses.items()}
-        totals = self._dist.all_reduce_ints(list(counts.values()), "the sizes of a batch")
+        totals = self._batch_dist.all_reduce_ints(list(counts.values()), "the sizes of a batch")
         factors = {name: weight / max(total, 1) for name, total in zip(counts, totals, strict=True)}
 
         for micro_batch in micro_batches:
@@ -308,7 +310,7 @@ class Task:
             batch = self.loader.next_batch(clocks)
         result.problems += batch.problems
         # For MAML every worker loads the whole batch, which must be counted only once.
-        is_replicated = self._data.data_parallel.world_size < self._dist.world_size
+        is_replicated = self._batch_dist.world_size < self._dist.world_size
         if self._dist.is_main or not is_replicated:
             result.audio_seconds += sum(example.seconds for example in batch.examples)
             result.utterance_ids += [example.utterance.id for example in batch.examples]
@@ -354,7 +356,7 @@ class Task:
         names, states = {turn.conversation for turn in turns}, self._conversations.states
         updated = {key: states[key].cpu() for key in states if key.partition("/")[2] in names}
         ended = [turn.conversation for turn in turns if turn.is_last]
-        gathered = self._dist.all_gather_object((updated, ended), "the conversations")
+        gathered = self._batch_dist.all_gather_object((updated, ended), "the conversations")
         for worker_updated, worker_ended in gathered:
             self._conversations.states |= worker_updated
             self._conversations.drop_states(worker_ended)
