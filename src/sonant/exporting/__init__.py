@@ -1,7 +1,4 @@
-"""Writing a model for other programs: as ONNX graphs, or as a folder for `transformers`.
-
-`sonant.export`.
-"""
+"""`sonant.export`: writing a model as ONNX graphs, or as a Hugging Face `transformers` folder."""
 
 from pathlib import Path
 from typing import Literal
@@ -31,26 +28,27 @@ def export(
 ) -> list[Path]:
     """Write a model as ONNX or as a folder for `transformers`, and return the paths, `out` first.
 
-    A transducer or attention head has further graphs, which are written beside `out`. A model that
-    streams hears `chunk_seconds` at a time, or with 0 whole utterances. The result is checked
-    against PyTorch before it is written, and never replaces a file.
+    A transducer or attention head has further graphs, which are written beside `out`. The graph of
+    a streaming model takes `chunk_seconds` of audio at a time, or whole utterances if that is 0.
+    The result is checked against PyTorch before it is written, and never replaces a file.
     """
     if format not in _FORMATS:
         raise SonantError(f"There is no format '{format}'. {suggest(format, _FORMATS)}")
     if int8 and format == "hf":
         raise SonantError("--int8 is for ONNX. Leave out it, or --format hf.")
-    with file_lock(path := Path(out).expanduser()):
+    path = Path(out).expanduser()
+    with file_lock(path):
         require_new_path(path)
         load_plugins(plugins)
         network = load_model(model)
         network.set_chunking(chunk_seconds)
-        own = network.text_head(head)
+        text_head = network.text_head(head)
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+            torch.default_generator.manual_seed(0)  # The checks then always use the same inputs.
             if format == "hf":
-                paths = write_hf_model(network, own, path)
+                paths = write_hf_model(network, text_head, path)
             else:
-                paths = write_onnx(network, own, path, int8)
-    if network.lm or network.neural_lms or network.lexicon or own.tokenizer.is_phonetic:
-        log.warning("No LM or lexicon is exported, so expect the units that the head hears.")
+                paths = write_onnx(network, text_head, path, int8)
+    if network.lm or network.neural_lms or network.lexicon or text_head.tokenizer.is_phonetic:
+        log.warning("No LM or lexicon is exported, so expect the head's own tokens as output.")
     return paths

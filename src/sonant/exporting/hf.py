@@ -1,4 +1,7 @@
-"""Writing a model of the wav2vec 2.0 family as a folder that `transformers` opens."""
+"""Export to Hugging Face: a wav2vec 2.0-family CTC model, as a folder that `transformers` opens.
+
+This reverses `sonant.model.hf_convert`, and uses that module's mappings so that the two agree.
+"""
 
 import json
 import os
@@ -6,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
 from sonant.exporting.tracing import as_export_error, check_close, make_test_audio, run_reference
@@ -22,39 +25,43 @@ from sonant.utils.errors import SonantError
 from sonant.utils.files import PARTIAL_SUFFIX, require_new_path, wrap_write_errors
 from sonant.utils.settings import RawConfig
 
-_PAD, _WORD_DELIMITER = "<pad>", "|"  # A tokenizer forgets any other gap when it is opened again.
+_PAD = "<pad>"  # To `transformers`, the padding token is the CTC blank.
+_WORD_DELIMITER = "|"  # Its tokenizer forgets any other delimiter when it is loaded again.
 
 
 def write_hf_model(model: Model, head: TextHead, out: Path) -> list[Path]:
+    """Write the folder `out`, after checking that `transformers` gives the same probabilities."""
     frontend, encoder = _validate_settings(model, head)
     assert isinstance(head, CtcHead) and isinstance(model.frontend, ConvFrontend)
-    size = {"vocab_size": head.blank + 1, "pad_token_id": head.blank}
+    vocabulary = {"vocab_size": head.blank + 1, "pad_token_id": head.blank}
     with quiet_transformers() as transformers, as_export_error("transformers cannot write it"):
-        config = transformers.AutoConfig.for_model(**_to_hf_config(frontend, encoder), **size)
+        config = transformers.AutoConfig.for_model(**_to_hf_config(frontend, encoder), **vocabulary)
         extractor = transformers.Wav2Vec2FeatureExtractor(
             sampling_rate=frontend.sample_rate,
             do_normalize=frontend.normalise == "utterance",
             return_attention_mask=frontend.norm == "each",
         )
-        for part, reopened in convert_hf_config(config, extractor).items():
-            for key, value in reopened.items():
-                if (own := getattr(getattr(model.settings, part), key)) != value:
-                    _raise_unsupported(f"model.{part}.{key}", f"{own} among these settings")
-        network = transformers.AutoModelForCTC.from_config(config).eval()
-        _copy_weights(model, network.base_model)
-        network.lm_head.load_state_dict(head.output.state_dict())
+        # A setting that does not survive the round trip has no equivalent there.
+        for part, converted in convert_hf_config(config, extractor).items():
+            for key, value in converted.items():
+                original = getattr(getattr(model.settings, part), key)
+                if original != value:
+                    _raise_unsupported(f"model.{part}.{key}", f"{original} among these settings")
+        hf_model = transformers.AutoModelForCTC.from_config(config).eval()
+        _copy_weights(model, hf_model.base_model)
+        hf_model.lm_head.load_state_dict(head.output.state_dict())
 
-        samples = make_test_audio(
-            model.frontend, frontend.sample_rate + model.frontend.min_input_frames
-        )
+        num_samples = frontend.sample_rate + model.frontend.min_input_frames
+        samples = make_test_audio(model.frontend, num_samples)
         inputs = extractor(samples.numpy(), sampling_rate=frontend.sample_rate, return_tensors="pt")
-        found = network(**inputs).logits.log_softmax(dim=-1)
-        check_close("log_probs", found.numpy(), head(run_reference(model, samples)))
+        log_probs = hf_model(**inputs).logits.log_softmax(dim=-1)
+        check_close("log_probs", log_probs.numpy(), head(run_reference(model, samples)))
 
         with wrap_write_errors(out):
             out.parent.mkdir(parents=True, exist_ok=True)
             with TemporaryDirectory(PARTIAL_SUFFIX, f".{out.name}", out.parent) as scratch:
-                network.save_pretrained(folder := Path(scratch, "model"))
+                folder = Path(scratch, "model")
+                hf_model.save_pretrained(folder)
                 tokenizer = _make_tokenizer(transformers, head.tokenizer.tokens, folder)
                 transformers.Wav2Vec2Processor(extractor, tokenizer).save_pretrained(folder)
                 require_new_path(out)
@@ -62,9 +69,9 @@ def write_hf_model(model: Model, head: TextHead, out: Path) -> list[Path]:
     return [out]
 
 
-def _raise_unsupported(place: str, what: str) -> NoReturn:
+def _raise_unsupported(key: str, feature: str) -> NoReturn:
     raise SonantError(
-        f"{place}: transformers' CTC models have no equivalent of {what}. "
+        f"{key}: transformers' CTC models have no equivalent of {feature}. "
         "Leave out --format hf, to export it as ONNX."
     )
 
@@ -72,27 +79,29 @@ def _raise_unsupported(place: str, what: str) -> NoReturn:
 def _validate_settings(
     model: Model, head: TextHead
 ) -> tuple[ConvFrontendSettings, Wav2vec2Settings]:
-    frontend, encoder, own = model.settings.frontend, model.settings.encoder, head.settings
+    """Return the frontend's and encoder's settings, if the model has the one form that fits."""
+    frontend, encoder = model.settings.frontend, model.settings.encoder
     if not isinstance(encoder, Wav2vec2Settings):
         _raise_unsupported("model.encoder", f"the {encoder.kind} encoder")
     if not isinstance(frontend, ConvFrontendSettings):
         _raise_unsupported("model.frontend", f"the {frontend.kind} frontend")
-    place, symbols = f"model.heads.{head.name}", head.tokenizer.tokens
-    for key, is_odd, what in (
+    head_key, units = f"model.heads.{head.name}", head.settings.units.kind
+    reserved = next((x for x in (_PAD, _WORD_DELIMITER) if x in head.tokenizer.tokens), None)
+    for key, is_unsupported, feature in (
         ("model.encoder.mix", encoder.mix, "a mix of layers"),
         ("model.encoder.top", encoder.top, "a further encoder"),
-        (place, not isinstance(head, CtcHead), f"the {own.kind} head"),
-        (f"{place}.tap", own.tap != "encoder", f"a head on '{own.tap}'"),
-        (f"{place}.units", own.units.kind != "char", f"{own.units.kind} units"),
-        *((f"{place}.units", one in symbols, f"the unit {one}") for one in (_PAD, _WORD_DELIMITER)),
+        (head_key, not isinstance(head, CtcHead), f"the {head.settings.kind} head"),
+        (f"{head_key}.tap", head.tap != "encoder", f"a head on '{head.tap}'"),
+        (f"{head_key}.units", units != "char", f"{units} units"),
+        (f"{head_key}.units", reserved, f"the token {reserved}"),
     ):
-        if is_odd:
-            _raise_unsupported(key, what)
+        if is_unsupported:
+            _raise_unsupported(key, feature)
     return frontend, encoder
 
 
 def _to_hf_config(frontend: ConvFrontendSettings, encoder: Wav2vec2Settings) -> RawConfig:
-    """HuBERT and UniSpeech are mostly wav2vec 2.0 under other names, and are written as that."""
+    """Return the config. A HuBERT or UniSpeech that equals wav2vec 2.0 is written as that."""
     config: RawConfig = {
         "model_type": "wav2vec2",
         "conv_dim": [frontend.width] * len(frontend.kernels),
@@ -122,36 +131,37 @@ def _to_hf_config(frontend: ConvFrontendSettings, encoder: Wav2vec2Settings) -> 
     return config | {"adapter_attn_dim": encoder.bottleneck or None}
 
 
-def _copy_weights(model: Model, network: nn.Module) -> None:
-    """Each of their tensors is filled with its own number and taken in as a model from the hub is,
-    which shows where ours keeps it."""
-    ours = dict(model.state_dict())
-    for name, layer in model.named_modules():
-        if isinstance(layer, LoraLinear):
-            ours[f"{name}.weight"] = layer.merged_weight()
-    normed = list(filter(parametrize.is_parametrized, network.modules()))
-    for module in normed:
+def _copy_weights(model: Model, hf_model: nn.Module) -> None:
+    """Copy the weights into `hf_model`, with any LoRA updates merged.
+
+    Only the mapping from Hugging Face's names to sonant's exists. So each of its tensors is filled
+    with its own index and converted, which shows which of them each of sonant's tensors holds.
+    """
+    weights = dict(model.state_dict())
+    for name, module in model.named_modules():
+        if isinstance(module, LoraLinear):
+            weights[f"{name}.weight"] = module.merged_weight()
+    weight_normed = list(filter(parametrize.is_parametrized, hf_model.modules()))
+    for module in weight_normed:
         parametrize.remove_parametrizations(module, "weight")
-    theirs = [one for name, one in network.state_dict().items() if "masked_spec" not in name]
-    for number, tensor in enumerate(theirs):
-        tensor.fill_(number)
-    places = convert_hf_weights(network, ours).items()
-    for name, numbers in [(name, one.unique_consecutive().long().tolist()) for name, one in places]:
-        for number, part in zip(numbers, ours[name].chunk(len(numbers)), strict=True):
-            theirs[number].copy_(_reshape_for_hf(part, theirs[number], name))
-    for module in normed:
+    targets = [value for key, value in hf_model.state_dict().items() if "masked_spec" not in key]
+    for index, target in enumerate(targets):
+        target.fill_(index)
+    converted = convert_hf_weights(hf_model, weights)
+    sources = {name: x.unique_consecutive().long().tolist() for name, x in converted.items()}
+    for name, indices in sources.items():  # One tensor holds three: the query, key and value.
+        for index, part in zip(indices, weights[name].chunk(len(indices)), strict=True):
+            target = targets[index]
+            is_conv = name.startswith("frontend") and target.ndim == 3  # It is stored as a matrix.
+            target.copy_(part.view(target.mT.shape).mT if is_conv else part.view(target.shape))
+    for module in weight_normed:
         nn.utils.parametrizations.weight_norm(module, dim=2)
 
 
-def _reshape_for_hf(ours: Tensor, theirs: Tensor, name: str) -> Tensor:
-    if name.startswith("frontend") and theirs.ndim == 3:
-        return ours.view(theirs.mT.shape).mT
-    return ours.view(theirs.shape)
-
-
-def _make_tokenizer(transformers: Any, symbols: list[str], folder: Path) -> Any:
-    tokens = [_WORD_DELIMITER if symbol == " " else symbol for symbol in symbols] + [_PAD]
-    (path := folder / "vocab.json").write_text(json.dumps({k: at for at, k in enumerate(tokens)}))
+def _make_tokenizer(transformers: Any, tokens: list[str], folder: Path) -> Any:
+    tokens = [_WORD_DELIMITER if token == " " else token for token in tokens] + [_PAD]
+    path = folder / "vocab.json"
+    path.write_text(json.dumps({token: index for index, token in enumerate(tokens)}))
     return transformers.Wav2Vec2CTCTokenizer(
         str(path),
         bos_token=None,

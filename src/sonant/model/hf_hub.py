@@ -1,4 +1,4 @@
-"""Reaching Hugging Face's hub with clear errors, and its text encoders."""
+"""Loading from the Hugging Face hub safely and with clear errors, and BERT-style text encoders."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ _ALLOW_PICKLE_ENV = "SONANT_ALLOW_PICKLE"
 
 
 def safe_load_options() -> dict[str, Any]:
-    """The options of `from_pretrained` under which a model brings no code, and no pickle."""
+    """Return the options of `from_pretrained` under which a model brings no code and no pickle."""
     use_safetensors = None if os.environ.get(_ALLOW_PICKLE_ENV) == "1" else True
     options = {"weights_only": True, "trust_remote_code": False, "dtype": torch.float32}
     return options | {"use_safetensors": use_safetensors}
@@ -24,23 +24,24 @@ def safe_load_options() -> dict[str, Any]:
 
 @contextmanager
 def quiet_transformers() -> Iterator[Any]:
+    """Yield `transformers` with its logging and progress bars off, and restore the RNG after."""
     transformers = import_extra("transformers", "pretrained")
-    logs = transformers.logging
-    verbosity, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
-    logs.set_verbosity_error()
-    logs.disable_progress_bar()
+    logging = transformers.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     try:
         with torch.random.fork_rng(devices=[]):
             yield transformers
     finally:
-        logs.set_verbosity(verbosity)
+        logging.set_verbosity(verbosity)
         if had_bars:
-            logs.enable_progress_bar()
+            logging.enable_progress_bar()
 
 
 @contextmanager
 def hf_loading(name: str) -> Iterator[Any]:
-    """Yields `transformers`, kept quiet."""
+    """Yield a quiet `transformers`, and turn any failure to load `name` into a `SonantError`."""
     if name.startswith((".", os.sep)) and not os.path.isdir(name):
         raise SonantError(f"{HF_PREFIX}{name}: there is no such folder. Check the path.")
     try:
@@ -57,38 +58,42 @@ def hf_loading(name: str) -> Iterator[Any]:
 
 
 class HfTextEncoder:
-    """A model such as BERT."""
+    """A pretrained text encoder, such as BERT, which gives contextual embeddings of tokens."""
 
     def __init__(self, name: str) -> None:
         with hf_loading(name) as transformers:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, trust_remote_code=False
-            )
+            load_tokenizer = transformers.AutoTokenizer.from_pretrained
+            self._tokenizer = load_tokenizer(name, trust_remote_code=False)
             self._model = transformers.AutoModel.from_pretrained(name, **safe_load_options()).eval()
             self.width = self.embed([["a"]])[0].size(1)
 
     @torch.no_grad()
     def embed(self, texts: Sequence[Sequence[str]]) -> list[Tensor]:
-        """Each text is given as pieces. A piece gets the mean of the encoder's own pieces that it
-        overlaps, which is zero for a bare space, and past the encoder's longest input."""
-        longest = getattr(self._model.config, "max_position_embeddings", 512) - 2
+        """Return an embedding for each token of each text, as a tensor of (U, D) for each text.
+
+        A token gets the mean of the encoder's own subwords that it overlaps. That is zero for a
+        bare space, and for a token past the encoder's longest input.
+        """
+        max_length = getattr(self._model.config, "max_position_embeddings", 512) - 2
         inputs = self._tokenizer(
-            ["".join(pieces) for pieces in texts],
+            ["".join(tokens) for tokens in texts],
             padding=True,
             truncation=True,
-            max_length=longest,
+            max_length=max_length,
             return_offsets_mapping=True,
             return_tensors="pt",
         )
-        spans, found = inputs.pop("offset_mapping"), []
-        encoded = self._model(**inputs).last_hidden_state
-        for pieces, theirs, vectors in zip(texts, spans, encoded, strict=True):
-            edges = torch.tensor([0, *map(len, pieces)]).cumsum(0)[:, None]
-            overlaps = (edges[:-1] < theirs[:, 1]) & (theirs[:, 0] < edges[1:])
-            found.append(overlaps.float() @ vectors / overlaps.sum(1, keepdim=True).clamp(min=1))
-        return found
+        offsets, embeddings = inputs.pop("offset_mapping"), []  # (B, subwords, 2), in characters
+        encoded = self._model(**inputs).last_hidden_state  # (B, subwords, D)
+        for tokens, spans, vectors in zip(texts, offsets, encoded, strict=True):
+            edges = torch.tensor([0, *map(len, tokens)]).cumsum(0)[:, None]
+            overlaps = (edges[:-1] < spans[:, 1]) & (spans[:, 0] < edges[1:])  # (U, subwords)
+            counts = overlaps.sum(1, keepdim=True).clamp(min=1)
+            embeddings.append(overlaps.float() @ vectors / counts)
+        return embeddings
 
 
 @cache
 def load_text_encoder(source: str) -> HfTextEncoder:
+    """Load the text encoder `hf:NAME` from the hub or from a folder, once for each process."""
     return HfTextEncoder(os.path.expanduser(source.removeprefix(HF_PREFIX)))

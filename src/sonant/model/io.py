@@ -1,6 +1,7 @@
-"""The self-contained model file.
+"""Saving and loading a model, and describing its file for `sonant info`.
 
-What a model file holds, for someone who is deciding whether to use it or to share it.
+A `.sonant` file is a safetensors file with a JSON header. It is self-contained: it holds the
+settings, tokenizers, weights, LMs, lexicon and training record.
 """
 
 import hashlib
@@ -18,21 +19,9 @@ import yaml
 import sonant
 from sonant.corpus.compat_v1 import V1_GUESSED_ENCODING, read_guessed_encoding
 from sonant.corpus.options import set_default_encoding
-from sonant.lm.ngram import NgramModel
-from sonant.model import hf_convert
-from sonant.model.file_format import (
-    HF_PREFIX,
-    MODEL_FORMAT,
-    RecordedScore,
-    TrainingRecord,
-    find_model_file,
-    has_redacted_paths,
-    limit_model_size,
-    redact_paths,
-    restore_paths,
-    validate_header,
-    validate_inventory,
-)
+from sonant.lm.ngram import SPECIAL_WORDS, NgramModel
+from sonant.model import file_format, hf_convert
+from sonant.model.file_format import HF_PREFIX, MODEL_FORMAT, find_model_file, redact_paths
 from sonant.model.heads.base import TextHead, TextHeadSettings
 from sonant.model.heads.lm import build_lm
 from sonant.model.model import Model, ModelSettings
@@ -41,10 +30,17 @@ from sonant.utils.files import StrPath, atomic_write, find_run_dir
 from sonant.utils.settings import RawConfig, SettingError
 
 _LM_PREFIX, _NEURAL_LM_PREFIX, _RECORD_PREFIX = "lm/", "neural_lm{}/", "record/"
+"""The prefixes of the tensors that are not in the model's state dict."""
+_BUILD_ERRORS = LookupError, RuntimeError, TypeError, ValueError, ArithmeticError, MemoryError
+"""What building a network can raise, if the settings are nonsense or do not fit the weights."""
 
 
 def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bool = False) -> None:
-    """`head`, if given, becomes the head that the saved model transcribes with."""
+    """Write a model file, and an adapted model's private state beside it.
+
+    `head` becomes the head that the saved model transcribes with. `is_retuned` marks a model that
+    `sonant tune` has changed, which its run could not make again.
+    """
     settings = model.settings.dump()
     if head:
         settings["decode"] |= {"head": head, "search": model.settings.search_for(head).dump()}
@@ -53,7 +49,7 @@ def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bo
         "settings": redact_paths(settings),
         "inventories": model.inventories,
     }
-    if is_retuned:  # Its run could not make it again.
+    if is_retuned:
         header["retuned"] = True
     tensors = dict(model.state_dict())
     if model.lexicon is not None:
@@ -66,23 +62,94 @@ def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bo
         header["private_digest"] = hashlib.sha256(private).hexdigest()
         atomic_write(private_state_path(path), private)
     if model.lm:
-        tensors |= {
-            _LM_PREFIX + key: torch.from_numpy(one) for key, one in model.lm.to_arrays().items()
-        }
-    for number, neural in enumerate(model.neural_lms):
-        header.setdefault("neural_lms", []).append(redact_paths(neural.settings.dump()))
-        tensors |= neural.state_dict(prefix=_NEURAL_LM_PREFIX.format(number))
+        for key, array in model.lm.to_arrays().items():
+            tensors[_LM_PREFIX + key] = torch.from_numpy(array)
+    for index, neural_lm in enumerate(model.neural_lms):
+        header.setdefault("neural_lms", []).append(redact_paths(neural_lm.settings.dump()))
+        tensors |= neural_lm.state_dict(prefix=_NEURAL_LM_PREFIX.format(index))
     MODEL_FORMAT.write(path, header, tensors)
 
 
+def load_model(source: str | os.PathLike[str], needs_head: bool = True) -> Model:
+    """Load a model file, a run folder's best model or `hf:NAME`, in evaluation mode.
+
+    If `needs_head` is false, a Hugging Face model may be a bare encoder.
+    """
+    if not (path := find_model_file(source)):
+        return hf_convert.load_hf_model(os.fspath(source).removeprefix(HF_PREFIX), needs_head)
+    header, tensors = MODEL_FORMAT.read(path)
+    file_format.validate_header(header, path)
+    lm, hashes = _pop_prefixed(tensors, _LM_PREFIX), _pop_prefixed(tensors, _RECORD_PREFIX)
+    try:
+        model = _build_model(header, tensors, path)
+    except SettingError as error:
+        raise SonantError(f"{path}: {error}") from None
+    except _BUILD_ERRORS as error:
+        detail = textwrap.shorten(str(error), 300)  # PyTorch's can end in a C++ backtrace.
+        raise SonantError(
+            f"{path}: its weights do not fit its settings ({detail}). If it uses a plug-in, "
+            "pass the version that it was trained with; otherwise copy the file again."
+        ) from None
+    try:
+        if lm:
+            model.lm = NgramModel.from_arrays({key: tensor.numpy() for key, tensor in lm.items()})
+        if hashes:
+            model.record = file_format.TrainingRecord.parse(header["record"], hashes)
+    except (ValueError, LookupError, TypeError, SettingError):
+        reason = "its language model or its record is damaged."
+        raise SonantError(f"{path}: {reason} Copy it again.") from None
+    model.path, model.lexicon = path.absolute(), header.get("lexicon")
+    # Version 1 kept the private state in the header, and named no text encoding that it guessed.
+    v1_state = header.get("origins")
+    set_default_encoding(v1_state, V1_GUESSED_ENCODING)
+    model.private_state = v1_state or _read_private_state(path, header.get("private_digest"))
+    return model.eval()
+
+
+def _build_model(header: RawConfig, weights: dict[str, torch.Tensor], path: Path) -> Model:
+    """Build the network and the neural LMs that the header describes, and load their weights."""
+    raw_settings = header["settings"]
+    if file_format.has_redacted_paths(raw_settings):
+        raw_settings = file_format.restore_paths(raw_settings, find_run_recipe(path))
+    settings = ModelSettings.parse(raw_settings)
+    inventories = {name: header["inventories"][name] for name in settings.heads}
+    for name, head in settings.heads.items():
+        if isinstance(head, TextHeadSettings):
+            file_format.validate_inventory(inventories[name], path)
+    with torch.random.fork_rng(devices=[]), file_format.limit_model_size(weights.values()):
+        model = Model(settings, inventories)
+        model.neural_lms = [build_lm(model.text_head(), lm) for lm in header.get("neural_lms", ())]
+    for index, neural_lm in enumerate(model.neural_lms):
+        neural_lm.load_state_dict(_pop_prefixed(weights, _NEURAL_LM_PREFIX.format(index)))
+    model.load_state_dict(weights)
+    return model
+
+
+def _pop_prefixed(tensors: dict[str, torch.Tensor], prefix: str) -> dict[str, torch.Tensor]:
+    """Remove the tensors whose names have this prefix, and return them without it."""
+    keys = [key for key in tensors if key.startswith(prefix)]
+    return {key.removeprefix(prefix): tensors.pop(key) for key in keys}
+
+
 def private_state_path(model: Path) -> Path:
-    """Where an adapted model keeps what only its owner may see: the paths of its data, and the
-    text of its corrections. It transcribes without that file."""
+    """Return the file in which an adapted model keeps what only its owner may see.
+
+    That is the paths of its data and the text of its corrections. It can transcribe without them.
+    """
     return model.with_name(f"{model.name}.private.json")
 
 
+def _read_private_state(model: Path, digest: str | None) -> RawConfig | None:
+    """Return the private state, unless it is missing or belongs to another model of this name."""
+    with suppress(OSError, ValueError):
+        content = private_state_path(model).read_bytes() if digest else b""
+        if hashlib.sha256(content).hexdigest() == digest:
+            return json.loads(content)
+    return None
+
+
 def find_run_recipe(model: Path) -> RawConfig | None:
-    """The recipe of the run folder that a model file is in, if it is that run's own model."""
+    """Return the recipe of the run folder that a model file is in, if that run made the model."""
     folder = find_run_dir(model)
     if model.name == "model.sonant" or model.name.startswith("tuned-") or folder != model.parent:
         with suppress(OSError, yaml.YAMLError, RecursionError):
@@ -92,78 +159,13 @@ def find_run_recipe(model: Path) -> RawConfig | None:
     return None
 
 
-def load_model(source: str | os.PathLike[str], needs_head: bool = True) -> Model:
-    """Open a model file, a run folder's best model or `hf:NAME`, in evaluation mode. Unless it
-    `needs_head`, the last may be a bare encoder."""
-    if not (path := find_model_file(source)):
-        return hf_convert.load_hf_model(os.fspath(source).removeprefix(HF_PREFIX), needs_head)
-    header, weights = MODEL_FORMAT.read(path)
-    validate_header(header, path)
-
-    def take(prefix: str) -> dict[str, torch.Tensor]:
-        keys = [key for key in weights if key.startswith(prefix)]
-        return {key.removeprefix(prefix): weights.pop(key) for key in keys}
-
-    lm, hashes = take(_LM_PREFIX), take(_RECORD_PREFIX)
-    try:
-        settings = header["settings"]
-        if has_redacted_paths(settings):
-            settings = restore_paths(settings, find_run_recipe(path))
-        settings = ModelSettings.parse(settings)
-        inventories = {name: header["inventories"][name] for name in settings.heads}
-        for name, head in settings.heads.items():
-            if isinstance(head, TextHeadSettings):
-                validate_inventory(inventories[name], path)
-        with torch.random.fork_rng(devices=[]), limit_model_size(weights.values()):
-            model = Model(settings, inventories)
-            for neural in header.get("neural_lms", ()):
-                model.neural_lms.append(build_lm(model.text_head(), neural))
-        for number, neural in enumerate(model.neural_lms):
-            neural.load_state_dict(take(_NEURAL_LM_PREFIX.format(number)))
-        model.load_state_dict(weights)
-    except SettingError as error:
-        raise SonantError(f"{path}: {error}") from None
-    except (
-        LookupError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-        ArithmeticError,
-        MemoryError,
-    ) as error:
-        detail = textwrap.shorten(str(error), 300)  # PyTorch's can end in a C++ backtrace.
-        raise SonantError(
-            f"{path}: its weights do not fit its settings ({detail}). If it uses a plug-in, "
-            "pass the version that it was trained with; otherwise copy the file again."
-        ) from None
-    try:
-        model.lm = NgramModel.from_arrays({k: v.numpy() for k, v in lm.items()}) if lm else None
-        model.record = TrainingRecord.parse(header["record"], hashes) if hashes else None
-    except (ValueError, LookupError, TypeError, SettingError):
-        raise SonantError(
-            f"{path}: its language model or its record is damaged. Copy it again."
-        ) from None
-    model.path, model.lexicon = path.absolute(), header.get("lexicon")
-    # Version 1 kept the private state in the model itself, and named no encoding that it guessed.
-    set_default_encoding(header.get("origins"), V1_GUESSED_ENCODING)
-    model.private_state = header.get("origins") or _read_private_state(
-        path, header.get("private_digest")
-    )
-    return model.eval()
-
-
-def _read_private_state(model: Path, digest: str | None) -> RawConfig | None:
-    """A file that was written for another model of this name is not taken."""
-    with suppress(OSError, ValueError):
-        content = private_state_path(model).read_bytes() if digest else b""
-        if hashlib.sha256(content).hexdigest() == digest:
-            origins: RawConfig = json.loads(content)
-            return origins
-    return None
-
-
 @dataclass(frozen=True)
 class ModelInfo:
+    """What a model file holds, for someone who is deciding whether to use it or to share it.
+
+    Its fields are those of `sonant info --json`.
+    """
+
     file: str
     bytes: int
     format_version: int
@@ -174,15 +176,16 @@ class ModelInfo:
     search: str
     lm: str | None
     words: int
-    """How many different words are written out in it."""
+    """The number of different words that are written out in the file."""
     trained_on: int | None
-    """A count of utterances. It is `None` if the file has no record."""
+    """The number of training utterances, or `None` if the file has no record."""
     validated_on: int | None
     scores: list[RawConfig]
     reveals: list[str]
     """What someone who has the file can learn about its data, in sentences."""
 
     def table_rows(self) -> Iterator[tuple[str, str]]:
+        """Yield the heading and text of each line to print. A continued row has no heading."""
         size = f"{self.bytes / 1e6:.1f} MB"
         yield "File", f"{self.file}, {size}, format {self.format_version}, from {self.written_by}"
         yield "Network", f"{self.network}, {self.parameters / 1e6:.2f}M parameters"
@@ -193,34 +196,33 @@ class ModelInfo:
         else:
             counts = f"{self.trained_on:,} utterances, and validated on {self.validated_on:,}"
             yield "Data", f"It was trained on {counts}."
-        scores = [str(RecordedScore.parse(score)) for score in self.scores]
-        for title, lines in (
-            ("Scores", scores or ["None is recorded."]),
-            ("Reveals", self.reveals),
-        ):
-            yield from ((title * (number == 0), line) for number, line in enumerate(lines))
+        scores = [str(file_format.RecordedScore.parse(score)) for score in self.scores]
+        sections = {"Scores": scores or ["None is recorded."], "Reveals": self.reveals}
+        for heading, lines in sections.items():
+            yield from (("" if i else heading, line) for i, line in enumerate(lines))
 
 
 def read_model_info(source: StrPath) -> ModelInfo:
+    """Load a model file or a run folder's model, and describe it."""
     if not (path := find_model_file(source)):
         raise SonantError(f"{source} is a Hugging Face model. Name a run folder or a .sonant file.")
     model, header = load_model(path), MODEL_FORMAT.read(path)[0]
-    encoder, record, words = model.settings.encoder, model.record, len(_stored_words(model))
+    encoder, record, num_words = model.settings.encoder, model.record, len(_stored_words(model))
     return ModelInfo(
         file=str(path),
         bytes=path.stat().st_size,
         format_version=header["version"],
         written_by=f"sonant {header.get('written_by', '')}".strip(),
         network=f"{encoder.kind} {encoder.width} × {encoder.layers}" if encoder.layers else "an LM",
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        parameters=sum(param.numel() for param in model.parameters()),
         heads={name: _describe_head(model, name) for name in model.heads},
         search=model.settings.decode.search.kind,
         lm=str(model.lm) if model.lm else None,
-        words=words,
+        words=num_words,
         trained_on=None if record is None else len(record.all_trained),
         validated_on=None if record is None else len(record.validated),
         scores=[score.dump() for score in record.scores] if record else [],
-        reveals=list(_privacy_notes(model, header, words)),
+        reveals=list(_privacy_notes(model, header, num_words)),
     )
 
 
@@ -232,20 +234,20 @@ def _describe_head(model: Model, name: str) -> str:
 
 
 def _stored_words(model: Model) -> set[str]:
-    from sonant.lm.ngram import SPECIAL_WORDS
-
+    """Return every word that can be read in the model's LM, lexicons and tokenizers."""
     words = {*(model.lm.words[len(SPECIAL_WORDS) :] if model.lm else ()), *(model.lexicon or ())}
     for name, inventory in model.inventories.items():
         words.update(*(inventory.get(key, ()) for key in ("lexicon", "guessed", "spellings")))
         head = model.head(name)
         if isinstance(head, TextHead) and head.settings.units.kind == "word":
-            words.update(symbol.strip() for symbol in head.tokenizer.tokens)
+            words.update(token.strip() for token in head.tokenizer.tokens)
     return words
 
 
-def _privacy_notes(model: Model, header: RawConfig, words: int) -> Iterator[str]:
-    if words:
-        yield f"It lists {words:,} words, with any names among them, and how common each is."
+def _privacy_notes(model: Model, header: RawConfig, num_words: int) -> Iterator[str]:
+    """Yield a sentence for each thing that the file shows about its training data."""
+    if num_words:
+        yield f"It lists {num_words:,} words, with any names among them, and how common each is."
     if model.lm:
         yield {
             "shared": "Its LM has no run of words that only one training sentence has.",

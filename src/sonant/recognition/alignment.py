@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sonant.audio.io import lost_times
+from sonant.model.encoders.fused import use_fused_kernels
 from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
 from sonant.model.taps import Taps
@@ -56,6 +57,7 @@ def compute_emissions(
     def to_emissions(taps: Taps, _: Sequence[float]) -> Sequence[Emissions]:
         return get_emissions(head.scorer(taps))
 
+    use_fused_kernels(model)
     for result in run_inference(model, inputs, sample_rate, to_emissions):
         if isinstance(result, SonantError):
             yield result

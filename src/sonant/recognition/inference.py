@@ -27,8 +27,8 @@ from sonant.audio.io import Audio, AudioSpan, Signal
 from sonant.audio.segmentation import VadSegmenter
 from sonant.audio.sources import AudioError, TextSource
 from sonant.audio.streaming import Endpointer, EndpointSegmenter
-from sonant.kernels.encoder import fused_inference
 from sonant.model.batched_inference import BatchRunner
+from sonant.model.encoders.fused import fused_inference
 from sonant.model.frontends.base import AudioFrontend
 from sonant.model.model import Model
 from sonant.model.taps import Taps

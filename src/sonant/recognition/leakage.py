@@ -1,7 +1,10 @@
-"""Keeping a model's training data out of what it is scored and tuned on."""
+"""Preventing data leakage: keeping a model's training data out of what it is scored and tuned on.
+
+Utterances are matched with the model's `TrainingRecord` by hashes of their audio.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
 
 from sonant.corpus.compat_v1 import ReadingV1
@@ -24,7 +27,10 @@ from sonant.utils.files import StrPath, parse_data_path
 
 
 def get_training_record(model: Model) -> TrainingRecord:
-    """It is empty for a model from elsewhere, whose training data nobody here can know."""
+    """Return the model's record, working it out first if its file is too old to hold one.
+
+    It is empty for a model from elsewhere, such as Hugging Face, whose training data is unknown.
+    """
     if model.record is None:
         model.record = rebuild_record(model)
     return model.record
@@ -32,15 +38,16 @@ def get_training_record(model: Model) -> TrainingRecord:
 
 @dataclass(frozen=True)
 class TrainingOverlap:
-    """A corpus, sorted by what a model has had to do with each utterance."""
+    """A corpus's utterances, sorted by whether a model was trained or validated on them."""
 
-    trained: list[Utterance]
-    known_sentences: list[Utterance]
-    """Held-out readings of its training sentences. They are told apart only beside `trained`,
-    since a split that is named alone is meant whole."""
-    unseen: list[Utterance]
-    validated: list[Utterance]
-    """Those of `new` that it was selected or tuned on."""
+    trained: list[Utterance] = field(default_factory=list)
+    known_sentences: list[Utterance] = field(default_factory=list)
+    """Held-out readings of its training sentences. They are set apart only if the corpus has
+    `trained` utterances too, since a split that is named on its own is meant to be used whole."""
+    unseen: list[Utterance] = field(default_factory=list)
+    """All the other utterances."""
+    validated: list[Utterance] = field(default_factory=list)
+    """The utterances in `unseen` that the model was selected or tuned on."""
 
     @classmethod
     def find(
@@ -49,19 +56,23 @@ class TrainingOverlap:
         utterances: Sequence[Utterance],
         hasher: AudioHasher | None = None,
     ) -> "TrainingOverlap":
-        """A `hasher` that is passed from call to call reads each recording only once."""
-        is_empty = not (record.all_trained or record.validated)
-        hashes = AudioHashes() if is_empty else (hasher or AudioHasher())(utterances)
-        found = cls([], [], [*utterances] if is_empty else [], [])
+        """Sort the utterances. Passing the same `hasher` each time avoids reading audio again."""
+        if not (record.all_trained or record.validated):
+            return cls(unseen=list(utterances))
+        overlap, hashes = cls(), (hasher or AudioHasher())(utterances)
         is_trained = hashes.overlaps(record.all_trained)
         is_known = hashes.overlaps(record.known_sentences) & is_trained.any()
-        for at, is_validated in enumerate(hashes.overlaps(record.validated)):
-            if is_trained[at] or is_known[at]:
-                (found.trained if is_trained[at] else found.known_sentences).append(utterances[at])
+        is_validated = hashes.overlaps(record.validated)
+        for i, utt in enumerate(utterances):
+            if is_trained[i]:
+                overlap.trained.append(utt)
+            elif is_known[i]:
+                overlap.known_sentences.append(utt)
             else:
-                found.unseen.append(utterances[at])
-                found.validated.extend([utterances[at]] if is_validated else [])
-        return found
+                overlap.unseen.append(utt)
+                if is_validated[i]:
+                    overlap.validated.append(utt)
+        return overlap
 
 
 def filter_validation(
@@ -70,98 +81,93 @@ def filter_validation(
     source: object,
     hasher: AudioHasher | None = None,
 ) -> list[Utterance]:
-    """Without what the model was trained on, and without transcripts that a model wrote."""
+    """Drop the training data and pseudo-labels from a validation set, which `source` names."""
     labelled = drop_pseudo_labeled(utterances, source)
-    if not (new := TrainingOverlap.find(record, labelled, hasher).unseen):
+    unseen = TrainingOverlap.find(record, labelled, hasher).unseen
+    if not unseen:
         raise SonantError(
             f"The model was trained on all of {source}, so a score on it would mislead. "
             "Name other recordings, such as those that it was validated on."
         )
-    if left_out := len(labelled) - len(new):
-        log.info(
-            "Using %s utterances of %s. The other %s are training data.",
-            *(f"{len(new):,}", source, f"{left_out:,}"),
-        )
-    return new
+    if num_left_out := len(labelled) - len(unseen):
+        rest = f"The other {num_left_out:,} are training data."
+        log.info("Using %s utterances of %s. %s", f"{len(unseen):,}", source, rest)
+    return unseen
 
 
 def split_for_tuning(
     model: Model, data: StrPath, reading: Reading, hasher: AudioHasher
 ) -> tuple[list[Utterance], list[Utterance]]:
-    """The utterances of `data` whose transcripts an LM may learn, and those to tune on."""
+    """Return the utterances whose transcripts an LM may learn, and the utterances to tune on."""
     corpus, record = read_corpus(data, None, reading), get_training_record(model)
     log_problems(corpus.problems, "Entries left out")
-    if not (usable := [item for item in corpus.utterances if split_role(item.split) != "test"]):
+    usable = [utt for utt in corpus.utterances if split_role(utt.split) != "test"]
+    if not usable:
         raise SonantError(f"{data} is a test split, which must not steer tuning. Name another.")
     if not record.all_trained:
         model.record = record = replace(record, trained=hasher(_find_seen_by_lm(model, usable)))
-    found, is_named = TrainingOverlap.find(record, usable, hasher), bool(parse_data_path(data)[1])
-    training = [] if is_named else [item for item in usable if split_role(item.split) == "train"]
-    spare = {item.id for item in usable if split_role(item.split) == "valid"}
-    if spare:  # Training holds out more if those repeat its sentences.
-        wanted = spare | {item.id for item in found.validated}
-        validation = [item for item in found.unseen if item.id in wanted] or usable
-    elif len(training) >= MIN_FOR_HOLDOUT and not (found.trained or found.validated):
-        validation = (split := hold_out(training)).validation
+    overlap = TrainingOverlap.find(record, usable, hasher)
+    names_split = bool(parse_data_path(data)[1])  # As in `DATA:train`, which is then tuned on.
+    training = [] if names_split else [utt for utt in usable if split_role(utt.split) == "train"]
+    valid_ids = {utt.id for utt in usable if split_role(utt.split) == "valid"}
+    if valid_ids:
+        # Training holds out more than the validation split, if that repeats its sentences.
+        valid_ids |= {utt.id for utt in overlap.validated}
+        validation = [utt for utt in overlap.unseen if utt.id in valid_ids] or usable
+    elif len(training) >= MIN_FOR_HOLDOUT and not (overlap.trained or overlap.validated):
+        split = hold_out(training)
+        validation = split.validation
         log.info("There is no validation split, so some is held out by %s.", split.grouped_by)
     else:
-        validation = found.validated if found.trained and found.validated else usable
+        validation = overlap.validated if overlap.trained and overlap.validated else usable
     validation = filter_validation(record, validation, data, hasher)
-    held = {utterance.id for utterance in validation}
-    training = [item for item in training or found.trained if item.id not in held]
+    held_out_ids = {utt.id for utt in validation}
+    training = [utt for utt in training or overlap.trained if utt.id not in held_out_ids]
     return training + _load_other_training_data(model, training, hasher), validation
 
 
 def _load_other_training_data(
     model: Model, known: Sequence[Utterance], hasher: AudioHasher
 ) -> list[Utterance]:
-    """What else the model was trained on, if it lies in a run folder that says where that is.
-    Its transcripts belong in a new LM, and must be taken out of an old one."""
+    """Return the model's training utterances beyond `known`, if its recipe says where they are.
+
+    Their transcripts belong in a new LM, and must be taken out of an old one.
+    """
     missing = get_training_record(model).trained.without(hasher(known))
-    if not (
-        missing and model.path and (recipe := model.private_state or find_run_recipe(model.path))
-    ):
+    if not (missing and model.path):
         return []
-    found: list[Utterance] = []
+    recipe = model.private_state or find_run_recipe(model.path) or {}
+    utterances: list[Utterance] = []
     for source in recipe.get("data", {}).values():
         try:
             reading = reading_from_recipe(source)
             if recipe["validation"].get("split_version", 1) == 1:
                 reading = ReadingV1.from_reading(reading)
             corpus = read_corpus(source["path"], "train", reading)
-            found += compress(corpus.utterances, hasher(corpus.utterances).overlaps(missing))
+            utterances += compress(corpus.utterances, hasher(corpus.utterances).overlaps(missing))
         except (SonantError, LookupError, TypeError) as error:
             log.warning("Going on without the run's training transcripts: %s", error)
-    return found
+    return utterances
 
 
 def _find_seen_by_lm(model: Model, utterances: Sequence[Utterance]) -> list[Utterance]:
-    """The training utterances of a model of format version 1 that has left its run folder.
+    """Guess the training utterances of a version 1 model that has left its run folder.
 
-    Its LM has every n-gram of its training sentences, which new speech hardly ever has, unless it
-    is a set of commands.
+    Its LM has every n-gram of each training sentence. That is hardly ever so for a new sentence,
+    unless the corpus is a set of commands. The guess counts only if it covers half of the corpus.
     """
     if not model.lm or model.lm.transcript_ngrams != "unknown" or is_command_corpus(utterances):
         return []
     head = model.text_head()
-    texts = (utterance.transcript(head.spelling.transcript) or "" for utterance in utterances)
+    texts = (utt.transcript(head.spelling.transcript) or "" for utt in utterances)
     sentences = [next(head.spelling.lm_sentences([text]), []) for text in texts]
     is_known = covers_sentences(model.lm, load_language(model, head).lm_word_ids, sentences)
-    if 2 * is_known.sum() < len(utterances):
-        return []
-    return list(compress(utterances, is_known))
+    return list(compress(utterances, is_known)) if 2 * is_known.sum() >= len(utterances) else []
 
 
 def record_tuning(model: Model, validated: AudioHashes, scores: ErrorRates) -> None:
-    """Bring the record up to date with a new search, which was tuned on the `validated` audio."""
-    record, is_phones = (
-        get_training_record(model),
-        "phones" in model.text_head().tokenizer.scored_as,
-    )
-    model.record = replace(
-        record,
-        validated=record.validated | validated,
-        scores=(
-            RecordedScore.from_scores("the data that its search was tuned on", scores, is_phones),
-        ),
-    )
+    """Record that the model's search was tuned on the `validated` audio, and what it scored."""
+    record = get_training_record(model)
+    is_phones = "phones" in model.text_head().tokenizer.scored_as
+    score = RecordedScore.from_scores("the data that its search was tuned on", scores, is_phones)
+    model.record = replace(record, validated=record.validated | validated, scores=(score,))

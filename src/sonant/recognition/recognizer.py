@@ -9,7 +9,7 @@ import numpy as np
 from sonant.audio.streaming import DEFAULT_SAMPLE_RATE
 from sonant.corpus.batch import conversation_order
 from sonant.corpus.utterance import Utterance
-from sonant.kernels.encoder import fused_inference
+from sonant.model.encoders.fused import fused_inference, use_fused_kernels
 from sonant.model.frontends.base import AudioFrontend
 from sonant.model.io import load_model
 from sonant.model.lora_linear import quantize_int8
@@ -87,6 +87,9 @@ class Recognizer:
         self.head = model.text_head(head)
         self._decode_options = decode_options
         self._decoder = TranscriptDecoder.from_options(model, self.head, **decode_options)
+        # The kernels do not repay importing numba for them alone, but a search imports it anyway.
+        if not self._decoder.search.is_greedy or decode_options.get("boost"):
+            use_fused_kernels(model)
 
     @overload
     def transcribe(self, audio: AudioInput, *, sample_rate: int | None = None) -> Transcript: ...
@@ -183,6 +186,7 @@ class Recognizer:
         """Load the compiled kernels, which the first request would otherwise wait for."""
         if not isinstance(self.model.frontend, AudioFrontend):
             raise SonantError("This model does not read audio. Name one that does.")
+        use_fused_kernels(self.model)
         time = np.arange(DEFAULT_SAMPLE_RATE) / DEFAULT_SAMPLE_RATE
         sweep = 0.3 * np.sin(2000 * time**2) * np.sin(20 * time)
         for seconds in (1, np.inf):  # Large batches have kernels of their own.

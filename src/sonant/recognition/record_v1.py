@@ -1,4 +1,7 @@
-"""Working out the training record of a model of format version 1, which holds none."""
+"""Working out the training record of a model of format version 1, whose file holds none.
+
+The corpora that its recipe names are read and split again, by the rules of that version.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,7 +29,10 @@ from sonant.utils.settings import RawConfig
 
 
 def rebuild_record(model: Model) -> TrainingRecord:
-    """From the data that its run's recipe names, or if it was adapted, its own header."""
+    """Return the record of a version 1 model, or warn and return an empty one.
+
+    The data is named by its run's recipe or, if the model was adapted, by its own header.
+    """
     if model.path is None:
         return TrainingRecord()
     reason = "It is from an older sonant, and is not in its run folder."
@@ -34,7 +40,7 @@ def rebuild_record(model: Model) -> TrainingRecord:
         try:
             with errors_only():
                 training, validation = _rebuild_split(recipe)
-            hashes, inherited = AudioHasher(), _inherited_hashes(recipe)
+            hasher, inherited = AudioHasher(), _inherited_hashes(recipe)
             if not (model.private_state or _matches_fingerprint(model.path, recipe, validation)):
                 log.warning(
                     "%s is from an older sonant, and its data has changed since, so all of that "
@@ -42,9 +48,8 @@ def rebuild_record(model: Model) -> TrainingRecord:
                     model.path,
                 )
                 training, validation = training + validation, []
-            return TrainingRecord(
-                hashes(training), inherited, hashes(validation).without(inherited)
-            )
+            validated = hasher(validation).without(inherited)
+            return TrainingRecord(hasher(training), inherited, validated)
         except SonantError as error:
             reason = f"It is from an older sonant, and its data cannot be read: {error}"
         except (LookupError, TypeError, AttributeError):
@@ -54,33 +59,36 @@ def rebuild_record(model: Model) -> TrainingRecord:
 
 
 def _inherited_hashes(recipe: RawConfig) -> AudioHashes:
-    """What the model that its run started from was trained on, if that can still be opened."""
+    """Return what the run's `--init` model was trained on, if that can still be loaded."""
     with suppress(SonantError):
-        if (init := recipe.get("init")) and find_model_file(init["model"]):
-            first = load_model(init["model"])
-            return (first.record or rebuild_record(first)).all_trained
+        init = recipe.get("init")
+        if init and find_model_file(init["model"]):
+            parent = load_model(init["model"])
+            return (parent.record or rebuild_record(parent)).all_trained
     return AudioHashes()
 
 
 def _matches_fingerprint(model: Path, recipe: RawConfig, validation: Sequence[Utterance]) -> bool:
-    """Whether the utterances held out now have the fingerprint of those that the run held out.
-    Rows that were added to the corpus later would have changed the choice."""
-    run = find_run_dir(model)
+    """Return whether `validation` has the fingerprint of the utterances that the run held out.
+
+    Rows that were added to the corpus later would have changed the choice. Where that cannot be
+    checked, it is assumed.
+    """
     with suppress(OSError, ValueError):
-        record = json.loads((run / "run.json").read_bytes())
-        if [*record["held_out"].values()] != [None] and len(recipe["data"]) == 1:
+        run = json.loads((find_run_dir(model) / "run.json").read_bytes())
+        if [*run["held_out"].values()] != [None] and len(recipe["data"]) == 1:
             [source] = recipe["data"].values()
             shuffled = _usable_checksums(sample_utterances(validation, None), source)
             checksums = dict(islice(shuffled, recipe["validation"]["max_utterances"]))
-            kept = [(item, checksums[item.id]) for item in validation if item.id in checksums]
-            return dataset_digest(kept) in record["fingerprint"].values()
+            kept = [(utt, checksums[utt.id]) for utt in validation if utt.id in checksums]
+            return dataset_digest(kept) in run["fingerprint"].values()
     return True
 
 
 def _usable_checksums(
     utterances: Iterable[Utterance], limits: RawConfig
 ) -> Iterator[tuple[str, int]]:
-    """The id and the checksum of each one that training would not have left out."""
+    """Yield the id and audio checksum of each utterance that training would not have skipped."""
     for utterance in utterances:
         with suppress(AudioError):
             signal = read_signal(utterance.audio)
@@ -90,30 +98,36 @@ def _usable_checksums(
 
 
 def _rebuild_split(recipe: RawConfig) -> tuple[list[Utterance], list[Utterance]]:
-    settings, training, validation = recipe["validation"], list[Utterance](), list[Utterance]()
+    """Return the training and validation utterances that version 1 would choose for a recipe."""
+    settings = recipe["validation"]
+    training, validation = list[Utterance](), list[Utterance]()
     for source in settings["sets"].values():
-        if not (
-            source["report_only"] or (corpus := _read_corpus_v1(source, "valid")).has_test_data
-        ):
-            validation += corpus.utterances
+        if not source["report_only"]:
+            corpus = _read_corpus_v1(source, "valid")
+            validation += [] if corpus.has_test_data else corpus.utterances
     needs_groups = settings.get("meta_test") and not settings["sets"]
     label = settings["split_by"] or (recipe.get("group_by") if needs_groups else None)
-    names, is_given = list(recipe["data"]), bool(validation)
-    main = "train" if "train" in names else next(iter(names), "")
+    has_valid_sets = bool(validation)
+    main = "train" if "train" in recipe["data"] else next(iter(recipe["data"]), "")
     for name, source in recipe["data"].items():
-        corpus, is_main = _read_corpus_v1(source, "train"), main in (name, source.get("mix_into"))
-        unread = set(corpus.splits) - {utterance.split for utterance in corpus.utterances}
-        if is_given or not is_main or (len(corpus.utterances) < MIN_FOR_HOLDOUT and not label):
-            training += [item for item in corpus.utterances if is_main or item.text]
-        elif "valid" in map(split_role, unread) and not label:
+        corpus = _read_corpus_v1(source, "train")
+        is_main = main in (name, source.get("mix_into"))
+        other_splits = set(corpus.splits) - {utt.split for utt in corpus.utterances}
+        if (
+            has_valid_sets
+            or not is_main
+            or (len(corpus.utterances) < MIN_FOR_HOLDOUT and not label)
+        ):
+            training += [utt for utt in corpus.utterances if is_main or utt.text]
+        elif "valid" in map(split_role, other_splits) and not label:
             training += corpus.utterances
-            validation += _read_corpus_v1(
-                source | {"path": corpus.path, "where": ()}, "valid"
-            ).utterances
+            whole_corpus = source | {"path": corpus.path, "where": ()}
+            validation += _read_corpus_v1(whole_corpus, "valid").utterances
         else:
             split = hold_out_v1(corpus.utterances, settings["hold_out"], label)
-            training, validation = training + split.training, validation + split.validation
-    for lesson in recipe.get("lessons", ()):
+            training += split.training
+            validation += split.validation
+    for lesson in recipe.get("lessons", ()):  # Each adaptation was on a corpus or on one recording.
         if lesson["data"]:
             training += _read_corpus_v1(lesson["data"], "train").utterances
         else:

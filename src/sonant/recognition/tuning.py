@@ -20,6 +20,7 @@ from sonant.corpus.splits import sample_utterances
 from sonant.corpus.utterance import Utterance, log_problems
 from sonant.lm.leakage import LmTranscripts, remove_leaked_ngrams
 from sonant.lm.ngram import NgramModel, NgramSettings
+from sonant.model.encoders.fused import use_fused_kernels
 from sonant.model.file_format import find_model_file
 from sonant.model.heads.base import TextHead
 from sonant.model.heads.lm import LmHead
@@ -158,6 +159,7 @@ def _add_validation_audio(
     tuner: DecoderTuner, model: Model, head: TextHead, utterances: Sequence[Utterance]
 ) -> None:
     """Run the model on a sample of the utterances, or on whole conversations, for the tuner."""
+    use_fused_kernels(model)
     head.prepare_targets(utterances)
     label = model.settings.conversation_label
     utterances = utterances if label else sample_utterances(utterances, None)

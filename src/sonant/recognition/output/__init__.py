@@ -1,1 +1,1 @@
-"""Writing transcripts and alignments as text, subtitles, annotations or clips."""
+"""Writing transcripts and alignments as text, subtitles, annotation files or clips."""
