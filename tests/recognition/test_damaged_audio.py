@@ -18,8 +18,8 @@ def damaged_recording():
     """A FLAC file with a hole in its fourth sentence, and when each word starts."""
     samples, starts = speak_long(SENTENCES)
     content = Audio(samples, 16_000).encode()
-    place = round(len(content) * (starts[5] + 0.2) * 16_000 / len(samples))
-    return content[:place] + bytes(3000) + content[place + 3000 :], starts
+    offset = round(len(content) * (starts[5] + 0.2) * 16_000 / len(samples))
+    return content[:offset] + bytes(3000) + content[offset + 3000 :], starts
 
 
 def test_transcribe_says_what_is_lost_and_keeps_later_times(tmp_path, capfd):

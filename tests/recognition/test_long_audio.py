@@ -23,12 +23,14 @@ def test_a_long_recording_loses_and_doubles_no_word(trained, tmp_path, pause):
     samples, starts = speak_long(sentences := random_sentences(150), pause)
     soundfile.write(tmp_path / "long.flac", samples, 16_000)
     transcript = sonant.load(trained).transcribe(tmp_path / "long.flac")
-    said, heard = list(itertools.chain(*sentences)), transcript.words
-    letters, wanted = "".join(word.word for word in heard), "".join(said)
-    # The model may mishear one letter of 700, but no word is a single letter except "a".
-    assert Levenshtein.distance(letters, wanted) <= 1 and letters.count("a") == wanted.count("a")
+    ref_words, hyp_words = list(itertools.chain(*sentences)), transcript.words
+    letters, expected = "".join(word.word for word in hyp_words), "".join(ref_words)
+    # The model may misrecognise one letter of 700, but no word is a single letter except "a".
+    assert Levenshtein.distance(letters, expected) <= 1 and letters.count("a") == expected.count(
+        "a"
+    )
     if pause:  # Without, the model runs a few sentences together.
-        assert [word.start for word in heard] == pytest.approx(starts, abs=0.25)
+        assert [word.start for word in hyp_words] == pytest.approx(starts, abs=0.25)
     assert transcript.duration == len(samples) / 16_000 > 140
     assert_in_order(transcript)
 
@@ -76,32 +78,32 @@ def test_sound_with_no_pause_is_covered_by_overlapping_windows_in_bounded_memory
 
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("names", ["a", "abcdef"])
-def test_overlaps_are_stitched_though_edges_are_misheard_and_times_differ(seed, names):
+def test_overlaps_are_stitched_though_edges_are_wrong_and_times_differ(seed, names):
     rng = np.random.default_rng(seed)
-    truth = [(str(rng.choice(list(names))), 0.5 * at + 0.1) for at in range(60)]
-    heard = SegmentOutputs(30.0, [(start, start + 10.0) for start in (0, 5, 10, 15, 20)])
-    for start, end in heard.spans:
+    truth = [(str(rng.choice(list(names))), 0.5 * i + 0.1) for i in range(60)]
+    segments = SegmentOutputs(30.0, [(start, start + 10.0) for start in (0, 5, 10, 15, 20)])
+    for start, end in segments.spans:
         words = []
         for name, time in truth:
             if start <= time < end - 0.3:
                 is_cut = (start and time - start < 0.6) or (end < 30 and end - time < 0.9)
                 time += rng.uniform(-0.06, 0.06) - start
                 words.append(Word("?" if is_cut else name, time, time + 0.3, 1))
-        heard.outputs.append(Transcript(tuple(words), 10))
-    assert merge_segments(heard).text.split() == [name for name, _ in truth]
-    assert_in_order(merge_segments(heard))
+        segments.outputs.append(Transcript(tuple(words), 10))
+    assert merge_segments(segments).text.split() == [name for name, _ in truth]
+    assert_in_order(merge_segments(segments))
 
 
 def test_alternatives_of_a_long_recording_are_distinct_and_ranked(trained):
     recognizer = sonant.load(trained, search={"nbest": 4, "threshold": 40})
     best = recognizer.transcribe(speak_long(random_sentences(9))[0], sample_rate=16_000)
-    scores = [one.score for one in (best, *best.alternatives)]
-    assert len({one.text for one in (best, *best.alternatives)}) == 4
+    scores = [hyp.score for hyp in (best, *best.alternatives)]
+    assert len({hyp.text for hyp in (best, *best.alternatives)}) == 4
     assert scores == sorted(scores, reverse=True)
 
 
 @pytest.mark.parametrize(("loudness", "pieces"), [(0, 0), (0.3, 1)])
 def test_steady_hiss_is_silence_unless_something_is_said_in_it(loudness, pieces):
-    said = loudness * speak("a a")
-    hiss = np.random.default_rng(0).normal(0, 0.03, len(said)).astype("float32")
-    assert len(list(VadSegmenter(iter([Audio(said + hiss, 16_000)]), piece_seconds=5))) == pieces
+    speech = loudness * speak("a a")
+    hiss = np.random.default_rng(0).normal(0, 0.03, len(speech)).astype("float32")
+    assert len(list(VadSegmenter(iter([Audio(speech + hiss, 16_000)]), piece_seconds=5))) == pieces

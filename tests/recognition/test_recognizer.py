@@ -25,7 +25,7 @@ def test_every_kind_of_input_gives_the_same_text(recognizer, tmp_path):
     soundfile.write(flac, samples, 44_100, format="FLAC")
     inputs = [tmp_path / "a.wav", str(tmp_path / "a.wav"), flac.getvalue()]
     inputs += [samples, torch.from_numpy(samples), (samples * 9000).astype("int16")]
-    assert [one.text for one in recognizer.transcribe(inputs, sample_rate=44_100)] == ["bad ab"] * 6
+    assert [hyp.text for hyp in recognizer.transcribe(inputs, sample_rate=44_100)] == ["bad ab"] * 6
     with pytest.raises(sonant.SonantError, match="sample_rate"):
         recognizer.transcribe(samples)
 
@@ -49,12 +49,12 @@ def test_silence_gives_no_words(recognizer, length):
 
 def test_batching_and_sharing_between_threads_change_no_text(recognizer, corpus):
     files = sorted(corpus.glob("*.wav"))[:24]
-    together = [one.text for one in recognizer.transcribe(files)]
+    together = [hyp.text for hyp in recognizer.transcribe(files)]
     with ThreadPoolExecutor(4) as pool:
-        assert [one.text for one in pool.map(recognizer.transcribe, files)] == together
+        assert [hyp.text for hyp in pool.map(recognizer.transcribe, files)] == together
     torch.set_num_threads(2)
     try:
-        assert [one.text for one in recognizer.transcribe(files)] == together
+        assert [hyp.text for hyp in recognizer.transcribe(files)] == together
     finally:
         torch.set_num_threads(1)
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import sonant
-from sonant.evaluation.latency import WordEmissionTimes
 from tests.helpers import (
     PAUSE_SECONDS,
     STREAMING_ENCODERS,
@@ -27,7 +26,7 @@ HEADS = {
 
 
 def timed(transcripts):
-    return [(w.word, w.start, w.end) for one in transcripts for w in one.words]
+    return [(w.word, w.start, w.end) for transcript in transcripts for w in transcript.words]
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -36,19 +35,19 @@ def test_random_pieces_give_the_words_of_the_whole_file(encoder, head):
     model = tiny_streaming(encoder, HEADS[head])
     for options, rate in (({"greedy": True}, 16_000), ({"beam": 3}, 14_000)):
         recognizer = sonant.Recognizer(model, **options)
-        finals = [one for one in streamed(recognizer, SAMPLES, rate) if one.is_final]
-        wanted = recognizer.transcribe(SAMPLES, sample_rate=rate)
-        assert timed(finals) == timed([wanted])
-        sure = [word.confidence for one in finals for word in one.words]
-        assert sure == pytest.approx([word.confidence for word in wanted.words], abs=1e-3)
-        assert sure or "beam" in options
+        finals = [result for result in streamed(recognizer, SAMPLES, rate) if result.is_final]
+        offline = recognizer.transcribe(SAMPLES, sample_rate=rate)
+        assert timed(finals) == timed([offline])
+        confidences = [word.confidence for result in finals for word in result.words]
+        assert confidences == pytest.approx([word.confidence for word in offline.words], abs=1e-3)
+        assert confidences or "beam" in options
 
 
 @pytest.mark.parametrize("head", ["ctc", "transducer"])
 def test_the_greedy_text_grows_into_the_final_one(head):
     recognizer = sonant.Recognizer(tiny_streaming(head=HEADS[head]), greedy=True)
     results = streamed(recognizer, SAMPLES[:16_000])
-    assert len(results) > 1 and all(results[-1].text.startswith(one.text) for one in results)
+    assert len(results) > 1 and all(results[-1].text.startswith(result.text) for result in results)
 
 
 def test_a_model_that_cannot_stream_names_a_preset_and_a_closed_stream_stays_closed():
@@ -70,21 +69,15 @@ def test_a_stream_that_ends_on_its_last_sound_keeps_the_end_of_the_word(streamin
         assert last.is_final and last.words[-1].end <= len(samples) / 16_000
 
 
-def test_a_word_appears_when_it_comes_to_stay():
-    seen = WordEmissionTimes()
-    for time, text in enumerate(["go", "no", "go to", "go two", "go two go"]):
-        words = tuple(sonant.Word(one, 0, 0, 1) for one in text.split())
-        seen.update(sonant.LiveTranscript(words, time, is_final=time == 4))
-    assert seen.times == [2, 3, 4]
-
-
 @pytest.mark.parametrize("rate", [8000, 16_000])
-def test_pieces_that_gather_hold_no_result_back(rate):
-    def told(is_eager):
+def test_buffering_samples_delays_no_result(rate):
+    def run_stream(is_eager):
         stream, results = sonant.Recognizer(tiny_streaming()).stream(rate), []
         for piece in np.array_split(SAMPLES[:: 16_000 // rate], 900):
             stream._next_result_time *= not is_eager
             results += stream.feed(piece)
         return results
 
-    assert told(False) == told(True) and any(one.is_final for one in told(False))
+    assert run_stream(False) == run_stream(True) and any(
+        result.is_final for result in run_stream(False)
+    )

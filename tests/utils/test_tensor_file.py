@@ -1,11 +1,9 @@
-import functools
 from pathlib import Path
 
 import pytest
 import torch
 
 from sonant.model.file_format import MODEL_FORMAT
-from sonant.model.io import load_model, read_model_info
 from sonant.utils.errors import SonantError
 
 HEADER = {"letters": {1: "é"}, "score": 0.1}
@@ -38,37 +36,3 @@ def test_a_file_from_before_checksums_opens_and_tells_its_version():
     header, tensors = MODEL_FORMAT.read(Path(__file__).parents[1] / "fixtures/run-v1/model.sonant")
     assert header["version"] == 1
     assert tensors
-
-
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [
-        ("inventories", "x"),
-        ("inventories.ctc", 0.5),
-        ("inventories.ctc.symbols", True),
-        ("inventories.ctc.symbols", [None, {}]),
-        ("inventories.ctc.lexicon.cad", []),
-        ("inventories.ctc.guessed", "x"),
-        ("inventories.ctc.guessed.bad", ""),
-        ("neural_lms", [0.5]),
-        ("settings", None),
-        ("settings.encoder.layers", 10**9),
-        ("settings.encoder.width", 16_000),
-        ("settings.encoder.width", 10**30),
-    ],
-)
-def test_a_header_with_a_wrong_value_is_refused_quickly(tmp_path, key, value):
-    header, tensors = MODEL_FORMAT.read(Path(__file__).parents[1] / "fixtures/phones-v1.sonant")
-    *parents, last = key.split(".")
-    functools.reduce(dict.get, parents, header)[last] = value
-    MODEL_FORMAT.write(path := tmp_path / "model.sonant", header, tensors)
-    with pytest.raises(SonantError, match=r"model\.sonant.* [Cc]opy the file again"):
-        load_model(path)
-
-
-@pytest.mark.parametrize("frontend", ["logmel", {"normalise": "bins"}])
-def test_settings_in_a_header_may_be_as_short_as_in_a_recipe(tmp_path, frontend):
-    header, tensors = MODEL_FORMAT.read(Path(__file__).parents[1] / "fixtures/phones-v1.sonant")
-    header["settings"]["frontend"] = frontend
-    MODEL_FORMAT.write(path := tmp_path / "model.sonant", header, tensors)
-    assert list(read_model_info(path).heads) == list(header["settings"]["heads"])

@@ -54,12 +54,12 @@ def test_running_in_the_background_changes_no_result_and_no_order(recognizer, cl
     silence = Audio(np.zeros(16_000, np.float32), 16_000)
     inputs = [*CLIPS, b"not audio", long, silence, *CLIPS, b"not audio"] * 2
 
-    def outcomes(inputs):
+    def texts(inputs):
         return [getattr(result, "text", "error") for result in recognizer.transcribe_each(inputs)]
 
-    one_by_one = [outcome for source in inputs for outcome in outcomes([source])]
+    one_by_one = [text for source in inputs for text in texts([source])]
     assert one_by_one[:5] == [*TEXTS, "error"]
-    assert outcomes(taking(0.1, clock, inputs)) == one_by_one
+    assert texts(taking(0.1, clock, inputs)) == one_by_one
 
 
 @pytest.mark.parametrize(
@@ -70,13 +70,13 @@ def test_running_in_the_background_changes_no_result_and_no_order(recognizer, cl
 def test_only_a_quick_model_runs_in_the_background(
     reading_seconds, model_seconds, overlaps, recognizer, clock
 ):
-    def read(_, durations):
+    def postprocess(_, durations):
         clock.seconds += model_seconds * len(durations)
         return [is_in_background()] * len(durations)
 
     inputs = taking(reading_seconds, clock, CLIPS * 4)
-    results = run_inference(recognizer.model, inputs, None, read)
-    assert any(heard.outputs[0] for heard in results) == overlaps
+    results = run_inference(recognizer.model, inputs, None, postprocess)
+    assert any(result.outputs[0] for result in results) == overlaps
 
 
 def test_features_take_one_thread_and_a_background_model_the_others(recognizer, clock, monkeypatch):
@@ -86,7 +86,7 @@ def test_features_take_one_thread_and_a_background_model_the_others(recognizer, 
         counts.append(("features", torch.get_num_threads()))
         return extract(signal)
 
-    def read(_, durations):
+    def postprocess(_, durations):
         if is_in_background():
             counts.append(("model", torch.get_num_threads()))
         return durations
@@ -95,20 +95,20 @@ def test_features_take_one_thread_and_a_background_model_the_others(recognizer, 
     monkeypatch.setattr(parallel, "spare_threads", lambda: 2)
     torch.set_num_threads(3)
     try:
-        list(run_inference(recognizer.model, taking(0.1, clock, CLIPS * 3), None, read))
+        list(run_inference(recognizer.model, taking(0.1, clock, CLIPS * 3), None, postprocess))
     finally:
         torch.set_num_threads(1)
     assert set(counts) == {("features", 1), ("model", 2)}
 
 
 def test_a_failure_in_the_background_reaches_the_caller(recognizer, clock):
-    def read(_, durations):
+    def postprocess(_, durations):
         if is_in_background():
             raise MemoryError
         return durations
 
     with pytest.raises(MemoryError):
-        list(run_inference(recognizer.model, taking(0.1, clock, CLIPS * 3), None, read))
+        list(run_inference(recognizer.model, taking(0.1, clock, CLIPS * 3), None, postprocess))
 
 
 def test_endless_inputs_are_read_only_a_little_ahead_and_leave_no_thread(recognizer, clock):

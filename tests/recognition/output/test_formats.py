@@ -27,7 +27,7 @@ def read_back(tmp_path, kind, results):
     )
     [annotation] = read_annotations(path, None)
     assert not annotation.problems
-    return {tier.name: [one for one in tier.segments if one.text] for tier in annotation.tiers}
+    return {tier.name: [seg for seg in tier.segments if seg.text] for tier in annotation.tiers}
 
 
 @given(
@@ -46,7 +46,7 @@ def test_cues_are_short_in_order_and_lose_nothing(texts, pauses):
         assert cue.end - cue.start <= 7.31
 
 
-def test_cues_part_at_the_ends_of_sentences():
+def test_cues_break_at_the_ends_of_sentences():
     first, second = (
         "The gate was left open all night.",
         "Nobody in the village knew who had been there, or why.",
@@ -60,22 +60,19 @@ def test_cues_part_at_the_ends_of_sentences():
 def test_text_stays_text(tmp_path, kind):
     texts = ["<i>a</i>", "-->", '"b""', "&amp;", "{\\an8}", "门]]>", "c\x1b"]
     [segments] = read_back(tmp_path, kind, [(utterance("a"), timed(texts))]).values()
-    found = " ".join(segment.text for segment in segments).replace("\u2060", "")
-    assert found == " ".join(texts).replace("\x1b", "")
+    text = " ".join(segment.text for segment in segments).replace("\u2060", "")
+    assert text == " ".join(texts).replace("\x1b", "")
 
 
 @pytest.mark.parametrize("kind", ["textgrid", "elan"])
 def test_segments_of_a_recording_share_its_clock_with_a_tier_for_each_speaker(tmp_path, kind):
     results = []
     for speaker, offset in (("s1", 4000), ("s2", 10), ("s1", 0)):
-        one = utterance("a", speaker=speaker)
-        results.append((replace(one, audio=replace(one.audio, offset=offset)), timed(["go"])))
+        utt = utterance("a", speaker=speaker)
+        results.append((replace(utt, audio=replace(utt.audio, offset=offset)), timed(["go"])))
     tiers = read_back(tmp_path, kind, results)
-    starts = {name: [one.start for one in own] for name, own in tiers.items()}
+    starts = {name: [seg.start for seg in tier] for name, tier in tiers.items()}
     assert starts == {"s1 - words": [0.5, 4000.5], "s2 - words": [10.5]}
     assert "01:06:40,500 --> 01:06:40,900" in OUTPUT_FORMATS["srt"].render(results, FormatOptions())
-    assert (
-        OUTPUT_FORMATS["ctm"]
-        .render(results, FormatOptions())
-        .startswith("a A 4000.500 0.300 go 0.90\n")
-    )
+    ctm = OUTPUT_FORMATS["ctm"].render(results, FormatOptions())
+    assert ctm.startswith("a A 4000.500 0.300 go 0.90\n")

@@ -1,3 +1,5 @@
+"""Models that are loaded from Hugging Face folders are compared with `transformers`."""
+
 import sys
 
 import numpy as np
@@ -24,7 +26,10 @@ LARGE = {"do_stable_layer_norm": True, "feat_extract_norm": "layer", "conv_bias"
         ("wav2vec2", LARGE | {"adapter_attn_dim": 4}),  # MMS
         ("hubert", {"feat_proj_layer_norm": False}),
         ("wavlm", LARGE | {"num_buckets": 16, "max_bucket_distance": 30}),
-        *((one, {}) for one in ("hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")),
+        *(
+            (name, {})
+            for name in ("hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")
+        ),
     ],
 )
 def test_it_scores_as_transformers_does_even_in_a_batch_and_once_saved(
@@ -33,14 +38,14 @@ def test_it_scores_as_transformers_does_even_in_a_batch_and_once_saved(
     network, samples = tiny_pretrained(tmp_path, family, **changes), speak("ab a")
     inputs = transformers.Wav2Vec2FeatureExtractor()(samples, sampling_rate=16_000).input_values
     logits = network(torch.from_numpy(inputs[0])[None]).logits[0, :, [4, 5, 6, 7, 0]]
-    save_model(load_model(f"hf:{tmp_path}"), tmp_path / "own.sonant")
+    save_model(load_model(f"hf:{tmp_path}"), tmp_path / "saved.sonant")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    model = load_model(tmp_path / "own.sonant")
-    emitted, *_ = compute_emissions(
+    model = load_model(tmp_path / "saved.sonant")
+    timed, *_ = compute_emissions(
         model, model.text_head(), [samples, speak("bad cad"), samples[:99]], 16_000
     )
     expected = logits.log_softmax(-1).detach().numpy()
-    assert np.abs(emitted.emissions.frames - expected).max() < 1e-3
+    assert np.abs(timed.emissions.frames - expected).max() < 1e-3
     assert model.text_head().tokenizer.tokens == [" ", "A", "B", "'"]
 
 
@@ -55,17 +60,18 @@ def test_pickled_weights_open_only_if_the_user_allows_it(tmp_path, monkeypatch):
 
 def test_whispers_encoder_equals_transformers_and_takes_any_length(tmp_path):
     network = tiny_pretrained(tmp_path, "whisper", has_head=False)
-    samples = np.pad(one := speak("cad ab"), (0, 480_000 - len(one)))
-    theirs = transformers.WhisperFeatureExtractor()(
+    speech = speak("cad ab")
+    samples = np.pad(speech, (0, 480_000 - len(speech)))
+    hf_inputs = transformers.WhisperFeatureExtractor()(
         samples, sampling_rate=16_000, return_tensors="pt"
     )
     model = load_model(f"hf:{tmp_path}", needs_head=False)
-    features = [model.frontend.extract(Audio(own, 16_000)) for own in (samples, one[:9999])]
+    features = [model.frontend.extract(Audio(x, 16_000)) for x in (samples, speech[:9999])]
     together, alone = (
-        model(*pad_features(own))["encoder"].values for own in (features, features[1:])
+        model(*pad_features(batch))["encoder"].values for batch in (features, features[1:])
     )
     torch.testing.assert_close(
-        together[:1], network.encoder(theirs.input_features)[0], atol=1e-3, rtol=0
+        together[:1], network.encoder(hf_inputs.input_features)[0], atol=1e-3, rtol=0
     )
     torch.testing.assert_close(together[1:, :31], alone)
 

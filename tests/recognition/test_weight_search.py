@@ -26,7 +26,7 @@ WORDS = [stem + suffix for stem in STEMS[::3] for suffix in SUFFIXES]
 WORDS = np.random.default_rng(0).permutation(WORDS).tolist()
 
 
-def heard(text, rng, noise):
+def noisy_log_probs(text, rng, noise):
     classes = [*SYMBOLS, "_"]
     path = [classes.index(symbol) for letter in text for symbol in (letter, "_")]
     logits = rng.normal(0, noise, (len(path), len(classes)))
@@ -40,7 +40,7 @@ def tuner_for(training, validation, noise=2.0, frames=None, seconds=math.inf, **
     model = Model(ModelSettings.parse(document), {"ctc": {"symbols": list(SYMBOLS)}})
     head, rng = model.text_head(), np.random.default_rng(len(validation))
     texts = list(map(" ".join, validation))
-    frames = frames or [heard(text, rng, noise) for text in texts]
+    frames = frames or [noisy_log_probs(text, rng, noise) for text in texts]
     head.scorer = lambda taps: FrameScores(list(map(Emissions, frames)))
     transcripts = LmTranscripts(training, validation)
     language = SearchLexicon(

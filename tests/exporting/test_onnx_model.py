@@ -1,4 +1,4 @@
-"""ONNX graphs against PyTorch. Export checks itself too, on other audio."""
+"""ONNX graphs are compared with PyTorch, on other audio than export uses to check itself."""
 
 import json
 import runpy
@@ -39,11 +39,11 @@ ARCH = (
 MOCHA = {"kind": "lstm", "width": 16, "attention": {"kind": "mocha", "offset": 0}}
 
 
-def model_of(frontend="logmel", encoder=(), head="ctc", **settings):
+def make_model(frontend="logmel", encoder=(), head="ctc", **settings):
     torch.manual_seed(0)
     sizes = {} if "lines" in encoder else {"width": 16, "layers": 2}
-    document = {"frontend": frontend, "encoder": sizes | dict(encoder), "heads": {"own": head}}
-    model = Model(ModelSettings.parse(document | settings), {"own": {"symbols": list(" ab")}})
+    document = {"frontend": frontend, "encoder": sizes | dict(encoder), "heads": {"main": head}}
+    model = Model(ModelSettings.parse(document | settings), {"main": {"symbols": list(" ab")}})
     for parameter in model.parameters():  # No gain is then 1, and no adapter idle.
         parameter.data += 0.05 * torch.randn_like(parameter)
     return model.eval()
@@ -62,32 +62,31 @@ def export(tmp_path):
 
 
 @torch.no_grad()
-def taps_of(model, *rows):
+def compute_taps(model, *rows):
     channels = ([row] if row.ndim == 1 else list(row.T) for row in rows)
-    return model(
-        *pad_features(
-            [model.frontend.extract(Audio.from_channels(one, 16_000)) for one in channels]
-        )
-    )
+    audios = (Audio.from_channels(samples, 16_000) for samples in channels)
+    return model(*pad_features([model.frontend.extract(audio) for audio in audios]))
 
 
-def in_a_batch(exported, rows):
+def run_batch(exported, rows):
     samples = np.full((len(rows), max(map(len, rows)) + 7, *rows[0].shape[1:]), np.nan, "float32")
     for padded, row in zip(samples, rows, strict=True):
         padded[: len(row)] = row
-    found = exported.run("main", samples=samples, lengths=np.array(list(map(len, rows))))
-    return [own[:count] for own, count in zip(found["log_probs"], found["frames"], strict=True)]
+    outputs = exported.run("main", samples=samples, lengths=np.array(list(map(len, rows))))
+    return [
+        row[:length] for row, length in zip(outputs["log_probs"], outputs["frames"], strict=True)
+    ]
 
 
 def greedy_text(model, samples):
     head = model.text_head()
     with torch.no_grad():
-        [tokens] = head.scorer(taps_of(model, samples)).best_path()
+        [tokens] = head.scorer(compute_taps(model, samples)).best_path()
     return " ".join(word for word, _ in head.tokenizer.decode_words([token.id for token in tokens]))
 
 
-def assert_close(found, wanted):
-    np.testing.assert_allclose(found, wanted.detach().numpy(), atol=2e-3, strict=True)
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected.detach().numpy(), atol=2e-3, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -117,22 +116,22 @@ def assert_close(found, wanted):
         ),
         ("whisper", PRETRAINED | {"kind": "whisper"}, 1),
     ],
-    ids=lambda one: one.get("kind", "lean") if isinstance(one, dict) else str(one),
+    ids=lambda value: value.get("kind", "lean") if isinstance(value, dict) else str(value),
 )
 def test_every_frontend_and_encoder_scores_a_padded_batch_as_pytorch_does(
     export, frontend, encoder, shifts
 ):
-    model, rows = model_of(frontend, encoder, shifts=shifts), ROWS
+    model, rows = make_model(frontend, encoder, shifts=shifts), ROWS
     if model.frontend.channels == 2:
         rows = [np.column_stack([row, row[::-1]]) for row in rows]
-    for found, row in zip(in_a_batch(export(model), rows), rows, strict=True):
-        assert_close(found, model.text_head()(taps_of(model, row))[0])
+    for log_probs, row in zip(run_batch(export(model), rows), rows, strict=True):
+        assert_close(log_probs, model.text_head()(compute_taps(model, row))[0])
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"encoder": one} for one in STREAMING_ENCODERS),
+        *({"encoder": encoder} for encoder in STREAMING_ENCODERS),
         {"encoder": {"front": "vgg", "stride": 3, "history": 0}, "frontend": {"kind": "mfcc"}},
         {"encoder": {"front": "linear", "layers": 1}, "frontend": {"kind": "power"}},
     ],
@@ -142,13 +141,13 @@ def test_a_stream_scores_as_pytorch_does_wherever_it_ends(export, settings):
     exported = export(model := tiny_streaming(**settings))
     edge = exported.about["first_samples"] + exported.about["chunk_samples"]
     for row in [*ROWS, *(ROWS[0][: edge + step] for step in (-161, -1, 0, 1, 160))]:
-        assert_close(exported.stream(row)[0], model.text_head()(taps_of(model, row))[0])
+        assert_close(exported.stream(row)[0], model.text_head()(compute_taps(model, row))[0])
 
 
 def test_a_streaming_model_can_be_exported_for_whole_utterances(export):
     exported = export(model := tiny_streaming({"layers": 1}), chunk_seconds=0, head="ctc")
     model.set_chunking(0)
-    assert_close(in_a_batch(exported, ROWS)[0], model.head("ctc")(taps_of(model, ROWS[0]))[0])
+    assert_close(run_batch(exported, ROWS)[0], model.head("ctc")(compute_taps(model, ROWS[0]))[0])
 
 
 @pytest.mark.parametrize(
@@ -163,10 +162,11 @@ def test_a_streaming_model_can_be_exported_for_whole_utterances(export):
     ids=str,
 )
 def test_the_example_reads_asg_and_transducers_as_sonant_does(export, head):
-    model = model_of(encoder={"layers": 1}, head=head)
-    getattr(own := model.text_head(), "joiner", own).output.weight.data *= 5
-    exported, wanted = export(model), [greedy_text(model, row) for row in ROWS]
-    assert list(map(exported, ROWS)) == wanted and len(set(wanted[0])) > 1
+    model = make_model(encoder={"layers": 1}, head=head)
+    text_head = model.text_head()
+    getattr(text_head, "joiner", text_head).output.weight.data *= 5
+    exported, expected = export(model), [greedy_text(model, row) for row in ROWS]
+    assert list(map(exported, ROWS)) == expected and len(set(expected[0])) > 1
 
 
 @pytest.mark.parametrize(
@@ -185,22 +185,22 @@ def test_the_example_reads_asg_and_transducers_as_sonant_does(export, head):
 )
 @torch.no_grad()
 def test_an_attention_decoders_parts_score_several_hypotheses_as_pytorch_does(export, head):
-    model = model_of(encoder={"layers": 1}, head={"kind": "attention", **head})
-    exported, own = export(model), model.text_head()
+    model = make_model(encoder={"layers": 1}, head={"kind": "attention", **head})
+    exported, attention = export(model), model.text_head()
     sequences = [[1, 2, 0, 1], [2, 2, 1, 0], [0, 1, 1, 2], [1, 0, 2, 2]]
-    taught = own.teacher_force(
-        taps_of(model, *ROWS[::2]), sequences, owners=torch.tensor([0, 0, 1, 1])
+    expected = attention.teacher_force(
+        compute_taps(model, *ROWS[::2]), sequences, owners=torch.tensor([0, 0, 1, 1])
     )
 
     samples, lengths = pad_features([row[:, None] for row in ROWS[::2]])
-    heard = exported.run("main", samples=samples[..., 0].numpy(), lengths=lengths.numpy())
-    given = exported.run("start", **heard)
-    given |= {name: one.repeat(2, axis=0) for name, one in given.items() if "state" in name}
-    for at, tokens in enumerate([np.full(4, own.eos_id), *taught.targets.T[:-1].numpy()]):
-        step = exported.run("decoder", tokens=tokens, **given)
-        assert_close(step["log_probs"], taught.log_probs[:, at])
-        assert_close(step["attention"], taught.output.attention[:, at])
-        given = {name: step.get(f"next_{name}", one) for name, one in given.items()}
+    encoded = exported.run("main", samples=samples[..., 0].numpy(), lengths=lengths.numpy())
+    inputs = exported.run("start", **encoded)
+    inputs |= {name: array.repeat(2, axis=0) for name, array in inputs.items() if "state" in name}
+    for i, tokens in enumerate([np.full(4, attention.eos_id), *expected.targets.T[:-1].numpy()]):
+        step = exported.run("decoder", tokens=tokens, **inputs)
+        assert_close(step["log_probs"], expected.log_probs[:, i])
+        assert_close(step["attention"], expected.output.attention[:, i])
+        inputs = {name: step.get(f"next_{name}", array) for name, array in inputs.items()}
 
 
 def test_the_example_reads_a_streaming_mocha_model_as_sonant_does(export):
@@ -215,19 +215,19 @@ def test_mocha_writes_the_same_while_frames_arrive_as_the_manual_says(export):
     encoded = exported.stream(ROWS[0])[0]
 
     def scores(counts):
-        state, found = {}, []
+        state, steps = {}, []
         for count in counts:
-            given = exported.run("start", encoded=encoded[None, :count], frames=np.array([count]))
-            given |= state
-            lacking = count - given["state3"].shape[2]
-            given["state3"] = np.pad(given["state3"], [(0, 0), (0, 0), (0, lacking)])
-            for token in tokens[len(found) :]:
-                step = exported.run("decoder", tokens=np.array(token), **given)
+            inputs = exported.run("start", encoded=encoded[None, :count], frames=np.array([count]))
+            inputs |= state
+            padding = count - inputs["state3"].shape[2]
+            inputs["state3"] = np.pad(inputs["state3"], [(0, 0), (0, 0), (0, padding)])
+            for token in tokens[len(steps) :]:
+                step = exported.run("decoder", tokens=np.array(token), **inputs)
                 if not step["attention"].any():
                     break
-                given |= (state := {k[5:]: v for k, v in step.items() if k.startswith("next_")})
-                found.append((step["attention"].argmax(), *step["log_probs"][0]))
-        return np.array(found)
+                inputs |= (state := {k[5:]: v for k, v in step.items() if k.startswith("next_")})
+                steps.append((step["attention"].argmax(), *step["log_probs"][0]))
+        return np.array(steps)
 
     whole = scores([len(encoded)])
     np.testing.assert_allclose(scores(range(1, len(encoded) + 1)), whole, atol=1e-4)
@@ -242,20 +242,26 @@ def test_the_example_needs_nothing_of_sonant(trained, tmp_path):
     command = [sys.executable, "-c", program, "model.onnx", "speech.wav"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "cad ab\n"
 
-    about = {
-        one.key: json.loads(one.value) for one in onnx.load(tmp_path / "model.onnx").metadata_props
+    metadata = {
+        prop.key: json.loads(prop.value)
+        for prop in onnx.load(tmp_path / "model.onnx").metadata_props
     }
     model = load_model(trained)
     assert (
-        Model(ModelSettings.parse(about["settings"]), model.inventories).settings == model.settings
+        Model(ModelSettings.parse(metadata["settings"]), model.inventories).settings
+        == model.settings
     )
-    assert (about["units"], about["blank"], about["sample_rate"]) == (list(" abcd"), 5, 16_000)
+    assert (metadata["units"], metadata["blank"], metadata["sample_rate"]) == (
+        list(" abcd"),
+        5,
+        16_000,
+    )
 
 
 def test_int8_keeps_the_text_and_the_batch_changes_nothing(trained, export):
     exported = export(model := load_model(trained), int8=True)
-    [alone], together = in_a_batch(exported, ROWS[2:]), in_a_batch(exported, ROWS)
-    errors = np.abs(alone - model.text_head()(taps_of(model, ROWS[2]))[0].detach().numpy())
+    [alone], together = run_batch(exported, ROWS[2:]), run_batch(exported, ROWS)
+    errors = np.abs(alone - model.text_head()(compute_taps(model, ROWS[2]))[0].detach().numpy())
     assert np.array_equal(alone, together[2]) and 1e-3 < errors.mean() < 0.1
     assert exported(ROWS[0]) == "cad ab dc"
 
@@ -264,8 +270,8 @@ def test_int8_keeps_the_text_and_the_batch_changes_nothing(trained, export):
     "make",
     [
         lambda: tiny_streaming({"kind": "lstm", "width": 128, "layers": 1, "future": 1}),
-        lambda: model_of(encoder={"kind": "gated", "width": 256, "layers": 3}),
-        lambda: model_of(
+        lambda: make_model(encoder={"kind": "gated", "width": 256, "layers": 3}),
+        lambda: make_model(
             {"kind": "convolutional", "width": 8}, WAV2VEC2 | {"width": 96, "inner_width": 999}
         ),
     ],
@@ -275,7 +281,7 @@ def test_int8_takes_about_a_byte_for_each_weight(export, tmp_path, make):
     exported = export(model := make(), int8=True)
     transform = 2 * 4 * 400 * 257 * (model.frontend.stride == 1)
     size = (tmp_path / "model.onnx").stat().st_size - transform
-    assert exported.about["int8"] and size < 2 * sum(one.numel() for one in model.parameters())
+    assert exported.about["int8"] and size < 2 * sum(param.numel() for param in model.parameters())
 
 
 def constant_length(inputs, count):
@@ -318,7 +324,7 @@ def test_a_wrong_graph_is_never_written(
     monkeypatch.setattr(owner, name, broken)
     encoder = {"front": "linear", "stride": 1, "layers": 1}
     with pytest.raises(sonant.SonantError, match=f"Nothing was exported: .*{message}"):
-        export(model_of(encoder=encoder, head="attention"))
+        export(make_model(encoder=encoder, head="attention"))
     assert [path.name for path in tmp_path.iterdir()] == ["model.sonant"]
 
 
@@ -327,19 +333,19 @@ def test_what_cannot_be_exported_is_explained(export, tmp_path, monkeypatch):
         ("stored", {}, "80 stored features, and a graph takes a waveform"),
         ("text", {}, "text by character, and a graph takes a waveform"),
         ({"kind": "logmel", "window_seconds": 1}, {}, "shorter window_seconds"),
-        ("logmel", {"head": "onw"}, "Did you mean 'own'"),
+        ("logmel", {"head": "mian"}, "Did you mean 'main'"),
         ("logmel", {"chunk_seconds": 0.2}, "cannot stream"),
         ("logmel", {"format": "onxx"}, "Did you mean 'onnx'"),
         ("logmel", {"format": "hf", "int8": True}, "--int8 is for ONNX"),
     ):
         with pytest.raises(sonant.SonantError, match=message):
-            export(model_of(frontend), **options)
+            export(make_model(frontend), **options)
     tiny_lm(tmp_path / "lm.sonant")
     with pytest.raises(sonant.SonantError, match="It is an LM"):
         sonant.export(tmp_path / "lm.sonant", tmp_path / "lm.onnx")
     monkeypatch.setattr(onnx_model, "_MAX_PARAMETERS", 99)
     with pytest.raises(sonant.SonantError, match="one ONNX file holds 99"):
-        export(model_of())
+        export(make_model())
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(sonant.SonantError, match=r'pip install "sonant\[onnx\]"'):
-        export(model_of())
+        export(make_model())

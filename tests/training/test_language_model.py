@@ -82,7 +82,7 @@ def test_the_lm_is_kept_on_a_tie_and_helps_a_weak_model(corpus, trained, tmp_pat
     )
     assert decoded["wer"] < plain["wer"]
     with_lm, greedy = (
-        sonant.evaluate(sonant.load(weak, greedy=one), corpus) for one in (False, True)
+        sonant.evaluate(sonant.load(weak, greedy=flag), corpus) for flag in (False, True)
     )
     assert with_lm.wer < greedy.wer
 

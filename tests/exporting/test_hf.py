@@ -1,3 +1,5 @@
+"""Export to a Hugging Face folder, which `transformers` must decode as sonant does."""
+
 import pytest
 import torch
 import transformers
@@ -14,8 +16,8 @@ LARGE = {"do_stable_layer_norm": True, "feat_extract_norm": "layer", "conv_bias"
 SAMPLES = speak("cad ab")
 
 
-def changed(folder, symbols=(" ", "a", "ng", "'", "é"), frontend=(), encoder=(), head="ctc"):
-    """A file with the settings of the model in `folder`, but for these, and random weights."""
+def save_variant(folder, symbols=(" ", "a", "ng", "'", "é"), frontend=(), encoder=(), head="ctc"):
+    """Save a model with random weights, and the settings of that in `folder` but for these."""
     document = load_model(f"hf:{folder}").settings.dump() | {"heads": {"ctc": head}}
     document["frontend"] |= dict(frontend)
     document["encoder"] |= dict(encoder)
@@ -44,13 +46,13 @@ def changed(folder, symbols=(" ", "a", "ng", "'", "é"), frontend=(), encoder=()
 @torch.no_grad()
 def test_transformers_writes_the_same_text_with_adapters_merged(tmp_path, family, changes, written):
     tiny_pretrained(tmp_path, family, **changes)
-    path = changed(tmp_path, encoder={"adapter_rank": 2, "layers": 2})
+    path = save_variant(tmp_path, encoder={"adapter_rank": 2, "layers": 2})
     [out] = sonant.export(path, tmp_path / "new" / "out", format="hf")
     processor = transformers.AutoProcessor.from_pretrained(out)
     network = transformers.AutoModelForCTC.from_pretrained(out)
     logits = network(**processor(SAMPLES, sampling_rate=16_000, return_tensors="pt")).logits[0]
-    [emitted] = compute_emissions(model := load_model(path), model.text_head(), [SAMPLES], 16_000)
-    assert abs(logits.log_softmax(-1).numpy() - emitted.emissions.frames).max() < 1e-3
+    [timed] = compute_emissions(model := load_model(path), model.text_head(), [SAMPLES], 16_000)
+    assert abs(logits.log_softmax(-1).numpy() - timed.emissions.frames).max() < 1e-3
     text = sonant.load(path).transcribe(SAMPLES, sample_rate=16_000).text
     assert processor.decode(logits.argmax(-1)).split() == text.split() and " " in text
     assert sonant.load(f"hf:{out}").transcribe(SAMPLES, sample_rate=16_000).text == text
@@ -64,7 +66,7 @@ def test_transformers_writes_the_same_text_with_adapters_merged(tmp_path, family
         ({"encoder": {"top": "lean"}}, "model.encoder.top"),
         ({"encoder": {"bottleneck": 4}}, "model.encoder.bottleneck"),
         ({"frontend": {"normalise": "peak"}}, "model.frontend.normalise: .* peak"),
-        ({"symbols": " a|"}, r"the unit \|"),
+        ({"symbols": " a|"}, r"the token \|"),
         ({"head": "asg"}, "the asg head"),
         ({"head": {"kind": "ctc", "tap": "layer1"}}, "a head on 'layer1'"),
         ({"head": {"kind": "ctc", "units": "word"}}, "word units"),
@@ -73,5 +75,5 @@ def test_transformers_writes_the_same_text_with_adapters_merged(tmp_path, family
 def test_what_has_no_equivalent_is_refused(tmp_path, changes, message):
     tiny_pretrained(tmp_path)
     with pytest.raises(sonant.SonantError, match=f"{message}.* export it as ONNX"):
-        sonant.export(changed(tmp_path, **changes), tmp_path / "out", format="hf")
+        sonant.export(save_variant(tmp_path, **changes), tmp_path / "out", format="hf")
     assert not (tmp_path / "out").exists()
