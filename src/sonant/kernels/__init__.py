@@ -1,5 +1,10 @@
-"""Compiled loops for the CPU, each beside a tensor version that runs anywhere."""
+"""CPU kernels, compiled by numba. Those that training needs have a PyTorch version for any device.
+
+Importing numba takes a while, so other modules import these inside the functions that call them.
+Most kernels allocate nothing: the caller passes in their outputs and their scratch space.
+"""
 
 LANES = 16
-"""The loops that train take this many numbers at a time, and widths that are multiples of it."""
+"""The number of floats in a SIMD vector. Training kernels need widths that it divides."""
 PATCH_BINS = 8
+"""The number of frequency bins in a patch of the patch subsampling."""

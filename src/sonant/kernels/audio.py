@@ -1,11 +1,8 @@
-"""The passes over an utterance's features that its augmentation makes.
+"""Audio kernels: the passes of feature augmentation (time and frequency warping, colouring), the
+sequential parts of the sound effects (envelope following, WSOLA), and polyphase resampling.
 
 Augmentation runs on one thread while the others wait. In NumPy these passes took a tenth of a small
 model's update, mostly in the overhead of many short operations.
-
-The two parts of the sound effects in which each step depends on the one before.
-
-The loop of `audio.running.Resampler`.
 """
 
 import math
@@ -15,16 +12,19 @@ from numba import njit
 
 from sonant.kernels.runtime.jit import Array, compiled, with_cache
 
+_fastmath = with_cache(njit, nogil=True, fastmath=True)
+
 
 @compiled
 def positions_at_pace(paces: Array, last: int, out: Array) -> None:
-    """Fill `out` with positions from 0 to `last`. The steps between them are in proportion to
-    straight lines through the `paces`, of which there are at least two, evenly spaced."""
+    """Fill `out` with rising positions from 0 to `last`, for a time warp. The steps between them
+    are proportional to the linear interpolation of `paces`, which are two or more, evenly
+    spaced."""
     out[0] = 0
     for frame in range(1, len(out)):
-        place = frame * ((len(paces) - 1) / (len(out) - 1))
-        knot = min(int(place), len(paces) - 2)
-        pace = paces[knot] + (place - knot) * (paces[knot + 1] - paces[knot])
+        x = frame * ((len(paces) - 1) / (len(out) - 1))
+        knot = min(int(x), len(paces) - 2)
+        pace = paces[knot] + (x - knot) * (paces[knot + 1] - paces[knot])
         out[frame] = out[frame - 1] + pace
     total = out[len(out) - 1]
     for frame in range(1, len(out)):
@@ -33,7 +33,7 @@ def positions_at_pace(paces: Array, last: int, out: Array) -> None:
 
 @compiled
 def interpolate_frames(features: Array, positions: Array, out: Array) -> None:
-    """Read each row of `out` (N, F) at its position between the frames of `features` (T, F)."""
+    """Fill `out` (N, F) by interpolating `features` (T, F) at the fractional frame `positions`."""
     for frame in range(len(out)):
         below = int(positions[frame])
         lower, upper = features[below], features[min(below + 1, len(features) - 1)]
@@ -44,7 +44,7 @@ def interpolate_frames(features: Array, positions: Array, out: Array) -> None:
 
 @compiled
 def interpolate_bins(features: Array, positions: Array, out: Array) -> None:
-    """Read each column of `out` (T, F) at its position between the bins of `features` (T, F)."""
+    """Fill `out` (T, F) by interpolating `features` (T, F) at the fractional bin `positions`."""
     for column in range(len(positions)):
         below = int(positions[column])
         lower, upper = features[:, below], features[:, min(below + 1, features.shape[1] - 1)]
@@ -57,8 +57,11 @@ def interpolate_bins(features: Array, positions: Array, out: Array) -> None:
 def moments(
     features: Array, is_counted: Array, means: Array, squares: Array
 ) -> tuple[float, float]:
-    """Over the frames that are counted, the deviation from each bin's mean and from the mean of
-    all bins. The first are left in `means`, which starts as zeros, as does `squares`."""
+    """Return two standard deviations of the counted frames: about each bin's own mean, and about
+    the mean of all the bins.
+
+    `means` and `squares` must start as zeros. Each bin's mean is left in `means`.
+    """
     frames, bins = 0, len(means)
     for frame in range(len(features)):
         if is_counted[frame]:
@@ -73,8 +76,8 @@ def moments(
         mean += means[column] / bins
         mean_square += squares[column] / (frames * bins)
         square_of_means += means[column] * means[column] / bins
-    within_bins, in_all = mean_square - square_of_means, mean_square - mean * mean
-    return math.sqrt(max(within_bins, 0.0)), math.sqrt(max(in_all, 0.0))
+    within_bins, overall = mean_square - square_of_means, mean_square - mean * mean
+    return math.sqrt(max(within_bins, 0.0)), math.sqrt(max(overall, 0.0))
 
 
 @compiled
@@ -86,50 +89,49 @@ def scale_and_shift(features: Array, gains: Array, offsets: Array, out: Array) -
             target[column] = row[column] * gains[column] + offsets[column]
 
 
-_fastmath = with_cache(njit, nogil=True, fastmath=True)
-
-
 @_fastmath
 def follow_envelope(samples: Array, attack: float, release: float) -> Array:
-    """The envelope. Each rate is the share of the distance that it moves in one sample."""
+    """Return the amplitude envelope. `attack` and `release` are the shares of the distance that it
+    rises or falls in one sample."""
     levels, level = np.empty_like(samples), 0.0
-    for at in range(len(samples)):
-        distance = abs(samples[at]) - level
+    for i in range(len(samples)):
+        distance = abs(samples[i]) - level
         level += distance * (attack if distance > 0 else release)
-        levels[at] = level
+        levels[i] = level
     return levels
 
 
 @_fastmath
-def wsola(samples: Array, starts: Array, window: Array, reach: int) -> Array:
-    """WSOLA (Verhelst and Roelands, 1993): grains half a window apart, each from the place within
-    `reach` of its start that best continues the one before. The samples have room for that."""
+def wsola(samples: Array, starts: Array, window: Array, tolerance: int) -> Array:
+    """Change the tempo by waveform-similarity overlap-add (Verhelst and Roelands, 1993).
+
+    The output has a grain every half window. Each comes from the position, within `tolerance` of
+    its entry in `starts`, that best continues the grain before. `samples` must be padded for that.
+    """
     hop = len(window) // 2
-    out, taken = np.zeros((len(starts) + 1) * hop, samples.dtype), starts[0]
+    out, chosen = np.zeros((len(starts) + 1) * hop, samples.dtype), starts[0]
     for grain in range(len(starts)):
-        natural, best = samples[taken + hop : taken + 2 * hop], -1e30
-        for place in range(starts[grain] - reach, starts[grain] + reach + 1 if grain else 0):
-            candidate, likeness, energy = (
-                samples[place : place + hop],
-                np.float32(0),
-                np.float32(1e-9),
-            )
-            for at in range(hop):
-                likeness += candidate[at] * natural[at]
-                energy += candidate[at] * candidate[at]
-            if likeness / np.sqrt(energy) > best:
-                best, taken = likeness / np.sqrt(energy), place
-        for at in range(len(window)):
-            out[grain * hop + at] += window[at] * samples[taken + at]
+        continuation, best = samples[chosen + hop : chosen + 2 * hop], -1e30
+        for pos in range(starts[grain] - tolerance, starts[grain] + tolerance + 1 if grain else 0):
+            candidate = samples[pos : pos + hop]
+            similarity, energy = np.float32(0), np.float32(1e-9)
+            for i in range(hop):
+                similarity += candidate[i] * continuation[i]
+                energy += candidate[i] * candidate[i]
+            if similarity / np.sqrt(energy) > best:
+                best, chosen = similarity / np.sqrt(energy), pos
+        for i in range(len(window)):
+            out[grain * hop + i] += window[i] * samples[chosen + i]
     return out
 
 
 @with_cache(njit, nogil=True, fastmath={"reassoc", "contract"})
 def polyphase_filter(samples: Array, starts: Array, filters: Array, phases: Array) -> Array:
+    """Resample: output i applies `filters[phases[i]]` to the samples from `starts[i]` on."""
     outputs = np.empty(len(starts), np.float32)
-    for at in range(len(starts)):
-        window, weights, total = samples[starts[at] :], filters[phases[at]], np.float32(0)
+    for i in range(len(starts)):
+        window, weights, total = samples[starts[i] :], filters[phases[i]], np.float32(0)
         for tap in range(len(weights)):
             total += window[tap] * weights[tap]
-        outputs[at] = total
+        outputs[i] = total
     return outputs

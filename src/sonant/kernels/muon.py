@@ -1,7 +1,9 @@
-"""The loops of `orthogonal`. Each thread takes whole matrices.
+"""The Muon optimiser's step, with its Newton-Schulz orthogonalisation. `training/optim` has the
+PyTorch version.
 
-Every step multiplies a matrix by a polynomial of its Gram matrix, so the steps are taken on that
-alone. Those products are all symmetric, which spares nearly half of each.
+Every Newton-Schulz step multiplies the matrix by a polynomial of its Gram matrix, so here the steps
+are taken on the Gram matrix alone. Those products are all symmetric, which saves nearly half of
+each.
 """
 
 import numpy as np
@@ -14,17 +16,18 @@ from sonant.kernels.runtime.threads import parallel_for
 
 
 @compiled
-def _axpby(first: Array, share: float, second: Array, other: float, out: Array) -> None:
+def _axpby(x: Array, a: float, y: Array, b: float, out: Array) -> None:
+    """Compute out = a * x + b * y."""
     for i in range(len(out)):
         for j in range(0, out.shape[1], LANES):
-            store(out, i, j, load(first, i, j, LANES) * share + load(second, i, j, LANES) * other)
+            store(out, i, j, load(x, i, j, LANES) * a + load(y, i, j, LANES) * b)
 
 
 @inlined
-def _newton_schulz_gram(squares: Array, coefficients: Array, length: float) -> None:
-    """Turns the Gram matrix, in the first of four squares, into what takes the matrix to `length`
-    times its orthogonal version."""
-    gram, factor, whole, spare = squares[0], squares[1], squares[2], squares[3]
+def _newton_schulz_gram(squares: Array, coefficients: Array, scale: float) -> None:
+    """Replace the Gram matrix in `squares[0]` by the factor that takes its matrix to `scale` times
+    the orthogonalised matrix. The other three squares are scratch space."""
+    gram, factor, product, spare = squares[0], squares[1], squares[2], squares[3]
     trace = 1e-14
     for i in range(len(gram)):
         trace += gram[i, i]
@@ -35,37 +38,42 @@ def _newton_schulz_gram(squares: Array, coefficients: Array, length: float) -> N
         for i in range(len(gram)):
             factor[i, i] += coefficients[step, 0]
         if step:
-            symmetric_matmul(whole, factor, spare)
-            whole, spare = spare, whole
+            symmetric_matmul(product, factor, spare)
+            product, spare = spare, product
         else:
-            _axpby(factor, 1.0, factor, 0.0, whole)
+            _axpby(factor, 1.0, factor, 0.0, product)
         if step + 1 < len(coefficients):
             symmetric_matmul(factor, gram, spare)
             symmetric_matmul(spare, factor, gram)
-    _axpby(whole, length / np.sqrt(trace), whole, 0.0, gram)
+    _axpby(product, scale / np.sqrt(trace), product, 0.0, gram)
 
 
 @parallel_for
 def muon_step(
-    thread: int, at: int, _: int, matrices: Array, momentum: float, rate: float, kept: float,
-    coefficients: Array, room: Array,
+    thread: int, i: int, _: int, matrices: Array, momentum: float, lr: float, decay: float,
+    coefficients: Array, scratch: Array,
 ) -> None:  # fmt: skip
-    """A row of `matrices` has a shape, and the addresses of a `Moving`'s three."""
-    rows, columns = shape = matrices[at, 0], matrices[at, 1]
-    weight, gradient = matrix_at(matrices[at, 2], shape), matrix_at(matrices[at, 3], shape)
-    average, own = matrix_at(matrices[at, 4], shape), room[thread]
+    """Update one weight matrix in place, after multiplying it by `decay`.
+
+    A row of `matrices` has the matrix's shape, and the addresses of the weight, its gradient and
+    its momentum buffer. `coefficients` has the linear, cubic and quintic coefficients of each step.
+    """
+    rows, columns = shape = matrices[i, 0], matrices[i, 1]
+    weight, gradient = matrix_at(matrices[i, 2], shape), matrix_at(matrices[i, 3], shape)
+    average, work = matrix_at(matrices[i, 4], shape), scratch[thread]
     short, size = min(rows, columns), rows * columns
-    direction, turned = own[:size].reshape(rows, columns), own[size:][:size].reshape(columns, rows)
-    squares = own[2 * size :][: 4 * short * short].reshape(4, short, short)
+    direction = work[:size].reshape(rows, columns)
+    transposed = work[size:][:size].reshape(columns, rows)
+    squares = work[2 * size :][: 4 * short * short].reshape(4, short, short)
     _axpby(average, momentum, gradient, 1 - momentum, average)
-    _axpby(average, momentum, gradient, 1 - momentum, direction)
+    _axpby(average, momentum, gradient, 1 - momentum, direction)  # Nesterov momentum.
     if rows >= columns:
         symmetric_matmul(direction.T, direction, squares[0])
     else:
-        transpose(direction, turned)
-        symmetric_matmul(direction, turned, squares[0])
-    _newton_schulz_gram(squares, coefficients, -rate * np.sqrt(max(1, rows / columns)))
-    _axpby(weight, kept, weight, 0.0, weight)
+        transpose(direction, transposed)
+        symmetric_matmul(direction, transposed, squares[0])
+    _newton_schulz_gram(squares, coefficients, -lr * np.sqrt(max(1, rows / columns)))
+    _axpby(weight, decay, weight, 0.0, weight)
     if rows >= columns:
         matmul(direction, squares[0], weight, weight)
     else:

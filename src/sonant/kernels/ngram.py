@@ -1,6 +1,9 @@
-"""Looking things up in a back-off n-gram model. `lm.ngram.Tables` describes its arrays.
+"""N-gram LM kernels: scoring with a back-off model, and parsing and writing the millions of lines
+of an ARPA file.
 
-Reading and writing the millions of lines of an ARPA file.
+`lm` is an `NgramTables`, which `lm/ngram` describes. An n-gram is a node of its trie, and a state
+is the node of a context, where 0 is the empty one. `text` is an array of bytes that ends in a
+newline.
 """
 
 from typing import Any
@@ -9,35 +12,40 @@ import numpy as np
 
 from sonant.kernels.runtime.jit import Array, as_int64, compiled, inlined
 
+_TAB, _NEWLINE, _SPACE, _PLUS, _MINUS, _POINT, _ZERO, _E = b"\t\n +-.0e"
+_DECIMALS = 6
+_LOWER_CASE = 32  # The bit that makes an ASCII letter lower case.
+
 
 @inlined
-def binary_search(values: Array, low: int, high: int, wanted: int) -> int:
-    """The place of `wanted` in the sorted `values[low:high]`, or -1."""
+def binary_search(values: Array, low: int, high: int, key: int) -> int:
+    """Return the index of `key` in the sorted `values[low:high]`, or -1."""
     low, count = as_int64(low), as_int64(high - low)
     while count > 1:
         half = count >> 1
-        low += half if values[low + half] <= wanted else 0
+        low += half if values[low + half] <= key else 0
         count -= half
-    return low if count and values[low] == wanted else -1
+    return low if count and values[low] == key else -1
 
 
 @inlined
 def _back_off(lm: Any, state: int, word: int) -> tuple[float, int, int]:
-    """The back-offs paid on the way to a context that `word` follows, that, and the n-gram."""
-    paid = 0.0
+    """Back off to the longest context that `word` follows. Return the sum of the back-off weights
+    on the way, that context, and the n-gram's node."""
+    backoff = 0.0
     while state:
         node = binary_search(lm.word, lm.children[state], lm.children[state + 1], word)
         if node >= 0:
-            return paid, state, node
-        paid, state = paid + lm.backoff[state], as_int64(lm.shorter[state])
-    return paid, state, word + 1
+            return backoff, state, node
+        backoff, state = backoff + lm.backoff[state], as_int64(lm.shorter[state])
+    return backoff, state, word + 1
 
 
 @compiled
 def lm_step(lm: Any, state: int, word: int) -> tuple[float, int]:
-    """The log10 probability of `word` in `state`, and the state after it."""
-    paid, state, node = _back_off(lm, state, word)
-    score = paid + lm.log10[node]
+    """Return the log10 probability of `word` in `state`, and the state after it."""
+    backoff, state, node = _back_off(lm, state, word)
+    score = backoff + lm.log10[node]
     if node >= len(lm.backoff):  # An n-gram of the highest order is no context.
         node = _back_off(lm, as_int64(lm.shorter[state]), word)[2]
         node = node if node < len(lm.backoff) else 0
@@ -49,76 +57,74 @@ def lm_step(lm: Any, state: int, word: int) -> tuple[float, int]:
 
 @compiled
 def link_backoffs(lm: Any) -> None:
-    """Fill in `shorter`, and the probabilities of n-grams that are there only as contexts."""
+    """Fill in each node's back-off link (`lm.shorter`), and the probabilities of the n-grams that
+    are there only as contexts."""
     for parent in range(1, len(lm.backoff)):
         for node in range(lm.children[parent], lm.children[parent + 1]):
             if node < len(lm.backoff):
-                paid, _, found = _back_off(
-                    lm, as_int64(lm.shorter[parent]), as_int64(lm.word[node])
-                )
-                lm.shorter[node] = found
+                context = as_int64(lm.shorter[parent])
+                backoff, _, suffix = _back_off(lm, context, as_int64(lm.word[node]))
+                lm.shorter[node] = suffix
                 if np.isnan(lm.log10[node]):
-                    lm.log10[node] = lm.backoff[parent] + paid + lm.log10[found]
+                    lm.log10[node] = lm.backoff[parent] + backoff + lm.log10[suffix]
 
 
 @compiled
 def lm_step_batch(lm: Any, states: Array, words: Array, scores: Array) -> None:
-    """Move each state on by its word. A state of -1 goes on from the one before it, and a word
-    of -1 is impossible."""
-    for at in range(len(words)):
-        state = states[at] if states[at] >= 0 else states[at - 1]
-        scores[at], states[at] = (
-            lm_step(lm, state, words[at]) if words[at] >= 0 else (-np.inf, state)
-        )
-
-
-_TAB, _NEWLINE, _SPACE, _PLUS, _MINUS, _POINT, _ZERO, _E = b"\t\n +-.0e"
-_DECIMALS = 6
+    """Score each word and advance its state, in place. A state of -1 continues from the one before
+    it, and a word of -1 is impossible."""
+    for i in range(len(words)):
+        state = states[i] if states[i] >= 0 else states[i - 1]
+        scores[i], states[i] = lm_step(lm, state, words[i]) if words[i] >= 0 else (-np.inf, state)
 
 
 @compiled
-def _next_field(text: Array, at: int) -> tuple[int, int]:
-    """The start and end of the next field. They are equal at the end of a line."""
-    while text[at] == _SPACE or text[at] == _TAB:
-        at += 1
-    end = at
+def _next_field(text: Array, pos: int) -> tuple[int, int]:
+    """Return the start and end of the next field. They are equal at the end of a line."""
+    while text[pos] == _SPACE or text[pos] == _TAB:
+        pos += 1
+    end = pos
     while text[end] != _SPACE and text[end] != _TAB and text[end] != _NEWLINE:
         end += 1
-    return at, end
+    return pos, end
 
 
 @compiled
 def _parse_float(text: Array, start: int, end: int) -> float:
-    """NaN if it is not one."""
-    at = start + (text[start] == _MINUS or text[start] == _PLUS)
-    if end - at == 3 and text[at] | 32 == ord("i") and text[at + 2] | 32 == ord("f"):
+    """Parse a decimal number or -inf. Return NaN for anything else."""
+    pos = start + (text[start] == _MINUS or text[start] == _PLUS)
+    if (
+        end - pos == 3
+        and text[pos] | _LOWER_CASE == ord("i")
+        and text[pos + 2] | _LOWER_CASE == ord("f")
+    ):
         return -np.inf if text[start] == _MINUS else np.nan
     value, scale, digits, is_fraction = 0.0, 1.0, 0, False
-    while at < end and text[at] | 32 != _E:
-        if text[at] == _POINT and not is_fraction:
+    while pos < end and text[pos] | _LOWER_CASE != _E:
+        if text[pos] == _POINT and not is_fraction:
             is_fraction = True
-        elif _ZERO <= text[at] <= _ZERO + 9:
-            value, digits = 10 * value + (text[at] - _ZERO), digits + 1
+        elif _ZERO <= text[pos] <= _ZERO + 9:
+            value, digits = 10 * value + (text[pos] - _ZERO), digits + 1
             scale *= 10 if is_fraction else 1
         else:
             return np.nan
-        at += 1
-    if at < end:
+        pos += 1
+    if pos < end:
         exponent = 0.0
-        for place in range(at + 1 + (text[at + 1] == _MINUS or text[at + 1] == _PLUS), end):
-            if not _ZERO <= text[place] <= _ZERO + 9:
+        for i in range(pos + 1 + (text[pos + 1] == _MINUS or text[pos + 1] == _PLUS), end):
+            if not _ZERO <= text[i] <= _ZERO + 9:
                 return np.nan
-            exponent = 10 * exponent + (text[place] - _ZERO)
-        scale *= 10.0 ** (exponent if text[at + 1] == _MINUS else -exponent)
+            exponent = 10 * exponent + (text[i] - _ZERO)
+        scale *= 10.0 ** (exponent if text[pos + 1] == _MINUS else -exponent)
     return (-value if text[start] == _MINUS else value) / scale if digits else np.nan
 
 
 @compiled
 def _find_slot(text: Array, start: int, end: int, hashes: Array) -> tuple[int, int]:
-    """Where a word is in an open-addressed table, or would go, and its FNV hash."""
+    """Return a word's slot (perhaps still empty) in an open-addressed table, and its FNV hash."""
     key = 0x4BF29CE484222325
-    for at in range(start, end):
-        key = (key ^ text[at]) * 0x100000001B3
+    for pos in range(start, end):
+        key = (key ^ text[pos]) * 0x100000001B3
     key |= 1
     slot = (key ^ key >> 29) & (len(hashes) - 1)
     while hashes[slot] and hashes[slot] != key:
@@ -128,74 +134,76 @@ def _find_slot(text: Array, start: int, end: int, hashes: Array) -> tuple[int, i
 
 @compiled
 def index_words(text: Array, ids: Array, hashes: Array, table: Array) -> None:
-    """Enter the words of `text`, one on each line, under `ids`."""
-    at = 0
+    """Enter the words of `text`, one on each line, in the hash table, under their `ids`."""
+    pos = 0
     for word in ids:
-        start, end = _next_field(text, at)
+        start, end = _next_field(text, pos)
         slot, key = _find_slot(text, start, end, hashes)
-        hashes[slot], table[slot], at = key, word, end + 1
+        hashes[slot], table[slot], pos = key, word, end + 1
 
 
 @compiled
 def parse_arpa_lines(
-    text: Array, at: int, hashes: Array, table: Array, words: Array, spans: Array, values: Array
+    text: Array, pos: int, hashes: Array, table: Array, words: Array, spans: Array, values: Array
 ) -> tuple[int, int]:
-    """Read n-grams from `at` until a line is not one, and return their count and that place.
+    """Parse n-gram lines from `pos` until one is not valid. Return their count and where that is.
 
-    Each gives a row of `words` (-1 where the table lacks one), of `spans` (where its last word
-    is in `text`) and of `values` (probability and back-off).
+    Each fills a row of `words` (ids, or -1 for a word that the table lacks), of `spans` (where its
+    last word is in `text`) and of `values` (its probability and back-off weight).
     """
     count = 0
-    while at < len(text):
-        start, end = _next_field(text, at)
+    while pos < len(text):
+        start, end = _next_field(text, pos)
         if start < end:
             values[count, 0] = _parse_float(text, start, end)
             for column in range(words.shape[1]):
                 start, end = _next_field(text, end)
                 if start == end:
-                    return count, at
+                    return count, pos
                 words[count, column] = table[_find_slot(text, start, end, hashes)[0]]
             spans[count, 0], spans[count, 1] = start, end
             start, end = _next_field(text, end)
             values[count, 1] = _parse_float(text, start, end) if start < end else 0
             start, end = _next_field(text, end)
             if start < end or np.isnan(values[count, 0] + values[count, 1]):
-                return count, at
+                return count, pos
             count += 1
-        at = end + 1
-    return count, at
+        pos = end + 1
+    return count, pos
 
 
 @compiled
-def _write_float(out: Array, at: int, value: float) -> int:
+def _write_float(out: Array, pos: int, value: float) -> int:
+    """Write `value` with `_DECIMALS` decimals at `pos`, and return the position after it."""
     units = int(min(abs(value), 1e6) * 10.0**_DECIMALS + 0.5)
     if value < 0 and units:
-        out[at], at = _MINUS, at + 1
+        out[pos], pos = _MINUS, pos + 1
     width = _DECIMALS + 2
     while units >= 10 ** (width - 1):
         width += 1
-    for place in range(width):
-        if place == _DECIMALS:
-            out[at + width - 1 - place] = _POINT
+    for i in range(width):
+        if i == _DECIMALS:
+            out[pos + width - 1 - i] = _POINT
         else:
-            out[at + width - 1 - place], units = _ZERO + units % 10, units // 10
-    return at + width
+            out[pos + width - 1 - i], units = _ZERO + units % 10, units // 10
+    return pos + width
 
 
 @compiled
 def format_arpa_lines(
     words: Array, log10: Array, backoff: Array, letters: Array, starts: Array, out: Array
 ) -> int:
-    """Write a line for each row of `words`, and return the bytes used. `backoff` may be empty."""
-    at = 0
+    """Write an ARPA line for each row of `words`, and return the number of bytes used. Word i is
+    spelt by `letters[starts[i] : starts[i + 1]]`. `backoff` may be empty."""
+    pos = 0
     for row in range(len(words)):
-        at = _write_float(out, at, log10[row])
+        pos = _write_float(out, pos, log10[row])
         for column in range(words.shape[1]):
-            out[at], at = _SPACE if column else _TAB, at + 1
-            for place in range(starts[words[row, column]], starts[words[row, column] + 1]):
-                out[at], at = letters[place], at + 1
+            out[pos], pos = _SPACE if column else _TAB, pos + 1
+            for i in range(starts[words[row, column]], starts[words[row, column] + 1]):
+                out[pos], pos = letters[i], pos + 1
         if len(backoff) and backoff[row] != 0:
-            out[at] = _TAB
-            at = _write_float(out, at + 1, backoff[row])
-        out[at], at = _NEWLINE, at + 1
-    return at
+            out[pos] = _TAB
+            pos = _write_float(out, pos + 1, backoff[row])
+        out[pos], pos = _NEWLINE, pos + 1
+    return pos

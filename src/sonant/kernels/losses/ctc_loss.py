@@ -1,4 +1,4 @@
-"""The CTC loss. PyTorch's takes as long on a CPU as a small encoder does."""
+"""The CTC loss, with a compiled CPU kernel: there, PyTorch's takes as long as a small encoder."""
 
 from typing import Any
 
@@ -12,48 +12,51 @@ from sonant.utils.devices import beside
 
 def ctc_loss(
     log_probs: Tensor,  # (B, T, V), from a log-softmax
-    frames: Tensor,  # (B,), each at least 1
-    tokens: Tensor,  # The targets, end to end.
-    counts: Tensor,  # (B,)
+    lengths: Tensor,  # (B,), each at least 1
+    targets: Tensor,  # The token ids of all the utterances, end to end
+    target_lengths: Tensor,  # (B,)
     blank: int,
 ) -> Tensor:  # (B,)
+    """Return each utterance's negative log-likelihood, which is inf if its target does not fit."""
     if log_probs.is_cpu and log_probs.dtype == torch.float32:
-        return _CtcFunction.apply(log_probs, frames, tokens, counts, blank)
-    return ctc_loss_torch(log_probs, frames, tokens, counts, blank)
+        return _CtcFunction.apply(log_probs, lengths, targets, target_lengths, blank)
+    return ctc_loss_torch(log_probs, lengths, targets, target_lengths, blank)
 
 
 def ctc_loss_torch(
-    log_probs: Tensor, frames: Tensor, tokens: Tensor, counts: Tensor, blank: int
+    log_probs: Tensor, lengths: Tensor, targets: Tensor, target_lengths: Tensor, blank: int
 ) -> Tensor:
+    """Compute `ctc_loss` with PyTorch's own, on any device."""
     by_time = log_probs.transpose(0, 1)
-    if torch.are_deterministic_algorithms_enabled():  # On a GPU, its gradient is not.
+    if torch.are_deterministic_algorithms_enabled():  # Its gradient on a GPU is not deterministic.
         by_time = by_time.cpu()
     # Lengths that are tensors must be on the GPU whenever PyTorch profiles or compiles this call.
-    lengths: Any = frames.tolist(), counts.tolist()
-    values = F.ctc_loss(
-        by_time, beside(tokens, by_time), lengths[0], lengths[1], blank, reduction="none"
-    )
-    return beside(values, log_probs)
+    sizes: Any = lengths.tolist(), target_lengths.tolist()
+    losses = F.ctc_loss(by_time, beside(targets, by_time), sizes[0], sizes[1], blank, "none")
+    return beside(losses, log_probs)
 
 
 class _CtcFunction(torch.autograd.Function):
+    """Runs the CPU kernel. That gives the gradient too, which `backward` only scales."""
+
     @staticmethod
     def forward(
-        ctx: Any, log_probs: Tensor, frames: Tensor, tokens: Tensor, counts: Tensor, blank: int
+        ctx: Any, log_probs: Tensor, lengths: Tensor, targets: Tensor, sizes: Tensor, blank: int
     ) -> Tensor:
-        from sonant.kernels.losses.loops import (
-            ctc_forward_backward,  # Importing numba takes a while.
-        )
+        from sonant.kernels.losses.loops import ctc_forward_backward
 
-        (rows, time, _), parts = log_probs.shape, min(torch.get_num_threads(), len(frames))
-        out, gradient = torch.empty(rows), torch.zeros(log_probs.shape)
-        room = torch.empty(parts, 3, time + 2, LANES * (2 * int(counts.max()) // LANES + 4))
-        starts = F.pad(counts.cumsum(0), (1, 0))
-        given = [one.numpy() for one in (log_probs.contiguous(), frames, tokens, starts)]
-        ctc_forward_backward(rows, 1, *given, blank, out.numpy(), gradient.numpy(), room.numpy())
-        ctx.save_for_backward(gradient)
-        return out
+        batch_size, num_frames, _ = log_probs.shape
+        losses, grad = torch.empty(batch_size), torch.zeros(log_probs.shape)
+        # Each thread has three tables, with room for the longest target's states and the margins.
+        columns = LANES * (2 * int(sizes.max()) // LANES + 4)
+        scratch = torch.empty(min(torch.get_num_threads(), batch_size), 3, num_frames + 2, columns)
+        starts = F.pad(sizes.cumsum(0), (1, 0))
+        inputs = [x.numpy() for x in (log_probs.contiguous(), lengths, targets, starts)]
+        outputs = losses.numpy(), grad.numpy()
+        ctc_forward_backward(batch_size, 1, *inputs, blank, *outputs, scratch.numpy())
+        ctx.save_for_backward(grad)
+        return losses
 
     @staticmethod
-    def backward(ctx: Any, to_out: Tensor) -> tuple[Tensor, None, None, None, None]:
-        return to_out[:, None, None] * ctx.saved_tensors[0], None, None, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return grad_output[:, None, None] * ctx.saved_tensors[0], None, None, None, None

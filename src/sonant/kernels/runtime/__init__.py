@@ -1,1 +1,1 @@
-"""What the kernels are built on: compilation, SIMD vectors and threads."""
+"""What the kernels are built on: JIT compilation, SIMD vectors, a matrix product and threads."""

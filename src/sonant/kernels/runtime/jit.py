@@ -1,4 +1,4 @@
-"""How loops are compiled: on first use, and then cached on disk."""
+"""The decorators that compile kernels with numba, on first use, and cache them on disk."""
 
 import atexit
 import hashlib
@@ -22,45 +22,51 @@ Array = NDArray[Any]
 
 @cache
 def _cache_dir() -> str:
-    """numba would notice a change only to a loop's own file, and not to what the loop calls."""
-    here = Path(__file__).parents[1]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(here.rglob("*.py"))))
-    for parent in (lambda: Path(config.CACHE_DIR or here / "__pycache__"), disk_cache.cache_dir):
+    """Return a writable folder whose name has a hash of all the kernels' source.
+
+    numba itself would notice a change only to a kernel's own file, and not to what the kernel
+    calls.
+    """
+    package = Path(__file__).parents[1]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
+    for parent in (lambda: Path(config.CACHE_DIR or package / "__pycache__"), disk_cache.cache_dir):
         with suppress(OSError, RuntimeError):  # It is read-only, or the user has no home.
             folder = parent() / f"loops-{digest.hexdigest()[:12]}"
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
             return str(folder)
-    log.warning("The compiled loops cannot be kept. SONANT_CACHE can name a folder for them.")
-    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(), ignore_errors=True)
+    log.warning("Compiled code cannot be kept. Set SONANT_CACHE to a writable folder for it.")
+    scratch = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     return scratch
 
 
 def with_cache(compiler: Any, *signature: Any, **options: Any) -> Callable[[Any], Any]:
-    """One of numba's decorators, with a cache."""
+    """Return numba's decorator `compiler` with these options, caching in `_cache_dir`."""
 
     def decorate(function: Any) -> Any:
-        usual, config.CACHE_DIR = config.CACHE_DIR, _cache_dir()
+        previous, config.CACHE_DIR = config.CACHE_DIR, _cache_dir()
         try:
             return compiler(*signature, cache=True, **options)(function)
         finally:
-            config.CACHE_DIR = usual
+            config.CACHE_DIR = previous
 
     return decorate
 
 
-# These loops allocate nothing, so numba's reference counting, which would take most of the time
-# of a small function that is passed arrays, can be left out. Threads run them side by side.
+# These kernels allocate nothing, so numba's reference counting, which would take most of the time
+# of a small function that is passed arrays, can be left out. They release the GIL.
 JIT_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 compiled = with_cache(njit, **JIT_OPTIONS)
+"""The decorator for a kernel that Python calls."""
 inlined = njit(forceinline=True, no_cpython_wrapper=True, **JIT_OPTIONS)
-"""For a function that only compiled code calls."""
+"""The decorator for a function that only compiled code calls."""
 as_int64 = int64
-"""Widens an integer, so that the function that it is passed to is compiled only once."""
+"""Widens an integer argument, so that a function is not compiled again for each integer type."""
 
 
 class _CompileNotice(event.Listener):
-    """Explains the first wait. Loading from the cache is no event."""
+    """Tells the user why the first compilation takes a while. Loading from the cache is silent."""
 
     is_pending = True
 

@@ -1,7 +1,8 @@
-"""Short vectors of float32 for compiled loops, which LLVM maps to any processor's registers.
+"""SIMD vectors of float32 for compiled kernels, which LLVM maps to any processor's registers.
 
-numba vectorises only the simplest loops by itself, and none that calls `exp`. A `Lanes` value does
-arithmetic with others and with numbers. No index is checked, or may be negative.
+numba vectorises only the simplest loops by itself, and none that calls `exp`. A `SimdVector` does
+arithmetic with other vectors and with scalars. No index is checked, and none may be negative. Most
+functions here are numba intrinsics, which callers call without the first parameter, `typing`.
 """
 
 import operator
@@ -19,105 +20,115 @@ from sonant.kernels.runtime.jit import inlined
 
 
 class SimdVector(types.Type):
+    """The numba type of a vector of `count` floats."""
+
     def __init__(self, count: int) -> None:
-        super().__init__(f"Lanes({count})")
+        super().__init__(f"SimdVector({count})")
         self.vector = ir.VectorType(ir.FloatType(), count)
 
 
 @register_model(SimdVector)
 class _SimdDataModel(models.PrimitiveModel):
+    """Tells numba to hold a `SimdVector` as an LLVM vector."""
+
     def __init__(self, manager: Any, kind: SimdVector) -> None:
         super().__init__(manager, kind, kind.vector)
 
 
-def _element_pointer(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-    """Of the element that the first three arguments name."""
-    kind, *kinds = signature.args[:3]
-    place = [
-        context.cast(builder, *pair, types.intp) for pair in zip(given[1:3], kinds, strict=True)
-    ]
-    array = context.make_array(kind)(context, builder, given[0])
-    return cgutils.get_item_pointer(context, builder, kind, array, place)
+def _element_pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Return a pointer to the element named by the first three arguments: array, row, column."""
+    array_type, *index_types = signature.args[:3]
+    pairs = zip(args[1:3], index_types, strict=True)
+    indices = [context.cast(builder, *pair, types.intp) for pair in pairs]
+    array = context.make_array(array_type)(context, builder, args[0])
+    return cgutils.get_item_pointer(context, builder, array_type, array, indices)
 
 
-def _broadcast(context: Any, builder: Any, value: Any, kind: Any, wanted: SimdVector) -> Any:
-    if kind == wanted:
+def _broadcast(context: Any, builder: Any, value: Any, kind: Any, target: SimdVector) -> Any:
+    """Return a vector as it is, and a scalar repeated in every lane."""
+    if kind == target:
         return value
     value, index = context.cast(builder, value, kind, types.float32), ir.IntType(32)
-    first = builder.insert_element(wanted.vector(None), value, index(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(index, wanted.vector.count)(None))
+    first = builder.insert_element(target.vector(None), value, index(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(index, target.vector.count)(None))
 
 
-def _call_intrinsic(builder: Any, name: str, result: Any, *given: Any, **options: Any) -> Any:
-    kind = ir.FunctionType(result, [one.type for one in given])
-    name = f"llvm.{name}.v{given[-1].type.count}f32"
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, kind, name), given, **options
-    )
+def _call_intrinsic(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    name = f"llvm.{name}.v{args[-1].type.count}f32"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
 
 
 @intrinsic(prefer_literal=True)
 def load(typing: Any, array: Any, row: Any, column: Any, count: Any) -> Any:
-    """`count`, a constant, elements of a row, which must lie side by side."""
+    """Load `count` elements of a row, which must be contiguous. `count` must be a constant."""
     kind = SimdVector(count.literal_value)
 
-    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        address = _element_pointer(context, builder, signature, given)
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _element_pointer(context, builder, signature, args)
         return builder.load(builder.bitcast(address, kind.vector.as_pointer()), align=4)
 
-    return kind(array, row, column, count), build
+    return kind(array, row, column, count), codegen
 
 
 @intrinsic
 def load_scalar(typing: Any, array: Any, row: Any, column: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        return builder.load(_element_pointer(context, builder, signature, given))
+    """Load one element, with no test for a negative index."""
 
-    return array.dtype(array, row, column), build
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_element_pointer(context, builder, signature, args))
+
+    return array.dtype(array, row, column), codegen
 
 
 @intrinsic
 def store(typing: Any, array: Any, row: Any, column: Any, values: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, given: Any) -> None:
-        address = _element_pointer(context, builder, signature, given)
-        builder.store(given[3], builder.bitcast(address, values.vector.as_pointer()), align=4)
+    """Store a vector in a row, from `column` on."""
 
-    return types.none(array, row, column, values), build
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _element_pointer(context, builder, signature, args)
+        builder.store(args[3], builder.bitcast(address, values.vector.as_pointer()), align=4)
+
+    return types.none(array, row, column, values), codegen
 
 
 @intrinsic(prefer_literal=True)
 def zeros(typing: Any, count: Any) -> Any:
+    """Return a vector of `count` zeros. `count` must be a constant."""
     kind = SimdVector(count.literal_value)
     return kind(count), lambda *_: kind.vector(None)
 
 
 @intrinsic
 def reduce_sum(typing: Any, values: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        start, fast = ir.FloatType()(0), ("reassoc",)
-        return _call_intrinsic(
-            builder, "vector.reduce.fadd", start.type, start, given[0], fastmath=fast
-        )
+    """Return the sum of a vector's lanes."""
 
-    return types.float32(values), build
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        name, zero = "vector.reduce.fadd", ir.FloatType()(0)
+        return _call_intrinsic(builder, name, zero.type, zero, args[0], fastmath=("reassoc",))
+
+    return types.float32(values), codegen
 
 
 @intrinsic
 def reduce_max(typing: Any, values: Any) -> Any:
-    return types.float32(values), lambda _, builder, __, given: _call_intrinsic(
-        builder, "vector.reduce.fmax", ir.FloatType(), *given, fastmath=("nnan",)
+    """Return the largest of a vector's lanes."""
+    return types.float32(values), lambda _, builder, __, args: _call_intrinsic(
+        builder, "vector.reduce.fmax", ir.FloatType(), *args, fastmath=("nnan",)
     )
 
 
 @intrinsic
 def transpose_8x8(typing: Any, source: Any, row: Any, column: Any, target: Any) -> Any:
-    """The square of eight by eight that begins there, to its mirror place."""
+    """Write the transpose of the 8×8 block at `source[row, column]` to `target[column, row]`."""
 
-    def build(context: Any, builder: Any, signature: Any, given: Any) -> None:
-        def row_of(at: int, first: int, second: int, offset: int) -> Any:
-            array = context.make_array(signature.args[at])(context, builder, given[at])
-            place = [builder.add(given[first], given[first].type(offset)), given[second]]
-            address = cgutils.get_item_pointer(context, builder, signature.args[at], array, place)
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def row_of(arg: int, first: int, second: int, offset: int) -> Any:
+            array = context.make_array(signature.args[arg])(context, builder, args[arg])
+            indices = [builder.add(args[first], args[first].type(offset)), args[second]]
+            address = cgutils.get_item_pointer(
+                context, builder, signature.args[arg], array, indices
+            )
             return builder.bitcast(address, SimdVector(8).vector.as_pointer())
 
         rows, index = [builder.load(row_of(0, 1, 2, n), align=4) for n in range(8)], ir.IntType(32)
@@ -131,63 +142,67 @@ def transpose_8x8(typing: Any, source: Any, row: Any, column: Any, target: Any) 
         for n, values in enumerate(rows):
             builder.store(values, row_of(3, 2, 1, n), align=4)
 
-    return types.none(source, types.intp, types.intp, target), build
+    return types.none(source, types.intp, types.intp, target), codegen
 
 
 @intrinsic
 def matrix_at(typing: Any, address: Any, shape: Any) -> Any:
+    """Return a contiguous float32 matrix over the memory at `address`, which it does not own."""
     kind = types.float32[:, ::1]
 
-    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        array, size = context.make_array(kind)(context, builder), given[0].type(4)
-        data = builder.inttoptr(given[0], array.data.type)
-        strides = [builder.mul(builder.extract_value(given[1], 1), size), size]
-        populate_array(array, data, given[1], strides, size, None)
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, size = context.make_array(kind)(context, builder), args[0].type(4)
+        data = builder.inttoptr(args[0], array.data.type)
+        strides = [builder.mul(builder.extract_value(args[1], 1), size), size]
+        populate_array(array, data, args[1], strides, size, None)
         return array._getvalue()
 
-    return kind(address, shape), build
+    return kind(address, shape), codegen
 
 
 @intrinsic
 def _rint(typing: Any, values: Any) -> Any:
-    return values(values), lambda _, builder, __, given: _call_intrinsic(
-        builder, "rint", values.vector, *given
+    """Round each lane to the nearest whole number."""
+    return values(values), lambda _, builder, __, args: _call_intrinsic(
+        builder, "rint", values.vector, *args
     )
 
 
 @intrinsic
 def _exp2_int(typing: Any, powers: Any) -> Any:
-    """For whole powers, written straight into the exponent's bits."""
+    """Return 2 to the given whole powers, by writing them into the bits of the exponent."""
 
-    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        whole = ir.VectorType(ir.IntType(32), powers.vector.count)
-        biased = builder.add(builder.fptosi(given[0], whole), whole(127))
-        return builder.bitcast(builder.shl(biased, whole(23)), powers.vector)
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        ints = ir.VectorType(ir.IntType(32), powers.vector.count)
+        biased = builder.add(builder.fptosi(args[0], ints), ints(127))
+        return builder.bitcast(builder.shl(biased, ints(23)), powers.vector)
 
-    return powers(powers), build
+    return powers(powers), codegen
 
 
 def maximum(left: Any, right: Any) -> Any:
-    """`right`, where either is not a number."""
+    """Return the larger of each pair of lanes, or `right` for NaN. Only kernels can call it."""
     raise NotImplementedError
 
 
 def minimum(left: Any, right: Any) -> Any:
-    """`right`, where either is not a number."""
+    """Return the smaller of each pair of lanes, or `right` for NaN. Only kernels can call it."""
     raise NotImplementedError
 
 
 def _define_binary_op(function: Any, instruction: Callable[..., Any]) -> None:
-    def result(left: Any, right: Any) -> Any:
-        return next((one for one in (left, right) if isinstance(one, SimdVector)), None)
+    """Make numba compile `function`, on a vector and a vector or scalar, to `instruction`."""
 
-    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        pairs, kind = zip(given, signature.args, strict=True), signature.return_type
+    def result(left: Any, right: Any) -> Any:
+        return next((operand for operand in (left, right) if isinstance(operand, SimdVector)), None)
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pairs, kind = zip(args, signature.args, strict=True), signature.return_type
         return instruction(builder, *(_broadcast(context, builder, *pair, kind) for pair in pairs))
 
     type_callable(function)(lambda context: result)
     for kinds in ((SimdVector, SimdVector), (SimdVector, types.Number), (types.Number, SimdVector)):
-        lower_builtin(function, *kinds)(build)
+        lower_builtin(function, *kinds)(codegen)
 
 
 def _arithmetic_op(name: str) -> Callable[..., Any]:
@@ -207,9 +222,12 @@ _define_binary_op(minimum, _select_op("<"))
 
 @inlined
 def exp(x: Any) -> Any:
-    """Of x held within ±40, so that products of a few results are not slow, subnormal numbers."""
+    """Return e to the power of each lane, as 2^n times a Taylor series.
+
+    The input is clamped to ±40, so that products of a few results are not slow, subnormal numbers.
+    """
     x = minimum(40, maximum(-40, x))
-    powers = _rint(x * 1.44269504)
+    powers = _rint(x * 1.44269504)  # That is 1 / log 2.
     x = x - powers * 0.693359375 + powers * 2.12194440e-4  # log 2, in two parts.
     series = 1 + x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
     return series * _exp2_int(powers)
@@ -217,9 +235,11 @@ def exp(x: Any) -> Any:
 
 @inlined
 def sigmoid(x: Any) -> Any:
+    """Return the logistic function of each lane."""
     return 1 / (1 + exp(0 - x))
 
 
 @inlined
 def add_to(array: Any, row: int, column: int, values: Any) -> None:
+    """Add a vector of `LANES` values to a row, from `column` on."""
     store(array, row, column, load(array, row, column, LANES) + values)

@@ -1,8 +1,8 @@
-"""Compiled loops on as many threads as PyTorch has.
+"""`parallel_for`, which runs a compiled loop on as many threads as PyTorch has.
 
-They run on PyTorch's own OpenMP threads, which spin while they wait, so that any others would have
-to compete with them. numba's parallel loops would bring a second runtime on some systems. Where
-PyTorch's cannot be reached, as on Windows, Python's threads serve.
+It uses PyTorch's own OpenMP threads, because those spin while they wait, and any others would have
+to compete with them. numba's parallel loops would bring a second OpenMP runtime on some systems.
+Where PyTorch's cannot be reached, as on Windows, it uses Python's threads.
 
 The work is divided into one share for each of PyTorch's threads, and each share has its own partial
 sums. So the results are the same when a busy machine leaves one thread to run all the shares.
@@ -24,111 +24,120 @@ from numba.extending import intrinsic
 
 from sonant.kernels.runtime.jit import Array, compiled, inlined, with_cache
 from sonant.utils import parallel
-from sonant.utils.parallel import core_count, has_one_core
 
 _INT64 = ir.IntType(64)
-_WORK_TYPE = ir.FunctionType(
-    ir.VoidType(), [_INT64] * 4
-)  # Its arguments' address, thread, at, end.
+# A loop body as a C function of (the address of its other arguments, thread, start, end).
+_WORK_TYPE = ir.FunctionType(ir.VoidType(), [_INT64] * 4)
 _NO_OPENMP = np.empty(0, np.int64)
-_thread_pool = ThreadPoolExecutor(core_count())
+_thread_pool = ThreadPoolExecutor(parallel.core_count())
+_body: Any = None  # Each copy of `_entry` has its own, among its globals.
 
 
-def parallel_for(loops: Callable[..., None]) -> Callable[..., None]:
-    """Turns `loops(thread, at, end, *given)` into a function of `(count, size, *given)`, which
-    deals the range of `count` out to the threads, in blocks of `size`."""
-    # numba's cache goes by a function's file and name, and cannot tell closures apart.
-    own = loops.__code__
-    code = _entry.__code__.replace(co_filename=own.co_filename, co_firstlineno=own.co_firstlineno)
-    entry = FunctionType(code, globals() | {"_loops": inlined(loops), "__name__": loops.__module__})
-    entry.__name__ = entry.__qualname__ = loops.__name__
-    start = compiled(entry)
+def parallel_for(body: Callable[..., None]) -> Callable[..., None]:
+    """Compile `body(thread, start, end, *args)` into a function of `(count, block_size, *args)`.
 
-    @wraps(loops, assigned=["__name__", "__doc__"])
-    def run(count: int, size: int, *given: Any) -> None:
-        job = (threads := torch.get_num_threads()), count, size, *given
-        if threads > 1 and (team := _openmp_addresses(has_one_core())) is not None:
-            start(team, 0, *job)
+    That function splits `range(count)` into blocks, and deals them out to the threads in turn.
+    """
+    # numba's cache goes by a function's file and name, and cannot tell closures apart. So each
+    # body gets a copy of `_entry` that has the body's file, line and name.
+    file, line = body.__code__.co_filename, body.__code__.co_firstlineno
+    code = _entry.__code__.replace(co_filename=file, co_firstlineno=line)
+    entry = FunctionType(code, globals() | {"_body": inlined(body), "__name__": body.__module__})
+    entry.__name__ = entry.__qualname__ = body.__name__
+    launch = compiled(entry)
+
+    @wraps(body, assigned=["__name__", "__doc__"])
+    def run(count: int, block_size: int, *args: Any) -> None:
+        threads = torch.get_num_threads()
+        job = threads, count, block_size, *args
+        openmp = _openmp_addresses(parallel.has_one_core()) if threads > 1 else None
+        if openmp is not None:
+            launch(openmp, 0, *job)
             return
-        others = [
-            _thread_pool.submit(start, _NO_OPENMP, thread, *job) for thread in range(1, threads)
-        ]
-        start(_NO_OPENMP, 0, *job)
-        for one in others:
-            one.result()
+        futures = [_thread_pool.submit(launch, _NO_OPENMP, i, *job) for i in range(1, threads)]
+        launch(_NO_OPENMP, 0, *job)
+        for future in futures:
+            future.result()
 
     return run
 
 
 @cache
 def _openmp_addresses(is_serial: bool = False) -> Array | None:
-    """The addresses that `_entry` needs, and the size of its team, where 0 means the usual one."""
+    """Return the addresses of three OpenMP functions and of `_openmp_worker`, and the number of
+    threads to start (0 for OpenMP's default). Return `None` if PyTorch's OpenMP is out of reach."""
     names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
-    if not all(functions := [parallel.find_torch_symbol(name) for name in names]):
+    functions = [parallel.find_torch_symbol(name) for name in names]
+    if not all(functions):
         return None
-    found = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
-    return np.array([*found, _openmp_worker.address, is_serial], np.int64)
+    addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+    return np.array([*addresses, _openmp_worker.address, is_serial], np.int64)
 
 
-_loops: Any = None  # Each copy of `_entry` has its own.
-
-
-def _entry(team: Array, thread: int, threads: int, count: int, size: int, *given: Any) -> None:
-    work, address = _closure_addresses(_loops, given)
-    if len(team):
-        job = _address_of((team[1], team[2], work, address, threads, count, size))
-        _call_c(team[0], (team[3], job, team[4], np.int64(0)))
+def _entry(
+    openmp: Array, thread: int, threads: int, count: int, block_size: int, *args: Any
+) -> None:
+    """Run `_body` on all of OpenMP's threads or, if `openmp` is empty, on `thread` alone."""
+    work, address = _closure_addresses(_body, args)
+    if len(openmp):
+        job = _address_of((openmp[1], openmp[2], work, address, threads, count, block_size))
+        _call_c(openmp[0], (openmp[3], job, openmp[4], np.int64(0)))
     else:
-        _run_share(thread, work, address, threads, count, size)
+        _run_share(thread, work, address, threads, count, block_size)
 
 
 @intrinsic
-def _closure_addresses(typing: Any, loops: Any, given: Any) -> Any:
-    """Of a function that calls `loops`, and of `given` on the caller's stack."""
-    call = typing.resolve_function_type(loops, (*[types.int64] * 3, *given), {})
+def _closure_addresses(typing: Any, body: Any, args: Any) -> Any:
+    """Return the addresses of a C function that calls `body`, and of `args` on the stack."""
+    call = typing.resolve_function_type(body, (*[types.int64] * 3, *args), {})
 
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        held = cgutils.alloca_once_value(builder, arguments[1])
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        slot = cgutils.alloca_once_value(builder, values[1])
         work = ir.Function(builder.module, _WORK_TYPE, f"{builder.function.name}.work")
         work.linkage, inner = "internal", ir.IRBuilder(work.append_basic_block())
-        values = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(work.args[0], held.type)))
-        result = loops.dispatcher.overloads[call.args]
+        unpacked = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(work.args[0], slot.type)))
+        result = body.dispatcher.overloads[call.args]
         context.add_linking_libs([result.library])
-        context.call_internal_no_propagate(inner, result.fndesc, call, [*work.args[1:], *values])
+        context.call_internal_no_propagate(inner, result.fndesc, call, [*work.args[1:], *unpacked])
         inner.ret_void()
-        return cgutils.pack_array(builder, [builder.ptrtoint(one, _INT64) for one in (work, held)])
+        return cgutils.pack_array(builder, [builder.ptrtoint(p, _INT64) for p in (work, slot)])
 
-    return types.UniTuple(types.int64, 2)(loops, given), build
+    return types.UniTuple(types.int64, 2)(body, args), codegen
 
 
 @intrinsic
 def _address_of(typing: Any, words: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once_value(builder, given[0]), _INT64)
+    """Copy a tuple of integers to the stack, and return its address."""
 
-    return types.int64(words), build
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once_value(builder, args[0]), _INT64)
+
+    return types.int64(words), codegen
 
 
 @intrinsic
 def _call_c(typing: Any, address: Any, words: Any) -> Any:
-    """A C function of integers or pointers, which gives an `int` or nothing."""
-    kind = ir.FunctionType(ir.IntType(32), [_INT64] * len(words))
+    """Call a C function that takes integers or pointers, and returns an `int` or nothing."""
+    function_type = ir.FunctionType(ir.IntType(32), [_INT64] * len(words))
 
-    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        function = builder.inttoptr(given[0], kind.as_pointer())
-        return builder.call(function, cgutils.unpack_tuple(builder, given[1], len(words)))
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        function = builder.inttoptr(args[0], function_type.as_pointer())
+        return builder.call(function, cgutils.unpack_tuple(builder, args[1], len(words)))
 
-    return types.int32(types.int64, words), build
+    return types.int32(types.int64, words), codegen
 
 
 @inlined
-def _run_share(thread: int, work: int, address: int, threads: int, count: int, size: int) -> None:
-    for at in range(thread * size, count, threads * size):
-        _call_c(work, (address, thread, at, min(at + size, count)))
+def _run_share(
+    thread: int, work: int, address: int, threads: int, count: int, block_size: int
+) -> None:
+    for start in range(thread * block_size, count, threads * block_size):
+        _call_c(work, (address, thread, start, min(start + block_size, count)))
 
 
 @with_cache(cfunc, types.void(types.CPointer(types.int64)))
 def _openmp_worker(job: Any) -> None:
-    """OpenMP may start fewer threads than it is asked for."""
+    """Run this thread's shares, of which there are several if OpenMP started too few threads. `job`
+    is the tuple that `_entry` makes."""
     for thread in range(_call_c(job[0], ()), job[4], _call_c(job[1], ())):
         _run_share(thread, job[2], job[3], job[4], job[5], job[6])

@@ -1,4 +1,4 @@
-"""Swapping the fused CPU kernels of `kernels/encoder` into a plain PyTorch model.
+"""Swapping the fused CPU kernels of `kernels/encoder_*` into a plain PyTorch model.
 
 `use_fused_kernels(model)` is the one call that does so. The kernels need numba, whose import takes
 longer than they save on half an hour of audio. So the callers are those that load numba anyway:
@@ -66,35 +66,32 @@ class FusedEncoderBlock(blocks.EncoderBlock):
         return super().forward(x, context)
 
     def _forward_packed(self, x: Tensor, packing: Packing) -> Tensor:
-        from sonant.kernels.encoder import fused
+        from sonant.kernels import encoder_ops as ops
 
-        def norm_ops(norm: nn.Module) -> list[fused.FusedOp]:
+        def norm_ops(norm: nn.Module) -> list[ops.FusedOp]:
             is_norm = isinstance(norm, nn.LayerNorm)
-            return [fused.LayerNormOp(list(norm.parameters()))] if is_norm else []
+            return [ops.LayerNormOp(list(norm.parameters()))] if is_norm else []
 
-        ops: list[fused.FusedOp] = []
+        chain: list[ops.FusedOp] = []
         rows = packing.batch_index.numpy()
         for branch in self.branches:
             norm, first, last = branch.norm, branch.expand, branch.project
-            expand = fused.ExpandOp([norm.weight, norm.bias, first.weight, first.bias])
-            ops.append(expand)
+            expand = ops.ExpandOp([norm.weight, norm.bias, first.weight, first.bias])
+            chain.append(expand)
             if isinstance(branch, blocks.ConvModule):
-                ops.append(
-                    fused.DepthwiseConvOp([branch.kernel], branch.left_context, packing.spans)
-                )
-                ops += norm_ops(branch.inner_norm)
+                conv = ops.DepthwiseConvOp([branch.kernel], branch.left_context, packing.spans)
+                chain += [conv, *norm_ops(branch.inner_norm)]
             elif isinstance(branch, blocks.SelfAttention):
                 start, chunk_start, chunk_end, _ = packing.spans.T
                 first_key = np.maximum(start, chunk_start - branch.left_context)
                 bounds = np.stack([first_key, chunk_end], axis=1)
                 num_positions = packing.is_real.size(1) if branch.rotary else 0
                 table = _rotary_table(num_positions, x.size(1) // branch.heads)
-                ops.append(fused.AttentionOp([], packing.offsets, branch.heads, bounds, table))
+                chain.append(ops.AttentionOp([], packing.offsets, branch.heads, bounds, table))
             scales = branch.dropout_scales(x, packing).numpy()
-            ops.append(
-                fused.ProjectOp([last.weight, last.bias], expand, scales, rows, branch.has_silu)
-            )
-        return fused.run_fused(ops + norm_ops(self.norm), x)
+            project = ops.ProjectOp([last.weight, last.bias], expand, scales, rows, branch.has_silu)
+            chain.append(project)
+        return ops.run_fused(chain + norm_ops(self.norm), x)
 
     def _forward_chunk(self, x: Tensor, cache: EncoderCache) -> Tensor:
         if self not in cache:
@@ -116,7 +113,7 @@ class FusedPatchSubsampling(PatchSubsampling):
         is_supported = self.patch_bins == PATCH_BINS and not inputs.values.requires_grad
         if not (is_supported and _can_fuse(inputs.values, self.patch, *widths)):
             return super().forward(inputs)
-        from sonant.kernels.encoder import fused
+        from sonant.kernels import encoder_ops as ops
 
         stride = self.receptive_field.stride
         packing = Packing((inputs.lengths + stride - 1) // stride, inputs.values[:, ::stride])
@@ -129,8 +126,8 @@ class FusedPatchSubsampling(PatchSubsampling):
             x[start : start + length] = features[row, :length]
         rows = packing.batch_index.numpy()
         params = [self.patch.weight, self.patch.bias, self.project.weight, self.project.bias]
-        op = fused.PatchEmbedOp(params, starts=(np.arange(len(rows)) + rows) * stride)
-        return fused.run_fused([op], torch.from_numpy(x)), packing
+        op = ops.PatchEmbedOp(params, starts=(np.arange(len(rows)) + rows) * stride)
+        return ops.run_fused([op], torch.from_numpy(x)), packing
 
 
 def _can_fuse(x: Tensor, first_layer: nn.Module, *widths: int) -> bool:
@@ -144,14 +141,14 @@ def _can_fuse(x: Tensor, first_layer: nn.Module, *widths: int) -> bool:
 
 def _streaming_kernel(branch: blocks.ResidualBranch) -> Callable[[Any], Any] | None:
     """Return the branch as a function of one stream's chunks, in NumPy. Attention has none."""
-    from sonant.kernels.encoder import streaming
+    from sonant.kernels import encoder_streaming
 
     params = [param.detach().numpy() for param in branch.parameters()]
     if isinstance(branch, blocks.FeedForward):
-        return partial(streaming.feed_forward, parameters=params)
+        return partial(encoder_streaming.feed_forward, params=params)
     if isinstance(branch, blocks.ConvModule):
         past = np.zeros((branch.left_context, branch.kernel.size(1)), np.float32)
-        return partial(streaming.gated_convolution, parameters=params, behind=past)
+        return partial(encoder_streaming.conv_module, params=params, past=past)
     return None
 
 

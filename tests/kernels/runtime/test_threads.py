@@ -43,9 +43,9 @@ def test_pythons_threads_give_the_same_bits_and_one_thread_the_same_values(encod
 
 
 def test_callers_at_the_same_time_do_not_disturb_each_other(encoder):
-    def heard(seed):
+    def infer(seed):
         with fused_inference(1000):
             return encoded(encoder, seed)
 
     with torch_threads(2), ThreadPoolExecutor(4) as pool:
-        assert all(map(torch.equal, list(pool.map(heard, range(12))), map(heard, range(12))))
+        assert all(map(torch.equal, list(pool.map(infer, range(12))), map(infer, range(12))))

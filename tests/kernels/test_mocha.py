@@ -11,24 +11,26 @@ VERSIONS = pytest.mark.parametrize("version", [expected_alignment, expected_alig
 def arguments(frames, rows=2):
     torch.manual_seed(0)
     stops, energies, previous = torch.randn(3, rows, frames, dtype=torch.float64)
-    return [one.requires_grad_() for one in (stops.sigmoid(), 3 * energies, previous.softmax(1))]
+    return [
+        tensor.requires_grad_() for tensor in (stops.sigmoid(), 3 * energies, previous.softmax(1))
+    ]
 
 
 @VERSIONS
 @pytest.mark.parametrize("window", [1, 2, 9])
 def test_three_tokens_equal_the_enumerated_stops(version, window):
     stops, energies, _ = arguments(frames := 5, rows=3)
-    wanted = torch.zeros(2, frames, dtype=torch.float64)
+    expected = torch.zeros(2, frames, dtype=torch.float64)
     for path in itertools.combinations_with_replacement(range(frames), 3):
         steps = enumerate(itertools.pairwise((0, *path)))
         chance = torch.stack([(1 - stops[i, a:b]).prod() * stops[i, b] for i, (a, b) in steps])
-        heard = slice(max(path[-1] + 1 - window, 0), path[-1] + 1)
-        wanted[0, path[-1]] += chance.prod()
-        wanted[1, heard] += chance.prod() * energies[2, heard].softmax(0)
+        chunk = slice(max(path[-1] + 1 - window, 0), path[-1] + 1)
+        expected[0, path[-1]] += chance.prod()
+        expected[1, chunk] += chance.prod() * energies[2, chunk].softmax(0)
     alignment = torch.eye(1, frames, dtype=torch.float64)
     for token in range(3):
         alignment, weights = version(stops[token, None], energies[token, None], alignment, window)
-    torch.testing.assert_close(torch.cat([alignment, weights]), wanted)
+    torch.testing.assert_close(torch.cat([alignment, weights]), expected)
     assert weights.sum().item() == pytest.approx(alignment.sum().item()) and alignment.sum() < 1
 
 

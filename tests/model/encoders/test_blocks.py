@@ -13,8 +13,8 @@ def arguments(size, dtype):
 def test_each_utterance_is_convolved_as_if_alone():
     inputs, kernel = arguments(5, torch.float32)
     alone = [
-        torch.conv1d(one.T, kernel.T[:, None], padding=2, groups=11).T
-        for one in inputs.split(LENGTHS.tolist())
+        torch.conv1d(utt.T, kernel.T[:, None], padding=2, groups=11).T
+        for utt in inputs.split(LENGTHS.tolist())
     ]
     torch.testing.assert_close(depthwise_conv(inputs, kernel, LENGTHS, 2), torch.cat(alone))
 

@@ -1,0 +1,285 @@
+"""Fused encoder layers for the CPU: a chain of compiled steps, run as one autograd operation.
+
+`model/encoders/fused` builds a chain of `FusedOp`s from a plain PyTorch module, and `run_fused`
+runs it. Each op allocates its outputs and calls a kernel of `encoder_loops`. Frames are packed
+(N, D), and between the ops they are NumPy arrays, which cost far less to create than tensors.
+"""
+
+import math
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sonant.kernels import LANES
+from sonant.kernels import encoder_loops as loops
+from sonant.kernels.runtime.jit import Array
+from sonant.kernels.runtime.matmul import TILE_ROWS, transpose
+
+Arrays = list[Array]
+
+_BLOCK_FRAMES = 16 * TILE_ROWS  # The most frames that a thread takes at a time.
+_PATCH_BLOCK_FRAMES = _BLOCK_FRAMES // 2
+_MIN_PARALLEL_SIZE = 1 << 16  # NumPy sums smaller arrays sooner than PyTorch, but on one thread.
+_NOTHING_SAVED = np.empty(0, np.float32)
+
+
+def run_fused(ops: Sequence["FusedOp"], x: Tensor) -> Tensor:
+    """Run `x` through the ops in turn, as one differentiable operation."""
+    return _FusedFunction.apply(ops, x, *(param for op in ops for param in op.parameters))
+
+
+@dataclass
+class FusedOp:
+    """One step of a fused layer. Its methods get `parameters` as 2-D arrays, in `params`."""
+
+    parameters: Sequence[Tensor]
+
+    def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
+        """Return the output, and an array to save for `backward`."""
+        raise NotImplementedError
+
+    def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
+        """Return the gradient of `x`, given that of the output, `dy`.
+
+        The gradient of each parameter is added to its array in `grads`, which has a first axis for
+        the threads.
+        """
+        raise NotImplementedError
+
+
+class LayerNormOp(FusedOp):
+    """Computes layer_norm(x)."""
+
+    def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
+        moments, y = _empty(len(x), 2), _empty(*x.shape)
+        loops.layer_norm(*_partition(len(x)), x, *params, moments, y)
+        return y, moments
+
+    def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
+        dx = _empty(*x.shape)
+        loops.layer_norm_backward(*_partition(len(x)), x, params[0], saved, dy, dx, *grads)
+        return dx
+
+
+class ExpandOp(FusedOp):
+    """Computes linear(layer_norm(x)), which begins a residual branch."""
+
+    residual: Arrays
+    """The skip connection: `x` on its way to the `ProjectOp`, or its gradient on the way back."""
+
+    def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
+        gain, shift, weight, bias = params
+        self.residual = [x]
+        moments, y = _empty(len(x), 2), _empty(len(x), len(weight))
+        inputs = x, gain, shift, _transposed(weight), bias
+        loops.expand(*_partition(len(x)), *inputs, moments, y, _scratch(_BLOCK_FRAMES, gain.size))
+        return y, moments
+
+    def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
+        dx = _empty(*x.shape)
+        inputs = x, *params[:3], saved, dy, self.residual.pop()
+        loops.expand_backward(*_partition(len(x)), *inputs, dx, *grads)
+        return dx
+
+
+@dataclass
+class ProjectOp(FusedOp):
+    """Computes residual + dropout(linear(x)), after any SiLU, which ends a residual branch."""
+
+    expand_op: ExpandOp
+    dropout_scales: Array  # (B, D)
+    rows: Array  # (N,): the utterance of each frame
+    has_silu: bool
+
+    def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
+        weight, bias = params
+        skip = self.expand_op.residual.pop()
+        y = _empty(*skip.shape)
+        inputs = x, _transposed(weight), bias, skip, self.dropout_scales, self.rows, self.has_silu
+        loops.project(*_partition(len(x)), *inputs, y, _scratch(_BLOCK_FRAMES, x.shape[1]))
+        return y, _NOTHING_SAVED
+
+    def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
+        self.expand_op.residual = [dy]
+        dx, scratch = _empty(*x.shape), _scratch(_BLOCK_FRAMES, sum(params[0].shape))
+        inputs = x, params[0], self.dropout_scales, self.rows, self.has_silu, dy
+        loops.project_backward(*_partition(len(x)), *inputs, dx, *grads, scratch)
+        return dx
+
+
+@dataclass
+class DepthwiseConvOp(FusedOp):
+    """Computes depthwise_conv(glu(x))."""
+
+    left_context: int
+    spans: Array  # (N, 4), from `Packing.spans`
+
+    def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
+        size, width = params[0].shape
+        y, scratch = _empty(len(x), width), _scratch(_BLOCK_FRAMES + size, width)
+        bounds = self.spans[:, ::2]  # A frame reads from its utterance's start to its chunk's end.
+        loops.glu_conv(*_partition(len(x)), x, *params, bounds, self.left_context, y, scratch)
+        return y, _NOTHING_SAVED
+
+    def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
+        size, width = params[0].shape
+        dx, scratch = _empty(*x.shape), _scratch(_BLOCK_FRAMES, width)
+        inputs = x, params[0][::-1].copy(), self.spans[:, 1::2], size - 1 - self.left_context, dy
+        loops.glu_conv_backward(*_partition(len(x)), *inputs, dx, *grads, scratch)
+        return dx
+
+
+@dataclass
+class AttentionOp(FusedOp):
+    """Computes self-attention from the queries, keys and values side by side: (N, 3D) → (N, D)."""
+
+    offsets: Array  # (B + 1,), from `Packing.offsets`
+    heads: int
+    bounds: Array  # (N, 2): the range of keys that each query sees
+    rotary_table: Array  # (T, D / H): cosines and then sines. It has no rows without RoPE.
+
+    def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
+        y = _empty(len(x), x.shape[1] // 3)
+        loops.attention(*self._loop_args(x), self._split_heads(y), *self._scratch_arrays(x, 3, 2))
+        return y, _NOTHING_SAVED
+
+    def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
+        dx = _empty(*x.shape)
+        by_head = self._split_heads(dy), self._split_heads(dx, 3)
+        loops.attention_backward(*self._loop_args(x), *by_head, *self._scratch_arrays(x, 6, 4))
+        return dx
+
+    def _loop_args(self, x: Array) -> tuple[Any, ...]:
+        num_jobs = (len(self.offsets) - 1) * self.heads
+        return num_jobs, 1, self._split_heads(x, 3), self.offsets, self.bounds, self.rotary_table
+
+    def _split_heads(self, x: Array, *parts: int) -> Array:
+        return x.reshape(len(x), *parts, self.heads, -1)
+
+    def _scratch_arrays(self, x: Array, num_tall: int, num_wide: int) -> Arrays:
+        """Allocate each thread's tall (a row for each frame) and wide (a column) matrices."""
+        head_dim, frames = x.shape[1] // (3 * self.heads), int(np.diff(self.offsets).max())
+        # Rows that are a power of two apart would collide in the processor's cache.
+        columns = frames + -frames % (2 * LANES) + LANES
+        tall = num_tall, frames, head_dim + -head_dim % LANES
+        wide = num_wide, max(head_dim, 8 * TILE_ROWS), columns
+        return [_empty(torch.get_num_threads(), *shape) for shape in (tall, wide)]
+
+
+@dataclass
+class PatchEmbedOp(FusedOp):
+    """Computes `PatchSubsampling`: a linear layer and a ReLU on each patch of a window, and then a
+    linear layer over all of those. The input gets no gradient."""
+
+    starts: Array  # (N,): the row of the input at which each window begins
+
+    def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
+        filters, bias, weight, out_bias = params
+        hidden, y = _empty(len(self.starts), weight.shape[1]), _empty(len(self.starts), len(weight))
+        inputs = x, self.starts, _transposed(filters), bias, _transposed(weight), out_bias
+        blocks = _partition(len(y), _PATCH_BLOCK_FRAMES)
+        loops.patch_embed(*blocks, *inputs, hidden, y, self._patch_scratch(params))
+        return y, hidden
+
+    def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
+        scratch = self._patch_scratch(params), _scratch(_PATCH_BLOCK_FRAMES, saved.shape[1], slot=1)
+        blocks = _partition(len(saved), _PATCH_BLOCK_FRAMES)
+        loops.patch_embed_backward(*blocks, x, self.starts, params[2], saved, dy, *grads, *scratch)
+
+    def _patch_scratch(self, params: Arrays) -> Array:
+        channels, patch_size = params[0].shape
+        return _scratch(_PATCH_BLOCK_FRAMES * params[2].shape[1] // channels, patch_size)
+
+
+class _FusedFunction(torch.autograd.Function):
+    """Runs a chain of `FusedOp`s forward, and then in reverse for the gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, ops: Sequence[FusedOp], x: Tensor, *parameters: Tensor) -> Tensor:
+        arrays = [np.ascontiguousarray(param.numpy()) for param in parameters]
+        matrices = [array if array.ndim == 2 else array[None] for array in arrays]
+        ctx.ops, ctx.params = ops, _split_by_op(ops, matrices)
+        ctx.matrix_shapes = tuple(matrix.shape for matrix in matrices)
+        values = np.ascontiguousarray(x.numpy())
+        activations: Arrays = []
+        for op, params in zip(ops, ctx.params, strict=True):
+            output, saved = op.forward(values, params)
+            activations += values, saved
+            values = output
+        # Saved in this way, the activations can be dropped by activation checkpointing, and
+        # autograd notices a parameter that changes before the backward pass.
+        ctx.save_for_backward(*parameters, *map(torch.from_numpy, activations))
+        return torch.from_numpy(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = list(ctx.saved_tensors)
+        grad = np.ascontiguousarray(grad_output.numpy())
+        buffer, grads = _grad_buffers(
+            threading.get_ident(), torch.get_num_threads(), ctx.matrix_shapes
+        )
+        torch.from_numpy(buffer).zero_()
+        steps = list(zip(ctx.ops, ctx.params, _split_by_op(ctx.ops, grads), strict=True))
+        for op, params, op_grads in reversed(steps):
+            saved, x = tensors.pop().numpy(), tensors.pop().numpy()
+            grad = op.backward(x, params, saved, grad, *op_grads)
+        # Only the parameters are left in `tensors`.
+        totals = map(_sum_threads, grads, [param.shape for param in tensors])
+        return None, None if grad is None else torch.from_numpy(grad), *totals
+
+
+def _split_by_op(ops: Sequence[FusedOp], arrays: Arrays) -> list[Arrays]:
+    """Group arrays that stand for all the ops' parameters into a list for each op."""
+    remaining = iter(arrays)
+    return [list(islice(remaining, len(op.parameters))) for op in ops]
+
+
+def _partition(frames: int, max_block: int = _BLOCK_FRAMES) -> tuple[int, int]:
+    """Return `frames`, and a block size that gives every thread the same number of blocks."""
+    threads = torch.get_num_threads()
+    num_blocks = threads * math.ceil(frames / (threads * max_block))
+    return frames, TILE_ROWS * math.ceil(frames / (TILE_ROWS * num_blocks))
+
+
+def _empty(*shape: int) -> Array:
+    """Allocate an array that starts on a cache line, unlike NumPy's, so no vector straddles two."""
+    return torch.empty(shape, dtype=torch.float32).numpy()
+
+
+def _transposed(weight: Array) -> Array:
+    result = _empty(*weight.shape[::-1])
+    transpose(weight, result)
+    return result
+
+
+def _scratch(*shape: int, slot: int = 0) -> Array:
+    """Return reusable scratch space, with a first axis for the threads. Two arrays that are in use
+    at once need different slots."""
+    return _cached_scratch((threading.get_ident(), slot), torch.get_num_threads(), *shape)
+
+
+@lru_cache(maxsize=64)
+def _cached_scratch(_owner: tuple[int, int], *shape: int) -> Array:
+    return _empty(*shape)
+
+
+@lru_cache(maxsize=8)
+def _grad_buffers(_owner: int, threads: int, shapes: tuple[Any, ...]) -> tuple[Array, Arrays]:
+    """Return a calling thread's flat buffer, and a view (threads, *shape) of it for each shape."""
+    ends = np.cumsum([0, *(threads * math.prod(shape) for shape in shapes)])
+    buffer = _empty(ends[-1])
+    parts = zip(np.split(buffer, ends[1:-1]), shapes, strict=True)
+    return buffer, [part.reshape(threads, *shape) for part, shape in parts]
+
+
+def _sum_threads(partial_sums: Array, shape: torch.Size) -> Tensor:
+    if partial_sums.size < _MIN_PARALLEL_SIZE:
+        return torch.from_numpy(np.add.reduce(partial_sums).reshape(shape))
+    return torch.from_numpy(partial_sums).sum(dim=0).view(shape)
