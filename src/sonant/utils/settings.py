@@ -1,5 +1,7 @@
 """The base classes of recipe settings: frozen pydantic models, and the registry of `kind`s."""
 
+import importlib
+from collections import UserDict
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -81,6 +83,24 @@ class Settings(BaseModel):
         return self.model_dump(mode="json", serialize_as_any=True)
 
 
+class KindRegistry(UserDict[str, Any]):
+    """The settings class of each kind in a family. A lazy kind is imported when it is looked up."""
+
+    def add_lazy(self, module: str, *kinds: str) -> None:
+        """Register kinds by the name of the module that defines them, without importing it."""
+        self.data.update(dict.fromkeys(kinds, module))
+
+    def module_of(self, kind: str) -> str:
+        """Return the name of the module that defines a registered kind."""
+        entry = self.data[kind]
+        return entry if isinstance(entry, str) else entry.__module__
+
+    def __getitem__(self, kind: str) -> Any:
+        if isinstance(self.data[kind], str):
+            importlib.import_module(self.data[kind])  # Its classes register themselves.
+        return self.data[kind]
+
+
 class Component(Settings):
     """The settings of one kind in a family of components, such as encoders or optimisers.
 
@@ -89,16 +109,16 @@ class Component(Settings):
     `{kind: name}`.
     """
 
-    kinds: ClassVar[dict[str, type[Any]]]
+    kinds: ClassVar[KindRegistry]
     kind: str
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         if Component in cls.__bases__:
-            cls.kinds = {}
+            cls.kinds = KindRegistry()
         elif "kind" in cls.__annotations__:
             kind = cls.model_fields["kind"].default
-            defining_module = cls.kinds.get(kind, cls).__module__
+            defining_module = cls.kinds.module_of(kind) if kind in cls.kinds else cls.__module__
             if defining_module != cls.__module__ and defining_module.startswith("sonant."):
                 raise SonantError(f"The kind '{kind}' is built in. Give yours another name.")
             cls.kinds[kind] = cls

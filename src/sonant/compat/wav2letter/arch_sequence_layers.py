@@ -1,4 +1,5 @@
-"""The layers that read a sequence of vectors: recurrent, attending and positional."""
+"""The layers of wav2letter's architecture files that work on sequences of vectors: RNNs, position
+embeddings, and flashlight's Transformer and Conformer layers."""
 
 from functools import partial
 from typing import Any
@@ -14,45 +15,53 @@ from sonant.utils.errors import SonantError
 
 
 class ArchSequenceLayer(ArchLayer):
-    def forward(self, flow: ArchTensor) -> ArchTensor:
-        return flow.map_frames(self.forward_frames)
+    """A layer that takes the features on axis 0 as (B, T, D) frames."""
 
-    def forward_frames(self, frames: Frames) -> Tensor:  # (B, T, D), zero on padding
+    def forward(self, x: ArchTensor) -> ArchTensor:
+        return x.map_frames(self.forward_frames)
+
+    def forward_frames(self, frames: Frames) -> Tensor:
+        """Return the output (B, T, D), for frames whose padding is zero."""
         raise NotImplementedError
 
 
 class ArchRnn(ArchSequenceLayer):
+    """`RNN`, `GRU` and `LSTM`: a stack of recurrent layers of the class `rnn_type`."""
+
     def __init__(
         self,
-        kind: Any,
+        rnn_type: Any,
         inputs: int,
         hidden: int,
         layers: int = 1,
-        is_two_way: bool = False,
+        bidirectional: bool = False,
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        options = {"bidirectional": is_two_way, "dropout": dropout if layers > 1 else 0}
-        self.network = kind(inputs, hidden, layers, batch_first=True, **options)
+        options = {"bidirectional": bidirectional, "dropout": dropout if layers > 1 else 0}
+        self.network = rnn_type(inputs, hidden, layers, batch_first=True, **options)
 
     def forward_frames(self, frames: Frames) -> Tensor:
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing():  # Packed sequences cannot be traced for export.
             rows = zip(frames.values, frames.lengths, strict=True)
             outputs = [self.network(row[None, :length])[0] for row, length in rows]
             count = frames.values.size(1)
-            return torch.cat([F.pad(one, (0, 0, 0, count - one.size(1))) for one in outputs])
-        packed = pack_padded_sequence(frames.values, frames.lengths, True, False)
+            return torch.cat([F.pad(y, (0, 0, 0, count - y.size(1))) for y in outputs])
+        packed = pack_padded_sequence(frames.values, frames.lengths, True, enforce_sorted=False)
         return pad_packed_sequence(self.network(packed)[0], True, 0, frames.values.size(1))[0]
 
 
 class ArchPositionEmbedding(ArchSequenceLayer):
-    def __init__(self, width: int, longest: int, dropout: float = 0.0) -> None:
+    """`POSEMB`: adds a learned embedding of each frame's position."""
+
+    def __init__(self, width: int, max_frames: int, dropout: float = 0.0) -> None:
         super().__init__()
-        self.table = nn.Parameter(torch.empty(longest, width).uniform_(-0.1, 0.1))
+        self.table = nn.Parameter(torch.empty(max_frames, width).uniform_(-0.1, 0.1))
         self.dropout = nn.Dropout(dropout)
 
     def forward_frames(self, frames: Frames) -> Tensor:
-        if (count := frames.values.size(1)) > len(self.table):
+        count = frames.values.size(1)
+        if count > len(self.table):
             raise SonantError(
                 f"POSEMB has {len(self.table)} positions, and an input has {count} frames. Raise "
                 "it, or lower data.train.max_seconds and model.decode.piece_seconds."
@@ -61,6 +70,8 @@ class ArchPositionEmbedding(ArchSequenceLayer):
 
 
 class ArchSinusoidalEmbedding(ArchSequenceLayer):
+    """`SINPOSEMB`: scales the input, and adds interleaved sines and cosines of the position."""
+
     def __init__(self, width: int, scale: float = 1.0) -> None:
         super().__init__()
         self._width, self._scale = width, scale
@@ -73,7 +84,8 @@ class ArchSinusoidalEmbedding(ArchSequenceLayer):
 
 
 class _RelativeAttention(nn.Module):
-    """A learned vector for each distance below `span` is added to the keys."""
+    """Self-attention with relative positions: a learned vector for each distance below `span` is
+    added to the keys."""
 
     def __init__(self, width: int, heads: int, span: int, dropout: float, is_causal: bool = False):
         super().__init__()
@@ -87,13 +99,13 @@ class _RelativeAttention(nn.Module):
     def forward(self, x: Tensor, is_real: Tensor) -> Tensor:
         query, key, value = self.expand(x).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
         times = torch.arange(x.size(1), device=x.device)
-        ahead, bias = times - times[:, None], x.new_zeros(())  # (query, key)
+        offsets, bias = times - times[:, None], x.new_zeros(())  # (query, key)
         if self.distances is not None:
             products = F.pad(query @ self.distances.T, (1, 1)) / query.size(-1) ** 0.5
-            places = (ahead + self._span).clamp(0, 2 * self._span)
-            bias = products.gather(3, places.expand(*query.shape[:2], -1, -1))
-        is_seen = is_real[:, None, None] & ((ahead <= 0) | (not self._is_causal))
-        mask, dropout = bias.where(is_seen, -torch.inf), self._dropout * self.training
+            columns = (offsets + self._span).clamp(0, 2 * self._span)
+            bias = products.gather(3, columns.expand(*query.shape[:2], -1, -1))
+        is_visible = is_real[:, None, None] & ((offsets <= 0) | (not self._is_causal))
+        mask, dropout = bias.where(is_visible, -torch.inf), self._dropout * self.training
         attended = F.scaled_dot_product_attention(query, key, value, mask, dropout)
         return self.project(attended.transpose(1, 2).flatten(2))
 
@@ -104,6 +116,8 @@ def _feed_forward(width: int, inner: int, activation: nn.Module, dropout: float)
 
 
 class ArchTransformer(ArchSequenceLayer):
+    """`TR`: a Transformer layer with relative positions and LayerDrop, post-norm by default."""
+
     def __init__(
         self,
         width: int,
@@ -122,17 +136,20 @@ class ArchTransformer(ArchSequenceLayer):
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
 
     def forward_frames(self, frames: Frames) -> Tensor:
-        x, kept = frames.values, not self.training or float(torch.rand(())) >= self._layer_drop
+        x = frames.values
+        is_kept = not self.training or float(torch.rand(())) >= self._layer_drop
         branches: Any = partial(self.attention, is_real=frames.is_real()), self.feed_forward
         for branch, norm in zip(branches, self.norms, strict=True):
             if self._norm_first:
-                x = x + branch(norm(x)) if kept else x
+                x = x + branch(norm(x)) if is_kept else x
             else:
-                x = norm(x + branch(x) if kept else x)
+                x = norm(x + branch(x) if is_kept else x)
         return x
 
 
 class ArchConformer(ArchSequenceLayer):
+    """`CFR`: a Conformer layer with relative positions and LayerDrop."""
+
     def __init__(
         self,
         width: int,
@@ -145,7 +162,8 @@ class ArchConformer(ArchSequenceLayer):
     ) -> None:
         super().__init__()
         self._layer_drop, self.dropout = layer_drop, nn.Dropout(dropout)
-        self.before, self.after = (_feed_forward(width, inner, nn.SiLU(), dropout) for _ in "12")
+        self.before = _feed_forward(width, inner, nn.SiLU(), dropout)
+        self.after = _feed_forward(width, inner, nn.SiLU(), dropout)
         self.attention = _RelativeAttention(width, heads, span, dropout)
         self.expand, self.project = nn.Linear(width, 2 * width), nn.Linear(width, width)
         self.depthwise = nn.Conv1d(width, width, kernel, padding=kernel // 2, groups=width)

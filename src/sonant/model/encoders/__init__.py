@@ -1,6 +1,7 @@
-"""The encoders. Importing one registers it."""
+"""The encoders. Importing this package registers every built-in kind."""
 
-from sonant.compat.wav2letter import arch
 from sonant.model.encoders import base, conformer, pretrained, rnn
 
-__all__ = ["arch", "base", "conformer", "pretrained", "rnn"]
+__all__ = ["base", "conformer", "pretrained", "rnn"]
+
+base.EncoderSettings.kinds.add_lazy("sonant.compat.wav2letter.arch", "arch", "gated", "tds")

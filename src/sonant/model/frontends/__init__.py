@@ -1,6 +1,7 @@
-"""Frontends turn audio into frames. Importing one registers it."""
+"""The frontends, which turn audio into frames. Importing this package registers every kind."""
 
-from sonant.compat.wav2letter import arch
-from sonant.model.frontends import non_audio, spectral, waveform
+from sonant.model.frontends import base, non_audio, spectral, waveform
 
-__all__ = ["arch", "non_audio", "spectral", "waveform"]
+__all__ = ["base", "non_audio", "spectral", "waveform"]
+
+base.FrontendSettings.kinds.add_lazy("sonant.compat.wav2letter.arch", "arch")
