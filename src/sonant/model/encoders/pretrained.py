@@ -1,9 +1,9 @@
-"""The parts of wav2vec 2.0, of its relatives, and of Whisper's encoder.
+"""Pretrained Transformer encoders, and how to fine-tune them: wav2vec 2.0 (with XLS-R and MMS),
+HuBERT, WavLM, data2vec and Whisper's encoder.
 
-`transformers` has these too, but its versions let padding change the result, cannot start from a
-middle layer, and in Whisper take nothing but 30 seconds. The tests hold these to those.
-
-Encoders in the shapes that pretrained models have, and the ways to build on one.
+`transformers` has these modules too, but its versions let padding change the result, cannot start
+from a middle layer, and in Whisper take nothing but 30 seconds. The tests compare the two.
+`model/hf_convert` copies the weights.
 """
 
 import math
@@ -16,20 +16,15 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sonant.model.encoders.base import (
-    Encoder,
-    EncoderSettings,
-    FinetuningAdvice,
-    LayerOutputs,
-    Packing,
-)
+from sonant.model.encoders import base
+from sonant.model.encoders.base import Encoder, EncoderSettings, FinetuningAdvice, LayerOutputs
 from sonant.model.encoders.subsampling import SubsampledEncoderSettings
 from sonant.model.lora_linear import LoraLinear
 from sonant.model.taps import Frames, Tap
 from sonant.utils.console import log
 from sonant.utils.settings import RawConfig, SettingError
 
-_FORWARD_FLOPS = 2 * 50  # For each parameter and second of audio. Training takes three times this.
+_FORWARD_FLOPS = 2 * 50  # For each weight and second: 2 operations at 50 frames a second.
 _FINETUNE_UTILIZATION = 0.6  # The share of the peak matrix-multiply speed that fine-tuning reaches.
 _FINETUNE_EPOCHS = 1  # One epoch with many layers learning does more than several with a few.
 _MIN_TRAINED_FRACTION = 1 / 3  # Training only the top layer makes it less sure, and so worse.
@@ -41,183 +36,57 @@ _ADAPTED_LAYERS = 4  # How many of the top layers `sonant adapt` trains.
 _ADAPTATION_LR_SCALE = 0.1
 
 
-class ConvPositionEmbedding(nn.Module):
-    """A linear map, to which wide grouped convolutions add each frame's place."""
-
-    def __init__(
-        self, inputs: int, width: int, kernel: int, groups: int, layers: int, has_norm: bool
-    ) -> None:
-        super().__init__()
-        self.project = nn.Linear(inputs, width)
-        self.positions = nn.ModuleList(
-            nn.Conv1d(width, width, kernel, padding=kernel // 2, groups=groups)
-            for _ in range(layers)
-        )
-        self.norm = nn.LayerNorm(width) if has_norm else nn.Identity()
-
-    def forward(self, inputs: Frames) -> Frames:
-        x = change = self.project(inputs.values)
-        for convolution in self.positions:
-            change = convolution(Frames(change, inputs.lengths).masked_values().mT).mT[
-                :, : x.size(1)
-            ]
-            is_deep = len(self.positions) > 1  # As in data2vec.
-            change = F.gelu(F.layer_norm(change, x.shape[2:]) if is_deep else change)
-        return Frames(self.norm((x + change).to(inputs.values.dtype)), inputs.lengths)
-
-
-class WhisperStem(nn.Module):
-    def __init__(self, inputs: int, width: int) -> None:
-        super().__init__()
-        self.first, self.second = (
-            nn.Conv1d(inputs, width, 3, 1, 1),
-            nn.Conv1d(width, width, 3, 2, 1),
-        )
-
-    def forward(self, inputs: Frames) -> Frames:
-        x = Frames(F.gelu(self.first(inputs.masked_values().mT)).mT, inputs.lengths)
-        y = F.gelu(self.second(x.masked_values().mT)).mT
-        rates = torch.logspace(0, -4, y.size(2) // 2, device=y.device)
-        angles = torch.arange(y.size(1), device=y.device)[:, None] * rates
-        return Frames(y + torch.cat([angles.sin(), angles.cos()], dim=1), -(-inputs.lengths // 2))
-
-
-class RelativePositionBias(nn.Module):
-    """WavLM's bias for each head, by distance: exact when near, then logarithmic up to a limit."""
-
-    def __init__(self, heads: int, buckets: int, farthest: int) -> None:
-        super().__init__()
-        self.embedding, self._half_buckets, self._max_distance = (
-            nn.Embedding(buckets, heads),
-            buckets // 2,
-            farthest,
-        )
-
-    def forward(self, count: int) -> Tensor:  # (H, T, T)
-        times, exact = (
-            torch.arange(count, device=self.embedding.weight.device),
-            self._half_buckets // 2,
-        )
-        apart = (ahead := times - times[:, None]).abs()
-        share = (apart.clamp(min=exact) / exact).log() / math.log(self._max_distance / exact)
-        far = (
-            (exact + share * (self._half_buckets - exact)).long().clamp(max=self._half_buckets - 1)
-        )
-        return self.embedding(
-            apart.where(apart < exact, far) + self._half_buckets * (ahead > 0)
-        ).permute(2, 0, 1)
-
-
-class PositionBiasGate(nn.Module):
-    """How much of that bias each frame wants."""
-
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.project, self.gain = nn.Linear(width // heads, 8), nn.Parameter(torch.ones(heads))
-
-    def forward(self, x: Tensor) -> Tensor:  # (T, D) → (H, T, 1)
-        summed = self.project(x.unflatten(1, (len(self.gain), -1))).unflatten(2, (2, 4)).sum(dim=3)
-        first, second = summed.sigmoid().unbind(2)
-        return (first * (second * self.gain - 1) + 2).T[..., None]
-
-
-class PretrainedBlock(nn.Module):
-    def __init__(
-        self,
-        width: int,
-        heads: int,
-        inner: int,
-        *,
-        pre_norm: bool,
-        dropout: float,
-        rank: int,
-        has_gate: bool,
-        bottleneck: int,
-    ) -> None:
-        super().__init__()
-        self._heads, self._pre_norm, self._dropout = heads, pre_norm, dropout
-        self.split, self.join = (
-            LoraLinear(width, 3 * width, rank=rank),
-            LoraLinear(width, width, rank=rank),
-        )
-        self.expand, self.project = (
-            LoraLinear(width, inner, rank=rank),
-            LoraLinear(inner, width, rank=rank),
-        )
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.gate = PositionBiasGate(width, heads) if has_gate else None
-        self.bottleneck = None
-        if bottleneck:  # MMS has one for each language.
-            narrow, widen = nn.Linear(width, bottleneck), nn.Linear(bottleneck, width)
-            self.bottleneck = nn.Sequential(nn.LayerNorm(width), narrow, nn.ReLU(), widen)
-
-    def forward(self, x: Tensor, lengths: list[int], bias: Tensor | None) -> Tensor:
-        """The utterances lie end to end: (N, D)."""
-        if self._pre_norm:
-            x = x + self._attend(self.norm1(x), lengths, bias)
-            x = x + self._feed_forward(self.norm2(x))
-        else:
-            x = self.norm1(x + self._attend(x, lengths, bias))
-            x = self.norm2(x + self._feed_forward(x))
-        return x + self.bottleneck(x) if self.bottleneck else x
-
-    def _attend(self, x: Tensor, lengths: list[int], bias: Tensor | None) -> Tensor:
-        parts = []
-        for own, split in zip(x.split(lengths), self.split(x).split(lengths), strict=True):
-            query, key, value = split.unflatten(1, (3, 1, self._heads, -1)).permute(1, 2, 3, 0, 4)
-            mask = None
-            if self.gate and bias is not None:
-                mask = self.gate(own) * bias[:, : own.size(0), : own.size(0)]
-            attended = F.scaled_dot_product_attention(query, key, value, mask)
-            parts.append(attended[0].transpose(0, 1).flatten(1))
-        return F.dropout(self.join(torch.cat(parts)), self._dropout, self.training)
-
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        return F.dropout(self.project(F.gelu(self.expand(x))), self._dropout, self.training)
-
-
 class PretrainedSettings(EncoderSettings):
+    """The settings that the pretrained encoders share. `--init hf:NAME` sets the architecture's."""
+
     is_pretrained: ClassVar[bool] = True
     embedding_cost: ClassVar[float]
     """The cost of all that lies below the Transformer layers, as a number of their parameters."""
 
     width: PositiveInt = 768
+    """The model dimension of the Transformer layers."""
     layers: PositiveInt = 12
-    """With fewer than the model that it starts from, those above are cut off."""
+    """The number of Transformer layers. With fewer than the pretrained model has, its top layers
+    are cut off."""
     heads: PositiveInt = 12
+    """The number of attention heads."""
     inner_width: PositiveInt = 3072
-    """Of the feed-forward layers."""
+    """The inner width of the feed-forward modules."""
     pre_norm: bool = False
+    """Whether each layer norm comes before its module, and not after the residual sum."""
     dropout: float = Field(default=0.1, ge=0, lt=1)
+    """The dropout probability of each attention and feed-forward module's output."""
     bottleneck: NonNegativeInt = 0
-    """The width of MMS's adapters."""
+    """The inner width of MMS's language adapters, or 0 for none."""
     buckets: NonNegativeInt = 0
-    """Of WavLM's relative positions."""
+    """The number of buckets in WavLM's relative position bias, or 0 for no such bias."""
     max_distance: PositiveInt = 800
-    """Of those positions, in frames."""
+    """The distance, in frames, beyond which all positions share the last of those buckets."""
 
     adapter_rank: NonNegativeInt = 0
-    """With any, low-rank adapters learn in place of the layers' own weights."""
+    """The LoRA rank. Unless it is 0, low-rank adapters learn in place of the layers' weights."""
     mix: tuple[PositiveInt, ...] = ()
-    """Its output is a learned mix of these layers, and not the last."""
+    """The numbers of the layers whose learned weighted sum is the output, in place of the last."""
     top: EncoderSettings | None = None
-    """A new encoder, which reads that output."""
+    """A new encoder, trained from scratch, between the pretrained layers and the heads."""
 
     @field_validator("top", mode="before")
     @classmethod
     def _fill_top_defaults(cls, top: Any) -> Any:
-        if not isinstance(top := {"kind": top} if isinstance(top, str) else top, dict):
+        if isinstance(top, str):
+            top = {"kind": top}
+        if not isinstance(top, dict):
             return top
-        kind = EncoderSettings.kinds.get(str(top.get("kind", "lean")), object)
-        front = {"front": "linear"} if issubclass(kind, SubsampledEncoderSettings) else {}
-        return {"kind": "lean", "stride": 1} | front | top
+        defaults = {"kind": "lean", "stride": 1}
+        settings_type = EncoderSettings.kinds.get(str(top.get("kind", "lean")), object)
+        if issubclass(settings_type, SubsampledEncoderSettings):
+            defaults["front"] = "linear"
+        return defaults | top
 
     @model_validator(mode="after")
     def _check_layers(self) -> Self:
         if self.width % self.heads:
-            raise ValueError(
-                f"{self.heads} heads cannot share a width of {self.width}. Change one."
-            )
+            raise ValueError(f"heads must divide the width, {self.width}. Change one of them.")
         if self.mix and (len(set(self.mix)) < 2 or max(self.mix) != self.layers):
             raise ValueError(
                 f"mix must name two layers or more, up to the last, {self.layers}. "
@@ -227,12 +96,14 @@ class PretrainedSettings(EncoderSettings):
 
     @property
     def params_per_layer(self) -> int:
+        """The number of weights in one Transformer layer."""
         return 4 * self.width**2 + 2 * self.width * self.inner_width
 
     def frozen_patterns(self, train_layers: int) -> list[str]:
         parts = ["frontend"]
-        if lower := max(self.layers - train_layers, 0):
-            parts += ["encoder.front", *(f"encoder.layer{n + 1}" for n in range(lower))]
+        if train_layers < self.layers:
+            frozen = range(1, self.layers - train_layers + 1)
+            parts += ["encoder.front", *(f"encoder.layer{number}" for number in frozen)]
         if not train_layers and self.pre_norm and not self.mix:
             parts.append("encoder.norm")
         if self.adapter_rank:
@@ -302,6 +173,7 @@ class PretrainedSettings(EncoderSettings):
             raise SettingError(("init", "train_layers"), reason)
 
     def build_embedding(self, input_width: int) -> nn.Module:
+        """Build the module below the Transformer, which sets the width and adds positions."""
         raise NotImplementedError
 
     def build(self, input_width: int) -> Encoder:
@@ -309,14 +181,18 @@ class PretrainedSettings(EncoderSettings):
 
 
 class Wav2vec2Settings(PretrainedSettings):
-    """The shape of wav2vec 2.0 and its family. `--init hf:NAME` sets its keys."""
+    """The encoder of wav2vec 2.0, HuBERT, WavLM and data2vec. `--init hf:NAME` sets its keys."""
 
     kind: str = "wav2vec2"
     embedding_cost: ClassVar[float] = 54e6
     stride: Literal[1] = 1
+    """Always 1, since its convolutional frontend does the subsampling."""
     position_kernel: PositiveInt = 128
+    """The kernel size of the convolutional position embedding, in frames."""
     position_groups: PositiveInt = 16
+    """The number of groups in the position embedding's convolutions."""
     position_layers: PositiveInt = 1
+    """The number of convolutions in the position embedding. data2vec has several."""
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:
@@ -325,49 +201,42 @@ class Wav2vec2Settings(PretrainedSettings):
         return self
 
     def build_embedding(self, input_width: int) -> nn.Module:
-        shape = self.position_kernel, self.position_groups, self.position_layers
-        return ConvPositionEmbedding(input_width, self.width, *shape, has_norm=not self.pre_norm)
+        return ConvPositionEmbedding(self, input_width)
 
 
 class WhisperEncoderSettings(PretrainedSettings):
-    """The shape of Whisper's encoder. `--init hf:NAME` sets its keys."""
+    """The architecture of Whisper's encoder. `--init hf:NAME` sets its keys."""
 
     kind: str = "whisper"
     embedding_cost: ClassVar[float] = 3e6
     stride: Literal[2] = 2
+    """Always 2, which is the stride of Whisper's second convolution."""
     pre_norm: bool = True
+    """Whether each layer norm comes before its module, as it does in Whisper."""
 
     def build_embedding(self, input_width: int) -> nn.Module:
         return WhisperStem(input_width, self.width)
 
 
 class PretrainedEncoder(Encoder):
-    """The layers of any `top` are numbered on from its own."""
+    """An input embedding, Transformer layers, an optional learned mix of those, and an optional new
+    encoder on top, whose layers are numbered on from the pretrained ones."""
 
     def __init__(self, settings: PretrainedSettings, input_width: int) -> None:
         super().__init__()
-        self.settings, width, heads = settings, settings.width, settings.heads
+        self.settings = settings
+        width, stride = settings.width, settings.stride
         self.front = settings.build_embedding(input_width)
         if settings.buckets:
-            self.front.distances = RelativePositionBias(
-                heads, settings.buckets, settings.max_distance
-            )
+            self.front.distances = RelativePositionBias(settings)
         for number in range(1, settings.layers + 1):
-            layer = PretrainedBlock(
-                *(width, heads, settings.inner_width),
-                pre_norm=settings.pre_norm,
-                dropout=settings.dropout,
-                rank=settings.adapter_rank,
-                has_gate=bool(settings.buckets),
-                bottleneck=settings.bottleneck,
-            )
-            self.add_module(f"layer{number}", layer)
+            self.add_module(f"layer{number}", PretrainedBlock(settings))
         self.mix = nn.Parameter(torch.zeros(len(settings.mix))) if settings.mix else None
         self.norm = nn.LayerNorm(width) if settings.pre_norm and not settings.mix else nn.Identity()
         self.top = settings.top.build(width) if settings.top else None
-        above = self.top.layer_taps if self.top else []
-        self.layer_taps = [Tap(width, settings.stride)] * settings.layers
-        self.layer_taps += [replace(one, stride=one.stride * settings.stride) for one in above]
+        self.layer_taps = [Tap(width, stride)] * settings.layers
+        if self.top:
+            self.layer_taps += [replace(t, stride=t.stride * stride) for t in self.top.layer_taps]
 
     @property
     def middle_layer(self) -> int:
@@ -391,27 +260,149 @@ class PretrainedEncoder(Encoder):
         return (*sorted(below), depth)
 
     def forward_until(self, known: Mapping[int, Frames], last: int) -> LayerOutputs:
-        """With the layers from the highest that is known, as they come."""
-        found, start = dict(known), max(known)
+        outputs, start = dict(known), max(known)
         if start >= last:
-            return found
-        below = known[start] if start else self.front(known[0])
-        packing = Packing(below.lengths, below.values)
-        x, lengths = packing.pack(below.values), below.lengths.tolist()
-        bias = (
-            self.front.get_submodule("distances")(max(lengths)) if self.settings.buckets else None
-        )
+            return outputs
+        inputs = known[start] if start else self.front(known[0])
+        packing = base.Packing(inputs.lengths, inputs.values)
+        x, lengths = packing.pack(inputs.values), inputs.lengths.tolist()
+        bias = None
+        if self.settings.buckets:
+            bias = self.front.get_submodule("distances")(max(lengths))
         for number in range(start + 1, last + 1):
             x = self.get_submodule(f"layer{number}")(x, lengths, bias)
-            found[number] = Frames(packing.unpack(x), below.lengths)
-        return found
+            outputs[number] = Frames(packing.unpack(x), inputs.lengths)
+        return outputs
 
     def forward_from(self, known: Mapping[int, Frames]) -> LayerOutputs:
-        """With every layer above those, of which the last is mixed or normalised."""
-        found = self.forward_until(known, last := self.settings.layers)
+        last, width = self.settings.layers, self.settings.width
+        outputs = self.forward_until(known, last)
         if self.mix is not None:
-            each = (F.layer_norm(found[n].values, [self.settings.width]) for n in self.settings.mix)
-            first, *rest = (x * share for x, share in zip(each, self.mix.softmax(0), strict=True))
-            found[last] = Frames(sum(rest, first), found[last].lengths)
-        found[last] = found[last].map(self.norm)
-        return found | dict(enumerate(self.top(found[last]) if self.top else (), start=last + 1))
+            normed = (F.layer_norm(outputs[n].values, [width]) for n in self.settings.mix)
+            first, *rest = (x * w for x, w in zip(normed, self.mix.softmax(0), strict=True))
+            outputs[last] = Frames(sum(rest, first), outputs[last].lengths)
+        outputs[last] = outputs[last].map(self.norm)
+        if self.top:
+            outputs.update(enumerate(self.top(outputs[last]), start=last + 1))
+        return outputs
+
+
+class PretrainedBlock(nn.Module):
+    """A pre-norm or post-norm Transformer layer, with optional LoRA, WavLM's gated position bias
+    and MMS's adapter."""
+
+    def __init__(self, settings: PretrainedSettings) -> None:
+        super().__init__()
+        width, inner, rank = settings.width, settings.inner_width, settings.adapter_rank
+        self._settings = settings
+        self.split = LoraLinear(width, 3 * width, rank=rank)  # The queries, keys and values.
+        self.join = LoraLinear(width, width, rank=rank)  # The attention's output projection.
+        self.expand = LoraLinear(width, inner, rank=rank)
+        self.project = LoraLinear(inner, width, rank=rank)
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.gate = PositionBiasGate(width, settings.heads) if settings.buckets else None
+        self.bottleneck = None
+        if settings.bottleneck:  # MMS has one such adapter for each language.
+            down, up = nn.Linear(width, settings.bottleneck), nn.Linear(settings.bottleneck, width)
+            self.bottleneck = nn.Sequential(nn.LayerNorm(width), down, nn.ReLU(), up)
+
+    def forward(self, x: Tensor, lengths: list[int], bias: Tensor | None) -> Tensor:
+        """Run the layer on packed utterances (N, D), with any position bias (H, T, T)."""
+        if self._settings.pre_norm:
+            x = x + self._attend(self.norm1(x), lengths, bias)
+            x = x + self._feed_forward(self.norm2(x))
+        else:
+            x = self.norm1(x + self._attend(x, lengths, bias))
+            x = self.norm2(x + self._feed_forward(x))
+        return x + self.bottleneck(x) if self.bottleneck else x
+
+    def _attend(self, x: Tensor, lengths: list[int], bias: Tensor | None) -> Tensor:
+        heads, outputs = self._settings.heads, []
+        for frames, qkv in zip(x.split(lengths), self.split(x).split(lengths), strict=True):
+            query, key, value = qkv.unflatten(1, (3, 1, heads, -1)).permute(1, 2, 3, 0, 4)
+            mask = None
+            if self.gate and bias is not None:
+                mask = self.gate(frames) * bias[:, : frames.size(0), : frames.size(0)]
+            attended = F.scaled_dot_product_attention(query, key, value, mask)  # (1, H, T, D / H)
+            outputs.append(attended[0].transpose(0, 1).flatten(1))
+        return F.dropout(self.join(torch.cat(outputs)), self._settings.dropout, self.training)
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        y = self.project(F.gelu(self.expand(x)))
+        return F.dropout(y, self._settings.dropout, self.training)
+
+
+class ConvPositionEmbedding(nn.Module):
+    """wav2vec 2.0's feature projection, and its position embedding by wide grouped convolutions."""
+
+    def __init__(self, settings: Wav2vec2Settings, inputs: int) -> None:
+        super().__init__()
+        width, kernel = settings.width, settings.position_kernel
+        self.project = nn.Linear(inputs, width)
+        self.positions = nn.ModuleList(
+            nn.Conv1d(width, width, kernel, padding=kernel // 2, groups=settings.position_groups)
+            for _ in range(settings.position_layers)
+        )
+        self.norm = nn.Identity() if settings.pre_norm else nn.LayerNorm(width)
+
+    def forward(self, inputs: Frames) -> Frames:
+        """Project the frames to the encoder's width, and add their position embeddings."""
+        x = y = self.project(inputs.values)
+        for conv in self.positions:
+            y = conv(Frames(y, inputs.lengths).masked_values().mT).mT[:, : x.size(1)]
+            if len(self.positions) > 1:  # As in data2vec.
+                y = F.layer_norm(y, x.shape[2:])
+            y = F.gelu(y)
+        return Frames(self.norm((x + y).to(inputs.values.dtype)), inputs.lengths)
+
+
+class WhisperStem(nn.Module):
+    """Whisper's two input convolutions, and its sinusoidal position embedding."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.first = nn.Conv1d(inputs, width, 3, padding=1)
+        self.second = nn.Conv1d(width, width, 3, stride=2, padding=1)
+
+    def forward(self, inputs: Frames) -> Frames:
+        """Embed log-mel frames (B, T, F) at half their frame rate."""
+        x = Frames(F.gelu(self.first(inputs.masked_values().mT)).mT, inputs.lengths)
+        y = F.gelu(self.second(x.masked_values().mT)).mT
+        frequencies = torch.logspace(0, -4, y.size(2) // 2, device=y.device)
+        angles = torch.arange(y.size(1), device=y.device)[:, None] * frequencies
+        return Frames(y + torch.cat([angles.sin(), angles.cos()], dim=1), -(-inputs.lengths // 2))
+
+
+class RelativePositionBias(nn.Module):
+    """WavLM's attention bias for each head and bucket of distances. Half of the buckets are for
+    each direction: one for each short distance, and then logarithmically wider up to a limit."""
+
+    def __init__(self, settings: PretrainedSettings) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(settings.buckets, settings.heads)
+        self._half, self._max_distance = settings.buckets // 2, settings.max_distance
+
+    def forward(self, num_frames: int) -> Tensor:  # (H, T, T)
+        """Return the bias of each query for each key."""
+        times = torch.arange(num_frames, device=self.embedding.weight.device)
+        offsets = times - times[:, None]
+        distances, exact = offsets.abs(), self._half // 2
+        scaled = (distances.clamp(min=exact) / exact).log() / math.log(self._max_distance / exact)
+        far = (exact + scaled * (self._half - exact)).long().clamp(max=self._half - 1)
+        buckets = distances.where(distances < exact, far) + self._half * (offsets > 0)
+        return self.embedding(buckets).permute(2, 0, 1)
+
+
+class PositionBiasGate(nn.Module):
+    """WavLM's gate, by which the content of each query frame scales its relative position bias."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.project = nn.Linear(width // heads, 8)  # Four values for each of two gates.
+        self.gain = nn.Parameter(torch.ones(heads))
+
+    def forward(self, x: Tensor) -> Tensor:  # (T, D) → (H, T, 1)
+        """Return the factor for each head and frame."""
+        logits = self.project(x.unflatten(1, (len(self.gain), -1))).unflatten(2, (2, 4)).sum(dim=3)
+        first, second = logits.sigmoid().unbind(2)
+        return (first * (second * self.gain - 1) + 2).T[..., None]

@@ -1,8 +1,9 @@
-"""LSTM and GRU encoders, in one direction or both, which may halve their frames on the way up.
+"""LSTM and GRU encoders: unidirectional, bidirectional (BLSTM), or pyramidal as in Listen, Attend
+and Spell.
 
-In chunks, a bidirectional one is latency-controlled (Zhang et al., 2016): each chunk goes through
-all the layers with some frames of its future. The onward state carries over from the chunk's last
-frame, and the reverse state starts afresh.
+When streaming, a bidirectional one is latency-controlled (LC-BLSTM; Zhang et al., 2016). Each chunk
+goes through all the layers with some frames of look-ahead. The forward state carries over from the
+chunk's last frame, and the backward state starts afresh.
 """
 
 from typing import Any, Literal, Self
@@ -20,20 +21,23 @@ from sonant.utils.settings import RawConfig
 
 
 class RnnSettings(SubsampledEncoderSettings):
-    """The width is that of each direction."""
+    """The settings of the recurrent encoders, in which `width` is each direction's hidden size."""
 
     bidirectional: bool = True
+    """Whether each layer also runs backwards in time."""
     future: int = Field(default=0, ge=0, le=1000)
-    """In chunks, the output frames past a chunk's end from which the reverse direction starts."""
+    """When streaming, the look-ahead: the backward direction starts this many output frames past
+    the end of each chunk."""
     projection: PositiveInt | None = None
-    """Each layer ends in a linear map to this width, and tanh."""
+    """If given, each layer ends in a linear projection to this width, followed by tanh."""
     pyramid: tuple[PositiveInt, ...] = Field(default=(), max_length=8)
-    """The layers that read half as many frames as the one before. The stride counts them."""
+    """The numbers of the layers that halve the frame rate. `stride` includes these halvings."""
     halving: Literal["concatenate", "drop"] = "concatenate"
-    """How a pyramid makes one frame of two."""
+    """Whether a pyramid layer concatenates each pair of frames, or drops the second."""
     residual: bool = True
-    """Whether a layer reads normalised frames, and adds its output to them."""
+    """Whether each layer has a layer norm before it, and a residual connection around it."""
     dropout: float = Field(default=0.1, ge=0, lt=1)
+    """The dropout probability of each layer's output. An utterance drops whole channels."""
 
     @model_validator(mode="before")
     @classmethod
@@ -45,15 +49,15 @@ class RnnSettings(SubsampledEncoderSettings):
 
     @model_validator(mode="after")
     def _check_pyramid(self) -> Self:
-        halved = 2 ** len(self.pyramid)
+        factor = 2 ** len(self.pyramid)
         if len(set(self.pyramid)) < len(self.pyramid):
             raise ValueError("the pyramid lists a layer twice. List it once.")
         if "layers" in self.model_fields_set and max(self.pyramid, default=0) > self.layers:
             raise ValueError(f"there is no layer {max(self.pyramid)} for the pyramid. Add layers.")
-        if self.stride % halved:
-            raise ValueError(f"the pyramid alone has a stride of {halved}. Use a multiple of it.")
+        if self.stride % factor:
+            raise ValueError(f"the pyramid alone has a stride of {factor}. Use a multiple of it.")
         if self.future and not self.bidirectional:
-            raise ValueError("only a bidirectional encoder reads the future. Leave that out.")
+            raise ValueError("only a bidirectional encoder reads the future. Leave it out.")
         return self
 
     @property
@@ -62,9 +66,11 @@ class RnnSettings(SubsampledEncoderSettings):
 
     @property
     def output_width(self) -> int:
-        return self.projection or self.width * (1 + self.bidirectional)
+        """The width of each layer's output."""
+        return self.projection or self.width * (2 if self.bidirectional else 1)
 
     def build_rnn(self, inputs: int) -> nn.RNNBase:
+        """Build one direction of one layer."""
         raise NotImplementedError
 
     def build(self, input_width: int) -> Encoder:
@@ -76,7 +82,7 @@ class RnnSettings(SubsampledEncoderSettings):
 
 
 class LstmSettings(RnnSettings):
-    """LSTM layers, of `width` in each direction."""
+    """LSTM layers, with a hidden size of `width` in each direction."""
 
     kind: str = "lstm"
 
@@ -85,7 +91,7 @@ class LstmSettings(RnnSettings):
 
 
 class GruSettings(RnnSettings):
-    """GRU layers, of `width` in each direction."""
+    """GRU layers, with a hidden size of `width` in each direction."""
 
     kind: str = "gru"
 
@@ -94,96 +100,111 @@ class GruSettings(RnnSettings):
 
 
 class RnnLayer(nn.Module):
+    """One recurrent layer, in one direction or both, which may first halve the frame rate."""
+
     def __init__(self, settings: RnnSettings, halves: bool) -> None:
         super().__init__()
-        self._settings, self._subsamples, width = settings, halves, settings.output_width
-        inputs = width * (2 if halves and settings.halving == "concatenate" else 1)
+        self._settings, self._halves = settings, halves
+        width = settings.output_width
+        inputs = 2 * width if halves and settings.halving == "concatenate" else width
         self.norm = nn.LayerNorm(inputs) if settings.residual else nn.Identity()
         self.onward = settings.build_rnn(inputs)
         self.reverse = settings.build_rnn(inputs) if settings.bidirectional else None
-        joined = settings.width * (1 + settings.bidirectional)
-        self.project = nn.Linear(joined, width) if settings.projection else None
-        self.dropout = nn.Dropout1d(settings.dropout)  # Of whole channels, as in `Branch`.
+        hidden = 2 * settings.width if settings.bidirectional else settings.width
+        self.project = nn.Linear(hidden, width) if settings.projection else None
+        self.dropout = nn.Dropout1d(settings.dropout)  # Of whole channels, as in `ResidualBranch`.
 
-    def forward(self, below: Frames, rows: int, future: int, past: EncoderCache) -> Frames:
-        """Each of `rows` utterances has as many of `below`'s rows, which are its chunks in order.
-        Their last `future` frames, once halved, are the next chunk's."""
-        x = below.values
-        if self._subsamples:
-            pairs = stack_frames(below, 2)
-            below = Frames(x[:, ::2], pairs.lengths)
-            x = pairs.values if self._settings.halving == "concatenate" else below.values
+    def forward(self, inputs: Frames, batch_size: int, future: int, cache: EncoderCache) -> Frames:
+        """Run the layer on (batch_size * chunks, T, D): a row for each chunk of each utterance.
+
+        The last `future` output frames of a row are its look-ahead into the next chunk.
+        """
+        x = inputs.values
+        if self._halves:
+            pairs = stack_frames(inputs, 2)
+            inputs = Frames(x[:, ::2], pairs.lengths)
+            x = pairs.values if self._settings.halving == "concatenate" else inputs.values
         x = self.norm(x)
-        change = self._run_forward_rnn(x, rows, future, past)
+        y = self._run_forward_rnn(x, batch_size, future, cache)
         if self.reverse:
             # Each row is reversed within its length. Packed sequences miss the fast CPU routine.
-            times = below.lengths[:, None] - 1 - torch.arange(x.size(1))
+            times = inputs.lengths[:, None] - 1 - torch.arange(x.size(1))
             mirror = beside(times % x.size(1), x)[..., None]  # (B, T, 1)
             backward = self.reverse(x.gather(1, mirror.expand_as(x)))[0]
-            change = torch.cat([change, backward.gather(1, mirror.expand_as(backward))], dim=2)
+            y = torch.cat([y, backward.gather(1, mirror.expand_as(backward))], dim=2)
         if self.project:
-            change = self.project(change).tanh()
-        change = self.dropout(change.mT).mT
-        return Frames(below.values + change if self._settings.residual else change, below.lengths)
+            y = self.project(y).tanh()
+        y = self.dropout(y.mT).mT
+        return Frames(inputs.values + y if self._settings.residual else y, inputs.lengths)
 
-    def _run_forward_rnn(self, x: Tensor, rows: int, future: int, past: EncoderCache) -> Tensor:
-        chunks, parts = x.unflatten(0, (rows, -1)), []  # (B, chunks, T, D)
+    def _run_forward_rnn(self, x: Tensor, batch: int, future: int, cache: EncoderCache) -> Tensor:
+        chunks = x.unflatten(0, (batch, -1))  # (B, chunks, T, D)
         if not future:
-            outputs, past[self] = self.onward(chunks.flatten(1, 2), past.get(self))
-            return outputs.reshape(*x.shape[:2], -1)
+            y, cache[self] = self.onward(chunks.flatten(1, 2), cache.get(self))
+            return y.reshape(*x.shape[:2], -1)
+        outputs = []
         for chunk in chunks.unbind(1):
-            own, past[self] = self.onward(chunk[:, :-future], past.get(self))
-            parts.append(torch.cat([own, self.onward(chunk[:, -future:], past[self])[0]], dim=1))
-        return torch.stack(parts, dim=1).flatten(0, 1)
+            y, cache[self] = self.onward(chunk[:, :-future], cache.get(self))
+            lookahead, _ = self.onward(chunk[:, -future:], cache[self])  # Its state is not kept.
+            outputs.append(torch.cat([y, lookahead], dim=1))
+        return torch.stack(outputs, dim=1).flatten(0, 1)
 
 
 class RnnEncoder(StreamingEncoder):
+    """Subsampling, a stack of `RnnLayer`s, and with residual connections, a final layer norm."""
+
     def __init__(self, settings: RnnSettings, input_width: int) -> None:
         super().__init__()
         self.lookahead, self._is_causal = settings.future, settings.is_causal
-        width, stride = settings.output_width, settings.stride >> len(settings.pyramid)
+        width, stride = settings.output_width, settings.stride // 2 ** len(settings.pyramid)
         self.front = settings.build_subsampling(input_width, width, stride)
         self._layers, self.layer_taps = [], []
         for number in range(1, settings.layers + 1):
-            self._layers.append(RnnLayer(settings, halves := number in settings.pyramid))
+            halves = number in settings.pyramid
+            stride *= 2 if halves else 1
+            self._layers.append(RnnLayer(settings, halves))
             self.add_module(f"layer{number}", self._layers[-1])
-            self.layer_taps.append(Tap(width, stride := stride << halves))
+            self.layer_taps.append(Tap(width, stride))
         self.norm = nn.LayerNorm(width) if settings.residual else nn.Identity()
 
     def forward(self, inputs: Frames, chunk: int = 0) -> list[Frames]:
         packed, packing = self.front(inputs)
-        fronted, rows = Frames(packing.unpack(packed), packing.lengths), len(packing.lengths)
+        x = Frames(packing.unpack(packed), packing.lengths)
+        batch_size, length = len(x.lengths), x.values.size(1)
         if not chunk or self._is_causal:
-            return self._run_layers(fronted, rows, 0, {})
-        length, outputs = fronted.values.size(1), []
-        windows = self._split_chunks(fronted, chunk, -(-length // self._num_frames(chunk)))
-        for tap, own in zip(
-            self.layer_taps, self._run_layers(windows, rows, self.lookahead, {}), strict=True
-        ):
-            halved = tap.stride // self.front.receptive_field.stride
-            kept = own.values[:, : self._num_frames(chunk) // halved].reshape(rows, -1, tap.width)
-            outputs.append(Frames(kept[:, : -(-length // halved)], -(-fronted.lengths // halved)))
+            return self._run_layers(x, batch_size, 0, {})
+        windows = self._split_chunks(x, chunk, -(-length // self._num_frames(chunk)))
+        layers = self._run_layers(windows, batch_size, self.lookahead, {})
+        outputs = []
+        for tap, frames in zip(self.layer_taps, layers, strict=True):
+            # Drop each chunk's look-ahead, and join the chunks again.
+            y = frames.values[:, : self._num_frames(chunk, tap)].reshape(batch_size, -1, tap.width)
+            factor = tap.stride // self.front.receptive_field.stride
+            outputs.append(Frames(y[:, : -(-length // factor)], -(-x.lengths // factor)))
         return outputs
 
-    def forward_chunk(self, fronted: Tensor, chunk: int, past: EncoderCache) -> list[Tensor]:
-        window = self._split_chunks(Frames.from_single(fronted), chunk, 1)
-        pairs = zip(self.layer_taps, self._run_layers(window, 1, self.lookahead, past), strict=True)
+    def forward_chunk(self, x: Tensor, chunk: int, cache: EncoderCache) -> list[Tensor]:
+        window = self._split_chunks(Frames.from_single(x), chunk, 1)
+        layers = self._run_layers(window, 1, self.lookahead, cache)
         return [
-            one.values[0, : self._num_frames(chunk, tap)][: one.lengths[0]] for tap, one in pairs
+            frames.values[0, : self._num_frames(chunk, tap)][: frames.lengths[0]]
+            for tap, frames in zip(self.layer_taps, layers, strict=True)
         ]
 
     def _num_frames(self, count: int, tap: Tap | None = None) -> int:
-        """How many frames of `tap`, or of the front, last as long as `count` output frames."""
+        """Convert `count` output frames to frames of `tap`, or by default, of the subsampling."""
         return count * self.layer_taps[-1].stride // (tap or self.front.receptive_field).stride
 
-    def _split_chunks(self, fronted: Frames, chunk: int, count: int) -> Frames:
-        """A row for each of each utterance's first `count` chunks, with its future."""
+    def _split_chunks(self, frames: Frames, chunk: int, count: int) -> Frames:
+        """Make a row of each of the first `count` chunks of each utterance, with its look-ahead."""
         step, size = self._num_frames(chunk), self._num_frames(chunk + self.lookahead)
-        x = F.pad(fronted.values, (0, 0, 0, (count - 1) * step + size - fronted.values.size(1)))
-        lengths = fronted.lengths[:, None] - step * torch.arange(count)
+        x = F.pad(frames.values, (0, 0, 0, (count - 1) * step + size - frames.values.size(1)))
+        lengths = frames.lengths[:, None] - step * torch.arange(count)
         return Frames(x.unfold(1, size, step).mT.flatten(0, 1), lengths.flatten().clamp(0, size))
 
-    def _run_layers(self, x: Frames, rows: int, future: int, past: EncoderCache) -> list[Frames]:
-        pairs = zip(self._layers, self.layer_taps, strict=True)
-        outputs = [x := layer(x, rows, self._num_frames(future, tap), past) for layer, tap in pairs]
+    def _run_layers(self, x: Frames, batch: int, future: int, cache: EncoderCache) -> list[Frames]:
+        outputs = []
+        for layer, tap in zip(self._layers, self.layer_taps, strict=True):
+            x = layer(x, batch, self._num_frames(future, tap), cache)
+            outputs.append(x)
         return [*outputs[:-1], x.map(self.norm)]

@@ -1,4 +1,5 @@
-"""What a frontend provides, and what those that read audio share."""
+"""The interface of a frontend, and what the audio frontends share: resampling, channels and feature
+normalisation (CMVN)."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -9,15 +10,9 @@ import torch
 from pydantic import Field, NonNegativeFloat, model_validator
 from torch import Tensor, nn
 
-from sonant.audio import features as spectra
+from sonant.audio import features as dsp
 from sonant.audio.augment import FeatureAxes
-from sonant.audio.features import (
-    Features,
-    LogMel,
-    OnlineCmvn,
-    normalize_by_speech,
-    normalize_utterance,
-)
+from sonant.audio.features import Features
 from sonant.audio.io import Audio, Samples, Signal
 from sonant.audio.sources import AudioError
 from sonant.audio.streaming import ReceptiveField
@@ -34,29 +29,32 @@ Normalization = Literal[
 
 
 class Frontend(nn.Module):
-    """Works in two halves: `extract` is fixed and can be cached, and `forward` may learn."""
+    """Turns an input into frames, in two halves. `extract` computes fixed features, which can be
+    cached. `forward` runs on a batch of those, and may have parameters."""
 
     width: int
+    """The number of features in a frame that `forward` returns."""
     axes: FeatureAxes
-    """Of what `extract` gives."""
+    """The frame rate and the frequencies of what `extract` returns, for augmentation."""
     channels = 1
     stride = 1
-    """How many of those frames `forward` makes into one."""
+    """How many frames of `extract` make one frame of `forward`."""
     min_input_frames = 1
-    """How many it needs for its first."""
-    batch_extractor: LogMel | None = None
-    """What can do the work of `extract` for a batch of samples, on any device."""
+    """How many frames of `extract` the first frame of `forward` needs."""
+    batch_extractor: dsp.LogMel | None = None
+    """If it has one, an equivalent of `extract` for a batch of samples on any device."""
 
     def extract(self, signal: Signal) -> Features:
-        """Raises `AudioError` for an input of the wrong kind."""
+        """Compute one input's features (T, F), or raise `AudioError` if its type is wrong."""
         raise NotImplementedError
 
     def forward(self, inputs: Frames) -> Frames:
+        """Apply the learned half to a batch of features. By default, there is none."""
         return inputs
 
 
 class FrontendSettings(Component):
-    """What turns an utterance into frames."""
+    """The feature extraction: what turns an utterance into frames for the encoder."""
 
     input_type: ClassVar[InputType] = "audio"
     """What it reads. Text is never augmented or streamed from disk."""
@@ -73,22 +71,29 @@ class FrontendSettings(Component):
         """Warn if it cannot represent these utterances well."""
 
     def validate_streaming(self) -> str | None:
-        """Why it cannot take audio as it arrives, if it cannot."""
+        """Return the reason why it cannot take audio as it arrives, or `None` if it can."""
         return f"the {self.kind} frontend cannot stream. Use logmel."
 
     def build(self) -> Frontend:
+        """Build the frontend."""
         raise NotImplementedError
 
 
 class AudioFrontendSettings(FrontendSettings):
+    """The settings that all the frontends that read audio share."""
+
     sample_rate: int = Field(default=16_000, ge=1000, le=192_000)
-    """Audio is resampled to this. The plan sets it."""
+    """Audio is resampled to this rate, in Hz. Training chooses 8,000 for telephone audio."""
     channels: int = Field(default=1, ge=1, le=64)
-    """With 1, a recording's channels are mixed. With more, their features lie side by side."""
+    """With 1, a recording's channels are mixed down. With more, their features are concatenated."""
     normalise: Normalization = "utterance"
-    """How each utterance is normalised."""
+    """How the features are normalised (CMVN). `utterance` uses one mean and variance for all of an
+    utterance's values, `bins` a mean for each bin, and `speech` the same from the speech alone.
+    `peak` scales by the largest value. `local` and `windows` use sliding windows. `running` uses
+    only the past, and so can stream."""
     context_seconds: tuple[NonNegativeFloat, NonNegativeFloat] | None = None
-    """For `local`, how far back and ahead it looks; for `windows`, their length and their hop."""
+    """Two durations, in seconds. For `normalise: local`, they are the context before and after each
+    frame. For `windows`, they are the length of a window and the hop."""
 
     @model_validator(mode="after")
     def _check_context(self) -> Self:
@@ -103,13 +108,17 @@ class AudioFrontendSettings(FrontendSettings):
         return self
 
     def __str__(self) -> str:
-        channels = f", {self.channels} channels" * (self.channels > 1)
+        channels = f", {self.channels} channels" if self.channels > 1 else ""
         return f"{self.kind} at {self.sample_rate / 1000:g} kHz{channels}"
 
 
 class SpectralSettings(AudioFrontendSettings):
+    """The settings of the frontends that take a short-time Fourier transform (STFT)."""
+
     window_seconds: float = Field(default=0.025, ge=0.002, le=1)
+    """The length of the analysis window, in seconds."""
     hop_seconds: float = Field(default=0.01, ge=0.001, le=1)
+    """The frame shift, in seconds."""
 
     def validate_streaming(self) -> str | None:
         if self.normalise != "running":
@@ -118,28 +127,34 @@ class SpectralSettings(AudioFrontendSettings):
 
     @property
     def window_samples(self) -> int:
+        """The length of the analysis window, in samples."""
         return round(self.window_seconds * self.sample_rate)
 
     @property
     def hop_samples(self) -> int:
+        """The frame shift, in samples."""
         return round(self.hop_seconds * self.sample_rate)
 
 
 class AudioFrontend(Frontend):
-    MIN_SCALE = 0.01  # What varies by less is not scaled up.
+    """A frontend that reads audio. A subclass passes the `width` and `axes` of one channel, and
+    implements `compute_features`. This class resamples, joins the channels and normalises."""
+
+    MIN_SCALE = 0.01
+    """With `peak` and `windows` normalisation, features that vary by less are not scaled up."""
     receptive_field: ReceptiveField
-    """Of `features`, in samples, if it can stream."""
+    """The samples that a frame of `compute_features` depends on. Only streaming needs this."""
 
     def __init__(self, settings: AudioFrontendSettings, width: int, axes: FeatureAxes) -> None:
-        """`width` and `axes` are those of one channel."""
         super().__init__()
-        self.settings, self.width = settings, width * settings.channels
+        self.settings = settings
+        self.width = width * settings.channels
         self.channels, self.sample_rate = settings.channels, settings.sample_rate
         axes = replace(axes, is_by_speech=settings.normalise == "speech")
         self.axes = axes if settings.channels == 1 else FeatureAxes(axes.frame_seconds, None)
 
     def compute_features(self, samples: Samples) -> Features:
-        """Of one channel, and at least one frame."""
+        """Compute one channel's unnormalised features (T, F), with at least one frame."""
         raise NotImplementedError
 
     def traceable_features(self) -> TensorFn:
@@ -150,26 +165,27 @@ class AudioFrontend(Frontend):
         )
 
     def conform_audio(self, signal: Signal) -> Audio:
-        """At its own rate, and with its own number of channels."""
+        """Return the audio at this frontend's sample rate, and with its number of channels."""
         if not isinstance(signal, Audio):
             raise AudioError("This input", "is stored features or text, but the model reads audio.")
-        rate, wanted = self.sample_rate, self.channels
-        if (
-            count := len(channels := signal.split_channels() if wanted > 1 else [signal])
-        ) != wanted:
-            reason = f"has {count} channel{'s' * (count > 1)}, but the model reads {wanted}."
-            raise AudioError("This input", reason)
-        return Audio.from_channels([one.resample(rate) for one in channels], rate)
+        channels = signal.split_channels() if self.channels > 1 else [signal]
+        if len(channels) != self.channels:
+            count = "1 channel" if len(channels) == 1 else f"{len(channels)} channels"
+            raise AudioError("This input", f"has {count}, but the model reads {self.channels}.")
+        resampled = [channel.resample(self.sample_rate) for channel in channels]
+        return Audio.from_channels(resampled, self.sample_rate)
 
     def extract(self, signal: Signal) -> Features:
         channels = self.conform_audio(signal).split_channels()
-        return self._normalize(np.hstack([self.compute_features(one.samples) for one in channels]))
+        features = [self.compute_features(channel.samples) for channel in channels]
+        return self._normalize(np.hstack(features))
 
-    def running_normalizer(self) -> OnlineCmvn:
-        return OnlineCmvn(self.axes.frame_seconds)
+    def running_normalizer(self) -> dsp.OnlineCmvn:
+        """Return a new online normaliser, for one stream or utterance."""
+        return dsp.OnlineCmvn(self.axes.frame_seconds)
 
     def context_frames(self) -> tuple[int, int]:
-        """`context_seconds` in frames."""
+        """Return `context_seconds`, or its default, in frames."""
         is_local = self.settings.normalise == "local"
         context = self.settings.context_seconds or ((1.5, 1.5) if is_local else (0.5, 1 / 6))
         first, second = (round(min(seconds, 1e4) / self.axes.frame_seconds) for seconds in context)
@@ -178,17 +194,17 @@ class AudioFrontend(Frontend):
     def _normalize(self, features: Features) -> Features:
         match self.settings.normalise:
             case "speech":
-                return normalize_by_speech(features, self.axes.frame_seconds)
+                return dsp.normalize_by_speech(features, self.axes.frame_seconds)
             case "bins":
-                return normalize_utterance(features)
+                return dsp.normalize_utterance(features)
             case "utterance":
-                return spectra.normalize_scalar(features)
+                return dsp.normalize_scalar(features)
             case "peak":
-                return spectra.normalize_peak(features, self.MIN_SCALE)
+                return dsp.normalize_peak(features, self.MIN_SCALE)
             case "local":
-                return spectra.normalize_local(features, *self.context_frames())
+                return dsp.normalize_local(features, *self.context_frames())
             case "windows":
-                return spectra.normalize_windowed(features, *self.context_frames(), self.MIN_SCALE)
+                return dsp.normalize_windowed(features, *self.context_frames(), self.MIN_SCALE)
             case "running":
                 return self.running_normalizer()(features)
         return features

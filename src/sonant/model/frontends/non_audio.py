@@ -71,19 +71,14 @@ class TextFrontendSettings(FrontendSettings):
     """The input vocabulary, by default that of the training data. OOV tokens share an embedding."""
 
     @property
-    def symbol_seconds(self) -> float:
+    def token_seconds(self) -> float:
         """The duration that a token counts as, since batches and limits are measured in seconds."""
         return io.SECONDS_PER_CHAR * (_CHARS_PER_WORD if self.units == "word" else 1)
 
-    def split(self, text: str) -> list[str]:
+    def tokenize(self, text: str) -> list[str]:
         """Split `text` into characters or words, after normalising its Unicode and spaces."""
         words = unicodedata.normalize("NFC", text).split()
         return words if self.units == "word" else list(" ".join(words))
-
-    def build_vocabulary(self, texts: Iterable[str]) -> list[str]:
-        """Return the commonest tokens of `texts`, sorted."""
-        counts = Counter(token for text in texts for token in self.split(text))
-        return sorted(token for token, _ in counts.most_common(_MAX_VOCABULARY_SIZE))
 
     def model_defaults(self, utterances: Sequence[Utterance], heads: Iterable[str]) -> RawConfig:
         """Propose the vocabulary, a frame for each token, and a limit on the output's length."""
@@ -91,11 +86,11 @@ class TextFrontendSettings(FrontendSettings):
         length_ratios = [1.0]
         for utterance in utterances:
             if isinstance(utterance.audio.source, TextSource):
-                tokens = self.split(utterance.audio.source.content)
+                tokens = self.tokenize(utterance.audio.source.content)
                 counts.update(tokens)
                 length_ratios.append(len(utterance.text or "") / max(len(tokens), 1))
         vocabulary = sorted(token for token, _ in counts.most_common(_MAX_VOCABULARY_SIZE))
-        rate = _LENGTH_RATIO_MARGIN * np.percentile(length_ratios, 99) / self.symbol_seconds
+        rate = _LENGTH_RATIO_MARGIN * np.percentile(length_ratios, 99) / self.token_seconds
         max_rate = min(math.ceil(rate), MAX_TOKENS_PER_SECOND)
         return {
             "frontend": {"symbols": vocabulary},
@@ -107,7 +102,7 @@ class TextFrontendSettings(FrontendSettings):
         """Warn if many of the input tokens are out of vocabulary (OOV)."""
         sources = (utterance.audio.source for utterance in utterances)
         texts = [source.content for source in sources if isinstance(source, TextSource)]
-        tokens = [token for text in texts for token in self.split(text)]
+        tokens = [token for text in texts for token in self.tokenize(text)]
         vocabulary = set(self.symbols)
         unknown = [token for token in tokens if token not in vocabulary]
         if len(unknown) > _MAX_OOV_RATE * len(tokens):
@@ -131,14 +126,14 @@ class TextFrontend(Frontend):
         super().__init__()
         self._settings = settings
         self.width = settings.width
-        self.axes = FeatureAxes(settings.symbol_seconds, None)
+        self.axes = FeatureAxes(settings.token_seconds, None)
         self._ids = {token: index for index, token in enumerate(settings.symbols, start=1)}
         self.embedding = nn.Embedding(len(settings.symbols) + 1, settings.width, padding_idx=0)
 
     def extract(self, signal: io.Signal) -> Features:  # (T, 2)
         if not isinstance(signal, io.TextInput):
             raise AudioError("This input", "is not text, which the model reads. Use source_text.")
-        ids = [self._ids.get(token, 0) for token in self._settings.split(signal.text)]
+        ids = [self._ids.get(token, 0) for token in self._settings.tokenize(signal.text)]
         return np.stack(np.divmod(ids, _ID_BASE), axis=1).astype(np.float32)
 
     def forward(self, inputs: Frames) -> Frames:

@@ -25,8 +25,8 @@ from sonant.model.frontends.base import AudioFrontend, Frontend, TensorFn, trace
 from sonant.utils.errors import SonantError
 from sonant.utils.settings import RawConfig
 
-WHISPER_N_FFT = 400
-WHISPER_HOP = 160
+_WHISPER_FFT = 400
+_WHISPER_HOP = 160
 _WHISPER_SAMPLE_RATE = 16_000
 # Slaney's mel scale is linear below a knee, and logarithmic above it.
 _KNEE_HZ, _KNEE_MELS = 1000, 15
@@ -232,9 +232,9 @@ class WhisperFrontend(AudioFrontend):
         top_mel = _KNEE_MELS + _MELS_PER_NEPER * np.log(_WHISPER_SAMPLE_RATE / 2 / _KNEE_HZ)
         mels = np.linspace(-_KNEE_MELS, top_mel - _KNEE_MELS, settings.bins + 2)  # From the knee.
         edges = _KNEE_HZ * np.where(mels < 0, 1 + mels / _KNEE_MELS, np.exp(mels / _MELS_PER_NEPER))
-        axes = FeatureAxes(WHISPER_HOP / _WHISPER_SAMPLE_RATE, edges[1:-1])
+        axes = FeatureAxes(_WHISPER_HOP / _WHISPER_SAMPLE_RATE, edges[1:-1])
         super().__init__(settings, settings.bins, axes)
-        freqs_hz = np.fft.rfftfreq(WHISPER_N_FFT, 1 / _WHISPER_SAMPLE_RATE)
+        freqs_hz = np.fft.rfftfreq(_WHISPER_FFT, 1 / _WHISPER_SAMPLE_RATE)
         filters = [
             np.interp(freqs_hz, (low, centre, high), (0, 2 / (high - low), 0))
             for low, centre, high in zip(edges, edges[1:], edges[2:], strict=False)
@@ -242,21 +242,21 @@ class WhisperFrontend(AudioFrontend):
         self.filters = np.array(filters, np.float32)  # (bins, FFT bins)
 
     def compute_features(self, samples: Samples) -> Features:
-        padded = torch.from_numpy(np.pad(samples, (0, WHISPER_N_FFT)))
-        window = torch.hann_window(WHISPER_N_FFT)
-        stft = torch.stft(padded, WHISPER_N_FFT, WHISPER_HOP, window=window, return_complex=True)
-        power = stft[:, : max(len(samples) // WHISPER_HOP, 1)].abs().square()
+        padded = torch.from_numpy(np.pad(samples, (0, _WHISPER_FFT)))
+        window = torch.hann_window(_WHISPER_FFT)
+        stft = torch.stft(padded, _WHISPER_FFT, _WHISPER_HOP, window=window, return_complex=True)
+        power = stft[:, : max(len(samples) // _WHISPER_HOP, 1)].abs().square()
         return _whisper_log((torch.from_numpy(self.filters) @ power).T).contiguous().numpy()
 
     def traceable_features(self) -> TensorFn:
-        window = torch.hann_window(WHISPER_N_FFT).numpy()
-        power = _traceable_power(np.diag(window), WHISPER_N_FFT, WHISPER_HOP)
+        window = torch.hann_window(_WHISPER_FFT).numpy()
+        power = _traceable_power(np.diag(window), _WHISPER_FFT, _WHISPER_HOP)
         filters = torch.tensor(self.filters.T)
 
         def compute(samples: Tensor) -> Tensor:
-            padded = F.pad(samples, (0, WHISPER_N_FFT))
-            reflection = padded[torch.arange(WHISPER_N_FFT // 2, 0, -1)]
-            num_frames = (traced_len(samples) // WHISPER_HOP).clamp(min=1)
+            padded = F.pad(samples, (0, _WHISPER_FFT))
+            reflection = padded[torch.arange(_WHISPER_FFT // 2, 0, -1)]
+            num_frames = (traced_len(samples) // _WHISPER_HOP).clamp(min=1)
             return _whisper_log(power(torch.cat([reflection, padded]))[:num_frames] @ filters)
 
         return compute
