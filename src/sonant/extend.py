@@ -1,6 +1,6 @@
-"""All that a plug-in needs. Defining a subclass with a new `kind` registers it.
+"""The base classes and helpers that a plug-in needs.
 
-See docs/plugins.md.
+Defining a settings subclass with a new `kind` registers it. See docs/plugins.md.
 """
 
 from sonant.audio.augment import Augmentation, FeatureAxes
@@ -11,23 +11,29 @@ from sonant.corpus.formats.base import CorpusFormat
 from sonant.corpus.options import Reading
 from sonant.corpus.utterance import Problem, Utterance
 from sonant.model.encoders.base import Encoder, EncoderSettings
+from sonant.model.frontends.base import AudioFrontend, AudioFrontendSettings
 from sonant.model.heads.base import (
     Head,
     HeadContext,
+    HeadExport,
     HeadSettings,
     Loss,
+    Metric,
     NoTargetError,
     TextHead,
     TextHeadSettings,
 )
 from sonant.model.model import Model
 from sonant.model.taps import Frames, Tap, Taps
-from sonant.search.scorers import Emissions, FrameScores, Scorer, Token
+from sonant.search.base import Hypothesis, SearchSettings, tokens_to_words
+from sonant.search.scorers import Emissions, FrameScores, Scorer, Token, get_emissions
 from sonant.text.normalizer import TextPolicy
-from sonant.training.methods.base import Objective
+from sonant.training.methods.base import Objective, UpdateRule
 from sonant.utils.devices import beside
 
 __all__ = [
+    "AudioFrontend",
+    "AudioFrontendSettings",
     "AudioSpan",
     "Augmentation",
     "Batch",
@@ -41,20 +47,27 @@ __all__ = [
     "Frames",
     "Head",
     "HeadContext",
+    "HeadExport",
     "HeadSettings",
+    "Hypothesis",
     "Loss",
+    "Metric",
     "Model",
     "NoTargetError",
     "Objective",
     "Problem",
     "Reading",
     "Scorer",
+    "SearchSettings",
     "Tap",
     "Taps",
     "TextHead",
     "TextHeadSettings",
     "TextPolicy",
     "Token",
+    "UpdateRule",
     "Utterance",
     "beside",
+    "get_emissions",
+    "tokens_to_words",
 ]
