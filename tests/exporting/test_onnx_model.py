@@ -189,7 +189,7 @@ def test_an_attention_decoders_parts_score_several_hypotheses_as_pytorch_does(ex
     exported, attention = export(model), model.text_head()
     sequences = [[1, 2, 0, 1], [2, 2, 1, 0], [0, 1, 1, 2], [1, 0, 2, 2]]
     expected = attention.teacher_force(
-        compute_taps(model, *ROWS[::2]), sequences, owners=torch.tensor([0, 0, 1, 1])
+        compute_taps(model, *ROWS[::2]), sequences, utts=torch.tensor([0, 0, 1, 1])
     )
 
     samples, lengths = pad_features([row[:, None] for row in ROWS[::2]])

@@ -35,10 +35,10 @@ def test_padding_changes_no_tap(variant, stride, learning):
     batch.inputs[1, 14:] = 1e6
     with torch.set_grad_enabled(learning):
         together = model(batch.inputs, batch.lengths)
-        for row, one in enumerate(examples):
-            single = batch_of([one])
+        for row, sample in enumerate(examples):
+            single = batch_of([sample])
             for name, alone in model(single.inputs, single.lengths).items():
-                length = math.ceil(one.frames / model.taps[name].stride)
+                length = math.ceil(sample.frames / model.taps[name].stride)
                 assert alone.values.shape == (1, length, model.taps[name].width)
                 assert together[name].lengths[row] == length
                 torch.testing.assert_close(together[name].values[row, :length], alone.values[0])
@@ -82,7 +82,7 @@ def test_smoothing_is_the_divergence_from_uniform_over_real_frames():
 def test_an_intermediate_head_trains_nothing_above_its_tap():
     model, batch = tiny_model(), batch_of([example("", 20, {"low": [1]})])
     model.head("low").loss("", model(batch.inputs, batch.lengths), batch).mean().backward()
-    reached = {name for name, one in model.named_parameters() if one.grad is not None}
+    reached = {name for name, param in model.named_parameters() if param.grad is not None}
     below = ["encoder.front", "encoder.layer1", "heads.low"]
     assert reached == match_parameters(dict(model.named_parameters()), below, "")
 
@@ -90,12 +90,12 @@ def test_an_intermediate_head_trains_nothing_above_its_tap():
 def test_a_bidirectional_layer_equals_pytorchs_on_packed_sequences():
     layer = tiny_model("lstm", residual=False).encoder.layer1
     oracle = torch.nn.LSTM(32, 16, batch_first=True, bidirectional=True)
-    reverse = {f"{key}_reverse": one for key, one in layer.reverse.state_dict().items()}
+    reverse = {f"{key}_reverse": weight for key, weight in layer.reverse.state_dict().items()}
     oracle.load_state_dict(layer.onward.state_dict() | reverse)
     frames = Frames(torch.randn(3, 9, 32), torch.tensor([9, 4, 1]))
     packed = pack_padded_sequence(frames.values, frames.lengths, batch_first=True)
-    wanted, _ = pad_packed_sequence(oracle(packed)[0], batch_first=True)
-    torch.testing.assert_close(layer(frames, 3, 0, {}).masked_values(), wanted)
+    expected, _ = pad_packed_sequence(oracle(packed)[0], batch_first=True)
+    torch.testing.assert_close(layer(frames, 3, 0, {}).masked_values(), expected)
 
 
 def test_each_layer_of_a_pyramid_has_its_own_stride():

@@ -15,9 +15,9 @@ SAMPLES = speak("cad ab dc")
 MODELS = pytest.mark.parametrize(
     "settings",
     [
-        *({"encoder": one} for one in STREAMING_ENCODERS),
-        *({"encoder": {"front": one, "stride": 3}} for one in ("vgg", "convolutional", "linear")),
-        *({"frontend": {"kind": one}} for one in ("mfcc", "power")),
+        *({"encoder": kind} for kind in STREAMING_ENCODERS),
+        *({"encoder": {"front": kind, "stride": 3}} for kind in ("vgg", "convolutional", "linear")),
+        *({"frontend": {"kind": kind}} for kind in ("mfcc", "power")),
     ],
     ids=str,
 )
@@ -27,7 +27,7 @@ MODELS = pytest.mark.parametrize(
 def whole(model, samples, chunk_seconds=None):
     features = torch.from_numpy(model.frontend.extract(Audio(samples, 16_000)))
     taps = model(features[None], torch.tensor([len(features)]), chunk_seconds)
-    return {name: one.values[0] for name, one in taps.items()}
+    return {name: frames.values[0] for name, frames in taps.items()}
 
 
 @MODELS
@@ -36,9 +36,9 @@ def whole(model, samples, chunk_seconds=None):
 def test_a_stream_gives_the_taps_of_the_whole(settings, length, mode):
     stream = StreamingModel(model := tiny_streaming(**settings))
     with mode():
-        chunks = [one for piece in in_pieces(SAMPLES[:length]) for one in stream(piece, False)]
+        chunks = [taps for piece in in_pieces(SAMPLES[:length]) for taps in stream(piece, False)]
         chunks += stream(SAMPLES[:0], True)
-    joined = {name: torch.cat([one[name].values[0] for one in chunks]) for name in model.taps}
+    joined = {name: torch.cat([taps[name].values[0] for taps in chunks]) for name in model.taps}
     torch.testing.assert_close(joined, whole(model, SAMPLES[:length]), atol=2e-4, rtol=0)
 
 
@@ -47,11 +47,11 @@ def test_audio_past_the_look_ahead_changes_nothing_and_audio_just_within_it_does
     model = tiny_streaming(**settings)
     first, seconds = 3 * model.chunk_frames(), model.text_head().frame_seconds
     edge = round(16_000 * (first * seconds + StreamingModel(model).look_ahead_seconds))
-    usual = whole(model, SAMPLES)["encoder"][: first + model.chunk_frames()]
+    original = whole(model, SAMPLES)["encoder"][: first + model.chunk_frames()]
     for start, is_same in ((edge, True), (edge - 400, False)):
         changed = SAMPLES.copy()
         changed[start:] = torch.randn(len(SAMPLES) - start)
-        assert whole(model, changed)["encoder"][: len(usual)].equal(usual) == is_same
+        assert whole(model, changed)["encoder"][: len(original)].equal(original) == is_same
 
 
 @pytest.mark.parametrize("encoder", STREAMING_ENCODERS, ids=str)
@@ -95,14 +95,16 @@ def test_soft_attention_that_is_sure_equals_hard_attention():
 def test_the_losses_follow_their_formulas_and_the_constraint_bars_late_frames():
     model, head = mocha({"head": "ctc", "max_delay_seconds": 0.08}, offset=-2)
     taps, batch = hear(model.train(), 90, 50, targets=[[1, 2, 0, 1], [2]])
-    taught, times = head.forward_batch(taps, batch), torch.arange(23.0)
+    forced, times = head.forward_batch(taps, batch), torch.arange(23.0)
     for row, count, last in ((0, 5, 22), (1, 2, 12)):
-        alignment, due = taught.output.attention[row, :count], taught.boundaries[row, :count]
-        assert due[-1] == last and (due[:-1].diff() > 0).all()
-        assert (alignment > 0).any(dim=0)[last] and not alignment[times > due[:, None] + 2].any()
-        wanted = [count - alignment.sum(), (alignment @ times - due).abs().sum()]
-        found = [head.loss(name, taps, batch).values[row] for name in ("quantity", "latency")]
-        torch.testing.assert_close(found, wanted)
+        alignment, boundaries = forced.output.attention[row, :count], forced.boundaries[row, :count]
+        assert boundaries[-1] == last and (boundaries[:-1].diff() > 0).all()
+        assert (alignment > 0).any(dim=0)[last] and not alignment[
+            times > boundaries[:, None] + 2
+        ].any()
+        expected = [count - alignment.sum(), (alignment @ times - boundaries).abs().sum()]
+        actual = [head.loss(name, taps, batch).values[row] for name in ("quantity", "latency")]
+        torch.testing.assert_close(actual, expected)
 
 
 def test_a_words_time_is_shared_among_its_letters():

@@ -34,61 +34,65 @@ def noise(frames, classes, seed):
     return (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)).astype("float32")
 
 
-def decode(frames, units=LETTERS, lm=LM, lexicon=None, **settings):
-    searcher = BeamSettings(**settings).build(SearchLexicon(units, POLICY, lm, lexicon))
-    found = searcher.search(frames if isinstance(frames, Emissions) else Emissions(frames))
-    return {" ".join(word.word for word in one.words): one.score for one in found}
+def decode(frames, tokenizer=LETTERS, lm=LM, lexicon=None, **settings):
+    searcher = BeamSettings(**settings).build(SearchLexicon(tokenizer, POLICY, lm, lexicon))
+    hyps = searcher.search(frames if isinstance(frames, Emissions) else Emissions(frames))
+    return {" ".join(word.word for word in hyp.words): hyp.score for hyp in hyps}
 
 
-def readings(units, ids):
+def readings(tokenizer, ids):
     """Every sequence of known words that these tokens can be."""
-    if units is not PHONES:
-        words = "".join(units.tokens[index] for index in ids).split()
+    if tokenizer is not PHONES:
+        words = "".join(tokenizer.tokens[index] for index in ids).split()
         yield from [words] * set(WORDS).issuperset(words)
     elif not ids:
         yield []
     else:
         for word, spellings in HOMOPHONES.items():
-            for own in ([["x", "y"].index(phone) for phone in one.split()] for one in spellings):
-                if ids[: len(own)] == own:
-                    yield from ([word, *rest] for rest in readings(units, ids[len(own) :]))
+            for phones in (
+                [["x", "y"].index(phone) for phone in spelling.split()] for spelling in spellings
+            ):
+                if ids[: len(phones)] == phones:
+                    yield from ([word, *rest] for rest in readings(tokenizer, ids[len(phones) :]))
 
 
-def enumerate_paths(frames, units, merge=max):
+def enumerate_paths(frames, tokenizer, merge=max):
     scores = {}
     for path in itertools.product(range(frames.shape[1]), repeat=len(frames)):
         score = float(frames[range(len(frames)), path].sum())
-        ids = [index for index, _ in itertools.groupby(path) if index < len(units)]
-        for words in readings(units, ids):
+        ids = [index for index, _ in itertools.groupby(path) if index < len(tokenizer)]
+        for words in readings(tokenizer, ids):
             total = score + 0.8 * LM.score(words).sum() + 0.7 * len(words)
             scores[" ".join(words)] = merge(scores.get(" ".join(words), -np.inf), total)
     return scores
 
 
-def assert_same_best(found, expected):
-    best = sorted(expected, key=expected.get, reverse=True)[: len(found)]
-    assert found == pytest.approx({text: expected[text] for text in best}, abs=1e-3)
+def assert_same_best(actual, expected):
+    best = sorted(expected, key=expected.get, reverse=True)[: len(actual)]
+    assert actual == pytest.approx({text: expected[text] for text in best}, abs=1e-3)
 
 
 @pytest.mark.parametrize("smearing", ["max", "logadd", "none"])
 @pytest.mark.parametrize(
-    "units",
+    "tokenizer",
     [LETTERS, Tokenizer([" a", " b", "a", "ba"]), PHONES],
     ids=["letters", "subwords", "phones"],
 )
-def test_an_unpruned_ctc_search_equals_enumeration(units, smearing):
+def test_an_unpruned_ctc_search_equals_enumeration(tokenizer, smearing):
     for seed in range(3):
-        frames = noise(8 - len(units) // 2 * 2 + (units is PHONES), len(units) + 1, seed)
-        expected = enumerate_paths(frames, units)
+        frames = noise(
+            8 - len(tokenizer) // 2 * 2 + (tokenizer is PHONES), len(tokenizer) + 1, seed
+        )
+        expected = enumerate_paths(frames, tokenizer)
         for nbest in (1, 5):
-            found = decode(frames, units, smearing=smearing, nbest=nbest, **UNPRUNED)
-            assert len(found) == nbest
-            assert_same_best(found, expected)
+            actual = decode(frames, tokenizer, smearing=smearing, nbest=nbest, **UNPRUNED)
+            assert len(actual) == nbest
+            assert_same_best(actual, expected)
 
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
-    ("units", "labels", "length"),
+    ("tokenizer", "labels", "length"),
     [
         (LETTERS, AsgLabels(3, 0, 1), 6),
         (PHONES, AsgLabels(2, 2, 2), 5),
@@ -97,42 +101,44 @@ def test_an_unpruned_ctc_search_equals_enumeration(units, smearing):
     ],
     ids=["letters", "phones", "garbage", "states"],
 )
-def test_an_unpruned_asg_search_equals_enumeration(units, labels, length, seed):
+def test_an_unpruned_asg_search_equals_enumeration(tokenizer, labels, length, seed):
     layout, scores = labels.layout, {}
     size = len(layout.output_index)
-    frames, moves = noise(length, size, seed) + 3, noise(size, size, seed + 9)
-    moves[~layout.allowed_transitions], frames[0, ~layout.is_initial] = -1e9, -1e9
+    frames, transitions = noise(length, size, seed) + 3, noise(size, size, seed + 9)
+    transitions[~layout.allowed_transitions], frames[0, ~layout.is_initial] = -1e9, -1e9
     for path in itertools.product(range(size), repeat=length):
         if (
             not layout.is_initial[path[0]]
             or not layout.allowed_transitions[path[1:], path[:-1]].all()
         ):
             continue
-        score = frames[range(length), path].sum() + moves[path[1:], path[:-1]].sum()
-        score -= 0.4 * sum(state % layout.labels == 0 for state in path) * (units is LETTERS)
+        score = frames[range(length), path].sum() + transitions[path[1:], path[:-1]].sum()
+        score -= 0.4 * sum(state % layout.labels == 0 for state in path) * (tokenizer is LETTERS)
         ids, last = [], None
         for label in (state for state, _ in itertools.groupby(path) if state < layout.labels):
-            ids += [label] * (label < len(units)) + [last] * (label - 2) * (last is not None)
-            last = label if label < len(units) else None
-        for words in readings(units, ids):
+            ids += [label] * (label < len(tokenizer)) + [last] * (label - 2) * (last is not None)
+            last = label if label < len(tokenizer) else None
+        for words in readings(tokenizer, ids):
             total = score + 0.8 * LM.score(words).sum() + 0.7 * len(words)
             scores[" ".join(words)] = max(scores.get(" ".join(words), -np.inf), total)
-    settings = UNPRUNED | {"silence_score": -0.4 * (units is LETTERS), "nbest": 3}
-    assert_same_best(decode(AsgEmissions(frames, moves, labels), units, **settings), scores)
+    settings = UNPRUNED | {"silence_score": -0.4 * (tokenizer is LETTERS), "nbest": 3}
+    assert_same_best(
+        decode(AsgEmissions(frames, transitions, labels), tokenizer, **settings), scores
+    )
 
 
 def test_without_replabels_the_vocabulary_restores_a_double_letter():
-    frames, moves = posteriors(" ab", *" bb a")[:, :3], np.zeros((3, 3), "float32")
-    assert list(decode(AsgEmissions(frames, moves, AsgLabels(3, 0)), vocabulary="closed")) == [
-        "bb a"
-    ]
+    frames, transitions = posteriors(" ab", *" bb a")[:, :3], np.zeros((3, 3), "float32")
+    assert list(
+        decode(AsgEmissions(frames, transitions, AsgLabels(3, 0)), vocabulary="closed")
+    ) == ["bb a"]
 
 
-@pytest.mark.parametrize("units", [LETTERS, PHONES], ids=["letters", "phones"])
-def test_logadd_sums_every_path_of_a_sentence(units):
-    frames = noise(6, len(units) + 1, 0)
-    found = decode(frames, units, merge="logadd", nbest=4, **UNPRUNED)
-    assert_same_best(found, enumerate_paths(frames, units, merge=np.logaddexp))
+@pytest.mark.parametrize("tokenizer", [LETTERS, PHONES], ids=["letters", "phones"])
+def test_logadd_sums_every_path_of_a_sentence(tokenizer):
+    frames = noise(6, len(tokenizer) + 1, 0)
+    actual = decode(frames, tokenizer, merge="logadd", nbest=4, **UNPRUNED)
+    assert_same_best(actual, enumerate_paths(frames, tokenizer, merge=np.logaddexp))
 
 
 def test_it_agrees_with_flashlight(tmp_path):
@@ -148,10 +154,10 @@ def test_it_agrees_with_flashlight(tmp_path):
     oracle = flashlight.LexiconDecoder(options, trie, lm, 0, 3, len(WORDS), [], False)
     for seed in range(10):
         frames = noise(30, 4, seed)
-        best = max(oracle.decode(frames.ctypes.data, *frames.shape), key=lambda one: one.score)
+        best = max(oracle.decode(frames.ctypes.data, *frames.shape), key=lambda hyp: hyp.score)
         text = " ".join(WORDS[index] for index in best.words if index >= 0)
-        found = decode(frames, force_silence=True, **UNPRUNED)
-        assert found == pytest.approx({text: best.score}, abs=1e-3)
+        actual = decode(frames, force_silence=True, **UNPRUNED)
+        assert actual == pytest.approx({text: best.score}, abs=1e-3)
 
 
 def test_the_lm_settles_what_the_sound_leaves_open():
@@ -159,18 +165,22 @@ def test_the_lm_settles_what_the_sound_leaves_open():
     assert [*decode(frames, lm=None), *decode(frames)] == ["aa", "ab"]
 
 
-@pytest.mark.parametrize("units", [LETTERS, Tokenizer([" a", " b", "a", "ba"]), PHONES])
-def test_dividing_by_the_priors_equals_enumeration(units):
+@pytest.mark.parametrize("tokenizer", [LETTERS, Tokenizer([" a", " b", "a", "ba"]), PHONES])
+def test_dividing_by_the_priors_equals_enumeration(tokenizer):
     counts = Counter()
     for word in WORDS:
-        spellings = [one.split() for one in HOMOPHONES[word]] if units is PHONES else [f" {word}"]
+        spellings = (
+            [spelling.split() for spelling in HOMOPHONES[word]]
+            if tokenizer is PHONES
+            else [f" {word}"]
+        )
         for letter in itertools.chain(*spellings):
             counts[letter] += 10 ** float(LM.unigrams[LM.words.index(word)])
-    tokens = [[one.strip()] if units is PHONES else one for one in units.tokens]
-    priors = [np.prod([counts[letter] / counts.total() for letter in one]) for one in tokens]
-    frames = noise(5, len(units) + 1, seed=0)
-    expected = enumerate_paths(frames - 0.4 * np.log([*priors, 1]), units)
-    assert_same_best(decode(frames, units, prior_weight=0.4, nbest=5, **UNPRUNED), expected)
+    tokens = [[token.strip()] if tokenizer is PHONES else token for token in tokenizer.tokens]
+    priors = [np.prod([counts[letter] / counts.total() for letter in token]) for token in tokens]
+    frames = noise(5, len(tokenizer) + 1, seed=0)
+    expected = enumerate_paths(frames - 0.4 * np.log([*priors, 1]), tokenizer)
+    assert_same_best(decode(frames, tokenizer, prior_weight=0.4, nbest=5, **UNPRUNED), expected)
 
 
 def test_only_an_open_vocabulary_spells_a_new_word():
@@ -190,21 +200,21 @@ def test_a_lexicon_limits_and_respells_the_words():
 
 
 def test_a_script_without_spaces_is_written_without_them():
-    units = CharTokenizer([" ", "门", "们", "开", "新"], POLICY)
+    tokenizer = CharTokenizer([" ", "门", "们", "开", "新"], POLICY)
     lm = train_ngram([["开", "门"]] * 5 + [["们"]], NgramSettings()).model
-    frames = posteriors(units.tokens, "开", {"门": 0.4, "们": 0.6}, "_", "新")
-    assert list(decode(frames, units, lm)) == ["开门新"]
+    frames = posteriors(tokenizer.tokens, "开", {"门": 0.4, "们": 0.6}, "_", "新")
+    assert list(decode(frames, tokenizer, lm)) == ["开门新"]
 
 
-@pytest.mark.parametrize("units", [LETTERS, PHONES], ids=["letters", "phones"])
+@pytest.mark.parametrize("tokenizer", [LETTERS, PHONES], ids=["letters", "phones"])
 @pytest.mark.parametrize("vocabulary", ["open", "closed"])
 @pytest.mark.parametrize("size", [1, 3, 50])
-def test_any_scores_give_a_result(units, vocabulary, size):
+def test_any_scores_give_a_result(tokenizer, vocabulary, size):
     rng = np.random.default_rng(size)
     for length in (0, 1, 2, 200):
-        frames = noise(length, len(units) + 1, size)
+        frames = noise(length, len(tokenizer) + 1, size)
         frames[rng.random(frames.shape) < 0.3] = rng.choice([np.nan, -np.inf, np.inf])
-        [text] = decode(frames, units, size=size, vocabulary=vocabulary, threshold=0.5)
+        [text] = decode(frames, tokenizer, size=size, vocabulary=vocabulary, threshold=0.5)
         assert vocabulary == "open" or set(WORDS).issuperset(text.split())
 
 

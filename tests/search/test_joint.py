@@ -18,7 +18,7 @@ from tests.helpers import hear, tiny_hybrid, tiny_lm
 LONGEST = 4
 UNPRUNED = {"size": 200, "nbest": 200, "threshold": 1e4, "max_rate": 0, "backward_weight": 0}
 UNPRUNED["length_power"] = 0
-EVERY = [ids for n in range(LONGEST + 1) for ids in itertools.product(range(3), repeat=n)]
+ALL_SEQUENCES = [ids for n in range(LONGEST + 1) for ids in itertools.product(range(3), repeat=n)]
 DECODERS = [{"kind": "lstm"}, {"kind": "transformer"}]
 
 
@@ -33,14 +33,14 @@ def short(monkeypatch):
     monkeypatch.setattr("sonant.search.scorers._EXTRA_TOKENS", LONGEST)
 
 
-def search(model, taps, settings, lead="attention", **language):
-    head = model.text_head(lead)
+def search(model, taps, settings, head_name="attention", **language):
+    head = model.text_head(head_name)
     searcher = settings.build(SearchLexicon(head.tokenizer, model.settings.text, **language))
     return searcher(model.scorer(head, taps))
 
 
 def text_of(hypothesis):
-    return " ".join(one.word for one in hypothesis.words)
+    return " ".join(hyp.word for hyp in hypothesis.words)
 
 
 def alone(head, taps, ids):
@@ -55,52 +55,48 @@ def by_ctc(model, taps, ids):
 
 def best_by_text(score):
     best = {}
-    for ids in EVERY:
-        text = " ".join("".join(" ab"[at] for at in ids).split())
+    for ids in ALL_SEQUENCES:
+        text = " ".join("".join(" ab"[i] for i in ids).split())
         best[text] = max(best.get(text, -np.inf), score(ids, text.split()))
-    return {text: one for text, one in best.items() if one > -np.inf}
+    return {text: total for text, total in best.items() if total > -np.inf}
 
 
 @pytest.mark.parametrize("decoder", DECODERS, ids=str)
-@pytest.mark.parametrize("lead", ["attention", "backward"])
+@pytest.mark.parametrize("head_name", ["attention", "backward"])
 @pytest.mark.parametrize(("ctc_weight", "length_power"), [(0, 0), (0.3, 1), (1, 0)])
 def test_an_unpruned_search_equals_enumeration(
-    short, tmp_path, decoder, lead, ctc_weight, length_power
+    short, tmp_path, decoder, head_name, ctc_weight, length_power
 ):
     model = tiny_hybrid(decoder=decoder)
-    tiny_lm(tmp_path / "lm", decoder=decoder, backward=lead == "backward")
+    tiny_lm(tmp_path / "lm", decoder=decoder, backward=head_name == "backward")
     lm, (taps, _) = NeuralLmFile(tmp_path / "lm").load_for(model.text_head()), hear(model, 22)
 
     def score(ids, _):
-        total = (1 - ctc_weight) * alone(model.head(lead), taps, ids) + 0.2 * len(ids)
+        total = (1 - ctc_weight) * alone(model.head(head_name), taps, ids) + 0.2 * len(ids)
         total += 0.5 * alone(lm, taps, ids) + (ctc_weight and ctc_weight * by_ctc(model, taps, ids))
         return total / (len(ids) + 1) ** length_power
 
     weights = {"ctc_weight": ctc_weight, "length_power": length_power, "neural_weight": 0.5}
     settings = JointSettings(**UNPRUNED | weights, token_score=0.2)
-    [found] = search(model, taps, settings, lead, neural_lms=[lm])
-    assert {text_of(one): one.score for one in found} == pytest.approx(
-        best_by_text(score), abs=1e-4
-    )
-    assert [one.score for one in found] == sorted((one.score for one in found), reverse=True)
+    [hyps] = search(model, taps, settings, head_name, neural_lms=[lm])
+    assert {text_of(hyp): hyp.score for hyp in hyps} == pytest.approx(best_by_text(score), abs=1e-4)
+    assert [hyp.score for hyp in hyps] == sorted((hyp.score for hyp in hyps), reverse=True)
 
 
-@pytest.mark.parametrize("lead", ["attention", "backward"])
-def test_with_an_n_gram_lm_and_a_closed_vocabulary_it_equals_enumeration(short, lead):
+@pytest.mark.parametrize("head_name", ["attention", "backward"])
+def test_with_an_n_gram_lm_and_a_closed_vocabulary_it_equals_enumeration(short, head_name):
     model, sentences = tiny_hybrid(), [["a", "b"], ["ab"], ["b", "ba", "a"], ["a", "ab"]]
     lm, (taps, _) = train_ngram(sentences, NgramSettings()).model, hear(model, 22)
 
     def score(ids, words):
         if not set(words) <= set(lm.words):
             return -np.inf
-        acoustic = (alone(model.head(lead), taps, ids) + by_ctc(model, taps, ids)) / 2
+        acoustic = (alone(model.head(head_name), taps, ids) + by_ctc(model, taps, ids)) / 2
         return acoustic + 2 * lm.score(words).sum() + 0.5 * len(words)
 
     settings = JointSettings(**UNPRUNED, lm_weight=2, word_score=0.5, vocabulary="closed")
-    [found] = search(model, taps, settings, lead, lm=lm)
-    assert {text_of(one): one.score for one in found} == pytest.approx(
-        best_by_text(score), abs=1e-4
-    )
+    [hyps] = search(model, taps, settings, head_name, lm=lm)
+    assert {text_of(hyp): hyp.score for hyp in hyps} == pytest.approx(best_by_text(score), abs=1e-4)
 
 
 def test_the_other_direction_rescores_with_its_decoder_and_its_lm(short, tmp_path):
@@ -112,25 +108,23 @@ def test_the_other_direction_rescores_with_its_decoder_and_its_lm(short, tmp_pat
         return sum(weight * alone(head, taps, ids) for head, weight in judges.items())
 
     settings = JointSettings(**UNPRUNED | {"backward_weight": 0.4}, ctc_weight=0)
-    [found] = search(model, taps, settings, neural_lms=[lm])
-    assert {text_of(one): one.score for one in found} == pytest.approx(
-        best_by_text(score), abs=1e-4
-    )
+    [hyps] = search(model, taps, settings, neural_lms=[lm])
+    assert {text_of(hyp): hyp.score for hyp in hyps} == pytest.approx(best_by_text(score), abs=1e-4)
 
 
 @pytest.mark.parametrize("decoder", DECODERS, ids=str)
-@pytest.mark.parametrize("lead", ["attention", "backward"])
-def test_a_beam_of_one_is_greedy(decoder, lead):
+@pytest.mark.parametrize("head_name", ["attention", "backward"])
+def test_a_beam_of_one_is_greedy(decoder, head_name):
     model = tiny_hybrid(" abcdefg", decoder=decoder)
     taps, _ = hear(model, 90, 40, 7, 61)
-    head = model.text_head(lead)
+    head = model.text_head(head_name)
     head.output.bias[-1] -= 2
     language, scorer = SearchLexicon(head.tokenizer, model.settings.text), head.scorer(taps)
     greedy, narrow = (
-        one.build(language)(scorer) for one in (GreedySettings(), JointSettings(size=1))
+        settings.build(language)(scorer) for settings in (GreedySettings(), JointSettings(size=1))
     )
-    assert [one[0].words for one in narrow] == [one[0].words for one in greedy]
-    assert any(one[0].words for one in greedy)
+    assert [hyps[0].words for hyps in narrow] == [hyps[0].words for hyps in greedy]
+    assert any(hyps[0].words for hyps in greedy)
 
 
 @pytest.mark.parametrize("decoder", DECODERS, ids=str)
@@ -142,11 +136,11 @@ def test_a_beam_of_one_is_greedy(decoder, lead):
 def test_a_batch_finds_what_each_utterance_does_alone(decoder, settings):
     model, frames = tiny_hybrid(decoder=decoder), (60, 9, 33, 1)
     together = search(model, hear(model, *frames)[0], settings)
-    for count, found in zip(frames, together, strict=True):
-        [wanted] = search(model, hear(model, count)[0], settings)
-        assert list(map(text_of, found)) == list(map(text_of, wanted))
-        assert [one.score for one in found] == pytest.approx(
-            [one.score for one in wanted], abs=1e-3
+    for count, hyps in zip(frames, together, strict=True):
+        [expected] = search(model, hear(model, count)[0], settings)
+        assert list(map(text_of, hyps)) == list(map(text_of, expected))
+        assert [hyp.score for hyp in hyps] == pytest.approx(
+            [hyp.score for hyp in expected], abs=1e-3
         )
 
 
@@ -161,21 +155,21 @@ def test_a_neural_lm_with_no_weight_changes_nothing(tmp_path):
 def test_rescoring_adds_the_decoders_scores_to_the_first_passs():
     model = tiny_hybrid()
     taps, _ = hear(model, 30)
-    [first], wanted = search(model, taps, BeamSettings(nbest=10), "ctc"), {}
-    for one in first:
-        ids = model.text_head().tokenizer.encode(text_of(one))
+    [first], expected = search(model, taps, BeamSettings(nbest=10), "ctc"), {}
+    for hyp in first:
+        ids = model.text_head().tokenizer.encode(text_of(hyp))
         both = [alone(model.head(name), taps, ids) for name in ("attention", "backward")]
-        wanted[text_of(one)] = one.score + 2 * np.dot(both, [0.7, 0.3])
-    [found] = search(model, taps, RescoreSettings(nbest=10, attention_weight=2, margin=99))
-    assert {text_of(one): one.score for one in found} == pytest.approx(wanted, abs=1e-4)
-    assert text_of(found[0]) == max(wanted, key=wanted.get)
+        expected[text_of(hyp)] = hyp.score + 2 * np.dot(both, [0.7, 0.3])
+    [hyps] = search(model, taps, RescoreSettings(nbest=10, attention_weight=2, margin=99))
+    assert {text_of(hyp): hyp.score for hyp in hyps} == pytest.approx(expected, abs=1e-4)
+    assert text_of(hyps[0]) == max(expected, key=expected.get)
 
 
 def lengths(model, **settings):
     settings = JointSettings(**{"length_power": 0} | settings)
     head, (taps, _) = model.text_head(), hear(model, 100)  # A second.
     searcher = settings.build(SearchLexicon(head.tokenizer, model.settings.text))
-    return [len(one.ids) for one in searcher.search_tokens(ScorerSet.wrap(head.scorer(taps)))[0]]
+    return [len(hyp.ids) for hyp in searcher.search_tokens(ScorerSet.wrap(head.scorer(taps)))[0]]
 
 
 def test_the_length_and_the_end_can_be_controlled(monkeypatch):
@@ -194,22 +188,22 @@ def test_a_decoder_that_is_stuck_does_not_run_away(settings):
     model = tiny_hybrid()
     model.head("attention").output.bias[1] += 12  # It would write "a" for ever,
     model.head("ctc").output.bias[3] += 50  # though nothing is said.
-    [[found]] = search(model, hear(model, 1500)[0], settings)
-    assert len(text_of(found)) <= (0 if settings == JointSettings() else 12)
+    [[hyp]] = search(model, hear(model, 1500)[0], settings)
+    assert len(text_of(hyp)) <= (0 if settings == JointSettings() else 12)
 
 
-def found(text, peaks, scores):
+def make_hyp(text, peaks, scores):
     return TokenHypothesis(
         np.array([list(map(ord, text)), peaks, scores, scores], float).T, sum(scores)
     )
 
 
 def test_the_best_answer_can_be_a_splice():
-    forward = found("abcxy", [0, 2, 4, 6, 8], [-1, -1, -2, -9, -9])
-    backward = found("zzcde", [0, 2, 5, 6, 8], [-9, -9, -1, -1, -1])
+    forward = make_hyp("abcxy", [0, 2, 4, 6, 8], [-1, -1, -2, -9, -9])
+    backward = make_hyp("zzcde", [0, 2, 5, 6, 8], [-9, -9, -1, -1, -1])
     [joined] = splice_directions([forward], [backward])
     assert ("".join(map(chr, joined.ids)), joined.score) == ("abcde", -5)
-    elsewhere = found("zzcde", [0, 5, 6, 7, 8], [-9, -9, -1, -1, -1])  # It is another "c".
+    elsewhere = make_hyp("zzcde", [0, 5, 6, 7, 8], [-9, -9, -1, -1, -1])  # It is another "c".
     assert not list(splice_directions([forward], [elsewhere]))
 
 
@@ -219,10 +213,10 @@ def test_an_early_end_does_not_prune_a_long_text_that_is_better_for_each_token()
             count = itertools.count()
 
             def step(going, parents, tokens):
-                at = next(count)
-                shares = np.array([0.15, 0.15, 0.15, 0.01] if at < 100 else [0, 0, 0, 1]) + 1e-9
-                shares[1 + at % 2] += 0.54 * (at < 100)
-                peaks = np.full((*tokens.shape, 1), at)
+                i = next(count)
+                shares = np.array([0.15, 0.15, 0.15, 0.01] if i < 100 else [0, 0, 0, 1]) + 1e-9
+                shares[1 + i % 2] += 0.54 * (i < 100)
+                peaks = np.full((*tokens.shape, 1), i)
                 return StepScores(np.tile(np.log(shares, dtype="f4"), (*tokens.shape, 1)), peaks)
 
             return step
@@ -239,12 +233,12 @@ def test_spliced_hypotheses_are_scored_as_any_other():
     model = tiny_hybrid()
     taps, _ = hear(model, 60)
     head, settings = model.text_head(), JointSettings(splice=True, token_score=1.5)
-    [found] = settings.build(SearchLexicon(head.tokenizer, model.settings.text)).search_tokens(
+    [hyps] = settings.build(SearchLexicon(head.tokenizer, model.settings.text)).search_tokens(
         model.scorer(head, taps)
     )
-    wanted = [
-        (alone(head, taps, one.ids) + by_ctc(model, taps, one.ids)) / 2 + 1.5 * len(one.ids)
-        for one in found
+    expected = [
+        (alone(head, taps, hyp.ids) + by_ctc(model, taps, hyp.ids)) / 2 + 1.5 * len(hyp.ids)
+        for hyp in hyps
     ]
-    scores = np.array([one.score for one in found])  # Some have too many tokens for CTC.
-    assert np.where(scores < -1e5, -np.inf, scores).tolist() == pytest.approx(wanted, abs=1e-3)
+    scores = np.array([hyp.score for hyp in hyps])  # Some have too many tokens for CTC.
+    assert np.where(scores < -1e5, -np.inf, scores).tolist() == pytest.approx(expected, abs=1e-3)

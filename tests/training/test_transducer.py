@@ -48,7 +48,7 @@ def test_times_alternatives_boosting_a_lexicon_and_a_neural_lm(run, tmp_path):
         ({"decoder": "transformer"}, "an lstm or a stateless"),
         ({"decoder": {"kind": "lstm", "attention": "dot"}}, "nothing to attend to"),
         ({"band": 1}, "no room"),
-        ({"band": 0, "simple_weight": 1}, "no simple joint"),
+        ({"band": 0, "simple_weight": 1}, "no simple joiner"),
     ],
 )
 def test_mistakes_are_explained(settings, message):

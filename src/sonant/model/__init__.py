@@ -1,1 +1,1 @@
-"""A model is a frontend, an encoder and named heads."""
+"""The network: a frontend, an encoder and named heads, and the files that store it."""

@@ -1,4 +1,4 @@
-"""The model: frontend → encoder → named heads."""
+"""The model, frontend → encoder → named heads, and its section of a recipe."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from sonant.lm.ngram import NgramModel
 from sonant.model.encoders.base import EncoderSettings, StreamingEncoder, run_shifted, shifted_taps
-from sonant.model.encoders.pretrained import PretrainedEncoder
 from sonant.model.file_format import TrainingRecord
 from sonant.model.frontends.base import FrontendSettings
 from sonant.model.heads.base import (
@@ -35,7 +34,7 @@ from sonant.utils.errors import SonantError, suggest
 from sonant.utils.settings import RawConfig, SettingError, Settings
 
 ChunkSeconds = Annotated[float, Field(ge=0, le=60)]
-"""How much audio the encoder takes at a time, or 0 for a whole utterance."""
+"""The seconds of audio that the encoder takes at a time, or 0 for a whole utterance."""
 
 
 def _check_head_name(name: str) -> str:
@@ -45,68 +44,76 @@ def _check_head_name(name: str) -> str:
 
 
 class DecodeSettings(Settings):
-    """How the model transcribes, unless it is told otherwise."""
+    """How the model decodes, unless a command's options say otherwise."""
 
     head: str | None = None
     """The head that transcribes unless another is asked for. By default, the first that can."""
     search: SearchSettings = SearchSettings.parse("greedy")
-    """Training tunes a search in place of `greedy`, and keeps any other as it is given."""
+    """The decoding algorithm. Training replaces `greedy` by a tuned search, and keeps any other."""
     partners: tuple[str, ...] | None = None
-    """The heads that may join another's search. By default, all that write the same units."""
+    """The heads that may join another head's search. By default, all with the same tokenizer."""
     piece_seconds: float = Field(default=20.0, ge=0.1, le=900)
-    """A recording over twice this long is cut at its pauses, into pieces of about this or less."""
+    """A recording over twice this many seconds long is cut at its pauses, into segments of about
+    this length or less."""
     chunk_seconds: ChunkSeconds = 0.0
-    """How much audio a model that streams hears at a time, or 0 for whole utterances."""
+    """The chunk size of a streaming model, in seconds, or 0 to decode whole utterances."""
     pause_seconds: float = Field(default=0.8, ge=0.05, le=60)
-    """In chunks, an utterance ends after a pause of this length."""
+    """Endpointing: in chunked decoding, an utterance ends after a pause of this many seconds."""
 
 
 class ModelSettings(Settings):
-    """A frontend feeds an encoder, whose layers the heads read."""
+    """The model: a frontend feeds an encoder, whose layers the heads read."""
 
     text: TextPolicy = TextPolicy()
+    """How transcripts are normalised."""
     frontend: FrontendSettings = FrontendSettings.parse("logmel")
+    """The feature extractor."""
     masking: MaskingSettings | None = None
+    """Span masking of the frontend's output, for self-supervised training."""
     encoder: EncoderSettings = EncoderSettings.parse("lean")
+    """The acoustic encoder."""
     shifts: int = Field(default=1, ge=1, le=1000)
-    """Run the encoder on this many advanced copies of its input, for as many times the frames."""
+    """Run the encoder on this many time-shifted copies of its input, and interleave the outputs,
+    which multiplies the frame rate."""
     heads: dict[Annotated[str, AfterValidator(_check_head_name)], HeadSettings] = Field(
         min_length=1
     )
-    """By names of your choice, which are also those of their losses."""
+    """The heads, under names of your choice. Each name is also that of the head's main loss."""
     decode: DecodeSettings = DecodeSettings()
+    """How the model decodes."""
 
     @property
     def text_heads(self) -> list[str]:
-        """Those that transcribe."""
+        """The names of the heads that transcribe."""
         heads = self.heads.items()
         return [n for n, head in heads if isinstance(head, TextHeadSettings) and head.transcribes]
 
     @property
     def conversation_label(self) -> str | None:
-        """The label that parts conversations, if a head follows them."""
+        """The label that groups utterances into conversations, if a head carries state over."""
         return next(filter(None, (head.conversation_label() for head in self.heads.values())), None)
 
     def search_for(self, name: str) -> SearchSettings:
-        """The stored search is for heads that are searched in the same way as the main one."""
-        heads = [self.heads[one] for one in (name, self.main_head)]
-        kinds = {one.default_search for one in heads if isinstance(one, TextHeadSettings)}
+        """Return the stored search if a head is decoded like the main one, or else greedy."""
+        heads = self.heads[name], self.heads[self.main_head]
+        kinds = {head.default_search for head in heads if isinstance(head, TextHeadSettings)}
         return self.decode.search if len(kinds) == 1 else GreedySettings()
 
     @property
     def main_head(self) -> str:
+        """The name of the head that transcribes by default, or of the first if none can."""
         return self.decode.head or (self.text_heads or list(self.heads))[0]
 
     def validate_streaming(self) -> str | None:
-        """Why it cannot run in chunks, if it cannot."""
+        """Return why the model cannot run in chunks, or `None` if it can."""
         if self.shifts > 1 or self.conversation_label:
             return "a model with shifts or conversations cannot stream. Leave those out."
         return self.encoder.validate_streaming() or self.frontend.validate_streaming()
 
     @model_validator(mode="after")
     def _check_chunks(self) -> Self:
-        if self.decode.chunk_seconds and (objection := self.validate_streaming()):
-            raise ValueError(f"decode.chunk_seconds is set, but {objection}")
+        if self.decode.chunk_seconds and (reason := self.validate_streaming()):
+            raise ValueError(f"decode.chunk_seconds is set, but {reason}")
         return self
 
     @model_validator(mode="after")
@@ -116,9 +123,9 @@ class ModelSettings(Settings):
                 hint = suggest(name, self.text_heads)
                 raise ValueError(f"decode.{key} is '{name}', but no such head transcribes. {hint}")
         if any(head.needs_masks for head in self.heads.values()) and not self.masking:
-            raise ValueError("a contrastive head needs hidden frames. Add masking: {}.")
-        for name, head in self.heads.items() if not self.encoder.layers else ():
-            if not isinstance(head, LmHeadSettings):
+            raise ValueError("a contrastive head needs masked frames. Add masking: {}.")
+        for name, head in self.heads.items():
+            if not self.encoder.layers and not isinstance(head, LmHeadSettings):
                 raise ValueError(f"the head '{name}' needs an encoder. Name one, such as lean.")
         if self.masking and self.shifts > 1:
             raise ValueError("masking does not go with shifts. Leave one out.")
@@ -128,28 +135,34 @@ class ModelSettings(Settings):
 
 
 class Model(nn.Module):
+    """A frontend, an encoder and named heads, with the LMs and lexicon that decode their output.
+
+    `forward` runs the frontend and the encoder, and returns the taps. A head computes its own
+    losses and scores from those. `inventories` has each head's vocabulary or classes, by its name.
+    """
+
     def __init__(self, settings: ModelSettings, inventories: Mapping[str, RawConfig]) -> None:
         super().__init__()
         self.settings, self.inventories = settings, dict(inventories)
         self.lm: NgramModel | None = None
         self.neural_lms: list[LmHead] = []
-        """In the main head's units. They are no part of the network that is trained."""
+        """They have the main head's vocabulary. They are not submodules, and are not trained."""
         self.lexicon: Lexicon | None = None
-        """To decode with, in place of any that the units have."""
+        """The lexicon to decode with, in place of any that the tokenizer has."""
         self.record: TrainingRecord | None = None
-        """`recognition.familiarity.record_of` also knows that of a model that has none."""
+        """What it was trained on. `get_training_record` works this out for an older model."""
         self.private_state: RawConfig | None = None
-        """If it has been adapted: where to find its data again. This is kept out of its file."""
+        """Where an adapted model's data can be found again. This is kept out of its file."""
         self.path: Path | None = None
         """The file that it was loaded from."""
         self.frontend = settings.frontend.build()
         self.encoder = settings.encoder.build_with_outputs(self.frontend.width, self._num_outputs())
-        if (stride := self.encoder.layer_taps[-1].stride) % settings.shifts:
+        stride = self.encoder.layer_taps[-1].stride
+        if stride % settings.shifts:
             reason = f"it must divide the encoder's stride, which is {stride}. Change one of them."
             raise SettingError(("model", "shifts"), reason)
-        self.masking = settings.masking and SpanMasking(
-            settings.masking, self.frontend.width, stride
-        )
+        masking = settings.masking
+        self.masking = SpanMasking(masking, self.frontend.width, stride) if masking else None
         layers = shifted_taps(self.encoder, settings.shifts)
         self.tap_layers = {
             "frontend": 0,
@@ -157,22 +170,26 @@ class Model(nn.Module):
             "middle": self.encoder.middle_layer,
             "encoder": len(layers),
         }
+        """The layer that each tap names. Layer 0 is the frontend."""
         shapes = [Tap(self.frontend.width, 1), *layers]
         shapes = [replace(tap, stride=tap.stride * self.frontend.stride) for tap in shapes]
         self.taps = {name: shapes[index] for name, index in self.tap_layers.items()}
-        self.heads, hop = nn.ModuleDict(), self.frontend.axes.frame_seconds
+        self.heads = nn.ModuleDict()
+        hop_seconds = self.frontend.axes.frame_seconds
         for name, head in settings.heads.items():
             if head.tap not in self.taps:
                 reason = f"there is no tap '{head.tap}'. {suggest('', self.taps)}"
                 raise SettingError(("model", "heads", name, "tap"), reason)
-            context = HeadContext(name, self.taps, settings.text, inventories[name], hop)
+            context = HeadContext(name, self.taps, settings.text, inventories[name], hop_seconds)
             self.heads[name] = head.build(context)
         for name in self.heads:
             self.head(name).link_heads({other: self.head(other) for other in self.heads})
 
     def _num_outputs(self) -> int:
+        """Return the main head's number of logits, for an encoder that ends in its output layer."""
         name = self.settings.main_head
-        if not isinstance(head := self.settings.heads[name], FrameHeadSettings):
+        head = self.settings.heads[name]
+        if not isinstance(head, FrameHeadSettings):
             return self.settings.encoder.width
         return head.num_outputs(head.units.restore(self.inventories[name], self.settings.text))
 
@@ -180,136 +197,158 @@ class Model(nn.Module):
         self,
         inputs: Tensor,  # (B, T, F)
         lengths: Tensor,  # (B,)
-        chunk_seconds: float | None = None,  # By default, as it decodes.
-        mask: float = 0.0,  # The probability for `masking`.
-        stored: Sequence[int] = (),  # If any, the inputs are these layers' outputs, side by side.
-        seeds: Sequence[int] = (),  # If any, each row's masks follow from its own.
+        chunk_seconds: float | None = None,
+        mask: float = 0.0,
+        stored: Sequence[int] = (),
+        seeds: Sequence[int] = (),
     ) -> Taps:
-        inputs = inputs if (device := self.device) == CPU else to_device(inputs, device)
-        known = {0: Frames(inputs, lengths) if stored else self.frontend(Frames(inputs, lengths))}
+        """Run the frontend and the encoder, and return every layer's output by its tap's name.
+
+        `chunk_seconds` is the chunk size, by default that of decoding. `mask` is the probability
+        of span masking, and `seeds` may give each utterance the seed of its masks. If `stored`
+        lists layers, `inputs` holds their cached outputs side by side, in place of features.
+        """
+        if (device := self.device) != CPU:
+            inputs = to_device(inputs, device)
         if stored:
             parts = zip(stored, inputs.chunk(len(stored), dim=2), strict=True)
-            known = {number: Frames(values, lengths) for number, values in parts}
-        heard, hidden = known, {}
-        if mask and self.masking:
-            masked, hidden[MASK_TAP] = self.masking(known[0], mask, seeds)
-            heard = {0: masked}
-        taps = self.to_taps(self._encode(heard, self.chunk_frames(chunk_seconds))) | hidden
-        return taps | {"frontend": known[0]} if hidden else taps
+            outputs = {layer: Frames(values, lengths) for layer, values in parts}
+        else:
+            outputs = {0: self.frontend(Frames(inputs, lengths))}
+        chunk = self.chunk_frames(chunk_seconds)
+        if not (mask and self.masking):
+            return self._encode(outputs, chunk)
+        # The `frontend` tap keeps the unmasked frames, which a contrastive loss needs as targets.
+        masked, is_masked = self.masking(outputs[0], mask, seeds)
+        return self._encode({0: masked}, chunk) | {MASK_TAP: is_masked, "frontend": outputs[0]}
 
-    def _encode(self, known: dict[int, Frames], chunk: int) -> Mapping[int, Frames]:
-        if 0 not in known:
-            assert isinstance(self.encoder, PretrainedEncoder)
-            return self.encoder.forward_from(known)
+    def _encode(self, outputs: dict[int, Frames], chunk: int) -> Taps:
+        """Run the layers above those whose `outputs` are known, in chunks of `chunk` frames."""
+        if 0 not in outputs:
+            return self.to_taps(self.encoder.forward_from(outputs))
         if chunk:
             assert isinstance(self.encoder, StreamingEncoder)
-            return dict(enumerate([known[0], *self.encoder(known[0], chunk)]))
-        return dict(
-            enumerate([known[0], *run_shifted(self.encoder, known[0], self.settings.shifts)])
-        )
+            layers = self.encoder(outputs[0], chunk)
+        else:
+            layers = run_shifted(self.encoder, outputs[0], self.settings.shifts)
+        return self.to_taps(dict(enumerate([outputs[0], *layers])))
 
     def to_taps(self, outputs: Mapping[int, Frames]) -> Taps:
-        """From the layers' outputs by number, where 0 is the frontend."""
-        return {name: outputs[at] for name, at in self.tap_layers.items() if at in outputs}
+        """Name the layers' outputs, which are given by number. Layer 0 is the frontend."""
+        return {name: outputs[layer] for name, layer in self.tap_layers.items() if layer in outputs}
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the parameters."""
         return next(self.parameters()).device
 
     def move_to(self, device: torch.device) -> Self:
-        for one in self.neural_lms:
-            one.to(device)
+        """Move the model and its neural LMs to a device."""
+        for lm in self.neural_lms:
+            lm.to(device)
         return self.to(device)
 
     @property
     def has_vocabulary(self) -> bool:
-        """A model that is only pretrained has none."""
+        """Whether any head has tokens. A model that is only pretrained has none."""
         return any(inventory.get("symbols") for inventory in self.inventories.values())
 
     def layer_stride(self, layer: int) -> int:
+        """Return a layer's subsampling factor. Layer 0 is the frontend."""
         return self.taps[f"layer{layer}" if layer else "frontend"].stride
 
     def chunk_frames(self, seconds: float | None = None) -> int:
-        """The whole output frames that fit in a chunk, and at least one unless there are none."""
+        """Return the output frames in a chunk: at least 1, or 0 for whole utterances."""
         seconds = self.settings.decode.chunk_seconds if seconds is None else seconds
         frames = seconds / (self.frontend.axes.frame_seconds * self.taps["encoder"].stride)
         return max(int(frames + 1e-6), 1) if seconds else 0
 
     def set_chunking(self, seconds: float | None, pause_seconds: float | None = None) -> None:
-        """`None` keeps a setting as it is."""
-        given = {"chunk_seconds": seconds, "pause_seconds": pause_seconds}
-        changes = {key: value for key, value in given.items() if value is not None}
+        """Change the chunk size and the endpointing pause. `None` keeps a setting as it is."""
+        options = {"chunk_seconds": seconds, "pause_seconds": pause_seconds}
+        changes = {key: value for key, value in options.items() if value is not None}
         decode = DecodeSettings.parse(self.settings.decode.dump() | changes)
         self.settings = self.settings.model_copy(update={"decode": decode})
         if pause_seconds and not self.chunk_frames():
-            raise SonantError("--pause is for a model that hears chunks. Leave it out.")
+            raise SonantError("--pause is for a model that decodes in chunks. Leave it out.")
         if seconds:
             self.require_streaming()
 
     def require_streaming(self) -> None:
+        """Raise `SonantError` unless the model is able, and set, to decode in chunks."""
         cure = "Train one that can with --preset streaming"
         if self.settings.validate_streaming():
             raise SonantError(f"This model cannot stream: it needs whole utterances. {cure}.")
         if not self.chunk_frames():
             raise SonantError(
-                f"This model is set to hear whole utterances, so it cannot stream. {cure}, or if "
-                "it has learned chunks, give their size with --chunk SECONDS."
+                f"This model is set to decode whole utterances, so it cannot stream. {cure}, or "
+                "if it was trained on chunks, give their size with --chunk SECONDS."
             )
 
     def head(self, name: str) -> Head:
+        """Return the head of this name."""
         head = self.heads[name]
         assert isinstance(head, Head)
         return head
 
     def text_head(self, name: str | None = None) -> TextHead:
-        """The head of this name, or the main one, which must be able to transcribe."""
+        """Return the head of this name, or the main one. It must be able to transcribe."""
         name = name or self.settings.main_head
         head = self.heads[name] if name in self.heads else None  # noqa: SIM401 (it has no `get`)
-        if not isinstance(head, TextHead) or not head.settings.transcribes:
-            is_lm = isinstance(head, LmHead)
-            hint = "It is an LM, for --lm." if is_lm else suggest(name, self.settings.text_heads)
-            hint = (
-                hint if self.has_vocabulary else "Train one on it: sonant train DATA --init MODEL"
-            )
-            raise SettingError((), f"The model has no head '{name}' that transcribes. {hint}")
-        return head
+        if isinstance(head, TextHead) and head.settings.transcribes:
+            return head
+        if not self.has_vocabulary:
+            hint = "Train one on it: sonant train DATA --init MODEL"
+        elif isinstance(head, LmHead):
+            hint = "It is an LM, for --lm."
+        else:
+            hint = suggest(name, self.settings.text_heads)
+        raise SettingError((), f"The model has no head '{name}' that transcribes. {hint}")
 
-    def search_heads(self, lead: TextHead) -> dict[SearchRole, TextHead]:
-        """The heads that can search with `lead`: itself, and the highest one of each other role."""
-        names, panel = self.settings.decode.partners, {lead.settings.role: lead}
-        heads = map(self.text_head, self.settings.text_heads if names is None else names)
-        able = {"forward", "backward", *["ctc"] * ("other" not in panel)}  # One gives the frames.
-        for head in sorted(heads, key=lambda head: -self.tap_layers[head.tap]):
-            if head.output_signature() == lead.output_signature() and head.settings.role in able:
-                panel.setdefault(head.settings.role, head)
-        return panel
+    def search_heads(self, main: TextHead) -> dict[SearchRole, TextHead]:
+        """Return the heads that decode together with `main`, by role.
 
-    def scorer(self, lead: TextHead, taps: Taps) -> Scorer:
-        scorers: dict[str, Any] = {
-            role: one.scorer(taps) for role, one in self.search_heads(lead).items()
-        }
-        own: Scorer = scorers[lead.settings.role]
-        return ScorerSet(own, *map(scorers.get, ("ctc", "forward", "backward")))
+        Besides `main` itself, each role goes to the highest head with the same tokens and frames.
+        """
+        partners = self.settings.decode.partners
+        candidates = map(self.text_head, self.settings.text_heads if partners is None else partners)
+        roles = {"forward", "backward"}
+        if main.settings.role != "other":  # An ASG head gives the per-frame scores itself.
+            roles.add("ctc")
+        heads = {main.settings.role: main}
+        for head in sorted(candidates, key=lambda head: -self.tap_layers[head.tap]):
+            if head.settings.role in roles and head.output_signature() == main.output_signature():
+                heads.setdefault(head.settings.role, head)
+        return heads
 
-    def alignment_head(self, lead: TextHead) -> TextHead:
-        """The head that scores frames for `lead`, which aligning needs."""
-        if not (head := (panel := self.search_heads(lead)).get("other", panel.get("ctc"))):
-            raise SonantError(f"The head '{lead.name}' cannot align. Name a CTC or ASG --head.")
-        return head
+    def scorer(self, main: TextHead, taps: Taps) -> Scorer:
+        """Return a batch's scores from `main` and from the heads that decode together with it."""
+        heads = self.search_heads(main)
+        scorers: dict[str, Any] = {role: head.scorer(taps) for role, head in heads.items()}
+        partners = map(scorers.get, ("ctc", "forward", "backward"))
+        return ScorerSet(scorers[main.settings.role], *partners)
+
+    def alignment_head(self, main: TextHead) -> TextHead:
+        """Return `main` or its CTC partner, whichever gives the per-frame scores for alignment."""
+        heads = self.search_heads(main)
+        if head := heads.get("other", heads.get("ctc")):
+            return head
+        raise SonantError(f"The head '{main.name}' cannot align. Name a CTC or ASG --head.")
 
 
 def match_parameters(names: Iterable[str], patterns: Iterable[str], key: str) -> set[str]:
-    """The parameter names under any of `patterns`, such as `encoder.layer1` or `*.bias`.
+    """Return the parameter names under any of `patterns`, such as `encoder.layer1` or `*.bias`.
 
-    A pattern that selects nothing is a mistake in the recipe's `key`.
+    A pattern that matches nothing is reported as a mistake in the recipe's `key`.
     """
-    names, selected = list(names), set()
+    names = list(names)
+    selected: set[str] = set()
     for pattern in patterns:
-        found = {name for name in names if fnmatchcase(f"{name}.", f"{pattern}.*")}
-        # The frontend is always a part of the model, even when it has nothing to learn.
-        if not found and pattern != "frontend":
-            parts = {".".join(name.split(".")[:depth]) for name in names for depth in (1, 2)}
-            reason = f"no parameter is named '{pattern}'. {suggest(pattern, parts)}"
+        matches = {name for name in names if fnmatchcase(f"{name}.", f"{pattern}.*")}
+        # The frontend is always a part of the model, even when it has no parameters.
+        if not matches and pattern != "frontend":
+            modules = {".".join(name.split(".")[:depth]) for name in names for depth in (1, 2)}
+            reason = f"no parameter is named '{pattern}'. {suggest(pattern, modules)}"
             raise SettingError((key,), reason)
-        selected |= found
+        selected |= matches
     return selected

@@ -1,4 +1,4 @@
-"""Running a model on one utterance while it is being said."""
+"""Streaming inference: running the frontend and encoder chunk by chunk, as the audio arrives."""
 
 from collections.abc import Iterator
 
@@ -17,8 +17,11 @@ from sonant.model.taps import Frames, Taps
 
 
 class StreamingModel:
-    """Gives the taps that the whole utterance would have in chunks. It works on portions of its own
-    choosing, so that not even rounding depends on how the samples arrive."""
+    """Computes one utterance's taps chunk by chunk, as a chunked pass over all of it would.
+
+    It buffers the samples into blocks of fixed sizes, so that not even rounding depends on how
+    they arrive.
+    """
 
     def __init__(self, model: Model) -> None:
         frontend, encoder = model.frontend, model.encoder
@@ -30,10 +33,11 @@ class StreamingModel:
         self._subsampling = SlidingWindow(self._subsample, encoder.front.receptive_field)
         self._stride, hop = model.taps["encoder"].stride, frontend.receptive_field.stride
         self._chunk_samples = hop * self._chunk_frames * self._stride
-        ahead = encoder.front.receptive_field.right + encoder.lookahead * self._stride
-        self._next_samples = self._chunk_samples + hop * ahead + frontend.receptive_field.right
-        self.look_ahead_seconds = self._next_samples / frontend.sample_rate
-        """The longest from a sample's arrival until its frame is given."""
+        # The first block also holds the right context, of `lookahead` feature frames.
+        lookahead = encoder.front.receptive_field.right + encoder.lookahead * self._stride
+        self._block_samples = self._chunk_samples + hop * lookahead + frontend.receptive_field.right
+        self.look_ahead_seconds = self._block_samples / frontend.sample_rate
+        """The algorithmic latency: the longest that a sample waits until its frame is output."""
         self._reference_param = next(encoder.front.parameters())
         self._cache: EncoderCache = {}
         self._samples: Samples = np.zeros(0, np.float32)
@@ -42,41 +46,37 @@ class StreamingModel:
 
     @property
     def samples_needed(self) -> int:
-        """The samples that the next chunk still waits for."""
-        return self._next_samples - len(self._samples)
+        """How many more samples the next chunk needs."""
+        return self._block_samples - len(self._samples)
 
     def __call__(self, samples: Samples, is_last: bool) -> Iterator[Taps]:
-        """Each chunk that these samples complete, as a batch of one."""
+        """Add samples, and yield the taps of each chunk that they complete, as a batch of one."""
         self._samples = np.concatenate([self._samples, samples])
-        while len(self._samples) >= self._next_samples:
-            portion, self._samples = np.split(self._samples, [self._next_samples])
-            self._next_samples = self._chunk_samples
-            yield from self._run_chunks(portion, is_last=False)
+        while len(self._samples) >= self._block_samples:
+            block, self._samples = np.split(self._samples, [self._block_samples])
+            self._block_samples = self._chunk_samples
+            yield from self._run_chunks(block, is_last=False)
         if is_last:
             yield from self._run_chunks(self._samples, is_last=True)
 
     def _run_chunks(self, samples: Samples, is_last: bool) -> Iterator[Taps]:
-        new = self._normalize(self._extract(samples, is_last))
-        features = np.concatenate([*self._features, new])
-        fronted = np.concatenate([*self._subsampled, self._subsampling(new, is_last)])
-        each = self._stride // self._encoder.front.receptive_field.stride
-        size, needed = (
-            self._chunk_frames * self._stride,
-            each * (self._chunk_frames + self._encoder.lookahead),
-        )
-        while len(fronted) >= (1 if is_last else needed):
-            layers = self._encoder.forward_chunk(
-                self._to_tensor(fronted[:needed]), self._chunk_frames, self._cache
-            )
-            outputs = map(Frames.from_single, [self._to_tensor(features[:size]), *layers])
+        encoder, chunk = self._encoder, self._chunk_frames
+        new_features = self._normalize(self._extract(samples, is_last))
+        features = np.concatenate([*self._features, new_features])
+        subsampled = np.concatenate([*self._subsampled, self._subsampling(new_features, is_last)])
+        # The encoder's layers may reduce the frame rate further, by `inner_stride`.
+        inner_stride = self._stride // encoder.front.receptive_field.stride
+        num_features, needed = chunk * self._stride, inner_stride * (chunk + encoder.lookahead)
+        while len(subsampled) >= (1 if is_last else needed):
+            layers = encoder.forward_chunk(self._to_tensor(subsampled[:needed]), chunk, self._cache)
+            outputs = map(Frames.from_single, [self._to_tensor(features[:num_features]), *layers])
             yield self._model.to_taps(dict(enumerate(outputs)))
-            features, fronted = features[size:], fronted[each * self._chunk_frames :]
-        self._features, self._subsampled = [features], [fronted]
+            features, subsampled = features[num_features:], subsampled[inner_stride * chunk :]
+        self._features, self._subsampled = [features], [subsampled]
 
     def _subsample(self, features: NDArray[np.float32]) -> NDArray[np.float32]:
-        return self._encoder.front(Frames.from_single(self._to_tensor(features)))[0].numpy(
-            force=True
-        )
+        inputs = Frames.from_single(self._to_tensor(features))
+        return self._encoder.front(inputs)[0].numpy(force=True)
 
     def _to_tensor(self, array: NDArray[np.float32]) -> Tensor:
         return torch.from_numpy(array).to(self._reference_param)

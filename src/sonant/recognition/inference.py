@@ -27,7 +27,7 @@ from sonant.audio.io import Audio, AudioSpan, Signal
 from sonant.audio.segmentation import VadSegmenter
 from sonant.audio.sources import AudioError, TextSource
 from sonant.audio.streaming import Endpointer, EndpointSegmenter
-from sonant.model.batched_inference import BatchRunner
+from sonant.model.batched_inference import ConversationStates, run_batches
 from sonant.model.encoders.fused import fused_inference
 from sonant.model.frontends.base import AudioFrontend
 from sonant.model.model import Model
@@ -202,7 +202,7 @@ class InferencePipeline(Generic[_T]):
     """
 
     def __init__(self, model: Model, postprocess: Postprocess[_T]) -> None:
-        self._runner, self._postprocess = BatchRunner(model), postprocess
+        self._model, self._postprocess, self._states = model, postprocess, ConversationStates(model)
         self._jobs: list[SegmentJob[_T]] = []
         self._seconds, self._chunk_seconds = 0.0, _FIRST_CHUNK_SECONDS
         self._executor = ThreadPoolExecutor(1, "model")
@@ -243,16 +243,18 @@ class InferencePipeline(Generic[_T]):
     def _run(self, jobs: Sequence[SegmentJob[_T]]) -> None:
         start_time = time.perf_counter()
         results: dict[int, _T] = {}
-        durations, conversations = [job.seconds for job in jobs], [job.conversation for job in jobs]
+        durations, ids = [job.seconds for job in jobs], [job.conversation for job in jobs]
         with fused_inference(sum(durations)):
-            batches = self._runner.run(lambda i: jobs[i].features, durations, conversations)
+            batches = run_batches(
+                self._model, lambda i: jobs[i].features, durations, ids, self._states
+            )
             for indices, _, _, taps in batches:
                 rows = self._postprocess(taps, [durations[i] for i in indices])
                 results.update(zip(indices, rows, strict=True))
         for i, job in enumerate(jobs):
             job.results.append(results[i])
         # Only the last job's conversation can go on in the next chunk.
-        self._runner.drop_states(set(conversations) - set(conversations[-1:]))
+        self._states.drop(set(ids) - set(ids[-1:]))
         self._real_time_factor = (time.perf_counter() - start_time) / sum(durations)
 
 

@@ -27,15 +27,6 @@ class Hypothesis(NamedTuple):
     score: float = 0.0
 
 
-DEFAULT_SEARCH: dict[SearchRole, str] = {
-    "ctc": "beam",
-    "other": "beam",
-    "forward": "joint",
-    "backward": "joint",
-    "transducer": "transducer",
-}
-
-
 Searcher = Callable[[Scorer], list[list[Hypothesis]]]
 """Decodes a batch, and returns one or more hypotheses for each utterance, the best first."""
 OnlineSearcher = Callable[[Emissions], list[DecodedWord]]

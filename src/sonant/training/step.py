@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from sonant.corpus.batch import Batch
-from sonant.model.batched_inference import BatchRunner
+from sonant.model.batched_inference import ConversationStates
 from sonant.model.encoders.fused import use_fused_kernels
 from sonant.model.heads.base import Loss
 from sonant.model.model import Model, match_parameters
@@ -37,9 +37,7 @@ from sonant.utils.schedules import Clocks, value_at
 from sonant.utils.seeds import derive_seed
 from sonant.utils.settings import SettingError
 
-# Names in `TaskState.tensors`, and so in checkpoints.
-_CONVERSATION_PREFIX = "carried/"
-_LOSS_SCALE_KEY = "loss_scale"
+_LOSS_SCALE_KEY = "loss_scale"  # Its name in `TaskState.tensors`, and so in checkpoints.
 
 
 @dataclass(frozen=True)
@@ -78,10 +76,8 @@ class Task:
         self.loader.position = state.position * batches_per_epoch // state.batches_per_epoch
         self.optimizer = GroupedOptimizer(model, settings)
         self.optimizer.load_state_dict(state.tensors)
-        self._conversations = BatchRunner(model, data.heads)
-        for key, tensor in state.tensors.items():
-            if key.startswith(_CONVERSATION_PREFIX):
-                self._conversations.states[key.removeprefix(_CONVERSATION_PREFIX)] = tensor
+        self._conversations = ConversationStates(model, data.heads)
+        self._conversations.load_state_dict(state.tensors)
         self._scaler = None
         if settings.precision == "float16":
             saved = state.tensors.get(_LOSS_SCALE_KEY)
@@ -89,9 +85,7 @@ class Task:
 
     def state(self) -> TaskState:
         """Return all that is needed to continue this task later."""
-        tensors = self.optimizer.state_dict()
-        for key, tensor in self._conversations.states.items():
-            tensors[_CONVERSATION_PREFIX + key] = tensor
+        tensors = self.optimizer.state_dict() | self._conversations.state_dict()
         if self._scaler:
             tensors[_LOSS_SCALE_KEY] = torch.tensor(astuple(self._scaler))
         return TaskState(self.loader.position, self.loader.sampler.batches_per_pass, tensors)
@@ -119,7 +113,7 @@ class Task:
         After running out of memory or a float16 overflow, the step is retried on the same data.
         If the result has a `skip_reason`, no weight has changed.
         """
-        position, conversations = self.loader.position, dict(self._conversations.states)
+        position, conversations = self.loader.position, self._conversations.state_dict()
         num_threads = torch.get_num_threads()
         while True:
             seed_torch(seed + self._dist.rank, self.model.device)
@@ -135,7 +129,8 @@ class Task:
             set_omp_threads(num_threads)  # The failure may have come inside a single-threaded part.
             self.optimizer.zero_grad()
             self.loader.close()
-            self.loader.position, self._conversations.states = position, dict(conversations)
+            self.loader.position = position
+            self._conversations.load_state_dict(conversations)
 
         with result.timed("update"):
             if not result.skip_reason:
@@ -179,8 +174,7 @@ class Task:
                     mean_factor = 0.0 if is_support else factors[name]
                     pending = PendingLoss(name, detached, ids, mean_factor, loss_weights[name])
                     result.pending_losses.append(pending)
-                conversation_ids = self._conversation_ids(micro_batch)
-                self._conversations.save_states(taps, conversation_ids, micro_batch)
+                self._conversations.save(taps, self._conversation_ids(micro_batch), micro_batch)
                 scales = {key: self.loss_scale * factors[key] * loss_weights[key] for key in losses}
                 self._backward(losses, scales, result)
                 del taps, losses
@@ -206,7 +200,7 @@ class Task:
                         name: tap.map(Tensor.float) if tap.values.element_size() == 2 else tap
                         for name, tap in taps.items()
                     }
-                taps = self._conversations.restore_states(taps, self._conversation_ids(batch))
+                taps = self._conversations.restore(taps, self._conversation_ids(batch))
             with result.timed("loss"):
                 return taps, {name: self._loss(name, taps, batch) for name in loss_names}
 
@@ -349,17 +343,15 @@ class Task:
         return [turns[ex.utterance.id].conversation for ex in batch.examples] if turns else []
 
     def _sync_conversations(self, batch: Batch) -> None:
-        """Share the new states, since a conversation's next utterance may go to any worker."""
         if not self._data.turns:
             return
         turns = [self._data.turns[example.utterance.id] for example in batch.examples]
-        names, states = {turn.conversation for turn in turns}, self._conversations.states
-        updated = {key: states[key].cpu() for key in states if key.partition("/")[2] in names}
         ended = [turn.conversation for turn in turns if turn.is_last]
-        gathered = self._batch_dist.all_gather_object((updated, ended), "the conversations")
-        for worker_updated, worker_ended in gathered:
-            self._conversations.states |= worker_updated
-            self._conversations.drop_states(worker_ended)
+        self._conversations.synchronize(
+            self._conversation_ids(batch),
+            ended,
+            lambda changes: self._batch_dist.all_gather_object(changes, "the conversations"),
+        )
 
 
 def blocks_to_wrap(model: Model, recipe: Recipe) -> list[nn.Module]:

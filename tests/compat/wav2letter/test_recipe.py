@@ -194,7 +194,7 @@ def test_a_lexicon_of_pronunciations_gives_a_phone_model(train_with_flags, tmp_p
         ("lr 1", "train.cfg:24: this is not a flag"),
         ("--flagsfile=train.cfg", "include each other"),
         ("--sfx_config=tokens.txt", "not JSON"),
-        ("--surround=+", "is no unit"),
+        ("--surround=+", "is no token"),
     ],
 )
 def test_a_mistake_is_blamed_on_its_flag(train_with_flags, flag, message):

@@ -1,4 +1,7 @@
-"""Networks that predict each token from those before it. Importing one registers it."""
+"""Decoder networks, which predict each token from those before it.
+
+Attention heads, transducers and neural LMs use them. Importing one registers its kind.
+"""
 
 from sonant.model.decoders import attention, lstm, stateless, transformer
 

@@ -1,7 +1,6 @@
 """The LSTM decoder of Listen, Attend and Spell (Chan et al., 2016), and the LSTM language model."""
 
 from functools import partial
-from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -19,17 +18,19 @@ from sonant.model.decoders.base import (
 from sonant.model.taps import Frames
 from sonant.utils.devices import run_single_threaded
 
-# Up to this width, and this many frames and elements of keys in a batch, a step is hardly faster on
-# several threads.
+# A step runs on one thread if the width, and the batch's numbers of frames and of key elements, are
+# within these limits. More threads would hardly make it faster.
 _SERIAL_WIDTH, _SERIAL_FRAMES, _SERIAL_KEYS = 128, 1600, 100_000
 
 
 class LstmDecoderSettings(DecoderSettings):
-    """LSTM layers."""
+    """An LSTM decoder."""
 
     kind: str = "lstm"
-    is_recurrent: ClassVar[bool] = True
+    is_recurrent = True
+
     attention: AttentionSettings = AttentionSettings.parse("location")
+    """How it attends to the encoder's frames, in an attention head."""
 
     @property
     def is_monotonic(self) -> bool:
@@ -39,30 +40,30 @@ class LstmDecoderSettings(DecoderSettings):
         if self.attention.dump() != LstmDecoderSettings().attention.dump():
             raise ValueError("its decoder has nothing to attend to. Leave out decoder.attention.")
 
-    def build(self, tokens: int, frame_width: int | None) -> DecoderNetwork:
-        return (
-            AttentionLstmDecoder(self, tokens, frame_width)
-            if frame_width
-            else LstmDecoder(self, tokens)
-        )
+    def build(self, vocab_size: int, frame_width: int | None) -> DecoderNetwork:
+        if frame_width:
+            return AttentionLstmDecoder(self, vocab_size, frame_width)
+        return LstmDecoder(self, vocab_size)
 
 
 class LstmDecoder(DecoderNetwork):
-    """Its state is the hidden and the cell values, each (N, layers, D)."""
+    """An LSTM without attention. Its state is the hidden and cell values, each (N, layers, D)."""
 
-    def __init__(self, settings: LstmDecoderSettings, tokens: int, context_width: int = 0) -> None:
+    def __init__(
+        self, settings: LstmDecoderSettings, vocab_size: int, extra_width: int = 0
+    ) -> None:
         super().__init__()
         width, layers = settings.width, settings.layers
-        self.embedding, self.dropout = nn.Embedding(tokens, width), nn.Dropout(settings.dropout)
-        between = settings.dropout if layers > 1 else 0
-        self.lstm = nn.LSTM(width + context_width, width, layers, batch_first=True, dropout=between)
+        self.embedding, self.dropout = nn.Embedding(vocab_size, width), nn.Dropout(settings.dropout)
+        dropout = settings.dropout if layers > 1 else 0  # It applies only between layers.
+        self.lstm = nn.LSTM(width + extra_width, width, layers, batch_first=True, dropout=dropout)
 
     def init_state(
         self, count: int, memory: DecoderMemory, carried: Tensor | None = None
     ) -> DecoderState:
         shape = count, 2, self.lstm.num_layers, self.lstm.hidden_size
-        both = self.embedding.weight.new_zeros(shape) if carried is None else carried.view(shape)
-        return both.unbind(1)
+        state = self.embedding.weight.new_zeros(shape) if carried is None else carried.view(shape)
+        return state.unbind(1)
 
     def forward(self, tokens: Tensor, state: DecoderState, memory: DecoderMemory) -> DecoderOutput:
         before = tuple(part.transpose(0, 1).contiguous() for part in state)
@@ -71,12 +72,14 @@ class LstmDecoder(DecoderNetwork):
 
 
 class AttentionLstmDecoder(LstmDecoder):
-    """Each step reads the last token and context, and then attends. Its state also has the
-    context and the alignment, and in training perhaps the last frame (N, U) that each token to come
-    may attend to."""
+    """An LSTM with attention. Each step reads the previous token and context, and then attends.
 
-    def __init__(self, settings: LstmDecoderSettings, tokens: int, frame_width: int) -> None:
-        super().__init__(settings, tokens, frame_width)
+    Its state also has the context, (N, D), and the alignment, (N, H, T). In delay-constrained
+    training, it ends with the last frame that each remaining token may attend to, (N, U).
+    """
+
+    def __init__(self, settings: LstmDecoderSettings, vocab_size: int, frame_width: int) -> None:
+        super().__init__(settings, vocab_size, frame_width)
         self._frame_width = frame_width
         self.attention = settings.attention.build(settings.width, frame_width)
         self.project = nn.Linear(settings.width + frame_width, settings.width)
@@ -88,17 +91,15 @@ class AttentionLstmDecoder(LstmDecoder):
         self, count: int, memory: DecoderMemory, carried: Tensor | None = None
     ) -> DecoderState:
         context = self.embedding.weight.new_zeros(count, self._frame_width)
-        return (
-            *super().init_state(count, memory, carried),
-            context,
-            self.attention.init_alignment(memory),
-        )
+        alignment = self.attention.init_alignment(memory)
+        return *super().init_state(count, memory, carried), context, alignment
 
-    def extend_state(self, state: DecoderState, frames: int) -> DecoderState:
-        return *state[:3], F.pad(state[3], (0, frames - state[3].size(2))), *state[4:]
+    def extend_state(self, state: DecoderState, num_frames: int) -> DecoderState:
+        hidden, cells, context, alignment, *rest = state
+        return hidden, cells, context, F.pad(alignment, (0, num_frames - alignment.size(2))), *rest
 
     def forward(self, tokens: Tensor, state: DecoderState, memory: DecoderMemory) -> DecoderOutput:
-        steps = partial(self._unroll, state=state, memory=memory)
+        unroll = partial(self._unroll, state=state, memory=memory)
         embeddings = self.dropout(self.embedding(tokens))
         keys = memory[0]  # (B, heads, T, D)
         is_small = (
@@ -106,29 +107,30 @@ class AttentionLstmDecoder(LstmDecoder):
             and len(keys) * keys.size(2) <= _SERIAL_FRAMES
             and keys.numel() <= _SERIAL_KEYS
         )
-        results = run_single_threaded(steps, embeddings) if is_small else steps(embeddings)
-        outputs, contexts, attended, carried, *after = results
+        results = run_single_threaded(unroll, embeddings) if is_small else unroll(embeddings)
+        outputs, contexts, alignments, carryover, *new_state = results
         features = self.project(self.dropout(torch.cat([outputs, contexts], dim=2))).tanh()
-        return DecoderOutput(features, tuple(after), attended.mean(dim=2), carried)
+        return DecoderOutput(features, tuple(new_state), alignments.mean(dim=2), carryover)
 
     def _unroll(
         self, embeddings: Tensor, state: DecoderState, memory: DecoderMemory
     ) -> tuple[Tensor, ...]:
-        """Every step's output, context, alignment and carried state, and then the last state."""
+        """Return all steps' outputs, contexts, alignments and carryover, then the last state."""
         hidden, cells = [*state[0].unbind(1)], [*state[1].unbind(1)]
-        context, weights, *limits = state[2:]
-        layers, steps, own = self.lstm.all_weights, [], memory
+        context, alignment, *limits = state[2:]
+        keys, values, padding = memory
+        layers, mask, steps = self.lstm.all_weights, padding, []
         for embedded in embeddings.unbind(1):
             x = torch.cat([embedded, context], dim=1)
-            for at, parameters in enumerate(layers):
-                x = self.dropout(x) if at else x
-                hidden[at], cells[at] = torch.lstm_cell(x, (hidden[at], cells[at]), *parameters)
-                x = hidden[at]
+            for i, params in enumerate(layers):
+                x = self.dropout(x) if i else x
+                hidden[i], cells[i] = torch.lstm_cell(x, (hidden[i], cells[i]), *params)
+                x = hidden[i]
             if limits:
-                is_late = torch.arange(weights.size(2), device=x.device) > limits[0][:, :1]
-                own = *memory[:2], memory[2].masked_fill(is_late[:, None, None], MASKED_ENERGY)
+                is_late = torch.arange(alignment.size(2), device=x.device) > limits[0][:, :1]
+                mask = padding.masked_fill(is_late[:, None, None], MASKED_ENERGY)
                 limits = [limits[0][:, 1:]]
-            context, weights = self.attention(x, weights, own)
-            steps.append((x, context, weights, torch.cat(hidden + cells, dim=1).detach()))
+            context, alignment = self.attention(x, alignment, (keys, values, mask))
+            steps.append((x, context, alignment, torch.cat(hidden + cells, dim=1).detach()))
         stacked = [torch.stack(part, 1) for part in (*zip(*steps, strict=True), hidden, cells)]
-        return *stacked, context, weights, *limits
+        return *stacked, context, alignment, *limits

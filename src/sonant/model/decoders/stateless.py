@@ -1,6 +1,7 @@
-"""A network that sees only the last few tokens, so has little to overfit (Ghodsi et al., 2020)."""
+"""The stateless prediction network of a transducer (Ghodsi et al., 2020).
 
-from typing import ClassVar
+It sees only the last few tokens, so it has little to overfit.
+"""
 
 import torch
 from pydantic import Field
@@ -16,35 +17,36 @@ from sonant.model.decoders.base import (
 
 
 class StatelessDecoderSettings(DecoderSettings):
-    """For a transducer: it sees only the last few tokens."""
+    """A feed-forward prediction network for a transducer, which sees only the last few tokens."""
 
     kind: str = "stateless"
-    can_attend: ClassVar[bool] = False
-    is_recurrent: ClassVar[bool] = True
-    context: int = Field(default=2, ge=1, le=100)
-    """How many."""
+    can_attend = False
+    is_recurrent = True
 
-    def build(self, tokens: int, frame_width: int | None) -> DecoderNetwork:
-        return StatelessDecoder(self, tokens)
+    context: int = Field(default=2, ge=1, le=100)
+    """How many previous tokens it sees."""
+
+    def build(self, vocab_size: int, frame_width: int | None) -> DecoderNetwork:
+        return StatelessDecoder(self, vocab_size)
 
 
 class StatelessDecoder(DecoderNetwork):
-    """Its state is the tokens that it will still see."""
+    """An MLP over the embeddings of the last tokens. Its state is the last `context - 1` ids."""
 
-    def __init__(self, settings: StatelessDecoderSettings, tokens: int) -> None:
+    def __init__(self, settings: StatelessDecoderSettings, vocab_size: int) -> None:
         super().__init__()
         self._context, width = settings.context, settings.width
-        self.embedding, self.layers = nn.Embedding(tokens, width), nn.Sequential()
+        self.embedding, self.layers = nn.Embedding(vocab_size, width), nn.Sequential()
         for inputs in [settings.context * width] + [width] * (settings.layers - 1):
             self.layers.extend([nn.Dropout(settings.dropout), nn.Linear(inputs, width), nn.ReLU()])
 
     def init_state(
         self, count: int, memory: DecoderMemory, carried: Tensor | None = None
     ) -> DecoderState:
-        weight = self.embedding.weight
-        return (weight.new_full((count, self._context - 1), len(weight) - 1, dtype=torch.long),)
+        shape, start_id = (count, self._context - 1), self.embedding.num_embeddings - 1
+        return (self.embedding.weight.new_full(shape, start_id, dtype=torch.long),)
 
     def forward(self, tokens: Tensor, state: DecoderState, memory: DecoderMemory) -> DecoderOutput:
-        seen = torch.cat([state[0], tokens], dim=1)
-        features = self.layers(self.embedding(seen.unfold(1, self._context, 1)).flatten(2))
-        return DecoderOutput(features, (seen[:, tokens.size(1) :],))
+        history = torch.cat([state[0], tokens], dim=1)
+        features = self.layers(self.embedding(history.unfold(1, self._context, 1)).flatten(2))
+        return DecoderOutput(features, (history[:, tokens.size(1) :],))

@@ -1,8 +1,8 @@
-"""The auto-segmentation criterion (Collobert et al., 2016), as a PyTorch loss that stands alone.
+"""wav2letter's auto-segmentation criterion (ASG; Collobert et al., 2016): its head and its loss.
 
-ASG's targets: from a text, or from a segmentation that also gives each frame its label.
-
-wav2letter's head: no blank, learned transitions, and a loss for each of its stages.
+ASG is like CTC, but it has no blank, learns transition scores between labels, and normalises over
+whole paths. `AsgLoss` is a PyTorch loss that also works on its own. The labels and their states
+are laid out by `search.scorers.AsgLabels`.
 """
 
 import itertools
@@ -38,14 +38,21 @@ from sonant.utils.errors import SonantError
 
 PathReduction = Literal["logadd", "max"]
 
+MAX_STATES = 4000
+"""The time for a frame grows with the square of the number of states."""
+_MIN_PAUSE_SECONDS = 0.005  # A longer gap between two segments is silence.
+_SILENCE_LABELS = ("sil", "sp", "spn", "pau", "<eps>")
+_STATE_TABLES = "output_index", "transition_index", "is_initial", "is_final", "allowed_transitions"
+
 
 class AsgLoss(nn.Module):
-    """The score of all paths, less that of the paths that spell the target.
+    """The ASG loss: the score of all paths, minus that of the paths that spell the target.
 
     `transitions[to, from]` is learned, and starts at `diagonal` on its diagonal. With `garbage`,
-    one more output may follow every label; with `states`, each label has that many outputs in a
-    row, state s of label n being output `s * labels + n`. `outputs` is how many there are in all.
-    `forced` and `full` say how the two terms join their paths.
+    one more output may follow every label. With `states`, each label has that many outputs in a
+    row, and state s of label n is output `s * labels + n`. `outputs` is the total number.
+    `forced` and `full` say whether the target's paths, and all paths, are summed (`logadd`) or only
+    the best counts (`max`).
     """
 
     def __init__(
@@ -66,13 +73,7 @@ class AsgLoss(nn.Module):
         self._forced_is_max, self._full_is_max = forced == "max", full == "max"
         self._reduction, self.outputs = reduction, layout.num_outputs
         self.transitions = nn.Parameter(diagonal * torch.eye(labels * states))
-        for name in (
-            "output_index",
-            "transition_index",
-            "is_initial",
-            "is_final",
-            "allowed_transitions",
-        ):
+        for name in _STATE_TABLES:
             self.register_buffer(name, torch.tensor(getattr(layout, name)), persistent=False)
 
     def forward(
@@ -82,185 +83,191 @@ class AsgLoss(nn.Module):
         lengths: Tensor,  # (B,) frames
         target_lengths: Tensor,  # (B,)
     ) -> Tensor:
-        """An utterance with too few frames for its target has an infinite loss, and no gradient."""
-        given = targets, lengths, target_lengths
-        targets, lengths, target_lengths = (torch.as_tensor(one).cpu() for one in given)
-        frames, moves = self.state_scores(emissions, lengths), self.state_transitions()
-        every = full_connect(frames, lengths, moves, self._full_is_max)
-        spelt = self.target_score(frames, lengths, moves, targets, target_lengths)
-        losses = (every - spelt).where(spelt > -torch.inf, torch.inf)
+        """Compute the loss. It is infinite, with no gradient, for a target that does not fit."""
+        on_host = (torch.as_tensor(x).cpu() for x in (targets, lengths, target_lengths))
+        targets, lengths, target_lengths = on_host
+        scores, transitions = self.state_scores(emissions, lengths), self.state_transitions()
+        all_paths = full_connect(scores, lengths, transitions, self._full_is_max)
+        target_paths = self.target_score(scores, lengths, transitions, targets, target_lengths)
+        losses = (all_paths - target_paths).where(target_paths > -torch.inf, torch.inf)
         return losses if self._reduction == "none" else getattr(losses, self._reduction)()
 
     def state_scores(self, emissions: Tensor, lengths: Tensor) -> Tensor:
-        """A score for each state, (B, T, K), which also rules out a wrong start or end."""
+        """Return each state's score, (B, T, states), ruling out a wrong first or last state."""
         if emissions.ndim != 3 or emissions.size(2) != self.outputs:
             raise ValueError(f"emissions must be (B, T, {self.outputs}), not {emissions.shape}.")
         if lengths.shape != emissions.shape[:1] or not _all_in_range(lengths, 1, emissions.size(1)):
             raise ValueError(f"each utterance needs a length from 1 to {emissions.size(1)}.")
-        frames = emissions.to(self.transitions.dtype)
+        scores = emissions.to(self.transitions.dtype)
         if self._layout.parts_per_label == 1:
-            return frames
-        time = torch.arange(frames.size(1), device=frames.device)[:, None]  # (T, 1)
-        is_early = (time == 0) & ~self.get_buffer("is_initial")
-        is_late = (time == beside(lengths, frames)[:, None, None] - 1) & ~self.get_buffer(
-            "is_final"
-        )
-        return frames.index_select(2, self.get_buffer("output_index")).masked_fill(
-            is_early | is_late, LOG_ZERO
-        )
+            return scores
+        time = torch.arange(scores.size(1), device=scores.device)[:, None]  # (T, 1)
+        last_frame = beside(lengths, scores)[:, None, None] - 1
+        is_bad_start = (time == 0) & ~self.get_buffer("is_initial")
+        is_bad_end = (time == last_frame) & ~self.get_buffer("is_final")
+        scores = scores.index_select(2, self.get_buffer("output_index"))
+        return scores.masked_fill(is_bad_start | is_bad_end, LOG_ZERO)
 
     def state_transitions(self) -> Tensor:
-        rows = self.get_buffer("transition_index")
-        moves = self.transitions.index_select(0, rows).index_select(1, rows)
-        return moves.masked_fill(~self.get_buffer("allowed_transitions"), LOG_ZERO)
+        """Return the scores of moving between states, (to, from), with forbidden moves masked."""
+        index = self.get_buffer("transition_index")
+        transitions = self.transitions.index_select(0, index).index_select(1, index)
+        return transitions.masked_fill(~self.get_buffer("allowed_transitions"), LOG_ZERO)
 
     def target_score(
-        self, frames: Tensor, lengths: Tensor, moves: Tensor, targets: Tensor, counts: Tensor
+        self, scores: Tensor, lengths: Tensor, transitions: Tensor, targets: Tensor, counts: Tensor
     ) -> Tensor:
-        labels, parts = self._layout.labels, self._layout.parts_per_label
-        if targets.ndim != 2 or not len(targets) == len(counts) == len(frames):
+        """Compute the score, (B,), of the paths that spell each target, which has `counts` labels.
+
+        `scores` and `transitions` are those of the states.
+        """
+        num_labels, num_parts = self._layout.labels, self._layout.parts_per_label
+        if targets.ndim != 2 or not len(targets) == len(counts) == len(scores):
             raise ValueError("targets must be (B, L), with a length for each utterance.")
         is_real = torch.arange(targets.size(1)) < counts[:, None]
-        targets = targets.long() * is_real
-        if not (
-            _all_in_range(counts, 1, targets.size(1)) and _all_in_range(targets, 0, labels - 1)
-        ):
-            raise ValueError(f"each target needs one label or more, each from 0 to {labels - 1}.")
-        if (
-            is_real[:, 1:] & (targets[:, 1:] == targets[:, :-1])
-        ).any() and not self._layout.garbage:
+        targets, top = targets.long() * is_real, num_labels - 1
+        if not (_all_in_range(counts, 1, targets.size(1)) and _all_in_range(targets, 0, top)):
+            raise ValueError(f"each target needs one label or more, each from 0 to {top}.")
+        is_repeat = is_real[:, 1:] & (targets[:, 1:] == targets[:, :-1])
+        if is_repeat.any() and not self._layout.garbage:
             raise ValueError("a target has a label twice in a row. Merge them, or use a replabel.")
-        chains = (targets[..., None] + labels * torch.arange(parts)).flatten(1)
-        sizes = (parts * counts).long()
-        fitting = sizes.minimum(lengths)
-        scores = force_align(frames, lengths, moves, chains, fitting, self._forced_is_max)
-        return scores.where(beside(sizes <= lengths, scores), -torch.inf)
+        states = (targets[..., None] + num_labels * torch.arange(num_parts)).flatten(1)
+        num_states = (num_parts * counts).long()
+        clipped = num_states.minimum(lengths)
+        totals = force_align(scores, lengths, transitions, states, clipped, self._forced_is_max)
+        return totals.where(beside(num_states <= lengths, totals), -torch.inf)
 
     def path_loss(self, emissions: Tensor, lengths: Tensor, paths: Tensor) -> Tensor:
-        """The loss when each frame's state is given, which is that of a linear-chain CRF."""
-        frames, moves = self.state_scores(emissions, lengths), self.state_transitions()
-        every = full_connect(frames, lengths, moves, self._full_is_max)
-        return every - path_score(frames, lengths, moves, paths)
+        """Compute the loss of a linear-chain CRF, for which each frame's state is given."""
+        scores, transitions = self.state_scores(emissions, lengths), self.state_transitions()
+        all_paths = full_connect(scores, lengths, transitions, self._full_is_max)
+        return all_paths - path_score(scores, lengths, transitions, paths)
 
 
 def _all_in_range(numbers: Tensor, low: int, high: int) -> bool:
     return bool(((numbers >= low) & (numbers <= high)).all())
 
 
-_MIN_PAUSE_SECONDS = 0.005
-_SILENCE_LABELS = ("sil", "sp", "spn", "pau", "<eps>")
-
-
 class AsgTarget(NamedTuple):
+    """One utterance's ASG labels."""
+
     labels: IntArray
     starts: NDArray[np.float64] | None = None
-    """Of each label, in seconds, if a segmentation gives them."""
+    """The start of each label in seconds, if the target comes from a segmentation."""
 
 
 class AsgTargetBuilder:
+    """Makes ASG's targets, from a transcript or from a segmentation into words or phones."""
+
     def __init__(self, spelling: TextProcessor, labels: AsgLabels, surround: bool | str) -> None:
         self._spelling, self._tokenizer, self._labels = spelling, spelling.tokenizer, labels
-        self._silence, symbols = int(labels.silence or 0), spelling.tokenizer.tokens
-        self._ids = {symbol.strip(): index for index, symbol in enumerate(symbols)}
-        are_whole = all(symbol[0] == " " != symbol for symbol in symbols)
-        self._needs_separator = are_whole and not spelling.tokenizer.scored_as
-        self._surround = [self._silence] * bool(surround)
+        self._silence = int(labels.silence or 0)
+        self._ids = {token.strip(): i for i, token in enumerate(self._tokenizer.tokens)}
+        all_start_words = all(token[0] == " " and token != " " for token in self._tokenizer.tokens)
+        self._needs_separator = all_start_words and not self._tokenizer.scored_as
+        self._surround = self._silence if surround else None
         if isinstance(surround, str):
             if surround not in self._ids:
-                raise SonantError(f"surround: '{surround}' is no unit. Name one, or true.")
-            self._surround = [self._ids[surround]]
+                raise SonantError(f"surround: '{surround}' is no token. Name one, or true.")
+            self._surround = self._ids[surround]
 
     def from_text(self, text: str, encode: Callable[[str], Sequence[int]]) -> AsgTarget:
-        """Between words of phones, and between whole words, goes the head's own silence."""
+        """Encode a transcript. With phone or whole-word tokens, silence separates the words."""
         if not text:  # Non-speech is all silence.
             return AsgTarget(self._labels.pack([self._silence])[0])
         words = self._tokenizer.split_words(text) if self._needs_separator else [text]
-        if not (ids := [one for word in words for one in (self._silence, *encode(word))][1:]):
-            raise NoTargetError("the head's units can spell none of it. Check the transcript.")
-        before, after = (self._surround * (self._surround != [end]) for end in (ids[0], ids[-1]))
-        return AsgTarget(self._labels.pack([*before, *ids, *after])[0])
+        ids = [token for word in words for token in (self._silence, *encode(word))][1:]
+        if not ids:
+            raise NoTargetError("the head's tokens can spell none of it. Check the transcript.")
+        if self._surround is not None and ids[0] != self._surround:
+            ids.insert(0, self._surround)
+        if self._surround is not None and ids[-1] != self._surround:
+            ids.append(self._surround)
+        return AsgTarget(self._labels.pack(ids)[0])
 
     def from_segmentation(self, utterance: Utterance, name: str) -> AsgTarget:
-        if not (
-            timed := list(self._token_starts(utterance.timings.get(name, ()), name == "words"))
-        ):
+        """Take the labels and their start times from the utterance's timings called `name`."""
+        timed = list(self._token_starts(utterance.timings.get(name, ()), name == "words"))
+        if not timed:
             known = ", ".join(utterance.timings) or "none"
             raise NoTargetError(f"it has no timings called '{name}' with speech (it has {known}).")
-        labels, places = self._labels.pack([unit for unit, _ in timed])
-        return AsgTarget(labels, np.array([start for _, start in timed])[places])
+        labels, positions = self._labels.pack([token for token, _ in timed])
+        return AsgTarget(labels, np.array([start for _, start in timed])[positions])
 
     def _token_starts(
         self, segments: Sequence[TimedLabel], are_words: bool
     ) -> Iterator[tuple[int, float]]:
-        """A word's units share its time evenly."""
+        """Yield each token and its start in seconds. A word's tokens share its time evenly."""
         end = 0.0
         for segment in segments:
-            if (ids := self._encode_label(segment.label, are_words)) is None:
+            ids = self._encode_label(segment.label, are_words)
+            if ids is None:
                 continue
             if ids and (segment.start > end + _MIN_PAUSE_SECONDS or (are_words and end)):
                 yield self._silence, end
-            times = np.linspace(segment.start, end := segment.end, len(ids), endpoint=False)
+            end = segment.end
+            times = np.linspace(segment.start, end, len(ids), endpoint=False)
             yield from zip(ids, times.tolist(), strict=True)
-        if end and self._surround == [self._silence]:
+        if end and self._surround == self._silence:
             yield self._silence, end
 
     def _encode_label(self, label: str, is_word: bool) -> list[int] | None:
-        """`None` for silence, and none for a phone that folding deletes."""
+        """Return a segment's tokens: `None` for silence, and `[]` if phone folding drops it."""
         text = self._spelling.normalize(label)
-        forms = () if is_word else (label, label.rstrip("012"), text)
-        if own := [self._ids[form] for form in forms if form and form in self._ids]:
-            return own[:1]
-        if self._tokenizer.scored_as and not is_word and not self._tokenizer.oov_tokens(text):
-            return self._tokenizer.encode(text)
+        if not is_word:
+            for form in (label, label.rstrip("012"), text):  # The digits mark ARPAbet's stress.
+                if form and form in self._ids:
+                    return [self._ids[form]]
+            if self._tokenizer.scored_as and not self._tokenizer.oov_tokens(text):
+                return self._tokenizer.encode(text)
         if not strip_tags(text) or label.lower() in _SILENCE_LABELS:
             return None
         if is_word:
             return self._tokenizer.encode(text)
-        raise NoTargetError(f"'{label}' in its segmentation is no unit. Check the head's units.")
+        raise NoTargetError(f"'{label}' in its segmentation is no token. Check the head's units.")
 
-    def uniform_path(self, target: AsgTarget, frames: int) -> IntArray:
-        """Each frame's state, when all get equal time."""
-        chain = self._labels.layout.chain(target.labels)
-        return chain[np.arange(frames) * len(chain) // frames]
+    def uniform_path(self, target: AsgTarget, num_frames: int) -> IntArray:
+        """Return each frame's state when all the target's states get equal time (LinSeg)."""
+        states = self._labels.layout.chain(target.labels)
+        return states[np.arange(num_frames) * len(states) // num_frames]
 
-    def segmented_path(self, target: AsgTarget, frames: int, seconds: float) -> IntArray:
-        """Times count as shares of the whole, and so follow a change of speed."""
+    def segmented_path(self, target: AsgTarget, num_frames: int, seconds: float) -> IntArray:
+        """Return each frame's state by the target's times, scaled to follow speed perturbation."""
         assert target.starts is not None
-        chain = self._labels.layout.chain(target.labels)
-        bounds, places = np.append(target.starts, seconds) * frames / seconds, np.arange(len(chain))
-        starts = np.interp(
-            places / self._labels.layout.parts_per_label, np.arange(len(bounds)), bounds
+        layout = self._labels.layout
+        states = layout.chain(target.labels)
+        positions = np.arange(len(states))
+        bounds = np.append(target.starts, seconds) * num_frames / seconds
+        starts = np.interp(positions / layout.parts_per_label, np.arange(len(bounds)), bounds)
+        # However short its segment, each state keeps one frame.
+        spare = np.maximum.accumulate(
+            (starts.round() - positions).clip(0, num_frames - len(states))
         )
-        # However short its segment, each state keeps a frame.
-        spare = np.maximum.accumulate((starts.round() - places).clip(0, frames - len(chain)))
-        return chain[(spare + places)[1:].searchsorted(np.arange(frames), "right")]
-
-
-MAX_STATES = 4000
-"""A frame costs the square of their number."""
+        return states[(spare + positions)[1:].searchsorted(np.arange(num_frames), "right")]
 
 
 class AsgSettings(FrameHeadSettings):
-    """wav2letter's auto segmentation criterion, with learned transitions and no blank."""
+    """wav2letter's auto-segmentation criterion (ASG), with learned transitions and no blank."""
 
     kind: str = "asg"
-    extra_losses: ClassVar[tuple[str, ...]] = ("linseg", "zeronet", "aligned", "segmented")
+    extra_losses = ("linseg", "zeronet", "aligned", "segmented")
     extra_metrics: ClassVar = {"fer": Metric("FER {:.1f}%", can_select=False)}
 
     replabels: int = Field(default=2, ge=0, le=10)
-    """Labels that each stand for so many more copies of the unit before. With 0, copies merge."""
+    """The number of repetition labels. Label n stands for n more copies of the token before it.
+    With 0, repeated tokens merge into one."""
     surround: bool | str = True
-    """Whether a target starts and ends with silence, or the unit that it does with."""
+    """Whether each target starts and ends with silence, or the token to use in its place."""
     garbage: bool = False
-    """One more output, which follows every label."""
+    """Whether there is one more output, a garbage state that follows every label."""
     states: int = Field(default=1, ge=1, le=10)
-    """Outputs in a row for each label."""
+    """The number of left-to-right states for each label, each with its own output."""
     forced: PathReduction = "logadd"
-    """How the paths that spell the target are joined."""
+    """Whether the paths that spell the target are summed (`logadd`), or the best taken (`max`)."""
     full: PathReduction = "logadd"
-    """How all paths are joined."""
+    """Whether the normaliser sums all paths (`logadd`), or takes the best (`max`)."""
     diagonal: float = 0.0
-    """Where the transitions' diagonal starts."""
+    """The initial transition score of staying in the same state."""
     segmentation: str | None = None
     """The name of the corpus's timings to take the targets from, such as `words` or `phones`."""
 
@@ -274,25 +281,38 @@ class AsgSettings(FrameHeadSettings):
             return "it needs the head's segmentation. Name one, such as segmentation: phones."
         return None
 
-    def labels(self, units: Tokenizer) -> AsgLabels:
-        gap = units.tokens.index(" ") if " " in units.tokens else len(units)
-        return AsgLabels(len(units), gap, self.replabels, self.garbage, self.states)
+    def labels(self, tokenizer: Tokenizer) -> AsgLabels:
+        """Return the label set. The word separator token, if there is one, serves as silence."""
+        silence = tokenizer.tokens.index(" ") if " " in tokenizer.tokens else len(tokenizer)
+        return AsgLabels(len(tokenizer), silence, self.replabels, self.garbage, self.states)
 
-    def num_outputs(self, units: Tokenizer) -> int:
-        return self.labels(units).layout.num_outputs
+    def num_outputs(self, tokenizer: Tokenizer) -> int:
+        return self.labels(tokenizer).layout.num_outputs
 
     def build(self, context: HeadContext) -> "AsgHead":
         return AsgHead(self, context)
 
 
 class AsgHead(FrameHead):
+    """wav2letter's head. Besides ASG itself, it has a loss for each of wav2letter's other stages.
+
+    - `linseg` takes a uniform segmentation as the one correct path.
+    - `zeronet` does the same with zero emissions, and so trains only the transitions.
+    - `aligned` is ASG's target term alone, with normalised frames and fixed transitions.
+    - `segmented` takes the corpus's segmentation as the one correct path.
+    """
+
+    settings: AsgSettings
+
     def __init__(self, settings: AsgSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
-        self._settings, self.labels = settings, settings.labels(self.tokenizer)
+        self.labels = settings.labels(self.tokenizer)
         layout = self.labels.layout
         if layout.labels * layout.parts_per_label > MAX_STATES:
-            reason = f"ASG takes at most {MAX_STATES:,} states. Use fewer units, or a CTC head."
-            raise SonantError(f"The head '{self.name}' has {len(self.tokenizer):,} units. {reason}")
+            raise SonantError(
+                f"The head '{self.name}' has {len(self.tokenizer):,} tokens, and ASG takes at most "
+                f"{MAX_STATES:,} states. Use a smaller vocabulary, or a CTC head."
+            )
         options = settings.model_dump(include={"garbage", "states", "forced", "full", "diagonal"})
         self.criterion = AsgLoss(layout.labels, reduction="none", **options)
         self._target_builder = AsgTargetBuilder(self.spelling, self.labels, settings.surround)
@@ -301,67 +321,59 @@ class AsgHead(FrameHead):
         return self._target_builder.from_text(text, partial(super().tokenize, rng=rng))
 
     def target(self, utterance: Utterance) -> AsgTarget:
-        name = self._settings.segmentation
-        return (
-            self._target_builder.from_segmentation(utterance, name)
-            if name
-            else super().target(utterance)
-        )
+        if self.settings.segmentation:
+            return self._target_builder.from_segmentation(utterance, self.settings.segmentation)
+        return super().target(utterance)
 
     def min_frames(self, target: AsgTarget) -> int:
         return len(target.labels) * self.labels.layout.parts_per_label
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
         emissions, lengths, criterion = self.logits(taps), taps[self.tap].lengths, self.criterion
-        is_timed = self._settings.segmentation
+        is_timed = self.settings.segmentation
         targets = batch.targets(self.name) if is_timed else self.batch_targets(taps, batch)
-        counts = torch.tensor([len(target.labels) for target in targets])
+        target_lengths = torch.tensor([len(target.labels) for target in targets])
         labels = _pad_arrays([target.labels for target in targets])
         if not name:
-            values = criterion(emissions, labels, lengths, counts)
+            losses = criterion(emissions, labels, lengths, target_lengths)
         elif name == "aligned":
-            frames, moves = (
-                criterion.state_scores(emissions.log_softmax(-1), lengths),
-                criterion.state_transitions(),
-            )
-            values = -criterion.target_score(frames, lengths, moves.detach(), labels, counts)
+            scores = criterion.state_scores(emissions.log_softmax(-1), lengths)
+            transitions = criterion.state_transitions().detach()
+            losses = -criterion.target_score(scores, lengths, transitions, labels, target_lengths)
         else:
-            even = map(self._target_builder.uniform_path, targets, lengths.tolist())
-            paths = _pad_arrays(
-                self._segmented_paths(batch, lengths) if name == "segmented" else [*even]
-            )
+            if name == "segmented":
+                paths = _pad_arrays(self._segmented_paths(batch, lengths))
+            else:
+                uniform = map(self._target_builder.uniform_path, targets, lengths.tolist())
+                paths = _pad_arrays(list(uniform))
             emissions = torch.zeros_like(emissions) if name == "zeronet" else emissions
-            values = criterion.path_loss(emissions[:, : paths.size(1)], lengths, paths.to(labels))
-        return self.normalize_loss(values, lengths, counts)
+            losses = criterion.path_loss(emissions[:, : paths.size(1)], lengths, paths.to(labels))
+        return self.normalize_loss(losses, lengths, target_lengths)
 
     def _segmented_paths(self, batch: Batch, lengths: Tensor) -> list[IntArray]:
-        seconds = [example.seconds for example in batch.examples]
-        return [
-            *map(
-                self._target_builder.segmented_path,
-                batch.targets(self.name),
-                lengths.tolist(),
-                seconds,
-            )
-        ]
+        targets, seconds = batch.targets(self.name), [example.seconds for example in batch.examples]
+        return list(map(self._target_builder.segmented_path, targets, lengths.tolist(), seconds))
 
     def metrics(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
-        if not self._settings.segmentation:
+        """With a segmentation, compute the frame error rate (FER) of the labels."""
+        if not self.settings.segmentation:
             return {}
-        lengths, labels = taps[self.tap].lengths, self.labels.layout.labels
-        pairs = zip(self.scorer(taps).emissions, self._segmented_paths(batch, lengths), strict=True)
-        wrong = [np.count_nonzero((one.best_path() - given) % labels) for one, given in pairs]
-        return {"fer": Loss(100 * torch.tensor(wrong), int(lengths.sum()))}
+        lengths, num_labels = taps[self.tap].lengths, self.labels.layout.labels
+        hyps = [emissions.best_path() for emissions in self.scorer(taps).emissions]
+        pairs = zip(hyps, self._segmented_paths(batch, lengths), strict=True)
+        errors = [np.count_nonzero((hyp - ref) % num_labels) for hyp, ref in pairs]
+        return {"fer": Loss(100 * torch.tensor(errors), int(lengths.sum()))}
 
-    def transition_matrix(self) -> NDArray[np.float32]:  # (to, from)
+    def transition_matrix(self) -> NDArray[np.float32]:
+        """Return the scores of moving between states, (to, from), for a search."""
         return self.criterion.state_transitions().numpy(force=True)
 
     def scorer(self, taps: Taps) -> FrameScores:
-        """Normalising each frame changes no path's rank, and makes the scores confidences."""
-        lengths, moves = taps[self.tap].lengths, self.transition_matrix()
-        frames = self.criterion.state_scores(self.logits(taps).log_softmax(dim=-1), lengths)
-        rows = zip(frames.numpy(force=True), lengths.tolist(), strict=True)
-        return FrameScores([AsgEmissions(own[:length], moves, self.labels) for own, length in rows])
+        """Normalising each frame changes no path's rank, and turns the scores into confidences."""
+        lengths, transitions = taps[self.tap].lengths, self.transition_matrix()
+        scores = self.criterion.state_scores(self.logits(taps).log_softmax(dim=-1), lengths)
+        rows = zip(scores.numpy(force=True), lengths.tolist(), strict=True)
+        return FrameScores([AsgEmissions(row[:n], transitions, self.labels) for row, n in rows])
 
     def export(self) -> HeadExport:
         output_map, layout = self.labels.output_map, self.labels.layout
@@ -379,14 +391,13 @@ class AsgHead(FrameHead):
         return HeadExport("asg", "log_probs", state_log_probs, metadata, constants=constants)
 
     def heatmap_labels(self) -> tuple[str, list[str]]:
-        names = [
-            *map(str.strip, self.tokenizer.tokens),
-            *[""] * (self.labels.silence == len(self.tokenizer)),
-        ]
-        names += [f"<{count}>" for count in range(1, self._settings.replabels + 1)]
-        parts = itertools.product(range(self._settings.states), names)
-        rows = [(name or "(space)") + "′" * part for part, name in parts]
-        return "ASG emissions", rows + ["(garbage)"] * self._settings.garbage
+        names = [token.strip() or "(space)" for token in self.tokenizer.tokens]
+        if self.labels.silence == len(self.tokenizer):
+            names.append("(space)")
+        names += [f"<{count}>" for count in range(1, self.settings.replabels + 1)]
+        states = itertools.product(range(self.settings.states), names)
+        rows = [name + "′" * part for part, name in states]
+        return "ASG emissions", [*rows, "(garbage)"] if self.settings.garbage else rows
 
 
 def _pad_arrays(rows: list[IntArray]) -> Tensor:

@@ -1,8 +1,10 @@
-"""What a head provides: targets, losses and, if it transcribes, a scorer.
+"""The base classes of heads, and the hooks through which a head answers for itself.
 
-Greedy decoding that goes on from where it was, as each chunk of an utterance arrives.
+- `Head` reads a tap, and provides targets, losses and metrics.
+- `TextHead` adds a tokenizer, a scorer for the searches, and ONNX export.
+- `FrameHead` is a text head with one vector of logits for each frame, as in CTC and ASG.
 
-What the heads that score every frame have in common.
+Each has a settings class, which is its section of a recipe.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,9 +22,7 @@ from sonant.model.taps import Tap, Taps
 from sonant.search.base import SearchSettings
 from sonant.search.lexicon import SearchLexicon
 from sonant.search.scorers import Emissions, Scorer, SearchRole, Token, get_emissions
-from sonant.text import (
-    phones,  # noqa: F401 (they register their kinds of units)
-)
+from sonant.text import phones  # noqa: F401 (it registers the phone tokenizer)
 from sonant.text.normalizer import TextPolicy
 from sonant.text.tokenizer import TextProcessor, Tokenizer, TokenizerSettings
 from sonant.utils.devices import beside
@@ -30,18 +30,24 @@ from sonant.utils.errors import SonantError
 from sonant.utils.seeds import derive_rng
 from sonant.utils.settings import Component, RawConfig
 
+TensorDict = dict[str, Tensor]
+
+_MAX_HEATMAP_ROWS = 24
+_MIN_HEATMAP_PROB = 0.1  # An output that never gets above this has no row.
+
 
 @dataclass(frozen=True)
 class Loss:
-    """Kept for each utterance, so that one which goes wrong can be named."""
+    """A loss or metric. It has a value for each utterance, so that a bad one can be named."""
 
     values: Tensor  # (B,)
     count: int
-    """What their sum is divided by: the batch's tokens, frames or utterances."""
+    """What the sum of the values is divided by: the batch's tokens, frames or utterances."""
     figures: Mapping[str, float | Tensor] = field(default_factory=dict)
-    """Anything else that training is to log about the batch."""
+    """Other numbers about the batch for training to log, by name."""
 
     def mean(self) -> Tensor:
+        """Return the sum of the values, divided by `count`."""
         return self.values.sum() / max(self.count, 1)
 
 
@@ -77,9 +83,6 @@ class TrainingFacts:
     budget_minutes: float | None
     group_by: str | None
     """The label that groups the utterances, such as `accent`, if the recipe names one."""
-
-
-TensorDict = dict[str, Tensor]
 
 
 class Subgraph(NamedTuple):
@@ -129,7 +132,7 @@ def decoder_step_examples(
 
 @dataclass(frozen=True)
 class Heatmap:
-    """What a head made of one utterance, for the report."""
+    """A head's posteriors or attention weights for one utterance, to plot in the report."""
 
     title: str
     rows: Sequence[str]
@@ -137,7 +140,7 @@ class Heatmap:
 
 
 class NoTargetError(Exception):
-    """An utterance lacks what a head learns from. The message says what, and what to do."""
+    """An utterance lacks the target of a head. The message says what is missing, and what to do."""
 
 
 @dataclass(frozen=True)
@@ -148,25 +151,25 @@ class HeadContext:
     taps: Mapping[str, Tap]
     policy: TextPolicy
     inventory: RawConfig
-    """What `HeadSettings.learn` found in the training data."""
+    """What `HeadSettings.learn` found in the training data, such as the vocabulary."""
     hop_seconds: float
-    """The length of the frames that strides count."""
+    """The frame shift of the features, which the taps' strides multiply."""
 
 
 class HeadSettings(Component):
-    """What reads a tap, and offers losses."""
+    """An output layer, which reads one layer of the encoder and provides losses."""
 
     extra_losses: ClassVar[tuple[str, ...]] = ()
-    """Further losses, which recipes call `HEAD.LOSS`. The main one is just `HEAD`."""
+    """Its auxiliary losses, which a recipe calls `HEAD.LOSS`. The main loss is just `HEAD`."""
     extra_metrics: ClassVar[Mapping[str, Metric]] = {}
     """Describes what `Head.metrics` and `Head.derived_metrics` return, by name."""
     needs_masks: ClassVar[bool] = False
-    """Whether it learns from frames that the model's `masking` has hidden."""
+    """Whether it learns from frames that the model's `masking` has masked."""
     is_group_classifier: ClassVar[bool] = False
-    """Whether it tells groups apart, which is no part of adapting to one."""
+    """Whether it classifies groups, such as accents. If so, adapting to one group leaves it out."""
 
     tap: str = "encoder"
-    """What it reads: `encoder`, `middle`, `layerN` or `frontend`."""
+    """The layer that the head reads: `encoder` (the last), `middle`, `layerN` or `frontend`."""
 
     @property
     def metrics(self) -> dict[str, Metric]:
@@ -186,72 +189,81 @@ class HeadSettings(Component):
         return {}
 
     def learn(self, utterances: Sequence[Utterance], policy: TextPolicy) -> RawConfig:
-        """Whatever the head's shape depends on, such as its units, as JSON for the model file."""
+        """Return the head's inventory: what its shape depends on, such as a vocabulary.
+
+        It is learned from the training data, and stored as JSON in the model file.
+        """
         return {}
 
     def reuse_inventory(
         self, inventory: RawConfig, utterances: Sequence[Utterance], policy: TextPolicy
     ) -> RawConfig | None:
-        """An earlier model's inventory, if it can serve for these utterances or be made to."""
+        """Return an earlier model's inventory, extended if need be, or `None` if it is unfit."""
         return inventory if inventory == self.learn(utterances, policy) else None
 
     def validate_loss(self, name: str) -> str | None:
-        """Why one of its losses cannot be used with these settings, if it cannot."""
+        """Return why the loss `name` cannot be used with these settings, or `None` if it can."""
         return None
 
     def defaults_from_files(self) -> RawConfig:
-        """Settings that follow from the files that it names, for those that a recipe leaves out."""
+        """Return the defaults that follow from the files it names, such as an LM's size."""
         return {}
 
     def conversation_label(self) -> str | None:
-        """The label whose utterances are a conversation, if it carries a state through those."""
+        """Return the label that groups utterances, if the head carries a state between them."""
         return None
 
     def build(self, context: HeadContext) -> "Head":
+        """Create the head, with random weights."""
         raise NotImplementedError
 
 
 class Head(nn.Module):
+    """An output layer with its targets, losses and metrics. A subclass must implement `loss`."""
+
     def __init__(self, settings: HeadSettings, context: HeadContext) -> None:
         super().__init__()
         self.name, self.tap = context.name, settings.tap
         self.frame_seconds = context.hop_seconds * context.taps[self.tap].stride
         self.carryover_tap = f"carried/{self.name}"
-        """Where the state that it carries is found, unless every conversation is just starting."""
+        """The tap with its state from earlier utterances. It is absent if there are none."""
 
     def link_heads(self, heads: Mapping[str, "Head"]) -> None:
-        """Find any other head that it consults, once all are built."""
+        """Look up any other head that this one uses. It is called once all are built."""
 
     def init_weights(self) -> None:
         """Adjust the random weights of a new run, before any pretrained weights are loaded."""
 
-    def load_init_weights(self, taken: HeadSettings | None = None) -> None:
-        """Take whatever weights it starts a new run with from the files that it names. If it has
-        the weights of an earlier head, it leaves out the files that that one named too."""
+    def load_init_weights(self, earlier: HeadSettings | None = None) -> None:
+        """Load a new run's initial weights from the files that the settings name.
+
+        `earlier` is the head whose weights this one has taken over, if there is one. A file that
+        it named too is not loaded again.
+        """
 
     def prepare_targets(self, utterances: Iterable[Utterance]) -> None:
-        """Get ready for their targets, where that is quicker for all at once than one by one."""
+        """Do any work for `target` that is faster in bulk, such as G2P."""
 
     def target(self, utterance: Utterance) -> Any:
-        """What `loss` will find in `batch.targets(self.name)`. May raise `NoTargetError`."""
+        """Return what `loss` will find in `batch.targets(self.name)`, or raise `NoTargetError`."""
         return None
 
     def check_trainable(self, utterance: Utterance) -> None:
-        """Raise `NoTargetError` if it lacks something that only training needs."""
+        """Raise `NoTargetError` if the utterance lacks something that only training needs."""
 
     def min_frames(self, target: Any) -> int:
-        """The fewest frames of its tap in which `target` fits."""
+        """Return the fewest frames of the head's tap that `target` can be aligned with."""
         return 1
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
-        """The loss called `name`, which is empty for the main one."""
+        """Compute the loss `name`, which is one of `extra_losses`, or empty for the main loss."""
         raise NotImplementedError
 
     def after_update(self, figures: Mapping[str, float]) -> None:
-        """See its main loss's figures after an update, which is when they are known."""
+        """Receive the main loss's `figures` as numbers, after each optimiser step."""
 
     def metrics(self, taps: Taps, batch: Batch) -> dict[str, Loss]:
-        """Further figures for validation to report, by name."""
+        """Compute the head's own validation metrics for a batch, by name."""
         return {}
 
     def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
@@ -259,26 +271,30 @@ class Head(nn.Module):
         return {}
 
     def carryover_state(self, taps: Taps, batch: Batch | None) -> Tensor:  # (B, S)
-        """Its state after the batch's transcripts, or with no batch, after what it hears."""
+        """Return the state after the batch's transcripts, or without one, after the hypotheses."""
         raise NotImplementedError
 
     def heatmap(self, taps: Taps) -> Heatmap | None:
-        """Of the one utterance in `taps`."""
+        """Return a picture of the head's output for the one utterance in `taps`, if it has one."""
         return None
 
 
 class TextHeadSettings(HeadSettings):
+    """A head that predicts the tokens of a transcript."""
+
     transcribes: ClassVar[bool] = True
-    """A language model only predicts text."""
+    """Whether it recognises speech. A language model only predicts text."""
     default_search: ClassVar[str] = "beam"
     """The kind of search that is tuned for the head, and used where greedy decoding will not do."""
 
     units: TokenizerSettings = TokenizerSettings.parse("char")
+    """The tokenizer, which decides the output vocabulary: characters, subwords, words or phones."""
     transcript: str = "text"
-    """Which transcript it learns: the main one, or any other column or label."""
+    """The transcript that the head learns: `text`, or the name of another column or label."""
 
     @property
     def role(self) -> SearchRole:
+        """The part that the head plays when several heads decode together."""
         return "other"
 
     @property
@@ -306,19 +322,20 @@ class TextHeadSettings(HeadSettings):
     def reuse_inventory(
         self, inventory: RawConfig, utterances: Sequence[Utterance], policy: TextPolicy
     ) -> RawConfig | None:
-        units = self.units.restore(inventory, policy)
-        if not any(map(units.oov_tokens, texts := self._normalized_texts(utterances, policy))):
+        tokenizer = self.units.restore(inventory, policy)
+        texts = self._normalized_texts(utterances, policy)
+        if not any(map(tokenizer.oov_tokens, texts)):
             return inventory
-        extended = self.units.extend(units, texts, policy)
+        extended = self.units.extend(tokenizer, texts, policy)
         return extended.state() if extended else None
 
     def _normalized_texts(self, utterances: Sequence[Utterance], policy: TextPolicy) -> list[str]:
-        written = (utterance.transcript(self.transcript) or "" for utterance in utterances)
-        return [text for one in written if (text := self.units.normalize(one, policy))]
+        raw_texts = (utterance.transcript(self.transcript) or "" for utterance in utterances)
+        return [text for raw in raw_texts if (text := self.units.normalize(raw, policy))]
 
 
 class TextHead(Head):
-    """A head that writes text."""
+    """A head that outputs text. A subclass must implement `loss` and `scorer`."""
 
     def __init__(self, settings: TextHeadSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
@@ -327,26 +344,24 @@ class TextHead(Head):
         self.spelling = TextProcessor(context.policy, self.tokenizer, settings.transcript)
 
     def output_signature(self) -> object:
-        """Equal for heads whose tokens and frames mean the same."""
+        """Return a value that is equal for heads with the same vocabulary, text and frame rate."""
         return self.tokenizer.tokens, self.spelling.transcript, self.context.taps[self.tap].stride
 
     def target_text(self, utterance: Utterance) -> str:
-        """Its transcript for this head, normalised."""
+        """Return the normalised transcript that this head learns from."""
         return self.spelling.normalize(utterance.transcript(self.spelling.transcript) or "")
 
     def prepare_targets(self, utterances: Iterable[Utterance]) -> None:
         self.tokenizer.prefetch(map(self.target_text, utterances))
 
     def reference(self, utterance: Utterance) -> str | None:
-        """What this head's output is scored against, if the corpus has it."""
+        """Return the text that this head's hypothesis is scored against, if the corpus has it."""
         return self.spelling.reference(utterance.transcript(self.spelling.transcript))
 
     def tokenize(self, text: str, rng: np.random.Generator | None = None) -> Any:
-        """The target for normalised text. With `rng`, it may be any of the ways to spell it."""
-        return np.array(
-            self.tokenizer.sample_encoding(text, rng) if rng else self.tokenizer.encode(text),
-            np.int32,
-        )
+        """Return the target for normalised text. With `rng`, its tokenization is sampled."""
+        ids = self.tokenizer.sample_encoding(text, rng) if rng else self.tokenizer.encode(text)
+        return np.array(ids, np.int32)
 
     def target(self, utterance: Utterance) -> Any:
         if not (text := self.target_text(utterance)):
@@ -355,91 +370,101 @@ class TextHead(Head):
         return self.tokenize(text)
 
     def batch_targets(self, taps: Taps, batch: Batch) -> list[Any]:
-        """The batch's targets. In training, units that can vary are drawn afresh each pass."""
+        """Return the batch's targets. In training, a tokenizer that can sample does so anew."""
         targets = batch.targets(self.name)
-        for row, seed in enumerate(batch.seeds if self.tokenizer.can_sample else ()):
-            text = self.target_text(batch.examples[row].utterance)
-            drawn = self.tokenize(text, derive_rng(seed, self.name))
-            if self.min_frames(drawn) <= taps[self.tap].lengths[row]:
-                targets[row] = drawn
+        if self.tokenizer.can_sample:
+            for i, seed in enumerate(batch.seeds):
+                text = self.target_text(batch.examples[i].utterance)
+                sampled = self.tokenize(text, derive_rng(seed, self.name))
+                if self.min_frames(sampled) <= taps[self.tap].lengths[i]:
+                    targets[i] = sampled
         return targets
 
     def scorer(self, taps: Taps) -> Scorer:
+        """Return the head's scores for a batch, in the form that its searches take."""
         raise NotImplementedError
 
     def online_decoder(self) -> Callable[[Taps], Sequence[Token]] | None:
-        """If it can write before an utterance ends: from each chunk in turn, the tokens so far."""
+        """Start greedy decoding of one streamed utterance, or return `None` if the head cannot.
+
+        The result is called with each chunk in turn, and returns all the tokens so far.
+        """
         return None
 
     def export(self) -> HeadExport:
         """Describe the head's part of an ONNX export."""
         raise SonantError(
-            f"The head '{self.name}' is of the kind {self.settings.kind}, which has no form as a "
-            "graph. Name a ctc, asg, transducer or attention head with --head."
+            f"The head '{self.name}' is of the kind {self.settings.kind}, which cannot be "
+            "exported. Name a ctc, asg, transducer or attention head with --head."
         )
 
 
 class OnlineFrameDecoder:
+    """Greedy streaming decoding for a CTC or ASG head."""
+
     def __init__(self, head: TextHead) -> None:
         self._head = head
         self._frames: list[NDArray[np.float32]] = []
 
     def emissions(self, taps: Taps) -> Emissions:
-        """Of this chunk and all before it."""
-        [new] = get_emissions(self._head.scorer(taps))
-        self._frames = [np.concatenate([*self._frames, new.frames])]
-        return replace(new, frames=self._frames[0])
+        """Score a new chunk, and return the emissions of the whole utterance so far."""
+        [chunk] = get_emissions(self._head.scorer(taps))
+        self._frames = [np.concatenate([*self._frames, chunk.frames])]
+        return replace(chunk, frames=self._frames[0])
 
     def __call__(self, taps: Taps) -> Sequence[Token]:
         emissions = self.emissions(taps)
         return emissions.path_to_tokens(emissions.best_path())
 
 
-_MAX_HEATMAP_ROWS = 24
-
-
 class FrameHeadSettings(TextHeadSettings):
-    normalise: Literal["tokens", "none", "input", "target", "root_input", "root_target"] = "tokens"
-    """`tokens` divides the batch's loss by all of its tokens. The others average over utterances,
-    each divided by 1, by its frames or tokens, or by the root of those."""
+    """A text head that scores each frame independently of the tokens before it."""
 
-    def num_outputs(self, units: Tokenizer) -> int:
-        """How many scores it gives for a frame."""
+    normalise: Literal["tokens", "none", "input", "target", "root_input", "root_target"] = "tokens"
+    """How the loss is normalised. `tokens` divides the batch's loss by its total number of tokens.
+    The others average over utterances, and divide each by 1 (`none`), by its frames (`input`), by
+    its tokens (`target`), or by the square root of one of those."""
+
+    def num_outputs(self, tokenizer: Tokenizer) -> int:
+        """Return the number of logits for each frame."""
         raise NotImplementedError
 
 
 class FrameHead(TextHead):
+    """A linear projection of each frame to logits, which the CTC and ASG heads share."""
+
     def __init__(self, settings: FrameHeadSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
-        tap, outputs = context.taps[self.tap], settings.num_outputs(self.tokenizer)
-        is_ready = tap.is_scores and tap.width == outputs
+        tap, num_outputs = context.taps[self.tap], settings.num_outputs(self.tokenizer)
+        is_logits = tap.is_scores and tap.width == num_outputs
         self._loss_normalization = settings.normalise
-        self.norm = nn.Identity() if self.tap == "encoder" or is_ready else nn.LayerNorm(tap.width)
-        self.output = nn.Identity() if is_ready else nn.Linear(tap.width, outputs)
+        self.norm = nn.Identity() if self.tap == "encoder" or is_logits else nn.LayerNorm(tap.width)
+        self.output = nn.Identity() if is_logits else nn.Linear(tap.width, num_outputs)
 
-    def logits(self, taps: Taps) -> Tensor:  # (B, T, outputs), not normalised
+    def logits(self, taps: Taps) -> Tensor:
+        """Compute the unnormalised scores, (B, T, outputs)."""
         return self.output(self.norm(taps[self.tap].values))
 
-    def normalize_loss(self, values: Tensor, frames: Tensor, tokens: Tensor) -> Loss:  # (B,) each
-        if self._loss_normalization == "tokens":
-            return Loss(values, int(tokens.sum()))
-        sizes = (
-            frames if self._loss_normalization.endswith("input") else tokens.to(frames).clamp(min=1)
-        )
-        power = {"none": 0, "input": 1, "target": 1}.get(self._loss_normalization, 0.5)
-        return Loss(values / beside(sizes**power, values), len(values))
+    def normalize_loss(self, losses: Tensor, lengths: Tensor, target_lengths: Tensor) -> Loss:
+        """Normalise each utterance's loss as the `normalise` setting says. All inputs are (B,)."""
+        mode = self._loss_normalization
+        if mode == "tokens":
+            return Loss(losses, int(target_lengths.sum()))
+        sizes = lengths if mode.endswith("input") else target_lengths.to(lengths).clamp(min=1)
+        power = {"none": 0, "input": 1, "target": 1}.get(mode, 0.5)
+        return Loss(losses / beside(sizes**power, losses), len(losses))
 
     def online_decoder(self) -> OnlineFrameDecoder:
         return OnlineFrameDecoder(self)
 
     def heatmap_labels(self) -> tuple[str, list[str]]:
-        """A title, and the name of each output."""
+        """Return the heatmap's title, and the name of each output."""
         raise NotImplementedError
 
     def heatmap(self, taps: Taps) -> Heatmap:
-        probabilities = self.logits(taps)[0].softmax(dim=-1).numpy(force=True).T  # (outputs, T)
-        likeliest = np.argsort(-probabilities.max(axis=1))[:_MAX_HEATMAP_ROWS]
-        shown = [index for index in likeliest if probabilities[index].max() > 0.1] or [likeliest[0]]
+        probs = self.logits(taps)[0].softmax(dim=-1).numpy(force=True).T  # (outputs, T)
+        likeliest = np.argsort(-probs.max(axis=1))[:_MAX_HEATMAP_ROWS]
+        rows = [i for i in likeliest if probs[i].max() > _MIN_HEATMAP_PROB] or [likeliest[0]]
         title, names = self.heatmap_labels()
-        shown.sort(key=lambda index: (names[index] != "(blank)", probabilities[index].argmax()))
-        return Heatmap(title, [names[index] for index in shown], probabilities[shown])
+        rows.sort(key=lambda i: (names[i] != "(blank)", probs[i].argmax()))
+        return Heatmap(title, [names[i] for i in rows], probs[rows])

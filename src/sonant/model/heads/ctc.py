@@ -1,7 +1,6 @@
-"""Connectionist temporal classification (Graves et al., 2006)."""
+"""The CTC head: connectionist temporal classification (Graves et al., 2006)."""
 
 import math
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -17,25 +16,31 @@ from sonant.text.tokenizer import Tokenizer
 
 
 class CtcSettings(FrameHeadSettings):
-    """Connectionist temporal classification."""
+    """A linear output layer that is trained with connectionist temporal classification (CTC)."""
 
     kind: str = "ctc"
-    extra_losses: ClassVar[tuple[str, ...]] = ("smoothing",)
+    extra_losses = ("smoothing",)
 
     @property
     def role(self) -> SearchRole:
         return "ctc"
 
-    def num_outputs(self, units: Tokenizer) -> int:
-        return len(units) + 1
+    def num_outputs(self, tokenizer: Tokenizer) -> int:
+        return len(tokenizer) + 1
 
     def build(self, context: HeadContext) -> "CtcHead":
         return CtcHead(self, context)
 
 
 class CtcHead(FrameHead):
+    """Predicts a token or the blank for each frame.
+
+    Its auxiliary `smoothing` loss is each frame's KL divergence from the uniform distribution.
+    """
+
     @property
     def blank(self) -> int:
+        """The blank's id, which follows those of the tokens."""
         return len(self.tokenizer)
 
     def init_weights(self) -> None:
@@ -47,24 +52,25 @@ class CtcHead(FrameHead):
         if isinstance(self.output, nn.Linear):
             self.output.bias.data[self.blank] += math.log(max(len(self.tokenizer), 1))
 
-    def forward(self, taps: Taps) -> Tensor:  # (B, T, V + 1) log-probabilities
+    def forward(self, taps: Taps) -> Tensor:
+        """Compute the log-probabilities, (B, T, V + 1)."""
         return self.logits(taps).log_softmax(dim=-1)
 
     def min_frames(self, target: NDArray[np.int32]) -> int:
-        """A blank must part each pair of equal tokens."""
+        """Each token needs a frame, and so does the blank between two equal tokens."""
         return len(target) + int((target[1:] == target[:-1]).sum())
 
     def loss(self, name: str, taps: Taps, batch: Batch) -> Loss:
         log_probs, frames = self(taps), taps[self.tap]
         targets = self.batch_targets(taps, batch)
-        counts = torch.tensor([len(target) for target in targets])
-        if name == "smoothing":  # Each frame's divergence from the uniform distribution.
+        target_lengths = torch.tensor([len(target) for target in targets])
+        if name == "smoothing":
             divergence = (log_probs.exp() * (log_probs + math.log(self.blank + 1))).sum(dim=-1)
-            values = divergence.masked_fill(~frames.is_real(), 0).sum(dim=1)
+            losses = divergence.masked_fill(~frames.is_real(), 0).sum(dim=1)
         else:
             ids = torch.from_numpy(np.concatenate(targets)).long()
-            values = ctc_loss(log_probs, frames.lengths, ids, counts, self.blank)
-        return self.normalize_loss(values, frames.lengths, counts)
+            losses = ctc_loss(log_probs, frames.lengths, ids, target_lengths, self.blank)
+        return self.normalize_loss(losses, frames.lengths, target_lengths)
 
     def scorer(self, taps: Taps) -> FrameScores:
         rows = zip(self(taps).numpy(force=True), taps[self.tap].lengths.tolist(), strict=True)
@@ -74,5 +80,5 @@ class CtcHead(FrameHead):
         return HeadExport("ctc", "log_probs", self, {"blank": self.blank})
 
     def heatmap_labels(self) -> tuple[str, list[str]]:
-        names = [symbol.strip() or "(space)" for symbol in self.tokenizer.tokens]
+        names = [token.strip() or "(space)" for token in self.tokenizer.tokens]
         return "CTC posteriors", [*names, "(blank)"]

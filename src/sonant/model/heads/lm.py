@@ -1,4 +1,7 @@
-"""A neural language model: a head that listens to nothing. And opening one for another head."""
+"""A neural language model (LSTM or Transformer), as a head that ignores the audio.
+
+`NeuralLmFile` loads a trained one in another head's vocabulary, for fusion or rescoring.
+"""
 
 import itertools
 import math
@@ -32,13 +35,14 @@ from sonant.utils.errors import SonantError
 from sonant.utils.settings import RawConfig, SettingError
 
 _PERPLEXITY_BATCH_SIZE = 32
+_PER_TOKEN_WEIGHTS = ("decoder.embedding.", "output.")  # These have a row for each token.
 
 
 class LmHeadSettings(AutoregressiveSettings):
-    """A neural language model, which reads no frames."""
+    """A neural language model, which predicts the text without the audio."""
 
     kind: str = "lm"
-    transcribes: ClassVar[bool] = False
+    transcribes = False
     extra_metrics: ClassVar = {
         "perplexity": Metric("perplexity {:.2f}", can_select=False),
         "accuracy": ACCURACY,
@@ -54,6 +58,8 @@ class LmHeadSettings(AutoregressiveSettings):
 
 
 class LmHead(AutoregressiveHead):
+    """A decoder without attention. It is also the `NeuralLm` that the searches take."""
+
     def init_decoder(self, taps: Taps) -> tuple[DecoderState, DecoderMemory]:
         return self.decoder.init_state(len(taps[self.tap].lengths), ()), ()
 
@@ -62,43 +68,49 @@ class LmHead(AutoregressiveHead):
 
     @property
     def is_backward(self) -> bool:
+        """Whether it reads from right to left."""
         return self.settings.backward
 
     def batch_scorer(self, count: int) -> DecoderScorer:
-        """Its view of any batch of `count` utterances."""
+        """Return its scorer for any batch of `count` utterances."""
         return self.scorer({self.tap: Frames(torch.empty(count, 0, 0), torch.zeros(count))})
 
     def predictor(self) -> NetworkPredictor | None:
+        """Return a predictor of log-probabilities, if the LM is forward and recurrent."""
         if self.is_backward or not self.settings.decoder.is_recurrent:
             return None
         return NetworkPredictor(self.decoder, lambda features: self.output(features).log_softmax(1))
 
     @torch.no_grad()
     def perplexity(self, lines: Iterable[str]) -> Perplexity:
-        """By word, as an n-gram model's is. A word that the units cannot spell is left out."""
-        nats, sentences, words, unknown = 0.0, 0, 0, 0
+        """Compute the perplexity per word, so that it compares with an n-gram model's.
+
+        A word that the tokens cannot spell counts as OOV, and is left out.
+        """
+        log_prob = 0.0
+        num_sentences = num_words = num_oov = 0
         texts = filter(None, map(self.spelling.normalize, lines))
         while batch := list(itertools.islice(texts, _PERPLEXITY_BATCH_SIZE)):
-            known = [
-                [w for w in text.split() if not self.tokenizer.oov_tokens(w)] for text in batch
-            ]
-            sequences = [self.tokenizer.encode(" ".join(own)) for own in known]
-            nats -= float(self.batch_scorer(1).score([sequences])[0].sum())
-            count = sum(len(split_words(text)) for text in batch)
-            unknown += count - sum(len(split_words(" ".join(own))) for own in known)
-            sentences, words = sentences + len(batch), words + count
-        return Perplexity.from_totals(-nats / math.log(10), sentences, words, unknown)
+            has_oov = self.tokenizer.oov_tokens
+            kept = [" ".join(word for word in text.split() if not has_oov(word)) for text in batch]
+            sequences = [self.tokenizer.encode(text) for text in kept]
+            log_prob += float(self.batch_scorer(1).score([sequences])[0].sum())
+            batch_words = sum(len(split_words(text)) for text in batch)
+            num_sentences += len(batch)
+            num_words += batch_words
+            num_oov += batch_words - sum(len(split_words(text)) for text in kept)
+        return Perplexity.from_totals(log_prob / math.log(10), num_sentences, num_words, num_oov)
 
 
 def build_lm(head: TextHead, settings: RawConfig) -> LmHead:
-    """An untrained LM with the units of `head`."""
+    """Create an untrained LM with the vocabulary of `head`, leaving the random state as it was."""
     with torch.random.fork_rng(devices=[]):
-        own = LmHeadSettings.parse(settings | {"units": head.settings.units, "tap": "encoder"})
-        return own.build(head.context).eval()
+        settings = settings | {"units": head.settings.units, "tap": "encoder"}
+        return LmHeadSettings.parse(settings).build(head.context).eval()
 
 
 class NeuralLmFile:
-    """The LM in a model file or a run folder."""
+    """The neural LM that a model file or a run folder holds."""
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         path, self._source = find_model_file(source), os.fspath(source)
@@ -115,32 +127,33 @@ class NeuralLmFile:
             ) from None
         prefix = f"heads.{name}."
         self._weights = {
-            k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)
+            key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)
         }
 
     def load_for(self, head: TextHead) -> LmHead:
-        """It then predicts the units of `head`, in their order, and no others."""
+        """Load the LM so that it predicts only the tokens of `head`, under that head's ids."""
         rows = map_token_ids(self._inventory, self.settings.units.kind, head, self._source)
-        by_token = ("decoder.embedding.", "output.")
         try:
             with limit_model_size(self._weights.values()):
                 lm = build_lm(head, self.settings.dump())
-            own = {k: v[rows] if k.startswith(by_token) else v for k, v in self._weights.items()}
-            lm.load_state_dict(own)
+            per_token = [key for key in self._weights if key.startswith(_PER_TOKEN_WEIGHTS)]
+            lm.load_state_dict(self._weights | {key: self._weights[key][rows] for key in per_token})
         except (IndexError, RuntimeError, TypeError):
             raise SonantError(f"{self._source} is damaged. Copy it again.") from None
         return lm
 
 
 def map_token_ids(inventory: RawConfig, kind: str, head: TextHead, source: str) -> Tensor:
-    """The number that another model gives each of the head's units, and the end."""
-    theirs = {symbol: row for row, symbol in enumerate(inventory["symbols"])}
-    cure = "Give both the same units, by training one with --units-of the other."
-    own = head.settings.units.kind, head.context.inventory.get("sentencepiece")
-    if (kind, inventory.get("sentencepiece")) != own:
-        raise SonantError(f"{source} divides text in another way than '{head.name}' does. {cure}")
-    if lacking := [f"'{one}'" for one in head.tokenizer.tokens if one not in theirs]:
-        raise SonantError(
-            f"{source} lacks units of '{head.name}': {format_first_few(lacking)}. {cure}"
-        )
-    return torch.tensor([*map(theirs.__getitem__, head.tokenizer.tokens), len(theirs)])
+    """Return the id that another model gives each of the head's tokens, and then its EOS id.
+
+    `inventory` and `kind` describe that model's tokenizer, and `source` names it in errors.
+    """
+    source_ids = {token: i for i, token in enumerate(inventory["symbols"])}
+    cure = "Give both the same tokenizer, by training one with --units-of the other."
+    expected = head.settings.units.kind, head.context.inventory.get("sentencepiece")
+    if (kind, inventory.get("sentencepiece")) != expected:
+        raise SonantError(f"{source} has another tokenizer than '{head.name}' has. {cure}")
+    if missing := [f"'{token}'" for token in head.tokenizer.tokens if token not in source_ids]:
+        examples = format_first_few(missing)
+        raise SonantError(f"{source} lacks tokens of '{head.name}': {examples}. {cure}")
+    return torch.tensor([*(source_ids[token] for token in head.tokenizer.tokens), len(source_ids)])

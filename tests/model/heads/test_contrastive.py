@@ -21,10 +21,10 @@ def tiny(frontend="logmel", **head):
         "frontend": frontend,
         "masking": {"span": 3},
         "encoder": {"width": 16, "layers": 1, "stride": 2, "dropout": 0},
-        "heads": {"own": {"kind": "contrastive", "width": 8, **head}},
+        "heads": {"contrastive": {"kind": "contrastive", "width": 8, **head}},
     }
-    model = Model(ModelSettings.parse(document), {"own": {}})
-    return model, model.head("own"), torch.randn(3, 200, 40 if frontend == "logmel" else 1)
+    model = Model(ModelSettings.parse(document), {"contrastive": {}})
+    return model, model.head("contrastive"), torch.randn(3, 200, 40 if frontend == "logmel" else 1)
 
 
 def test_spans_hide_about_half_and_never_padding():
@@ -37,11 +37,11 @@ def test_spans_hide_about_half_and_never_padding():
 
 def test_negatives_are_any_other_hidden_frame_but_a_neighbour():
     torch.manual_seed(0)
-    places, is_used = sample_negatives(torch.tensor([6] * 100 + [9, 3, 0]), 8)
+    negatives, is_used = sample_negatives(torch.tensor([6] * 100 + [9, 3, 0]), 8)
     assert is_used.sum(dim=2)[-4:].tolist() == [[6] * 6 + [0] * 3, [8] * 9, [0] * 9, [0] * 9]
-    for own in range(6):
-        drawn = set(places[:100, own][is_used[:100, own]].tolist())
-        assert drawn == {*range(6)} - {own - 1, own, own + 1}
+    for frame in range(6):
+        drawn = set(negatives[:100, frame][is_used[:100, frame]].tolist())
+        assert drawn == {*range(6)} - {frame - 1, frame, frame + 1}
 
 
 def test_the_loss_is_cross_entropy_over_the_negatives_and_both_sides_learn():
@@ -49,16 +49,16 @@ def test_the_loss_is_cross_entropy_over_the_negatives_and_both_sides_learn():
     taps = model(inputs.requires_grad_(), LENGTHS, mask=0.1)
     hidden = taps[MASK_TAP].values[..., 0]
     torch.manual_seed(1)
-    places, _ = sample_negatives(hidden.sum(dim=1), 5)
+    negatives, _ = sample_negatives(hidden.sum(dim=1), 5)
     torch.manual_seed(1)
     loss = head.loss("", taps, UNSEEDED)
     for row in range(2):
         context = head.context(taps["encoder"].values[row, hidden[row]])
         targets = head.targets(inputs[row].view(100, 80)[hidden[row]])
-        choices = torch.cat([targets[:, None], targets[places[row, : len(targets)]]], dim=1)
+        choices = torch.cat([targets[:, None], targets[negatives[row, : len(targets)]]], dim=1)
         logits = F.cosine_similarity(context[:, None], choices, dim=2) / 0.1
-        wanted = F.cross_entropy(logits, torch.zeros(len(logits)).long(), reduction="sum")
-        torch.testing.assert_close(loss.values[row], wanted)
+        expected = F.cross_entropy(logits, torch.zeros(len(logits)).long(), reduction="sum")
+        torch.testing.assert_close(loss.values[row], expected)
     assert loss.values[2] == 0 and loss.count == hidden.sum()
     loss.mean().backward()
     assert inputs.grad.view(3, 100, 80)[hidden].all() and not inputs.grad[1, 90:].any()
@@ -92,8 +92,8 @@ def test_the_penalty_and_the_scale_of_the_frontends_gradient():
             head.loss("penalty", taps, UNSEEDED),
             model.frontend.encode(Frames.from_single(inputs[1, :90])),
         )
-        wanted = raw.values.square().mean() * taps[MASK_TAP].values[1].sum()
-        torch.testing.assert_close(penalty.values[1], wanted)
+        expected = raw.values.square().mean() * taps[MASK_TAP].values[1].sum()
+        torch.testing.assert_close(penalty.values[1], expected)
         (penalty.mean() + head.loss("", taps, UNSEEDED).mean()).backward()
         gradients.append([model.frontend.first.weight.grad / scale, model.frontend.norm.bias.grad])
     torch.testing.assert_close(*gradients)

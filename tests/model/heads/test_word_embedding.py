@@ -13,7 +13,7 @@ VECTORS = {"a": [1.0, 0, 2], "b": [0, 3.0, 0], "</s>": [-1.0, 1, 1]}
 
 @pytest.fixture
 def vectors(tmp_path):
-    lines = [" ".join([word, *map(str, one)]) for word, one in VECTORS.items()]
+    lines = [" ".join([word, *map(str, vector)]) for word, vector in VECTORS.items()]
     return str(write_text(tmp_path / "words.vec", "4 3", "other 1 1 1", *lines))
 
 
@@ -35,15 +35,15 @@ def test_the_distance_is_averaged_within_utterances_and_then_across(vectors, dis
 
 
 def test_fused_probabilities_are_the_mixture_and_no_share_is_the_plain_decoder(vectors):
-    plain, *heard = embedded(vectors)
-    taught = plain.forward_batch(*heard)
+    plain, *inputs = embedded(vectors)
+    forced = plain.forward_batch(*inputs)
     torch.testing.assert_close(
-        taught.log_probs, plain.output(taught.output.features).log_softmax(2)
+        forced.log_probs, plain.output(forced.output.features).log_softmax(2)
     )
-    head, *heard = embedded(vectors, share=0.3, sharpness=2)
-    by_vector = 2 * head.embedding.predict(taught.output.features) @ head.embedding.table.T
-    wanted = 0.7 * taught.log_probs.exp() + 0.3 * by_vector.softmax(2)
-    torch.testing.assert_close(head.forward_batch(*heard).log_probs.exp(), wanted)
+    head, *inputs = embedded(vectors, share=0.3, sharpness=2)
+    by_vector = 2 * head.embedding.predict(forced.output.features) @ head.embedding.table.T
+    expected = 0.7 * forced.log_probs.exp() + 0.3 * by_vector.softmax(2)
+    torch.testing.assert_close(head.forward_batch(*inputs).log_probs.exp(), expected)
 
 
 def test_shares_by_token_are_learned_logged_and_renormalised(vectors):
@@ -70,23 +70,23 @@ def test_a_text_encoders_pieces_are_averaged_into_ours(tmp_path):
     import transformers
 
     source = tiny_text_encoder(tmp_path)
-    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)("ab b", return_tensors="pt")
-    wanted = transformers.AutoModel.from_pretrained(tmp_path)(**theirs).last_hidden_state[0].data
+    encoded = transformers.AutoTokenizer.from_pretrained(tmp_path)("ab b", return_tensors="pt")
+    expected = transformers.AutoModel.from_pretrained(tmp_path)(**encoded).last_hidden_state[0].data
     words, _ = load_text_encoder(source).embed([[" ab", " b"], list("a longer text")])
-    torch.testing.assert_close(words, torch.stack([wanted[1:3].mean(0), wanted[3]]))
+    torch.testing.assert_close(words, torch.stack([expected[1:3].mean(0), expected[3]]))
     head, taps, batch = embedded(source, width=8)
     assert 0 < head.loss("embedding", taps, batch).mean() < 2
 
 
 def test_vectors_are_found_in_another_case_and_without_a_header(tmp_path):
     path = write_text(tmp_path / "v", "The 1 2 ", "the 3 4", "ÉTÉ 5 6")
-    found = read_word_vectors(path, ["the", "THE", "été", "gone"])
-    assert {word: one.tolist() for word, one in found.items()} == {
+    loaded = read_word_vectors(path, ["the", "THE", "été", "gone"])
+    assert {word: vector.tolist() for word, vector in loaded.items()} == {
         "the": [3, 4],
         "THE": [1, 2],
         "été": [5, 6],
     }
-    assert found["the"].dtype == np.float32
+    assert loaded["the"].dtype == np.float32
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_vectors_are_found_in_another_case_and_without_a_header(tmp_path):
     [
         (["2 3", "a 1 2"], ":2: 'a' needs 3 numbers"),
         (["2 3", "a 1 2 nan"], ":2: 'a' needs 3 numbers"),
-        (["2 3", "z 1 2 3"], "none of the units"),
+        (["2 3", "z 1 2 3"], "none of the tokens"),
         (["2 4", "a 1 2 3 4"], "has a width of 4"),
         ([], ":1: this does not start a file of vectors"),
     ],

@@ -51,14 +51,16 @@ def test_it_equals_enumeration_whatever_the_padding(variant, joins):
     emissions = torch.randn(3, 6, loss.outputs, dtype=torch.float64)
     emissions[1, 4:] = torch.nan
     targets, lengths, counts = [[2, 0], [1, 2], [1, -1]], [5, 4, 2], [2, 2, 1]
-    found = loss(emissions, *map(torch.tensor, (targets, lengths, counts)))
+    losses = loss(emissions, *map(torch.tensor, (targets, lengths, counts)))
     forced, full = ({"logadd": np.logaddexp.reduce, "max": max}[join] for join in joins)
     for row, length in enumerate(lengths):
         paths = list(
             every_path(emissions[row, :length].tolist(), loss.transitions.tolist(), **variant)
         )
-        own = [score for score, spelt in paths if spelt == targets[row][: counts[row]]]
-        assert found[row].item() == pytest.approx(full([score for score, _ in paths]) - forced(own))
+        target_scores = [score for score, labels in paths if labels == targets[row][: counts[row]]]
+        assert losses[row].item() == pytest.approx(
+            full([score for score, _ in paths]) - forced(target_scores)
+        )
 
 
 @VARIANTS
@@ -88,23 +90,26 @@ def test_without_transitions_it_is_ctc_with_an_impossible_blank_on_any_number_of
     rest = torch.arange(430, 501, 10), torch.arange(80, 151, 10)
     log_probs = F.pad(emissions.double().log_softmax(-1), (0, 1), value=-1e4).transpose(0, 1)
     expected = F.ctc_loss(log_probs, targets, *rest, blank=30, reduction="none")
-    found = AsgLoss(30, reduction="none")(emissions, targets, *rest)
-    assert found.tolist() == pytest.approx(expected.tolist(), rel=1e-5)
+    losses = AsgLoss(30, reduction="none")(emissions, targets, *rest)
+    assert losses.tolist() == pytest.approx(expected.tolist(), rel=1e-5)
     torch.set_num_threads(2)
     try:
-        assert AsgLoss(30, reduction="none")(emissions, targets, *rest).equal(found)
+        assert AsgLoss(30, reduction="none")(emissions, targets, *rest).equal(losses)
     finally:
         torch.set_num_threads(1)
 
 
 def test_it_is_a_distribution_over_targets_and_ignores_a_shift_of_a_frame():
     loss, emissions = criterion(), torch.randn(1, 4, 3, dtype=torch.float64)
-    every = (one for size in range(1, 6) for one in itertools.product(range(3), repeat=size))
-    targets = [one for one in every if all(a != b for a, b in itertools.pairwise(one))]
+    sequences = (
+        target for size in range(1, 6) for target in itertools.product(range(3), repeat=size)
+    )
+    targets = [target for target in sequences if all(a != b for a, b in itertools.pairwise(target))]
     emissions[0, 2] += 1000
     sizes = torch.tensor([4])
     values = [
-        loss(emissions, torch.tensor([one]), sizes, torch.tensor([len(one)])) for one in targets
+        loss(emissions, torch.tensor([target]), sizes, torch.tensor([len(target)]))
+        for target in targets
     ]
     assert torch.cat(values).neg().exp().sum().item() == pytest.approx(1)
     assert values[-1].item() == torch.inf  # It has more labels than there are frames.

@@ -9,7 +9,7 @@ from sonant.model.heads.base import NoTargetError
 from sonant.model.model import Model, ModelSettings
 from sonant.model.taps import Frames
 from tests.helpers import batch_of, example, utterance
-from tests.model.test_asg import every_path
+from tests.model.heads.test_asg_loss import every_path
 
 WORDS = (TimedLabel(0.02, 0.06, "AB"), TimedLabel(0.06, 0.07, "<sil>"), TimedLabel(0.07, 0.09, "b"))
 
@@ -27,9 +27,11 @@ def head_of(symbols=" ab", **settings):
 
 
 def case(head, frames, text="ab", **timings):
-    one = example("u", frames)
-    one.targets["asg"] = head.target(replace(utterance("u", text), timings=timings))
-    return {"encoder": Frames(torch.randn(1, frames, 8), torch.tensor([frames]))}, batch_of([one])
+    sample = example("u", frames)
+    sample.targets["asg"] = head.target(replace(utterance("u", text), timings=timings))
+    return {"encoder": Frames(torch.randn(1, frames, 8), torch.tensor([frames]))}, batch_of(
+        [sample]
+    )
 
 
 def test_targets_are_surrounded_and_packed():
@@ -50,7 +52,7 @@ def test_segments_are_folded_and_one_that_is_no_unit_is_reported():
     head = head_of(
         [" aa", " h#"], units={"kind": "phone", "fold": True}, segmentation="phones", surround=False
     )
-    phones = [TimedLabel(at, at + 1, label) for at, label in enumerate(["pau", "ao", "q", "h#"])]
+    phones = [TimedLabel(i, i + 1, label) for i, label in enumerate(["pau", "ao", "q", "h#"])]
     assert case(head, 9, phones=phones)[1].targets("asg")[0].labels.tolist() == [1, 0, 1]
     with pytest.raises(NoTargetError, match="'zh' in its segmentation"):
         case(head, 9, phones=[TimedLabel(0, 1, "zh")])
@@ -65,17 +67,19 @@ def test_each_stage_has_the_loss_that_enumeration_gives():
         return head.loss(name, taps, batch).values.sum()
 
     def linseg(scores):
-        every = np.logaddexp.reduce([one for one, _ in every_path(scores.tolist(), moves.tolist())])
+        all_paths = np.logaddexp.reduce(
+            [score for score, _ in every_path(scores.tolist(), moves.tolist())]
+        )
         path = [1, 1, 1, 2, 2]
-        return every - (scores[range(5), path].sum() + moves[path[1:], path[:-1]].sum()).item()
+        return all_paths - (scores[range(5), path].sum() + moves[path[1:], path[:-1]].sum()).item()
 
     paths = every_path(scores.log_softmax(-1).tolist(), moves.tolist())
-    aligned = -np.logaddexp.reduce([score for score, spelt in paths if spelt == [1, 2]])
+    aligned = -np.logaddexp.reduce([score for score, labels in paths if labels == [1, 2]])
     expected = {"linseg": linseg(scores), "zeronet": linseg(0 * scores), "aligned": aligned}
     assert {name: loss(name).item() for name in expected} == pytest.approx(expected, abs=1e-4)
     for name, learners in (("zeronet", [False, True]), ("aligned", [True, False])):
         gradients = torch.autograd.grad(loss(name), [head.output.weight, moves], allow_unused=True)
-        assert [one is not None for one in gradients] == learners
+        assert [grad is not None for grad in gradients] == learners
 
 
 def test_the_zero_net_gradient_is_expected_less_observed_counts():
@@ -91,9 +95,9 @@ def test_a_segmentation_gives_each_frame_its_label_and_loses_none(frames, path):
     head = head_of(segmentation="words")
     taps, batch = case(head, frames, words=WORDS)
     batch.examples[0].seconds = 0.1
-    given = head._segmented_paths(batch, torch.tensor([frames]))
-    assert "".join(map(str, given[0].tolist())) == path
-    wrong = head.scorer(taps).emissions[0].best_path() != given[0]
+    paths = head._segmented_paths(batch, torch.tensor([frames]))
+    assert "".join(map(str, paths[0].tolist())) == path
+    wrong = head.scorer(taps).emissions[0].best_path() != paths[0]
     assert head.metrics(taps, batch)["fer"].mean().item() == pytest.approx(100 * wrong.mean())
     with pytest.raises(NoTargetError, match="no timings called 'words'"):
         case(head, frames, phones=WORDS)
@@ -107,5 +111,5 @@ def test_viterbi_finds_the_best_path_with_its_transitions(variant):
         paths = every_path(
             head.logits(taps)[0].tolist(), head.criterion.transitions.tolist(), **variant
         )
-        _, spelt = max(paths, key=lambda one: one[0])
-        assert spelt is None or [token.id for token in head.scorer(taps).best_path()[0]] == spelt
+        _, labels = max(paths, key=lambda path: path[0])
+        assert labels is None or [token.id for token in head.scorer(taps).best_path()[0]] == labels

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from sonant import SonantError
-from sonant.model.batched_inference import BatchRunner
+from sonant.model.batched_inference import ConversationStates
 from sonant.model.decoders.attention import AttentionSettings
 from sonant.model.heads.lm import NeuralLmFile
 from sonant.model.model import match_parameters
@@ -29,8 +29,8 @@ def test_padding_changes_no_loss(decoder, name):
     taps, batch = hear(model, *FRAMES, targets=TARGETS)
     taps["encoder"].values.data[1, 4:] = torch.nan
     alone = [hear(model, n, targets=[ids]) for n, ids in zip(FRAMES, TARGETS, strict=True)]
-    wanted = torch.cat([model.head(name).loss("", *one).values for one in alone])
-    torch.testing.assert_close(model.head(name).loss("", taps, batch).values, wanted)
+    expected = torch.cat([model.head(name).loss("", *inputs).values for inputs in alone])
+    torch.testing.assert_close(model.head(name).loss("", taps, batch).values, expected)
 
 
 @pytest.mark.parametrize("decoder", DECODERS, ids=str)
@@ -65,12 +65,12 @@ def test_location_aware_attention_follows_its_formula():
     memory, real = attention.init_memory(frames), frames.values[0, :7]
     assert attention.init_alignment(memory).tolist() == [[pytest.approx([1 / 7] * 7 + [0] * 2)]]
     previous = F.pad(torch.rand(1, 1, 7), (0, 2))
-    place = F.conv1d(previous[0, :, :7], attention.filters.weight[:, None], padding=2).T
-    summed = attention.query(query) + attention.key(real) + attention.place(place).tanh()
-    wanted = (attention.output(summed.tanh())[:, 0] / 0.5).softmax(0)
+    location = F.conv1d(previous[0, :, :7], attention.filters.weight[:, None], padding=2).T
+    summed = attention.query(query) + attention.key(real) + attention.place(location).tanh()
+    expected = (attention.output(summed.tanh())[:, 0] / 0.5).softmax(0)
     context, weights = attention(query, previous, memory)
-    torch.testing.assert_close(weights[0, 0], F.pad(wanted, (0, 2)))
-    torch.testing.assert_close(context[0], wanted @ real)
+    torch.testing.assert_close(weights[0, 0], F.pad(expected, (0, 2)))
+    torch.testing.assert_close(context[0], expected @ real)
 
 
 def test_dot_product_attention_equals_pytorchs():
@@ -85,17 +85,17 @@ def test_dot_product_attention_equals_pytorchs():
 def test_label_smoothing_equals_pytorchs_and_is_only_for_training():
     head = (model := tiny_hybrid(smoothing=0.2)).text_head()
     taps, batch = hear(model, *FRAMES, targets=TARGETS)
-    taught = head.forward_batch(taps, batch)
-    real = taught.log_probs[taught.is_real], taught.targets[taught.is_real]
+    forced = head.forward_batch(taps, batch)
+    real = forced.log_probs[forced.is_real], forced.targets[forced.is_real]
     torch.testing.assert_close(head.loss("", taps, batch).mean(), F.cross_entropy(*real))
-    wanted = F.cross_entropy(*real, label_smoothing=0.2 * 4 / 3)
-    torch.testing.assert_close(head.train().loss("", taps, batch).mean(), wanted)
+    expected = F.cross_entropy(*real, label_smoothing=0.2 * 4 / 3)
+    torch.testing.assert_close(head.train().loss("", taps, batch).mean(), expected)
 
 
 def test_a_backward_head_reverses_before_it_pads_and_ends():
     model = tiny_hybrid()
-    taught = model.head("backward").forward_batch(*hear(model, 9, 9, targets=[[1, 2, 0], [2]]))
-    assert taught.targets.tolist() == [[0, 2, 1, 3], [2, 3, 3, 3]]
+    forced = model.head("backward").forward_batch(*hear(model, 9, 9, targets=[[1, 2, 0], [2]]))
+    assert forced.targets.tolist() == [[0, 2, 1, 3], [2, 3, 3, 3]]
 
 
 @pytest.mark.parametrize("feed", ["argmax", "sample"])
@@ -105,36 +105,37 @@ def test_it_reads_its_own_tokens_as_often_as_the_schedule_says(feed):
     head.output.weight.data.zero_()
     head.output.bias.data = torch.tensor([0, 0, 0.75, 0.25]).log().clamp(min=-99)
     read = []
-    head.decoder.embedding.register_forward_hook(lambda _, given, out: read.append(given[0]))
+    head.decoder.embedding.register_forward_hook(lambda _, inputs, out: read.append(inputs[0]))
     taps, batch = hear(model, *[8] * 100, targets=[[1] * 30] * 100)
     head.loss("", taps, replace(batch, clocks=clocks(50, total=100)))
     shares = torch.cat(read[1:]).flatten().bincount(minlength=4) / 3000
-    wanted = [0, 0.6, 0.4, 0] if feed == "argmax" else [0, 0.6, 0.3, 0.1]
-    assert shares.tolist() == pytest.approx(wanted, abs=0.03)
+    expected = [0, 0.6, 0.4, 0] if feed == "argmax" else [0, 0.6, 0.3, 0.1]
+    assert shares.tolist() == pytest.approx(expected, abs=0.03)
 
 
 def test_a_conversation_goes_on_from_its_last_real_token_and_starts_as_if_alone():
     head = (model := tiny_hybrid(conversation="speaker")).text_head()
-    carried, (taps, batch) = BatchRunner(model), hear(model, *FRAMES, targets=TARGETS)
+    carried, (taps, batch) = ConversationStates(model), hear(model, *FRAMES, targets=TARGETS)
     alone = head.loss("", taps, batch).values
-    carried.save_states(taps, "xyz", batch)
+    carried.save(taps, "xyz", batch)
     short = head.forward_batch(*hear(model, FRAMES[1], targets=TARGETS[1:2])).output.state[:2]
-    torch.testing.assert_close(carried.states["attention/y"], torch.cat(short, 1).flatten())
-    assert not carried.states["attention/y"].requires_grad
-    carried.drop_states("z")
-    later = head.loss("", carried.restore_states(taps, ["new", "y", "z"]), batch).values
+    state = carried.state_dict()["carried/attention/y"]
+    torch.testing.assert_close(state, torch.cat(short, 1).flatten())
+    assert not state.requires_grad
+    carried.drop("z")
+    later = head.loss("", carried.restore(taps, ["new", "y", "z"]), batch).values
     assert torch.isclose(later, alone).tolist() == [True, False, True]
 
 
 def test_an_lm_is_put_into_the_heads_order_and_refused_if_it_lacks_a_unit(tmp_path):
-    head, theirs = tiny_hybrid().text_head(), tiny_lm(tmp_path / "lm", "ba ")
-    ours = NeuralLmFile(tmp_path / "lm").load_for(head)
-    wanted = theirs.batch_scorer(1).score([[theirs.tokenizer.encode("ab b")]])
-    assert ours.batch_scorer(1).score([[head.tokenizer.encode("ab b")]])[0] == pytest.approx(
-        wanted[0]
+    head, original = tiny_hybrid().text_head(), tiny_lm(tmp_path / "lm", "ba ")
+    loaded = NeuralLmFile(tmp_path / "lm").load_for(head)
+    expected = original.batch_scorer(1).score([[original.tokenizer.encode("ab b")]])
+    assert loaded.batch_scorer(1).score([[head.tokenizer.encode("ab b")]])[0] == pytest.approx(
+        expected[0]
     )
     tiny_lm(tmp_path / "small", " a")
-    with pytest.raises(SonantError, match=r"lacks units.*'b'.*--units-of"):
+    with pytest.raises(SonantError, match=r"lacks tokens.*'b'.*--units-of"):
         NeuralLmFile(tmp_path / "small").load_for(head)
 
 
@@ -146,8 +147,8 @@ def test_a_decoder_that_starts_as_an_lm_has_its_states(tmp_path, decoder):
     head = (model := tiny_hybrid(decoder=decoder, init_lm=str(tmp_path / "lm"))).text_head()
     head.load_init_weights()
     taps, _ = hear(model, *FRAMES)
-    ours, theirs = (one.teacher_force(taps, TARGETS).output.state for one in (head, lm))
-    torch.testing.assert_close(ours[: len(theirs)], theirs)
+    state, lm_state = (network.teacher_force(taps, TARGETS).output.state for network in (head, lm))
+    torch.testing.assert_close(state[: len(lm_state)], lm_state)
 
 
 @pytest.mark.parametrize("reads", ["hidden", "logits"])
@@ -161,7 +162,7 @@ def test_fusion_hears_a_frozen_lm_unless_its_gate_is_closed(tmp_path, reads):
     assert not torch.allclose(head.teacher_force(taps, TARGETS).log_probs, before)
     head.loss("", taps, batch).mean().backward()
     named = dict(head.named_parameters())
-    idle = {name for name, one in named.items() if one.grad is None}
+    idle = {name for name, param in named.items() if param.grad is None}
     assert idle == match_parameters(named, ["fusion.lm"], "")
     head.fusion.gate.bias.data.fill_(-1e4)
     closed = head.teacher_force(taps, TARGETS).log_probs

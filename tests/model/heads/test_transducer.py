@@ -17,15 +17,17 @@ def test_with_a_wide_band_or_none_the_loss_equals_the_enumerated_alignments(deco
     taps, batch = hear(model, *FRAMES, targets=TARGETS)
     taps["encoder"].values.data[1, 2:] = torch.nan
     pairs = zip(FRAMES, TARGETS, strict=True)
-    wanted = [-transducer_score(head, hear(model, count)[0], ids) for count, ids in pairs]
-    assert head.loss("", taps, batch).values.tolist() == pytest.approx(wanted, rel=1e-5)
+    expected = [-transducer_score(head, hear(model, count)[0], ids) for count, ids in pairs]
+    assert head.loss("", taps, batch).values.tolist() == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_band_loses_paths_but_does_not_depend_on_the_batch():
     head = (model := tiny_transducer(band=3)).text_head()
     together = head.loss("", *hear(model, *FRAMES, targets=TARGETS)).values.tolist()
     alone = [hear(model, count, targets=[ids]) for count, ids in zip(FRAMES, TARGETS, strict=True)]
-    assert together == pytest.approx([head.loss("", *one).values.item() for one in alone], rel=1e-5)
+    assert together == pytest.approx(
+        [head.loss("", *inputs).values.item() for inputs in alone], rel=1e-5
+    )
     assert -transducer_score(head, alone[0][0], TARGETS[0]) < together[0] < 100
 
 
@@ -33,8 +35,8 @@ def test_the_simple_joint_is_the_softmax_of_the_summed_logits():
     joiner, values, predicted = tiny_transducer().text_head().joiner, *torch.randn(2, 1, 3, 16)
     logits = joiner.by_frame.output(values)[:, :, None] + joiner.by_token.output(predicted)[:, None]
     classes = torch.tensor([[[3, 1], [3, 0], [3, 3]]])
-    wanted = logits.log_softmax(3).gather(3, classes[:, None].expand(1, 3, 3, 2))
-    torch.testing.assert_close(joiner._simple_log_probs(values, predicted, classes), wanted)
+    expected = logits.log_softmax(3).gather(3, classes[:, None].expand(1, 3, 3, 2))
+    torch.testing.assert_close(joiner._simple_log_probs(values, predicted, classes), expected)
 
 
 @pytest.mark.parametrize("band", [0, 3])

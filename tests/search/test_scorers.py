@@ -9,5 +9,9 @@ def test_a_planted_path_is_collapsed_with_its_frames_and_peaks():
     probabilities = np.full((1, 8, 3), 0.05)
     probabilities[0, range(8), path] = peaks
     [tokens] = FrameScores([Emissions(np.log(probabilities)[0, :7])]).best_path()
-    assert [(one.id, one.start, one.end) for one in tokens] == [(0, 1, 3), (0, 4, 5), (1, 5, 7)]
-    assert [one.probability for one in tokens] == pytest.approx([0.8, 0.7, 0.9])
+    assert [(token.id, token.start, token.end) for token in tokens] == [
+        (0, 1, 3),
+        (0, 4, 5),
+        (1, 5, 7),
+    ]
+    assert [token.probability for token in tokens] == pytest.approx([0.8, 0.7, 0.9])
