@@ -216,7 +216,7 @@ def test_a_meta_test_adapts_and_then_leaves_everything_bit_identical(corpus, tmp
         ({"batch.per_group": 3}, "ctc", "--group-by"),
         ({"validation.meta_test": {}}, "accent-joint", "update: meta"),
         ({"stages.0.tasks.main.query": "train"}, "accent-joint", "update: meta"),
-        ({"losses.group.confusion": 1}, "accent-adversarial", "other way"),
+        ({"losses.group.confusion": 1}, "accent-adversarial", "alternative to gradient reversal"),
     ],
 )
 def test_mistakes_are_explained(settings, preset, message):
