@@ -32,7 +32,7 @@ def losses(run):
 def gpu(monkeypatch):
     """Its `waits` are those inside updates."""
     pretend, update = PretendGpu(), Task.train_step
-    for module in ("training.worker", "recognition.recognizer"):
+    for module in ("utils.devices", "recognition.recognizer"):
         monkeypatch.setattr(f"sonant.{module}.choose_device", lambda *_: DEVICE)
     monkeypatch.setattr(
         "sonant.training.data.loader.prefetch_map", lambda f, own, **_: (f(x) for x in own)
@@ -70,7 +70,7 @@ def test_on_another_device_a_run_is_alike_and_waits_once_an_update(name, corpus,
         if name == "ctc":
             assert len(losses(sonant.resume(there, updates=5, quiet=True))) == 5
     assert losses(there)[:4] == pytest.approx(losses(here), rel=0.01)
-    assert waits == ["outcome.py:read"] * 4 or name in READS_BACK
+    assert waits == ["base.py:materialize"] * 4 or name in READS_BACK
 
 
 @needs_gpu
