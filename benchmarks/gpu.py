@@ -29,6 +29,7 @@ precision = "float32" if options.device == "cpu" else best_gpu_precision()
 SETTINGS = ["accumulate=1", "batch.seconds=600", f"precision={precision}", "lm.enabled=false"]
 SETTINGS += [f"model.heads.{name}.units.size=1000" for name in ("ctc", "attention")]
 SETTINGS += ["validation={every: 100%, max_utterances: 2, train_sample: 0}", "checkpoints=null"]
+SETTINGS += ["model.decode.search=greedy"]
 SETTINGS += [f"watch.every={max(options.updates // 5, 1)}", *options.settings]
 update, counted = Task.train_step, []
 

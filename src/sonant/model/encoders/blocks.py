@@ -178,7 +178,11 @@ def depthwise_conv(
     row = x.new_zeros(length, width).index_copy(0, positions, x)
     # View it as an image in channels-last order, which needs no copy and has the fast routine.
     image = row[None, None].permute(0, 3, 1, 2)  # (1, D, 1, length)
-    y = F.conv2d(image, kernel.T[:, None, None], padding=(0, gap), groups=width)
+    weight = kernel.T[:, None, None]  # (D, 1, 1, K)
+    if image.is_cuda:
+        # There, that order selects cuDNN, which takes 0.1 s to plan each layer for a new length.
+        image, weight = image.contiguous(), weight.contiguous()
+    y = F.conv2d(image, weight, padding=(0, gap), groups=width)
     return y[0, :, 0].T.index_select(0, positions + (gap - left_context))
 
 
