@@ -29,6 +29,15 @@ def escape_control_chars(text: str) -> str:
     )
 
 
+def _escape_message(record: logging.LogRecord) -> bool:
+    """Make a message safe for every handler, including files and those of the calling program."""
+    record.msg, record.args = escape_control_chars(record.getMessage()), None
+    return True
+
+
+log.addFilter(_escape_message)
+
+
 def format_clock(seconds: float) -> str:
     """Format a time as `M:SS`, or as `H:MM:SS` from one hour up."""
     minutes, seconds = divmod(round(max(seconds, 0)), 60)
@@ -69,8 +78,7 @@ class _ConsoleHandler(logging.Handler):
             logging.ERROR: ("Error: ", "red"),
         }.get(record.levelno, ("", None))
         with suppress(OSError):  # Messages that go to a full disk must not stop the work.
-            message = escape_control_chars(record.getMessage())
-            _console.print(prefix + message, style=style, soft_wrap=True)
+            _console.print(prefix + record.getMessage(), style=style, soft_wrap=True)
 
 
 _handler = _ConsoleHandler()
