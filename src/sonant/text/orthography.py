@@ -438,7 +438,7 @@ def _infer_tag_labels(lines: Sequence[str]) -> list[str]:
     for line in dict.fromkeys(line for line in text.split("\n") if "(" in line):
         matches = _IN_ROUND_BRACKETS.finditer(line)
         groups = (m[0] for m in matches if not normalizer.touches_word(line, *m.span()))
-        counts.update(set(map(tag_content, groups)))
+        counts.update(sorted(set(map(tag_content, groups))))  # The order decides ties below.
     phrases = [
         phrase
         for phrase, count in counts.most_common(_MAX_TAG_LABELS)
