@@ -35,9 +35,12 @@ _MP3_BYTE_COUNT = re.compile(rb"(?s)(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(..
 def matches_fingerprint_v1(
     data: DataSplits, key: str, stored: str | None, validation: ValidationSettings
 ) -> bool:
-    """Return whether this is a version 1 run, and `stored` is its digest of the set at `key`."""
+    """Return whether `stored` is the version 1 digest of the set at `key`.
+
+    It is tried for a run of any version, since the earliest version 2 runs stored it too.
+    """
     dataset = data.datasets.get(key)
-    if validation.split_version != 1 or dataset is None or dataset.is_lazy:
+    if dataset is None or dataset.is_lazy:
         return False
     default_cap = validation.max_utterances if key.startswith("validation.") else None
     checksums = dict(islice(_checksums_v1(dataset), dataset.source.max_utterances or default_cap))
