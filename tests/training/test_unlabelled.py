@@ -35,12 +35,11 @@ def folder(tmp_path_factory):
 
 
 def test_both_losses_learn_together(corpus, folder, tmp_path):
-    light = {"augment.specaugment": None}  # A mask can hide the whole of a tone.
     run = train(
-        corpus, tmp_path, light, preset="joint-cpc", extra_data={"unlabelled": folder}, updates=500
+        corpus, tmp_path, preset="joint-cpc", extra_data={"unlabelled": folder}, updates=500
     )
     first, *_, last = (line["figures"] for line in events(run, "train", task="unsupervised"))
-    assert last["contrastive.accuracy"] > first["contrastive.accuracy"] + 5
+    assert last["contrastive.accuracy"] > first["contrastive.accuracy"] + 10
     assert sonant.evaluate(sonant.load(run), corpus).wer <= 10
     assert not (run.path / "problems.jsonl").exists()
 

@@ -9,5 +9,8 @@ augment:  # The few transcribed utterances are repeated often, so they are maske
   specaugment: {time_masks_per_second: 3, frequency_share: 0.2, probability: 1}
 stages:
   - tasks:
-      unsupervised: {data: unlabelled, losses: {contrastive: 1}, augment: {specaugment: null}}
+      unsupervised:  # Speed perturbation slows the contrastive task down, and raises the WER.
+        data: unlabelled
+        losses: {contrastive: 1}
+        augment: {specaugment: null, speed: null}
       supervised: {}
