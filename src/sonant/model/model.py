@@ -22,7 +22,7 @@ from sonant.model.heads.base import (
     TextHead,
     TextHeadSettings,
 )
-from sonant.model.heads.lm import LmHead, LmHeadSettings
+from sonant.model.heads.lm import LmHead
 from sonant.model.masking import MASK_TAP, MaskingSettings, SpanMasking
 from sonant.model.taps import Frames, Tap, Taps
 from sonant.search.base import GreedySettings, SearchSettings
@@ -85,8 +85,7 @@ class ModelSettings(Settings):
     @property
     def text_heads(self) -> list[str]:
         """The names of the heads that transcribe."""
-        heads = self.heads.items()
-        return [n for n, head in heads if isinstance(head, TextHeadSettings) and head.transcribes]
+        return [name for name, head in self.heads.items() if head.transcribes]
 
     @property
     def conversation_label(self) -> str | None:
@@ -125,7 +124,7 @@ class ModelSettings(Settings):
         if any(head.needs_masks for head in self.heads.values()) and not self.masking:
             raise ValueError("a contrastive head needs masked frames. Add masking: {}.")
         for name, head in self.heads.items():
-            if not self.encoder.layers and not isinstance(head, LmHeadSettings):
+            if not self.encoder.layers and head.needs_encoder:
                 raise ValueError(f"the head '{name}' needs an encoder. Name one, such as lean.")
         if self.masking and self.shifts > 1:
             raise ValueError("masking does not go with shifts. Leave one out.")

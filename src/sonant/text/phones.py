@@ -175,6 +175,8 @@ class PhoneSettings(TokenizerSettings):
     """Tokens are phones, from a pronunciation lexicon or from transcripts written in phones."""
 
     kind: str = "phone"
+    can_grow = True
+
     lexicon: str | None = None
     """The pronunciation lexicon's file. Words that it lacks are pronounced by a G2P model trained
     on it. Without a lexicon, the head's transcript must already be in phones."""
@@ -193,8 +195,9 @@ class PhoneSettings(TokenizerSettings):
     """Whether to train on TIMIT's 39 phone classes instead of its 61 phones. Scoring uses the 39
     either way."""
 
-    def normalize(self, text: str, policy: TextPolicy) -> str:
-        return policy.apply(text) if self.lexicon else " ".join(text.split())
+    @property
+    def uses_text_policy(self) -> bool:
+        return bool(self.lexicon)
 
     def learn(self, texts: Sequence[str], policy: TextPolicy) -> Tokenizer:
         lexicon: Lexicon = {}

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import sentencepiece
@@ -158,9 +158,17 @@ class TextProcessor:
 class TokenizerSettings(Component):
     """The tokenizer of a head, which decides what its output tokens are."""
 
+    can_grow: ClassVar[bool] = False
+    """Whether `extend` can add tokens to a trained vocabulary."""
+
+    @property
+    def uses_text_policy(self) -> bool:
+        """Whether the text policy applies to its transcripts. It does not if they are in phones."""
+        return True
+
     def normalize(self, text: str, policy: TextPolicy) -> str:
         """Normalise a raw transcript for this kind of tokenizer."""
-        return policy.apply(text)
+        return policy.apply(text) if self.uses_text_policy else " ".join(text.split())
 
     def learn(self, texts: Sequence[str], policy: TextPolicy) -> Tokenizer:
         """Build a tokenizer from the normalised training transcripts."""
@@ -169,6 +177,10 @@ class TokenizerSettings(Component):
     def extend(self, base: Tokenizer, texts: Sequence[str], policy: TextPolicy) -> Tokenizer | None:
         """Append the tokens that the texts need to `base`. Return `None` if this kind cannot."""
         return None
+
+    def convert_case(self, state: dict[str, Any], policy: TextPolicy) -> dict[str, Any]:
+        """Return `state` with its tokens in the policy's case, if this kind can convert them."""
+        return state
 
     def restore(self, state: dict[str, Any], policy: TextPolicy) -> Tokenizer:
         """Rebuild a tokenizer from its `Tokenizer.state`, as stored in a model."""
@@ -190,6 +202,7 @@ class CharacterSettings(TokenizerSettings):
     """Tokens are the characters, or the alphabet's letters, of the training text."""
 
     kind: str = "char"
+    can_grow = True
 
     def learn(self, texts: Sequence[str], policy: TextPolicy) -> Tokenizer:
         return CharTokenizer(sorted({" "}.union(*map(policy.split_letters, texts))), policy)
@@ -197,6 +210,11 @@ class CharacterSettings(TokenizerSettings):
     def extend(self, base: Tokenizer, texts: Sequence[str], policy: TextPolicy) -> Tokenizer:
         tokens = dict.fromkeys(base.tokens + self.learn(texts, policy).tokens)
         return CharTokenizer(list(tokens), policy)
+
+    def convert_case(self, state: dict[str, Any], policy: TextPolicy) -> dict[str, Any]:
+        """Nothing is converted if two letters would become one."""
+        symbols = [policy.fold(symbol) for symbol in state["symbols"]]
+        return state | {"symbols": symbols} if len(set(symbols)) == len(symbols) else state
 
     def restore(self, state: dict[str, Any], policy: TextPolicy) -> Tokenizer:
         return CharTokenizer(state["symbols"], policy)

@@ -21,7 +21,6 @@ from sonant.model.model import Model, ModelSettings, match_parameters
 from sonant.recognition.leakage import get_training_record
 from sonant.text.normalizer import TextPolicy
 from sonant.text.orthography import USER_POLICY_KEYS, infer_policy
-from sonant.text.phones import PhoneSettings
 from sonant.text.tokenizer import CharacterSettings
 from sonant.training.config.schema import MAX_THREADS, Recipe
 from sonant.training.config.sections import InitSettings
@@ -258,10 +257,9 @@ def _can_keep_tokenizer(model: Model, utterances: Sequence[Utterance], policy: T
     """Return whether the main head's tokenizer suits the text. Subwords cannot gain new letters."""
     name = model.settings.main_head
     head = model.settings.heads[name]
-    if not isinstance(head, TextHeadSettings):
+    if not isinstance(head, TextHeadSettings) or head.units.can_grow:
         return True
-    can_grow = isinstance(head.units, CharacterSettings | PhoneSettings)
-    return can_grow or head.reuse_inventory(model.inventories[name], utterances, policy) is not None
+    return head.reuse_inventory(model.inventories[name], utterances, policy) is not None
 
 
 def _convert_vocabulary_case(model: Model, policy: TextPolicy) -> None:
@@ -269,10 +267,8 @@ def _convert_vocabulary_case(model: Model, policy: TextPolicy) -> None:
     if policy.case in (model.settings.text.case, "keep"):
         return
     for name, head in model.settings.heads.items():
-        if isinstance(head, TextHeadSettings) and isinstance(head.units, CharacterSettings):
-            symbols = [policy.fold(symbol) for symbol in model.inventories[name]["symbols"]]
-            if len(set(symbols)) == len(symbols):
-                model.inventories[name] = model.inventories[name] | {"symbols": symbols}
+        if isinstance(head, TextHeadSettings):
+            model.inventories[name] = head.units.convert_case(model.inventories[name], policy)
 
 
 def _copy_weights(old_model: Model, model: Model, init: InitSettings) -> None:

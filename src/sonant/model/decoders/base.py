@@ -94,6 +94,10 @@ class DecoderSettings(Component):
         """Whether it attends only up to a frame that it chooses, and so can stream."""
         return False
 
+    def describe(self) -> str:
+        """Return the kind and the size, such as `lstm 96 × 1`."""
+        return f"{self.kind} {self.width} × {self.layers}"
+
     def check_no_attention(self) -> None:
         """Raise `ValueError` if attention is configured, since there will be no frames for it."""
 

@@ -99,6 +99,7 @@ class AttentionHeadSettings(AutoregressiveSettings):
     kind: str = "attention"
     default_search = "joint"
     extra_losses = ("embedding", "quantity", "latency")
+    metric_charts = dict.fromkeys(("embedding_share", "embedding_sharpness"), "Fusion weights")
 
     smoothing: float = Field(default=0.1, ge=0, lt=1)
     """Label smoothing: the share of each target's probability that goes to the other tokens."""

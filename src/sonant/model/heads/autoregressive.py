@@ -82,6 +82,9 @@ class AutoregressiveHead(TextHead):
         self.decoder = settings.decoder.build(self.eos_id + 1, frame_width)
         self.output = nn.Linear(settings.decoder.width, self.eos_id + 1)
 
+    def describe(self) -> str:
+        return f"{super().describe()}, {self.settings.decoder.describe()}"
+
     def init_decoder(self, taps: Taps) -> tuple[DecoderState, DecoderMemory]:
         """Return each utterance's decoder state before its first token, and its encoder memory."""
         raise NotImplementedError

@@ -163,6 +163,12 @@ class HeadSettings(Component):
     """Its auxiliary losses, which a recipe calls `HEAD.LOSS`. The main loss is just `HEAD`."""
     extra_metrics: ClassVar[Mapping[str, Metric]] = {}
     """Describes what `Head.metrics` and `Head.derived_metrics` return, by name."""
+    metric_charts: ClassVar[Mapping[str, str]] = {}
+    """For each metric that `report.html` should plot, by name, the title of its chart."""
+    transcribes: ClassVar[bool] = False
+    """Whether it recognises speech. Only a text head can, and a language model does not."""
+    needs_encoder: ClassVar[bool] = True
+    """Whether it reads the input. A language model does not, and so can do without an encoder."""
     needs_masks: ClassVar[bool] = False
     """Whether it learns from frames that the model's `masking` has masked."""
     is_group_classifier: ClassVar[bool] = False
@@ -282,8 +288,7 @@ class Head(nn.Module):
 class TextHeadSettings(HeadSettings):
     """A head that predicts the tokens of a transcript."""
 
-    transcribes: ClassVar[bool] = True
-    """Whether it recognises speech. A language model only predicts text."""
+    transcribes = True
     default_search: ClassVar[str] = "beam"
     """The kind of search that is tuned for the head, and used where greedy decoding will not do."""
 
@@ -346,6 +351,10 @@ class TextHead(Head):
     def output_signature(self) -> object:
         """Return a value that is equal for heads with the same vocabulary, text and frame rate."""
         return self.tokenizer.tokens, self.spelling.transcript, self.context.taps[self.tap].stride
+
+    def describe(self) -> str:
+        """Summarise the head's vocabulary and any decoder network, for the plan of a run."""
+        return f"{len(self.tokenizer)} {self.settings.units.kind} tokens"
 
     def target_text(self, utterance: Utterance) -> str:
         """Return the normalised transcript that this head learns from."""

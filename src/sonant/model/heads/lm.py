@@ -43,6 +43,7 @@ class LmHeadSettings(AutoregressiveSettings):
 
     kind: str = "lm"
     transcribes = False
+    needs_encoder = False
     extra_metrics: ClassVar = {
         "perplexity": Metric("perplexity {:.2f}", can_select=False),
         "accuracy": ACCURACY,

@@ -93,6 +93,9 @@ class TransducerHead(TextHead):
         joint_width = settings.joint_width or token_width
         self.joiner = Joiner(frame_width, token_width, joint_width, self.blank + 1, settings.band)
 
+    def describe(self) -> str:
+        return f"{super().describe()}, {self.settings.decoder.describe()}"
+
     def min_frames(self, target: NDArray[np.int32]) -> int:
         """Within a band of S positions, a frame can emit at most S - 1 tokens."""
         band = self.settings.band

@@ -21,7 +21,6 @@ from sonant.model.heads.base import NoTargetError, TextHeadSettings, TrainingFac
 from sonant.model.model import Model
 from sonant.text.normalizer import detect_text_case
 from sonant.text.orthography import infer_policy
-from sonant.text.phones import PhoneSettings
 from sonant.training.autoconfig import sizing
 from sonant.training.config.schema import Recipe
 from sonant.training.data.datasets import DataModule
@@ -107,8 +106,7 @@ def transcripts_to_normalize(recipe: Recipe, utterances: Sequence[Utterance]) ->
     labels = dict.fromkeys(
         head.transcript
         for head in recipe.model.heads.values()
-        if isinstance(head, TextHeadSettings)
-        and not (isinstance(head.units, PhoneSettings) and not head.units.lexicon)
+        if isinstance(head, TextHeadSettings) and head.units.uses_text_policy
     )
     return [text for label in labels for utt in utterances if (text := utt.transcript(label))]
 

@@ -120,11 +120,14 @@ class Monitor:
         if "wer" in main.get(TRAIN_SAMPLE_TAG, {}):
             yield f"train {self._format_error_rate(metrics, TRAIN_SAMPLE_TAG, selection.head)}"
         for head, values in metrics[selection.tag].items():
+            settings = model.heads[head]
             # A head like the main one, such as intermediate CTC, would add little.
-            if "wer" in values and model.heads[head].kind != selection.head_settings.kind:
+            if "wer" in values and settings.kind != selection.head_settings.kind:
                 yield f"{head} {self._format_error_rate(metrics, selection.tag, head)}"
-            elif "accuracy" in values and "wer" not in values and head != selection.head:
-                yield f"{head} accuracy {values['accuracy']:.1f}%"
+            elif "wer" not in values and head != selection.head:
+                for name, metric in settings.extra_metrics.items():
+                    if metric.can_select and name in values:
+                        yield f"{head} {metric.template.format(values[name])}"
 
     def _format_error_rate(self, metrics: MetricsBySet, tag: str, head: str) -> str:
         """Format only the head's first metric, which is its WER or PER."""

@@ -20,7 +20,7 @@ from sonant.corpus.batch import Example
 from sonant.model.batched_inference import run_inference
 from sonant.model.file_format import RecordedScore
 from sonant.model.heads.base import Head, Heatmap, TextHead
-from sonant.model.model import Model
+from sonant.model.model import Model, ModelSettings
 from sonant.model.streaming import StreamingModel
 from sonant.recognition.decoding import load_language
 from sonant.text.characters import split_words
@@ -143,11 +143,7 @@ def _describe_model(model: Model, cached_layers: Sequence[int]) -> str:
 
 def _describe_head(model: Model, name: str) -> str:
     head = model.head(name)
-    if not isinstance(head, TextHead):
-        return f"{name} ({model.settings.heads[name].kind})"
-    text = f"{len(head.tokenizer)} {head.settings.units.kind} tokens"
-    if decoder := head.settings.dump().get("decoder"):
-        text += f", {decoder['kind']} {decoder['width']} × {decoder['layers']}"
+    text = head.describe() if isinstance(head, TextHead) else model.settings.heads[name].kind
     return f"{name} ({text})"
 
 
@@ -417,7 +413,7 @@ def write_report(
         plan=describe_plan(trainer),
         curves=[
             (title, plots.plot_curves(curves, logarithmic=title in ("Loss", "Gradient norm")))
-            for title, curves in _training_curves(lines, selection.head)
+            for title, curves in _training_curves(lines, trainer.recipe.model)
         ],
         worst=[score for score in worst_first[:_MAX_WORST_UTTERANCES] if score.word_errors],
         pictures=[
@@ -431,12 +427,12 @@ def write_report(
     atomic_write(trainer.run.report_path, page)
 
 
-def _training_curves(lines: Sequence[RawConfig], main_head: str) -> Iterator[tuple[str, Curves]]:
+def _training_curves(lines: list[RawConfig], model: ModelSettings) -> Iterator[tuple[str, Curves]]:
     """Yield the title and the curves of each chart, from the lines of `metrics.jsonl`."""
     first_titles = _ERROR_CHART, "Loss", "Learning rate", "Gradient norm"
     charts: dict[str, Curves] = {title: {} for title in first_titles}
     for line in lines:
-        for title, name, value in _chart_values(line, main_head):
+        for title, name, value in _chart_values(line, model):
             if value is not None:
                 charts.setdefault(title, {}).setdefault(name, []).append((line["update"], value))
     for title, curves in charts.items():
@@ -444,7 +440,7 @@ def _training_curves(lines: Sequence[RawConfig], main_head: str) -> Iterator[tup
             yield title, {name: _downsample(points) for name, points in curves.items()}
 
 
-def _chart_values(line: RawConfig, main_head: str) -> Iterator[tuple[str, str, float | None]]:
+def _chart_values(line: RawConfig, model: ModelSettings) -> Iterator[tuple[str, str, float | None]]:
     """Yield the chart, the curve and the value of all that one line of `metrics.jsonl` plots."""
     if line["event"] == "train":
         for name, loss in line.get("losses", {}).items():
@@ -458,12 +454,12 @@ def _chart_values(line: RawConfig, main_head: str) -> Iterator[tuple[str, str, f
     elif line["event"] == "valid":
         tag, head = line["set"], line["head"]
         is_held_out = tag != TRAIN_SAMPLE_TAG
-        for key, value in line.items():
-            if is_held_out and key.startswith("embedding_"):
-                yield "Fusion weights", f"{head}: {key}", value
+        if is_held_out:
+            for key, title in model.heads[head].metric_charts.items():
+                yield title, f"{head}: {key}", line.get(key)
         if "/" in tag:
             yield _GROUP_CHART, tag.partition("/")[2], line.get("wer")
-        elif head == main_head:
+        elif head == model.main_head:
             yield _ERROR_CHART, f"{tag} WER", line.get("wer")
             if is_held_out:
                 yield _ERROR_CHART, f"{tag} CER", line.get("cer")
