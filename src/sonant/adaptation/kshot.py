@@ -28,7 +28,7 @@ from sonant.training.config.loader import Overrides
 from sonant.training.data.datasets import FeatureCache
 from sonant.training.data.sampler import group_by_label
 from sonant.utils.confidence_intervals import widen_to_wilson
-from sonant.utils.console import ProgressBar, console_logging, format_first_few, log
+from sonant.utils.console import ProgressBar, console_logging, warn_of_items
 from sonant.utils.errors import SonantError
 from sonant.utils.files import StrPath, StrPaths, as_path_list
 from sonant.utils.parallel import adaptive_threads
@@ -155,9 +155,7 @@ def _split_groups(
             too_small.append(name)
     if not groups:
         raise SonantError(f"No {label} has utterances left to score. Ask for fewer --shots.")
-    if too_small:
-        names = format_first_few(too_small)
-        log.warning("Groups that are too small, and are left out (%d): %s", len(too_small), names)
+    warn_of_items("Groups that are too small, and are left out", too_small)
     return groups
 
 

@@ -206,10 +206,7 @@ class _FeatureStats(NamedTuple):
 
 
 def _add_noise(
-    features: Features,
-    stats: _FeatureStats,
-    noise_shape: NDArray[np.float32],
-    rng: Rng,
+    features: Features, stats: _FeatureStats, noise_shape: NDArray[np.float32], rng: Rng
 ) -> Features:
     """Add noise in the power domain to the mean-subtracted features, and return the log of the sum.
 

@@ -5,7 +5,6 @@
 
 import json
 import os
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,6 +18,7 @@ from sonant.cli import options
 from sonant.utils import console
 from sonant.utils.console import log
 from sonant.utils.errors import SonantError
+from sonant.utils.files import atomic_write, require_new_path, staged_file
 
 if TYPE_CHECKING:
     from sonant.audio.effects import Effect
@@ -127,9 +127,8 @@ def lexicon(
         out: A new file for the lexicon. Default: standard output.
     """
     from sonant.corpus.inputs import normalize_sentences, read_sentences
-    from sonant.text.characters import UNSPACED_SCRIPTS
+    from sonant.text.characters import UNSPACED_CHARACTER
     from sonant.text.g2p import EspeakG2P
-    from sonant.utils.files import atomic_write, require_new_path, staged_file
 
     if out:
         require_new_path(out)
@@ -142,10 +141,8 @@ def lexicon(
     if not content:
         raise SonantError(f"espeak-ng can say no word of the text in '{language}'. Check both.")
     silent = [word for word in words if not entries[word]]
-    if silent:
-        examples = console.format_first_few(silent)
-        log.warning("Words that espeak-ng cannot say (%d): %s", len(silent), examples)
-    if re.search(f"[{UNSPACED_SCRIPTS}]", content):
+    console.warn_of_items("Words that espeak-ng cannot say", silent)
+    if UNSPACED_CHARACTER.search(content):
         log.warning("Each character was pronounced alone, which suits Chinese but few others.")
     if out:
         with staged_file(out) as partial:

@@ -11,6 +11,7 @@ from cyclopts import Parameter
 from sonant.cli import options
 from sonant.utils.console import log
 from sonant.utils.errors import SonantError
+from sonant.utils.files import atomic_write, file_lock, looks_like_model, require_new_path
 
 if TYPE_CHECKING:
     from sonant.lm.ngram import Perplexity
@@ -63,7 +64,6 @@ def train(
         vocabulary: Limit the vocabulary to this many of the most frequent words.
         neural: Train a neural LM. Its run folder has the name of --out, with the suffix .run.
     """
-    from sonant.utils.files import file_lock, require_new_path
 
     ngram_options = {"order": order, "prune": prune or None, "vocabulary": vocabulary}
     ngram_options = {key: value for key, value in ngram_options.items() if value is not None}
@@ -113,7 +113,6 @@ def _train_neural(
 ) -> None:
     """Train with the `lm` preset in a run folder beside `out`, and copy the model to `out`."""
     from sonant.training import api
-    from sonant.utils.files import atomic_write
 
     kwargs = asdict(network)
     head_overrides = [f"model.heads.lm.{key}={kwargs.pop(key)}" for key in ("decoder", "backward")]
@@ -165,7 +164,6 @@ def _compute_perplexity(
 ) -> "Perplexity":
     from sonant.corpus.inputs import normalize_sentences
     from sonant.lm.arpa import load_arpa
-    from sonant.utils.files import looks_like_model
 
     if looks_like_model(lm):
         from sonant.model.heads.lm import LmHead

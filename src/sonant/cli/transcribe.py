@@ -15,7 +15,7 @@ from cyclopts import Parameter
 
 from sonant.audio.sources import AudioError
 from sonant.cli import options
-from sonant.utils.console import PartialTextDisplay, ProgressBar, format_first_few, log
+from sonant.utils.console import PartialTextDisplay, ProgressBar, log, warn_of_items
 from sonant.utils.errors import SonantError
 
 if TYPE_CHECKING:
@@ -347,9 +347,8 @@ def _warn_of_mismatches(utterance: "Utterance", alignment: "Alignment") -> None:
         message = "%s: words that the speech does not match, whose times are guesses: %d of %d"
         log.warning(message, utterance.id, unmatched, len(words))
     untimed = [word.word for word in words if not word.tokens]
-    if untimed:
-        message = "%s: words with no time, as they were not said or cannot be spelt (%d): %s"
-        log.warning(message, utterance.id, len(untimed), format_first_few(untimed))
+    heading = f"{utterance.id}: words with no time, as they were not said or cannot be spelt"
+    warn_of_items(heading, untimed)
 
 
 class _ResultTracker:

@@ -14,8 +14,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from sonant.audio.sources import AudioSource, FileSource, has_audio_suffix
-from sonant.corpus.annotations.readers import detect_annotation_format
-from sonant.corpus.annotations.timed_tables import TIMED_TABLE
+from sonant.corpus.annotations.readers import TIMED_TABLE, detect_annotation_format
 from sonant.corpus.compat_v1 import ReadingV1
 from sonant.corpus.formats import base
 from sonant.corpus.formats.base import CorpusEntry, CorpusFormat, is_transcript_file, walk_files

@@ -68,6 +68,15 @@ def find_model_file(source: str | os.PathLike[str]) -> Path | None:
     raise SonantError(f"{path} holds no model.sonant. {cure}")
 
 
+def model_digest(source: str) -> str:
+    """Return the SHA-256 of a model's file, or the name of a Hugging Face model."""
+    path = find_model_file(source)
+    if not path:
+        return source
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 class RecordedScore(Settings):
     """A score that a model file records. Rates are in percent, and intervals are 95% intervals."""
 

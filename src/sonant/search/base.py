@@ -5,7 +5,7 @@ from functools import partial
 from typing import ClassVar, NamedTuple, Self
 
 from sonant.search.lexicon import SearchLexicon
-from sonant.search.scorers import Emissions, Scorer, SearchRole, Token
+from sonant.search.scorers import Emissions, Scorer, SearchRoles, Token
 from sonant.text.tokenizer import Tokenizer
 from sonant.utils.errors import SonantError
 from sonant.utils.settings import Component, RawConfig
@@ -47,13 +47,11 @@ class SearchSettings(Component):
     """The tunable weights, as the steps that the tuner tries in turn, forwards and backwards.
     Each step maps one or more settings to the amount by which they change together."""
 
-    def validate_for(self, roles: Collection[SearchRole], language: SearchLexicon) -> str | None:
+    def validate_for(self, roles: SearchRoles, language: SearchLexicon) -> str | None:
         """Return why the search cannot run with heads of these roles, or `None` if it can."""
         return None
 
-    def unused_settings(
-        self, roles: Collection[SearchRole], language: SearchLexicon
-    ) -> dict[str, str]:
+    def unused_settings(self, roles: SearchRoles, language: SearchLexicon) -> dict[str, str]:
         """Return the settings that would have no effect, each with the reason."""
         return {}
 
@@ -91,9 +89,7 @@ class SearchSettings(Component):
         """How much less an out-of-vocabulary (OOV) word scores than a word that the LM knows."""
         return 0.0
 
-    def tuning_start(
-        self, roles: Collection[SearchRole], language: SearchLexicon, vocabulary: str
-    ) -> Self:
+    def tuning_start(self, roles: SearchRoles, language: SearchLexicon, vocabulary: str) -> Self:
         """Return the settings that tuning starts from, with an `open` or `closed` vocabulary."""
         return self
 
@@ -106,7 +102,7 @@ class SearchSettings(Component):
         return {}
 
     def fallback_search(
-        self, roles: Collection[SearchRole], language: SearchLexicon, greedy_wer: float
+        self, roles: SearchRoles, language: SearchLexicon, greedy_wer: float
     ) -> "SearchSettings | None":
         """Return another kind of search to tune as well, if it may beat this one on this model."""
         return None

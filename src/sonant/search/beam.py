@@ -29,7 +29,7 @@ from sonant.search.scorers import (
     OutputMap,
     Scorer,
     ScorerSet,
-    SearchRole,
+    SearchRoles,
     SequenceScorer,
     Token,
     TransducerScorer,
@@ -95,9 +95,7 @@ class WordSearchSettings(SearchSettings):
     nbest: int = Field(default=1, ge=1, le=MAX_BEAM_SIZE)
     """How many hypotheses are returned for each utterance."""
 
-    def unused_settings(
-        self, roles: Collection[SearchRole], language: SearchLexicon
-    ) -> dict[str, str]:
+    def unused_settings(self, roles: SearchRoles, language: SearchLexicon) -> dict[str, str]:
         unused: dict[str, str] = {}
         if not language.lm:
             reason = "there is no LM. Add --lm FILE."
@@ -132,9 +130,7 @@ class WordSearchSettings(SearchSettings):
     def oov_penalty(self) -> float:
         return self.word_score - self.unknown_score
 
-    def tuning_start(
-        self, roles: Collection[SearchRole], language: SearchLexicon, vocabulary: str
-    ) -> Self:
+    def tuning_start(self, roles: SearchRoles, language: SearchLexicon, vocabulary: str) -> Self:
         kept = self.model_dump(exclude=_RETUNED_KEYS)
         return self.parse(kept | {"vocabulary": vocabulary, "spelling": "ngram"})
 
@@ -179,14 +175,12 @@ class BeamSettings(WordSearchSettings):
     force_silence: bool = False
     """Whether the last word too must be followed by the word separator token."""
 
-    def validate_for(self, roles: Collection[SearchRole], language: SearchLexicon) -> str | None:
+    def validate_for(self, roles: SearchRoles, language: SearchLexicon) -> str | None:
         if "ctc" not in roles and "other" not in roles:
             return f"the search '{self.kind}' needs a CTC or ASG head. Name one with --head."
         return None
 
-    def unused_settings(
-        self, roles: Collection[SearchRole], language: SearchLexicon
-    ) -> dict[str, str]:
+    def unused_settings(self, roles: SearchRoles, language: SearchLexicon) -> dict[str, str]:
         unused = super().unused_settings(roles, language)
         if "ctc" not in roles:
             unused["prior_weight"] = "it is for a CTC head."
@@ -208,9 +202,7 @@ class BeamSettings(WordSearchSettings):
     def shares_settings_with(self, other: SearchSettings) -> bool:
         return isinstance(other, BeamSettings)
 
-    def tuning_start(
-        self, roles: Collection[SearchRole], language: SearchLexicon, vocabulary: str
-    ) -> Self:
+    def tuning_start(self, roles: SearchRoles, language: SearchLexicon, vocabulary: str) -> Self:
         weights = {"lm_weight": _INITIAL_LM_WEIGHT}
         if "prior_weight" not in self.unused_settings(roles, language):
             weights["prior_weight"] = _INITIAL_PRIOR_WEIGHT

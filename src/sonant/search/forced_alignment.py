@@ -139,6 +139,8 @@ class CtcAligner:
     It adds two classes to the model's: a pause, and garbage for speech that is not in the text.
     """
 
+    _transitions: NDArray[np.float32] | None = None  # CTC has no transition scores.
+
     def __init__(self, emissions: Emissions, space_id: int | None) -> None:
         """`space_id` is the word separator token, if there is one."""
         frames = np.fmax(emissions.frames, _MIN_LOG_PROB)
@@ -179,9 +181,6 @@ class CtcAligner:
         blank = self._pause - 1
         return [blank] if self._space_id is None else [blank, self._space_id]
 
-    def _new_graph(self) -> AlignmentGraph:
-        return AlignmentGraph()
-
     def _add_word(self, graph: AlignmentGraph, spelling: Sequence[int], arcs: list[Arc]) -> int:
         """Add the states of one spelling, which `arcs` lead into, and return the last."""
         state = graph.add_state(spelling[0], arcs)
@@ -199,7 +198,7 @@ class CtcAligner:
         Before each word are three states: a pause, a garbage state, and a non-emitting mismatch
         state. From the last, a path may loop through garbage, skip the word, or return to the text.
         """
-        graph, pauses = self._new_graph(), []
+        graph, pauses = AlignmentGraph(self._transitions), []
         word_ends: list[Arc] = []  # The arcs out of the previous word.
         skip: list[Arc] = []  # The arc over the previous word, if there is one.
         for spellings in [*words, ()]:
@@ -303,6 +302,8 @@ class CtcAligner:
 class AsgAligner(CtcAligner):
     """Aligns texts with ASG emissions, which have transitions and a silence label but no blank."""
 
+    _transitions: NDArray[np.float32]
+
     def __init__(self, emissions: AsgEmissions) -> None:
         self._labels, self._transitions = emissions.labels, emissions.transitions
         super().__init__(emissions, emissions.labels.silence)
@@ -318,9 +319,6 @@ class AsgAligner(CtcAligner):
 
     def _silence_classes(self) -> list[int]:
         return list(self._labels.layout.chain(np.array([self._space_id])))
-
-    def _new_graph(self) -> AlignmentGraph:
-        return AlignmentGraph(self._transitions)
 
     def _add_word(self, graph: AlignmentGraph, spelling: Sequence[int], arcs: list[Arc]) -> int:
         for class_id in self._labels.layout.chain(self._labels.pack(spelling)[0]).tolist():

@@ -10,7 +10,7 @@ forward hypothesis to the end of a backward one, since each is most reliable whe
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -36,7 +36,7 @@ from sonant.search.scorers import (
     IntArray,
     Scorer,
     ScorerSet,
-    SearchRole,
+    SearchRoles,
     SequenceScorer,
     Token,
     add_weighted_scores,
@@ -88,16 +88,14 @@ class JointSettings(TokenSearchSettings):
             raise ValueError("min_rate is above max_rate. Change one.")
         return self
 
-    def validate_for(self, roles: Collection[SearchRole], language: SearchLexicon) -> str | None:
+    def validate_for(self, roles: SearchRoles, language: SearchLexicon) -> str | None:
         if "forward" not in roles and "backward" not in roles:
             return "the joint search needs an attention head. Use kind=beam."
         if self.splice and not ("forward" in roles and "backward" in roles):
             return "splicing needs a forward and a backward attention head. Leave out splice."
         return None
 
-    def unused_settings(
-        self, roles: Collection[SearchRole], language: SearchLexicon
-    ) -> dict[str, str]:
+    def unused_settings(self, roles: SearchRoles, language: SearchLexicon) -> dict[str, str]:
         unused = super().unused_settings(roles, language)
         if "ctc" not in roles:
             unused["ctc_weight"] = "no CTC head joins the search."
@@ -109,7 +107,7 @@ class JointSettings(TokenSearchSettings):
         return JointSearcher(self, language)
 
     def fallback_search(
-        self, roles: Collection[SearchRole], language: SearchLexicon, greedy_wer: float
+        self, roles: SearchRoles, language: SearchLexicon, greedy_wer: float
     ) -> BeamSettings | None:
         """CTC with an n-gram LM may beat a search that leans on a weak decoder."""
         if "ctc" in roles and language.lm and greedy_wer > _WEAK_DECODER_WER:

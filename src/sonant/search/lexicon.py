@@ -6,7 +6,6 @@ subword tokens reach a word however they divide it.
 """
 
 import itertools
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -25,19 +24,19 @@ from sonant.lm.ngram import (
     train_char_ngram,
 )
 from sonant.search.scorers import FloatArray, IntArray, NeuralLm
-from sonant.text.characters import UNSPACED_SCRIPTS, split_words
+from sonant.text.characters import UNSPACED_CHARACTER, split_words
 from sonant.text.lexicon import Lexicon
 from sonant.text.normalizer import TextPolicy
 from sonant.text.phones import PhoneTokenizer
 from sonant.text.tokenizer import Tokenizer
-from sonant.utils.console import format_first_few, log
+from sonant.utils.console import format_first_few, log, warn_of_items
 from sonant.utils.errors import SonantError
 
 MAX_HOTWORDS, MAX_HOTWORD_CHARS = 10_000, 200
 _LETTER_LOG10 = -0.5  # The score of each letter of an OOV word, if there is no spelling model.
 _MIN_TOKEN_PRIOR = 0.05  # The floor of a token's prior, as a share of the uniform prior.
 _HOTWORD_LOG10 = -4.0  # A hotword counts as at least this probable under the LM.
-_UNSPACED = re.compile(f"[{UNSPACED_SCRIPTS}]")
+_is_unspaced = UNSPACED_CHARACTER.match
 
 
 class TrieEntry(NamedTuple):
@@ -350,7 +349,7 @@ class SearchLexicon:
                 "The model's tokens can spell no word of the LM or lexicon. Check that it is for "
                 f"the same language and alphabet. The model writes: {examples}"
             )
-        oov_letters = set() if is_phones else set(itertools.filterfalse(_UNSPACED.match, letters))
+        oov_letters = set() if is_phones else set(itertools.filterfalse(_is_unspaced, letters))
         entries = [*spellable, *self._hotword_entries(letters)]
         return Trie(entries, tokens, oov_letters, self.lm or NgramModel.empty())
 
@@ -361,14 +360,14 @@ class SearchLexicon:
         """
         lm_ids = self.lm_word_ids
         spellings: Iterable[tuple[str, str]] = zip(lm_ids, lm_ids, strict=True)
-        oov_words = sorted(char for char in letters if _UNSPACED.match(char) and char not in lm_ids)
+        oov_words = sorted(char for char in letters if _is_unspaced(char) and char not in lm_ids)
         if self.lexicon is not None:
             spellings, oov_words = self._spellings(self.lexicon), []
             lost = [word for word in lm_ids if word not in self.lexicon]
             self._warn("Words of the LM that are dropped, as the lexicon lacks them", lost)
             self._warn_oov(self.lexicon)
         entries = [
-            TrieEntry(word, spelling, lm_ids.get(word, UNK_ID), not _UNSPACED.match(word[-1]))
+            TrieEntry(word, spelling, lm_ids.get(word, UNK_ID), not _is_unspaced(word[-1]))
             for word, spelling in spellings
         ]
         for word in oov_words:
@@ -428,7 +427,7 @@ class SearchLexicon:
                 raise SonantError(f"--boost '{raw[:40]}': a phrase has {limit}. Change it.")
             words = split_words(text)
             ids = tuple(self.lm_word_ids.get(word, UNK_ID) for word in words)
-            entry = TrieEntry(text, text, ids[-1], not _UNSPACED.match(text[-1]), hotword_ids=ids)
+            entry = TrieEntry(text, text, ids[-1], not _is_unspaced(text[-1]), hotword_ids=ids)
             if phones:  # Each word takes its first pronunciation.
                 prons = [(lexicon.get(w) or phones.pronunciations(w))[0].split() for w in words]
                 parts = tuple(zip(words, map(len, prons), strict=True))
@@ -457,6 +456,5 @@ class SearchLexicon:
 
 def _run_g2p(tokenizer: PhoneTokenizer, words: Sequence[str]) -> None:
     """Guess the pronunciations that the tokenizer's lexicon lacks, and tell the user."""
-    if guessed := tokenizer.predict_oov(words):
-        shown = format_first_few([f"{word} ({phones})" for word, phones in guessed.items()])
-        log.warning("Pronunciations that were guessed (%d): %s", len(guessed), shown)
+    guesses = [f"{word} ({phones})" for word, phones in tokenizer.predict_oov(words).items()]
+    warn_of_items("Pronunciations that were guessed", guesses)

@@ -3,15 +3,13 @@
 This is much faster than the joint search, which runs the networks at every step.
 """
 
-from collections.abc import Collection
-
 import numpy as np
 from pydantic import Field, PositiveFloat
 
 from sonant.search.base import Hypothesis, Searcher
 from sonant.search.beam import MAX_TOKEN_BEAM_SIZE, BeamSearcher, BeamSettings
 from sonant.search.lexicon import SearchLexicon
-from sonant.search.scorers import Scorer, ScorerSet, SearchRole, add_weighted_scores
+from sonant.search.scorers import Scorer, ScorerSet, SearchRoles, add_weighted_scores
 
 
 class RescoreSettings(BeamSettings):
@@ -39,14 +37,12 @@ class RescoreSettings(BeamSettings):
     neural_weight: float = Field(default=0.3, ge=0, le=1000)
     """The weight of each neural LM's log-probability."""
 
-    def validate_for(self, roles: Collection[SearchRole], language: SearchLexicon) -> str | None:
+    def validate_for(self, roles: SearchRoles, language: SearchLexicon) -> str | None:
         if not (language.neural_lms or "forward" in roles or "backward" in roles):
             return "there is no attention head or neural LM to rescore with. Use kind=beam."
         return super().validate_for(roles, language)
 
-    def unused_settings(
-        self, roles: Collection[SearchRole], language: SearchLexicon
-    ) -> dict[str, str]:
+    def unused_settings(self, roles: SearchRoles, language: SearchLexicon) -> dict[str, str]:
         unused = super().unused_settings(roles, language)
         directions = {"forward", "backward"}.intersection(roles)
         if not directions:

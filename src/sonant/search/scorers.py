@@ -10,7 +10,7 @@ In shapes, B is utterances, T frames, V the vocabulary size, and K or N hypothes
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple, Protocol
@@ -29,6 +29,8 @@ PredictorState = tuple[NDArray[Any], ...]
 """A `Predictor`'s state for N hypotheses. The first array is its output."""
 SearchRole = Literal["ctc", "forward", "backward", "transducer", "other"]
 """The part that a head plays in a search. `forward` and `backward` are attention decoders."""
+SearchRoles = Collection[SearchRole]
+"""The roles of all the heads that take part in one search."""
 
 MAX_TOKENS_PER_SECOND = 1000.0
 """The highest output rate that a decoder may be allowed."""

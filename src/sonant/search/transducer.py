@@ -1,7 +1,7 @@
 """Batched, time-synchronous beam search for a transducer (RNN-T), with a lexicon and LMs."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from sonant.search.scorers import (
     PredictorState,
     Scorer,
     ScorerSet,
-    SearchRole,
+    SearchRoles,
     Token,
     TransducerScorer,
     add_weighted_scores,
@@ -44,7 +44,7 @@ class TransducerSearchSettings(TokenSearchSettings):
     max_tokens: int = Field(default=MAX_TOKENS_PER_FRAME, ge=1, le=100)
     """The most tokens that a hypothesis may emit in one frame."""
 
-    def validate_for(self, roles: Collection[SearchRole], language: SearchLexicon) -> str | None:
+    def validate_for(self, roles: SearchRoles, language: SearchLexicon) -> str | None:
         if "transducer" not in roles:
             return "this search needs a transducer head. Use another kind of search."
         return None

@@ -5,7 +5,6 @@ adapted models. `CorrectionLearner` adapts to them one at a time in the backgrou
 new model into the server.
 """
 
-import hashlib
 import json
 import math
 import threading
@@ -22,7 +21,7 @@ from pydantic import BaseModel
 from sonant.adaptation.adapt import NO_VALIDATION_MESSAGE, AdaptationState, adapt
 from sonant.audio.io import Audio, AudioSpan, damage_error, is_silent
 from sonant.corpus.utterance import MAX_TRAINING_SECONDS
-from sonant.model.file_format import find_model_file
+from sonant.model.file_format import model_digest
 from sonant.recognition.recognizer import Recognizer
 from sonant.serve.engine import BatchingEngine
 from sonant.serve.guard import ApiError, read_upload_blocks
@@ -97,7 +96,7 @@ class CorrectionStore:
         own_names = {LOCK_NAME, "learning"}
         if folder.exists() and not self._path.exists() and _has_other_files(folder, own_names):
             raise SonantError(f"{folder} holds something else. Choose another --corrections.")
-        base = _model_digest(model)
+        base = model_digest(model)
         in_use_message = "is in use by another server. Stop it, or choose another --corrections."
         with ExitStack() as stack:
             stack.enter_context(dir_lock(folder, in_use_message))
@@ -217,15 +216,6 @@ class CorrectionStore:
 
 def _has_other_files(folder: Path, names: set[str]) -> bool:
     return not folder.is_dir() or any(path.name not in names for path in folder.iterdir())
-
-
-def _model_digest(model: str) -> str:
-    """Return the SHA-256 of a model's file, or its name if it is not a local file."""
-    path = find_model_file(model)
-    if not path:
-        return model
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class CorrectionLearner:

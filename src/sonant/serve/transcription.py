@@ -192,12 +192,10 @@ def _segments_json(result: Transcript) -> list[dict[str, Any]]:
     for index, cue in enumerate(make_subtitle_cues(result.words, result.duration)):
         text = cue.text.replace("\n", " ")
         encoded = text.encode()
-        scores = [_log_prob(word) for word in result.words if cue.start < word.end <= cue.end] or [
-            0
-        ]
+        scores = [_log_prob(word) for word in result.words if cue.start < word.end <= cue.end]
         segments.append(
             {"id": index, "start": round(cue.start, 3), "end": round(cue.end, 3), "text": text}
-            | {"avg_logprob": round(sum(scores) / len(scores), 4)}
+            | {"avg_logprob": round(sum(scores) / max(len(scores), 1), 4)}
             | {"compression_ratio": round(len(encoded) / len(zlib.compress(encoded)), 4)}
             | {"seek": 0, "tokens": [], "temperature": 0.0, "no_speech_prob": 0.0}
         )

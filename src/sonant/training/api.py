@@ -11,13 +11,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from sonant.corpus.compat_v1 import read_guessed_encoding
 from sonant.corpus.options import Reading, set_default_encoding
+from sonant.training import run_dir
 from sonant.training.config import loader
 from sonant.training.config.loader import Overrides, RecipeBuilder
-from sonant.training.run_dir import Run, create_run, matches_request, read_run_info, unused_run_dir
+from sonant.training.run_dir import Job, Run
 from sonant.utils import files
 from sonant.utils.console import console_logging
 from sonant.utils.errors import SonantError
@@ -28,16 +29,6 @@ if TYPE_CHECKING:
     from sonant.training.warm_start import WarmStart
 
 MAX_WORKERS = 256
-
-
-class _Job(NamedTuple):
-    """What rank 0 tells every worker to train. These are the first arguments of `run_worker`."""
-
-    run: Run
-    builder: RecipeBuilder
-    started: float
-    allow_commands: bool
-    resuming: bool
 
 
 def train(
@@ -133,14 +124,17 @@ def train(
     if out is None and is_torchrun:
         raise SonantError("Under torchrun, a restart must find the run. Give it --out.")
     name = files.parse_data_path(corpora[0])[0].stem if corpora else "run"
-    run = Run(unused_run_dir(name) if out is None else Path(out).expanduser())
+    run = Run(run_dir.unused_run_dir(name) if out is None else Path(out).expanduser())
     allow_commands = bool(reading and reading.allow_commands)
-    if is_torchrun and matches_request(run, builder.document):  # torchrun has restarted it.
+    if is_torchrun and run_dir.matches_request(run, builder.document):  # torchrun has restarted it.
         del warm_start  # This frees the init model, which `resume` loads again if it must.
         return resume(run, plugins=plugins, allow_commands=allow_commands, quiet=quiet)
-    job = _Job(run, builder, started, allow_commands, resuming=False)
+    job = Job(run, builder, started, allow_commands, resuming=False)
     plugin_names = [str(plugin) for plugin in plugins]
-    with console_logging(quiet), create_run(run, builder.document, plugin_names, world_size):
+    with (
+        console_logging(quiet),
+        run_dir.create_run(run, builder.document, plugin_names, world_size),
+    ):
         return _run_workers(job, world_size, plugins, quiet, warm_start)
 
 
@@ -165,7 +159,7 @@ def resume(
     run, plugins = Run(Path(run).expanduser()), as_path_list(plugins)
     if rank_from_env():
         return _run_workers(None, world_size, plugins, quiet)
-    info = read_run_info(run)
+    info = run_dir.read_run_info(run)
     if info["plugins"] and not plugins:
         options = " ".join(f"--plugin {plugin}" for plugin in info["plugins"])
         raise SonantError(f"This run used code that is loaded only if you ask. Add: {options}")
@@ -180,7 +174,7 @@ def resume(
         budget = {"minutes": minutes, "updates": updates, "epochs": epochs}
         _apply_options(builder, overrides, hardware, **budget)
         set_default_encoding(builder.document, encoding or read_guessed_encoding(run.path))
-        job = _Job(run, builder, started, allow_commands, resuming=True)
+        job = Job(run, builder, started, allow_commands, resuming=True)
         return _run_workers(job, world_size, plugins, quiet)
 
 
@@ -201,7 +195,7 @@ def resolve_world_size(workers: int | None) -> int:
 
 
 def _run_workers(
-    job: _Job | None,
+    job: Job | None,
     world_size: int,
     plugins: Sequence[StrPath],
     quiet: bool,
@@ -224,7 +218,7 @@ def _run_workers(
 
         job = dist.broadcast_object(job, "the recipe")
         assert job
-        run_worker(*job, dist, warm_start)
+        run_worker(job, dist, warm_start)
     return job.run
 
 

@@ -57,11 +57,6 @@ class PreparedRun:
     """If there are any, the set that selects the model is scored after adapting in each of them."""
 
     @property
-    def selection_tags(self) -> list[str]:
-        """The tags of the validation sets that may select the model."""
-        return self.data.selection_tags
-
-    @property
     def validated_heads(self) -> list[str]:
         """The names of the heads that are scored: the main one, and then all that are trained."""
         return list(dict.fromkeys([self.recipe.model.main_head, *self.recipe.trained_heads()]))
@@ -70,7 +65,7 @@ class PreparedRun:
     def selection_metric(self) -> SelectionMetric:
         """The validation set, head and metric that select the best model."""
         settings, head = self.recipe.validation, self.recipe.model.main_head
-        tag = settings.select or self.selection_tags[0]
+        tag = settings.select or self.data.selection_tags[0]
         return SelectionMetric(tag, head, settings.metric, self.recipe.model.heads[head])
 
     @property

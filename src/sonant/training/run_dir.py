@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
 import sonant
-from sonant.training.config.loader import check_value_size
+from sonant.training.config.loader import RecipeBuilder, check_value_size
 from sonant.utils.console import log
 from sonant.utils.errors import SonantError
 from sonant.utils.files import LOCK_NAME, PARTIAL_SUFFIX, atomic_write, dir_lock
@@ -78,6 +78,17 @@ class Run:
         return lines
 
 
+class Job(NamedTuple):
+    """What rank 0 tells every worker to train, in one launch of a run."""
+
+    run: Run
+    builder: RecipeBuilder
+    started: float
+    """When the command began, on the monotonic clock."""
+    allow_commands: bool
+    resuming: bool
+
+
 def write_problems(run: Run, problems: Sequence["Problem"], name: str = "problems.jsonl") -> Path:
     """Write one JSON line for each problem to a file in the run folder, and return its path."""
     path, keys = run.path / name, ("id", "where", "reason", "count")
@@ -127,12 +138,8 @@ def matches_request(run: Run, request: dict[str, Any]) -> bool:
     return exists and read_run_info(run)["request"] == json.loads(json.dumps(request))
 
 
-def update_run_info(run: Run, **changes: Any) -> None:
-    """Replace some keys of `run.json`."""
-    _write_run_info(run, read_run_info(run) | changes)
-
-
-def _write_run_info(run: Run, info: dict[str, Any]) -> None:
+def write_run_info(run: Run, info: dict[str, Any]) -> None:
+    """Write the whole of `run.json`."""
     atomic_write(run.path / "run.json", json.dumps(info, indent=2) + "\n")
 
 
@@ -160,7 +167,7 @@ def create_run(
     with dir_lock(run):
         _require_empty_dir(run)  # Another trainer may have come and gone meanwhile.
         info = {"version": RUN_VERSION, "id": uuid.uuid4().hex[:12], "plugins": plugins}
-        _write_run_info(run, info | {"launches": [launch_info(workers)], "request": request})
+        write_run_info(run, info | {"launches": [launch_info(workers)], "request": request})
         try:
             yield
         except Exception:

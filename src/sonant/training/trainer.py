@@ -195,7 +195,7 @@ class Trainer:
         self.history.add(ValidationRecord(timeline.updates, timeline.stage, result.metrics))
         if self.dist.is_main:
             self.monitor.log_validation(result.metrics, self.history.selection_metric)
-            self.checkpoints.save_if_best(self.model, self.setup.selection_tags)
+            self.checkpoints.save_if_best(self.model, self.setup.data.selection_tags)
         self.save_checkpoint()  # This is timed too, since for a large model it takes as long.
         final_seconds = self.setup.final_validation_cost * (self.dist.now() - started)
         timeline.reserved_seconds = self._finalize_seconds + final_seconds

@@ -19,13 +19,13 @@ from sonant.model.file_format import MODEL_FORMAT, TrainingRecord
 from sonant.model.io import load_model, save_model
 from sonant.model.model import Model
 from sonant.training.checkpoint import Checkpoint, average_models, load_latest_checkpoint
-from sonant.training.config.loader import RecipeBuilder, to_yaml
+from sonant.training.config.loader import to_yaml
 from sonant.training.config.schema import Recipe
 from sonant.training.data.datasets import DataModule, FeatureCache
 from sonant.training.distributed import DistributedContext
 from sonant.training.prepare import prepare_new_run, prepare_resumed_run
 from sonant.training.reporting import report
-from sonant.training.run_dir import Heartbeat, Run, launch_info, read_run_info, update_run_info
+from sonant.training.run_dir import Heartbeat, Job, Run, launch_info, read_run_info, write_run_info
 from sonant.training.trainer import Trainer
 from sonant.training.validation import ValidationResult
 from sonant.training.warm_start import WarmStart
@@ -46,19 +46,12 @@ _CHANGEABLE_ON_RESUME = """
 """.split()
 
 
-def run_worker(
-    run: Run,
-    builder: RecipeBuilder,
-    started: float,
-    allow_commands: bool,
-    resuming: bool,
-    dist: DistributedContext,
-    warm_start: WarmStart | None,
-) -> None:
+def run_worker(job: Job, dist: DistributedContext, warm_start: WarmStart | None) -> None:
     """Train from the run's latest checkpoint, or from the start if it has none.
 
     `warm_start` is given if this process has already loaded the `--init` model.
     """
+    run, builder, started, allow_commands, resuming = job
     with builder.locating_errors(), _run_logging(run, dist), _explain_oom(), ExitStack() as stack:
         recipe = Recipe.parse(builder.document).check()
         device = devices.choose_device(recipe.device, dist.local_rank)
@@ -191,10 +184,10 @@ def _record_launch(trainer: Trainer, resuming: bool) -> None:
             atomic_write(backup, run.model_path.read_bytes())
             log.warning("The tuned model is kept as %s. Tune the new one afterwards.", backup)
     atomic_write(run.recipe_path, to_yaml(trainer.recipe.dump()))
-    launches = read_run_info(run)["launches"]
+    info = read_run_info(run)
     if resuming:
-        launches.append(launch_info(trainer.dist.world_size))
-    update_run_info(run, launches=launches, fingerprint=trainer.setup.fingerprint)
+        info["launches"].append(launch_info(trainer.dist.world_size))
+    write_run_info(run, info | {"fingerprint": trainer.setup.fingerprint})
     log.info("%s", "\n".join(f"{key:<10} {text}" for key, text in report.describe_plan(trainer)))
 
 

@@ -58,6 +58,12 @@ def format_first_few(items: Sequence[str], separator: str = ", ") -> str:
     return separator.join([*shown, "…"] if len(items) > _MAX_ITEMS_SHOWN else shown)
 
 
+def warn_of_items(heading: str, items: Sequence[str]) -> None:
+    """If there are any items, log a warning with their number and the first few of them."""
+    if items:
+        log.warning("%s (%d): %s", heading, len(items), format_first_few(items))
+
+
 def format_table(rows: Sequence[Sequence[str]]) -> str:
     """Format rows as an indented table, with the first column aligned left and the others right."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]

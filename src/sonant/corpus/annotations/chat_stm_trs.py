@@ -11,13 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
-from sonant.corpus.annotations.tiers import (
-    AnnotationDocument,
-    AnnotationFormat,
-    MediaLink,
-    Segment,
-    Tier,
-)
+from sonant.corpus.annotations.tiers import AnnotationDocument, MediaLink, Segment, Tier
 from sonant.corpus.formats.base import parse_seconds
 from sonant.corpus.utterance import Problem
 from sonant.utils.errors import SonantError
@@ -44,6 +38,9 @@ _UNINTELLIGIBLE_EVENTS = ("pi", "pif", "unintelligible", "inintelligible")
 """Transcriber's events that stand for words which could not be understood."""
 _SyncSpan = tuple[str, dict[str, list[str]]]
 """A start time as written, and the words of each speaker, by their number in the turn."""
+
+CHAT_SIGNATURE = r"\s*+@(UTF8|Begin)[ \t]*\n"
+TRANSCRIBER_SIGNATURE = r"\s*+(<[?!][^>]*>\s*+){0,3}<Trans[\s>]"
 
 
 def read_chat(path: Path, text: str) -> list[AnnotationDocument]:
@@ -277,10 +274,3 @@ def _split_turn(turn: ElementTree.Element) -> list[_SyncSpan]:
         if words:
             spans[-1][1].setdefault(number, []).extend(words)
     return spans
-
-
-CHAT = AnnotationFormat(read_chat, suffixes=(".cha",), signature=r"\s*+@(UTF8|Begin)[ \t]*\n")
-STM = AnnotationFormat(read_stm, suffixes=(".stm",))
-TRANSCRIBER = AnnotationFormat(
-    read_transcriber, suffixes=(".trs",), signature=r"\s*+(<[?!][^>]*>\s*+){0,3}<Trans[\s>]"
-)

@@ -19,13 +19,7 @@ from xml.parsers import expat
 
 from sonant.audio.sources import has_audio_suffix
 from sonant.corpus.annotations import timed_tables
-from sonant.corpus.annotations.tiers import (
-    AnnotationDocument,
-    AnnotationFormat,
-    MediaLink,
-    Segment,
-    Tier,
-)
+from sonant.corpus.annotations.tiers import AnnotationDocument, MediaLink, Segment, Tier
 from sonant.corpus.annotations.timed_tables import NO_AUDIO_NAME, TITLE_LINES, TITLE_ROW_REASON
 from sonant.corpus.formats.base import parse_seconds
 from sonant.corpus.utterance import Problem
@@ -64,6 +58,12 @@ _CSV_ROW = (
     r'(?:"[^"\n]*+",){1,2}"?\d[\d:.]*+"?,"?\d[\d:.]*+"?,'
     r"|(?:[^,\n]*+,){1,2}\d[\d:]*+\.\d++,\d[\d:.]*+,"
     r"|(?:[^;\n]*+;){1,2}\d[\d:]*+[.,]\d++;\d[\d:.,]*+;"
+)
+
+EAF_SIGNATURE = r"[^>]*>?\s*<ANNOTATION_DOCUMENT"
+EXPORT_SIGNATURE = (
+    rf'(?:"?#[^\n]*+\n)*+{TITLE_LINES}'
+    rf"(?:{_EXPORT_HEADER}|{NO_AUDIO_NAME}(?:{_TABBED_ROW}|{_CSV_ROW}))"
 )
 
 
@@ -546,12 +546,3 @@ def _append_or_extend(tier: Tier, segment: Segment, may_be_repeated: bool) -> No
         tier.segments[-1] = replace(last, end=max(last.end, segment.end))
     else:
         tier.segments.append(segment)
-
-
-ELAN = AnnotationFormat(read_elan, (".eaf",), r"[^>]*>?\s*<ANNOTATION_DOCUMENT")
-ELAN_EXPORT = AnnotationFormat(
-    read_elan_export,
-    signature=rf'(?:"?#[^\n]*+\n)*+{TITLE_LINES}'
-    rf"(?:{_EXPORT_HEADER}|{NO_AUDIO_NAME}(?:{_TABBED_ROW}|{_CSV_ROW}))",
-    shared_suffixes=(".txt", ".tsv", ".csv"),
-)

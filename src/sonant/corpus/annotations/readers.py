@@ -1,36 +1,58 @@
 """Detecting the format of an annotation file, and reading it with that format's parser."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from sonant.corpus.annotations import tiers
-from sonant.corpus.annotations.chat_stm_trs import CHAT, STM, TRANSCRIBER
-from sonant.corpus.annotations.elan import ELAN, ELAN_EXPORT, read_elan
-from sonant.corpus.annotations.subtitles import SUBTITLES
-from sonant.corpus.annotations.textgrid import TEXTGRID, is_binary_textgrid
-from sonant.corpus.annotations.tiers import AnnotationDocument, AnnotationFormat, Tier
-from sonant.corpus.annotations.timed_tables import AUDACITY, FULLWIDTH_TO_ASCII, TIMED_TABLE
+from sonant.corpus.annotations import chat_stm_trs, elan, subtitles, textgrid, tiers, timed_tables
+from sonant.corpus.annotations.tiers import AnnotationDocument, Tier
+from sonant.corpus.annotations.timed_tables import FULLWIDTH_TO_ASCII
 from sonant.corpus.utterance import Problem
 from sonant.utils.errors import SonantError
 from sonant.utils.text_files import check_encoding, peek_text, read_text
 
-ANNOTATION_FORMATS = [
-    ELAN,
-    STM,
-    SUBTITLES,
-    TEXTGRID,
-    CHAT,
-    TRANSCRIBER,
-    ELAN_EXPORT,
-    AUDACITY,
-    TIMED_TABLE,
-]
-"""The formats, in the order in which their signatures are tried."""
 _SIGNATURE_CHARS = 4000
 _PAUSE_LABEL = re.compile(r"sil|sp|<sil>|<eps>|<p:?>|[#_]")  # Those of Kaldi, HTK, MAUS and SPPAS.
 _VAD_LABEL = re.compile(r"silent|sounding|Sound \d+")  # By Praat's and Audacity's detectors.
 _XML_DECLARATION = re.compile(r"""\s*<\?xml[^>]*\sencoding=["'](?!(?i:utf))([\w-]+)""")
+
+
+@dataclass(frozen=True)
+class AnnotationFormat:
+    """The parser of one annotation format, and the suffixes and signature that identify it."""
+
+    read: Callable[[Path, str], list[AnnotationDocument]]
+    """The parser, which takes a file's path and text. It raises only if none of it can be used."""
+    suffixes: tuple[str, ...] = ()
+    """Lower-case suffixes that mean this format."""
+    signature: str = ""
+    """A regular expression that matches at the start of such a file, and of no other."""
+    shared_suffixes: tuple[str, ...] = ()
+    """Suffixes such as `.txt`, which mean this format only if the signature matches too."""
+
+
+ELAN = AnnotationFormat(elan.read_elan, (".eaf",), elan.EAF_SIGNATURE)
+STM = AnnotationFormat(chat_stm_trs.read_stm, (".stm",))
+SUBTITLES = AnnotationFormat(subtitles.read_subtitles, (".srt", ".vtt"), subtitles.SIGNATURE)
+TEXTGRID = AnnotationFormat(textgrid.read_textgrid, (".textgrid",), textgrid.SIGNATURE)
+CHAT = AnnotationFormat(chat_stm_trs.read_chat, (".cha",), chat_stm_trs.CHAT_SIGNATURE)
+TRS = AnnotationFormat(chat_stm_trs.read_transcriber, (".trs",), chat_stm_trs.TRANSCRIBER_SIGNATURE)
+ELAN_EXPORT = AnnotationFormat(
+    elan.read_elan_export, (), elan.EXPORT_SIGNATURE, shared_suffixes=(".txt", ".tsv", ".csv")
+)
+AUDACITY = AnnotationFormat(
+    timed_tables.read_audacity, (), timed_tables.AUDACITY_SIGNATURE, shared_suffixes=(".txt",)
+)
+TIMED_TABLE = AnnotationFormat(
+    timed_tables.read_timed_table,
+    (),
+    timed_tables.TABLE_SIGNATURE,
+    shared_suffixes=(".txt", ".table"),
+)
+ANNOTATION_FORMATS = [ELAN, STM, SUBTITLES, TEXTGRID, CHAT, TRS, ELAN_EXPORT, AUDACITY, TIMED_TABLE]
+"""The formats, in the order in which their signatures are tried."""
 
 
 def detect_annotation_format(path: Path, by_content: bool = True) -> AnnotationFormat | None:
@@ -59,7 +81,7 @@ def read_annotations(
     """
     reader = detect_annotation_format(path)
     assert reader, "only files that have a reader are passed here"
-    if is_binary_textgrid(path):
+    if textgrid.is_binary_textgrid(path):
         cure = "Save it from Praat as a text file."
         raise SonantError(f"{path}: it is in Praat's binary form. {cure}")
     text = read_text(path, encoding or _declared_encoding(path))
@@ -68,7 +90,7 @@ def read_annotations(
     if reader is TEXTGRID and as_version_1:  # Version 1 did not decode Praat's trigraphs.
         text = text.replace("\\", "\\bs")
     if reader is ELAN and as_version_1:
-        documents = read_elan(path, text, join_same_slots=True)
+        documents = elan.read_elan(path, text, join_same_slots=True)
     else:
         documents = reader.read(path, text)
     for document in documents:

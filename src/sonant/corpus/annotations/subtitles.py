@@ -10,13 +10,7 @@ import re
 from pathlib import Path
 
 from sonant.audio.sources import has_audio_suffix
-from sonant.corpus.annotations.tiers import (
-    AnnotationDocument,
-    AnnotationFormat,
-    MediaLink,
-    Segment,
-    Tier,
-)
+from sonant.corpus.annotations.tiers import AnnotationDocument, MediaLink, Segment, Tier
 from sonant.corpus.formats.base import parse_seconds
 from sonant.corpus.utterance import Problem
 
@@ -32,6 +26,8 @@ _ESCAPE = re.compile(rf"(?<=[-<{{\\&]){WORD_JOINER}")
 _MALFORMED_TIMING = re.compile(r"[\d:]+:\d\d[.,]\d+ *([-–—=]*> *\d|[-–—→ ]+[\d:]+:\d\d[.,]\d+$)")
 _VTT_NON_CUE = re.compile(r"(WEBVTT|NOTE|STYLE|REGION)(\s|$)")
 _LANGUAGE_SUFFIX = re.compile(r"(.+)\.([A-Za-z]{2,3}(?:[-_]\w{2,8})*)")
+
+SIGNATURE = r"\s*WEBVTT|\s*\d+\s*\n[\d:.,]+ *-->"
 
 
 def read_subtitles(path: Path, text: str) -> list[AnnotationDocument]:
@@ -102,8 +98,3 @@ def _parse_cues(text: str) -> list[tuple[int, str | None, list[str]]]:
 
 def _is_timing(line: str) -> bool:
     return "-->" in line or bool(_MALFORMED_TIMING.match(line))
-
-
-SUBTITLES = AnnotationFormat(
-    read_subtitles, (".srt", ".vtt"), r"\s*WEBVTT|\s*\d+\s*\n[\d:.,]+ *-->"
-)

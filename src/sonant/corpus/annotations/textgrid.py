@@ -10,13 +10,7 @@ import string
 from contextlib import suppress
 from pathlib import Path
 
-from sonant.corpus.annotations.tiers import (
-    AnnotationDocument,
-    AnnotationFormat,
-    MediaLink,
-    Segment,
-    Tier,
-)
+from sonant.corpus.annotations.tiers import AnnotationDocument, MediaLink, Segment, Tier
 from sonant.corpus.utterance import Problem
 from sonant.utils.errors import SonantError
 
@@ -75,6 +69,8 @@ _TOKEN = re.compile(
     r'"((?:[^"]|"")*+)"|![^\n]*|(?<![^\s=])([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)(?!\S)|\n'
 )
 """A quoted text (group 1), a comment, a number (group 2) or the end of a line."""
+
+SIGNATURE = r'\s*File type = "ooTextFile'
 
 
 def decode_trigraphs(text: str) -> str:
@@ -167,6 +163,3 @@ def is_binary_textgrid(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:  # Reading it as text reports the error.
         return file.read(12) == b"ooBinaryFile"
     return False
-
-
-TEXTGRID = AnnotationFormat(read_textgrid, (".textgrid",), r'\s*File type = "ooTextFile')

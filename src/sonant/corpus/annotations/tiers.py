@@ -5,7 +5,7 @@ tiers are the transcript, or the user is asked.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
@@ -87,20 +87,6 @@ class AnnotationDocument:
     tiers: list[Tier] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     """The problems that belong to no tier."""
-
-
-@dataclass(frozen=True)
-class AnnotationFormat:
-    """The parser of one annotation format, and the suffixes and signature that identify it."""
-
-    read: Callable[[Path, str], list[AnnotationDocument]]
-    """The parser, which takes a file's path and text. It raises only if none of it can be used."""
-    suffixes: tuple[str, ...] = ()
-    """Lower-case suffixes that mean this format."""
-    signature: str = ""
-    """A regular expression that matches at the start of such a file, and of no other."""
-    shared_suffixes: tuple[str, ...] = ()
-    """Suffixes such as `.txt`, which mean this format only if the signature matches too."""
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,7 @@ import re
 from pathlib import Path
 
 from sonant.audio.sources import AUDIO_SUFFIXES
-from sonant.corpus.annotations.tiers import (
-    AnnotationDocument,
-    AnnotationFormat,
-    MediaLink,
-    Segment,
-    Tier,
-)
+from sonant.corpus.annotations.tiers import AnnotationDocument, MediaLink, Segment, Tier
 from sonant.corpus.formats import columns
 from sonant.corpus.formats.base import parse_seconds
 from sonant.corpus.formats.columns import COLUMN_NAMES, column_key, is_numeric
@@ -66,6 +60,10 @@ _TABLE_HEADER = (
     + _heading_lookahead("end|stop|offset|tmax|duration")
     + r"(?![^\n]*(?i:file|audio|path|wav|recording|clip))[^\n]*+\n"
 )
+
+AUDACITY_SIGNATURE = rf"\s*+{TITLE_LINES}{_AUDACITY_HEADER}{NO_AUDIO_NAME}{_AUDACITY_LABEL}"
+# A row with a number must follow, since "start, stop" may also be what someone said.
+TABLE_SIGNATURE = rf"{TITLE_LINES}{_TABLE_HEADER}[\s,;|]*+{NO_AUDIO_NAME}(?:[^\n]*+\n)??[^\n\d]*+\d"
 
 
 def read_audacity(path: Path, text: str) -> list[AnnotationDocument]:
@@ -213,16 +211,3 @@ def _find_table_columns(
     if not (text_columns and "start" in fields and fields.keys() & {"end", "duration"}):
         raise SonantError(f"{where}: name its columns start, end and text.")
     return fields, text_columns
-
-
-AUDACITY = AnnotationFormat(
-    read_audacity,
-    signature=rf"\s*+{TITLE_LINES}{_AUDACITY_HEADER}{NO_AUDIO_NAME}{_AUDACITY_LABEL}",
-    shared_suffixes=(".txt",),
-)
-TIMED_TABLE = AnnotationFormat(
-    read_timed_table,
-    # A row with a number must follow, since "start, stop" may also be what someone said.
-    signature=rf"{TITLE_LINES}{_TABLE_HEADER}[\s,;|]*+{NO_AUDIO_NAME}(?:[^\n]*+\n)??[^\n\d]*+\d",
-    shared_suffixes=(".txt", ".table"),
-)

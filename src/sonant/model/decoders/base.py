@@ -30,9 +30,7 @@ class DecoderOutput(NamedTuple):
     features: Tensor  # (N, U, D), from which each next token is predicted
     state: DecoderState
     attention: Tensor | None = None  # (N, U, T)
-    carryover: Tensor | None = (
-        None  # (N, U, S), after each token, for `init_state` to continue from
-    )
+    carryover: Tensor | None = None  # (N, U, S), after each token, for `init_state` to start from
 
 
 class DecoderNetwork(nn.Module):

@@ -230,9 +230,8 @@ class PackedFrames(Frames):
     _packing: Packing
 
     def __init__(self, packed: Tensor, packing: Packing) -> None:
-        vars(self).update(
-            lengths=packing.lengths, _packed=packed, _packing=packing
-        )  # It is frozen.
+        # `Frames` is frozen, so its attributes cannot be assigned.
+        vars(self).update(lengths=packing.lengths, _packed=packed, _packing=packing)
 
     @cached_property
     def values(self) -> Tensor:

@@ -15,9 +15,7 @@ from sonant.utils.devices import beside
 Context = Packing | EncoderCache
 """The packing of a batch of whole utterances, or the cache of a stream whose next chunk this is."""
 
-_LENGTH_MULTIPLE = (
-    64  # oneDNN compiles and keeps a routine for each length, so they are rounded up.
-)
+_LENGTH_MULTIPLE = 64  # Lengths are rounded up, as oneDNN compiles and keeps a routine for each.
 _ROTARY_BASE = 10_000
 
 

@@ -348,9 +348,8 @@ class LmFusion(nn.Module):
         super().__init__()
         self.lm, self._reads_logits = lm, settings.reads == "logits"
         lm_width = lm.eos_id + 1 if self._reads_logits else settings.decoder.width
-        self.hear = nn.Linear(
-            lm_width, width
-        )  # Projects the LM's output. Model files use this name.
+        # This projects the LM's output. Model files use its name.
+        self.hear = nn.Linear(lm_width, width)
         self.gate, self.project = nn.Linear(2 * width, width), nn.Linear(2 * width, width)
 
     def train(self, mode: bool = True) -> Self:

@@ -21,7 +21,7 @@ from sonant.model.file_format import HF_PREFIX, AbsolutePath
 from sonant.model.heads.autoregressive import TeacherForced
 from sonant.model.heads.base import Loss
 from sonant.model.hf_hub import load_text_encoder
-from sonant.utils.console import format_first_few, log
+from sonant.utils.console import format_first_few, warn_of_items
 from sonant.utils.devices import beside
 from sonant.utils.errors import SonantError
 from sonant.utils.settings import Settings
@@ -124,9 +124,7 @@ class WordEmbeddingPredictor(nn.Module):
                 f"{settings.vectors} has a vector for none of the tokens, such as "
                 f"{format_first_few(missing)}. Name vectors of such tokens, or try units: word."
             )
-        if missing:
-            examples = format_first_few(missing)
-            log.warning("Tokens with no word vector (%d): %s", len(missing), examples)
+        warn_of_items("Tokens with no word vector", missing)
 
     def fuse(self, log_probs: Tensor, features: Tensor) -> Tensor:
         """Mix the softmax over the vectors into the decoder's log-probabilities, (N, U, V + 1)."""

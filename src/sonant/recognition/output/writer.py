@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from sonant.corpus.utterance import Utterance
-from sonant.model.file_format import find_model_file
+from sonant.model.file_format import model_digest
 from sonant.recognition.output import formats
 from sonant.recognition.output.formats import OUTPUT_FORMATS, FormatOptions, RecognitionResult
 from sonant.utils import files
-from sonant.utils.console import format_first_few, log
+from sonant.utils.console import format_first_few, log, warn_of_items
 from sonant.utils.errors import SonantError
 
 PROVENANCE_FILE = ".sonant-results"
@@ -174,19 +174,19 @@ class ResultWriter:
         if kept and not groups:
             listed = format_first_few(kept)
             raise SonantError(f"{folder} has {listed} already. Choose another --out.")
-        _warn_of_files("Files that exist, and are not made again", kept)
+        warn_of_items("Files that exist, and are not made again", kept)
         self._groups = groups
 
     def _remove_outdated(self, folder: Path) -> None:
         """Remove them all first, so that a job that stops leaves no mixture of models' results."""
         heading = "Replacing files that came from another model, other options or other input"
-        _warn_of_files(heading, [path.name for path in self._outdated])
+        warn_of_items(heading, [path.name for path in self._outdated])
         with files.wrap_write_errors(folder):
             for path in self._outdated:
                 path.unlink(missing_ok=True)
         if self._model_hash:
             heading = "Files outside this job that came from another model or other options"
-            _warn_of_files(heading, self._provenance.files_of_other_models(self._model_hash))
+            warn_of_items(heading, self._provenance.files_of_other_models(self._model_hash))
 
     def _write_in_folder(
         self,
@@ -207,11 +207,6 @@ class ResultWriter:
             self._provenance.add(path, content, provenance)
         files.atomic_write(path, content)
         partial.unlink(missing_ok=True)
-
-
-def _warn_of_files(heading: str, names: list[str]) -> None:
-    if names:
-        log.warning("%s (%d): %s", heading, len(names), format_first_few(names))
 
 
 class Provenance(NamedTuple):
@@ -283,9 +278,8 @@ class ProvenanceLog:
 
 def hash_model_and_options(model: str, options: Mapping[str, object]) -> str:
     """Return a hash of a model's contents, of the options, and of the files that those name."""
-    if path := find_model_file(model):
-        with suppress(OSError), path.open("rb") as file:  # Loading it reports any error.
-            model = hashlib.file_digest(file, "sha256").hexdigest()
+    with suppress(OSError):  # Loading the model reports the error.
+        model = model_digest(model)
     values = [value if isinstance(value, tuple) else (value,) for value in options.values()]
     states = [_file_state(item) for value in values for item in value]
     return _hash_json([model, options, states])

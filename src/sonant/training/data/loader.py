@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sonant.audio.augment import Augmentation, FeatureAxes, GridAugmentation, SamplingGrid
+from sonant.audio.augment import Augmentation, FeatureAxes, GridAugmentation, Rng, SamplingGrid
 from sonant.audio.effects import Effect
 from sonant.audio.features import Features, LogMel
 from sonant.audio.io import Audio
@@ -32,7 +32,6 @@ _NON_SPEECH_SECONDS = 0.4, 3.0  # The shortest and the longest synthetic sound.
 _SEED_MODULUS = 1 << 20  # A seed modulo this is a uniform draw, without starting a generator.
 _ALL_ROWS = slice(None)
 
-_Rng = np.random.Generator
 _AugmentProbs = Sequence[tuple[Augmentation, float]]
 """Each augmentation, with its probability at the current update."""
 
@@ -52,7 +51,7 @@ class NonSpeechBank:
         self._make_example, self._sample_rate, self._size = make_example, sample_rate, size
         self._examples: dict[int, Example] = {}
 
-    def draw(self, rng: _Rng) -> Example:
+    def draw(self, rng: Rng) -> Example:
         """Return one of the sounds at random."""
         index = int(rng.integers(self._size))
         if index not in self._examples:
@@ -165,7 +164,7 @@ class BatchLoader:
         return [example.features() for example in examples]
 
     def _collate(
-        self, examples: Sequence[Example], inputs: Any, probs: _AugmentProbs, rngs: Sequence[_Rng]
+        self, examples: Sequence[Example], inputs: Any, probs: _AugmentProbs, rngs: Sequence[Rng]
     ) -> tuple[Tensor, Tensor]:
         """Augment and pad what `_load_inputs` gave. Return inputs (B, T, F) and lengths (B,)."""
         for row, (example, rng) in enumerate(zip(examples, rngs, strict=False)):
@@ -174,7 +173,7 @@ class BatchLoader:
         return pad_features(inputs)
 
     def _apply_effects(
-        self, features: Features, example: Example, probs: _AugmentProbs, rng: _Rng
+        self, features: Features, example: Example, probs: _AugmentProbs, rng: Rng
     ) -> Features:
         """Draw sound effects, apply them to the waveform, and extract the features again.
 
@@ -191,7 +190,7 @@ class BatchLoader:
         return augmented if len(augmented) >= example.min_frames else features
 
     def _augment(
-        self, features: Features, min_frames: int, probs: _AugmentProbs, rng: _Rng
+        self, features: Features, min_frames: int, probs: _AugmentProbs, rng: Rng
     ) -> Features:
         """Apply the augmentations that work on features, such as SpecAugment."""
         for augmentation, probability in probs:
@@ -270,7 +269,7 @@ class GpuBatchLoader(BatchLoader):
         return pin_for_device(inputs, self._device), lengths
 
     def _collate(
-        self, examples: Sequence[Example], inputs: Any, probs: _AugmentProbs, rngs: Sequence[_Rng]
+        self, examples: Sequence[Example], inputs: Any, probs: _AugmentProbs, rngs: Sequence[Rng]
     ) -> tuple[Tensor, Tensor]:
         padded, lengths = to_device(inputs[0], self._device), inputs[1]
         if self._mel:

@@ -38,7 +38,29 @@ class BatchSampler(Protocol):
         """Return the pass over the data that this batch is in. It seeds the augmentation."""
 
 
-class BucketingSampler:
+class _PassSampler:
+    """The base of samplers that lay out all the batches of a pass over the data at once."""
+
+    batches_per_pass: int
+    _cached_pass: tuple[int, Sequence[Indices]] = (-1, ())
+
+    def __getitem__(self, position: int) -> Indices:
+        pass_index, batch_index = divmod(position, self.batches_per_pass)
+        cached_index, batches = self._cached_pass  # Read once: a prefetch thread may replace it.
+        if cached_index != pass_index:
+            batches = self._make_pass(pass_index)
+            self._cached_pass = pass_index, batches
+        return batches[batch_index]
+
+    def pass_index(self, position: int) -> int:
+        """Return how many times the utterances of this batch have been seen before."""
+        return position // self.batches_per_pass
+
+    def _make_pass(self, pass_index: int) -> list[Indices]:
+        raise NotImplementedError
+
+
+class BucketingSampler(_PassSampler):
     """The default sampler, which batches utterances of similar duration together.
 
     Each pass shuffles within the buckets and then shuffles the batches. Every pass has the same
@@ -62,19 +84,6 @@ class BucketingSampler:
             self._buckets = _make_buckets(self._seconds, settings)
         self.batches_per_pass = sum(math.ceil(len(bucket) / size) for bucket, size in self._buckets)
         self.batches_per_epoch = settings.epoch_size or self.batches_per_pass
-        self._cached_pass: tuple[int, list[Indices]] = (-1, [])
-
-    def __getitem__(self, position: int) -> Indices:
-        pass_index, batch_index = divmod(position, self.batches_per_pass)
-        cached_index, batches = self._cached_pass  # Read once: a prefetch thread may replace it.
-        if cached_index != pass_index:
-            batches = self._make_pass(pass_index)
-            self._cached_pass = pass_index, batches
-        return batches[batch_index]
-
-    def pass_index(self, position: int) -> int:
-        """Return how many times the utterances of this batch have been seen before."""
-        return position // self.batches_per_pass
 
     def _make_pass(self, pass_index: int) -> list[Indices]:
         shortest_first = pass_index < self._settings.curriculum_epochs
@@ -233,7 +242,7 @@ class GroupSampler(StratifiedSampler):
         return self._per_group * np.bincount(drawn, minlength=len(self._strata))
 
 
-class ConversationSampler:
+class ConversationSampler(_PassSampler):
     """Keeps conversations in order, so that a decoder can carry its state between utterances.
 
     Each row of the batches works through whole conversations, whose order each pass shuffles.
@@ -255,17 +264,9 @@ class ConversationSampler:
             row_lengths[row_lengths.argmin()] += len(conversation)
         self.batches_per_pass = int(row_lengths.max())
         self.batches_per_epoch = settings.epoch_size or self.batches_per_pass
-        self._cached_pass: tuple[int, list[list[int]]] = (-1, [])
 
-    def __getitem__(self, position: int) -> Indices:
-        pass_index, batch_index = divmod(position, self.batches_per_pass)
-        cached_index, rows = self._cached_pass  # Read once: a prefetch thread may replace it.
-        if cached_index != pass_index:
-            rng = derive_rng(self._seed, "order", pass_index)
-            rows = [[i for n in rng.permutation(len(row)) for i in row[n]] for row in self._rows]
-            self._cached_pass = pass_index, rows
-        return np.array([row[batch_index] for row in rows if batch_index < len(row)])
-
-    def pass_index(self, position: int) -> int:
-        """Return how many times the utterances of this batch have been seen before."""
-        return position // self.batches_per_pass
+    def _make_pass(self, pass_index: int) -> list[Indices]:
+        rng = derive_rng(self._seed, "order", pass_index)
+        rows = [[i for n in rng.permutation(len(row)) for i in row[n]] for row in self._rows]
+        turns = range(self.batches_per_pass)
+        return [np.array([row[turn] for row in rows if turn < len(row)]) for turn in turns]
