@@ -16,14 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sonant.audio.io import (
-    Audio,
-    Samples,
-    Signal,
-    StreamingDownmixer,
-    check_audio_limits,
-    is_digital_silence,
-)
+from sonant.audio import io
+from sonant.audio.io import Audio, Samples, Signal
 from sonant.audio.segmentation import AudioSegment, max_segment_seconds
 from sonant.audio.sources import AudioError
 from sonant.audio.vad import STEP_SECONDS
@@ -81,11 +75,11 @@ class PcmReader:
 
     def __init__(self, sample_rate: int, name: str = "The stream", channels: int = 1) -> None:
         """`name` is for error messages. Chunks of bytes have `channels` interleaved channels."""
-        check_audio_limits(name, 0, 1, sample_rate)
+        io.check_audio_limits(name, 0, 1, sample_rate)
         self._name, self._sample_rate, self._channels = name, sample_rate, channels
         self._leftover = b""  # The bytes of an incomplete sample.
         self._is_first = True
-        self._mixer: StreamingDownmixer | None = None
+        self._mixer: io.StreamingDownmixer | None = None
 
     def __call__(self, chunk: object) -> Samples:
         if isinstance(chunk, bytes | bytearray | memoryview):
@@ -111,7 +105,7 @@ class PcmReader:
         if samples.ndim == 1 or shape[1] == 1:
             return samples.reshape(-1)
         if not self._mixer or self._mixer.channels != shape[1]:
-            self._mixer = StreamingDownmixer(self._sample_rate, shape[1])
+            self._mixer = io.StreamingDownmixer(self._sample_rate, shape[1])
         return self._mixer(samples)
 
 
@@ -373,7 +367,7 @@ class Endpointer:
 
     def _end_stream(self) -> None:
         rest = [*self._pending, self._leftover]
-        while rest and is_digital_silence(rest[-1]):
+        while rest and io.is_digital_silence(rest[-1]):
             rest.pop()
         self._accepted += rest or [self._leftover[:0]]  # Even an empty chunk ends the utterance.
         self._fill_pause(self._margin)
@@ -389,7 +383,7 @@ class Endpointer:
     def _process_steps(self, steps: NDArray[np.float32]) -> Iterator[SpeechChunk]:
         spectra = np.fft.rfft(steps * self._window)
         powers = np.add.reduceat(spectra.real**2 + spectra.imag**2, self._edges, axis=1).tolist()
-        is_sounds = (~is_digital_silence(steps)).tolist()
+        is_sounds = (~io.is_digital_silence(steps)).tolist()
         for step, band_powers, is_sound in zip(steps, powers, is_sounds, strict=True):
             # Digital silence is unlike any room, so neither the detectors nor the model see it.
             # Otherwise every detector must see every step, which is why `any` is given a list.

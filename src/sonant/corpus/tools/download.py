@@ -15,15 +15,9 @@ from typing import Any
 import pooch
 
 from sonant.audio.sources import check_byte_limit
+from sonant.utils import files
 from sonant.utils.console import ProgressBar, log
 from sonant.utils.errors import SonantError, suggest
-from sonant.utils.files import (
-    PARTIAL_SUFFIX,
-    dir_lock,
-    make_staging_dir,
-    move_contents,
-    require_empty_dir,
-)
 from sonant.utils.spreadsheets import write_csv
 from sonant.utils.text_files import read_text
 
@@ -118,12 +112,12 @@ def download_corpus(
     if mirror and not re.match(r"https?://[^\s/]+\S*$", mirror):
         raise SonantError(f"--mirror {mirror}: write an address that starts with https://.")
     if not workspace.is_dir():
-        require_empty_dir(out)
+        files.require_empty_dir(out)
     log.info("%s is by %s.", name, corpus.credit)
     try:
-        with dir_lock(out):
+        with files.dir_lock(out):
             workspace.mkdir(parents=True, exist_ok=True)
-            staging = make_staging_dir(out)  # Until it goes, `out` is refused as a corpus.
+            staging = files.make_staging_dir(out)  # Until it goes, `out` is refused as a corpus.
             for part in parts or corpus.default_parts or corpus.parts:
                 archive, done = workspace / f"{part}.tar.gz", workspace / f"{part}.done"
                 if done.exists():
@@ -134,7 +128,7 @@ def download_corpus(
                 extract_archive(archive, staging)
                 if corpus.postprocess:
                     corpus.postprocess(staging)
-                move_contents(staging, out)
+                files.move_contents(staging, out)
                 done.touch()
                 archive.unlink()
             staging.rmdir()
@@ -147,7 +141,7 @@ def download_file(url: str, path: Path, md5: str | None) -> None:
     """Download a file and verify its checksum. A later call resumes an interrupted download."""
 
     def downloader(url: str, destination: str, _: object) -> None:
-        partial = path.with_name(path.name + PARTIAL_SUFFIX)
+        partial = path.with_name(path.name + files.PARTIAL_SUFFIX)
         _resume_download(url, partial)
         partial.replace(destination)
 

@@ -6,15 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sonant.model.decoders import base
 from sonant.model.decoders.attention import AttentionSettings
-from sonant.model.decoders.base import (
-    MASKED_ENERGY,
-    DecoderMemory,
-    DecoderNetwork,
-    DecoderOutput,
-    DecoderSettings,
-    DecoderState,
-)
+from sonant.model.decoders.base import DecoderMemory, DecoderNetwork, DecoderOutput, DecoderState
 from sonant.model.taps import Frames
 from sonant.utils.devices import run_single_threaded
 
@@ -23,7 +17,7 @@ from sonant.utils.devices import run_single_threaded
 _SERIAL_WIDTH, _SERIAL_FRAMES, _SERIAL_KEYS = 128, 1600, 100_000
 
 
-class LstmDecoderSettings(DecoderSettings):
+class LstmDecoderSettings(base.DecoderSettings):
     """An LSTM decoder."""
 
     kind: str = "lstm"
@@ -128,7 +122,7 @@ class AttentionLstmDecoder(LstmDecoder):
                 x = hidden[i]
             if limits:
                 is_late = torch.arange(alignment.size(2), device=x.device) > limits[0][:, :1]
-                mask = padding.masked_fill(is_late[:, None, None], MASKED_ENERGY)
+                mask = padding.masked_fill(is_late[:, None, None], base.MASKED_ENERGY)
                 limits = [limits[0][:, 1:]]
             context, alignment = self.attention(x, alignment, (keys, values, mask))
             steps.append((x, context, alignment, torch.cat(hidden + cells, dim=1).detach()))

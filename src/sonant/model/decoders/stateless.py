@@ -7,16 +7,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from sonant.model.decoders.base import (
-    DecoderMemory,
-    DecoderNetwork,
-    DecoderOutput,
-    DecoderSettings,
-    DecoderState,
-)
+from sonant.model.decoders import base
+from sonant.model.decoders.base import DecoderMemory, DecoderNetwork, DecoderOutput, DecoderState
 
 
-class StatelessDecoderSettings(DecoderSettings):
+class StatelessDecoderSettings(base.DecoderSettings):
     """A feed-forward prediction network for a transducer, which sees only the last few tokens."""
 
     kind: str = "stateless"

@@ -7,20 +7,13 @@ from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sonant.model.decoders.base import (
-    DecoderMemory,
-    DecoderNetwork,
-    DecoderOutput,
-    DecoderSettings,
-    DecoderState,
-    padding_bias,
-    split_heads,
-)
+from sonant.model.decoders import base
+from sonant.model.decoders.base import DecoderMemory, DecoderOutput, DecoderState, split_heads
 from sonant.model.encoders.blocks import apply_rotary, validate_heads
 from sonant.model.taps import Frames
 
 
-class TransformerDecoderSettings(DecoderSettings):
+class TransformerDecoderSettings(base.DecoderSettings):
     """A Transformer decoder."""
 
     kind: str = "transformer"
@@ -37,7 +30,7 @@ class TransformerDecoderSettings(DecoderSettings):
             validate_heads(self.width, self.heads)
         return self
 
-    def build(self, vocab_size: int, frame_width: int | None) -> DecoderNetwork:
+    def build(self, vocab_size: int, frame_width: int | None) -> base.DecoderNetwork:
         return TransformerDecoder(self, vocab_size, frame_width)
 
 
@@ -100,7 +93,7 @@ class DecoderBlock(nn.Module):
         return x + self.dropout(self.feed_forward(x)), cache, weights
 
 
-class TransformerDecoder(DecoderNetwork):
+class TransformerDecoder(base.DecoderNetwork):
     """A stack of decoder blocks. Its state is their key-value caches."""
 
     def __init__(
@@ -120,7 +113,7 @@ class TransformerDecoder(DecoderNetwork):
         positions = apply_rotary(F.pad(values.new_ones(values.size(1), half), (0, half)))
         values = values + F.pad(positions, (0, values.size(2) % 2))
         keys_values = [attention.project_memory(values) for attention in self._cross_attentions]
-        return *keys_values, padding_bias(frames)
+        return *keys_values, base.padding_bias(frames)
 
     def init_state(
         self, count: int, memory: DecoderMemory, carried: Tensor | None = None
@@ -137,7 +130,7 @@ class TransformerDecoder(DecoderNetwork):
         return DecoderOutput(self.norm(x), tuple(caches), attention)
 
     @torch.no_grad()
-    def init_from_lm(self, lm: DecoderNetwork) -> None:
+    def init_from_lm(self, lm: base.DecoderNetwork) -> None:
         """The cross-attention's output starts at zero, so the decoder begins as exactly the LM."""
         super().init_from_lm(lm)
         for attention in self._cross_attentions:

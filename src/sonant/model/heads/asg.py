@@ -20,15 +20,8 @@ from torch.nn.utils.rnn import pad_sequence
 from sonant.corpus.batch import Batch
 from sonant.corpus.utterance import TimedLabel, Utterance
 from sonant.kernels.losses.asg_loss import LOG_ZERO, force_align, full_connect, path_score
-from sonant.model.heads.base import (
-    FrameHead,
-    FrameHeadSettings,
-    HeadContext,
-    HeadExport,
-    Loss,
-    Metric,
-    NoTargetError,
-)
+from sonant.model.heads import base
+from sonant.model.heads.base import HeadContext, HeadExport, Loss, Metric, NoTargetError
 from sonant.model.taps import Taps
 from sonant.search.scorers import AsgEmissions, AsgLabels, AsgStates, FrameScores, IntArray
 from sonant.text.normalizer import strip_tags
@@ -246,7 +239,7 @@ class AsgTargetBuilder:
         return states[(spare + positions)[1:].searchsorted(np.arange(num_frames), "right")]
 
 
-class AsgSettings(FrameHeadSettings):
+class AsgSettings(base.FrameHeadSettings):
     """wav2letter's auto-segmentation criterion (ASG), with learned transitions and no blank."""
 
     kind: str = "asg"
@@ -293,7 +286,7 @@ class AsgSettings(FrameHeadSettings):
         return AsgHead(self, context)
 
 
-class AsgHead(FrameHead):
+class AsgHead(base.FrameHead):
     """wav2letter's head. Besides ASG itself, it has a loss for each of wav2letter's other stages.
 
     - `linseg` takes a uniform segmentation as the one correct path.

@@ -45,15 +45,9 @@ from sonant.model.heads.ctc import CtcHead
 from sonant.model.heads.lm import LmHead, NeuralLmFile, build_lm
 from sonant.model.heads.word_embedding import WordEmbeddingPredictor, WordEmbeddingSettings
 from sonant.model.taps import Frames, Taps
+from sonant.search import scorers
 from sonant.search.forced_alignment import align_tokens
-from sonant.search.scorers import (
-    MAX_TOKENS_PER_SECOND,
-    Emissions,
-    SearchRole,
-    Token,
-    TokenIds,
-    tokens_from_attention,
-)
+from sonant.search.scorers import Emissions, SearchRole, Token, TokenIds
 from sonant.utils.devices import beside
 from sonant.utils.errors import SonantError, suggest
 from sonant.utils.settings import RawConfig, SettingError, Settings
@@ -103,7 +97,7 @@ class AttentionHeadSettings(AutoregressiveSettings):
 
     smoothing: float = Field(default=0.1, ge=0, lt=1)
     """Label smoothing: the share of each target's probability that goes to the other tokens."""
-    max_rate: float = Field(default=40.0, gt=0, le=MAX_TOKENS_PER_SECOND)
+    max_rate: float = Field(default=40.0, gt=0, le=scorers.MAX_TOKENS_PER_SECOND)
     """The most tokens to emit for each second of audio. Fast speech has about 20 letters."""
     conversation: str | None = None
     """A label, or `recording`. The decoder carries its state from each utterance into the next one
@@ -486,4 +480,4 @@ class OnlineMochaDecoder:
             self._is_finished = bool(token == head.eos_id or num_looping)
             self._trace = trace[: -1 - num_looping] if self._is_finished else trace
         self._state = state
-        return tokens_from_attention(self._trace, len(encoded))
+        return scorers.tokens_from_attention(self._trace, len(encoded))

@@ -14,15 +14,8 @@ from torch.nn import functional as F
 
 from sonant.corpus.batch import Batch
 from sonant.corpus.utterance import Utterance
-from sonant.model.heads.base import (
-    ACCURACY,
-    Head,
-    HeadContext,
-    HeadSettings,
-    Loss,
-    NoTargetError,
-    TrainingFacts,
-)
+from sonant.model.heads import base
+from sonant.model.heads.base import Head, HeadContext, Loss, NoTargetError, TrainingFacts
 from sonant.model.taps import Taps
 from sonant.text.normalizer import TextPolicy
 from sonant.utils.devices import beside
@@ -31,13 +24,13 @@ from sonant.utils.schedules import ScheduledFloat, value_at
 from sonant.utils.settings import RawConfig
 
 
-class ClassifierSettings(HeadSettings):
+class ClassifierSettings(base.HeadSettings):
     """Predicts a label of the utterance, such as its accent, from the mean of its frames."""
 
     kind: str = "classifier"
     extra_losses = ("detached", "confusion")
     is_group_classifier = True
-    extra_metrics: ClassVar = {"accuracy": ACCURACY}
+    extra_metrics: ClassVar = {"accuracy": base.ACCURACY}
 
     label: str = "category"
     """The label to predict. By default it is the recipe's `group_by`, if there is one."""

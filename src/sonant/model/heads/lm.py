@@ -15,13 +15,8 @@ from pydantic import model_validator
 from torch import Tensor
 
 from sonant.lm.ngram import Perplexity
+from sonant.model import file_format
 from sonant.model.decoders.base import DecoderMemory, DecoderState, NetworkPredictor
-from sonant.model.file_format import (
-    MODEL_FORMAT,
-    find_model_file,
-    limit_model_size,
-    validate_inventory,
-)
 from sonant.model.heads.autoregressive import (
     AutoregressiveHead,
     AutoregressiveSettings,
@@ -114,14 +109,14 @@ class NeuralLmFile:
     """The neural LM that a model file or a run folder holds."""
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        path, self._source = find_model_file(source), os.fspath(source)
-        header, weights = MODEL_FORMAT.read(path) if path else ({}, {})
+        path, self._source = file_format.find_model_file(source), os.fspath(source)
+        header, weights = file_format.MODEL_FORMAT.read(path) if path else ({}, {})
         try:
             heads = header["settings"]["heads"]
             name = next(name for name in heads if heads[name]["kind"] == "lm")
             self.settings = LmHeadSettings.parse(heads[name])
             self._inventory: RawConfig = header["inventories"][name]
-            validate_inventory({"symbols": self._inventory["symbols"]}, Path(source))
+            file_format.validate_inventory({"symbols": self._inventory["symbols"]}, Path(source))
         except (LookupError, TypeError, StopIteration, SettingError):
             raise SonantError(
                 f"{source} is not a neural language model. Make one: sonant lm train TEXT --neural"
@@ -135,7 +130,7 @@ class NeuralLmFile:
         """Load the LM so that it predicts only the tokens of `head`, under that head's ids."""
         rows = map_token_ids(self._inventory, self.settings.units.kind, head, self._source)
         try:
-            with limit_model_size(self._weights.values()):
+            with file_format.limit_model_size(self._weights.values()):
                 lm = build_lm(head, self.settings.dump())
             per_token = [key for key in self._weights if key.startswith(_PER_TOKEN_WEIGHTS)]
             lm.load_state_dict(self._weights | {key: self._weights[key][rows] for key in per_token})

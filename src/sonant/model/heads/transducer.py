@@ -33,14 +33,8 @@ from sonant.model.heads.base import (
     select_tensors,
 )
 from sonant.model.taps import Frames, Taps
-from sonant.search.scorers import (
-    MAX_TOKENS_PER_FRAME,
-    IntArray,
-    PredictorState,
-    SearchRole,
-    Token,
-    TransducerScorer,
-)
+from sonant.search import scorers
+from sonant.search.scorers import IntArray, SearchRole, Token, TransducerScorer
 from sonant.utils.devices import beside
 
 
@@ -145,7 +139,7 @@ class TransducerHead(TextHead):
             "decoder": Subgraph(step, step_examples),
             "joiner": Subgraph(join, join_examples),
         }
-        metadata = {"blank": self.blank, "max_frame_tokens": MAX_TOKENS_PER_FRAME}
+        metadata = {"blank": self.blank, "max_frame_tokens": scorers.MAX_TOKENS_PER_FRAME}
         return HeadExport("transducer", "encoded", self._project_frames, metadata, subgraphs)
 
 
@@ -262,7 +256,7 @@ class OnlineTransducerDecoder:
     def __init__(self, head: TransducerHead) -> None:
         self._head, self._num_frames = head, 0
         self._tokens: list[Token] = []
-        self._state: PredictorState = ()
+        self._state: scorers.PredictorState = ()
 
     def __call__(self, taps: Taps) -> Sequence[Token]:
         scorer, offset = self._head.scorer(taps), self._num_frames
