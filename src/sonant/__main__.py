@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m sonant`."""
+
 from sonant.cli.main import main
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
-"""The linear layer of pretrained encoders, with optional LoRA adapters, int8 quantisation, and the
-fastest matrix product that this CPU has."""
+"""`LoraLinear` is the linear layer of the pretrained encoders.
+
+It has optional LoRA adapters and int8 quantisation, and uses the fastest matrix product that this
+CPU has.
+"""
 
 import warnings
 from functools import cache

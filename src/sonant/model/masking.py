@@ -1,5 +1,8 @@
-"""Span masking as in wav2vec 2.0: spans of the frontend's output are replaced by one learned
-vector, for a contrastive loss to predict."""
+"""Span masking hides parts of the input from the encoder, as in wav2vec 2.0.
+
+Spans of the frontend's output are replaced by one learned vector, for a contrastive loss to
+predict.
+"""
 
 from collections.abc import Sequence
 

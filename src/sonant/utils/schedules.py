@@ -78,7 +78,7 @@ class Schedule(Component):
     shape."""
 
     value: NonNegativeFloat = 1.0
-    """A factor on the whole curve."""
+    """A factor on the whole curve. A schedule that stands in place of a number peaks at this."""
     clock: Literal["task", "stage", "run"] = "task"
     """Whether the schedule counts the updates of its task, of the stage or of the whole run."""
     delay: UpdateSpan = 0
@@ -122,7 +122,7 @@ class _HoldSchedule(Schedule):
     """A schedule that can stay at its peak for a while before it decays."""
 
     hold: UpdateSpan = 0
-    """The value stays at its peak until this point, which is counted with the warm-up."""
+    """The value stays at its peak until this point, counted from the start of the warm-up."""
 
     def peak_end(self, clock: Clock) -> float:
         """Return the update at which the decay starts."""
@@ -172,7 +172,7 @@ class CustomSchedule(LinearSchedule):
     ramp_start: UpdateSpan = 750_000
     """The point at which the value starts to rise from `final`."""
     ramp_end: UpdateSpan = 760_000
-    """The point at which it has rejoined the `linear` schedule."""
+    """The point at which the value has rejoined the `linear` schedule."""
 
     def multiplier(self, clock: Clock) -> float:
         if clock.update <= clock.to_updates(self.warmup):
@@ -206,8 +206,9 @@ class NoamSchedule(Schedule):
 
     kind: str = "noam"
     warmup: UpdateSpan = 25_000
+    """The length of the linear warm-up. A longer one also lowers the peak."""
     width: PositiveInt = 256
-    """The model dimension in that formula."""
+    """The model dimension, by whose square root the learning rate is divided. The plan sets it."""
     cap: PositiveFloat | None = None
     """Limits the resulting learning rate to cap / √width. The Conformer uses 0.05."""
 

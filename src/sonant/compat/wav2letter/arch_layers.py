@@ -1,5 +1,6 @@
-"""The layers of wav2letter's architecture files that work on 4-D tensors: convolutions, pooling,
-linear layers, norms, SpecAugment, TDS blocks and residual blocks.
+"""These layers of wav2letter's architecture files work on 4-D tensors.
+
+They are convolutions, pooling, linear layers, norms, SpecAugment, TDS blocks and residual blocks.
 
 The files count axes in column-major order, as ArrayFire does, so their axis 0 is PyTorch's last
 dimension. Here "axis" is always the file's, and "dim" PyTorch's. `ArchTensor` follows the axes of

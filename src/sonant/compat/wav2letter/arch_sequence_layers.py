@@ -1,5 +1,7 @@
-"""The layers of wav2letter's architecture files that work on sequences of vectors: RNNs, position
-embeddings, and flashlight's Transformer and Conformer layers."""
+"""These layers of wav2letter's architecture files work on sequences of vectors.
+
+They are RNNs, position embeddings, and flashlight's Transformer and Conformer layers.
+"""
 
 from functools import partial
 from typing import Any

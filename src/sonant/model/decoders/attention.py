@@ -160,7 +160,7 @@ class MochaSettings(AttentionSettings):
     offset: float = Field(default=-4.0, ge=-100, le=100)
     """The initial bias of the logit of stopping at a frame."""
     noise: NonNegativeFloat = 1.0
-    """The standard deviation of the noise on that logit in training, which makes it decisive."""
+    """The standard deviation of the training noise on the stop logit, which makes it decisive."""
 
     def build(self, query_width: int, frame_width: int) -> DecoderAttention:
         return MochaAttention(self, query_width, frame_width)

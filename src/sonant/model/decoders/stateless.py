@@ -19,7 +19,7 @@ class StatelessDecoderSettings(base.DecoderSettings):
     is_recurrent = True
 
     context: int = Field(default=2, ge=1, le=100)
-    """How many previous tokens it sees."""
+    """How many previous tokens the prediction network sees."""
 
     def build(self, vocab_size: int, frame_width: int | None) -> DecoderNetwork:
         return StatelessDecoder(self, vocab_size)

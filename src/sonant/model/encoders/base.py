@@ -97,7 +97,8 @@ class EncoderSettings(Component):
     Such an encoder implements `finetuning_advice`, `frozen_patterns` and `pretrained_parts`."""
 
     width: PositiveInt = 96
-    """The model dimension: the number of channels in each layer's output."""
+    """The model dimension: the number of channels in each layer's output, or in an RNN, the hidden
+    size of each direction."""
     layers: PositiveInt = 4
     """The number of layers."""
     stride: PositiveInt = 4

@@ -1,5 +1,7 @@
-"""The building blocks of the Conformer, the Transformer and the lean encoder, in plain PyTorch:
-feed-forward, convolution and self-attention modules, and rotary position embeddings (RoPE).
+"""The Conformer, the Transformer and the lean encoder are built from these plain PyTorch blocks.
+
+They are feed-forward, convolution and self-attention modules, and rotary position embeddings
+(RoPE).
 
 Every module takes frames (N, D) with no padding, and a `Context` that says what they are.
 `fused.use_fused_kernels` swaps in faster CPU kernels, which are tested against these modules.

@@ -1,5 +1,7 @@
-"""The Conformer, the Transformer, and the default `lean` encoder, which is a Conformer cut down
-for a CPU. Each is a subsampling module under a stack of layers made from `blocks`.
+"""This module has the Conformer, the Transformer, and the default `lean` encoder.
+
+`lean` is a Conformer cut down for a CPU. Each is a subsampling module under a stack of layers made
+from `blocks`.
 """
 
 from typing import Self
@@ -27,7 +29,7 @@ class BlockEncoderSettings(SubsampledEncoderSettings):
     expansion: PositiveInt = 4
     """The inner width of the feed-forward modules, as a multiple of `width`."""
     dropout: float = Field(0.1, ge=0, lt=1)
-    """The dropout probability of each module's output. An utterance drops whole channels."""
+    """The dropout probability of each module's output. It drops a channel for a whole utterance."""
     history: NonNegativeInt = 64
     """When streaming, the left context of attention: how many output frames before its own chunk a
     frame attends to."""

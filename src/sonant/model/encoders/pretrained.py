@@ -1,5 +1,6 @@
-"""Pretrained Transformer encoders, and how to fine-tune them: wav2vec 2.0 (with XLS-R and MMS),
-HuBERT, WavLM, data2vec and Whisper's encoder.
+"""This module has the pretrained Transformer encoders, and says how to fine-tune them.
+
+They are wav2vec 2.0 (with XLS-R and MMS), HuBERT, WavLM, data2vec and Whisper's encoder.
 
 `transformers` has these modules too, but its versions let padding change the result, cannot start
 from a middle layer, and in Whisper take nothing but 30 seconds. The tests compare the two.
@@ -61,7 +62,7 @@ class PretrainedSettings(EncoderSettings):
     buckets: NonNegativeInt = 0
     """The number of buckets in WavLM's relative position bias, or 0 for no such bias."""
     max_distance: PositiveInt = 800
-    """The distance, in frames, beyond which all positions share the last of those buckets."""
+    """The distance, in frames, beyond which all positions share the last of the `buckets`."""
 
     adapter_rank: NonNegativeInt = 0
     """The LoRA rank. Unless it is 0, low-rank adapters learn in place of the layers' weights."""

@@ -1,5 +1,6 @@
-"""LSTM and GRU encoders: unidirectional, bidirectional (BLSTM), or pyramidal as in Listen, Attend
-and Spell.
+"""The recurrent encoders are stacks of LSTM or GRU layers.
+
+They may be unidirectional, bidirectional (BLSTM), or pyramidal as in Listen, Attend and Spell.
 
 When streaming, a bidirectional one is latency-controlled (LC-BLSTM; Zhang et al., 2016). Each chunk
 goes through all the layers with some frames of look-ahead. The forward state carries over from the
@@ -37,7 +38,7 @@ class RnnSettings(SubsampledEncoderSettings):
     residual: bool = True
     """Whether each layer has a layer norm before it, and a residual connection around it."""
     dropout: float = Field(default=0.1, ge=0, lt=1)
-    """The dropout probability of each layer's output. An utterance drops whole channels."""
+    """The dropout probability of each layer's output. It drops a channel for a whole utterance."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,5 +1,6 @@
-"""Subsampling modules, which lower the frame rate and set the width before an encoder's layers:
-a patch embedding (the default), two strided 2-D convolutions, VGG blocks, and frame stacking.
+"""A subsampling module lowers the frame rate and sets the width before an encoder's layers.
+
+It is a patch embedding (the default), two strided 2-D convolutions, VGG blocks, or frame stacking.
 """
 
 import math

@@ -1,5 +1,7 @@
-"""The interface of a frontend, and what the audio frontends share: resampling, channels and feature
-normalisation (CMVN)."""
+"""This module defines the interface of a frontend, and what the audio frontends share.
+
+They share resampling, the handling of channels, and feature normalisation (CMVN).
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace

@@ -1,5 +1,7 @@
-"""Spectral frontends: log-mel filterbanks (the default), Whisper's variant of them, and
-wav2letter's power spectrum, MFSC and MFCC.
+"""The spectral frontends compute features from a short-time Fourier transform.
+
+They are log-mel filterbanks (the default), Whisper's variant of them, and wav2letter's power
+spectrum, MFSC and MFCC.
 
 Each has its features twice: `compute_features` for training and inference, and
 `traceable_features`, in the operations that ONNX has, for export.

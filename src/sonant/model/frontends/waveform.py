@@ -1,5 +1,8 @@
-"""Frontends over the raw waveform: the samples themselves, a learned filterbank, and wav2vec 2.0's
-convolutional feature encoder."""
+"""These frontends read the raw waveform.
+
+They give the samples themselves, a learned filterbank, or the output of wav2vec 2.0's convolutional
+feature encoder.
+"""
 
 import math
 from dataclasses import dataclass
@@ -92,11 +95,11 @@ class LearnedFrontendSettings(AudioFrontendSettings):
     width: PositiveInt = 512
     """The number of features in each output frame."""
     final_norm: bool = True
-    """Whether it ends with a layer norm."""
+    """Whether the frontend ends with a layer norm."""
     gradient_scale: NonNegativeFloat = 0.1
     """The factor for the gradient that reaches the layers below the final norm."""
     dropout: float = Field(default=0.1, ge=0, lt=1)
-    """The dropout probability of its output."""
+    """The dropout probability of the frontend's output."""
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class AutoregressiveSettings(TextHeadSettings):
     """Scheduled sampling: the probability, in training, that the decoder reads its own previous
     prediction in place of the transcript's token."""
     feed: Literal["sample", "argmax"] = "sample"
-    """Whether scheduled sampling draws that prediction at random, or takes the most likely."""
+    """Whether scheduled sampling draws each token at random, or takes the most likely."""
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:

@@ -51,7 +51,7 @@ class TransducerSettings(TextHeadSettings):
     band: int = Field(default=5, ge=0, le=1000)
     """The prune range: how many token positions the loss scores at each frame, or 0 for all."""
     simple_weight: NonNegativeFloat = 0.5
-    """The weight, in training, of the loss of the simple joiner that places the band."""
+    """The weight, in training, of the loss of the additive joiner that chooses the prune range."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -57,7 +57,7 @@ class TaskDefaults(Settings):
     """Dynamic chunk training: each batch is encoded in chunks of one of these lengths in seconds,
     chosen at random. The default is the length used in decoding."""
     mask: ScheduledFloat | None = None
-    """The probability for the model's `masking`. The default is that section's own if a loss needs
+    """The `probability` of span masking. The default is that of `model.masking` if a loss needs
     masked frames, and otherwise 0."""
     precision: Precision = "float32"
     """The floating-point type of the encoder's matrix products. The plan sets it."""

@@ -131,7 +131,8 @@ class ValidationSettings(Settings):
     every: UpdateSpan = "10%"
     """The amount of training between validations."""
     select: Identifier | None = None
-    """The tag of the set that selects the best model. The default is the first that may."""
+    """The tag of the set that selects the best model. The default is the first that is neither
+    `report_only` nor a test split."""
     metric: str = "cer"
     """The main head's metric that selects the best model: `cer`, `wer`, `bleu`, `loss`, or one of
     the head's own, such as `accuracy`. The plan may set it."""

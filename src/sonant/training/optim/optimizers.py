@@ -36,7 +36,7 @@ class OptimizerSettings(Component):
     lr: LearningRate = 1e-3
     """The peak learning rate, which the task's `schedule` multiplies."""
     weight_decay: ScheduledFloat = 0.0
-    """The coefficient of weight decay."""
+    """The coefficient of weight decay, which is added to the gradient as an L2 penalty."""
     per_fan_in: bool = False
     """Divide each layer's learning rate by its fan-in, the number of inputs to one output."""
 
@@ -66,7 +66,7 @@ class SgdSettings(OptimizerSettings):
     kind: str = "sgd"
     lr: LearningRate = 0.1
     momentum: Fraction = 0.0
-    """The momentum coefficient."""
+    """The share of the previous step that is added to the next, or 0 for no momentum."""
     nesterov: bool = False
     """Use Nesterov momentum."""
 
@@ -101,6 +101,7 @@ class AdamWSettings(AdamSettings):
 
     kind: str = "adamw"
     weight_decay: ScheduledFloat = 0.01
+    """Decoupled weight decay: each update shrinks the weights by this times the learning rate."""
 
     def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
         params = parameters.values()
@@ -112,6 +113,7 @@ class AdadeltaSettings(OptimizerSettings):
 
     kind: str = "adadelta"
     lr: LearningRate = 1.0
+    """A factor on the step that Adadelta chooses, which the task's `schedule` multiplies."""
     rho: Fraction = 0.95
     """The decay factor of the moving averages of the squared gradients and steps."""
     eps: ScheduledFloat = 1e-6
@@ -140,7 +142,7 @@ class RmsPropSettings(OptimizerSettings):
     alpha: Fraction = 0.99
     """The decay factor of the moving average of the squared gradients."""
     momentum: Fraction = 0.0
-    """The momentum coefficient."""
+    """The share of the previous step that is added to the next, or 0 for no momentum."""
     eps: ScheduledFloat = 1e-8
     """A small number added to the denominator, for numerical stability."""
 
@@ -153,9 +155,12 @@ class MuonSettings(OptimizerSettings):
 
     kind: str = "muon"
     lr: LearningRate = 0.015
+    """The peak learning rate of the hidden weight matrices, which the task's `schedule` multiplies.
+    The plan sets it from the encoder's width and the length of the run."""
     weight_decay: ScheduledFloat = 0.02
+    """Decoupled weight decay, of the hidden weight matrices only. The plan sets it with `lr`."""
     momentum: Fraction = 0.9
-    """The momentum coefficient."""
+    """The decay factor of the moving average of gradients, for Muon's Nesterov momentum."""
     steps: PositiveInt = 4
     """The number of Newton-Schulz iterations that orthogonalise each update."""
     adam_scale: PositiveFloat = 0.3
