@@ -1,9 +1,10 @@
-"""The four accent presets on groups that they have not heard, at 0 and k utterances.
+"""Compare the four accent presets on unseen groups, before and after adapting on k utterances.
 
-FSDD has each accent held out in turn. Its recordings 5 to 24 are for choosing, and the rest for
-reporting. speechocean762's groups are up to 20 of its test speakers, or for choosing those that
-training held out. Its models learn from 600 utterances, over Whisper-tiny's encoder.
-Each run has one thread. They are kept in FOLDER, and those that are there already are not redone.
+On FSDD, each accent is held out in turn. Its recordings 5 to 24 are for choosing settings, and the
+rest are for reporting. On speechocean762, the groups are up to 20 test speakers or, for choosing
+settings, the speakers that training held out. Its models are trained on 600 utterances, on top of
+Whisper-tiny's encoder. Each run has one thread. Runs are kept in FOLDER, and finished ones are
+reused.
 
 python benchmarks/accents.py fsdd|speechocean762 FOLDER [--validation] [--set KEY=VALUE]
 """
@@ -28,27 +29,29 @@ parser.add_argument("corpus", choices=["fsdd", "speechocean762"])
 parser.add_argument("folder", type=Path)
 parser.add_argument("--updates", type=int, default=1000)
 parser.add_argument("--validation", action="store_true")
-parser.add_argument("--set", action="append", default=[], help="for adapting")
+parser.add_argument("--set", action="append", default=[], help="a recipe key for adapting")
 parser.add_argument("--methods", nargs="+", default=["joint", "multitask", "adversarial", "maml"])
 options = parser.parse_args()
 DATA = corpus(options.corpus).resolve()
 
 
-def trained(out, method, **more):
+def trained(out, method, **kwargs):
+    """Train an accent preset into `out`, unless that run has finished, and return `out`."""
     if not Path(out, "report.html").exists():
-        usual = {"preset": f"accent-{method}", "updates": options.updates, "threads": 1}
-        sonant.train(DATA, out=out, quiet=True, **usual, **more)
+        defaults = {"preset": f"accent-{method}", "updates": options.updates, "threads": 1}
+        sonant.train(DATA, out=out, quiet=True, **defaults, **kwargs)
     return out
 
 
 def fsdd(method):
+    """Yield the k-shot results for each accent, from a model trained on the other accents."""
     utterances = read_corpus(DATA, None).utterances
-    for accent in sorted({one.labels["accent"] for one in utterances}):
+    for accent in sorted({utt.labels["accent"] for utt in utterances}):
         with open(name := f"{accent[:3]}-{os.getpid()}.jsonl", "w") as file:
-            for one in utterances:
-                is_chosen = (5 <= int(one.id.rpartition("_")[2]) < 25) == options.validation
-                if one.labels["accent"] == accent and is_chosen:
-                    row = {"id": one.id, "audio_filepath": str(one.audio), "text": one.text}
+            for utt in utterances:
+                is_chosen = (5 <= int(utt.id.rpartition("_")[2]) < 25) == options.validation
+                if utt.labels["accent"] == accent and is_chosen:
+                    row = {"id": utt.id, "audio_filepath": str(utt.audio), "text": utt.text}
                     print(json.dumps(row | {"accent": accent}), file=file)
         run = trained(
             f"{accent[:3]}-{method}", method, reading=sonant.Reading(where=f"accent!={accent}")
@@ -66,35 +69,37 @@ def fsdd(method):
 
 
 def speechocean762(method):
+    """Yield the k-shot results for speakers that the model was not trained on."""
     frozen = {"model.encoder": {"mix": [2, 4], "top": "lean"}, "data.train.max_utterances": 600}
     run = trained(
         method, method, init="hf:openai/whisper-tiny", group_by="speaker", overrides=frozen
     )
-    data, speakers = DATA, read_corpus(DATA, "test").utterances
+    data, utterances = DATA, read_corpus(DATA, "test").utterances
     if options.validation:
-        data, speakers = f"{DATA}:train", hold_out(read_corpus(DATA, "train").utterances).validation
-    chosen = sorted({one.labels["speaker"] for one in speakers})
-    more = {"shots": [1, 3], "draws": 1, "updates": 10, "overrides": options.set}
-    more["reading"] = sonant.Reading(where=f"speaker={','.join(chosen[:: 1 + len(chosen) // 20])}")
-    yield sonant.kshot(run, data, group_by="speaker", quiet=True, **more)
+        data, utterances = (
+            f"{DATA}:train",
+            hold_out(read_corpus(DATA, "train").utterances).validation,
+        )
+    speakers = sorted({utt.labels["speaker"] for utt in utterances})
+    kwargs = {"shots": [1, 3], "draws": 1, "updates": 10, "overrides": options.set}
+    speakers = speakers[:: 1 + len(speakers) // 20]
+    kwargs["reading"] = sonant.Reading(where=f"speaker={','.join(speakers)}")
+    yield sonant.kshot(run, data, group_by="speaker", quiet=True, **kwargs)
 
 
 torch.set_num_threads(1)
 print_hardware()
 options.folder.mkdir(parents=True, exist_ok=True)
 os.chdir(options.folder)
-series, first = {}, {}
+series, baseline_errors = {}, {}
 for method in options.methods:
     for results in zip(*globals()[options.corpus](method), strict=True):
-        errors, words = (
-            np.hstack([one.errors for one in results]),
-            np.hstack([one.words for one in results]),
-        )
+        errors = np.hstack([result.errors for result in results])
+        words = np.hstack([result.words for result in results])
         wer, shots = 100 * errors.mean(axis=0).sum() / words.sum(), results[0].shots
-        series.setdefault(method, {})[str(shots)] = wer, *bootstrap_wer_interval(errors, words)
-        apart = bootstrap_wer_interval(errors - first.setdefault(shots, errors), words)
-        print(
-            f"{method}, {shots}: WER {wer:.2f}% {bootstrap_wer_interval(errors, words)}; difference {apart}",  # noqa: E501
-            flush=True,
-        )
+        interval = bootstrap_wer_interval(errors, words)
+        series.setdefault(method, {})[str(shots)] = wer, *interval
+        baseline = baseline_errors.setdefault(shots, errors)  # The first method is the baseline.
+        difference = bootstrap_wer_interval(errors - baseline, words)
+        print(f"{method}, {shots}: WER {wer:.2f}% {interval}; difference {difference}", flush=True)
 Path("kshot.svg").write_bytes(plot_error_bars(series, "utterances adapted on", "WER (%)", "svg"))

@@ -1,4 +1,4 @@
-"""ASG's loss and gradient, against the same in plain PyTorch and against PyTorch's CTC."""
+"""Time the ASG loss and its gradient, against plain PyTorch and against PyTorch's CTC."""
 
 import statistics
 import time
@@ -14,16 +14,18 @@ BATCH, FRAMES, CLASSES, TOKENS = 16, 500, 30, 150
 torch.manual_seed(0)
 emissions = torch.randn(BATCH, FRAMES, CLASSES, requires_grad=True)
 targets = 1 + torch.randint(1, CLASSES - 1, (BATCH, TOKENS)).cumsum(1) % (CLASSES - 1)
-lengths, counts = torch.full((BATCH,), FRAMES), torch.full((BATCH,), TOKENS)
+lengths, target_lengths = torch.full((BATCH,), FRAMES), torch.full((BATCH,), TOKENS)
 criterion = AsgLoss(CLASSES, reduction="sum")
-moves = torch.nn.init.normal_(criterion.transitions)
+transitions = torch.nn.init.normal_(criterion.transitions)
 LOSSES = {
-    "compiled": lambda: criterion(emissions, targets, lengths, counts),
+    "compiled": lambda: criterion(emissions, targets, lengths, target_lengths),
     "plain PyTorch": lambda: (
-        full_connect_torch(emissions, lengths, moves, False)
-        - force_align_torch(emissions, lengths, moves, targets, counts, False)
+        full_connect_torch(emissions, lengths, transitions, False)
+        - force_align_torch(emissions, lengths, transitions, targets, target_lengths, False)
     ).sum(),
-    "CTC": lambda: F.ctc_loss(emissions.log_softmax(2).transpose(0, 1), targets, lengths, counts),
+    "CTC": lambda: F.ctc_loss(
+        emissions.log_softmax(2).transpose(0, 1), targets, lengths, target_lengths
+    ),
 }
 
 for threads in sorted({1, torch.get_num_threads()}):
@@ -35,6 +37,6 @@ for threads in sorted({1, torch.get_num_threads()}):
             started = time.perf_counter()
             loss().backward()
             seconds[name].append(time.perf_counter() - started)
-    medians = {name: statistics.median(own) for name, own in seconds.items()}
+    medians = {name: statistics.median(times) for name, times in seconds.items()}
     for name, median in medians.items():
         print(f"  {name}: {1000 * median:.1f} ms, {median / medians['compiled']:.1f}× as long")

@@ -1,4 +1,4 @@
-"""Default threads against `--threads 1`, beside a busy process that starts and stops (Linux).
+"""Compare the default threads with `--threads 1`, while a busy process starts and stops (Linux).
 
 Each command runs once for each thread setting, and goes through four phases: an idle machine, a
 busy process at normal priority, idle again, and a busy process at the lowest priority. So a phase's
@@ -40,11 +40,12 @@ parser.add_argument("--seconds", type=float, default=10, help="of each phase")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--busy", type=int, default=1, help="how many busy processes")
 parser.add_argument("--threads", type=int, help="to time in place of the default")
-options, passed_on = parser.parse_known_args()
+options, extra_args = parser.parse_known_args()
 
 
 @contextmanager
 def running(*command, **keywords):
+    """Start a command, and kill it when the context ends."""
     with subprocess.Popen([*map(str, command)], text=True, **keywords) as process:
         try:
             yield process
@@ -53,7 +54,7 @@ def running(*command, **keywords):
 
 
 def train(start, folder, _):
-    """This and the next two yield the seconds of audio in each piece of work as it is done."""
+    """Start training, and yield the seconds of audio in each update as it is logged."""
     settings = "--set=watch.every=1", "--set=validation.every=100%", "--set=lm.enabled=false"
     process = start("train", corpus("an4"), "--out", folder, "--updates=9999", *settings, "--quiet")
     metrics = folder / "metrics.jsonl"
@@ -67,6 +68,7 @@ def train(start, folder, _):
 
 
 def transcribe(start, folder, model):
+    """Start transcribing, and yield the duration of each clip as its transcript is printed."""
     folder.mkdir()
     rows = enumerate(clips * 300)
     lines = [json.dumps({"id": str(number), "audio": str(path)}) for number, (path, _) in rows]
@@ -77,6 +79,7 @@ def transcribe(start, folder, model):
 
 
 def serve(start, folder, model):
+    """Start a server and its clients, and yield the seconds of audio in the requests answered."""
     process, answered = start("serve", model, "--port=0"), []
     route = httpx.URL(process.stdout.readline().strip()).join("v1/audio/transcriptions")
 
@@ -95,7 +98,7 @@ def serve(start, folder, model):
 
 
 def speeds(work, threads, phases, model, checkout=None):
-    """The speed in each phase of one run of a command."""
+    """Run a command once, and return its speed in each phase."""
     environment = os.environ | {"PYTHONUNBUFFERED": "1"}
     environment |= {"PYTHONPATH": str(checkout / "src")} if checkout else {}
     with ExitStack() as stack:
@@ -104,31 +107,37 @@ def speeds(work, threads, phases, model, checkout=None):
             command = (
                 *SONANT,
                 *arguments,
-                *passed_on,
+                *extra_args,
                 *([f"--threads={threads}"] if threads else []),
             )
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
             return stack.enter_context(running(*command, env=environment, **pipes))
 
-        done = work(start, Path(stack.enter_context(tempfile.TemporaryDirectory()), "run"), model)
-        next(done)
-        speed_over(done, 2.0)  # The first pieces of work load compiled loops.
-        return [beside_busy_processes(done, niceness) for niceness in phases]
+        progress = work(
+            start, Path(stack.enter_context(tempfile.TemporaryDirectory()), "run"), model
+        )
+        next(progress)
+        speed_over(progress, 2.0)  # The first pieces of work load compiled kernels.
+        return [beside_busy_processes(progress, niceness) for niceness in phases]
 
 
-def beside_busy_processes(done, niceness):
+def beside_busy_processes(progress, niceness):
+    """Return the speed beside busy processes of this niceness, or beside none if it is None."""
     with ExitStack() as stack:
         for _ in range(0 if niceness is None else options.busy):
             loop = sys.executable, "-c", "while True: pass"
             stack.enter_context(running("nice", "-n", niceness, *loop))
-        return speed_over(done, options.seconds)
+        return speed_over(progress, options.seconds)
 
 
-def speed_over(done, seconds):
-    """Results come in bursts, so a measurement runs from the start of one to that of another."""
+def speed_over(progress, seconds):
+    """Return the speed over about this many seconds.
+
+    Results come in bursts, so the measurement runs from the start of one burst to that of another.
+    """
     started = previous = time.perf_counter()
     audio_seconds = 0.0
-    for piece in done:
+    for piece in progress:
         now, audio_seconds = time.perf_counter(), audio_seconds + piece
         if now - started >= seconds and now - previous > 0.03:
             return audio_seconds / (now - started)
@@ -137,31 +146,34 @@ def speed_over(done, seconds):
 
 
 def compare(work, model):
+    """Time a command with each thread setting, and print the speeds in each phase."""
     phases = {"idle": None} if options.idle else PHASES
     settings = [(threads, phases.values(), model) for threads in (options.threads, 1)]
     if options.against:
         settings.append((options.threads, [None], options.against_model or model, options.against))
     rounds = [[speeds(work, *setting) for setting in settings] for _ in range(options.rounds)]
     default, single, *other = (np.array(runs).T for runs in zip(*rounds, strict=True))
-    for phase, ours, theirs in zip(phases, default, single, strict=True):
-        report(f"{work.__name__}, {phase}", ours, theirs)
-    for [theirs] in other:
-        report(f"{work.__name__}, idle, against {options.against}", default[0], theirs)
+    for phase, measured, baseline in zip(phases, default, single, strict=True):
+        report(f"{work.__name__}, {phase}", measured, baseline)
+    for [baseline] in other:
+        report(f"{work.__name__}, idle, against {options.against}", default[0], baseline)
 
 
-def report(title, ours, theirs):
-    """The medians and their ratio, and then each round's ratio, which shows the noise."""
-    each = ", ".join(f"{ratio:.2f}" for ratio in ours / theirs)
-    ours, theirs = np.median(ours), np.median(theirs)
-    print(f"{title}: {ours:,.0f}× against {theirs:,.0f}× ({ours / theirs:.2f}; by round {each})")
+def report(title, measured, baseline):
+    """Print the median speeds, their ratio, and each round's ratio, which shows the noise."""
+    ratios = ", ".join(f"{ratio:.2f}" for ratio in measured / baseline)
+    speed, base = np.median(measured), np.median(baseline)
+    print(f"{title}: {speed:,.0f}× against {base:,.0f}× ({speed / base:.2f}; by round {ratios})")
 
 
 print_hardware()
 paths = [Path(str(utterance.audio)) for utterance in read_corpus(corpus("an4"), "test").utterances]
 clips = [(path, soundfile.info(path).duration) for path in paths]
-chosen = options.only or ["train", "transcribe", "serve"]
+commands = options.only or ["train", "transcribe", "serve"]
 with tempfile.TemporaryDirectory() as scratch:
-    if not (model := options.model) and chosen != ["train"]:
-        sonant("train", corpus("an4"), "--out", model := f"{scratch}/run", "--epochs=20", "--quiet")
-    for name in chosen:
+    model = options.model
+    if not model and commands != ["train"]:
+        model = f"{scratch}/run"
+        sonant("train", corpus("an4"), "--out", model, "--epochs=20", "--quiet")
+    for name in commands:
         compare(globals()[name], model)

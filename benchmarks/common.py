@@ -1,4 +1,4 @@
-"""What the benchmarks share."""
+"""Helpers that the benchmarks share, for finding corpora, running commands and timing them."""
 
 import json
 import os
@@ -18,25 +18,28 @@ SONANT = [sys.executable, "-m", "sonant"]
 
 
 def corpus(name):
+    """Return the path of a corpus in the folder that SONANT_DATA names."""
     if "SONANT_DATA" not in os.environ:
         sys.exit("Set SONANT_DATA to the folder that holds the corpora. See docs/performance.md.")
     return Path(os.environ["SONANT_DATA"], name)
 
 
 def sonant(*arguments):
-    """Run a command, and return its standard output."""
+    """Run a `sonant` command, and return its standard output."""
     command = [*SONANT, *map(str, arguments)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def evaluate(run, data, *options):
+    """Run `sonant eval`, and return its JSON result."""
     return json.loads(sonant("eval", run, data, "--json", *options))
 
 
 def print_hardware():
+    """Print the processor, its SIMD level, the thread count and PyTorch's version."""
     info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    processor = found[1] if found else platform.processor()
+    match = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    processor = match[1] if match else platform.processor()
     print(
         f"{processor}, {torch.backends.cpu.get_cpu_capability()}, "
         f"{torch.get_num_threads()} threads, PyTorch {torch.__version__}"
@@ -44,10 +47,12 @@ def print_hardware():
 
 
 def books():
+    """Return the path of the English text that language models are trained on."""
     return corpus("text") / "books.txt.xz"
 
 
 def with_interval(result):
+    """Format an evaluation's WER with its confidence interval, and a stream's delays."""
     text = "WER {wer:.2f}% ({wer_interval[0]:.1f} to {wer_interval[1]:.1f})"
     if "delay_median_seconds" in result:
         text += ", look-ahead {look_ahead_seconds} s, delay {delay_median_seconds} s (median)"
@@ -56,9 +61,9 @@ def with_interval(result):
 
 
 def measured(*command, **options):
-    """A command's seconds, peak memory in GB and standard output (Unix only)."""
+    """Run a command, and return its seconds, peak memory in GB and standard output (Unix only)."""
     started = time.perf_counter()
-    # A fresh parent, since a child's peak counts that of the process that started it.
+    # Use a small parent process, since a child's peak includes that of the process that started it.
     parent = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
@@ -71,7 +76,10 @@ def measured(*command, **options):
 
 
 def speed_of(metrics):
-    """Seconds of audio trained per second of updates. The first may have loaded compiled loops."""
+    """Return the seconds of audio trained per second spent on updates.
+
+    The first line of metrics is left out, since it may include loading the compiled kernels.
+    """
     lines = [line for line in metrics if line["event"] == "train"]
     lines = lines[1:] or lines
     seconds = sum(sum(line["seconds"].values()) for line in lines)
@@ -79,7 +87,10 @@ def speed_of(metrics):
 
 
 def training_speed(updates, data=None, overrides=None, config=None):
-    """By the clock, over a real run with no validation until its end."""
+    """Train briefly, and return the seconds of audio trained per second of wall time.
+
+    The run is not validated until its end.
+    """
     overrides = {"validation.every": "100%", "watch.every": 10, "lm": None} | (overrides or {})
     overrides["lm.enabled"] = False
     with tempfile.TemporaryDirectory() as out:

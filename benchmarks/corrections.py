@@ -1,4 +1,4 @@
-"""An AN4 model is told, one at a time, the text of 20 test clips that it got wrong.
+"""Correct 20 test clips that an AN4 model got wrong, one at a time, and measure the effect.
 
 python benchmarks/corrections.py RUN [--data DATA] [--set KEY=VALUE]
 """
@@ -21,50 +21,58 @@ from sonant.text.scoring import ErrorRates, UtteranceScore
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("run", type=Path)
 parser.add_argument("--data", default=corpus("an4"))
-options, passed_on = parser.parse_known_args()
+options, extra_args = parser.parse_known_args()
 utterances = read_corpus(options.data, "test").utterances
 
 
-def compared(model, chosen):
-    heard = sonant.load(model).transcribe([str(one.audio) for one in chosen])
+def error_rates(model, utts):
+    """Transcribe the utterances, and return their error rates."""
+    hyps = sonant.load(model).transcribe([str(utt.audio) for utt in utts])
     return ErrorRates(
-        UtteranceScore(u.id, u.text, h.text) for u, h in zip(chosen, heard, strict=True)
+        UtteranceScore(utt.id, utt.text, hyp.text) for utt, hyp in zip(utts, hyps, strict=True)
     )
 
 
 def adapt(model, out, *arguments):
+    """Run `sonant adapt`, and return its JSON result and the seconds that it took."""
     started = time.monotonic()
-    command = [*SONANT, "adapt", model, *arguments, "--out", out, "--json", *passed_on]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
-    assert done.returncode in (0, 1), done.stderr
-    return json.loads(done.stdout), time.monotonic() - started
+    command = [*SONANT, "adapt", model, *arguments, "--out", out, "--json", *extra_args]
+    process = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    assert process.returncode in (0, 1), process.stderr
+    return json.loads(process.stdout), time.monotonic() - started
 
 
 print_hardware()
-first = compared(options.run, utterances).comparisons
-wrong = [one for one, own in zip(utterances, first, strict=True) if own.word_errors]
+scores = error_rates(options.run, utterances).comparisons
+wrong = [utt for utt, score in zip(utterances, scores, strict=True) if score.word_errors]
 wrong = random.Random(0).sample(wrong, min(len(wrong), 20))
-others = [one for one in utterances if one not in wrong]
+others = [utt for utt in utterances if utt not in wrong]
 with tempfile.TemporaryDirectory() as folder:
     model, results, seconds = options.run, [], []
-    for at, one in enumerate(wrong):
-        result, spent = adapt(model, f"{folder}/{at}", "--audio", one.audio, "--text", one.text)
-        model, results, seconds = result["model"] or model, [*results, result], [*seconds, spent]
-    kept = [one for one in results if one["model"]]
+    for index, utt in enumerate(wrong):
+        result, elapsed = adapt(
+            model, f"{folder}/{index}", "--audio", utt.audio, "--text", utt.text
+        )
+        model = result["model"] or model
+        results.append(result)
+        seconds.append(elapsed)
+    kept = [result for result in results if result["model"]]
+    num_fixed = sum(not result["wer_after"] for result in kept)
+    mean_updates = np.mean([result["updates"] for result in kept])
     print(
-        f"{sum(not one['wer_after'] for one in kept)} of {len(wrong)} came out right, and "
-        f"{len(wrong) - len(kept)} were refused; {np.mean([one['updates'] for one in kept]):.0f} "
+        f"{num_fixed} of {len(wrong)} came out right, and "
+        f"{len(wrong) - len(kept)} were refused; {mean_updates:.0f} "
         f"updates; {np.median(seconds):.1f} s at the median and {max(seconds):.1f} s at most"
     )
-    print(f"still right at the end: {compared(model, wrong).sentence_accuracy:.0f}%")
-    before, after = (compared(one, others) for one in (options.run, model))
+    print(f"still right at the end: {error_rates(model, wrong).sentence_accuracy:.0f}%")
+    before, after = (error_rates(path, others) for path in (options.run, model))
     print(f"the other clips: WER {before.wer:.2f}% → {after.wer:.2f}%, {after.compare(before)}")
 
     original = (options.run / "model.sonant").read_bytes()
-    others.sort(key=lambda one: len(one.text))  # So that the wrong text fits in the audio.
-    for said, heard in zip(others[-3:], others[len(others) // 2 :], strict=False):
-        out = Path(folder, said.id.replace("/", "-"))
-        result, _ = adapt(options.run, out, "--audio", said.audio, "--text", heard.text)
+    others.sort(key=lambda utt: len(utt.text))  # So that the wrong text fits in the audio.
+    for utt, other in zip(others[-3:], others[len(others) // 2 :], strict=False):
+        out = Path(folder, utt.id.replace("/", "-"))
+        result, _ = adapt(options.run, out, "--audio", utt.audio, "--text", other.text)
         print(
             f"wrong text: valid. {result['valid_wer_before']}% → {result['valid_wer_after']}%, "
             f"{'written' if out.exists() else 'refused'}"

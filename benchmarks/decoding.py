@@ -1,9 +1,10 @@
-"""The search against flashlight-text and pyctcdecode, on wav2vec2's emissions and one thread.
+"""Compare the beam search with flashlight-text and pyctcdecode, on wav2vec2's emissions.
 
 python benchmarks/decoding.py [CORPUS] [--keep FOLDER]
 
-Each peer is tried with several weights and prunings, on the test data itself. Its best is the
-fastest setting that comes within 0.05 points of its lowest WER. sonant has its defaults.
+All run on one thread. Each peer is tried with several weights and prunings, on the test data
+itself. Its best is the fastest setting within 0.05 points of its lowest WER. sonant uses its
+defaults.
 """
 
 import argparse
@@ -44,8 +45,8 @@ utterances = read_corpus(corpus(options.corpus), "test").utterances
 if not arpa.exists():
     sonant("lm", "train", books(), "--out", arpa)
 if not saved.exists():
-    emitted = compute_emissions(model, head, (one.audio for one in utterances))
-    np.savez(saved, *(one.emissions.frames for one in emitted))
+    emitted = compute_emissions(model, head, (utt.audio for utt in utterances))
+    np.savez(saved, *(output.emissions.frames for output in emitted))
 emissions, language = list(np.load(saved).values()), load_language(model, head, arpa)
 audio_seconds = sum(map(len, emissions)) * head.frame_seconds
 torch.set_num_threads(1)
@@ -53,23 +54,22 @@ print_hardware()
 
 
 def run(name, decode, rounds=1):
-    """Its WER, and its speed in the best round. Loading is not timed for anyone."""
+    """Print and return a decoder's WER and its speed in the best round. Loading is not timed."""
     decode(emissions[0])
     seconds = []
     for _ in range(rounds):
         started, texts = time.perf_counter(), [decode(frames) for frames in emissions]
         seconds.append(time.perf_counter() - started)
     pairs = zip(utterances, texts, strict=True)
-    scores = ErrorRates(UtteranceScore(one.id, head.reference(one), text) for one, text in pairs)
-    speed, interval = (
-        audio_seconds / min(seconds),
-        "{:.1f} to {:.1f}".format(*scores.wer_interval()),
-    )
+    scores = ErrorRates(UtteranceScore(utt.id, head.reference(utt), text) for utt, text in pairs)
+    speed = audio_seconds / min(seconds)
+    interval = "{:.1f} to {:.1f}".format(*scores.wer_interval())
     print(f"{name:<62} WER {scores.wer:5.2f}% ({interval}) {speed:7.0f}× real time", flush=True)
     return scores.wer, speed
 
 
-def ours(search):
+def sonant_decoder(search):
+    """Return a function that decodes an utterance's emissions with one of sonant's searches."""
     searcher = search.build(language)
 
     def decode(frames):
@@ -80,6 +80,7 @@ def ours(search):
 
 
 def flashlight_decoders():
+    """Return a function that builds flashlight-text's lexicon decoder for some settings."""
     words, blank = list(language.lm_word_ids), len(head.tokenizer)
     lm, trie = KenLM(str(arpa), Dictionary([*words, "<unk>"])), flashlight.Trie(blank + 1, 0)
     for index, word in enumerate(words):
@@ -96,7 +97,7 @@ def flashlight_decoders():
             decoder.decode_begin()
             decoder.decode_step(frames.ctypes.data, *frames.shape)
             decoder.decode_end()
-            return " ".join(words[at] for at in decoder.get_best_hypothesis().words if at >= 0)
+            return " ".join(words[i] for i in decoder.get_best_hypothesis().words if i >= 0)
 
         return decode
 
@@ -104,6 +105,7 @@ def flashlight_decoders():
 
 
 def pyctcdecode_decoders():
+    """Return a function that builds pyctcdecode's decoder for some settings."""
     logging.getLogger("pyctcdecode").setLevel(logging.ERROR)
     decoder = pyctcdecode.build_ctcdecoder(
         [*head.tokenizer.tokens, ""], str(arpa), alpha=0.5, beta=1
@@ -117,22 +119,21 @@ def pyctcdecode_decoders():
 
 
 def race(peer, make, grid, beams):
-    """The peer's best, and then ours."""
+    """Find the peer's best settings in the grid, and time sonant's searches against them."""
     tried = [dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values())]
     results = [
-        run(f"  {' '.join(f'{k} {v}' for k, v in one.items())}", make(**one)) for one in tried
+        run(f"  {' '.join(f'{k} {v}' for k, v in params.items())}", make(**params))
+        for params in tried
     ]
-    near = min(wer for wer, _ in results) + 0.05
-    best = tried[max((speed, at) for at, (wer, speed) in enumerate(results) if wer <= near)[1]]
-    _, their_speed = run(
-        f"{peer}, {' '.join(f'{k} {v}' for k, v in best.items())}", make(**best), 3
-    )
+    max_wer = min(wer for wer, _ in results) + 0.05
+    best = tried[max((speed, i) for i, (wer, speed) in enumerate(results) if wer <= max_wer)[1]]
+    _, peer_speed = run(f"{peer}, {' '.join(f'{k} {v}' for k, v in best.items())}", make(**best), 3)
     for beam in beams:
-        _, speed = run(f"sonant, beam {beam.size}, {beam.vocabulary}", ours(beam), 3)
-        print(f"  {speed / their_speed:.1f}× as fast as {peer}\n")
+        _, speed = run(f"sonant, beam {beam.size}, {beam.vocabulary}", sonant_decoder(beam), 3)
+        print(f"  {speed / peer_speed:.1f}× as fast as {peer}\n")
 
 
-run("greedy", ours(GreedySettings()))
+run("greedy", sonant_decoder(GreedySettings()))
 make = flashlight_decoders()
 for size in (50, 500):
     grid = {"beam": [size], "weight": [1.2, 2], "threshold": [25, 18, 14], "tokens": [29, 10, 5]}
@@ -140,7 +141,7 @@ for size in (50, 500):
         "flashlight-text",
         make,
         grid,
-        [BeamSettings(size=size, vocabulary=one) for one in ("closed", "open")],
+        [BeamSettings(size=size, vocabulary=kind) for kind in ("closed", "open")],
     )
 grid = {"beam": [50], "threshold": [10, 7], "token_floor": [5, 3]}
 race("pyctcdecode", pyctcdecode_decoders(), grid, [BeamSettings()])

@@ -1,4 +1,4 @@
-"""How fast each sound effect is, and then making features again, on one thread."""
+"""Time each augmentation effect, and the feature extraction that follows it, on one thread."""
 
 import time
 from functools import partial
@@ -15,8 +15,8 @@ from sonant.model.frontends.base import FrontendSettings
 torch.set_num_threads(1)
 print_hardware()
 utterances, rng = read_corpus(corpus("an4"), "test").utterances, np.random.default_rng(0)
-sounds = [read_signal(one.audio) for one in utterances]
-kinds = {name: one for name, one in Effect.kinds.items() if issubclass(one, Effect)}
+sounds = [read_signal(utt.audio) for utt in utterances]
+kinds = {name: kind for name, kind in Effect.kinds.items() if issubclass(kind, Effect)}
 kinds["background"] = partial(BackgroundNoise, source=str(utterances[0].audio))
 jobs = {name: partial(kind().process_audio, rng=rng) for name, kind in kinds.items()}
 for name, job in (jobs | {"features": FrontendSettings.parse("logmel").build().extract}).items():

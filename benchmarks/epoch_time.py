@@ -1,4 +1,4 @@
-"""The time of an epoch, and the peak memory, as the audio grows (Unix only).
+"""Measure the time of an epoch and the peak memory as the corpus grows (Unix only).
 
 python benchmarks/epoch_time.py [--copies 1 10 100]
 
@@ -25,12 +25,13 @@ with tempfile.TemporaryDirectory() as scratch:
     sonant("data", "export", source, "--format", "jsonl", "--out", manifest)
     lines = [json.loads(line) for line in manifest.read_text().splitlines()]
     for copies in options.copies:
-        own = [one | {"id": f"{n}-{one['id']}"} for n in range(copies) for one in lines]
-        manifest.write_text("".join(json.dumps(one) + "\n" for one in own))
-        run, sets = Path(scratch, str(copies)), [x for one in settings for x in ("--set", one)]
+        rows = [row | {"id": f"{n}-{row['id']}"} for n in range(copies) for row in lines]
+        manifest.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        run = Path(scratch, str(copies))
+        sets = [f"--set={setting}" for setting in settings]
         seconds, peak, _ = measured(*SONANT, "train", manifest, "--out", run, "--epochs", 1, *sets)
         metrics = Run(run).metrics()
-        audio = sum(one["audio_seconds"] for one in metrics if one["event"] == "train")
+        audio = sum(line["audio_seconds"] for line in metrics if line["event"] == "train")
         print(
             f"{audio / 3600:.1f} hours: {audio / speed_of(metrics):.1f} s for the epoch's updates, "
             f"{seconds:.0f} s for the command, {peak:.2f} GB",

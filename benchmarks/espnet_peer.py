@@ -1,7 +1,8 @@
-"""ESPnet's Conformer with CTC: its own model code, SpecAugment, speed perturbation, Adam with its
-warm-up schedule, and averaging of checkpoints.
+"""Train ESPnet's Conformer with CTC, as the peer in the training benchmarks.
 
-It is spared what its own trainer would cost: the features are made once, and stay in memory.
+This uses ESPnet's model code, SpecAugment and warm-up schedule, with Adam, speed perturbation and
+checkpoint averaging. It is spared the cost of ESPnet's trainer: the features are extracted once,
+and stay in memory.
 """
 
 import copy
@@ -30,6 +31,8 @@ _FRONTEND = LogMelSettings().build()
 
 @dataclass(frozen=True)
 class Settings:
+    """The peer's size and hyperparameters. `rate` is the peak learning rate."""
+
     width: int = 96
     layers: int = 4
     rate: float = 0.004
@@ -39,24 +42,34 @@ class Settings:
 
 
 class Data:
+    """Features and transcripts in memory, with a copy of each utterance at each speed."""
+
     def __init__(self, utterances, speeds=(1,)):
-        signals = [read_signal(one.audio) for one in utterances]
-        played = (Audio(one.samples, round(one.sample_rate * s)) for one in signals for s in speeds)
-        self.features = [_FRONTEND.extract(one) for one in played]
-        self.texts = [one.text for one in utterances for _ in speeds]
+        signals = [read_signal(utt.audio) for utt in utterances]
+        self.features = [
+            _FRONTEND.extract(Audio(signal.samples, round(signal.sample_rate * speed)))
+            for signal in signals
+            for speed in speeds
+        ]
+        self.texts = [utt.text for utt in utterances for _ in speeds]
 
     def batches(self, symbols, seconds, seed=0):
-        lengths = [len(one) / 100 for one in self.features]
+        """Yield batches of padded features, lengths, targets and target lengths, without end."""
+        lengths = [len(features) / 100 for features in self.features]
         sampler = BucketingSampler(lengths, BatchSettings(seconds=seconds), seed)
-        targets = [torch.tensor([symbols.index(one) for one in text]) for text in self.texts]
-        for position in itertools.count():
-            own = [targets[at] for at in sampler[position]]
-            padded = torch.nn.utils.rnn.pad_sequence(own, batch_first=True, padding_value=-1)
-            inputs = pad_features([self.features[at] for at in sampler[position]])
-            yield *inputs, padded, torch.tensor([*map(len, own)])
+        targets = [torch.tensor([symbols.index(char) for char in text]) for text in self.texts]
+        for step in itertools.count():
+            batch_targets = [targets[i] for i in sampler[step]]
+            padded = torch.nn.utils.rnn.pad_sequence(
+                batch_targets, batch_first=True, padding_value=-1
+            )
+            inputs = pad_features([self.features[i] for i in sampler[step]])
+            yield *inputs, padded, torch.tensor([*map(len, batch_targets)])
 
 
 class Peer(torch.nn.Module):
+    """ESPnet's Conformer encoder and CTC head, with their optimiser and schedule."""
+
     def __init__(self, settings, texts, warps=True):
         super().__init__()
         self.symbols = ["", *sorted(set("".join(texts)))]
@@ -83,11 +96,11 @@ class Peer(torch.nn.Module):
         )
         self.schedule = WarmupLR(self.optimizer, warmup_steps=300)
 
-    def step(self, inputs, lengths, targets, counts):
-        """The seconds of audio that it took."""
+    def step(self, inputs, lengths, targets, target_lengths):
+        """Make an update, and return the seconds of audio in the batch."""
         encoded, frames, _ = self.encoder(*self.augment(inputs.clone(), lengths))
         self.optimizer.zero_grad()
-        self.ctc(encoded, frames, targets, counts).backward()
+        self.ctc(encoded, frames, targets, target_lengths).backward()
         torch.nn.utils.clip_grad_norm_(self.parameters(), 5, foreach=True)
         self.optimizer.step()
         self.schedule.step()
@@ -95,29 +108,32 @@ class Peer(torch.nn.Module):
 
     @torch.no_grad()
     def score(self, data):
+        """Decode the data greedily, and return the error rates."""
         self.eval()
-        comparisons = []
+        scores = []
         for features, text in zip(data.features, data.texts, strict=True):
-            best = self.ctc.argmax(self.encoder(*pad_features([features]))[0])[
-                0
-            ].unique_consecutive()
-            heard = "".join(self.symbols[one] for one in best.tolist())
-            comparisons.append(UtteranceScore("", text, " ".join(heard.split())))
-        return ErrorRates(comparisons)
+            encoded = self.encoder(*pad_features([features]))[0]
+            best = self.ctc.argmax(encoded)[0].unique_consecutive()
+            hyp = "".join(self.symbols[token] for token in best.tolist())
+            scores.append(UtteranceScore("", text, " ".join(hyp.split())))
+        return ErrorRates(scores)
 
 
 def train(settings, utterances, valid, minutes, seed):
-    """Yields its best model on validation at each of these times: the one before, one of ten from
-    the last quarter, or their mean. The clock stands still from then until it is resumed."""
+    """Train, and yield the model with the lowest validation CER at each of these times.
+
+    The candidates are the previous best, ten checkpoints from the last quarter of the time, and
+    their average. The clock is paused while they are scored and while the caller uses the model.
+    """
     started = time.monotonic()
     torch.manual_seed(seed)
     data = Data(utterances, speeds=(0.9, 1, 1.1))
-    peer, judged = Peer(settings, data.texts), Peer(settings, data.texts)
+    peer, eval_model = Peer(settings, data.texts), Peer(settings, data.texts)
     batches, best = data.batches(peer.symbols, settings.batch_seconds, seed), []
 
     def error_of(weights):
-        judged.load_state_dict(weights)
-        return judged.score(valid).cer
+        eval_model.load_state_dict(weights)
+        return eval_model.score(valid).cer
 
     for limit in minutes:
         recent = []
@@ -126,8 +142,8 @@ def train(settings, utterances, valid, minutes, seed):
                 peer.step(*next(batches))
             recent.append(copy.deepcopy(peer.state_dict()))
         paused = time.monotonic()
-        mean = {key: sum(one[key] for one in recent) / len(recent) for key in recent[-1]}
+        mean = {key: sum(weights[key] for weights in recent) / len(recent) for key in recent[-1]}
         best = [min([mean, *reversed(recent), *best], key=error_of)]
-        judged.load_state_dict(best[0])
-        yield judged
+        eval_model.load_state_dict(best[0])
+        yield eval_model
         started += time.monotonic() - paused

@@ -1,4 +1,4 @@
-"""AN4 from wav2letter's files alone: lists, tokens, a lexicon, an architecture and a flagsfile."""
+"""Train on AN4 from wav2letter's lists, tokens, lexicon, architecture file and flagsfile."""
 
 import string
 import tempfile
@@ -31,7 +31,7 @@ with tempfile.TemporaryDirectory() as scratch:
     folder, data = Path(scratch), corpus("an4")
     split = hold_out(read_corpus(data, "train").utterances)
     train, dev = split.training, split.validation
-    texts = {one.id: one.text.replace("<s>", "").replace("</s>", "") for one in train + dev}
+    texts = {utt.id: utt.text.replace("<s>", "").replace("</s>", "") for utt in train + dev}
     words = sorted(set(" ".join(texts.values()).split()))
     files = {
         "network.arch": ARCH.splitlines(),
@@ -40,11 +40,11 @@ with tempfile.TemporaryDirectory() as scratch:
         "lexicon.txt": [f"{word}\t{' '.join(word)} |" for word in words],
     }
     for name, part in (("train.lst", train), ("dev.lst", dev)):
-        files[name] = [f"{one.id} {one.audio} 0 {texts[one.id]}" for one in part]
+        files[name] = [f"{utt.id} {utt.audio} 0 {texts[utt.id]}" for utt in part]
     for name, lines in files.items():
         (folder / name).write_text("\n".join(lines))
     started, run = time.monotonic(), folder / "run"
     sonant("train", "--flagsfile", folder / "train.cfg", "--out", run, "--threads", 1)
     seconds = time.monotonic() - started
-    greedy, tuned = (with_interval(evaluate(run, data, *one)) for one in (["--greedy"], []))
+    greedy, tuned = (with_interval(evaluate(run, data, *flags)) for flags in (["--greedy"], []))
     print(f"{seconds:.0f} s: greedy {greedy}; with its LM {tuned}")

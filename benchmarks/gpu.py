@@ -1,7 +1,7 @@
-"""`conformer-paper` on a GPU: audio trained per second, and its share of the peak matrix rate.
+"""Measure the training speed of `conformer-paper` on a GPU, and its share of the peak FLOP/s.
 
-Other options are keys for the recipe, such as compile=true. This has never been run on a GPU.
-`--device cpu` only tries the script out: its share is too low, as compiled loops go uncounted.
+Other arguments are recipe keys, such as compile=true. `--device cpu` only tries the script out: its
+share is too low, because the compiled kernels' operations are not counted.
 """
 
 import argparse
@@ -31,28 +31,29 @@ SETTINGS += [f"model.heads.{name}.units.size=1000" for name in ("ctc", "attentio
 SETTINGS += ["validation={every: 100%, max_utterances: 2, train_sample: 0}", "checkpoints=null"]
 SETTINGS += ["model.decode.search=greedy"]
 SETTINGS += [f"watch.every={max(options.updates // 5, 1)}", *options.settings]
-update, counted = Task.train_step, []
+train_step, flops_per_audio_second = Task.train_step, []
 
 
-def counting(*given):
-    """The first update's multiplications for each second of its audio."""
-    if counted:
-        return update(*given)
+def counting_train_step(*args):
+    """Make an update. During the first, count the FLOPs for each second of audio."""
+    if flops_per_audio_second:
+        return train_step(*args)
     with FlopCounterMode(display=False) as counter:
-        outcome = update(*given)
-    counted.append(counter.get_total_flops() / outcome.audio_seconds)
-    return outcome
+        result = train_step(*args)
+    flops_per_audio_second.append(counter.get_total_flops() / result.audio_seconds)
+    return result
 
 
 print_hardware()
-Task.train_step = counting
+Task.train_step = counting_train_step
 with tempfile.TemporaryDirectory() as folder:
-    own = {"preset": "conformer-paper", "overrides": SETTINGS, "device": options.device}
-    run = sonant.train(corpus("librispeech"), out=folder, updates=options.updates, **own)
+    kwargs = {"preset": "conformer-paper", "overrides": SETTINGS, "device": options.device}
+    run = sonant.train(corpus("librispeech"), out=folder, updates=options.updates, **kwargs)
     first, *rest = (line for line in run.metrics() if line["event"] == "train")
 speed = sum(line["audio_seconds"] for line in rest) / (rest[-1]["elapsed"] - first["elapsed"])
 size = 1024 if options.device == "cpu" else 8192
 matrix = torch.randn(size, size, device=options.device, dtype=getattr(torch, precision))
 timer = Timer("x @ x", globals={"x": matrix}, num_threads=torch.get_num_threads())
 peak = 2 * size**3 / timer.blocked_autorange(min_run_time=1).median
-print(f"{speed:,.0f}× real time, {speed * counted[0] / peak:.0%} of {peak / 1e12:.2f} TFLOP/s")
+share = speed * flops_per_audio_second[0] / peak
+print(f"{speed:,.0f}× real time, {share:.0%} of {peak / 1e12:.2f} TFLOP/s")

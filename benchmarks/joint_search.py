@@ -1,4 +1,4 @@
-"""The joint CTC/attention search against ESPnet's BatchBeamSearch.
+"""Time the joint CTC/attention search against ESPnet's BatchBeamSearch.
 
 Both have a Transformer decoder of the same size with random weights, the same encoder output,
 vocabulary, beam and CTC weight, and must write the same number of tokens. Our threshold is off, so
@@ -36,7 +36,8 @@ SIZES = {  # The width, the layers, the units, the frames of 40 ms and the token
 }
 
 
-def theirs(encoded, width, layers, units, tokens):
+def espnet_search(encoded, width, layers, units, tokens):
+    """Return a function that runs ESPnet's search on every utterance, and its decoder."""
     size = units + 2  # With the blank and the end.
     decoder = TransformerDecoder(size, width, HEADS, 4 * width, layers)
     decoder.output_layer.bias.data[[0, -1]] = -1e4
@@ -47,13 +48,14 @@ def theirs(encoded, width, layers, units, tokens):
     ).eval()
 
     def run():
-        for one in encoded:
-            assert len(search(one, maxlenratio=-tokens)[0].yseq) == tokens + 2
+        for frames in encoded:
+            assert len(search(frames, maxlenratio=-tokens)[0].yseq) == tokens + 2
 
     return run, decoder
 
 
-def ours(encoded, width, layers, units, tokens, together):
+def sonant_search(encoded, width, layers, units, tokens, batch_size):
+    """Return a function that runs sonant's search on every utterance, and its attention head."""
     decoder = {"kind": "transformer", "width": width, "layers": layers, "heads": HEADS}
     heads = {"attention": {"kind": "attention", "decoder": decoder}, "ctc": "ctc"}
     settings = ModelSettings.parse({"encoder": {"width": width, "layers": 1}, "heads": heads})
@@ -66,7 +68,7 @@ def ours(encoded, width, layers, units, tokens, together):
     searcher = search.build(SearchLexicon(head.tokenizer, settings.text))
 
     def run():
-        for batch in encoded.split(together):
+        for batch in encoded.split(batch_size):
             frames = Frames(batch, torch.full([len(batch)], batch.size(1)))
             for [best] in searcher(model.scorer(head, {"encoder": frames})):
                 assert len(best.words) == tokens
@@ -80,9 +82,9 @@ for name, (width, layers, units, frames, tokens) in SIZES.items():
     torch.manual_seed(0)
     shape = torch.randn(UTTERANCES, frames, width), width, layers, units, tokens
     systems = {
-        "ESPnet": theirs(*shape),
-        "alone": ours(*shape, 1),
-        "batched": ours(*shape, UTTERANCES),
+        "ESPnet": espnet_search(*shape),
+        "alone": sonant_search(*shape, 1),
+        "batched": sonant_search(*shape, UTTERANCES),
     }
     times = {system: [] for system in systems}
     with torch.inference_mode():
@@ -91,11 +93,12 @@ for name, (width, layers, units, frames, tokens) in SIZES.items():
                 started = time.perf_counter()
                 run()
                 times[system].append((time.perf_counter() - started) / UTTERANCES)
-    each = {system: statistics.median(own[1:]) for system, own in times.items()}
+    medians = {system: statistics.median(seconds[1:]) for system, seconds in times.items()}
     print(name)
     for system, (_, network) in systems.items():
-        millions = sum(one.numel() for one in network.parameters()) / 1e6
-        ratio = each["ESPnet"] / each[system]
+        millions = sum(param.numel() for param in network.parameters()) / 1e6
+        ratio = medians["ESPnet"] / medians[system]
         print(
-            f"  {system}: {millions:.2f}M, {1000 * each[system]:.0f} ms, {ratio:.1f}×", flush=True
+            f"  {system}: {millions:.2f}M, {1000 * medians[system]:.0f} ms, {ratio:.1f}×",
+            flush=True,
         )

@@ -28,23 +28,29 @@ BRIEF += ["--set=batch.seconds=12", "--set=watch.every=1"]
 
 
 def start(preset, out):
+    """Start a run in a new process, or resume it if it has begun."""
     arguments = ["train", AN4, "--preset", preset, *PRESETS[preset], *BRIEF, "--out", out]
     arguments = ["resume", out, "--quiet"] if (out / "run.json").exists() else arguments
     return subprocess.Popen([*SONANT, *map(str, arguments)], stdout=subprocess.DEVNULL)
 
 
 def progress(out):
+    """Return the size of the run's metrics file, which grows with each update."""
     return sum(path.stat().st_size for path in out.glob("metrics.jsonl"))
 
 
 def check(preset):
+    """Return whether a run that is killed and resumed ends with an unbroken run's tensors."""
     rng, kills = random.Random(preset), 0
     with tempfile.TemporaryDirectory() as folder:
         whole, broken = Path(folder, "whole"), Path(folder, "broken")
         assert start(preset, whole).wait() == 0
         for share in [0, *sorted(rng.random() for _ in range(KILLS - 1))]:
-            process, wanted = start(preset, broken), max(share * progress(whole), progress(broken))
-            while share and progress(broken) <= wanted and process.poll() is None:
+            process, target_size = (
+                start(preset, broken),
+                max(share * progress(whole), progress(broken)),
+            )
+            while share and progress(broken) <= target_size and process.poll() is None:
                 time.sleep(0.02)
             time.sleep(rng.uniform(0, 0.2 if share else 6))
             assert not process.poll(), f"{preset} failed to resume"
@@ -54,8 +60,10 @@ def check(preset):
         assert start(preset, broken).wait() == 0
         same = True
         for name in ("model.sonant", "checkpoints/state-000000060.checkpoint"):
-            ours, theirs = load_file(whole / name), load_file(broken / name)
-            same &= ours.keys() == theirs.keys() and all(ours[k].equal(theirs[k]) for k in ours)
+            expected, actual = load_file(whole / name), load_file(broken / name)
+            same &= expected.keys() == actual.keys() and all(
+                expected[k].equal(actual[k]) for k in expected
+            )
     print(f"{preset}: {kills} kills, {'identical' if same else 'DIFFERENT'}", flush=True)
     return same
 

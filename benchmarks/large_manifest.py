@@ -1,4 +1,4 @@
-"""How soon a run on a million utterances has its first update, and in how much memory.
+"""Measure the time and memory that a run on a million utterances takes to its first update.
 
 The rows name LibriSpeech's recordings again and again, each with its transcript, as 2,000 speakers.
 """
@@ -23,8 +23,8 @@ options = parser.parse_args()
 STOP = """
 import os, resource, time
 from sonant.training.trainer import Trainer
-def update(*given, real=Trainer._train_step):
-    real(*given)
+def update(*args, real=Trainer._train_step):
+    real(*args)
     seconds = time.time() - float(os.environ["STARTED"])
     print(f"{seconds:.1f} s, {resource.getrusage(0).ru_maxrss * 1024 / 1e9:.2f} GB", flush=True)
     os._exit(0)
@@ -32,15 +32,15 @@ Trainer._train_step = update
 """
 
 print_hardware()
-some = read_corpus(corpus("librispeech"), "train").utterances[::5]
+utterances = read_corpus(corpus("librispeech"), "train").utterances[::5]
 with tempfile.TemporaryDirectory() as folder:
     os.chdir(folder)
-    for at, one in enumerate(some):
-        Path(f"{at}.flac").write_bytes(read_signal(one.audio).encode())
+    for i, utt in enumerate(utterances):
+        Path(f"{i}.flac").write_bytes(read_signal(utt.audio).encode())
     with open("manifest.jsonl", "w") as file:
         for number in range(options.utterances):
-            at = number % len(some)
-            row = {"id": f"u{number}", "audio_filepath": f"{at}.flac", "text": some[at].text}
+            i = number % len(utterances)
+            row = {"id": f"u{number}", "audio_filepath": f"{i}.flac", "text": utterances[i].text}
             print(json.dumps(row | {"speaker": f"s{number // 500}"}), file=file)
     Path("stop.py").write_text(STOP)
     for name, command in {
@@ -48,6 +48,6 @@ with tempfile.TemporaryDirectory() as folder:
         "second start": ["train", "manifest.jsonl", "--out", "second"],
         "for an hour": ["train", "manifest.jsonl", "--out", "third", "--minutes", "60"],
     }.items():
-        own = os.environ | {"SONANT_CACHE": "cache", "STARTED": str(time.time())}
+        env = os.environ | {"SONANT_CACHE": "cache", "STARTED": str(time.time())}
         print(name, end=": ", flush=True)
-        subprocess.run([*SONANT, *command, "--plugin", "stop.py", "--quiet"], env=own, check=True)
+        subprocess.run([*SONANT, *command, "--plugin", "stop.py", "--quiet"], env=env, check=True)

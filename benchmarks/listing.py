@@ -1,4 +1,4 @@
-"""Time and peak memory to list a long manifest, each in a process of its own (Unix only)."""
+"""Measure the time and peak memory to read a long manifest, in a fresh process (Unix only)."""
 
 import json
 import subprocess
@@ -9,7 +9,7 @@ from pathlib import Path
 
 LIST = """
 import resource, sys
-from sonant.corpus.reading import read_corpus
+from sonant.corpus.reader import read_corpus
 count = len(read_corpus(sys.argv[1]).utterances)
 scale = 1 if sys.platform == "darwin" else 1024
 print(count, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * scale)
@@ -18,14 +18,12 @@ TEXT = "the quick brown fox jumps over the lazy dog and runs into the forest bef
 
 
 def lines(kind, count):
+    """Yield the lines of a manifest with this format and this many utterances."""
     if kind == "csv":
         yield "file_name,text,speaker"
     for n in range(count):
-        path, text, speaker = (
-            f"audio/{n // 300}/utterance-{n:07}.flac",
-            f"{TEXT} {n}",
-            f"s{n // 300}",
-        )
+        path = f"audio/{n // 300}/utterance-{n:07}.flac"
+        text, speaker = f"{TEXT} {n}", f"s{n // 300}"
         yield {
             "csv": f"{path},{text},{speaker}",
             "lst": f"u{n} {path} 6500.0 {text}",

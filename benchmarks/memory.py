@@ -1,4 +1,4 @@
-"""Peak resident memory of a whole training command on the 5-hour LibriSpeech set (Unix only).
+"""Measure the peak memory of `sonant train` on the 5-hour LibriSpeech set (Unix only).
 
 python benchmarks/memory.py [--minutes 5]
 """

@@ -1,7 +1,8 @@
-"""MoChA's WER and delay on the AN4 test, with and without the latency losses, on the same epochs.
+"""Measure MoChA's WER and delay on the AN4 test set, with and without the latency losses.
 
-The delay constraint goes on from the run without them, for a quarter as long.
-Each run has one thread. They are kept in FOLDER, and those that are there already are not redone.
+They train for the same number of epochs, except that the delay constraint continues the `quantity`
+run for a quarter as long. Each run has one thread. Runs are kept in FOLDER, and finished ones are
+reused.
 
 python benchmarks/mocha.py FOLDER
 """
@@ -24,13 +25,15 @@ RUNS |= {name: ["--config", EXAMPLES / f"{name}.yaml"] for name in ("quantity", 
 
 
 def train(name, arguments, epochs=options.epochs):
+    """Train a run, unless it has finished."""
     if not Path(name, "report.html").exists():
         budget = ["--epochs", epochs, "--threads", 1]
         sonant("train", AN4, *arguments, *budget, "--out", name, "--quiet")
 
 
-def run(name, *given):
-    train(name, *given)
+def run(name, *args):
+    """Train a run, and print its streaming WER and delay with greedy and tuned decoding."""
+    train(name, *args)
     for search in (["--greedy"], []):
         result = evaluate(name, AN4, "--stream", "--aligner", "offline", "--threads", 1, *search)
         print(name, *search, with_interval(result), flush=True)

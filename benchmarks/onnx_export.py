@@ -1,7 +1,8 @@
-"""An exported model against PyTorch on the AN4 test: greedy text, WER, size and speed on one core.
+"""Compare an ONNX export with PyTorch on the AN4 test set: text, WER, size and speed.
 
-The graphs are run by examples/onnx_transcribe.py. Like them, the row `PyTorch` hears each recording
-as one utterance. `sonant` is `transcribe --greedy`, which cuts a streaming model's audio at pauses.
+All decode greedily on one core. examples/onnx_transcribe.py runs the graphs. Like them, the row
+`PyTorch` treats each recording as one utterance. The row `sonant` is `transcribe --greedy`, which
+cuts a streaming model's audio at pauses.
 
 python benchmarks/onnx_export.py MODEL…
 """
@@ -38,19 +39,18 @@ torch.set_num_threads(1)
 
 @torch.no_grad()
 def by_pytorch(model, samples):
+    """Transcribe the samples greedily with the plain PyTorch model."""
     head = model.text_head()
     [tokens] = head.scorer(run_reference(model, torch.from_numpy(samples))).best_path()
     return " ".join(word for word, _ in head.tokenizer.decode_words([token.id for token in tokens]))
 
 
 def systems(source, model, folder):
+    """Yield each system's name, its function for transcribing, and a note of its size."""
     yield "PyTorch", partial(by_pytorch, model), ""
     recognizer = sonant.load(source, greedy=True)
-    yield (
-        "sonant",
-        lambda one: recognizer.transcribe(one, sample_rate=model.frontend.sample_rate).text,
-        "",
-    )
+    rate = model.frontend.sample_rate
+    yield "sonant", lambda samples: recognizer.transcribe(samples, sample_rate=rate).text, ""
     for name, int8 in (("ONNX", False), ("ONNX int8", True)):
         paths = sonant.export(source, Path(folder, f"{name}.onnx"), int8=int8)
         size = f", {sum(path.stat().st_size for path in paths) / 1e6:.1f} MB"
@@ -58,18 +58,20 @@ def systems(source, model, folder):
 
 
 def compare(source, utterances):
-    model, first = load_model(source), None
-    spelling, rate = model.text_head().spelling, model.frontend.rate
-    clips = [read_signal(one.audio).resample(rate) for one in utterances]
+    """Print each system's WER, its speed, and how many of its transcripts match PyTorch's."""
+    model, pytorch_texts = load_model(source), None
+    spelling, rate = model.text_head().spelling, model.frontend.sample_rate
+    clips = [read_signal(utt.audio).resample(rate) for utt in utterances]
     with tempfile.TemporaryDirectory() as folder:
         for name, transcribe, size in systems(source, model, folder):
-            transcribe(clips[0])  # Loads any compiled loops.
+            transcribe(clips[0])  # Loads any compiled kernels.
             started, texts = time.process_time(), list(map(transcribe, clips))
             speed = sum(map(len, clips)) / rate / (time.process_time() - started)
-            same = sum(map(str.__eq__, texts, first := first or texts))
+            pytorch_texts = pytorch_texts or texts
+            same = sum(map(str.__eq__, texts, pytorch_texts))
             scores = ErrorRates(
-                UtteranceScore(one.id, spelling.reference(one.text), spelling.for_scoring(text))
-                for one, text in zip(utterances, texts, strict=True)
+                UtteranceScore(utt.id, spelling.reference(utt.text), spelling.for_scoring(text))
+                for utt, text in zip(utterances, texts, strict=True)
             )
             print(
                 f"{source} {name}: WER {scores.wer:.2f}%, {same} of {len(texts)} texts as "
@@ -80,6 +82,6 @@ def compare(source, utterances):
 
 print_hardware()
 print("ONNX Runtime", onnxruntime.__version__)
-chosen = read_corpus(f"{corpus('an4')}:{options.split}", "test").utterances[:: options.every]
+utterances = read_corpus(f"{corpus('an4')}:{options.split}", "test").utterances[:: options.every]
 for source in options.models:
-    compare(source, chosen)
+    compare(source, utterances)

@@ -1,4 +1,4 @@
-"""Every preset on AN4 at one budget, as the table of docs/presets.md.
+"""Train every preset on AN4 with the same budget, and print the table of docs/presets.md.
 
 python benchmarks/presets.py FOLDER [--minutes 5] [PRESET …]
 
@@ -28,43 +28,52 @@ AN4 = corpus("an4")
 
 
 def train(name, run):
-    own, minutes = ["--preset", name], options.minutes
+    """Train a preset in the folder `run`, and return the finished `Run`."""
+    flags, minutes = ["--preset", name], options.minutes
     if name in ("pretrain", "lm"):
         first, minutes = run / "first", minutes / 2
-        sonant("train", AN4, "--out", first, "--minutes", minutes, *own)
-        own = ["--init", first] if name == "pretrain" else ["--set", f"lm.neural=[{first}]"]
-    own += ["--group-by", "speaker"] * name.startswith("accent")
-    own += ["--data", f"unlabelled={AN4}"] * name.startswith("joint")
-    sonant("train", AN4, "--out", run / "run", "--minutes", minutes, *own)
+        sonant("train", AN4, "--out", first, "--minutes", minutes, *flags)
+        flags = ["--init", first] if name == "pretrain" else ["--set", f"lm.neural=[{first}]"]
+    if name.startswith("accent"):
+        flags += ["--group-by", "speaker"]
+    if name.startswith("joint"):
+        flags += ["--data", f"unlabelled={AN4}"]
+    sonant("train", AN4, "--out", run / "run", "--minutes", minutes, *flags)
     return Run(run / "run")
 
 
 def measure(name):
+    """Train and evaluate a preset, and return its figures."""
     shutil.rmtree(options.folder / name, ignore_errors=True)
     model = load_model(run := train(name, options.folder / name))
-    found = {"greedy": evaluate(run.path, AN4, "--greedy"), "tuned": evaluate(run.path, AN4)}
+    results = {"greedy": evaluate(run.path, AN4, "--greedy"), "tuned": evaluate(run.path, AN4)}
     if model.chunk_frames():
         aligner = options.folder / "ctc/run"
-        found["stream"] = evaluate(run.path, AN4, "--stream", "--aligner", aligner)
-    return found | {
-        "parameters": sum(one.numel() for one in model.parameters()),
+        results["stream"] = evaluate(run.path, AN4, "--stream", "--aligner", aligner)
+    return results | {
+        "parameters": sum(param.numel() for param in model.parameters()),
         "megabytes": run.model_path.stat().st_size / 1e6,
         "training": speed_of(run.metrics()),
         "minutes": run.metrics()[-1]["elapsed"] / 60,
     }
 
 
-def row(name, found):
-    def rate(one):
-        return "{:.1f} ({:.1f} to {:.1f})".format(one["wer"], *one["wer_interval"])
+def row(name, results):
+    """Format a preset's figures as a row of the Markdown table."""
+
+    def rate(result):
+        return "{:.1f} ({:.1f} to {:.1f})".format(result["wer"], *result["wer_interval"])
 
     def speed(times):
         return f"{times:,.{int(times < 10)}f}×"
 
-    tuned, delay = found["tuned"], found.get("stream", {}).get("delay_median_seconds")
-    cells = [f"`{name}`", rate(found["greedy"]), rate(tuned), speed(found["training"])]
+    tuned, delay = results["tuned"], results.get("stream", {}).get("delay_median_seconds")
+    cells = [f"`{name}`", rate(results["greedy"]), rate(tuned), speed(results["training"])]
     cells.append(speed(tuned["audio_seconds"] / tuned["decode_seconds"]))
-    cells += f"{found['parameters'] / 1e6:.2f}M", "" if delay is None else f"{1000 * delay:.0f} ms"
+    cells += (
+        f"{results['parameters'] / 1e6:.2f}M",
+        "" if delay is None else f"{1000 * delay:.0f} ms",
+    )
     return f"| {' | '.join(cells)} |"
 
 
@@ -72,7 +81,7 @@ print_hardware()
 options.folder.mkdir(parents=True, exist_ok=True)
 print("| Preset | Greedy WER | As tuned | Training | Decoding | Parameters | Delay |")
 print("|---" * 7 + "|")
-for name in dict.fromkeys(["ctc", *options.presets]):  # That one times the streams' words.
+for name in dict.fromkeys(["ctc", *options.presets]):  # `ctc` is the streams' aligner.
     try:
         if not (path := options.folder / f"{name}.json").exists():
             path.write_text(json.dumps(measure(name)))

@@ -1,4 +1,4 @@
-"""How many training sentences can be rebuilt from a model file, and what preventing it costs.
+"""Count the training sentences that a model file leaks, and measure what preventing it costs.
 
 python benchmarks/privacy.py [--run RUN] [--chapters 5]
 
@@ -22,6 +22,7 @@ TIER = "--tier", "default"
 
 
 def ngrams_of(lm):
+    """Return every n-gram in the language model, as tuples of words."""
     ngrams = [()]
     for parent, word in zip(lm.parents[1:], lm.tables.word[1:], strict=True):
         ngrams.append((*ngrams[parent], lm.words[word]))
@@ -29,7 +30,7 @@ def ngrams_of(lm):
 
 
 def chained(ngrams, order):
-    """The attack: follow n-grams of this order from <s> to </s>, the shortest chains first."""
+    """Yield the sentences that chains of n-grams make from <s> to </s>, the shortest first."""
     following = defaultdict(list)
     for ngram in ngrams:
         if len(ngram) == order or (1 < len(ngram) < order and ngram[0] == "<s>"):
@@ -43,10 +44,11 @@ def chained(ngrams, order):
 
 
 def report(name, path, data):
+    """Print how many training sentences the model's n-grams give back, and its test WER and CER."""
     model = load_model(path)
     spelling, ngrams = model.text_head().spelling, ngrams_of(model.lm)
     utterances = read_corpus(data, "train", Reading(tiers=["default"])).utterances
-    sentences = {tuple(words) for words in spelling.lm_sentences(u.text for u in utterances)}
+    sentences = {tuple(words) for words in spelling.lm_sentences(utt.text for utt in utterances)}
     sentences = {words for words in sentences if len(words) >= 5}
     rebuilt = sentences.intersection(chained(ngrams, 3))
     # No chaining of n-grams, however it is guided, finds a sentence that lacks one of its bigrams.
@@ -72,8 +74,9 @@ with tempfile.TemporaryDirectory() as scratch:
         for number in chapters:
             for path in (corpus("kichwa") / split).glob(f"Chapter{number}.*"):
                 (data / split / path.name).symlink_to(path.resolve())
-    if not (run := options.run):
-        sonant("train", data, *TIER, "--out", run := Path(scratch, "run"))
+    run = options.run or Path(scratch, "run")
+    if not options.run:
+        sonant("train", data, *TIER, "--out", run)
     report("As trained", run, data)
     for name, extra in {"Tuned by default": (), "With --all-ngrams": ("--all-ngrams",)}.items():
         tuned = Path(scratch, f"{len(extra)}.sonant")

@@ -1,4 +1,4 @@
-"""Phones against characters on 5 hours of LibriSpeech, at equal budgets and with the same text.
+"""Compare phones with characters on 5 hours of LibriSpeech, with the same budget and LM text.
 
 python benchmarks/pronunciations.py CMUDICT [--minutes 20] [--keep FOLDER]
 """

@@ -1,4 +1,4 @@
-"""Does the score that training prints predict the test data, and does the search beat greedy?
+"""Check that training's printed score predicts the test score, and that search beats greedy.
 
 python benchmarks/real_languages.py FOLDER [kichwa-1 kichwa-2 kichwa-5 kichwa-5-phones malayalam]
 
@@ -20,6 +20,7 @@ options = parser.parse_args()
 
 
 def first_chapters(count):
+    """Return a folder of links to the first chapters of the Kichwa training set."""
     folder = options.folder / f"chapters-{count}"
     folder.mkdir(parents=True, exist_ok=True)
     for number in range(1, count + 1):
@@ -30,6 +31,7 @@ def first_chapters(count):
 
 
 def rates(score):
+    """Format a WER and a CER with their confidence intervals."""
     intervals = "{:.1f} to {:.1f}".format(*score["wer_interval"])
     text = f"WER {score['wer']:.1f} ({intervals}), CER {score['cer']:.1f}"
     return text + " ({:.1f} to {:.1f})".format(*score["cer_interval"])
@@ -38,15 +40,15 @@ def rates(score):
 print_hardware()
 for name in options.runs:
     language, *details = name.split("-")
-    run, more = options.folder / name, ["--threads", 1]
+    run, flags = options.folder / name, ["--threads", 1]
     reading = ["--tier", "default"] if language == "kichwa" else []
     data = first_chapters(int(details[0])) if details else corpus(language)
     if not run.exists():
         if "phones" in details:
             lexicon = options.folder / f"{name}.dict"
             sonant("data", "lexicon", data, "--language", "qu", "--out", lexicon, *reading)
-            more += ["--lexicon", lexicon]
-        sonant("train", data, "--out", run, *reading, *more)
+            flags += ["--lexicon", lexicon]
+        sonant("train", data, "--out", run, *reading, *flags)
     scores = json.loads(sonant("info", run, "--json"))["scores"]
     test = evaluate(run, corpus(language), *reading)
     greedy = evaluate(run, corpus(language), *reading, "--greedy")

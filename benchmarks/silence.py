@@ -1,4 +1,4 @@
-"""What silence, hiss, faint speech and sounds that are not speech do to a model's transcripts.
+"""Measure what silence, hiss, faint speech and non-speech sounds do to a model's transcripts.
 
 python benchmarks/silence.py MODEL [--only speech|non-speech] [--corpus an4] [--greedy]
 
@@ -27,7 +27,7 @@ def gain(decibels):
 
 
 def noise(seconds, decibels, rng, slope=0.0):
-    """Its power falls as frequency to the power of `slope`: 0 is white, 1 pink and 2 brown."""
+    """Return noise whose power falls as frequency ** `slope`: 0 is white, 1 pink and 2 brown."""
     samples = rng.standard_normal(count := round(seconds * RATE))
     if slope:
         hz = np.fft.rfftfreq(count, 1 / RATE).clip(min=20)
@@ -36,6 +36,7 @@ def noise(seconds, decibels, rng, slope=0.0):
 
 
 def hum(seconds, decibels):
+    """Return mains hum at 60 Hz, with some harmonics."""
     time = np.arange(round(seconds * RATE)) / RATE
     return gain(decibels) * sum(np.sin(2 * np.pi * 60 * n * time) / n for n in (1, 2, 3, 5, 7))
 
@@ -45,6 +46,7 @@ def silence(seconds):
 
 
 def around(clip, make):
+    """Put a sound from `make` on each side of the clip."""
     return np.concatenate([make(), clip, make()])
 
 
@@ -53,7 +55,7 @@ def to_16_bits(samples):
 
 
 def without_last_pause(clip):
-    """It ends with its last 10 ms that are within 25 dB of the loudest."""
+    """Cut the clip after its last 10 ms that are within 25 dB of the loudest."""
     powers = clip[: len(clip) // 160 * 160].reshape(-1, 160).var(axis=1)
     return clip[: 160 * (np.flatnonzero(powers > powers.max() * gain(-50))[-1] + 1)]
 
@@ -104,8 +106,8 @@ PAIRED = {
 }
 
 
-def every(seconds, make):
-    """What `make` gives for the time since the event began, at this interval."""
+def repeat(seconds, make):
+    """Repeat a sound at this interval. `make` takes the times since the sound began."""
     time = TIME[: round(seconds * RATE)]
     return np.concatenate([make(time) for _ in range(int(SECONDS / seconds) + 1)])[: len(TIME)]
 
@@ -115,11 +117,12 @@ def sine(hz, time):
 
 
 def pitch(rng, lowest=262):
+    """Return the frequency of a random note of the pentatonic scale."""
     return lowest * 2 ** (rng.choice([0, 2, 4, 7, 9, 12]) / 12)
 
 
 def plucked(hz, time, rng):
-    """The string of Karplus and Strong (1983)."""
+    """Synthesise a plucked string by the method of Karplus and Strong (1983)."""
     periods = [rng.uniform(-1, 1, round(RATE / hz))]
     while len(periods) * len(periods[0]) < len(time):
         periods.append((periods[-1] + np.roll(periods[-1], 1)) * 0.498)
@@ -140,28 +143,29 @@ def drum(time, rng):
 
 
 def keypad(time, rng):
+    """Synthesise the DTMF tone of a random telephone key."""
     low, high = rng.choice([697, 770, 852, 941]), rng.choice([1209, 1336, 1477])
     return (sine(low, time) + sine(high, time)) * (time < 0.15)
 
 
 NON_SPEECH = {
-    "Ticks": lambda rng: every(1, lambda t: rng.normal(0, 1, len(t)) * np.exp(-t / 0.002)),
-    "Fast ticks": lambda rng: every(0.3, lambda t: sine(2500, t) * np.exp(-t / 0.004)),
-    "Knocks": lambda rng: every(0.7, lambda t: harmonic(170, t, 3) * np.exp(-t / 0.02)),
-    "Tones": lambda rng: every(1, lambda t: sine(rng.uniform(200, 2000), t) * (t < 0.5)),
-    "Beeps at 440 Hz": lambda rng: every(0.5, lambda t: sine(440, t) * (t < 0.2)),
-    "A keypad": lambda rng: every(0.3, lambda t: keypad(t, rng)),
-    "A sweep": lambda rng: every(3, lambda t: sine(100 + 500 * t, t)),
-    "A melody": lambda rng: every(0.4, lambda t: harmonic(pitch(rng), t) * np.exp(-5 * t)),
-    "A low melody": lambda rng: every(
+    "Ticks": lambda rng: repeat(1, lambda t: rng.normal(0, 1, len(t)) * np.exp(-t / 0.002)),
+    "Fast ticks": lambda rng: repeat(0.3, lambda t: sine(2500, t) * np.exp(-t / 0.004)),
+    "Knocks": lambda rng: repeat(0.7, lambda t: harmonic(170, t, 3) * np.exp(-t / 0.02)),
+    "Tones": lambda rng: repeat(1, lambda t: sine(rng.uniform(200, 2000), t) * (t < 0.5)),
+    "Beeps at 440 Hz": lambda rng: repeat(0.5, lambda t: sine(440, t) * (t < 0.2)),
+    "A keypad": lambda rng: repeat(0.3, lambda t: keypad(t, rng)),
+    "A sweep": lambda rng: repeat(3, lambda t: sine(100 + 500 * t, t)),
+    "A melody": lambda rng: repeat(0.4, lambda t: harmonic(pitch(rng), t) * np.exp(-5 * t)),
+    "A low melody": lambda rng: repeat(
         0.3, lambda t: harmonic(pitch(rng, 110), t, 12) * np.hanning(len(t))
     ),
-    "A guitar": lambda rng: every(0.35, lambda t: plucked(pitch(rng, 147), t, rng)),
-    "Bells": lambda rng: every(0.6, lambda t: bell(pitch(rng, 330), t) * np.exp(-3 * t)),
+    "A guitar": lambda rng: repeat(0.35, lambda t: plucked(pitch(rng, 147), t, rng)),
+    "Bells": lambda rng: repeat(0.6, lambda t: bell(pitch(rng, 330), t) * np.exp(-3 * t)),
     "A band": lambda rng: (
-        every(0.25, lambda t: drum(t, rng))
-        + every(1, lambda t: 0.2 * sum(harmonic(pitch(rng, 131), t, 8) for _ in range(3)))
-        + every(0.5, lambda t: 0.5 * plucked(pitch(rng), t, rng))
+        repeat(0.25, lambda t: drum(t, rng))
+        + repeat(1, lambda t: 0.2 * sum(harmonic(pitch(rng, 131), t, 8) for _ in range(3)))
+        + repeat(0.5, lambda t: 0.5 * plucked(pitch(rng), t, rng))
     ),
     "Hum": lambda rng: hum(SECONDS, 0),
     "Wind": lambda rng: (
@@ -172,6 +176,7 @@ NON_SPEECH = {
 
 
 def print_wer(name, recognizer, recordings, texts):
+    """Transcribe the recordings, and print their WER as a row of the table."""
     transcripts = recognizer.transcribe_each(
         (samples.astype("float32") for samples in recordings), sample_rate=RATE
     )
@@ -184,6 +189,7 @@ def print_wer(name, recognizer, recordings, texts):
 
 
 def measure_speech(recognizer, utterances):
+    """Print the table of WERs on the altered clips."""
     clips = [read_signal(utterance.audio).resample(RATE) for utterance in utterances]
     texts, rng = [utterance.text for utterance in utterances], np.random.default_rng(0)
     print("\n| Clips | WER |\n|---|---|")
@@ -196,6 +202,7 @@ def measure_speech(recognizer, utterances):
 
 
 def measure_non_speech(recognizer):
+    """Print the table of how many words are transcribed from each non-speech sound."""
     print("\n| 30 s of | Words, in silence | In faint hiss | In loud hiss |\n|---|---|---|---|")
     rng = np.random.default_rng(0)
     for name, make in NON_SPEECH.items():
@@ -213,14 +220,14 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=["speech", "non-speech"])
     parser.add_argument("--corpus", default="an4")
     parser.add_argument("--split", default="test")
-    parser.add_argument("--clips", type=int, default=200, help="The most to use.")
+    parser.add_argument("--clips", type=int, default=200, help="the largest number of clips to use")
     parser.add_argument("--greedy", action="store_true")
     options = parser.parse_args()
 
     print_hardware()
-    loaded = sonant.load(options.model, greedy=options.greedy)
+    recognizer = sonant.load(options.model, greedy=options.greedy)
     if options.only != "non-speech":
-        listed = read_corpus(corpus(options.corpus), options.split).utterances
-        measure_speech(loaded, sample_utterances(listed, None)[: options.clips])
+        utterances = read_corpus(corpus(options.corpus), options.split).utterances
+        measure_speech(recognizer, sample_utterances(utterances, None)[: options.clips])
     if options.only != "speech":
-        measure_non_speech(loaded)
+        measure_non_speech(recognizer)

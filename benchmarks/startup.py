@@ -1,4 +1,4 @@
-"""How long `sonant --help` takes."""
+"""Measure how long `sonant --help` takes."""
 
 import statistics
 import time

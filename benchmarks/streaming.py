@@ -1,4 +1,4 @@
-"""A stream's speed on one core and its memory, over two hours of AN4's test set, again and again.
+"""Measure a stream's speed on one core and its memory, over two hours of repeated AN4 clips.
 
 python benchmarks/streaming.py MODEL
 """
@@ -27,26 +27,27 @@ options = parser.parse_args()
 torch.set_num_threads(1)
 print_hardware()
 utterances = read_corpus(corpus("an4"), "test").utterances
-clips = [(one.text, read_signal(one.audio).resample(16_000)) for one in utterances]
+clips = [(utt.text, read_signal(utt.audio).resample(16_000)) for utt in utterances]
 rounds = (random.Random(seed).sample(clips, len(clips)) for seed in itertools.count())
 recognizer, size = sonant.load(options.model), round(16_000 * options.piece)
-recognizer.stream().feed(clips[0][1])  # Loads the compiled loops.
+recognizer.stream().feed(clips[0][1])  # Loads the compiled kernels.
 
-stream, said, heard, marks = recognizer.stream(), [], [], np.array([0.1, 0.5, 1]) * options.minutes
+stream, refs, hyps = recognizer.stream(), [], []
+marks = np.array([0.1, 0.5, 1]) * options.minutes  # The times at which to report.
 started = time.perf_counter()
 for text, samples in itertools.chain.from_iterable(rounds):  # With no pause between them.
-    said.append(text)
-    for at in range(0, len(samples), size):
-        heard += [one.text for one in stream.feed(samples[at : at + size]) if one.is_final]
+    refs.append(text)
+    for offset in range(0, len(samples), size):
+        results = stream.feed(samples[offset : offset + size])
+        hyps += [result.text for result in results if result.is_final]
     if stream.seconds >= 60 * marks[0]:
-        speed, peak = (
-            stream.seconds / (time.perf_counter() - started),
-            resource.getrusage(0).ru_maxrss,
-        )
+        speed = stream.seconds / (time.perf_counter() - started)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         print(
             f"{marks[0]:.0f} minutes: {speed:.0f}× real time, peak {peak / 1024:.0f} MB", flush=True
         )
-        if not len(marks := marks[1:]):
+        marks = marks[1:]
+        if not len(marks):
             break
-heard += [one.text for one in stream.close()]
-print(f"WER {ErrorRates([UtteranceScore('', ' '.join(said), ' '.join(heard))]).wer:.2f}%")
+hyps += [result.text for result in stream.close()]
+print(f"WER {ErrorRates([UtteranceScore('', ' '.join(refs), ' '.join(hyps))]).wer:.2f}%")

@@ -1,5 +1,7 @@
-"""Seconds of AN4 trained per second, against ESPnet's Conformer of the same width, depth and
-frame rate (40 ms). Our Conformer has as many more layers as give it no fewer parameters.
+"""Measure the seconds of AN4 trained per second, against ESPnet's Conformer.
+
+The encoders have the same width, depth and frame rate (40 ms), except that our Conformer gets extra
+layers until it has at least as many parameters as ESPnet's.
 
 Our figure comes from a real run, and counts loading, augmentation, both CTC heads and Muon.
 ESPnet gets its fair best: features made and padded in advance, the same 40 bins and narrow
@@ -27,7 +29,8 @@ options = parser.parse_args()
 shape = {"width": options.width, "layers": options.layers, "stride": 4, "expansion": 2}
 
 
-def ours(kind, **settings):
+def sonant_speed(kind, **settings):
+    """Return sonant's training speed with this kind of encoder."""
     overrides = {
         "model.encoder": shape | {"kind": kind, "dropout": 0.1} | settings,
         "augment.specaugment.probability": 1,
@@ -40,7 +43,8 @@ def new_peer(positions):
     return espnet_peer.Peer(settings, data.texts, warps=False)
 
 
-def theirs(batch_seconds, positions, seconds):
+def espnet_speed(batch_seconds, positions, seconds):
+    """Return ESPnet's training speed, measured over roughly `seconds`."""
     peer, count = new_peer(positions), int(seconds * 200 / batch_seconds)
     batches = list(itertools.islice(data.batches(peer.symbols, batch_seconds), count))
     for batch in batches:  # So that the convolutions have been compiled for every shape.
@@ -49,34 +53,35 @@ def theirs(batch_seconds, positions, seconds):
     return sum(peer.step(*batch) for batch in batches) / (time.perf_counter() - started)
 
 
-def size(encoder):
-    return sum(one.numel() for one in encoder.parameters())
+def count_params(encoder):
+    return sum(param.numel() for param in encoder.parameters())
 
 
 print_hardware()
 disable_malloc_trim()  # Our runs do, so ESPnet has it from the start too.
 data = espnet_peer.Data(read_corpus(corpus("an4"), "train").utterances)
 choices = itertools.product((20, 40, 80), espnet_peer.POSITIONS)
-trials = {one: theirs(*one, seconds=3) for one in choices}
+trials = {choice: espnet_speed(*choice, seconds=3) for choice in choices}
 for (batch_seconds, positions), speed in trials.items():
     print(f"ESPnet, batches of {batch_seconds} s, {positions} positions: {speed:.0f}×")
 best = max(trials, key=trials.get)
 
-wanted = size(new_peer(best[1]).encoder)
+peer_params = count_params(new_peer(best[1]).encoder)
 for layers in itertools.count(options.layers):
-    if (own := size(ConformerSettings(**shape | {"layers": layers}).build(40))) >= wanted:
+    params = count_params(ConformerSettings(**shape | {"layers": layers}).build(40))
+    if params >= peer_params:
         break
-print(f"ESPnet's encoder has {wanted:,} parameters, and our Conformer of {layers} layers {own:,}")
+print(f"Parameters: {peer_params:,} in ESPnet's encoder, {params:,} in ours of {layers} layers")
 
 contenders = {
-    "ESPnet's Conformer": lambda: theirs(*best, seconds=10),
-    "sonant, lean (the default)": lambda: ours("lean"),
-    "sonant, lean with attention": lambda: ours("lean", attention_every=2),
-    "sonant, Conformer": lambda: ours("conformer", layers=layers),
+    "ESPnet's Conformer": lambda: espnet_speed(*best, seconds=10),
+    "sonant, lean (the default)": lambda: sonant_speed("lean"),
+    "sonant, lean with attention": lambda: sonant_speed("lean", attention_every=2),
+    "sonant, Conformer": lambda: sonant_speed("conformer", layers=layers),
 }
 rounds = [{name: run() for name, run in contenders.items()} for _ in range(options.rounds)]
-medians = {name: statistics.median(one[name] for one in rounds) for name in contenders}
+medians = {name: statistics.median(speeds[name] for speeds in rounds) for name in contenders}
 baseline = next(iter(medians.values()))
 for name, speed in medians.items():
-    spread = ", ".join(f"{one[name]:.0f}" for one in rounds)
+    spread = ", ".join(f"{speeds[name]:.0f}" for speeds in rounds)
     print(f"{name}: {speed:.0f}× real time ({spread}); {speed / baseline:.2f}× ESPnet")

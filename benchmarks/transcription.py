@@ -1,4 +1,4 @@
-"""How fast a loaded model turns a corpus's test files into text.
+"""Measure how fast a loaded model transcribes a corpus's test files.
 
 python benchmarks/transcription.py MODEL [--corpus an4]
 """
@@ -19,13 +19,13 @@ parser.add_argument("--rounds", type=int, default=9)
 options = parser.parse_args()
 
 print_hardware()
-files = [str(one.audio) for one in read_corpus(corpus(options.corpus), "test").utterances]
-# In this order, since a search loads compiled loops that greedy decoding would then use too.
+files = [str(utt.audio) for utt in read_corpus(corpus(options.corpus), "test").utterances]
+# Greedy decoding goes first, so that its first round includes whatever a fresh process loads.
 for name, is_greedy in {"Greedy": True, "With its LM": False}.items():
     recognizer, speeds = sonant.load(options.model, greedy=is_greedy), []
     for _ in range(options.rounds):
         started = time.perf_counter()
-        seconds = sum(one.duration for one in recognizer.transcribe(files))
+        seconds = sum(transcript.duration for transcript in recognizer.transcribe(files))
         speeds.append(seconds / (time.perf_counter() - started))
     print(
         f"{name}: {statistics.median(speeds):.0f}× real time at the median, "

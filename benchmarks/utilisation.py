@@ -1,5 +1,7 @@
-"""A run's whole training step, as a share of the best rate at which PyTorch, oneDNN or NumPy
-multiplies large float32 matrices on the same threads.
+"""Measure the FLOP/s of a run's training step, as a share of the machine's peak.
+
+The peak is the best rate at which PyTorch, oneDNN or NumPy multiplies large float32 matrices on the
+same threads.
 
 python benchmarks/utilisation.py RUN
 
@@ -26,6 +28,7 @@ options = parser.parse_args()
 
 
 def best_rates(size):
+    """Return each library's FLOP/s when it multiplies square matrices of this size."""
     plain = torch.randn(size, size)
     array, blocked = plain.numpy(), plain.to_mkldnn()
     ways = {
@@ -40,11 +43,14 @@ def best_rates(size):
 
 
 def operations_a_second(model, seconds=60):
-    """In double precision, which takes the plain path that PyTorch can count."""
+    """Count the FLOPs of a forward and a backward pass, for each second of audio.
+
+    The model must not have the fused kernels, whose operations PyTorch cannot count.
+    """
     frames = round(seconds / model.frontend.axes.frame_seconds)
-    inputs = torch.randn(1, frames, model.frontend.width).double()
+    inputs = torch.randn(1, frames, model.frontend.width)
     with FlopCounterMode(display=False) as counter:
-        taps = model.double().requires_grad_()(inputs, torch.tensor([frames]))
+        taps = model.requires_grad_()(inputs, torch.tensor([frames]))
         sum(head.logits(taps).sum() for head in model.heads.values()).backward()
     counts = counter.get_flop_counts()["Global"]
     return (counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm]) / seconds

@@ -1,4 +1,4 @@
-"""Audio trained per second, by one worker and by two, each with one thread.
+"""Measure the audio trained per second by one worker and by two, each with one thread.
 
 Two separate runs at once show the most that two cores can give. Each round runs all in turn. The
 time is the clock's, between lines of metrics, so it has the waiting and the exchanges in it.
@@ -25,11 +25,11 @@ RUNS = {"one": [1], "two workers": [2], "two separate runs": [1, 1]}
 
 
 def speed(workers):
-    """Each worker has a batch of the usual size."""
-    keys = [f"--set={one}" for one in (*BRIEF, f"batch.seconds={31 * workers}", *options.settings)]
+    """Return the speed of a run in which each worker has a batch of the usual size."""
+    keys = [f"--set={key}" for key in (*BRIEF, f"batch.seconds={31 * workers}", *options.settings)]
     with tempfile.TemporaryDirectory() as folder:
-        given = "--workers", workers, "--threads", 1, "--updates", options.updates, "--quiet"
-        sonant("train", corpus("an4"), "--out", folder, *given, *keys)
+        flags = "--workers", workers, "--threads", 1, "--updates", options.updates, "--quiet"
+        sonant("train", corpus("an4"), "--out", folder, *flags, *keys)
         first, *rest = (line for line in Run(folder).metrics() if line["event"] == "train")
     return sum(line["audio_seconds"] for line in rest) / (rest[-1]["elapsed"] - first["elapsed"])
 
@@ -37,7 +37,7 @@ def speed(workers):
 print_hardware()
 with ThreadPoolExecutor(2) as pool:
     rounds = range(options.rounds)
-    speeds = np.array([[sum(pool.map(speed, one)) for one in RUNS.values()] for _ in rounds])
-for name, own in zip(RUNS, speeds.T, strict=True):
-    ratios = own / speeds[:, 0]
-    print(f"{name}: {np.median(own):.0f}× real time, {np.median(ratios):.2f}× {ratios.round(2)}")
+    speeds = np.array([[sum(pool.map(speed, counts)) for counts in RUNS.values()] for _ in rounds])
+for name, column in zip(RUNS, speeds.T, strict=True):
+    ratios = column / speeds[:, 0]
+    print(f"{name}: {np.median(column):.0f}× real time, {np.median(ratios):.2f}× {ratios.round(2)}")

@@ -1,4 +1,4 @@
-"""Feeds a parser damaged copies of small samples: python -m scripts.fuzz TARGET --minutes 10
+"""Feed a parser damaged copies of small samples: python -m scripts.fuzz TARGET --minutes 10
 
 A parser may refuse its input with a `SonantError`. Any other exception is a find: each distinct one
 is printed and its input is kept, and the script fails. A hang or runaway memory ends it at once,
@@ -33,41 +33,29 @@ from sonant.utils.errors import SonantError
 HANG_CPU_SECONDS = 20
 MAX_MEGABYTES = 2000
 BETWEEN_FILES = b"\n\x1c\x1c\n"
-ODD_VALUES = [
-    None,
-    True,
-    0,
-    -1,
-    1,
-    3,
-    0.5,
-    1000,
-    10**5,
-    10**9,
-    10**30,
-    1e308,
-    "",
-    " ",
-    "x",
-    "\ud800",
-]
+ODD_VALUES = [None, True, 0, -1, 1, 3, 0.5, 1000, 10**5, 10**9, 10**30, 1e308]
+ODD_VALUES += ["", " ", "x", "\ud800"]
 ODD_VALUES += [float("nan"), [], [[]], [None], [""], ["x", "x"], [1], {}, {"x": 1}, {"": []}]
 
 
 class Fuzzer:
-    """One input is a byte that chooses a sample, and then the contents of that sample's files."""
+    """Runs a target on inputs, and keeps those that crash it.
+
+    An input is a byte that chooses a sample, followed by the contents of that sample's files.
+    """
 
     def __init__(self, target, out):
         self.target, self.out = target, out
         self.runs, self.accepted, self.finds = 0, 0, set()
 
     def seeds(self):
+        """Yield each of the target's samples, encoded as an input."""
         for number, files in enumerate(self.target.samples):
             contents = [text.encode() if isinstance(text, str) else text for text in files.values()]
             yield bytes([number]) + BETWEEN_FILES.join(contents)
 
     def write(self, data):
-        """Write an input's files, and return the first."""
+        """Write an input's files, and return the path of the first."""
         names = list(self.target.samples[sum(data[:1]) % len(self.target.samples)])
         contents = data[1:].split(BETWEEN_FILES, len(names) - 1)
         shutil.rmtree(folder := self.out / "current", ignore_errors=True)
@@ -77,6 +65,7 @@ class Fuzzer:
         return folder / names[0]
 
     def run(self, data):
+        """Parse an input, and report it if it raises an unexpected exception at a new line."""
         self.runs += 1
         signal.setitimer(signal.ITIMER_PROF, HANG_CPU_SECONDS)
         try:
@@ -86,8 +75,8 @@ class Fuzzer:
             pass
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
-            place = next((f for f in reversed(frames) if "sonant" in f.filename), frames[-1])
-            if (find := (type(error), place.filename, place.lineno)) not in self.finds:
+            frame = next((f for f in reversed(frames) if "sonant" in f.filename), frames[-1])
+            if (find := (type(error), frame.filename, frame.lineno)) not in self.finds:
                 self.finds.add(find)
                 kept = tempfile.mkdtemp(prefix="find-", dir=self.out)
                 shutil.copytree(self.out / "current", kept, dirs_exist_ok=True)
@@ -95,7 +84,10 @@ class Fuzzer:
 
 
 def mutate(samples, data, max_size, seed):
-    """Changing bytes seldom leaves JSON valid, so most changes to JSON replace or drop a value."""
+    """Return a damaged copy of an input.
+
+    Changing bytes seldom leaves JSON valid, so most changes to JSON replace or drop a value.
+    """
     rng = random.Random(seed)
     if rng.random() < 0.5:  # Most of libFuzzer's inputs are by now refused at their first bytes.
         data = rng.choice(samples)
@@ -110,10 +102,10 @@ def mutate(samples, data, max_size, seed):
 
 
 def _slots(value):
-    """Each container in a JSON document, with each of its keys or its first few indices."""
-    keys = (
-        value if isinstance(value, dict) else range(len(value[:3])) if type(value) is list else ()
-    )
+    """Yield each container in a JSON document, with each of its keys or its first few indices."""
+    if not isinstance(value, dict | list):
+        return
+    keys = value if isinstance(value, dict) else range(len(value[:3]))
     for key in keys:
         yield value, key
         yield from _slots(value[key])
@@ -138,9 +130,8 @@ def main():
             fuzzer.target.read(fuzzer.write(seed))  # The samples themselves must be accepted.
             (corpus / str(number)).write_bytes(seed)
     faulthandler.register(signal.SIGPROF, chain=True)  # A hang prints where it is, and is killed.
-    resource.setrlimit(
-        resource.RLIMIT_DATA, (3 * MAX_MEGABYTES << 20,) * 2
-    )  # libFuzzer only polls.
+    max_bytes = 3 * MAX_MEGABYTES << 20  # libFuzzer only polls, so it can miss a sudden allocation.
+    resource.setrlimit(resource.RLIMIT_DATA, (max_bytes, max_bytes))
     started = time.process_time()
 
     def run_until_time_is_up(data):

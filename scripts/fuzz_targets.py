@@ -15,13 +15,16 @@ TARGETS = {}
 
 
 class Target(NamedTuple):
+    """A parser, with the samples that the fuzzer starts from."""
+
     samples: list[dict[str, str | bytes]]
-    """Small valid inputs. Each gives the contents of one or more files by their names."""
+    """These are small valid inputs. Each gives the contents of one or more files by their names."""
     read: Callable[[Path], object]
-    """Parses an input, given the path of its first file. The others lie beside that."""
+    """This parses an input, given the path of its first file. The other files lie beside it."""
 
 
 def target(function):
+    """Register a function that returns a `Target`, under its name."""
     TARGETS[function.__name__] = function
     return function
 
@@ -81,7 +84,7 @@ def lexicon():
 
 @target
 def model():
-    """The header of a model file. Its checksum is made anew, or nothing else would be reached."""
+    """Fuzz a model file's header. Its checksum is recomputed, or nothing else would be reached."""
     from sonant.model.file_format import MODEL_FORMAT
     from sonant.model.io import read_model_info
     from sonant.recognition.recognizer import load
@@ -103,7 +106,7 @@ def model():
 
 
 def _corpus_files(samples):
-    """A target that reads each sample's first file as a corpus."""
+    """Return a target that reads each sample's first file as a corpus."""
     from sonant.corpus.options import Reading
     from sonant.corpus.reader import read_corpus
 
@@ -171,7 +174,7 @@ def label_studio():
 
 @target
 def tables():
-    """Delimited text and JSON arrays, and the formats that are built on them."""
+    """Fuzz delimited text and JSON arrays, and the formats that are built on them."""
     samples = {
         "a.csv": 'My list\n\nfile,text,speaker,start,end\na.wav,"Yes, ""go""\non",kim,0.5,1:02\n',
         "b.csv": "sep=;\nDatei;Satz\na.wav;ja, gut\n;\nb.wav;nein\n",
@@ -239,7 +242,7 @@ def subtitles_and_stm():
 
 @target
 def audio():
-    """Our checks of a file's structure, and the decoders behind them."""
+    """Fuzz the checks of an audio file's structure, and the decoders behind them."""
     import io
 
     import numpy as np

@@ -1,4 +1,4 @@
-"""Writes the files that are made from the code: python -m scripts.reference"""
+"""Write the files that are generated from the code: python -m scripts.reference"""
 
 import json
 from pathlib import Path
@@ -9,11 +9,12 @@ ROOT = Path(__file__).parents[1]
 
 
 def files():
+    """Return the text of each generated file by its path."""
     schema = json.dumps(recipe_keys.json_schema(), ensure_ascii=False)
     return {
         ROOT / "docs/commands.md": commands_page.page(),
         ROOT / "docs/keys.md": keys_page.page(),
-        # A line for each key, so that a change shows as a small one.
+        # Each key gets a line, so that a small change makes a small diff.
         ROOT / "src/sonant/recipe.schema.json": schema.replace('}, "', '},\n"') + "\n",
     }
 

@@ -1,4 +1,4 @@
-"""Runs the commands that the README and the tutorial show, on the demo's synthetic speech.
+"""Run the commands that the README and the tutorial show, on the demo's synthetic speech.
 
 `make manual` runs the demo and then this, in the demo's environment. Only two things are changed:
 training is cut short, and the server takes any free port.
@@ -28,17 +28,20 @@ CORRECTED = "open the kitchen door"
 
 
 def lay_out(speech, folder):
-    """The files that the pages name."""
+    """Create the corpus and the recordings that the pages refer to."""
     shutil.copytree(speech, corpus := folder / "corpus")
     with (corpus / "metadata.csv").open(encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
     clips = [soundfile.read(corpus / row["file_name"]) for row in rows[:40]]
-    soundfile.write(folder / "talk.mp3", np.concatenate([one for one, _ in clips]), clips[0][1])
+    soundfile.write(
+        folder / "talk.mp3", np.concatenate([samples for samples, _ in clips]), clips[0][1]
+    )
     [row] = (row for row in rows if row["text"] == CORRECTED)
     soundfile.write(folder / "clip.wav", *soundfile.read(corpus / row["file_name"]))
 
 
 def commands(page):
+    """Yield the arguments of each shell command and Python snippet in a page."""
     text = re.sub(r"(?<=minutes[ =])\d+", "0.3", page.read_text("utf-8"))
     for language, block in re.findall(r"(?s)```(sh|python)\n(.*?)```", text):
         if language == "python":
@@ -49,16 +52,19 @@ def commands(page):
 
 
 def run(words, folder):
+    """Run a command, and exit if it fails. A server is sent one request and then stopped."""
     print("$", shlex.join(words), flush=True)
-    where = {"cwd": folder, "env": ENVIRONMENT, "text": True}
+    kwargs = {"cwd": folder, "env": ENVIRONMENT, "text": True}
     if words[:2] != ["sonant", "serve"]:
         # So brief a training may leave a model that refuses the correction, which exits 1.
-        done = subprocess.run(words, stderr=subprocess.PIPE, **where)
-        print(done.stderr, end="", flush=True)
-        if done.returncode and not (words[1] == "adapt" and "Nothing was written" in done.stderr):
-            sys.exit(f"That exited {done.returncode}.")
+        process = subprocess.run(words, stderr=subprocess.PIPE, **kwargs)
+        print(process.stderr, end="", flush=True)
+        if process.returncode and not (
+            words[1] == "adapt" and "Nothing was written" in process.stderr
+        ):
+            sys.exit(f"That exited {process.returncode}.")
         return
-    with subprocess.Popen([*words, "--port", "0"], stdout=subprocess.PIPE, **where) as server:
+    with subprocess.Popen([*words, "--port", "0"], stdout=subprocess.PIPE, **kwargs) as server:
         try:
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             direct.open(f"{server.stdout.readline().strip()}/v1/corrections", timeout=120).close()

@@ -1,4 +1,8 @@
-"""A synthetic language in which each letter is a tone, which a tiny model learns in seconds."""
+"""Tiny models and corpora for the tests.
+
+The corpora are in a synthetic language in which each letter is a tone, which a tiny model learns in
+seconds.
+"""
 
 import csv
 import itertools
@@ -46,6 +50,7 @@ STREAMING_ENCODERS = [
 
 
 def speak(text, rate=16_000, seed=0):
+    """Synthesise a text as float32 samples, with a tone for each letter and faint noise."""
     time = np.arange(round(LETTER_SECONDS * rate)) / rate
     pause = np.zeros(round(PAUSE_SECONDS * rate))
     pieces = [pause]
@@ -57,6 +62,7 @@ def speak(text, rate=16_000, seed=0):
 
 
 def write_table(path, rows, **options):
+    """Write dictionaries as the rows of a CSV file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(rows[0]), **options)
@@ -79,24 +85,28 @@ def make_corpus(folder, count, test=0, seed=0, speakers=12):
 
 
 def train(data, out, settings=None, **options):
+    """Train a tiny model quietly, with `settings` as further recipe overrides."""
     options.setdefault("device", "cpu")  # Only the CPU repeats a run bit for bit.
     return sonant.train(data, out=out, overrides=TINY | (settings or {}), quiet=True, **options)
 
 
 def recipe(settings=None, preset="ctc"):
-    draft = RecipeBuilder()
-    draft.add_file(preset_path(preset))
-    draft.apply_overrides({"data.train": "somewhere"} | (settings or {}))
-    with draft.locating_errors():
-        return Recipe.parse(draft.document).check()
+    """Return the checked recipe of a preset with these overrides."""
+    builder = RecipeBuilder()
+    builder.add_file(preset_path(preset))
+    builder.apply_overrides({"data.train": "somewhere"} | (settings or {}))
+    with builder.locating_errors():
+        return Recipe.parse(builder.document).check()
 
 
 def clocks(update, total=100, per_epoch=10, scores=()):
+    """Return clocks that all stand at this update."""
     clock = Clock(update, total, per_epoch, tuple(scores))
     return Clocks(clock, clock, clock)
 
 
 def tiny_model(encoder="lean", **settings):
+    """Return an untrained model with a CTC head, `ctc`, and another on the first layer, `low`."""
     torch.manual_seed(0)
     document = {
         "encoder": {"kind": encoder, "width": 16, "layers": 2, "dropout": 0, **settings},
@@ -107,7 +117,7 @@ def tiny_model(encoder="lean", **settings):
 
 
 def tiny_hybrid(symbols=" ab", **attention):
-    """With heads `attention`, `backward` and `ctc`, whose untrained scores are far from even."""
+    """Return a model with the heads `attention`, `backward` and `ctc`, whose scores are peaked."""
     torch.manual_seed(0)
     decoder = {"kind": "lstm", "width": 16, "dropout": 0} | attention.pop("decoder", {})
     heads = {
@@ -125,6 +135,7 @@ def tiny_hybrid(symbols=" ab", **attention):
 
 
 def tiny_transducer(decoder="stateless", **settings):
+    """Return an untrained RNN-T model, whose scores are peaked."""
     torch.manual_seed(0)
     head = {"kind": "transducer", "decoder": {"kind": decoder, "width": 16, "dropout": 0}}
     document = {
@@ -137,7 +148,7 @@ def tiny_transducer(decoder="stateless", **settings):
 
 
 def tiny_streaming(encoder=(), head="ctc", frontend=()):
-    """In chunks of 160 ms, with the heads `own` and `ctc`."""
+    """Return a model that streams in chunks of 160 ms, with the heads `own` and `ctc`."""
     torch.manual_seed(0)
     document = {
         "frontend": {"kind": "logmel", "normalise": "running", **dict(frontend)},
@@ -156,27 +167,30 @@ def tiny_streaming(encoder=(), head="ctc", frontend=()):
 
 
 def in_pieces(sequence, seed=0):
-    """Of random sizes, from none to a few thousand."""
+    """Split a sequence into pieces of random sizes, from zero to a few thousand."""
     sizes = np.random.default_rng(seed).uniform(0, 1, len(sequence)) ** 4 * 3000
     edges = sizes.astype(int).cumsum()
     return np.split(sequence, edges[edges < len(sequence)])
 
 
 def streamed(recognizer, samples, rate=16_000):
+    """Feed the samples to a stream in random pieces, and return all of its results."""
     stream = recognizer.stream(rate)
-    return [one for piece in in_pieces(samples) for one in stream.feed(piece)] + stream.close()
+    return [
+        result for piece in in_pieces(samples) for result in stream.feed(piece)
+    ] + stream.close()
 
 
 @torch.no_grad()
-def transducer_score(head, taps, ids, most=99):
-    """The log of the sum over each way to share the tokens among the frames, `most` to a frame."""
+def transducer_score(head, taps, ids, max_per_frame=99):
+    """Compute the RNN-T log-probability of `ids` by listing every alignment to the frames."""
     read, joiner = torch.tensor([[head.blank, *ids]]), head.joiner
     predicted = head.decoder(read, head.decoder.init_state(1, ()), ()).features[0]
     summed = joiner.hear(taps["encoder"].values[0])[:, None] + joiner.recall(predicted)
     table, totals = joiner.output(summed.tanh()).log_softmax(2).numpy(), []
     for times in itertools.combinations_with_replacement(range(len(table)), len(ids)):
-        if all(times.count(at) <= most for at in times):
-            blanks = (table[t, sum(at <= t for at in times), -1] for t in range(len(table)))
+        if all(times.count(frame) <= max_per_frame for frame in times):
+            blanks = (table[t, sum(frame <= t for frame in times), -1] for t in range(len(table)))
             totals.append(sum(blanks) + sum(table[t, u, ids[u]] for u, t in enumerate(times)))
     return float(np.logaddexp.reduce(totals))
 
@@ -197,7 +211,15 @@ def tiny_text_encoder(folder):
     """Write a BERT with random weights, whose pieces are the tones' letters."""
     import transformers
 
-    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *TONES, *(f"##{one}" for one in TONES)]
+    pieces = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *TONES,
+        *(f"##{char}" for char in TONES),
+    ]
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     config = transformers.BertConfig(vocab_size=len(pieces), num_attention_heads=1, **sizes)
     transformers.BertModel(config).save_pretrained(folder)
@@ -221,47 +243,54 @@ def tiny_pretrained(folder, family="wav2vec2", has_head=True, **changes):
         parameter.data += 0 if "embed_positions" in name else 0.1 * torch.randn_like(parameter)
     network.save_pretrained(folder)
     vocabulary = ["<pad>", "<s>", "</s>", "<unk>", "|", "A", "B", "'"]
-    (folder / "vocab.json").write_text(json.dumps({one: at for at, one in enumerate(vocabulary)}))
+    (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(vocabulary)}))
     transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
     return network
 
 
 def hear(model, *frames, targets=None):
-    """The taps and the batch of random utterances of these lengths."""
+    """Run the model on random utterances of these lengths, and return its taps and the batch."""
     rows = zip(frames, targets or [None] * len(frames), strict=True)
     batch = batch_of([example("", n, ids and dict.fromkeys(model.heads, ids)) for n, ids in rows])
     return model(batch.inputs.to(next(model.parameters()).dtype), batch.lengths), batch
 
 
 def utterance(name, text="a", audio=None, **labels):
+    """Return an utterance, whose audio file need not exist."""
     return Utterance(name, AudioSpan.of(audio or f"{name}.wav"), text, labels)
 
 
 def example(name, frames, targets=None):
+    """Return a training example with this many frames of random features."""
     features = np.random.default_rng(frames).normal(size=(frames, 40)).astype("float32")
     targets = {head: np.array(ids, "int32") for head, ids in (targets or {}).items()}
     return Example(utterance(name), frames / 100, frames, lambda: features, targets=targets)
 
 
 def batch_of(examples):
-    return Batch(examples, *pad_features([one.features() for one in examples]))
+    """Pad the examples into a batch."""
+    return Batch(examples, *pad_features([item.features() for item in examples]))
 
 
 def last_state(run):
+    """Return the tensors of a run's latest checkpoint."""
     return load_file(max(Path(run).glob("checkpoints/state-*")))
 
 
 def same_tensors(first, second):
+    """Return whether two dictionaries hold exactly the same tensors."""
     return first.keys() == second.keys() and all(first[key].equal(second[key]) for key in first)
 
 
 def events(run, event, **fields):
-    wanted = {"event": event, **fields}.items()
-    return [line for line in run.metrics() if wanted <= line.items()]
+    """Return a run's lines of metrics for this event that have these fields."""
+    required = {"event": event, **fields}.items()
+    return [line for line in run.metrics() if required <= line.items()]
 
 
 def real_data(name):
+    """Return the path of a real corpus, or skip the test if it is missing."""
     folder = os.environ.get("SONANT_DATA")
     if not (folder and Path(folder, name.partition(":")[0]).exists()):
         pytest.skip(f"SONANT_DATA does not name a folder that holds {name}")
@@ -269,11 +298,13 @@ def real_data(name):
 
 
 def write_text(path, *lines):
+    """Write the lines to a file, and return its path."""
     path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
     return path
 
 
 def random_sentences(count, words=WORDS, seed=0, longest=3):
+    """Return lists of words, which are drawn by Zipf's law."""
     rng = np.random.default_rng(seed)
     shares = 1 / np.arange(1, len(words) + 1)
     sizes = rng.integers(1, longest + 1, count)
@@ -281,13 +312,13 @@ def random_sentences(count, words=WORDS, seed=0, longest=3):
 
 
 def speak_long(sentences, pause=0.5):
-    """One recording, and when each word starts in it."""
+    """Synthesise the sentences as one recording, and return it with each word's start time."""
     parts, starts, time = [], [], 0.0
     for seed, sentence in enumerate(sentences):
-        at = time + PAUSE_SECONDS
+        start = time + PAUSE_SECONDS
         for word in sentence:
-            starts.append(at)
-            at += len(word) * LETTER_SECONDS + PAUSE_SECONDS
+            starts.append(start)
+            start += len(word) * LETTER_SECONDS + PAUSE_SECONDS
         room = np.random.default_rng(seed).normal(0, 0.003, round(pause * 16_000))
         parts += [speak(" ".join(sentence), seed=seed), room.astype("float32")]
         time += (len(parts[-2]) + len(room)) / 16_000
@@ -295,7 +326,10 @@ def speak_long(sentences, pause=0.5):
 
 
 def posteriors(symbols, *frames, floor=1e-6):
-    """Log-probabilities with the blank, `_`, last. A frame is a symbol, or a share for each."""
+    """Return a table of log-probabilities, with the blank, `_`, in its last column.
+
+    Each frame is a symbol, or a dictionary of symbols and their probabilities.
+    """
     classes = [*symbols, "_"]
     table = np.full((len(frames), len(classes)), floor)
     for row, frame in zip(table, frames, strict=True):
@@ -305,13 +339,14 @@ def posteriors(symbols, *frames, floor=1e-6):
 
 
 def spoken_file(text, kind="WAV"):
+    """Return the bytes of an audio file in which the text is spoken."""
     return Audio(speak(text), 16_000).encode(kind)
 
 
 def eventually(find, seconds=120):
-    """What `find` returns, once that is true."""
+    """Call `find` until it returns something true, and return that."""
     deadline = time.monotonic() + seconds
-    while not (found := find()):
+    while not (result := find()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
-    return found
+    return result

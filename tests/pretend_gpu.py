@@ -18,77 +18,95 @@ _MAY_MIX = {"__getitem__", "__setitem__", "copy_", "ctc_loss", "_pack_padded_seq
 _MAY_MIX |= {"_has_compatible_shallow_copy_type", "view_as", "expand_as", "lstm", "gru"}
 
 
-def is_there(tensor):
-    return hasattr(tensor.untyped_storage(), "is_there")
+def is_on_gpu(tensor):
+    """Return whether the tensor is on the pretend GPU."""
+    return hasattr(tensor.untyped_storage(), "is_on_gpu")
 
 
-def _put_there(tensor):
-    tensor.untyped_storage().is_there = True
+def _put_on_gpu(tensor):
+    tensor.untyped_storage().is_on_gpu = True
     return tensor
 
 
 def _tensors(values):
-    found = [one for one in values if isinstance(one, Tensor)]
-    return found + [x for one in values if isinstance(one, list | tuple) for x in _tensors(one)]
+    """Return the tensors among the values, followed by those in nested lists and tuples."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    for value in values:
+        if isinstance(value, list | tuple):
+            tensors += _tensors(value)
+    return tensors
 
 
 class PretendGpu(TorchFunctionMode):
+    """Tracks which tensors are on `DEVICE`, and records each host synchronisation in `waits`."""
+
     def __init__(self):
         super().__init__()
         self.waits = []
 
     def _wait(self):
+        """Record the innermost function of the package as one that made the host wait."""
         codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
-        if code := next((one for one in codes if "/src/sonant/" in one.co_filename), None):
+        code = next((code for code in codes if "/src/sonant/" in code.co_filename), None)
+        if code:
             self.waits.append(f"{code.co_filename.rpartition('/')[2]}:{code.co_name}")
 
-    def __torch_function__(self, function, types, given=(), named=None):
-        named, name = dict(named or {}), function.__name__
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), function.__name__
         if name == "__get__":
             name = getattr(function.__self__, "__name__", "")
-        tensors = _tensors([*given, *named.values()])
-        there = [one for one in tensors if is_there(one)]
-        if there and name in ("device", "is_cpu"):
+        tensors = _tensors([*args, *kwargs.values()])
+        gpu_tensors = [tensor for tensor in tensors if is_on_gpu(tensor)]
+        if gpu_tensors and name in ("device", "is_cpu"):
             return DEVICE if name == "device" else False
         if name in ("to", "cpu"):
-            return self._move(name, given, named)
+            return self._move(name, args, kwargs)
         if name in ("__set__", "_parse_to"):
-            return function(*given, **named)
-        wanted = named.get("device")
-        goes = torch.device(wanted) == DEVICE if wanted is not None else bool(there)
-        if wanted is not None and goes:
-            named["device"] = CPU
-        if there:
-            self._check(name, given, named, tensors)
-        result = function(*given, **named)
-        for one in _tensors([result]) if goes and name != "copy_" else ():
-            if not any(one is old for old in tensors):
-                _put_there(one)
+            return function(*args, **kwargs)
+        device = kwargs.get("device")
+        to_gpu = torch.device(device) == DEVICE if device is not None else bool(gpu_tensors)
+        if device is not None and to_gpu:
+            kwargs["device"] = CPU
+        if gpu_tensors:
+            self._check(name, args, kwargs, tensors)
+        result = function(*args, **kwargs)
+        if to_gpu and name != "copy_":
+            for output in _tensors([result]):
+                if not any(output is tensor for tensor in tensors):
+                    _put_on_gpu(output)
         if name == "_pack_padded_sequence":
-            del result[1].untyped_storage().is_there
+            del result[1].untyped_storage().is_on_gpu
         return result
 
-    def _check(self, name, given, named, tensors):
-        if name == "__array__" or (name == "numpy" and not named.get("force")):
+    def _check(self, name, args, kwargs, tensors):
+        """Refuse an operation that a GPU would refuse, and record one that would synchronise."""
+        if name == "__array__" or (name == "numpy" and not kwargs.get("force")):
             raise TypeError("NumPy cannot read a GPU's tensor.")
-        is_masked = name == "__getitem__" and any(one.dtype == torch.bool for one in tensors[1:])
-        is_repeated = name == "repeat_interleave" and not isinstance(given[-1], int)
+        is_masked = name == "__getitem__" and any(
+            tensor.dtype == torch.bool for tensor in tensors[1:]
+        )
+        is_repeated = name == "repeat_interleave" and not isinstance(args[-1], int)
         if name in {"numpy", *_READS, *_SHAPED_BY_VALUES} or is_masked or is_repeated:
             self._wait()
-        is_mixed = any(one.ndim and not is_there(one) for one in tensors)
-        if is_mixed and (name not in _MAY_MIX or ("item" in name and not is_there(tensors[0]))):
+        is_mixed = any(tensor.ndim and not is_on_gpu(tensor) for tensor in tensors)
+        if is_mixed and (name not in _MAY_MIX or ("item" in name and not is_on_gpu(tensors[0]))):
             raise RuntimeError(f"{name} was given tensors on two devices.")
 
-    def _move(self, name, given, named):
-        tensor, targets = given[0], [CPU] if name == "cpu" else [*given[1:], *named.values()]
-        goes = is_there(tensor)
-        for one in targets:
-            if isinstance(one, Tensor | torch.device | str):
-                goes = is_there(one) if isinstance(one, Tensor) else torch.device(one) == DEVICE
-        given, named = tree_map(lambda x: CPU if isinstance(x, torch.device) else x, (given, named))
-        result = tensor if name == "cpu" else Tensor.to(*given, **named)
-        if goes == is_there(tensor):
-            return _put_there(result) if goes else result
-        if not (goes and named.get("non_blocking")):
+    def _move(self, name, args, kwargs):
+        """Carry out `Tensor.to` or `Tensor.cpu`, copying the tensor if it changes device."""
+        tensor, targets = args[0], [CPU] if name == "cpu" else [*args[1:], *kwargs.values()]
+        to_gpu = is_on_gpu(tensor)
+        for target in targets:
+            if isinstance(target, Tensor | torch.device | str):
+                to_gpu = (
+                    is_on_gpu(target)
+                    if isinstance(target, Tensor)
+                    else torch.device(target) == DEVICE
+                )
+        args, kwargs = tree_map(lambda x: CPU if isinstance(x, torch.device) else x, (args, kwargs))
+        result = tensor if name == "cpu" else Tensor.to(*args, **kwargs)
+        if to_gpu == is_on_gpu(tensor):
+            return _put_on_gpu(result) if to_gpu else result
+        if not (to_gpu and kwargs.get("non_blocking")):
             self._wait()
-        return _put_there(result.clone()) if goes else result.clone()
+        return _put_on_gpu(result.clone()) if to_gpu else result.clone()

@@ -1,4 +1,4 @@
-"""What earlier releases wrote still opens."""
+"""Models and runs that earlier releases wrote still load, transcribe and resume."""
 
 import shutil
 from pathlib import Path
@@ -44,7 +44,7 @@ def test_a_run_that_was_begun_on_a_guess_at_cp1252_resumes(tmp_path, has_log):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("tests/fixtures/phones-v*")), ids=lambda one: one.name
+    "path", sorted(ROOT.glob("tests/fixtures/phones-v*")), ids=lambda path: path.name
 )
 def test_a_model_keeps_its_lexicon_its_guesses_and_its_lm(path):
     recognizer = sonant.load(path)
@@ -53,7 +53,7 @@ def test_a_model_keeps_its_lexicon_its_guesses_and_its_lm(path):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("tests/fixtures/decoders-v*")), ids=lambda one: one.name
+    "path", sorted(ROOT.glob("tests/fixtures/decoders-v*")), ids=lambda path: path.name
 )
 @pytest.mark.parametrize("head", ["attention", "backward", "transducer"])
 def test_a_model_keeps_its_decoders_and_its_neural_lms(path, head):
@@ -63,7 +63,7 @@ def test_a_model_keeps_its_decoders_and_its_neural_lms(path, head):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("tests/fixtures/streaming-v*")), ids=lambda one: one.name
+    "path", sorted(ROOT.glob("tests/fixtures/streaming-v*")), ids=lambda path: path.name
 )
 @pytest.mark.parametrize("head", ["attention", "ctc"])
 def test_a_model_still_streams(path, head):
@@ -92,12 +92,12 @@ def test_a_version_1_run_resumes_with_the_same_validation_data(held_out):
 
 
 def test_an_adapted_model_of_version_1_goes_on_and_gives_up_its_secrets(held_out):
-    told = {"audio": speak("ab dc"), "sample_rate": 16_000, "text": "ab dc", "updates": 1}
-    result = sonant.adapt("adapted.sonant", out="next.sonant", **told)
+    correction = {"audio": speak("ab dc"), "sample_rate": 16_000, "text": "ab dc", "updates": 1}
+    result = sonant.adapt("adapted.sonant", out="next.sonant", **correction)
     assert (result.replayed, result.valid_wer_before) == (23, 0)
     assert b"correction.flac" in Path("adapted.sonant").read_bytes()
     assert b"correction.flac" not in result.model.read_bytes()
-    assert sonant.adapt(result.model, out="last.sonant", **told).replayed == 23
+    assert sonant.adapt(result.model, out="last.sonant", **correction).replayed == 23
 
 
 def test_a_version_1_run_whose_corpus_has_grown_validates_on_nothing(held_out):

@@ -34,7 +34,7 @@ def enumerated(model, added):
     best, (taps, _) = {}, hear(model, 8)  # Two frames.
     for ids in (ids for count in range(5) for ids in itertools.product(range(3), repeat=count)):
         words = "".join(" ab"[i] for i in ids).split()
-        score = transducer_score(model.text_head(), taps, ids, most=2) + added(ids, words)
+        score = transducer_score(model.text_head(), taps, ids, max_per_frame=2) + added(ids, words)
         best[" ".join(words)] = max(best.get(" ".join(words), -np.inf), score)
     return {text: score for text, score in best.items() if score > -np.inf}
 

@@ -1,4 +1,4 @@
-"""GPUs, real and pretended; half precision; and running out of memory."""
+"""Tests of real and pretend GPUs, of half precision, and of running out of memory."""
 
 import json
 
@@ -21,7 +21,7 @@ READS_BACK = {"mbr", "mocha", "discourse"}  # They search, align or keep a state
 
 
 def weights(run):
-    return {key: one for key, one in last_state(run).items() if key.startswith("model/")}
+    return {key: tensor for key, tensor in last_state(run).items() if key.startswith("model/")}
 
 
 def losses(run):
@@ -30,20 +30,20 @@ def losses(run):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """Its `waits` are those inside updates."""
-    pretend, update = PretendGpu(), Task.train_step
+    """Make the pretend GPU the chosen device. Its `in_updates` lists the waits inside updates."""
+    pretend, train_step = PretendGpu(), Task.train_step
     for module in ("utils.devices", "recognition.recognizer"):
         monkeypatch.setattr(f"sonant.{module}.choose_device", lambda *_: DEVICE)
     monkeypatch.setattr(
-        "sonant.training.data.loader.prefetch_map", lambda f, own, **_: (f(x) for x in own)
+        "sonant.training.data.loader.prefetch_map", lambda f, items, **_: (f(x) for x in items)
     )
     pretend.in_updates = []
 
-    def watched(*given):
+    def watched(*args):
         pretend.waits.clear()
-        outcome = update(*given)
+        result = train_step(*args)
         pretend.in_updates += pretend.waits
-        return outcome
+        return result
 
     monkeypatch.setattr(Task, "train_step", watched)
     return pretend
@@ -58,18 +58,18 @@ def test_on_another_device_a_run_is_alike_and_waits_once_an_update(name, corpus,
         settings |= {"data.train.stream": True, "augment.specaugment.probability": 1}
     if name == "pretrained":
         tiny_pretrained(tmp_path / "hub")
-        settings = {key: one for key, one in settings.items() if "model." not in key}
+        settings = {key: value for key, value in settings.items() if "model." not in key}
         settings |= {"model.encoder.width": 16, "model.encoder.layers": 3, "precision": "float32"}
         options = {"init": f"hf:{tmp_path / 'hub'}"}
-    here = train(corpus, tmp_path / "here", settings, updates=4, **options)
-    heard = sonant.load(here).transcribe(speak("cad"), sample_rate=16_000)
+    cpu_run = train(corpus, tmp_path / "here", settings, updates=4, **options)
+    hyp = sonant.load(cpu_run).transcribe(speak("cad"), sample_rate=16_000)
     with request.getfixturevalue("gpu") as gpu:
-        there = train(corpus, tmp_path / "there", settings, updates=4, **options)
+        gpu_run = train(corpus, tmp_path / "there", settings, updates=4, **options)
         waits = gpu.in_updates.copy()
-        assert sonant.load(here).transcribe(speak("cad"), sample_rate=16_000).text == heard.text
+        assert sonant.load(cpu_run).transcribe(speak("cad"), sample_rate=16_000).text == hyp.text
         if name == "ctc":
-            assert len(losses(sonant.resume(there, updates=5, quiet=True))) == 5
-    assert losses(there)[:4] == pytest.approx(losses(here), rel=0.01)
+            assert len(losses(sonant.resume(gpu_run, updates=5, quiet=True))) == 5
+    assert losses(gpu_run)[:4] == pytest.approx(losses(cpu_run), rel=0.01)
     assert waits == ["base.py:materialize"] * 4 or name in READS_BACK
 
 
@@ -94,8 +94,8 @@ def test_a_gpu_has_the_losses_of_the_cpu(name, corpus, tmp_path):
 def test_a_gpu_learns(settings, corpus, tmp_path):
     settings = settings | {"data.train.stream": True}
     run = train(corpus, tmp_path, settings, updates=300, device="cuda")
-    heard = sonant.load(run, device="cuda").transcribe(speak("cad ab"), sample_rate=16_000)
-    assert heard.text == "cad ab"
+    hyp = sonant.load(run, device="cuda").transcribe(speak("cad ab"), sample_rate=16_000)
+    assert hyp.text == "cad ab"
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -113,7 +113,7 @@ def test_a_device_that_is_not_there_is_refused(device, message, corpus, tmp_path
 
 
 def on_batches(monkeypatch, change):
-    """`change` is given each training batch and its loss."""
+    """Call `change` with each training batch and its CTC loss."""
     real = CtcHead.loss
 
     def loss(head, name, taps, batch):
@@ -137,11 +137,13 @@ def test_an_overflow_halves_the_scale_and_retries_the_batch(options, corpus, tmp
     on_batches(monkeypatch, overflow)
     run = train(corpus, tmp_path / "run", settings, updates=5, **options)
     lines, before = events(run, "train"), events(clean, "train")
-    assert [(one["updates"], one["skipped"]) for one in lines] == [(1, 0)] * 5
-    assert [one["audio_seconds"] for one in lines] == [one["audio_seconds"] for one in before]
+    assert [(line["updates"], line["skipped"]) for line in lines] == [(1, 0)] * 5
+    assert [line["audio_seconds"] for line in lines] == [line["audio_seconds"] for line in before]
     scale = lines[-1]["figures"]["loss_scale"]
     assert scale == before[-1]["figures"]["loss_scale"] / 2
-    assert scale in [one[0] for key, one in last_state(run).items() if key.endswith("loss_scale")]
+    assert scale in [
+        tensor[0] for key, tensor in last_state(run).items() if key.endswith("loss_scale")
+    ]
     torch.testing.assert_close(weights(run), weights(clean), atol=1e-4, rtol=0)
 
 
@@ -164,16 +166,14 @@ def test_running_out_of_memory_splits_the_batch(
 ):
     settings, options = family(name, corpus)
     settings |= PLAIN | {"batch.per_group": 6} if name == "maml" else PLAIN
-    clean, forward = (
-        train(corpus, tmp_path / "clean", settings, updates=5, **options),
-        Model.forward,
-    )
+    clean = train(corpus, tmp_path / "clean", settings, updates=5, **options)
+    forward = Model.forward
 
     def fail(*_):
         raise torch.OutOfMemoryError
 
-    def cramped(model, inputs, *given, **more):
-        taps = forward(model, inputs, *given, **more)
+    def cramped(model, inputs, *args, **kwargs):
+        taps = forward(model, inputs, *args, **kwargs)
         if len(inputs) > 2 and taps["encoder"].values.requires_grad:
             taps["encoder"].values.register_hook(fail) if is_backward else fail()
         return taps
@@ -187,7 +187,7 @@ def test_running_out_of_memory_splits_the_batch(
 
 def test_an_utterance_that_never_fits_is_named(corpus, tmp_path, monkeypatch, caplog):
     def exhaust(batch, _):
-        if any(one.utterance.id == "u3" for one in batch.examples):
+        if any(example.utterance.id == "u3" for example in batch.examples):
             torch.empty(1 << 60, dtype=torch.uint8)
 
     on_batches(monkeypatch, exhaust)
