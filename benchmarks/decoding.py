@@ -81,10 +81,10 @@ def sonant_decoder(search):
 
 def flashlight_decoders():
     """Return a function that builds flashlight-text's lexicon decoder for some settings."""
-    words, blank = list(language.lm_word_ids), len(head.tokenizer)
+    words, blank = list(language.lm_word_ids), len(head.units)
     lm, trie = KenLM(str(arpa), Dictionary([*words, "<unk>"])), flashlight.Trie(blank + 1, 0)
     for index, word in enumerate(words):
-        trie.insert(head.tokenizer.encode(f"{word} "), index, lm.score(lm.start(False), index)[1])
+        trie.insert(head.units.encode(f"{word} "), index, lm.score(lm.start(False), index)[1])
     trie.smear(flashlight.SmearingMode.MAX)
 
     def make(beam, weight, threshold, tokens):
@@ -107,9 +107,7 @@ def flashlight_decoders():
 def pyctcdecode_decoders():
     """Return a function that builds pyctcdecode's decoder for some settings."""
     logging.getLogger("pyctcdecode").setLevel(logging.ERROR)
-    decoder = pyctcdecode.build_ctcdecoder(
-        [*head.tokenizer.tokens, ""], str(arpa), alpha=0.5, beta=1
-    )
+    decoder = pyctcdecode.build_ctcdecoder([*head.units.tokens, ""], str(arpa), alpha=0.5, beta=1)
 
     def make(beam, threshold, token_floor):
         settings = {"beam_prune_logp": -threshold, "token_min_logp": -token_floor}

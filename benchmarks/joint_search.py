@@ -65,7 +65,7 @@ def sonant_search(encoded, width, layers, units, tokens, batch_size):
     head.output.bias.data[-1] = -1e4
     rate = (tokens - 9.5) / seconds  # Ten more are always allowed.
     search = JointSettings(size=options.beam, ctc_weight=CTC_WEIGHT, threshold=1e3, max_rate=rate)
-    searcher = search.build(SearchLexicon(head.tokenizer, settings.text))
+    searcher = search.build(SearchLexicon(head.units, settings.text))
 
     def run():
         for batch in encoded.split(batch_size):

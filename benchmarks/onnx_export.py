@@ -42,7 +42,7 @@ def by_pytorch(model, samples):
     """Transcribe the samples greedily with the plain PyTorch model."""
     head = model.text_head()
     [tokens] = head.scorer(run_reference(model, torch.from_numpy(samples))).best_path()
-    return " ".join(word for word, _ in head.tokenizer.decode_words([token.id for token in tokens]))
+    return " ".join(word for word, _ in head.units.decode_words([token.id for token in tokens]))
 
 
 def systems(source, model, folder):

@@ -41,26 +41,29 @@ METHODS = {
 
 def write_data():
     """The speakers that are held out are in neither of the other two."""
-    every = read_corpus(AN4, "train").utterances
-    split = hold_out(every, 0.15)
-    training, held = split.training, split.validation
-    sets = {"labelled": sample_utterances(training, round(len(every) / 10)), "valid": held}
-    for name, own in (sets | {"unlabelled": training}).items():
+    corpus_utterances = read_corpus(AN4, "train").utterances
+    split = hold_out(corpus_utterances, 0.15)
+    training, held_out = split.training, split.validation
+    sets = {
+        "labelled": sample_utterances(training, round(len(corpus_utterances) / 10)),
+        "valid": held_out,
+    }
+    for name, utterances in (sets | {"unlabelled": training}).items():
         with open(f"{name}.jsonl", "w") as file:
-            for one in own:
-                text = {"text": one.text} if name in sets else {}
+            for utt in utterances:
+                text = {"text": utt.text} if name in sets else {}
                 print(
-                    json.dumps({"id": one.id, "audio_filepath": str(one.audio), **text}), file=file
+                    json.dumps({"id": utt.id, "audio_filepath": str(utt.audio), **text}), file=file
                 )
 
 
 def train(out, seed, updates, *arguments):
-    usual = ["--valid", "valid.jsonl", "--set=validation.every=25%", "--threads", 1, "--quiet"]
+    common = ["--valid", "valid.jsonl", "--set=validation.every=25%", "--threads", 1, "--quiet"]
     sonant(
         "train",
         "labelled.jsonl",
         *arguments,
-        *usual,
+        *common,
         "--seed",
         seed,
         "--updates",
@@ -82,7 +85,7 @@ def run(job):
         train(out, seed, updates, *arguments)
     results = [evaluate(out, AN4, "--threads", 1, *search) for search in (["--greedy"], [])]
     print(out, "greedy {}; as tuned {}".format(*map(with_interval, results)), flush=True)
-    return [one["wer"] for one in results]
+    return [result["wer"] for result in results]
 
 
 print_hardware()

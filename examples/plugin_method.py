@@ -57,7 +57,7 @@ class MlpCtcHead(extend.TextHead):
         super().__init__(settings, context)
         width = context.taps[self.tap].width
         self.hidden = nn.Linear(width, width)
-        self.output = nn.Linear(width, len(self.tokenizer) + 1)
+        self.output = nn.Linear(width, len(self.units) + 1)
 
     def forward(self, taps):
         return self.output(self.hidden(taps[self.tap].values).relu()).log_softmax(dim=-1)
@@ -70,7 +70,7 @@ class MlpCtcHead(extend.TextHead):
         ids = extend.beside(torch.from_numpy(np.concatenate(targets)).long(), log_probs)
         lengths, target_lengths = taps[self.tap].lengths.tolist(), [len(t) for t in targets]
         losses = F.ctc_loss(
-            log_probs.transpose(0, 1), ids, lengths, target_lengths, len(self.tokenizer), "none"
+            log_probs.transpose(0, 1), ids, lengths, target_lengths, len(self.units), "none"
         )
         return extend.Loss(losses, sum(target_lengths))
 

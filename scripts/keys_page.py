@@ -42,7 +42,7 @@ def _described(values):
 def _default(key):
     if key.default is ...:
         return "Needed"
-    if key.default in (None, [], {}):
+    if key.default in (None, "", [], {}):
         return ""
     return code([json.dumps(key.default).replace('"', "")])
 

@@ -138,7 +138,7 @@ def make_it_write(path):
     scale = 4 / logits.std(dim=0)
     output.weight *= scale[:, None]
     output.bias.sub_(logits.mean(dim=0)).mul_(scale)
-    output.bias[head.tokenizer.encode("abcd")] += 4
+    output.bias[head.units.encode("abcd")] += 4
     if hasattr(head, "eos_id"):
         output.bias[head.eos_id] -= 20
     save_model(model, path)

@@ -19,6 +19,7 @@ import sonant.extend
 from scripts import commands_page, recipe_keys
 from sonant.cli.main import run
 from sonant.model.file_format import MODEL_FORMAT
+from sonant.model.heads.base import HeadSettings
 from sonant.serve import corrections, transcription
 from sonant.serve.server import open_server
 from sonant.training.checkpoint import CHECKPOINT_FORMAT
@@ -79,6 +80,8 @@ def python_names(owner):
         yield from dir(value)
         for base in getattr(value, "__mro__", ()):
             yield from inspect.get_annotations(base)
+            if base.__module__.startswith("sonant."):
+                yield from re.findall(r"self\.(\w+) = ", inspect.getsource(base))
 
 
 def test_python_names():
@@ -109,6 +112,8 @@ def test_recipe_keys():
             for key in recipe_keys.keys(settings):
                 current.append((owner, key.name))
                 current += [(owner, f"{key.name}={value}") for value in key.values.get("enum", ())]
+    attention = HeadSettings.parse({"kind": "attention"})  # It offers every built-in metric.
+    current += [("validation", f"metric={name}") for name in attention.selection_metrics]
     assert_promises_kept("key", current)
 
 

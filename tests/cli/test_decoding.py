@@ -34,7 +34,7 @@ def test_an_lm_from_a_corpus_never_sees_its_test_split(sonant, tmp_path, clip):
     ]
     write_table(tmp_path / "data.csv", rows)
     sonant("lm", "train", "data.csv", "--out", "lm.arpa", "--order", 2, "--prune", 0, 0)
-    assert "OOV words 100.00%" in sonant("lm", "score", "lm.arpa", "data.csv")[1]
+    assert "Unknown (OOV) words 100.00%" in sonant("lm", "score", "lm.arpa", "data.csv")[1]
 
 
 def test_each_option_changes_the_decoding(sonant, trained, tmp_path, clip):
@@ -110,7 +110,7 @@ def test_many_files_are_written_as_they_come_and_never_replaced(sonant, trained,
     write_text(tmp_path / "subs/clip.vtt", "corrected")
     shutil.copy(clip, "bad.wav")
     status, _, err = sonant(*command, "--out", "subs")
-    assert (status, "not made again (2)" in err) == (0, True)
+    assert (status, "exist and were kept (2)" in err) == (0, True)
     assert (tmp_path / "subs/clip.vtt").read_text() == "corrected\n"
     assert "cad ab" in (tmp_path / "subs/bad.vtt").read_text()
 

@@ -105,10 +105,7 @@ def test_no_model_of_a_run_holds_a_path(sonant, corpus, tmp_path):
     copy = shutil.copy(run.model_path, tmp_path / "copy.sonant")
     shutil.rmtree(folder)
     again = train(corpus, tmp_path / "again", init=copy, updates=1)
-    assert (
-        load_model(again).text_head().tokenizer.tokens
-        == load_model(copy).text_head().tokenizer.tokens
-    )
+    assert load_model(again).text_head().units.tokens == load_model(copy).text_head().units.tokens
 
 
 def test_info_says_what_a_model_holds_and_scored(sonant, moved):

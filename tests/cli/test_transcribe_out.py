@@ -81,7 +81,7 @@ def test_a_stopped_job_goes_on_with_a_copy_of_its_model(sonant, trained, tmp_pat
         assert sonant("transcribe", trained.path, "clips", "--out", "out")[0] == 130
     copy, moved = shutil.copy(trained.model_path, "copy.sonant"), shutil.move("clips", "moved")
     status, _, err = sonant("transcribe", copy, moved, "--out", "out", "--threads", 1)
-    assert (status, "not made again (1)" in err, results(tmp_path / "out")) == (0, True, CLIPS)
+    assert (status, "exist and were kept (1)" in err, results(tmp_path / "out")) == (0, True, CLIPS)
 
 
 def test_results_of_another_model_are_replaced_but_edits_never(sonant, trained, tmp_path):

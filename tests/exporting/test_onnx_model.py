@@ -82,7 +82,7 @@ def greedy_text(model, samples):
     head = model.text_head()
     with torch.no_grad():
         [tokens] = head.scorer(compute_taps(model, samples)).best_path()
-    return " ".join(word for word, _ in head.tokenizer.decode_words([token.id for token in tokens]))
+    return " ".join(word for word, _ in head.units.decode_words([token.id for token in tokens]))
 
 
 def assert_close(actual, expected):

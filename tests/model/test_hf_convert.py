@@ -46,7 +46,7 @@ def test_it_scores_as_transformers_does_even_in_a_batch_and_once_saved(
     )
     expected = logits.log_softmax(-1).detach().numpy()
     assert np.abs(timed.emissions.frames - expected).max() < 1e-3
-    assert model.text_head().tokenizer.tokens == [" ", "A", "B", "'"]
+    assert model.text_head().units.tokens == [" ", "A", "B", "'"]
 
 
 def test_pickled_weights_open_only_if_the_user_allows_it(tmp_path, monkeypatch):

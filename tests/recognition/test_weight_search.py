@@ -44,7 +44,7 @@ def tuner_for(training, validation, noise=2.0, frames=None, seconds=math.inf, **
     head.scorer = lambda taps: FrameScores(list(map(Emissions, frames)))
     transcripts = LmTranscripts(training, validation)
     language = SearchLexicon(
-        head.tokenizer, head.spelling.policy, transcripts.train_lm(NgramSettings())[0]
+        head.units, head.spelling.policy, transcripts.train_lm(NgramSettings())[0]
     )
     options.setdefault("training_sentences", transcripts.sentence_counts)
     tuner = DecoderTuner(model, head, language, seconds, **options)

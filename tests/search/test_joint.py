@@ -35,7 +35,7 @@ def short(monkeypatch):
 
 def search(model, taps, settings, head_name="attention", **language):
     head = model.text_head(head_name)
-    searcher = settings.build(SearchLexicon(head.tokenizer, model.settings.text, **language))
+    searcher = settings.build(SearchLexicon(head.units, model.settings.text, **language))
     return searcher(model.scorer(head, taps))
 
 
@@ -119,7 +119,7 @@ def test_a_beam_of_one_is_greedy(decoder, head_name):
     taps, _ = hear(model, 90, 40, 7, 61)
     head = model.text_head(head_name)
     head.output.bias[-1] -= 2
-    language, scorer = SearchLexicon(head.tokenizer, model.settings.text), head.scorer(taps)
+    language, scorer = SearchLexicon(head.units, model.settings.text), head.scorer(taps)
     greedy, narrow = (
         settings.build(language)(scorer) for settings in (GreedySettings(), JointSettings(size=1))
     )
@@ -157,7 +157,7 @@ def test_rescoring_adds_the_decoders_scores_to_the_first_passs():
     taps, _ = hear(model, 30)
     [first], expected = search(model, taps, BeamSettings(nbest=10), "ctc"), {}
     for hyp in first:
-        ids = model.text_head().tokenizer.encode(text_of(hyp))
+        ids = model.text_head().units.encode(text_of(hyp))
         both = [alone(model.head(name), taps, ids) for name in ("attention", "backward")]
         expected[text_of(hyp)] = hyp.score + 2 * np.dot(both, [0.7, 0.3])
     [hyps] = search(model, taps, RescoreSettings(nbest=10, attention_weight=2, margin=99))
@@ -168,7 +168,7 @@ def test_rescoring_adds_the_decoders_scores_to_the_first_passs():
 def lengths(model, **settings):
     settings = JointSettings(**{"length_power": 0} | settings)
     head, (taps, _) = model.text_head(), hear(model, 100)  # A second.
-    searcher = settings.build(SearchLexicon(head.tokenizer, model.settings.text))
+    searcher = settings.build(SearchLexicon(head.units, model.settings.text))
     return [len(hyp.ids) for hyp in searcher.search_tokens(ScorerSet.wrap(head.scorer(taps)))[0]]
 
 
@@ -222,9 +222,7 @@ def test_an_early_end_does_not_prune_a_long_text_that_is_better_for_each_token()
             return step
 
     model = tiny_hybrid()
-    searcher = JointSettings().build(
-        SearchLexicon(model.text_head().tokenizer, model.settings.text)
-    )
+    searcher = JointSettings().build(SearchLexicon(model.text_head().units, model.settings.text))
     [[best]] = searcher(Unsure(3, False, np.array([200]), 0.04, 40))
     assert text_of(best) == "ab" * 50
 
@@ -233,7 +231,7 @@ def test_spliced_hypotheses_are_scored_as_any_other():
     model = tiny_hybrid()
     taps, _ = hear(model, 60)
     head, settings = model.text_head(), JointSettings(splice=True, token_score=1.5)
-    [hyps] = settings.build(SearchLexicon(head.tokenizer, model.settings.text)).search_tokens(
+    [hyps] = settings.build(SearchLexicon(head.units, model.settings.text)).search_tokens(
         model.scorer(head, taps)
     )
     expected = [

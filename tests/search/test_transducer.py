@@ -22,7 +22,7 @@ def no_gradients():
 
 def search(model, frames, settings, **language):
     searcher = settings.build(
-        SearchLexicon((head := model.text_head()).tokenizer, model.settings.text, **language)
+        SearchLexicon((head := model.text_head()).units, model.settings.text, **language)
     )
     actual = searcher(model.scorer(head, hear(model, *frames)[0]))
     return [

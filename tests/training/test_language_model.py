@@ -108,7 +108,7 @@ def test_the_tuner_moves_the_weight_the_way_that_helps(reference, is_heavier):
     odds = 2.718 ** (gain * (1.2 if is_heavier else 0.8))
     frames = posteriors(" ab", *"a ", {"a": odds / (1 + odds), "b": 1 / (1 + odds)}, floor=1e-12)
     head.scorer = lambda taps: FrameScores([Emissions(frames)])
-    tuner = DecoderTuner(model, head, SearchLexicon(head.tokenizer, head.spelling.policy, lm))
+    tuner = DecoderTuner(model, head, SearchLexicon(head.units, head.spelling.policy, lm))
     segments = SegmentOutputs(1.0, [(0.0, 1.0)], [*tuner.add_batch({}, [1.0])])
     tuner.add_utterance(Utterance("u", AudioSpan.of(b""), reference), segments)
     best = tuner.tune(BeamSettings()).best

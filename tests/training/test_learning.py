@@ -48,7 +48,7 @@ def test_a_head_can_learn_another_column(tmp_path):
     make_corpus(tmp_path / "data", 30)
     settings = {"model.heads.intermediate": {"transcript": "speaker", "units": "word"}}
     run = train(tmp_path / "data", tmp_path / "run", settings, updates=40)
-    assert sonant.load(run, head="intermediate").head.tokenizer.tokens[0] == " s0"
+    assert sonant.load(run, head="intermediate").head.units.tokens[0] == " s0"
 
 
 @pytest.mark.slow

@@ -148,7 +148,7 @@ def test_old_letters_keep_their_weights_beside_new_ones(corpus, tmp_path, head):
     write_table(table := tmp_path / "new.csv", [{"file_name": corpus / "u0.wav", "text": "aß 0"}])
     second = train(table, tmp_path / "second", {"optimizer.lr": 0}, init=first, updates=1)
     old, new = (load_model(path).text_head() for path in (first, second))
-    assert new.tokenizer.tokens == [*" abcd", "0", "ß"]
+    assert new.units.tokens == [*" abcd", "0", "ß"]
     for name, before in old.state_dict().items():
         after = new.state_dict()[name]
         for axis, size in enumerate(before.shape):
@@ -160,7 +160,7 @@ def test_old_letters_keep_their_weights_beside_new_ones(corpus, tmp_path, head):
 def test_an_imported_model_keeps_its_letters_too(corpus, hub, tmp_path):
     save_model(old := load_model(f"{hub}/ctc"), tmp_path / "saved")
     run = finetune(corpus, tmp_path / "run", tmp_path / "saved", {"optimizer.lr": 0})
-    assert (new := load_model(run).text_head()).tokenizer.tokens == [*" AB'CD"]
+    assert (new := load_model(run).text_head()).units.tokens == [*" AB'CD"]
     assert new.output.weight[[0, 1, 2, 3, -1]].equal(old.text_head().output.weight)
 
 
@@ -249,5 +249,5 @@ def test_letters_that_capitals_lose_are_told_and_can_be_kept(corpus, hub, tmp_pa
         table, tmp_path / "lower", f"{hub}/ctc", {"optimizer.lr": 0}, text={"case": "lower"}
     )
     old, new = (load_model(path).text_head() for path in (f"{hub}/ctc", run))
-    assert new.tokenizer.tokens == [*" ab'ß"]
+    assert new.units.tokens == [*" ab'ß"]
     assert new.output.weight[[0, 1, 2, 3, -1]].equal(old.output.weight)

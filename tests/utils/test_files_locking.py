@@ -34,7 +34,7 @@ def test_a_model_in_a_run_folder_takes_the_lock_of_the_run(tmp_path, name):
 
 
 def test_a_killed_writer_blocks_nobody(tmp_path):
-    code = "import os, sys, sonant.utils.files\nwith sonant.utils.files.file_lock(sys.argv[1]): os._exit(9)"  # noqa: E501
+    code = "import os, sys, sonant.utils.files as f\nwith f.file_lock(sys.argv[1]): os._exit(9)"
     assert subprocess.run([sys.executable, "-c", code, tmp_path / "file"]).returncode == 9
     with file_lock(tmp_path / "file"):
         pass

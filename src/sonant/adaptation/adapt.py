@@ -307,7 +307,7 @@ class _AdaptationJob:
         if not self._valid:
             return result, ()
         name = "its validation data, after adapting"
-        is_phones = "phones" in head.tokenizer.scored_as
+        is_phones = "phones" in head.units.scored_as
         return result, (RecordedScore.from_scores(name, valid_after, is_phones),)
 
     def _correct_with_kfac(self, decoder: TranscriptDecoder, correct_ids: set[str]) -> int:

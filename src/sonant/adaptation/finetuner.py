@@ -185,7 +185,7 @@ def extend_vocabulary(model: Model, utterances: Sequence[Utterance]) -> Model:
         extended = head.settings.reuse_inventory(inventories[name], utterances, model.settings.text)
         if extended is None and head is main:
             texts = (head.target_text(utterance) for utterance in utterances)
-            missing = {token for text in texts for token in head.tokenizer.oov_tokens(text)}
+            missing = {token for text in texts for token in head.units.oov_tokens(text)}
             raise SonantError(
                 f"The model's tokenizer cannot spell: {format_first_few(sorted(missing))}. "
                 "Spell the text another way, or train again with sonant train --init."
@@ -193,7 +193,7 @@ def extend_vocabulary(model: Model, utterances: Sequence[Utterance]) -> Model:
         inventories[name] = extended or inventories[name]
     if inventories == model.inventories:
         return model
-    new_tokens = set(inventories[main.name]["symbols"]) - set(main.tokenizer.tokens)
+    new_tokens = set(inventories[main.name]["symbols"]) - set(main.units.tokens)
     if any(token.isdigit() for token in new_tokens):
         log.warning("The model has never written digits. Numbers are learned sooner as words.")
     with torch.random.fork_rng(devices=[]):
@@ -224,5 +224,5 @@ def add_words(model: Model, utterances: Sequence[Utterance]) -> list[str]:
         new_words += unlisted
     if language.phone_tokenizer:
         language.phone_tokenizer.add_words(words)
-        model.inventories[head.name] = head.tokenizer.state()
+        model.inventories[head.name] = head.units.state()
     return list(dict.fromkeys(new_words))

@@ -234,4 +234,4 @@ def bootstrap_wer_interval(
         wers.append(_mean_wer(errors[draws][:, utterances], words[utterances]))
     low, high = np.percentile(wers, [2.5, 97.5]).tolist()
     low, high = widen_to_wilson((low, high), errors.mean(axis=0).sum(), int(words.sum()))
-    return round(low, 4), round(high, 4)
+    return round(float(low), 4), round(float(high), 4)

@@ -100,7 +100,8 @@ def _format_adaptation(result: "Adaptation", is_correction: bool) -> str:
     if result.new_words:
         lines.append(f"New words: {format_first_few(result.new_words)}")
     if result.model:
-        lines.append(f"Wrote {result.model}, after {result.updates} updates")
+        updates = "1 update" if result.updates == 1 else f"{result.updates} updates"
+        lines.append(f"Wrote {result.model}, after {updates}")
         lines.append(
             f"Adapting it again needs {private_state_path(result.model)}, which holds the paths of "
             "its data and the text of its corrections. Share the model without that file."

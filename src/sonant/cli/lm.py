@@ -154,7 +154,7 @@ def score(
     else:
         print(
             f"Perplexity {result.perplexity:.2f}, on {result.words:,} words in "
-            f"{result.sentences:,} sentences\nOOV words {result.unknown_rate:.2f}% "
+            f"{result.sentences:,} sentences\nUnknown (OOV) words {result.unknown_rate:.2f}% "
             f"({result.unknown:,}), which the perplexity leaves out"
         )
 

@@ -25,7 +25,7 @@ Overrides = Annotated[
 ]
 Threads = Annotated[int | None, Parameter(help="The number of CPU threads. Default: one per core.")]
 Quiet = Annotated[bool, Parameter(help="Show only warnings and errors.")]
-HeadName = Annotated[str | None, Parameter(help="Decode with this head instead of the main one.")]
+HeadName = Annotated[str | None, Parameter(help="Use this head instead of the main one.")]
 LmFiles = Annotated[
     tuple[Path, ...], Parameter(help="Use this ARPA file or neural LM instead of the model's LM.")
 ]

@@ -60,7 +60,7 @@ class StreamOptions:
         if self.partial and not (self.stream or source):
             raise SonantError("--partial needs --stream. Add it.")
         if self.rate is not None and not source:
-            raise SonantError("--rate is for - and --microphone, not for files. Leave it out.")
+            raise SonantError("--rate is only for standard input and --microphone. Leave it out.")
         return source
 
     def transcribe_files(

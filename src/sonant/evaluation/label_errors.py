@@ -52,7 +52,7 @@ def _score_transcripts(
     model, head = recognizer.model, recognizer.head
     # An LM that has learned the transcripts would reproduce them whether or not they were said.
     decode = TranscriptDecoder.greedy_tokens(model, head)
-    words_are_tokens = bool(head.tokenizer.token_level().scored_as)  # As they are for phones.
+    words_are_tokens = bool(head.units.token_level().scored_as)  # As they are for phones.
     head.prepare_targets(utterances)
     with ProgressBar("Transcribing") as progress:
         for count, utt in enumerate(utterances, start=1):
@@ -67,8 +67,8 @@ def _score_transcripts(
             batch = Batch([example], *pad_features([features]))
             taps = model(batch.inputs, batch.lengths)
             [hyp] = decode(head.scorer(taps), [signal.seconds])
-            ref_tokens = head.tokenizer.encode(head.target_text(utt))
-            hyp_tokens = hyp.words if words_are_tokens else head.tokenizer.encode(hyp.text)
+            ref_tokens = head.units.encode(head.target_text(utt))
+            hyp_tokens = hyp.words if words_are_tokens else head.units.encode(hyp.text)
             num_tokens = max(len(ref_tokens), len(hyp_tokens), 1)
             loss = head.loss("", taps, batch).values.item() / num_tokens
             score = round(loss, 3) if math.isfinite(loss) else _INFINITE_LOSS_SCORE

@@ -49,6 +49,6 @@ def export(
                 paths = write_hf_model(network, text_head, path)
             else:
                 paths = write_onnx(network, text_head, path, int8)
-    if network.lm or network.neural_lms or network.lexicon or text_head.tokenizer.is_phonetic:
+    if network.lm or network.neural_lms or network.lexicon or text_head.units.is_phonetic:
         log.warning("No LM or lexicon is exported, so expect the head's own tokens as output.")
     return paths

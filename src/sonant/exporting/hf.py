@@ -62,7 +62,7 @@ def write_hf_model(model: Model, head: TextHead, out: Path) -> list[Path]:
             with TemporaryDirectory(PARTIAL_SUFFIX, f".{out.name}", out.parent) as scratch:
                 folder = Path(scratch, "model")
                 hf_model.save_pretrained(folder)
-                tokenizer = _make_tokenizer(transformers, head.tokenizer.tokens, folder)
+                tokenizer = _make_tokenizer(transformers, head.units.tokens, folder)
                 transformers.Wav2Vec2Processor(extractor, tokenizer).save_pretrained(folder)
                 require_new_path(out)
                 os.rename(folder, out)
@@ -86,7 +86,7 @@ def _validate_settings(
     if not isinstance(frontend, ConvFrontendSettings):
         _raise_unsupported("model.frontend", f"the {frontend.kind} frontend")
     head_key, units = f"model.heads.{head.name}", head.settings.units.kind
-    reserved = next((x for x in (_PAD, _WORD_DELIMITER) if x in head.tokenizer.tokens), None)
+    reserved = next((x for x in (_PAD, _WORD_DELIMITER) if x in head.units.tokens), None)
     for key, is_unsupported, feature in (
         ("model.encoder.mix", encoder.mix, "a mix of layers"),
         ("model.encoder.top", encoder.top, "a further encoder"),

@@ -94,7 +94,7 @@ def write_onnx(model: Model, head: TextHead, out: Path, int8: bool) -> list[Path
     metadata = {
         "version": ONNX_FORMAT_VERSION,
         "kind": spec.kind,
-        "units": head.tokenizer.tokens,
+        "units": head.units.tokens,
         "sample_rate": frontend.sample_rate,
         "channels": frontend.channels,
         "frame_seconds": head.frame_seconds,

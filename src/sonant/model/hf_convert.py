@@ -148,7 +148,7 @@ def convert_hf_config(config: Any, extractor: Any) -> RawConfig:
         unsupported.append("conv_dim")
     if unsupported:
         key = unsupported[0]
-        raise SettingError((key,), f"sonant cannot build {values[key]}. Use another model.")
+        raise SettingError((key,), f"the value {values[key]} is not supported. Use another model.")
     if config.model_type == "whisper":
         encoder = {"kind": "whisper", "width": config.d_model, "layers": config.encoder_layers}
         encoder |= {"heads": config.encoder_attention_heads, "inner_width": config.encoder_ffn_dim}

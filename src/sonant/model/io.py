@@ -229,7 +229,7 @@ def read_model_info(source: StrPath) -> ModelInfo:
 def _describe_head(model: Model, name: str) -> str:
     head, kind = model.head(name), model.settings.heads[name].kind
     if isinstance(head, TextHead):
-        return f"{kind}, {len(head.tokenizer)} {head.settings.units.kind} units"
+        return f"{kind}, {len(head.units)} {head.settings.units.kind} tokens"
     return kind
 
 
@@ -240,7 +240,7 @@ def _stored_words(model: Model) -> set[str]:
         words.update(*(inventory.get(key, ()) for key in ("lexicon", "guessed", "spellings")))
         head = model.head(name)
         if isinstance(head, TextHead) and head.settings.units.kind == "word":
-            words.update(token.strip() for token in head.tokenizer.tokens)
+            words.update(token.strip() for token in head.units.tokens)
     return words
 
 

@@ -124,7 +124,7 @@ def _parse_text(text: str, head: TextHead) -> list[WrittenWord]:
 def _align(
     frames: TimedEmissions, text: str, written: Sequence[WrittenWord], head: TextHead
 ) -> Alignment:
-    vocabulary = head.tokenizer.tokens
+    vocabulary = head.units.tokens
     aligner = build_aligner(frames.emissions, vocabulary.index(" ") if " " in vocabulary else None)
     path = aligner.align([word.encodings for word in written])
 

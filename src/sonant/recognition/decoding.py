@@ -66,7 +66,7 @@ class TranscriptDecoder:
     @classmethod
     def greedy_tokens(cls, model: Model, head: TextHead) -> Self:
         """Make a greedy decoder that writes the head's own tokens, so that phones stay phones."""
-        language = SearchLexicon(head.tokenizer.token_level(), model.settings.text)
+        language = SearchLexicon(head.units.token_level(), model.settings.text)
         return cls.for_head(model, head, GreedySettings(), language)
 
     @classmethod
@@ -157,10 +157,10 @@ def load_language(
 
     Each is read from the files in `lm` and `lexicon`, or is the model's own if they name none.
     """
-    tokenizer, policy = head.tokenizer, model.settings.text
+    tokenizer, policy = head.units, model.settings.text
     language = SearchLexicon(tokenizer, policy, is_quiet=not (lm or lexicon))
     if _matches_main_head(model, head):
-        neural_lms = [net for net in model.neural_lms if net.tokenizer.tokens == tokenizer.tokens]
+        neural_lms = [net for net in model.neural_lms if net.units.tokens == tokenizer.tokens]
         language = replace(language, lm=model.lm, lexicon=model.lexicon, neural_lms=neural_lms)
     neural_paths = [path for path in as_path_list(lm) if looks_like_model(path)]
     arpa_paths = [path for path in as_path_list(lm) if not looks_like_model(path)]
@@ -183,7 +183,7 @@ def _matches_main_head(model: Model, head: TextHead) -> bool:
     """Return whether `head` writes the main head's text, which the stored LM and search are for."""
     main = model.text_head()
     is_same_transcript = head.spelling.transcript == main.spelling.transcript
-    return is_same_transcript and head.tokenizer.scored_as == main.tokenizer.scored_as
+    return is_same_transcript and head.units.scored_as == main.units.scored_as
 
 
 def _lm_lacks_model_words(model: Model, language: SearchLexicon) -> bool:

@@ -168,6 +168,6 @@ def _find_seen_by_lm(model: Model, utterances: Sequence[Utterance]) -> list[Utte
 def record_tuning(model: Model, validated: AudioHashes, scores: ErrorRates) -> None:
     """Record that the model's search was tuned on the `validated` audio, and what it scored."""
     record = get_training_record(model)
-    is_phones = "phones" in model.text_head().tokenizer.scored_as
+    is_phones = "phones" in model.text_head().units.scored_as
     score = RecordedScore.from_scores("the data that its search was tuned on", scores, is_phones)
     model.record = replace(record, validated=record.validated | validated, scores=(score,))

@@ -172,7 +172,7 @@ class Recognizer:
     def can_boost(self, phrase: str) -> bool:
         """Return whether `phrase` can be a hotword: it is short, and the tokenizer can spell it."""
         text = self.head.spelling.normalize(phrase)
-        return 0 < len(text) <= MAX_HOTWORD_CHARS and not self.head.tokenizer.oov_tokens(text)
+        return 0 < len(text) <= MAX_HOTWORD_CHARS and not self.head.units.oov_tokens(text)
 
     def with_options(self, boost: Sequence[str], nbest: int) -> "Recognizer":
         """Return a recogniser that shares these weights, with more hotwords or an n-best list."""

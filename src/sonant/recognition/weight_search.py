@@ -266,7 +266,7 @@ class DecoderTuner:
 
     @cached_property
     def _oov_regime(self) -> "OovRegime":
-        sentences = map(self._head.tokenizer.split_words, filter(None, self._calculator.refs))
+        sentences = map(self._head.units.split_words, filter(None, self._calculator.refs))
         training, is_fixed_commands = self._training_sentences, self._is_fixed_commands
         return estimate_oov_regime(self._language, sentences, training, is_fixed_commands)
 

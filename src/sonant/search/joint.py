@@ -359,7 +359,7 @@ class LabelSyncBeamSearch:
 
 
 def _pre_beam(scores: FloatArray, beam_size: int) -> IntArray:
-    """Return the tokens to try for each hypothesis, sorted so that the best raise the cutoff."""
+    """Return the tokens to try for each hypothesis, best first, so that the rest prune sooner."""
     count = max(3 * beam_size // 2, _MIN_PRE_BEAM)
     if scores.shape[2] <= 2 * count:
         return (-scores).argsort(axis=2)

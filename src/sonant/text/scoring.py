@@ -12,20 +12,24 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 
 from sonant.text.characters import UNSPACED_CHARACTER, UNSPACED_SCRIPTS, split_words
-from sonant.utils.confidence_intervals import Interval, widen_to_wilson, wilson_interval
+from sonant.utils.confidence_intervals import (
+    BOOTSTRAP_DRAWS,
+    Interval,
+    bootstrap_interval,
+    bootstrap_rates,
+    central_95,
+    wilson_interval,
+)
 
 AlignMethod = Literal["levenshtein", "sclite"]
 WordPair = tuple[str | None, str | None]
 """A reference token and a hypothesis token. `None` marks an insertion or a deletion."""
-_Counts = NDArray[np.int64]
 
 _SUB_COST, _GAP_COST = 4, 3  # What sclite charges to substitute, and to insert or delete.
 _OPTIONAL_SPACE = re.compile(f" (?=[{UNSPACED_SCRIPTS}])|(?<=[{UNSPACED_SCRIPTS}]) ")
-_BOOTSTRAP_DRAWS = 2000
 
 
 def align_words(
@@ -159,11 +163,11 @@ class ErrorRates:
 
     def wer_interval(self) -> Interval:
         """Return the WER's 95% interval, by bootstrapping utterances (Bisani and Ney, 2004)."""
-        return _confidence_interval(self._word_errors, self._word_counts)
+        return bootstrap_interval(self._word_errors, self._word_counts)
 
     def cer_interval(self) -> Interval:
         """Return the CER's 95% interval, by bootstrapping utterances."""
-        return _confidence_interval(self._char_errors, self._char_counts)
+        return bootstrap_interval(self._char_errors, self._char_counts)
 
     def compare(self, other: "ErrorRates") -> tuple[Interval, float]:
         """Compare with another system's scores on the same utterances, by paired bootstrap.
@@ -171,29 +175,10 @@ class ErrorRates:
         Returns the 95% interval of this WER minus the other's, and the two-sided p-value for there
         being no difference.
         """
-        differences = _bootstrap(self._word_errors - other._word_errors, self._word_counts)
+        differences = bootstrap_rates(self._word_errors - other._word_errors, self._word_counts)
         rarer = min((differences <= 0).sum(), (differences >= 0).sum())
-        low, high = _central_95(differences)
+        low, high = central_95(differences)
         if low == high:  # Other words might tell the systems apart, though these did not.
             unseen = wilson_interval(0, self.words)[1]
             low, high = low - unseen, high + unseen
-        return (low, high), min(2 * (int(rarer) + 1) / (_BOOTSTRAP_DRAWS + 1), 1.0)
-
-
-def _confidence_interval(errors: _Counts, lengths: _Counts) -> Interval:
-    resampled = _central_95(_bootstrap(errors, lengths))
-    return widen_to_wilson(resampled, int(errors.sum()), int(lengths.sum()))
-
-
-def _bootstrap(errors: _Counts, lengths: _Counts) -> NDArray[np.float64]:
-    """Return the error rates of `_BOOTSTRAP_DRAWS` resamplings of the utterances."""
-    # Utterances with equal counts are interchangeable, so a draw only says how many of each.
-    distinct, counts = np.unique(np.stack([errors, lengths], 1), axis=0, return_counts=True)
-    rng = np.random.default_rng(0)
-    totals = rng.multinomial(len(errors), counts / len(errors), _BOOTSTRAP_DRAWS) @ distinct
-    return 100 * totals[:, 0] / np.maximum(totals[:, 1], 1)  # (draws, 2) -> (draws,)
-
-
-def _central_95(values: NDArray[np.float64]) -> Interval:
-    low, high = np.percentile(values, [2.5, 97.5])
-    return float(low), float(high)
+        return (low, high), min(2 * (int(rarer) + 1) / (BOOTSTRAP_DRAWS + 1), 1.0)

@@ -37,7 +37,10 @@ class Checkpoint:
 
 
 def load_latest_checkpoint(run: Run) -> Checkpoint | None:
-    """Return the run's newest checkpoint that can be read, or `None` if it has none."""
+    """Return the run's newest checkpoint that can be read, or `None` if it has none.
+
+    If it has checkpoints and all of them are damaged, that is an error.
+    """
     paths = sorted(run.path.glob("checkpoints/state-*.checkpoint"), reverse=True)
     for path in paths:
         try:

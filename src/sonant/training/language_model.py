@@ -67,14 +67,14 @@ class DecodingSetup:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             [(_, taps)] = run_inference(model.eval(), self._valid[:1])
             scorer = model.scorer(head, taps)
-        no_lm = SearchLexicon(head.tokenizer, recipe.model.text)
+        no_lm = SearchLexicon(head.units, recipe.model.text)
         can_use_lm = head.settings.resolve_search(search, no_lm).can_use_lm(scorer)
         if not can_use_lm and not recipe.lm.is_default:
             raise SettingError(("lm",), f"the head '{head.name}' cannot use an LM.")
 
         has_lm = recipe.lm.enabled and can_use_lm
         held_out = [*held_out, *(example.utterance for example in valid)]
-        if not (has_lm or head.tokenizer.is_phonetic):  # Nothing is made from the transcripts.
+        if not (has_lm or head.units.is_phonetic):  # Nothing is made from the transcripts.
             training = held_out = []
         transcripts = tuning.collect_transcripts(head, training, held_out)
         self._training_sentences = transcripts.sentence_counts
@@ -164,9 +164,9 @@ class DecodingSetup:
         settings, head, policy = self._recipe.lm, self._head, self._recipe.model.text
         lexicon = None
         if settings.lexicon:
-            lexicon = head.tokenizer.read_lexicon(Path(settings.lexicon), policy, settings.encoding)
+            lexicon = head.units.read_lexicon(Path(settings.lexicon), policy, settings.encoding)
         neural = [NeuralLmFile(path).load_for(head).to(model.device) for path in settings.neural]
-        language = SearchLexicon(head.tokenizer, policy, None, lexicon, neural_lms=neural)
+        language = SearchLexicon(head.units, policy, None, lexicon, neural_lms=neural)
         if has_lm and settings.file:
             from sonant.lm.arpa import load_arpa  # It imports numba, which takes a while.
 
@@ -195,7 +195,7 @@ def _warn_if_tokenizers_differ(model: Model, main: TextHead) -> None:
         return
     for head in map(model.text_head, model.settings.text_heads):
         is_alike = (head.tap, head.spelling.transcript) == (main.tap, main.spelling.transcript)
-        has_other_tokens = head.tokenizer.tokens != main.tokenizer.tokens
+        has_other_tokens = head.units.tokens != main.units.tokens
         if head.settings.role == "ctc" and is_alike and has_other_tokens:
             message = "'%s' cannot join the search of '%s', as their units differ."
             log.warning(message, head.name, main.name)

@@ -263,7 +263,7 @@ def _warn_of_oov_targets(model: Model, name: str, examples: Sequence[Example], w
     head = model.head(name)
     assert isinstance(head, TextHead)
     texts = (head.target_text(example.utterance) for example in examples)
-    if oov := {token for text in texts for token in head.tokenizer.oov_tokens(text)}:
+    if oov := {token for text in texts for token in head.units.oov_tokens(text)}:
         message = "%s has tokens that are not in the vocabulary of '%s', so it cannot write: %s"
         log.warning(message, what, name, " ".join(sorted(oov)[:20]))
 

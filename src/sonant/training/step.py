@@ -46,7 +46,7 @@ class TaskState:
 
     position: int = 0
     """The number of batches that its loader has given."""
-    batches_per_epoch: int = 1
+    batches_per_pass: int = 1
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """The optimiser's state, the loss scale, and the decoder states of open conversations."""
 
@@ -72,8 +72,8 @@ class Task:
         self._max_input_numel = math.inf  # Of a micro-batch. Running out of memory lowers it.
         self._warned_of_oom = False
         # If the batch size has changed, the same point in the data is another number of batches.
-        batches_per_epoch = self.loader.sampler.batches_per_pass
-        self.loader.position = state.position * batches_per_epoch // state.batches_per_epoch
+        batches_per_pass = self.loader.sampler.batches_per_pass
+        self.loader.position = state.position * batches_per_pass // state.batches_per_pass
         self.optimizer = GroupedOptimizer(model, settings)
         self.optimizer.load_state_dict(state.tensors)
         self._conversations = ConversationStates(model, data.heads)
@@ -219,7 +219,7 @@ class Task:
             return
         total = sum(terms[1:], terms[0])
         if not total.requires_grad:
-            reason = "all that these losses depend on is frozen. Leave something to learn."
+            reason = "every parameter that affects these losses is frozen. Unfreeze some."
             raise SettingError(("freeze",), reason)
         with result.timed("backward"):
             torch.autograd.backward(total)
@@ -231,7 +231,7 @@ class Task:
         for name, scheduled in self._settings.losses.items():
             head = self.model.settings.heads.get(name.partition(".")[0])
             weight = value_at(scheduled, batch.clocks)
-            # Telling groups apart is no part of adapting to one of them.
+            # MAML's inner loop adapts to one group, so it skips the group classifiers' losses.
             if weight and not (is_support and head and head.is_group_classifier):
                 weights[name] = weight
         return weights
@@ -364,7 +364,8 @@ def blocks_to_wrap(model: Model, recipe: Recipe) -> list[nn.Module]:
     modules = (module for block in blocks for module in block.modules())
     is_stateful = any(isinstance(m, nn.RNNBase) or list(m.buffers()) for m in modules)
     if is_stateful or not blocks:
-        reason = f"the {recipe.model.encoder.kind} encoder's layers cannot do this. Leave it out."
+        cause = "its layers keep a state" if blocks else "it has no separate layers"
+        reason = f"the {recipe.model.encoder.kind} encoder cannot do this: {cause}. Leave it out."
         raise SettingError(("compile" if recipe.compile else "recompute",), reason)
     return blocks
 

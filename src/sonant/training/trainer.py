@@ -226,7 +226,7 @@ class Trainer:
             "inventories": self.model.inventories,
             "fingerprint": self.setup.fingerprint,
             "timeline": self.timeline.state_dict(),
-            "tasks": {name: [s.position, s.batches_per_epoch] for name, s in tasks.items()},
+            "tasks": {name: [s.position, s.batches_per_pass] for name, s in tasks.items()},
             "validations": [asdict(record) for record in self.history.records],
             "laps": self._periods_done,
             "skipped_in_a_row": self._consecutive_skips,

@@ -74,7 +74,7 @@ def run_worker(job: Job, dist: DistributedContext, warm_start: WarmStart | None)
             return
         warm_start = warm_start or WarmStart(recipe.init.model if recipe.init else None)
         inherited = warm_start.inherited_hashes(run) if dist.is_main else None
-        inherited = dist.broadcast_object(inherited, "the first model")
+        inherited = dist.broadcast_object(inherited, "the --init model's training record")
 
         cache_bytes = (recipe.cache_megabytes << 20) // dist.local_world_size
         cache = FeatureCache(cache_bytes, run.path if run.path.is_dir() else None)

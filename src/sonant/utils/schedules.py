@@ -91,6 +91,7 @@ class Schedule(Component):
 
         `clock` has the run's expected length. `has_lr` is whether the recipe gives `optimizer.lr`.
         """
+        # A wider encoder needs a longer warm-up, but it never takes over a tenth of the run.
         return {"warmup": int(min(clock.total / 10, 0.6 * width))}
 
     def at(self, clocks: Clocks, base: float = 1.0) -> float:
@@ -165,7 +166,7 @@ class CosineSchedule(LinearSchedule):
         return (1 - math.cos(math.pi * super().fraction_left(clock))) / 2
 
 
-class CustomSchedule(LinearSchedule):
+class DipSchedule(LinearSchedule):
     """Drops to `final` after the warm-up, and later ramps up to rejoin the `linear` schedule."""
 
     kind: str = "custom"
@@ -206,7 +207,7 @@ class NoamSchedule(Schedule):
 
     kind: str = "noam"
     warmup: UpdateSpan = 25_000
-    """The length of the linear warm-up. A longer one also lowers the peak."""
+    """The length of the linear warm-up, which the plan sets. A longer one lowers the peak."""
     width: PositiveInt = 256
     """The model dimension, by whose square root the learning rate is divided. The plan sets it."""
     cap: PositiveFloat | None = None

@@ -137,7 +137,7 @@ def test_a_flagsfile_trains_as_it_stands(train_with_flags, tmp_path, caplog, cri
     for name in ("net.arch", "tokens.txt", "words.txt"):
         (tmp_path / name).unlink()
     assert (str(run.path), wer(run, "dev.lst") <= 10) == ("runs/mine", True)
-    assert "".join(sonant.load(run).head.tokenizer.tokenize("a dc")) == "a dc "
+    assert "".join(sonant.load(run).head.units.tokenize("a dc")) == "a dc "
     recipe = yaml.safe_load(run.recipe_path.read_text())
     assert recipe["model"]["heads"][criterion]["normalise"] == "root_target"
     assert (recipe["batch"]["utterances"], recipe["budget"]["updates"]) == (8, 150)
@@ -166,7 +166,7 @@ def test_word_pieces_effects_and_an_lm_are_taken_and_the_command_line_wins(
     ]
     assert (recipe["clip_norm"], recipe["model"]["decode"]["search"]["size"]) == (7, 9)
     model = sonant.load(run).model
-    assert model.text_head().tokenizer.tokenize("cad dc") == [" ca", "d", " ", "d", "c"]
+    assert model.text_head().units.tokenize("cad dc") == [" ca", "d", " ", "d", "c"]
     assert (len(model.lm.words), list(model.lexicon)) == (3 + len(WORDS), ["ab", "cad"])
     again = sonant.train(config=shutil.copy(run.recipe_path, "again.yaml"), out="again", quiet=True)
     assert same_tensors(last_state(again), last_state(run))

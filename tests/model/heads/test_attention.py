@@ -130,8 +130,8 @@ def test_a_conversation_goes_on_from_its_last_real_token_and_starts_as_if_alone(
 def test_an_lm_is_put_into_the_heads_order_and_refused_if_it_lacks_a_unit(tmp_path):
     head, original = tiny_hybrid().text_head(), tiny_lm(tmp_path / "lm", "ba ")
     loaded = NeuralLmFile(tmp_path / "lm").load_for(head)
-    expected = original.batch_scorer(1).score([[original.tokenizer.encode("ab b")]])
-    assert loaded.batch_scorer(1).score([[head.tokenizer.encode("ab b")]])[0] == pytest.approx(
+    expected = original.batch_scorer(1).score([[original.units.encode("ab b")]])
+    assert loaded.batch_scorer(1).score([[head.units.encode("ab b")]])[0] == pytest.approx(
         expected[0]
     )
     tiny_lm(tmp_path / "small", " a")

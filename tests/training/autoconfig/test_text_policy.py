@@ -29,7 +29,7 @@ def test_the_decision_is_shown_stored_and_used_for_all_text(data, tmp_path):
     for phrase in ("' is a letter at the start of", ": is a letter", "ıab-ıd", "((laughs))", "xxx"):
         assert phrase in plan
     model = load_model(run)
-    assert "".join(model.text_head().tokenizer.tokens) == " '-:abcdı"
+    assert "".join(model.text_head().units.tokens) == " '-:abcdı"
     assert {"'ada", "dad'", "ıab", "ba:"} <= set(model.lm.words)
     assert model.text_head().spelling.reference("'Ab, dc'") == "'ab dc'"
     sonant.resume(run, updates=2, quiet=True)
@@ -40,7 +40,7 @@ def test_a_run_from_an_old_model_learns_the_new_orthography(data, tmp_path):
     old = ROOT / "tests/fixtures/run-v1/model.sonant"
     model = load_model(sonant.train(data, out=tmp_path / "run", init=old, updates=1, quiet=True))
     assert model.settings.text.apply(WRITTEN[0]) == "'ab ca:d'"
-    assert model.text_head().tokenizer.tokens[:5] == load_model(old).text_head().tokenizer.tokens
+    assert model.text_head().units.tokens[:5] == load_model(old).text_head().units.tokens
 
     lent = load_model(train(data, tmp_path / "lent", units_of=old, updates=1))
     assert lent.settings.text == load_model(old).settings.text

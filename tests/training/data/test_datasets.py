@@ -70,7 +70,7 @@ def test_declared_letters_and_tags_are_units_and_unseen_letters_are_errors(tmp_p
     (tmp_path / "data/metadata.csv").unlink()
     text = {"alphabet": ["ng", ":"], "tags": "keep"}
     run = train(tmp_path / "data", tmp_path / "run", text=text, updates=150)
-    assert sonant.load(run).head.tokenizer.tokens == [" ", ":", "[hum]", "a", "ng"]
+    assert sonant.load(run).head.units.tokens == [" ", ":", "[hum]", "a", "ng"]
     assert "cannot write: é" in caplog.text
     assert sonant.evaluate(sonant.load(run), f"{tmp_path}/data:dev").wer >= 100
 

@@ -75,7 +75,7 @@ def test_a_sample_plans_the_run_but_loses_no_letter_or_word(tmp_path, monkeypatc
     model = load_model(
         train(data, tmp_path / "run", STREAMED | {"model.decode.search": "beam"}, updates=2)
     )
-    assert "é" in model.text_head().tokenizer.tokens and "dab" in model.lm.words
+    assert "é" in model.text_head().units.tokens and "dab" in model.lm.words
 
 
 def test_a_pass_has_each_utterance_once_and_works_through_the_shards():

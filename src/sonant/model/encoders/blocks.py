@@ -93,10 +93,10 @@ class ConvModule(ResidualBranch):
     def _conv_packed(self, x: Tensor, packing: Packing) -> Tensor:
         if not (packing.chunk and self.right_context):
             return depthwise_conv(x, self.kernel, packing.lengths, self.left_context)
-        # The taps on the past stop at the utterance's start, and the others at the chunk's end.
-        past_taps, future_taps = self.kernel.split([self.left_context + 1, self.right_context])
-        y = depthwise_conv(x, past_taps, packing.lengths, self.left_context)
-        return y + depthwise_conv(x, future_taps, packing.chunk_lengths, -1)
+        # The kernel reads back as far as the utterance's start, and ahead to the chunk's end.
+        past_kernel, future_kernel = self.kernel.split([self.left_context + 1, self.right_context])
+        y = depthwise_conv(x, past_kernel, packing.lengths, self.left_context)
+        return y + depthwise_conv(x, future_kernel, packing.chunk_lengths, -1)
 
     def _conv_chunk(self, x: Tensor, cache: EncoderCache) -> Tensor:
         if self in cache:
@@ -165,7 +165,7 @@ def depthwise_conv(
 ) -> Tensor:  # (N, D)
     """Convolve each channel over time, reading zeros past either end of an utterance.
 
-    The kernel's first tap is `left_context` frames before the output frame.
+    The kernel's first position is `left_context` frames before the output frame.
     """
     # Make one long row, with enough zeros between the utterances to keep them apart.
     num_frames, width = x.shape

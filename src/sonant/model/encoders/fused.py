@@ -22,7 +22,7 @@ from sonant.model.encoders.base import EncoderCache, Packing
 from sonant.model.encoders.subsampling import PatchSubsampling
 from sonant.model.taps import Frames
 
-_MIN_FUSED_SECONDS = 30.0  # On less audio, loading the kernels takes longer than they save.
+_MIN_FUSED_SECONDS = 30.0  # Even with numba imported, loading the kernels does not pay on less.
 _fuse_in_inference = ContextVar("fuse_in_inference", default=False)
 
 

@@ -299,11 +299,11 @@ class AsgHead(base.FrameHead):
 
     def __init__(self, settings: AsgSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
-        self.labels = settings.labels(self.tokenizer)
+        self.labels = settings.labels(self.units)
         layout = self.labels.layout
         if layout.labels * layout.parts_per_label > MAX_STATES:
             raise SonantError(
-                f"The head '{self.name}' has {len(self.tokenizer):,} tokens, and ASG takes at most "
+                f"The head '{self.name}' has {len(self.units):,} tokens, and ASG takes at most "
                 f"{MAX_STATES:,} states. Use a smaller vocabulary, or a CTC head."
             )
         options = settings.model_dump(include={"garbage", "states", "forced", "full", "diagonal"})
@@ -384,8 +384,8 @@ class AsgHead(base.FrameHead):
         return HeadExport("asg", "log_probs", state_log_probs, metadata, constants=constants)
 
     def heatmap_labels(self) -> tuple[str, list[str]]:
-        names = [token.strip() or "(space)" for token in self.tokenizer.tokens]
-        if self.labels.silence == len(self.tokenizer):
+        names = [token.strip() or "(space)" for token in self.units.tokens]
+        if self.labels.silence == len(self.units):
             names.append("(space)")
         names += [f"<{count}>" for count in range(1, self.settings.replabels + 1)]
         states = itertools.product(range(self.settings.states), names)

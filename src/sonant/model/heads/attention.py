@@ -2,7 +2,8 @@
 
 Its options are here too: cold and deep fusion with a frozen LM (Sriram et al., 2018), and for
 monotonic attention (MoChA), the token boundaries that teach it to emit promptly, and streaming.
-The decoder networks are in `model.decoders`.
+The decoder networks are in `model.decoders`. Teacher forcing and the label-smoothed cross-entropy
+are in `autoregressive`.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -83,7 +84,7 @@ class BoundarySettings(Settings):
     @model_validator(mode="after")
     def _check_source(self) -> Self:
         if bool(self.head) == bool(self.segmentation):
-            raise ValueError("they come from a CTC head or from a segmentation. Name one of those.")
+            raise ValueError("boundaries need one source. Set either head or segmentation.")
         return self
 
 
@@ -171,7 +172,7 @@ class AttentionHead(AutoregressiveHead):
     """An attention decoder. Its main loss is the cross-entropy, and it has three auxiliary ones.
 
     - `embedding` is the distance of its predicted word vectors from the targets'.
-    - `quantity` is how far monotonic attention's expected number of stops is from the tokens'.
+    - `quantity` is |expected number of stops − number of tokens|, for monotonic attention.
     - `latency` is the distance, in frames, of each expected stop from the token's boundary.
     """
 
@@ -187,7 +188,7 @@ class AttentionHead(AutoregressiveHead):
         if fusion := settings.fusion:
             self.fusion = LmFusion(fusion, build_lm(self, {"decoder": fusion.decoder}), width)
         if embedding := settings.embedding:
-            self.embedding = WordEmbeddingPredictor(embedding, self.tokenizer.tokens, width)
+            self.embedding = WordEmbeddingPredictor(embedding, self.units.tokens, width)
 
     def link_heads(self, heads: Mapping[str, Head]) -> None:
         if self.settings.boundaries:
@@ -325,7 +326,7 @@ class AttentionHead(AutoregressiveHead):
         [ids] = self._greedy_ids(taps)
         attention = self.teacher_force(taps, [ids]).output.attention
         assert attention is not None
-        names = [self.tokenizer.tokens[i].strip() or "(space)" for i in ids]
+        names = [self.units.tokens[i].strip() or "(space)" for i in ids]
         rows = [*(names[::-1] if self.settings.backward else names), "(end)"][:_MAX_HEATMAP_ROWS]
         weights = attention[0, : len(rows)]
         weights = weights / weights.amax(dim=1, keepdim=True).clamp(min=1e-9)
@@ -420,7 +421,7 @@ class TokenBoundaries:
         A word separator falls at the start of the next word. Times are scaled to the utterance's
         `length` in frames, so they follow speed perturbation.
         """
-        words, encode = self._timed_words(example.utterance), self._head.tokenizer.encode
+        words, encode = self._timed_words(example.utterance), self._head.units.encode
         token_sizes = self._letter_counts(ids)
         word_sizes = np.array([self._letter_counts(encode(word.label)).sum() for word in words])
         # Positions count letters. They are rescaled, as `ids` may be another pronunciation.
@@ -433,7 +434,7 @@ class TokenBoundaries:
         return np.floor(seconds * length / example.seconds + 1e-6)
 
     def _letter_counts(self, ids: Iterable[int]) -> NDArray[np.int64]:
-        return np.array([len(self._head.tokenizer.tokens[i].strip()) for i in ids], np.int64)
+        return np.array([len(self._head.units.tokens[i].strip()) for i in ids], np.int64)
 
 
 def _ctc_boundaries(emissions: Emissions, ids: TokenIds) -> NDArray[np.float64]:

@@ -44,7 +44,7 @@ class AutoregressiveSettings(TextHeadSettings):
         if isinstance(self.sampling, float) and self.sampling > 1:
             raise ValueError("sampling is a probability. Give one from 0 to 1.")
         if self.feed != "sample" and not self.sampling:
-            raise ValueError("it never reads its own tokens. Add sampling, or leave out feed.")
+            raise ValueError("feed has no effect without sampling. Add that, or leave out feed.")
         return self
 
 
@@ -77,7 +77,7 @@ class AutoregressiveHead(TextHead):
         self, settings: AutoregressiveSettings, context: HeadContext, frame_width: int | None
     ) -> None:
         super().__init__(settings, context)
-        self.eos_id = len(self.tokenizer)
+        self.eos_id = len(self.units)
         """The end-of-sentence token, which also serves as the start-of-sentence token."""
         self.decoder = settings.decoder.build(self.eos_id + 1, frame_width)
         self.output = nn.Linear(settings.decoder.width, self.eos_id + 1)

@@ -345,23 +345,24 @@ class TextHead(Head):
     def __init__(self, settings: TextHeadSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
         self.settings, self.context = settings, context
-        self.tokenizer = settings.units.restore(context.inventory, context.policy)
-        self.spelling = TextProcessor(context.policy, self.tokenizer, settings.transcript)
+        self.units = settings.units.restore(context.inventory, context.policy)
+        """The head's tokenizer. Its length is the size of the vocabulary."""
+        self.spelling = TextProcessor(context.policy, self.units, settings.transcript)
 
     def output_signature(self) -> object:
         """Return a value that is equal for heads with the same vocabulary, text and frame rate."""
-        return self.tokenizer.tokens, self.spelling.transcript, self.context.taps[self.tap].stride
+        return self.units.tokens, self.spelling.transcript, self.context.taps[self.tap].stride
 
     def describe(self) -> str:
         """Summarise the head's vocabulary and any decoder network, for the plan of a run."""
-        return f"{len(self.tokenizer)} {self.settings.units.kind} tokens"
+        return f"{len(self.units)} {self.settings.units.kind} tokens"
 
     def target_text(self, utterance: Utterance) -> str:
         """Return the normalised transcript that this head learns from."""
         return self.spelling.normalize(utterance.transcript(self.spelling.transcript) or "")
 
     def prepare_targets(self, utterances: Iterable[Utterance]) -> None:
-        self.tokenizer.prefetch(map(self.target_text, utterances))
+        self.units.prefetch(map(self.target_text, utterances))
 
     def reference(self, utterance: Utterance) -> str | None:
         """Return the text that this head's hypothesis is scored against, if the corpus has it."""
@@ -369,7 +370,7 @@ class TextHead(Head):
 
     def tokenize(self, text: str, rng: np.random.Generator | None = None) -> Any:
         """Return the target for normalised text. With `rng`, its tokenization is sampled."""
-        ids = self.tokenizer.sample_encoding(text, rng) if rng else self.tokenizer.encode(text)
+        ids = self.units.sample_encoding(text, rng) if rng else self.units.encode(text)
         return np.array(ids, np.int32)
 
     def target(self, utterance: Utterance) -> Any:
@@ -381,7 +382,7 @@ class TextHead(Head):
     def batch_targets(self, taps: Taps, batch: Batch) -> list[Any]:
         """Return the batch's targets. In training, a tokenizer that can sample does so anew."""
         targets = batch.targets(self.name)
-        if self.tokenizer.can_sample:
+        if self.units.can_sample:
             for i, seed in enumerate(batch.seeds):
                 text = self.target_text(batch.examples[i].utterance)
                 sampled = self.tokenize(text, derive_rng(seed, self.name))
@@ -444,7 +445,7 @@ class FrameHead(TextHead):
 
     def __init__(self, settings: FrameHeadSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
-        tap, num_outputs = context.taps[self.tap], settings.num_outputs(self.tokenizer)
+        tap, num_outputs = context.taps[self.tap], settings.num_outputs(self.units)
         is_logits = tap.is_scores and tap.width == num_outputs
         self._loss_normalization = settings.normalise
         self.norm = nn.Identity() if self.tap == "encoder" or is_logits else nn.LayerNorm(tap.width)

@@ -41,7 +41,7 @@ class CtcHead(FrameHead):
     @property
     def blank(self) -> int:
         """The blank's id, which follows those of the tokens."""
-        return len(self.tokenizer)
+        return len(self.units)
 
     def init_weights(self) -> None:
         """Start with about half of every frame's probability on the blank.
@@ -50,7 +50,7 @@ class CtcHead(FrameHead):
         If that is a letter, training can settle on alignments that write it in the pauses.
         """
         if isinstance(self.output, nn.Linear):
-            self.output.bias.data[self.blank] += math.log(max(len(self.tokenizer), 1))
+            self.output.bias.data[self.blank] += math.log(max(len(self.units), 1))
 
     def forward(self, taps: Taps) -> Tensor:
         """Compute the log-probabilities, (B, T, V + 1)."""
@@ -80,5 +80,5 @@ class CtcHead(FrameHead):
         return HeadExport("ctc", "log_probs", self, {"blank": self.blank})
 
     def heatmap_labels(self) -> tuple[str, list[str]]:
-        names = [token.strip() or "(space)" for token in self.tokenizer.tokens]
+        names = [token.strip() or "(space)" for token in self.units.tokens]
         return "CTC posteriors", [*names, "(blank)"]

@@ -87,9 +87,9 @@ class LmHead(AutoregressiveHead):
         num_sentences = num_words = num_oov = 0
         texts = filter(None, map(self.spelling.normalize, lines))
         while batch := list(itertools.islice(texts, _PERPLEXITY_BATCH_SIZE)):
-            has_oov = self.tokenizer.oov_tokens
+            has_oov = self.units.oov_tokens
             kept = [" ".join(word for word in text.split() if not has_oov(word)) for text in batch]
-            sequences = [self.tokenizer.encode(text) for text in kept]
+            sequences = [self.units.encode(text) for text in kept]
             log_prob += float(self.batch_scorer(1).score([sequences])[0].sum())
             batch_words = sum(len(split_words(text)) for text in batch)
             num_sentences += len(batch)
@@ -149,7 +149,7 @@ def map_token_ids(inventory: RawConfig, kind: str, head: TextHead, source: str) 
     expected = head.settings.units.kind, head.context.inventory.get("sentencepiece")
     if (kind, inventory.get("sentencepiece")) != expected:
         raise SonantError(f"{source} has another tokenizer than '{head.name}' has. {cure}")
-    if missing := [f"'{token}'" for token in head.tokenizer.tokens if token not in source_ids]:
+    if missing := [f"'{token}'" for token in head.units.tokens if token not in source_ids]:
         examples = format_first_few(missing)
         raise SonantError(f"{source} lacks tokens of '{head.name}': {examples}. {cure}")
-    return torch.tensor([*(source_ids[token] for token in head.tokenizer.tokens), len(source_ids)])
+    return torch.tensor([*(source_ids[token] for token in head.units.tokens), len(source_ids)])

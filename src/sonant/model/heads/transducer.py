@@ -79,7 +79,7 @@ class TransducerHead(TextHead):
 
     def __init__(self, settings: TransducerSettings, context: HeadContext) -> None:
         super().__init__(settings, context)
-        self.blank = len(self.tokenizer)
+        self.blank = len(self.units)
         """The blank's id, which the prediction network also reads before the first token."""
         frame_width, token_width = context.taps[self.tap].width, settings.decoder.width
         self.norm = nn.Identity() if self.tap == "encoder" else nn.LayerNorm(frame_width)

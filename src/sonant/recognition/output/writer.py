@@ -174,7 +174,7 @@ class ResultWriter:
         if kept and not groups:
             listed = format_first_few(kept)
             raise SonantError(f"{folder} has {listed} already. Choose another --out.")
-        warn_of_items("Files that exist, and are not made again", kept)
+        warn_of_items("Output files that already exist and were kept", kept)
         self._groups = groups
 
     def _remove_outdated(self, folder: Path) -> None:

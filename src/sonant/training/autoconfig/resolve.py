@@ -176,7 +176,7 @@ def lazy_loading_defaults(recipe: Recipe, datasets: Mapping[str, Dataset]) -> Ra
 
 
 def search_defaults(recipe: Recipe, pretrained_heads: Collection[str]) -> RawConfig:
-    """Propose to keep a head out of joint decoding if the encoder trains on without it."""
+    """Propose to keep a head out of joint decoding if it stops training before the encoder."""
     text_heads = recipe.model.text_heads
     partners = [name for name in recipe.up_to_date_heads(pretrained_heads) if name in text_heads]
     return {"model": {"decode": {"partners": partners}}} if partners != text_heads else {}
@@ -191,7 +191,7 @@ def stride_defaults(recipe: Recipe, largest_strides: Sequence[float]) -> RawConf
         return {}
     strides = np.array(largest_strides)
     if np.median([0, *strides]) >= 3:
-        # Most fit with ease, so one that needs a stride of 1 is wrong, and should not decide.
+        # Most fit with ease, so a transcript that needs a stride of 1 is probably mislabelled.
         strides = strides[strides >= _STRIDES[-1]]
     stride = _STRIDES[-1]
     if len(strides):

@@ -146,6 +146,7 @@ def _batch_defaults(
         return min(batch.per_group * min(batch.groups or 4, 10) * median, total), {}
     if batch.seconds or batch.utterances:
         return min(batch.batch_size_for(median) * median, total), {}
+    # About 30 s for utterances of 2.5 s, and 55 s for those of 14 s, but at least three of them.
     seconds = hardware.batch_seconds(min(max(22 * median**0.35, 3 * median), total / 2), total)
     return seconds, {"batch": {"seconds": float(math.ceil(seconds))}}
 
@@ -181,7 +182,7 @@ def _model_defaults(recipe: Recipe, size: _ModelSize, passes: float) -> RawConfi
         "heads": 4 if size.width >= 192 and size.width % 8 == 0 else 2,
         "dropout": round(0.1 * _log_ramp(passes, 40, 400), 3),
     }
-    if size.width < 192:
+    if size.width < 192:  # In equal time, self-attention did not lower a small model's error.
         encoder["attention_every"] = 0
     model: RawConfig = {"encoder": encoder}
     decoder: RawConfig = {"width": size.width + 48}

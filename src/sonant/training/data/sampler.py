@@ -214,7 +214,10 @@ class StratifiedSampler:
 
 
 class GroupSampler(StratifiedSampler):
-    """Fills each batch equally from a few groups, which are drawn uniformly or by weight."""
+    """Fills each batch equally from a few groups, which are drawn uniformly or by weight.
+
+    Drawing by weight is with replacement, so one group can then fill several of the shares.
+    """
 
     def __init__(
         self,
@@ -238,7 +241,9 @@ class GroupSampler(StratifiedSampler):
 
     def _draw_counts(self, rng: np.random.Generator) -> Iterable[int]:
         is_weighted = self._weights is not None
-        drawn = rng.choice(len(self._strata), self._num_groups, is_weighted, p=self._weights)
+        drawn = rng.choice(
+            len(self._strata), self._num_groups, replace=is_weighted, p=self._weights
+        )
         return self._per_group * np.bincount(drawn, minlength=len(self._strata))
 
 

@@ -37,7 +37,7 @@ class MbrObjective(DecoderObjective):
     def decode_nbest(self, head: AutoregressiveHead, taps: Taps) -> list[list[TokenIds]]:
         """Return each utterance's best hypotheses, from a beam search with no LM or dropout."""
         settings = JointSettings(size=self.nbest, threshold=_NO_PRUNING_THRESHOLD)
-        search = settings.build(SearchLexicon(head.tokenizer.token_level(), head.spelling.policy))
+        search = settings.build(SearchLexicon(head.units.token_level(), head.spelling.policy))
         with _eval_mode(head):
             beams = search.search_tokens(ScorerSet.wrap(head.scorer(taps)))
         return [[hyp.ids for hyp in beam[: self.nbest]] for beam in beams]
@@ -48,7 +48,7 @@ class MbrObjective(DecoderObjective):
         """Rescore each utterance's hypotheses, and weight their word errors by probability."""
 
         def to_text(ids: TokenIds) -> str:
-            return " ".join(word for word, _ in head.tokenizer.decode_words(list(ids)))
+            return " ".join(word for word, _ in head.units.decode_words(list(ids)))
 
         risks, refs = [], batch.targets(head.name)
         for ref, hyps, scores in zip(refs, nbest, head.score(taps, nbest), strict=True):
