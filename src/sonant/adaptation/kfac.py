@@ -65,7 +65,10 @@ class KfacUpdate(UpdateRule):
                 self._inverses[layer] = _invert(output_cov), _invert(input_covs[layer])
 
     def compute_gradients(self, task: TaskLike, clocks: Clocks, result: StepResult) -> None:
-        """Leave the natural gradient, scaled so that to first order a full step zeroes the loss."""
+        """Set each linear layer's gradient to its natural gradient.
+
+        It is scaled so that, to first order, a step with a learning rate of 1 zeroes the loss.
+        """
         task.forward_backward(task.next_batch(clocks, result), result, 1.0)
         pending = result.pending_losses
         loss = sum(p.mean_factor * p.weight * float(p.loss.values.sum()) for p in pending)

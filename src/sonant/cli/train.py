@@ -12,7 +12,7 @@ from sonant.cli import options
 from sonant.utils.errors import SonantError
 
 Workers = Annotated[
-    int | None, Parameter(help="The number of data-parallel processes: one per GPU or few cores.")
+    int | None, Parameter(help="The number of data-parallel processes, usually one per GPU.")
 ]
 Device = Annotated[
     str | None, Parameter(help="Train on cpu, cuda or cuda:N. Default: a GPU if there is one.")
@@ -55,7 +55,8 @@ def train(
         data: A corpus in any supported format. DATA:split picks a split. Several corpora are mixed.
         out: A new folder for the run. By default, one is made under runs/.
         minutes: The time budget of the whole command, in minutes.
-        updates: Train for this many updates. The same seed then gives the same weights.
+        updates: Train for this many updates. On one CPU and thread count, the same seed then gives
+            the same weights.
         epochs: Train for this many epochs (passes over the data).
         valid: A validation set, as DATA or TAG=DATA. A test split is only reported on, and never
             steers training.

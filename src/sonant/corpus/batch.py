@@ -87,7 +87,8 @@ class Batch:
 
 
 class BatchSettings(Settings):
-    """How utterances are batched. A task that sets `seconds` or `utterances` inherits neither."""
+    """How utterances are batched. If a task sets either `seconds` or `utterances`, it inherits
+    neither of the two from the recipe."""
 
     seconds: PositiveFloat | None = None
     """The maximum seconds of audio in a batch, padding included. A longer utterance gets a batch

@@ -102,7 +102,10 @@ class WordEmissionTimes:
 
 
 def _match_words(left: Sequence[str], right: Sequence[str]) -> Iterator[tuple[int, int]]:
-    """Yield the indices of matching words. The earliest repeat is paired, as growing text needs."""
+    """Yield the indices of matching words.
+
+    A repeated word matches its first occurrence, so it keeps its time as a partial result grows.
+    """
     for i, j, size in SequenceMatcher(None, left, right, autojunk=False).get_matching_blocks():
         yield from zip(range(i, i + size), range(j, j + size), strict=True)
 

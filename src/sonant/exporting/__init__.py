@@ -35,7 +35,7 @@ def export(
     if format not in _FORMATS:
         raise SonantError(f"There is no format '{format}'. {suggest(format, _FORMATS)}")
     if int8 and format == "hf":
-        raise SonantError("--int8 is for ONNX. Leave out it, or --format hf.")
+        raise SonantError("--int8 is for ONNX. Remove either it or --format hf.")
     path = Path(out).expanduser()
     with file_lock(path):
         require_new_path(path)

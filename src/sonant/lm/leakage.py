@@ -25,8 +25,8 @@ Bools = NDArray[np.bool_]
 _MIN_COPY_WORDS = 5  # Two texts that share a run of this many words probably have one source.
 _MAX_COPIES = 2  # Per occurrence in the transcripts. A commoner run is a stock phrase.
 _MIN_COVERAGE, _MIN_SPARE_SHARE = 0.8, 0.005  # See `LmTranscripts.leaked_words`.
-# By order, the share of a text's rare n-grams that shows an LM to have been made from that text.
-# Even an LM of billions of words has fewer.
+# For each n-gram order: an LM with this share of a text's rare n-grams was trained on that text.
+# Even an unrelated LM of billions of words has a smaller share.
 _LEAK_COVERAGE = {2: 0.98, 3: 0.9}
 _MIN_NGRAMS = 10  # Fewer rare n-grams than this show nothing.
 _MIN_DISTINCT_SHARE = 0.7  # In natural language, at least this share of the bigrams are distinct.

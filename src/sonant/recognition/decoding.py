@@ -89,7 +89,9 @@ class TranscriptDecoder:
         language = load_language(model, head, lm, lexicon, encoding)
         if greedy:
             if changes or lm or (lexicon and not language.phone_tokenizer):
-                raise SonantError("--greedy has no beam, LM or lexicon. Leave out it, or those.")
+                raise SonantError(
+                    "--greedy has no beam, LM or lexicon. Remove it or those options."
+                )
             words = language.lexicon if lexicon else None
             language = replace(language.without_lms(), lexicon=words)
             return cls.for_head(model, head, GreedySettings(), language, hotwords)
@@ -109,7 +111,7 @@ class TranscriptDecoder:
                     raise SettingError(("search", key), f"it would do nothing, as {unused[key]}")
             has_neural_lm = any(map(looks_like_model, as_path_list(lm)))
             if has_neural_lm and "neural_weight" not in settings.dump():
-                raise SettingError(("search", "kind"), "it takes no neural LM. Try rescore.")
+                raise SettingError(("search", "kind"), "it cannot use a neural LM. Choose rescore.")
         return cls.for_head(model, head, settings, language, hotwords)
 
     def __call__(self, scorer: Scorer, durations: Sequence[float]) -> list[Transcript]:

@@ -123,7 +123,10 @@ class UtteranceScore:
 
 
 class ErrorRates:
-    """Error rates of a set of utterances, in percent. CER counts the spaces between words."""
+    """Error rates of a set of utterances, in percent.
+
+    The CER counts spaces, except next to a character of a script that has none, such as Chinese.
+    """
 
     def __init__(self, comparisons: Iterable[UtteranceScore]) -> None:
         self.comparisons = list(comparisons)
@@ -162,11 +165,11 @@ class ErrorRates:
         return 2 * len(UNSPACED_CHARACTER.findall(text)) > self.words
 
     def wer_interval(self) -> Interval:
-        """Return the WER's 95% interval, by bootstrapping utterances (Bisani and Ney, 2004)."""
+        """Return the WER's 95% interval: the bootstrap's, widened to cover Wilson's."""
         return bootstrap_interval(self._word_errors, self._word_counts)
 
     def cer_interval(self) -> Interval:
-        """Return the CER's 95% interval, by bootstrapping utterances."""
+        """Return the CER's 95% interval, found in the same way as the WER's."""
         return bootstrap_interval(self._char_errors, self._char_counts)
 
     def compare(self, other: "ErrorRates") -> tuple[Interval, float]:

@@ -15,7 +15,7 @@ class Timeline:
     """Counts a run's progress in updates.
 
     A budget of minutes becomes a running estimate of updates, from the current stage's speed. No
-    other budget depends on the time. `batches_per_epoch` is by stage, and then by task.
+    other budget depends on the time. `batches_per_epoch[stage][task]` is a task's epoch length.
     """
 
     def __init__(

@@ -35,7 +35,10 @@ def widen_to_wilson(interval: Interval, errors: float, total: int) -> Interval:
 
 
 def bootstrap_interval(errors: NDArray[np.int64], lengths: NDArray[np.int64]) -> Interval:
-    """Return the 95% interval of an error rate, given each utterance's errors and length."""
+    """Return the 95% interval of an error rate, given each utterance's errors and length.
+
+    Utterances are resampled (Bisani and Ney, 2004), and the result is widened to cover Wilson's.
+    """
     resampled = central_95(bootstrap_rates(errors, lengths))
     return widen_to_wilson(resampled, int(errors.sum()), int(lengths.sum()))
 

@@ -37,8 +37,8 @@ class ClassifierSettings(base.HeadSettings):
     classes: tuple[str, ...] = ()
     """The classes. By default they are the label's values in the training data."""
     reversal: ScheduledFloat | None = None
-    """The weight β of gradient reversal. The encoder gets the main loss's gradient times −β, and so
-    learns to hide the label."""
+    """The weight β of gradient reversal. The gradient of this classifier's cross-entropy is
+    multiplied by −β before it reaches the encoder, which therefore learns to hide the label."""
 
     def validate_loss(self, name: str) -> str | None:
         if name and self.reversal is not None:
