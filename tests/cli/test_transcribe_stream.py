@@ -85,7 +85,7 @@ def test_eval_adds_the_delay(sonant, streaming, trained, corpus):
         (["-", "--stream"], "--preset streaming"),
         (["-", "--chunk", "0.2", "--stream"], "--preset streaming"),
         (["a.wav", "--microphone"], "must be the only input"),
-        (["a.wav", "--stream", "--rate", "8000"], "not for files"),
+        (["a.wav", "--stream", "--rate", "8000"], "only for standard input"),
         (["-", "--stream", "--partial", "--format", "srt"], "lines of JSON"),
     ],
 )

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from sonant.text.scoring import ErrorRates, UtteranceScore, corpus_bleu
-from sonant.utils.confidence_intervals import format_interval, wilson_interval
+from sonant.utils.confidence_intervals import wilson_interval
+from sonant.utils.console import format_interval
 
 
 def sentences(min_words):

@@ -8,8 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from sonant.cli import options
-from sonant.utils.confidence_intervals import format_interval
-from sonant.utils.console import escape_control_chars, format_first_few, format_table
+from sonant.utils.console import (
+    escape_control_chars,
+    format_first_few,
+    format_interval,
+    format_table,
+)
 from sonant.utils.errors import SonantError, TrainingError
 
 if TYPE_CHECKING:

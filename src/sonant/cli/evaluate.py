@@ -10,8 +10,7 @@ from cyclopts import Parameter
 
 from sonant.audio.sources import TextSource
 from sonant.cli import options
-from sonant.utils.confidence_intervals import format_interval
-from sonant.utils.console import escape_control_chars, format_table
+from sonant.utils.console import escape_control_chars, format_interval, format_table
 from sonant.utils.errors import SonantError
 from sonant.utils.files import require_empty_dir
 

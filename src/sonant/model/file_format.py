@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from sonant.corpus.hashing import AudioHashes
 from sonant.text.scoring import ErrorRates
-from sonant.utils.confidence_intervals import format_interval
+from sonant.utils.console import format_interval
 from sonant.utils.errors import SonantError
 from sonant.utils.settings import RawConfig, Settings
 from sonant.utils.tensor_file import TensorFileFormat

@@ -56,10 +56,3 @@ def central_95(values: NDArray[np.float64]) -> Interval:
     """Return the interval that holds the middle 95% of `values`."""
     low, high = np.percentile(values, [2.5, 97.5])
     return float(low), float(high)
-
-
-def format_interval(interval: Interval, sign: str = "") -> str:
-    """Format an interval with one decimal, or as many more as it takes for its ends to differ."""
-    low, high = interval
-    digits = next((n for n in range(1, 6) if round(low, n) != round(high, n)), 6)
-    return f"{low:{sign}.{digits}f} to {high:{sign}.{digits}f}"

@@ -52,6 +52,13 @@ def format_duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds >= 60 else f"{seconds:.1f} s"
 
 
+def format_interval(interval: tuple[float, float], sign: str = "") -> str:
+    """Format an interval with one decimal, or as many more as it takes for its ends to differ."""
+    low, high = interval
+    digits = next((n for n in range(1, 6) if round(low, n) != round(high, n)), 6)
+    return f"{low:{sign}.{digits}f} to {high:{sign}.{digits}f}"
+
+
 def format_first_few(items: Sequence[str], separator: str = ", ") -> str:
     """Join the first few items for a message, with an ellipsis if there are more."""
     shown = [item[:60] for item in items[:_MAX_ITEMS_SHOWN]]

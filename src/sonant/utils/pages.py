@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from sonant.utils.confidence_intervals import format_interval
+from sonant.utils.console import format_interval
 
 
 def render_page(template: str, **values: Any) -> str:

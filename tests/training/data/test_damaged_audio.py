@@ -34,9 +34,7 @@ def test_training_lists_them_and_leaves_them_out(tmp_path, stream):
     assert "u1.mp3 is cut short" in listed and "u7.wav is cut short" in listed
 
 
-def test_a_version_1_run_that_trained_on_them_resumes_unless_its_data_changed(
-    tmp_path, monkeypatch
-):
+def test_an_old_run_that_trained_on_them_resumes_unless_its_data_changed(tmp_path, monkeypatch):
     def read_unchecked(span):
         return Audio(*soundfile.read(str(span), dtype="float32"))
 
@@ -46,8 +44,7 @@ def test_a_version_1_run_that_trained_on_them_resumes_unless_its_data_changed(
         newer = train(data, tmp_path / "newer", updates=1)
         patch.setattr("sonant.training.worker.SPLIT_VERSION", 1)
         run = train(data, tmp_path / "run", updates=1)
-    with pytest.raises(sonant.SonantError, match="have changed since"):
-        sonant.resume(newer, updates=2, quiet=True)
+    assert "cut short" in (sonant.resume(newer, updates=2).path / "problems.jsonl").read_text()
     copy = shutil.copytree(run.path, tmp_path / "copy")
     assert (
         "cut short"
