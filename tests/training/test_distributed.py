@@ -132,6 +132,8 @@ SIGNALLING = """
 import signal
 from sonant.training.trainer import Trainer
 def update(trainer, name, clocks, real=Trainer._train_step):
+    if clocks.run.update == 4:  # No worker may still be in update 3 when the signal comes.
+        trainer.dist.all_gather_object(None, "a barrier")
     if clocks.run.update == 4 and trainer.dist.is_main:
         os.kill(os.getppid(), signal.SIGINT)
         handler = signal.getsignal(signal.SIGINT)

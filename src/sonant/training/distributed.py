@@ -400,7 +400,9 @@ def _raise_worker_error(folder: Path, exit_codes: dict[int, int], signum: int) -
     for rank, code in exit_codes.items():  # The first to fail comes first.
         if not (folder / f"error-{rank}").exists():
             how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-            raise TrainingError(f"{errors[0] if errors else _HOW_TO_RESUME}\nWorker {rank} {how}.")
+            # The agent may stop the others before they can report the lost contact themselves.
+            effect = errors[0] if errors else f"The workers lost contact. {_HOW_TO_RESUME}"
+            raise TrainingError(f"{effect}\nWorker {rank} {how}.")
     if errors:
         raise errors[0]
 
