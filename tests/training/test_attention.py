@@ -340,7 +340,7 @@ def test_tuning_stores_a_neural_lm(tmp_path):
         ("transcribe runs/hybrid data --lm runs/other", "not a neural language model"),
         ("transcribe runs/hybrid data --search splice=true", "a forward and a backward"),
         ("transcribe runs/hybrid data --search neural_weight=1", "no neural LM"),
-        ("transcribe runs/hybrid data --search kind=beam --lm lm.sonant", "Try rescore"),
+        ("transcribe runs/hybrid data --search kind=beam --lm lm.sonant", "Choose rescore"),
         ("lm train text.txt --out new --neural --order 2", "is for n-grams"),
         ("lm train text.txt --out new --backward", "Add --neural"),
         ("lm score runs/hybrid text.txt", "is a recogniser"),
