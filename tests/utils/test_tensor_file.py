@@ -20,11 +20,11 @@ TENSORS = {
 def test_damage_to_any_byte_is_found(tmp_path):
     MODEL_FORMAT.write(path := tmp_path / "model.sonant", HEADER, TENSORS)
     header, tensors = MODEL_FORMAT.read(path)
-    assert header == {"letters": {"1": "é"}, "score": 0.1, "format": "model", "version": 2}
+    assert header == {"letters": {"1": "é"}, "score": 0.1, "format": "model", "version": 3}
     assert all(torch.equal(tensors[name], TENSORS[name]) for name in TENSORS)
     content = path.read_bytes()
     for offset in range(len(content)):
-        for flipped in (1, 3):  # They turn version 2 into 3 and into 1.
+        for flipped in (2, 7):  # They turn version 3 into 1 and into 4.
             path.write_bytes(
                 content[:offset] + bytes([content[offset] ^ flipped]) + content[offset + 1 :]
             )

@@ -26,7 +26,7 @@ from sonant.utils.errors import SonantError
 from sonant.utils.settings import RawConfig, Settings
 from sonant.utils.tensor_file import TensorFileFormat
 
-MODEL_FORMAT = TensorFileFormat("model", version=2)
+MODEL_FORMAT = TensorFileFormat("model", version=3)
 HF_PREFIX = "hf:"
 
 _HASH_FIELDS = ("trained", "inherited", "validated", "known_sentences")

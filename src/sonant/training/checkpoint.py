@@ -19,7 +19,7 @@ from sonant.utils.files import PARTIAL_SUFFIX
 from sonant.utils.settings import RawConfig
 from sonant.utils.tensor_file import TensorFileFormat
 
-CHECKPOINT_FORMAT = TensorFileFormat("checkpoint", version=2)
+CHECKPOINT_FORMAT = TensorFileFormat("checkpoint", version=3)
 _CHECKPOINTS_KEPT = 2  # The older one serves if the newer is damaged.
 
 
