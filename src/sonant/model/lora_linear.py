@@ -1,25 +1,20 @@
 """`LoraLinear` is the linear layer of the pretrained encoders.
 
-It has optional LoRA adapters and int8 quantisation, and uses the fastest matrix product that this
-CPU has.
+It has optional LoRA adapters and int8 weights, and uses the fastest matrix product that this CPU
+has.
 """
 
-import warnings
-from functools import cache
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sonant.model.int8 import Int8Weight, can_quantize, int8_linear, quantize_weight
+from sonant.utils.devices import cpu_has
 from sonant.utils.errors import SonantError
 
-_INT8_MAX = 127
-
-
-@cache
-def cpu_has(*features: str) -> bool:
-    """Return whether the processor has any of these features, such as `avx512_f`."""
-    return any(map(torch.cpu.get_capabilities().get, features))
+_INT8_KEYS = "weight", "scales", "factors"  # The buffers that hold an `Int8Weight`.
 
 
 def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:  # (N, D) → (N, E)
@@ -32,80 +27,95 @@ def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:  # (N
     return F.linear(x, weight, bias)
 
 
-class Int8Linear:
-    """A linear layer in 8-bit integers, with dynamic quantisation of its input.
+class LoraLinear(nn.Linear):
+    """A linear layer that has, if `rank` is not 0, a low-rank adapter (LoRA; Hu et al., 2021).
 
-    Each row of either matrix has a scale of its own, so one loud frame does not coarsen the others.
+    With `int8`, the weight is a quantised buffer, which cannot learn and is zero until it is
+    loaded. A layer whose shape the kernels do not take keeps its floats.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        ints, scales = _quantize_rows(weight)
-        self._scales = scales.T
-        self._bias = torch.zeros(()) if bias is None else bias
-        self._int8_weight = ints.to(torch.int8)
-        self._packed = None
-        if not cpu_has("avx512_vnni"):  # Without that, `_int_mm` is a plain loop.
-            if torch.backends.quantized.engine == "none":  # PyTorch chooses none on ARM.
-                torch.backends.quantized.engine = "qnnpack"
-            with warnings.catch_warnings(action="ignore"):
-                quantised = torch.quantize_per_tensor(ints, 1, 0, torch.qint8)
-                self._packed = torch.ops.quantized.linear_prepack(quantised, None)
-
-    def __call__(self, x: Tensor) -> Tensor:  # (N, D) → (N, E)
-        ints, scales = _quantize_rows(x)
-        if self._packed is None:
-            product = torch._int_mm(ints.to(torch.int8), self._int8_weight.T) * scales
-        else:
-            # This routine quantises again, by the range that it finds. An extra row fixes that.
-            ints = torch.cat([ints, torch.linspace(-_INT8_MAX, _INT8_MAX, x.size(1))[None]])
-            product = torch.ops.quantized.linear_dynamic(ints, self._packed, True)[:-1] * scales
-        return torch.addcmul(self._bias, product, self._scales, out=product)
-
-
-def _quantize_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the rows scaled and rounded to within ±127, still as floats, and their scales."""
-    largest = matrix.amax(dim=1, keepdim=True).maximum(-matrix.amin(dim=1, keepdim=True))
-    scales = largest.clamp_(min=1e-20) / _INT8_MAX
-    return (matrix / scales).round_(), scales
-
-
-class LoraLinear(nn.Linear):
-    """A linear layer that has, if `rank` is not 0, a low-rank adapter (LoRA; Hu et al., 2021)."""
-
-    def __init__(self, inputs: int, outputs: int, bias: bool = True, rank: int = 0) -> None:
-        super().__init__(inputs, outputs, bias)
+    def __init__(
+        self, inputs: int, outputs: int, bias: bool = True, rank: int = 0, int8: bool = False
+    ) -> None:
+        int8 = int8 and can_quantize(inputs, outputs)
+        super().__init__(inputs, outputs, bias, device="meta" if int8 else None)
+        if int8:
+            ints = torch.zeros(outputs, inputs, dtype=torch.int8)
+            self.set_weight(Int8Weight(ints, torch.zeros(outputs), torch.zeros(inputs)))
+            self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None  # type: ignore[assignment]
         self._rank = rank
-        self._int8: Int8Linear | None = None
         if rank:  # `up` starts at zero, so that at first the adapter changes nothing.
             self.adapter = nn.ParameterDict(
                 {"down": torch.randn(rank, inputs) / inputs**0.5, "up": torch.zeros(outputs, rank)}
             )
 
+    @property
+    def is_int8(self) -> bool:
+        """Whether the weight is quantised."""
+        return self.weight.dtype == torch.int8
+
     def forward(self, input: Tensor) -> Tensor:  # (N, D)
-        if self._int8:
-            return self._int8(input)
-        output = fast_linear(input, self.weight, self.bias)
+        if self.is_int8:
+            output = int8_linear(input, self._int8_weight(), self.bias)
+        else:
+            output = fast_linear(input, self.weight, self.bias)
         if self._rank:
             output = output + F.linear(F.linear(input, self.adapter["down"]), self.adapter["up"])
         return output
 
-    def merged_weight(self) -> Tensor:
-        """Return the weight with any adapter merged into it."""
-        return self.weight + (self.adapter["up"] @ self.adapter["down"] if self._rank else 0)
+    def float_weight(self) -> Tensor:
+        """Return the weight as floats, without any adapter."""
+        return self._int8_weight().dequantize() if self.is_int8 else self.weight
 
-    @torch.no_grad()
-    def to_int8(self) -> None:
-        """Replace the weight and any adapter by one quantised weight."""
-        self._int8 = Int8Linear(self.merged_weight(), self.bias)
-        del self.weight
+    def merged_weight(self) -> Tensor:
+        """Return the weight as floats, with any adapter merged into it."""
+        weight = self.float_weight()
+        return weight + self.adapter["up"] @ self.adapter["down"] if self._rank else weight
+
+    def set_weight(self, weight: Tensor | Int8Weight) -> None:
+        """Replace the weight, by floats or by integers."""
+        for key in _INT8_KEYS if self.is_int8 else ["weight"]:
+            delattr(self, key)
+        if isinstance(weight, Tensor):
+            self.weight = nn.Parameter(weight)
+            return
+        for key, tensor in zip(_INT8_KEYS, weight, strict=True):
+            self.register_buffer(key, tensor)
+
+    def _int8_weight(self) -> Int8Weight:
+        return Int8Weight(*(getattr(self, key) for key in _INT8_KEYS))
 
 
 def quantize_int8(model: nn.Module) -> None:
-    """Quantise the `LoraLinear` layers in place. The model then cannot be trained or saved."""
+    """Quantise the `LoraLinear` layers in place. The model's settings then no longer describe its
+    weights, so it is for inference only."""
     layers = [module for module in model.modules() if isinstance(module, LoraLinear)]
     if not layers:
         raise SonantError("--int8 speeds up only pretrained encoders. Leave it out for this model.")
     if not layers[0].weight.is_cpu:
         raise SonantError("--int8 is for the CPU only. Leave out either --int8 or --device.")
     for layer in layers:
-        layer.to_int8()
+        if not layer.is_int8 and can_quantize(layer.in_features, layer.out_features):
+            layer.set_weight(quantize_weight(layer.weight))
+
+
+def dequantize_int8(model: nn.Module) -> None:
+    """Turn the quantised `LoraLinear` layers into floats in place, for inference or export."""
+    for layer in model.modules():
+        if isinstance(layer, LoraLinear) and layer.is_int8:
+            layer.set_weight(layer.float_weight())
+
+
+def match_quantization(weights: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """Return a state dict with each layer in integers or in floats, as that layer is in `model`."""
+    converted = dict(weights)
+    for name, layer in model.named_modules():
+        keys = [f"{name}.{key}" for key in _INT8_KEYS]
+        if not isinstance(layer, LoraLinear) or keys[0] not in weights:
+            continue
+        weight = weights[keys[0]]
+        if weight.dtype == torch.int8 and not layer.is_int8:
+            converted[keys[0]] = Int8Weight(*map(converted.pop, keys)).dequantize()
+        elif layer.is_int8 and weight.is_floating_point() and weight.shape == layer.weight.shape:
+            converted |= zip(keys, quantize_weight(weight), strict=True)
+    return converted

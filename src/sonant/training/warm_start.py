@@ -17,6 +17,7 @@ from sonant.corpus.utterance import Utterance
 from sonant.model.file_format import find_model_file, has_redacted_paths, restore_paths
 from sonant.model.heads.base import HeadSettings, TextHeadSettings
 from sonant.model.io import load_model
+from sonant.model.lora_linear import match_quantization
 from sonant.model.model import Model, ModelSettings, match_parameters
 from sonant.recognition.leakage import get_training_record
 from sonant.text.normalizer import TextPolicy
@@ -273,7 +274,7 @@ def _convert_vocabulary_case(model: Model, policy: TextPolicy) -> None:
 
 def _copy_weights(old_model: Model, model: Model, init: InitSettings) -> None:
     """Copy the weights in `init.parts` that fit by name and shape, and log those that do not."""
-    old, new = old_model.state_dict(), model.state_dict()
+    old, new = match_quantization(old_model.state_dict(), model), model.state_dict()
     selected = match_parameters(old, init.parts, "init")
     if not old_model.has_vocabulary:  # Its heads served only to pretrain it, and are not missed.
         selected -= {key for key in selected - new.keys() if key.startswith(("heads.", "masking."))}

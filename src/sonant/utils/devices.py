@@ -9,6 +9,7 @@ import platform
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -18,6 +19,12 @@ from sonant.utils.parallel import set_omp_threads, single_threaded
 
 CPU = torch.device("cpu")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Options of glibc's `mallopt`.
+
+
+@cache
+def cpu_has(*features: str) -> bool:
+    """Return whether the processor has any of these features, such as `avx512_f`."""
+    return any(map(torch.cpu.get_capabilities().get, features))
 
 
 def choose_device(name: str, index: int = 0) -> torch.device:

@@ -35,7 +35,7 @@ class _SimdDataModel(models.PrimitiveModel):
         super().__init__(manager, kind, kind.vector)
 
 
-def _element_pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def element_pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """Return a pointer to the element named by the first three arguments: array, row, column."""
     array_type, *index_types = signature.args[:3]
     pairs = zip(args[1:3], index_types, strict=True)
@@ -65,7 +65,7 @@ def load(typing: Any, array: Any, row: Any, column: Any, count: Any) -> Any:
     kind = SimdVector(count.literal_value)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _element_pointer(context, builder, signature, args)
+        address = element_pointer(context, builder, signature, args)
         return builder.load(builder.bitcast(address, kind.vector.as_pointer()), align=4)
 
     return kind(array, row, column, count), codegen
@@ -76,7 +76,7 @@ def load_scalar(typing: Any, array: Any, row: Any, column: Any) -> Any:
     """Load one element, with no test for a negative index."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_element_pointer(context, builder, signature, args))
+        return builder.load(element_pointer(context, builder, signature, args))
 
     return array.dtype(array, row, column), codegen
 
@@ -86,7 +86,7 @@ def store(typing: Any, array: Any, row: Any, column: Any, values: Any) -> Any:
     """Store a vector in a row, from `column` on."""
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _element_pointer(context, builder, signature, args)
+        address = element_pointer(context, builder, signature, args)
         builder.store(args[3], builder.bitcast(address, values.vector.as_pointer()), align=4)
 
     return types.none(array, row, column, values), codegen

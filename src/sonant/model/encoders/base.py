@@ -186,6 +186,10 @@ class Packing:
         padded = packed.new_zeros(self.is_real.numel(), packed.size(1))
         return padded.index_copy_(0, self._indices, packed).unflatten(0, self.is_real.shape)
 
+    def split(self, packed: Tensor) -> tuple[Tensor, ...]:  # (N, D) → B of (T, D)
+        """Return each utterance's frames."""
+        return packed.split(self.lengths.tolist())
+
     @cached_property
     def chunk_lengths(self) -> Tensor:
         """The length of every chunk of every utterance, in order."""

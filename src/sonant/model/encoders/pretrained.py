@@ -18,7 +18,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sonant.model.encoders import base
-from sonant.model.encoders.base import Encoder, EncoderSettings, FinetuningAdvice, LayerOutputs
+from sonant.model.encoders.base import (
+    Encoder,
+    EncoderSettings,
+    FinetuningAdvice,
+    LayerOutputs,
+    Packing,
+)
 from sonant.model.encoders.subsampling import SubsampledEncoderSettings
 from sonant.model.lora_linear import LoraLinear
 from sonant.model.taps import Frames, Tap
@@ -66,6 +72,9 @@ class PretrainedSettings(EncoderSettings):
 
     adapter_rank: NonNegativeInt = 0
     """The LoRA rank. Unless it is 0, low-rank adapters learn in place of the layers' weights."""
+    int8: bool = False
+    """Whether the layers' weights are stored as 8-bit integers, which cannot learn but are smaller
+    and faster."""
     mix: tuple[PositiveInt, ...] = ()
     """The numbers of the layers whose learned weighted sum is the output, in place of the last."""
     top: EncoderSettings | None = None
@@ -177,6 +186,14 @@ class PretrainedSettings(EncoderSettings):
         """Build the module below the Transformer, which sets the width and adds positions."""
         raise NotImplementedError
 
+    def build_layer(self) -> nn.Module:
+        """Build a layer, which takes packed frames, their `Packing` and any position bias."""
+        return PretrainedBlock(self)
+
+    def build_linear(self, inputs: int, outputs: int, bias: bool = True) -> LoraLinear:
+        """Build one of a layer's large linear layers."""
+        return LoraLinear(inputs, outputs, bias, self.adapter_rank, self.int8)
+
     def build(self, input_width: int) -> Encoder:
         return PretrainedEncoder(self, input_width)
 
@@ -231,7 +248,7 @@ class PretrainedEncoder(Encoder):
         if settings.buckets:
             self.front.distances = RelativePositionBias(settings)
         for number in range(1, settings.layers + 1):
-            self.add_module(f"layer{number}", PretrainedBlock(settings))
+            self.add_module(f"layer{number}", settings.build_layer())
         self.mix = nn.Parameter(torch.zeros(len(settings.mix))) if settings.mix else None
         self.norm = nn.LayerNorm(width) if settings.pre_norm and not settings.mix else nn.Identity()
         self.top = settings.top.build(width) if settings.top else None
@@ -266,12 +283,11 @@ class PretrainedEncoder(Encoder):
             return outputs
         inputs = known[start] if start else self.front(known[0])
         packing = base.Packing(inputs.lengths, inputs.values)
-        x, lengths = packing.pack(inputs.values), inputs.lengths.tolist()
-        bias = None
+        x, bias = packing.pack(inputs.values), None
         if self.settings.buckets:
-            bias = self.front.get_submodule("distances")(max(lengths))
+            bias = self.front.get_submodule("distances")(max(inputs.lengths.tolist()))
         for number in range(start + 1, last + 1):
-            x = self.get_submodule(f"layer{number}")(x, lengths, bias)
+            x = self.get_submodule(f"layer{number}")(x, packing, bias)
             outputs[number] = Frames(packing.unpack(x), inputs.lengths)
         return outputs
 
@@ -294,12 +310,12 @@ class PretrainedBlock(nn.Module):
 
     def __init__(self, settings: PretrainedSettings) -> None:
         super().__init__()
-        width, inner, rank = settings.width, settings.inner_width, settings.adapter_rank
+        width, inner = settings.width, settings.inner_width
         self._settings = settings
-        self.split = LoraLinear(width, 3 * width, rank=rank)  # The queries, keys and values.
-        self.join = LoraLinear(width, width, rank=rank)  # The attention's output projection.
-        self.expand = LoraLinear(width, inner, rank=rank)
-        self.project = LoraLinear(inner, width, rank=rank)
+        self.split = settings.build_linear(width, 3 * width)  # The queries, keys and values.
+        self.join = settings.build_linear(width, width)  # The attention's output projection.
+        self.expand = settings.build_linear(width, inner)
+        self.project = settings.build_linear(inner, width)
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.gate = PositionBiasGate(width, settings.heads) if settings.buckets else None
         self.bottleneck = None
@@ -307,19 +323,19 @@ class PretrainedBlock(nn.Module):
             down, up = nn.Linear(width, settings.bottleneck), nn.Linear(settings.bottleneck, width)
             self.bottleneck = nn.Sequential(nn.LayerNorm(width), down, nn.ReLU(), up)
 
-    def forward(self, x: Tensor, lengths: list[int], bias: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, packing: Packing, bias: Tensor | None) -> Tensor:
         """Run the layer on packed utterances (N, D), with any position bias (H, T, T)."""
         if self._settings.pre_norm:
-            x = x + self._attend(self.norm1(x), lengths, bias)
+            x = x + self._attend(self.norm1(x), packing, bias)
             x = x + self._feed_forward(self.norm2(x))
         else:
-            x = self.norm1(x + self._attend(x, lengths, bias))
+            x = self.norm1(x + self._attend(x, packing, bias))
             x = self.norm2(x + self._feed_forward(x))
         return x + self.bottleneck(x) if self.bottleneck else x
 
-    def _attend(self, x: Tensor, lengths: list[int], bias: Tensor | None) -> Tensor:
+    def _attend(self, x: Tensor, packing: Packing, bias: Tensor | None) -> Tensor:
         heads, outputs = self._settings.heads, []
-        for frames, qkv in zip(x.split(lengths), self.split(x).split(lengths), strict=True):
+        for frames, qkv in zip(packing.split(x), packing.split(self.split(x)), strict=True):
             query, key, value = qkv.unflatten(1, (3, 1, heads, -1)).permute(1, 2, 3, 0, 4)
             mask = None
             if self.gate and bias is not None:

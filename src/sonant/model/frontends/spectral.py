@@ -79,7 +79,7 @@ class LogMelFrontend(AudioFrontend):
     def traceable_features(self) -> TensorFn:
         mel, window = self._mel, self.settings.window_samples
         _check_export_window(window)
-        power = _traceable_power(
+        power = traceable_power(
             np.diag(mel.window.numpy()), mel.fft_size, self.settings.hop_samples
         )
         left = mel.fft_size // 2 - (mel.fft_size - window) // 2
@@ -193,7 +193,7 @@ class HtkFrontend(AudioFrontend):
     def traceable_features(self) -> TensorFn:
         _check_export_window(self._window)
         shaping = self._spectrum.emphasize_and_window(np.eye(self._window))
-        power = _traceable_power(shaping, self._spectrum.fft_size, self._hop)
+        power = traceable_power(shaping, self._spectrum.fft_size, self._hop)
         bank, dct = self._filterbank, None
         if bank and self._cepstra:
             identity = np.eye(bank.filters.shape[1], dtype=np.float32)
@@ -252,7 +252,7 @@ class WhisperFrontend(AudioFrontend):
 
     def traceable_features(self) -> TensorFn:
         window = torch.hann_window(_WHISPER_FFT).numpy()
-        power = _traceable_power(np.diag(window), _WHISPER_FFT, _WHISPER_HOP)
+        power = traceable_power(np.diag(window), _WHISPER_FFT, _WHISPER_HOP)
         filters = torch.tensor(self.filters.T)
 
         def compute(samples: Tensor) -> Tensor:
@@ -278,7 +278,7 @@ def _check_export_window(window_samples: int) -> None:
         )
 
 
-def _traceable_power(shaping: NDArray[Any], fft_size: int, hop: int) -> TensorFn:
+def traceable_power(shaping: NDArray[Any], fft_size: int, hop: int) -> TensorFn:
     """Return a function from samples (N,) to their power spectrogram (T, fft_size / 2 + 1).
 
     Each frame is multiplied by the matrix `shaping`, which holds the window and any pre-emphasis.

@@ -14,11 +14,10 @@ import torch
 
 from sonant.audio.non_speech import NonSpeech
 from sonant.corpus.batch import DurationsLike
-from sonant.model.lora_linear import cpu_has
 from sonant.model.model import DecodeSettings
 from sonant.training.config.schema import Recipe
 from sonant.training.optim.optimizers import Precision
-from sonant.utils.devices import CPU
+from sonant.utils.devices import CPU, cpu_has
 from sonant.utils.schedules import Clock
 from sonant.utils.settings import RawConfig, merge_configs
 

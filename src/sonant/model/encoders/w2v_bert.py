@@ -1,0 +1,136 @@
+"""The encoder of w2v-BERT 2.0 (Seamless Communication et al., 2023).
+
+It is a Conformer with causal convolutions and relative position embeddings, which was pretrained
+without transcripts on 4.5 million hours of speech in over 143 languages.
+"""
+
+from typing import ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sonant.model.encoders.base import Packing
+from sonant.model.encoders.blocks import depthwise_conv
+from sonant.model.encoders.pretrained import PretrainedSettings
+from sonant.model.encoders.subsampling import stack_frames
+from sonant.model.taps import Frames
+
+
+class W2vBertSettings(PretrainedSettings):
+    """The architecture of w2v-BERT 2.0. `--init hf:NAME` sets its keys."""
+
+    kind: str = "w2v-bert"
+    embedding_cost: ClassVar[float] = 0.2e6
+    stride: Literal[2] = 2
+    """Always 2, since it stacks its input frames in pairs."""
+    kernel: PositiveInt = 31
+    """The kernel size of the causal depthwise convolutions, in frames."""
+    left_positions: NonNegativeInt = 64
+    """Frames further back than this share one relative position embedding."""
+    right_positions: NonNegativeInt = 8
+    """Frames further ahead than this share one relative position embedding."""
+
+    @property
+    def params_per_layer(self) -> int:
+        return 7 * self.width**2 + 4 * self.width * self.inner_width
+
+    def build_embedding(self, input_width: int) -> nn.Module:
+        return FramePairProjection(input_width, self.width)
+
+    def build_layer(self) -> nn.Module:
+        return W2vBertBlock(self)
+
+
+class FramePairProjection(nn.Module):
+    """Stacks the frames in pairs, and projects each pair to the encoder's width."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(2 * inputs)
+        self.project = nn.Linear(2 * inputs, width)
+
+    def forward(self, inputs: Frames) -> Frames:
+        """Embed log-mel frames (B, T, F) at half their frame rate."""
+        return stack_frames(inputs, 2).map(self.norm).map(self.project)
+
+
+class W2vBertBlock(nn.Module):
+    """A Conformer layer, with a feed-forward module at half weight on either side."""
+
+    def __init__(self, settings: W2vBertSettings) -> None:
+        super().__init__()
+        self.feed_forward_in = FeedForward(settings)
+        self.attention = RelativeKeyAttention(settings)
+        self.convolution = CausalConvModule(settings)
+        self.feed_forward_out = FeedForward(settings)
+        self.norm = nn.LayerNorm(settings.width)
+        self.dropout = nn.Dropout(settings.dropout)
+
+    def forward(self, x: Tensor, packing: Packing, bias: Tensor | None) -> Tensor:
+        """Run the layer on packed utterances (N, D). It takes no position bias from outside."""
+        x = x.add(self.dropout(self.feed_forward_in(x)), alpha=0.5)
+        x = x + self.dropout(self.attention(x, packing))
+        x = x + self.dropout(self.convolution(x, packing))
+        return self.norm(x.add(self.dropout(self.feed_forward_out(x)), alpha=0.5))
+
+
+class FeedForward(nn.Module):
+    """The position-wise feed-forward module."""
+
+    def __init__(self, settings: W2vBertSettings) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(settings.width)
+        self.expand = settings.build_linear(settings.width, settings.inner_width)
+        self.project = settings.build_linear(settings.inner_width, settings.width)
+
+    def forward(self, x: Tensor) -> Tensor:  # (N, D) → (N, D)
+        """Return what the module adds to `x`."""
+        return self.project(F.silu(self.expand(self.norm(x)), inplace=not torch.is_grad_enabled()))
+
+
+class RelativeKeyAttention(nn.Module):
+    """Self-attention that adds to each key an embedding of its distance (Shaw et al., 2018)."""
+
+    def __init__(self, settings: W2vBertSettings) -> None:
+        super().__init__()
+        width, self._heads = settings.width, settings.heads
+        self._left, self._right = settings.left_positions, settings.right_positions
+        self.norm = nn.LayerNorm(width)
+        self.split = settings.build_linear(width, 3 * width)  # The queries, keys and values.
+        self.join = settings.build_linear(width, width)
+        self.distances = nn.Embedding(self._left + 1 + self._right, width // self._heads)
+
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:  # (N, D) → (N, D)
+        """Return what the module adds to `x`. Each utterance attends only to itself."""
+        utterances = packing.split(self.split(self.norm(x)))
+        return self.join(torch.cat([self._attend(qkv) for qkv in utterances]))
+
+    def _attend(self, qkv: Tensor) -> Tensor:  # (T, 3D) → (T, D)
+        query, key, value = qkv.unflatten(1, (3, 1, self._heads, -1)).permute(1, 2, 3, 0, 4)
+        times = torch.arange(qkv.size(0), device=qkv.device)
+        distances = (times - times[:, None]).clamp(-self._left, self._right) + self._left  # (T, T)
+        embeddings = self.distances.weight * self.distances.embedding_dim**-0.5
+        bias = (query @ embeddings.T).gather(3, distances.expand(1, self._heads, -1, -1))
+        attended = F.scaled_dot_product_attention(query, key, value, bias)  # (1, H, T, D / H)
+        return attended[0].transpose(0, 1).flatten(1)
+
+
+class CausalConvModule(nn.Module):
+    """The Conformer's convolution module, whose depthwise convolution reads only the past."""
+
+    def __init__(self, settings: W2vBertSettings) -> None:
+        super().__init__()
+        width, kernel = settings.width, settings.kernel
+        self.norm = nn.LayerNorm(width)
+        self.expand = settings.build_linear(width, 2 * width, bias=False)
+        self.kernel = nn.Parameter(torch.empty(kernel, width).uniform_(-1, 1) / kernel**0.5)
+        self.inner_norm = nn.LayerNorm(width)
+        self.project = settings.build_linear(width, width, bias=False)
+
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:  # (N, D) → (N, D)
+        """Return what the module adds to `x`."""
+        gated = F.glu(self.expand(self.norm(x)))
+        mixed = depthwise_conv(gated, self.kernel, packing.lengths, len(self.kernel) - 1)
+        return self.project(F.silu(self.inner_norm(mixed)))
