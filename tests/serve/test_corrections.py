@@ -6,6 +6,7 @@ import sys
 
 import httpx
 import pytest
+from safetensors.torch import load_file
 
 import sonant
 from sonant.audio.io import Audio
@@ -122,3 +123,20 @@ def test_passing_failures_leave_nothing_stuck(serving, trained, tmp_path, monkey
     assert [item["status"] for item in settled(url)] == ["undone", "learned"]
     assert transcribe(url, "dead") == before and not (tmp_path / "audio/00001.flac").exists()
     assert httpx.delete(f"{server.url}/v1/corrections/{'9' * 5000}").status_code == 404
+
+
+def test_its_models_store_their_frozen_weights_once(serving, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("sonant.model.frozen_file.MIN_FROZEN_BYTES", 1)
+    adapting = {"overrides": {"freeze": ["encoder.layer1"]}, "updates": 1, "tolerance": 100}
+    url = serving(trained, corrections=tmp_path, adapting=adapting).url
+    for text in ("dead", "cab"):
+        teach(url, text)
+    assert [item["status"] for item in settled(url)] == ["learned", "learned"]
+    [frozen], models = tmp_path.glob("learning/frozen-*"), [*tmp_path.glob("learning/*.sonant")]
+    assert len(models) == 2
+    assert not any("encoder.layer1" in name for path in models for name in load_file(path))
+    assert all(sonant.load(path).transcribe(spoken_file("bad")).text == "bad" for path in models)
+    httpx.delete(f"{url}/v1/corrections/2")
+    assert frozen.exists()
+    httpx.delete(f"{url}/v1/corrections/1")
+    assert not frozen.exists() and transcribe(url, "bad") == "bad"

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from sonant.model.file_format import MODEL_FORMAT
 from sonant.utils.errors import SonantError
@@ -30,6 +31,12 @@ def test_damage_to_any_byte_is_found(tmp_path):
             )
             with pytest.raises(SonantError, match="damaged"):
                 MODEL_FORMAT.read(path)
+
+
+def test_the_library_reads_what_is_written_even_if_tensors_share_memory(tmp_path):
+    tensors = TENSORS | {"tied": TENSORS["weights"], "bytes": torch.arange(-2, 1).to(torch.int8)}
+    MODEL_FORMAT.write(path := tmp_path / "model.sonant", HEADER, tensors)
+    torch.testing.assert_close(load_file(path), tensors, rtol=0, atol=0)
 
 
 def test_a_file_from_before_checksums_opens_and_tells_its_version():

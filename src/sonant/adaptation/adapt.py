@@ -4,7 +4,6 @@ The new speech, which is a corpus or one corrected recording, is mixed with repl
 and earlier adaptations. The result is kept only if the validation WER stays within a tolerance.
 """
 
-import copy
 import hashlib
 import math
 import os
@@ -31,8 +30,10 @@ from sonant.corpus.reader import Corpus, read_corpus
 from sonant.corpus.splits import SplitRole, sample_utterances, split_role
 from sonant.corpus.utterance import Utterance, format_problems, log_problems
 from sonant.model.file_format import RecordedScore, TrainingRecord
+from sonant.model.frozen_file import FrozenWeights
 from sonant.model.io import find_run_recipe, load_model, save_model
 from sonant.model.model import Model
+from sonant.model.weights import copy_sharing_weights, count_parameters
 from sonant.recognition.decoding import TranscriptDecoder
 from sonant.recognition.inference import AudioInput
 from sonant.recognition.leakage import TrainingOverlap, filter_validation, get_training_record
@@ -119,12 +120,14 @@ def adapt(
     reading: Reading | None = None,
     plugins: StrPaths = (),
     quiet: bool = False,
+    self_contained: bool = True,
 ) -> Adaptation:
     """Fine-tune `model` on the corpus `data`, or on `audio` and its `text`, and write it to `out`.
 
     Nothing is written if the validation WER rises by more than `tolerance` points, or if there is
     nothing to validate on and `tolerance` is not infinite. `replay` and `valid` name data to use
-    in place of the data that the model was trained and validated on.
+    in place of the data that the model was trained and validated on. Unless the new model is to be
+    `self_contained`, large frozen weights are stored once for all the models in its folder.
     """
     if (data is None) == (audio is None) or (audio is None) != (text is None):
         raise SonantError("Give either a corpus, or --audio with --text.")
@@ -161,10 +164,11 @@ def adapt(
             )
 
         # Fine-tune a copy of the model.
-        new_model = extend_vocabulary(copy.deepcopy(base_model), splits.new)
+        new_model = extend_vocabulary(copy_sharing_weights(base_model), splits.new)
         has_new_tokens = new_model.inventories != base_model.inventories
         task = _DEFAULT_TASK | _NEW_TOKEN_OVERRIDES if has_new_tokens else _DEFAULT_TASK
-        job = _AdaptationJob(base_model, Finetuner(new_model, task, overrides, cache), splits, seed)
+        finetuner = Finetuner(new_model, task, overrides, cache)
+        job = _AdaptationJob(base_model, finetuner, splits, seed)
         job.check_data(named, needs_validation=math.isfinite(tolerance))
         is_correction = data is None
         allow_kfac = is_correction and not (has_new_tokens or overrides or updates)
@@ -177,10 +181,19 @@ def adapt(
         record = record.with_trained(hasher([*splits.new, *(ex.utterance for ex in job.replay)]))
         validated = record.validated | hasher(splits.valid)
         new_model.record = replace(record, validated=validated, scores=scores)
-        save_model(new_model, path, is_retuned=True)
+        frozen = None if self_contained else _store_frozen(finetuner, path.parent)
+        save_model(new_model, path, is_retuned=True, frozen=frozen)
         if is_correction and result.wer_after:
             log.warning("It still gets this recording wrong. Check the text, or raise --updates.")
         return replace(result, model=path)
+
+
+def _store_frozen(finetuner: Finetuner, folder: Path) -> FrozenWeights | None:
+    """Return the frozen weights if they are large, after writing them unless `folder` has them."""
+    frozen = FrozenWeights.from_model(finetuner.model, finetuner.frozen_names)
+    if frozen and not frozen.is_stored_in(frozen.path_in(folder)):
+        frozen.write(folder)
+    return frozen
 
 
 def _to_audio_span(audio: AudioInput | None, sample_rate: int | None) -> AudioSpan:
@@ -247,7 +260,7 @@ class _AdaptationJob:
         if not self._new:
             raise SonantError(f"There is nothing to learn from:{format_problems(problems)}")
         log_problems(problems, "Utterances left out")
-        is_large = sum(param.numel() for param in base_model.parameters()) > _LARGE_MODEL_PARAMS
+        is_large = count_parameters(base_model) > _LARGE_MODEL_PARAMS
         max_seconds = _MAX_LOAD_SECONDS / 5 if is_large else _MAX_LOAD_SECONDS
         new_audio = {utterance.audio for utterance in splits.new}
 

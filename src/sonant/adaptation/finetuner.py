@@ -17,6 +17,7 @@ from sonant.corpus.utterance import Problem, Utterance
 from sonant.model.heads.base import Loss
 from sonant.model.model import Model
 from sonant.model.taps import Frames, Taps
+from sonant.model.weights import SkipRandomInit, assign_weights, frozen_names, unshare_weights
 from sonant.recognition.decoding import TranscriptDecoder, load_language
 from sonant.text.scoring import UtteranceScore
 from sonant.training.config.loader import Overrides, RecipeBuilder
@@ -45,7 +46,8 @@ _LOWER_THE_LR = "Lower the learning rate with --set optimizer.lr=VALUE"
 class Finetuner:
     """Trains and scores a model in place, as one task on the heads that its search uses.
 
-    `task` holds the default task settings, which the user's `overrides` then change.
+    `task` holds the default task settings, which the user's `overrides` then change. The weights
+    that it trains get memory of their own, so the model may share its weights with another.
     """
 
     def __init__(
@@ -73,6 +75,9 @@ class Finetuner:
             if recipe.sound_effects:
                 reason = "adapting takes only speed, colour and specaugment."
                 raise SettingError(("augment",), reason)
+        self.frozen_names = frozen_names(model, [self._task_settings.freeze])
+        """The names in the model's state dict that training leaves as they are."""
+        unshare_weights(model, self.frozen_names)
         self._heads = recipe.trained_heads()
         self._cache_frozen = make_frozen_cacher(recipe, model, cache)
 
@@ -178,7 +183,10 @@ class AnchorObjective(Objective):
 
 
 def extend_vocabulary(model: Model, utterances: Sequence[Utterance]) -> Model:
-    """Return a model whose heads have every token of the transcripts, which may be `model`."""
+    """Return a model whose heads have every token of the transcripts, which may be `model`.
+
+    A new model shares the memory of the weights that did not have to grow.
+    """
     inventories, main = dict(model.inventories), model.text_head()
     for name in model.settings.text_heads:
         head = model.text_head(name)
@@ -196,13 +204,15 @@ def extend_vocabulary(model: Model, utterances: Sequence[Utterance]) -> Model:
     new_tokens = set(inventories[main.name]["symbols"]) - set(main.units.tokens)
     if any(token.isdigit() for token in new_tokens):
         log.warning("The model has never written digits. Numbers are learned sooner as words.")
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), SkipRandomInit():
         new_model = Model(model.settings, inventories)
     weights = model.state_dict()
     for name in model.heads:
         extend_vocabulary_weights(model, new_model, name, weights)
-    new_model.load_state_dict(weights)
-    new_model.lm, new_model.lexicon = model.lm, model.lexicon
+    assign_weights(new_model, weights)
+    for name, value in vars(model).items():  # The LMs and all else that a new model lacks.
+        if getattr(new_model, name, None) is None:
+            setattr(new_model, name, value)
     if model.neural_lms:
         log.warning("The neural LM lacks the new letters, and is left out. Train one, and tune.")
     return new_model.eval()

@@ -11,6 +11,7 @@ import torch
 from pydantic import PrivateAttr
 from torch import Tensor, nn
 
+from sonant.model.weights import count_parameters
 from sonant.training.methods.base import StepResult, TaskLike, UpdateRule
 from sonant.utils.schedules import Clocks
 from sonant.utils.settings import RawConfig
@@ -24,7 +25,7 @@ _MAX_PARAMETERS = 5e6  # The covariances must be quick to invert.
 
 def supports_kfac(model: nn.Module) -> bool:
     """Return whether the model is small, and consists mostly of linear layers."""
-    total = sum(param.numel() for param in model.parameters())
+    total = count_parameters(model)
     linear = sum(layer.weight.numel() for layer in _linear_layers(model))
     return linear >= _MIN_LINEAR_FRACTION * total and total <= _MAX_PARAMETERS
 

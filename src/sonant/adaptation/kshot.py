@@ -20,7 +20,8 @@ from sonant.corpus.reader import read_corpus
 from sonant.corpus.splits import sample_utterances
 from sonant.corpus.utterance import Utterance, log_problems
 from sonant.model.file_format import find_model_file
-from sonant.model.io import load_model
+from sonant.model.io import load_model, read_training_record
+from sonant.model.weights import changeable_weights
 from sonant.recognition.decoding import TranscriptDecoder
 from sonant.recognition.leakage import filter_validation, get_training_record
 from sonant.text.characters import split_words
@@ -112,7 +113,10 @@ def kshot(
     with console_logging(quiet):
         load_plugins(plugins)
         paths = as_path_list(models)
-        records = [get_training_record(load_model(path)) for path in paths if find_model_file(path)]
+        records = [
+            read_training_record(file) or get_training_record(load_model(file))
+            for file in filter(None, map(find_model_file, paths))
+        ]
         corpus = read_corpus(data, "test", reading)
         log_problems(corpus.problems, "Entries left out")
         utterances = corpus.utterances
@@ -199,7 +203,8 @@ class _KShotProtocol:
         test_set, test_problems = finetuner.load_examples(group.test_set, for_training=False)
         log_problems(pool_problems + test_problems, f"Utterances of {name} that cannot be used")
         pool_by_id = {example.utterance.id: example for example in pool}
-        weights = {key: tensor.clone() for key, tensor in finetuner.model.state_dict().items()}
+        trained = changeable_weights(finetuner.model, finetuner.frozen_names)
+        weights = {key: tensor.clone() for key, tensor in trained.items()}
 
         def adapt_and_score(shots: int | float, draw: int) -> list[int]:
             drawn = group.sample_support(shots, derive_rng(self.seed, name, draw))
@@ -207,7 +212,7 @@ class _KShotProtocol:
                 seed = derive_seed(self.seed, name, draw)
                 list(finetuner.train_steps([(support, _BATCH_SIZE)], self.updates, seed))
             errors = {s.id: s.word_errors for s in finetuner.evaluate(test_set, decoder)}
-            finetuner.model.load_state_dict(weights)
+            finetuner.model.load_state_dict(weights, strict=False)
             return [errors.get(utt.id, _num_words(finetuner, utt)) for utt in group.test_set]
 
         rows = [[adapt_and_score(0, 0)] * self.draws]

@@ -176,6 +176,21 @@ class _InventorySchema(BaseModel):
     ending: list[_NonEmptyStr] = []
 
 
+class _FrozenSchema(BaseModel):
+    """How a header refers to frozen weights that are stored in another file."""
+
+    model_config = ConfigDict(defer_build=True)
+    digest: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    names: _NonEmptyList
+
+
+class _FrozenHeaderSchema(BaseModel):
+    """The header of a model or checkpoint that leaves out frozen weights."""
+
+    model_config = ConfigDict(defer_build=True)
+    frozen: _FrozenSchema
+
+
 def validate_header(header: RawConfig, path: Path) -> None:
     """Check the types in a header. Its checksum shows only that it is as it was written."""
     _validate_schema(_HeaderSchema, header, path)
@@ -184,6 +199,11 @@ def validate_header(header: RawConfig, path: Path) -> None:
 def validate_inventory(inventory: RawConfig, path: Path) -> None:
     """Check the types in the stored state of a head's tokenizer."""
     _validate_schema(_InventorySchema, inventory, path)
+
+
+def validate_frozen_reference(header: RawConfig, path: Path) -> None:
+    """Check a header's `frozen`, part of which goes into a file's name."""
+    _validate_schema(_FrozenHeaderSchema, header, path)
 
 
 def _validate_schema(schema: type[BaseModel], document: RawConfig, path: Path) -> None:
@@ -197,13 +217,19 @@ def _validate_schema(schema: type[BaseModel], document: RawConfig, path: Path) -
         ) from None
 
 
+def is_quantized(tensor: Tensor) -> bool:
+    """Return whether a parameter or buffer holds 8-bit weights, which no training changes."""
+    return tensor.dtype in (torch.int8, torch.uint8)
+
+
 @contextmanager
 def limit_model_size(weights: Collection[Tensor]) -> Iterator[None]:
     """Stop building a network as soon as it is far larger than the weights that are to fill it.
 
     A header of a few bytes could otherwise ask for any amount of time and memory. There is room
-    for parameters that are made and then replaced, as tied ones are. The limit holds only in this
-    thread, and PyTorch has the hook that enforces it only while the block runs.
+    for parameters that are made and then replaced, as tied ones are. Quantised weights count as
+    parameters even if they are buffers. The limit holds only in this thread, and PyTorch has the
+    hooks that enforce it only while the block runs.
     """
     tensors_left = 3 * len(weights) + _EXTRA_TENSORS
     values_left = 3 * sum(tensor.numel() for tensor in weights) + _EXTRA_VALUES
@@ -218,7 +244,15 @@ def limit_model_size(weights: Collection[Tensor]) -> Iterator[None]:
             if min(tensors_left, values_left) < 0:
                 raise RuntimeError("they describe a larger network")
 
-    with _SIZE_LIMIT_LOCK, nn.modules.module.register_module_parameter_registration_hook(count):
+    def count_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+        if buffer is not None and is_quantized(buffer):
+            count(module, name, buffer)
+
+    with (
+        _SIZE_LIMIT_LOCK,
+        nn.modules.module.register_module_parameter_registration_hook(count),
+        nn.modules.module.register_module_buffer_registration_hook(count_buffer),
+    ):
         yield
 
 

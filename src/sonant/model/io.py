@@ -1,7 +1,8 @@
 """Saving and loading a model, and describing its file for `sonant info`.
 
-A `.sonant` file is a safetensors file with a JSON header. It is self-contained: it holds the
-settings, tokenizers, weights, LMs, lexicon and training record.
+A `.sonant` file is a safetensors file with a JSON header. It holds the settings, tokenizers,
+weights, LMs, lexicon and training record. It is self-contained, unless it is one of many in a
+folder that store their frozen weights once (see `frozen_file`).
 """
 
 import hashlib
@@ -22,9 +23,16 @@ from sonant.corpus.options import set_default_encoding
 from sonant.lm.ngram import SPECIAL_WORDS, NgramModel
 from sonant.model import file_format, hf_convert
 from sonant.model.file_format import HF_PREFIX, MODEL_FORMAT, find_model_file, redact_paths
+from sonant.model.frozen_file import FrozenWeights, read_model_file
 from sonant.model.heads.base import TextHead, TextHeadSettings
 from sonant.model.heads.lm import build_lm
 from sonant.model.model import Model, ModelSettings
+from sonant.model.weights import (
+    SkipRandomInit,
+    assign_weights,
+    changeable_weights,
+    count_parameters,
+)
 from sonant.utils.errors import SonantError
 from sonant.utils.files import StrPath, atomic_write, find_run_dir
 from sonant.utils.settings import RawConfig, SettingError
@@ -35,11 +43,18 @@ _BUILD_ERRORS = LookupError, RuntimeError, TypeError, ValueError, ArithmeticErro
 """What building a network can raise, if the settings are nonsense or do not fit the weights."""
 
 
-def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bool = False) -> None:
+def save_model(
+    model: Model,
+    path: Path,
+    head: str | None = None,
+    is_retuned: bool = False,
+    frozen: FrozenWeights | None = None,
+) -> None:
     """Write a model file, and an adapted model's private state beside it.
 
     `head` becomes the head that the saved model transcribes with. `is_retuned` marks a model that
-    `sonant tune` has changed, which its run could not make again.
+    `sonant tune` has changed, which its run could not make again. The file only refers to any
+    `frozen` weights, which the caller has already stored in its folder or its run folder.
     """
     settings = model.settings.dump()
     if head:
@@ -51,7 +66,9 @@ def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bo
     }
     if is_retuned:
         header["retuned"] = True
-    tensors = dict(model.state_dict())
+    if frozen:
+        header |= frozen.reference()
+    tensors = changeable_weights(model, frozen.tensors if frozen else ())
     if model.lexicon is not None:
         header["lexicon"] = model.lexicon
     if model.record is not None:
@@ -70,14 +87,17 @@ def save_model(model: Model, path: Path, head: str | None = None, is_retuned: bo
     MODEL_FORMAT.write(path, header, tensors)
 
 
-def load_model(source: str | os.PathLike[str], needs_head: bool = True) -> Model:
+def load_model(
+    source: str | os.PathLike[str], needs_head: bool = True, frozen: FrozenWeights | None = None
+) -> Model:
     """Load a model file, a run folder's best model or `hf:NAME`, in evaluation mode.
 
-    If `needs_head` is false, a Hugging Face model may be a bare encoder.
+    If `needs_head` is false, a Hugging Face model may be a bare encoder. If the file refers to the
+    `frozen` weights, the model shares their memory, and they are not read again.
     """
     if not (path := find_model_file(source)):
         return hf_convert.load_hf_model(os.fspath(source).removeprefix(HF_PREFIX), needs_head)
-    header, tensors = MODEL_FORMAT.read(path)
+    header, tensors = read_model_file(path, frozen)
     file_format.validate_header(header, path)
     lm, hashes = _pop_prefixed(tensors, _LM_PREFIX), _pop_prefixed(tensors, _RECORD_PREFIX)
     try:
@@ -116,12 +136,13 @@ def _build_model(header: RawConfig, weights: dict[str, torch.Tensor], path: Path
     for name, head in settings.heads.items():
         if isinstance(head, TextHeadSettings):
             file_format.validate_inventory(inventories[name], path)
-    with torch.random.fork_rng(devices=[]), file_format.limit_model_size(weights.values()):
+    size_limit = file_format.limit_model_size(weights.values())
+    with torch.random.fork_rng(devices=[]), size_limit, SkipRandomInit():
         model = Model(settings, inventories)
         model.neural_lms = [build_lm(model.text_head(), lm) for lm in header.get("neural_lms", ())]
     for index, neural_lm in enumerate(model.neural_lms):
         neural_lm.load_state_dict(_pop_prefixed(weights, _NEURAL_LM_PREFIX.format(index)))
-    model.load_state_dict(weights)
+    assign_weights(model, weights)
     return model
 
 
@@ -129,6 +150,15 @@ def _pop_prefixed(tensors: dict[str, torch.Tensor], prefix: str) -> dict[str, to
     """Remove the tensors whose names have this prefix, and return them without it."""
     keys = [key for key in tensors if key.startswith(prefix)]
     return {key.removeprefix(prefix): tensors.pop(key) for key in keys}
+
+
+def read_training_record(path: Path) -> file_format.TrainingRecord | None:
+    """Return a model file's record without building the model, or `None` if it has no valid one."""
+    header, tensors = MODEL_FORMAT.read(path)
+    with suppress(ValueError, LookupError, TypeError, SettingError):
+        hashes = _pop_prefixed(tensors, _RECORD_PREFIX)
+        return file_format.TrainingRecord.parse(header["record"], hashes)
+    return None
 
 
 def private_state_path(model: Path) -> Path:
@@ -206,7 +236,7 @@ def read_model_info(source: StrPath) -> ModelInfo:
     """Load a model file or a run folder's model, and describe it."""
     if not (path := find_model_file(source)):
         raise SonantError(f"{source} is a Hugging Face model. Name a run folder or a .sonant file.")
-    model, header = load_model(path), MODEL_FORMAT.read(path)[0]
+    model, header = load_model(path), MODEL_FORMAT.read_header(path)
     encoder, record, num_words = model.settings.encoder, model.record, len(_stored_words(model))
     return ModelInfo(
         file=str(path),
@@ -214,7 +244,7 @@ def read_model_info(source: StrPath) -> ModelInfo:
         format_version=header["version"],
         written_by=f"sonant {header.get('written_by', '')}".strip(),
         network=f"{encoder.kind} {encoder.width} × {encoder.layers}" if encoder.layers else "an LM",
-        parameters=sum(param.numel() for param in model.parameters()),
+        parameters=count_parameters(model),
         heads={name: _describe_head(model, name) for name in model.heads},
         search=model.settings.decode.search.kind,
         lm=str(model.lm) if model.lm else None,

@@ -22,12 +22,13 @@ from sonant.adaptation.adapt import NO_VALIDATION_MESSAGE, AdaptationState, adap
 from sonant.audio.io import Audio, AudioSpan, damage_error, is_silent
 from sonant.corpus.utterance import MAX_TRAINING_SECONDS
 from sonant.model.file_format import model_digest
+from sonant.model.frozen_file import delete_unused_frozen_files
 from sonant.recognition.recognizer import Recognizer
 from sonant.serve.engine import BatchingEngine
 from sonant.serve.guard import ApiError, read_upload_blocks
 from sonant.utils.console import log
 from sonant.utils.errors import SonantError
-from sonant.utils.files import LOCK_NAME, atomic_write, dir_lock, wrap_write_errors
+from sonant.utils.files import LOCK_NAME, PARTIAL_SUFFIX, atomic_write, dir_lock, wrap_write_errors
 from sonant.utils.spreadsheets import write_csv
 
 _VERSION = 1
@@ -88,7 +89,7 @@ class CorrectionStore:
     """A folder of corrections, which is locked for as long as the store is open.
 
     `learning/history.json` is the source of truth. Every file that it mentions is written before
-    it, so the folder is consistent after a crash.
+    it, so the folder is consistent after a crash. Its models store large frozen weights once.
     """
 
     def __init__(self, folder: Path, model: str) -> None:
@@ -102,6 +103,8 @@ class CorrectionStore:
             stack.enter_context(dir_lock(folder, in_use_message))
             with wrap_write_errors(folder):
                 self._path.parent.mkdir(exist_ok=True)
+                for leftover in self._path.parent.glob(f".*{PARTIAL_SUFFIX}"):  # From a crash.
+                    leftover.unlink()
             self._record = self._read(base)
             self.corrections = self._record.corrections
             self.commit()
@@ -192,6 +195,8 @@ class CorrectionStore:
         for path in set(self._path.parent.glob("[0-9]*.sonant")) - kept:
             for file in path.parent.glob(f"{path.stem}.sonant*"):  # With its private side file.
                 file.unlink(missing_ok=True)
+        if not learning:  # Otherwise a model that needs them may be about to be written.
+            delete_unused_frozen_files(self._path.parent)
 
     def _write_corpus(self) -> None:
         """Write `metadata.csv`. A refused correction stays only in `audio/` and in the history."""
@@ -308,9 +313,8 @@ class CorrectionLearner:
         out = self._history.model_path_for(correction)
         try:
             out.unlink(missing_ok=True)
-            result = adapt(
-                model, audio=audio, text=correction.text, out=out, quiet=True, **self._adapt_kwargs
-            )
+            options = {"quiet": True, "self_contained": False, **self._adapt_kwargs}
+            result = adapt(model, audio=audio, text=correction.text, out=out, **options)
             report = {key: getattr(result, key) for key in _REPORT_FIELDS}
             report["is_right"] = not result.wer_after
             return report, self._load(str(out)) if result.model else None

@@ -1,15 +1,16 @@
 """Checkpoints to resume from, the best and periodic models beside them, and model averaging."""
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
 
 from sonant.model.file_format import MODEL_FORMAT
+from sonant.model.frozen_file import FROZEN_FILES, FrozenWeights, MissingFrozenWeightsError
 from sonant.model.io import save_model
 from sonant.model.model import Model
+from sonant.model.weights import changeable_weights, copy_sharing_weights, unshare_weights
 from sonant.training.config.sections import CheckpointSettings
 from sonant.training.run_dir import Run
 from sonant.training.validation import SelectionMetric, ValidationHistory
@@ -29,6 +30,12 @@ class Checkpoint:
 
     header: RawConfig
     tensors: dict[str, Tensor]
+    frozen: FrozenWeights | None = None
+    """The weights that the file only refers to."""
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return the model's whole state dict."""
+        return {**(self.frozen.tensors if self.frozen else {}), **self.tensors_under("model/")}
 
     def tensors_under(self, prefix: str) -> dict[str, Tensor]:
         """Return the tensors whose names start with `prefix`, with that removed."""
@@ -44,12 +51,25 @@ def load_latest_checkpoint(run: Run) -> Checkpoint | None:
     paths = sorted(run.path.glob("checkpoints/state-*.checkpoint"), reverse=True)
     for path in paths:
         try:
-            return Checkpoint(*CHECKPOINT_FORMAT.read(path))
+            header, tensors = CHECKPOINT_FORMAT.read(path)
         except SonantError as error:
             if path == paths[-1]:
                 raise
             log.warning("%s Going back to the checkpoint before it.", error)
+        else:
+            return Checkpoint(header, tensors, _find_frozen_weights(run, header, path))
     return None
+
+
+def _find_frozen_weights(run: Run, header: RawConfig, path: Path) -> FrozenWeights | None:
+    try:
+        return FrozenWeights.find(header, path)
+    except MissingFrozenWeightsError as error:
+        raise SonantError(
+            f"{run.path} cannot be resumed, because its frozen weights are missing or damaged. Put "
+            f"back in that folder its {error.file_name}, or if it had no such file, its own "
+            "model.sonant."
+        ) from None
 
 
 class CheckpointManager:
@@ -57,11 +77,37 @@ class CheckpointManager:
 
     A model is written before the checkpoint that refers to it, and is deleted only after one that
     does not. So whenever a run is killed, every file that its last checkpoint needs is there.
+
+    Large frozen weights are written to a file of their own when training starts, and the other
+    files refer to them. When it stops they move into `model.sonant`, which until then does so too.
     """
 
     def __init__(self, run: Run, settings: CheckpointSettings, history: ValidationHistory) -> None:
         self._run, self._settings, self._history = run, settings, history
         self.folder = run.path / "checkpoints"
+        self.frozen: FrozenWeights | None = None
+        """The weights that are stored once, if there are any."""
+
+    def store_frozen(self, frozen: FrozenWeights | None) -> None:
+        """Write the frozen weights, unless they are there, and leave them out of later files."""
+        for name in (FROZEN_FILES, self._run.model_path.name):  # What a killed run was writing.
+            for path in self._run.path.glob(f".{name}.*{PARTIAL_SUFFIX}"):
+                path.unlink()
+        if frozen and not frozen.is_stored_in(frozen.path_in(self._run.path)):
+            frozen.write(self._run.path)
+        self.frozen = frozen
+
+    def complete_run_model(self) -> None:
+        """Leave `model.sonant` self-contained, and with the only copy of the frozen weights.
+
+        No model may be saved in its place after this.
+        """
+        if self.frozen and self._run.model_path.exists():
+            self.frozen.merge_into(self._run.model_path)
+
+    def save_model(self, model: Model, path: Path, head: str | None = None) -> None:
+        """Save a model in the run folder, without the weights that are stored once."""
+        save_model(model, path, head, frozen=self.frozen)
 
     def _path(self, kind: str, update: int) -> Path:
         suffix = "checkpoint" if kind == "state" else "sonant"
@@ -78,7 +124,7 @@ class CheckpointManager:
 
     def save_periodic(self, model: Model, update: int) -> None:
         """Save the model for `checkpoints.every`."""
-        save_model(model, self._path("periodic", update))
+        self.save_model(model, self._path("periodic", update))
 
     def save_if_best(self, model: Model, selection_tags: Sequence[str]) -> None:
         """Save the model that was just validated, wherever it ranks well enough.
@@ -87,19 +133,24 @@ class CheckpointManager:
         """
         latest, ranked = self._history.records[-1], self._history.ranked()
         if latest in ranked[: self._settings.top]:
-            save_model(model, self._path("top", latest.update))
+            self.save_model(model, self._path("top", latest.update))
         if latest is ranked[0]:
-            save_model(model, self._run.model_path)
+            self.save_model(model, self._run.model_path)
         metric_name = self._history.selection_metric.metric
         for tag in selection_tags:
             for head in latest.metrics[tag]:
                 metric = SelectionMetric(tag, head, metric_name, model.settings.heads[head])
                 if latest is self._history.ranked(metric)[0]:
                     decoding_head = head if head in model.settings.text_heads else None
-                    save_model(model, self.folder / f"best-{tag}-{head}.sonant", decoding_head)
+                    self.save_model(model, self.folder / f"best-{tag}-{head}.sonant", decoding_head)
 
-    def save_state(self, update: int, header: RawConfig, tensors: Mapping[str, Tensor]) -> None:
+    def save_state(
+        self, update: int, model: Model, header: RawConfig, tensors: Mapping[str, Tensor]
+    ) -> None:
         """Write a checkpoint, and then delete the files that are no longer needed."""
+        weights = changeable_weights(model, self.frozen.tensors if self.frozen else ())
+        tensors = {**{f"model/{name}": tensor for name, tensor in weights.items()}, **tensors}
+        header = header | self.frozen.reference() if self.frozen else header
         CHECKPOINT_FORMAT.write(self._path("state", update), header, tensors)
         stale = [
             *sorted(self.folder.glob("state-*.checkpoint"))[:-_CHECKPOINTS_KEPT],
@@ -118,16 +169,20 @@ class CheckpointManager:
                 path.unlink()
 
 
-def average_models(model: Model, paths: Sequence[Path]) -> Model:
-    """Return a copy of `model` with the files' mean weights. Integers come from the first file."""
+def average_models(model: Model, paths: Sequence[Path], frozen: Collection[str] = ()) -> Model:
+    """Return a copy of `model` with the files' mean weights. Integers come from the first file.
+
+    The copy shares the weights named in `frozen` with `model`, and the files need not have them.
+    """
     totals: dict[str, Tensor] = {}
     for path in paths:
         stored = MODEL_FORMAT.read(path)[1]  # A file holds more than the weights.
-        for name in model.state_dict():
+        for name in changeable_weights(model, frozen):
             if stored[name].is_floating_point():
                 totals[name] = totals.get(name, 0) + stored[name].double() / len(paths)
             else:
                 totals.setdefault(name, stored[name])
-    averaged = copy.deepcopy(model)
-    averaged.load_state_dict(totals)
+    averaged = copy_sharing_weights(model)
+    unshare_weights(averaged, frozen)
+    averaged.load_state_dict(totals, strict=False)
     return averaged

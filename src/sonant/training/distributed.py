@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -90,8 +90,8 @@ class DistributedContext:
     def all_reduce_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         """Sum the gradients over the workers. One that is `None` on all of them stays `None`."""
 
-    def broadcast_weights(self, module: nn.Module) -> None:
-        """Copy rank 0's parameters and buffers to every worker."""
+    def broadcast_weights(self, module: nn.Module, frozen: Collection[str] = ()) -> None:
+        """Copy rank 0's parameters and buffers to every worker, except those named in `frozen`."""
 
     def shutdown(self) -> None:
         """Wait for all the workers, after which rank 0 goes on as a single process."""
@@ -208,10 +208,11 @@ class MultiProcessContext(DistributedContext):
         for param, grad, count in zip(params, sums, counts, strict=True):
             param.grad = grad.view_as(param) if count else None
 
-    def broadcast_weights(self, module: nn.Module) -> None:
+    def broadcast_weights(self, module: nn.Module, frozen: Collection[str] = ()) -> None:
         with self._explaining_failure("the weights"):
-            for tensor in module.state_dict().values():
-                dist.broadcast(tensor, 0, self._device_group)
+            for name, tensor in module.state_dict().items():
+                if name not in frozen:
+                    dist.broadcast(tensor, 0, self._device_group)
 
     def shutdown(self) -> None:
         self.all_gather_object(None, "the end")

@@ -14,6 +14,7 @@ from sonant.corpus.splits import sample_utterances
 from sonant.corpus.utterance import Utterance
 from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
+from sonant.model.weights import SkipRandomInit, assign_weights
 from sonant.recognition.decoding import TranscriptDecoder
 from sonant.training import validation
 from sonant.training.autoconfig.resolve import resolve
@@ -165,8 +166,9 @@ def prepare_resumed_run(
     durations = checkpoint.tensors_under("seconds/")
     data.lazy_durations = {name: seconds.numpy() for name, seconds in durations.items()}
     data.load(recipe, deadline=None)
-    model = Model(recipe.model, checkpoint.header["inventories"])
-    model.load_state_dict(checkpoint.tensors_under("model/"))
+    with SkipRandomInit():
+        model = Model(recipe.model, checkpoint.header["inventories"])
+    assign_weights(model, checkpoint.weights())
     _cache_frozen_layers(recipe, model.move_to(device), data, data.dist.now())
     setup = _finish_preparing(run, recipe, model, data)
     stored = checkpoint.header["fingerprint"]

@@ -174,6 +174,8 @@ def create_run(
             if not (run.path / "checkpoints").exists():
                 for name in ("run.json", "recipe.yaml", "log.txt", "metrics.jsonl", *_SIDE_FILES):
                     (run.path / name).unlink(missing_ok=True)
+                for path in run.path.glob("frozen-*.weights"):
+                    path.unlink()
                 for name in ("tensorboard", "wandb"):
                     shutil.rmtree(run.path / name, ignore_errors=True)
             raise

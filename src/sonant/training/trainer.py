@@ -13,7 +13,8 @@ from typing import Any, Self
 import torch
 
 from sonant.corpus.utterance import log_problems
-from sonant.model.io import save_model
+from sonant.model.frozen_file import FrozenWeights
+from sonant.model.weights import frozen_names
 from sonant.training.checkpoint import Checkpoint, CheckpointManager
 from sonant.training.methods.base import StepResult
 from sonant.training.prepare import PreparedRun
@@ -28,6 +29,7 @@ from sonant.utils.schedules import Clock, Clocks
 from sonant.utils.seeds import derive_seed
 
 _FINALIZE_SECONDS = 2.5  # Kept back from a time budget, to write the report and exit Python.
+_SAVED_BYTES_PER_SECOND = 200e6  # For the time that writing and checking the final model takes.
 
 
 class DeferredSignals:
@@ -69,7 +71,12 @@ class Trainer:
         self.dist = setup.data.dist
         self.timeline = Timeline(self.recipe, setup.batches_per_epoch(), started, self.dist)
         tuning_seconds = setup.decoding.tuning_seconds if setup.decoding else 0
-        self.timeline.reserved_seconds = self._finalize_seconds = _FINALIZE_SECONDS + tuning_seconds
+        self.frozen_names = frozen_names(self.model, (t.freeze for t in self.recipe.all_tasks))
+        weights = self.model.state_dict()
+        saving_seconds = sum(weights[n].nbytes for n in self.frozen_names) / _SAVED_BYTES_PER_SECOND
+        self._finalize_seconds = _FINALIZE_SECONDS + tuning_seconds + saving_seconds
+        self.timeline.reserved_seconds = self._finalize_seconds
+        self._resumed_frozen: FrozenWeights | None = None
         self.history = ValidationHistory(setup.selection_metric, len(self.recipe.stages))
         self.checkpoints = CheckpointManager(run, self.recipe.checkpoints, self.history)
         self.monitor = Monitor(run, self.recipe, self.timeline, heartbeat)
@@ -84,6 +91,10 @@ class Trainer:
     def train(self) -> Generator[ValidationResult, None, None]:
         """Run the remaining stages, and yield the result of each validation."""
         with DeferredSignals() as signals, wrap_encoder_blocks(self.model, self.recipe):
+            if self.dist.is_main:
+                frozen = self._resumed_frozen
+                frozen = frozen or FrozenWeights.from_model(self.model, self.frozen_names)
+                self.checkpoints.store_frozen(frozen)
             self.save_checkpoint()
             yield from self._run_stage(signals)
             while self.timeline.next_stage():
@@ -189,7 +200,7 @@ class Trainer:
     def _validate(self) -> ValidationResult:
         """Validate and save, and set aside the time that the final validations will take."""
         timeline, started = self.timeline, self.dist.now()
-        self.dist.broadcast_weights(self.model)
+        self.dist.broadcast_weights(self.model, self.frozen_names)
         result = self.setup.validate(self.model)
         self._active_task = None  # Validation has put the model in evaluation mode.
         self.history.add(ValidationRecord(timeline.updates, timeline.stage, result.metrics))
@@ -213,9 +224,10 @@ class Trainer:
         if self._known_problems:
             write_problems(self.run, self.setup.data.problems)
         if self.timeline.updates and not self.history.records:
-            save_model(self.model, self.run.model_path)  # Before any validation, keep the latest.
+            # Before any validation, the latest model is kept.
+            self.checkpoints.save_model(self.model, self.run.model_path)
         tasks = self._idle_task_states | {name: task.state() for name, task in self._tasks.items()}
-        tensors = {f"model/{key}": tensor for key, tensor in self.model.state_dict().items()}
+        tensors = dict[str, torch.Tensor]()
         for name, state in tasks.items():
             tensors |= {f"tasks/{name}/{key}": tensor for key, tensor in state.tensors.items()}
         for name, durations in self.setup.data.lazy_durations.items():
@@ -232,11 +244,11 @@ class Trainer:
             "skipped_in_a_row": self._consecutive_skips,
             "metrics_bytes": self.monitor.metrics_bytes,
         }
-        self.checkpoints.save_state(self.timeline.updates, header, tensors)
+        self.checkpoints.save_state(self.timeline.updates, self.model, header, tensors)
 
     def load_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Restore the counters, tasks and validation history. `prepare` has loaded the weights."""
-        header = checkpoint.header
+        header, self._resumed_frozen = checkpoint.header, checkpoint.frozen
         self.timeline.load_state_dict(header["timeline"])
         for name, (position, batches_per_epoch) in header["tasks"].items():
             tensors = checkpoint.tensors_under(f"tasks/{name}/")

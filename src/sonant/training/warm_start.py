@@ -16,7 +16,7 @@ from sonant.corpus.hashing import AudioHashes
 from sonant.corpus.utterance import Utterance
 from sonant.model.file_format import find_model_file, has_redacted_paths, restore_paths
 from sonant.model.heads.base import HeadSettings, TextHeadSettings
-from sonant.model.io import load_model
+from sonant.model.io import load_model, read_training_record
 from sonant.model.lora_linear import match_quantization
 from sonant.model.model import Model, ModelSettings, match_parameters
 from sonant.recognition.leakage import get_training_record
@@ -88,9 +88,10 @@ class WarmStart:
         """
         if self._source is None:
             return AudioHashes()
-        for path in (run.model_path, *run.path.glob("checkpoints/*.sonant")):
+        for path in (*run.path.glob("checkpoints/*.sonant"), run.model_path):  # The small first.
             with suppress(SonantError):
-                return get_training_record(load_model(path)).inherited
+                record = read_training_record(path) or get_training_record(load_model(path))
+                return record.inherited
         if find_model_file(self._source) and self.model:  # A Hugging Face model has no record.
             return get_training_record(self.model).all_trained
         return AudioHashes()

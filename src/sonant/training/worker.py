@@ -5,6 +5,7 @@ the final model, tunes its decoder and writes the report.
 """
 
 import logging
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -31,8 +32,8 @@ from sonant.training.validation import ValidationResult
 from sonant.training.warm_start import WarmStart
 from sonant.utils import devices
 from sonant.utils.console import errors_only, format_clock, log, logging_to
-from sonant.utils.errors import SonantError, TrainingError
-from sonant.utils.files import atomic_write
+from sonant.utils.errors import SonantError, TrainingError, TrainingInterrupted
+from sonant.utils.files import atomic_open, atomic_write
 from sonant.utils.parallel import core_count, torch_threads
 
 _REPORT_INTERVAL_SECONDS = 600.0  # The least time between reports while training.
@@ -100,6 +101,7 @@ def run_worker(job: Job, dist: DistributedContext, warm_start: WarmStart | None)
         if dist.is_main:
             _record_launch(trainer, resuming)
             stack.enter_context(trainer.monitor.open())
+            stack.enter_context(_completing_model_if_stopped(trainer))
         reported_at = time.monotonic()
         for result in stack.enter_context(closing(trainer.train())):  # It yields each validation.
             if dist.is_main and recipe.watch.trackers:
@@ -111,6 +113,17 @@ def run_worker(job: Job, dist: DistributedContext, warm_start: WarmStart | None)
         dist.shutdown()
         if dist.is_main:
             _finalize_run(trainer)
+
+
+@contextmanager
+def _completing_model_if_stopped(trainer: Trainer) -> Iterator[None]:
+    """Leave `model.sonant` self-contained if a signal or an error stops the run."""
+    try:
+        yield
+    except (Exception, TrainingInterrupted):
+        with suppress(SonantError):  # The disk may be full. The model still works in its folder.
+            trainer.checkpoints.complete_run_model()
+        raise
 
 
 def _warn_if_oversubscribed(dist: DistributedContext) -> None:
@@ -179,9 +192,10 @@ def _record_launch(trainer: Trainer, resuming: bool) -> None:
     run = trainer.run
     with suppress(SonantError):
         # What `sonant tune` stored is not in the recipe, and the next best model would replace it.
-        if MODEL_FORMAT.read(run.model_path)[0].get("retuned"):
+        if MODEL_FORMAT.read_header(run.model_path).get("retuned"):
             backup = run.path / f"tuned-{trainer.timeline.updates}.sonant"
-            atomic_write(backup, run.model_path.read_bytes())
+            with atomic_open(backup) as copy, run.model_path.open("rb") as original:
+                shutil.copyfileobj(original, copy)
             log.warning("The tuned model is kept as %s. Tune the new one afterwards.", backup)
     atomic_write(run.recipe_path, to_yaml(trainer.recipe.dump()))
     info = read_run_info(run)
@@ -205,6 +219,7 @@ def _finalize_run(trainer: Trainer) -> None:
     summary = report.summarize_run(trainer, model, result, diagnosis)
     model.record = replace(trainer.model.record or TrainingRecord(), scores=summary.scores)
     save_model(model, run.model_path)
+    trainer.checkpoints.complete_run_model()
     report.write_report(trainer, model, result, name, summary)
     trainer.save_checkpoint(finished=True)
     elapsed, verdict = format_clock(trainer.timeline.elapsed), "\n".join(summary.lines)
@@ -218,15 +233,16 @@ def _select_final_model(trainer: Trainer) -> tuple[Model, ValidationResult, str]
     """Return the best model, or an average that validates no worse, with its scores and name."""
     checkpoints, metric = trainer.checkpoints, trainer.history.selection_metric
     best_paths = checkpoints.best_paths()
-    best = load_model(best_paths[0] if best_paths else trainer.run.model_path)
+    best_path = best_paths[0] if best_paths else trainer.run.model_path
+    best = load_model(best_path, frozen=checkpoints.frozen)
     best_result = trainer.setup.validate(best.move_to(trainer.model.device))
     kind = trainer.recipe.checkpoints.average
     paths = best_paths if kind == "top" else checkpoints.periodic_paths()
     if kind and len(paths) < 2:
         log.warning("The run kept fewer than two %s models, so there is no average.", kind)
     elif kind:
-        average = average_models(best, paths)
-        save_model(average, checkpoints.folder / "average.sonant")
+        average = average_models(best, paths, trainer.frozen_names)
+        checkpoints.save_model(average, checkpoints.folder / "average.sonant")
         result = trainer.setup.validate(average)
         trainer.monitor.log_validation(result.metrics, metric, event="average")
         is_worse = metric.score(result.metrics) > metric.score(best_result.metrics)

@@ -17,6 +17,7 @@ from torch import Tensor
 from sonant.lm.ngram import Perplexity
 from sonant.model import file_format
 from sonant.model.decoders.base import DecoderMemory, DecoderState, NetworkPredictor
+from sonant.model.frozen_file import read_model_file
 from sonant.model.heads.autoregressive import (
     AutoregressiveHead,
     AutoregressiveSettings,
@@ -110,7 +111,7 @@ class NeuralLmFile:
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         path, self._source = file_format.find_model_file(source), os.fspath(source)
-        header, weights = file_format.MODEL_FORMAT.read(path) if path else ({}, {})
+        header, weights = read_model_file(path) if path else ({}, {})
         try:
             heads = header["settings"]["heads"]
             name = next(name for name in heads if heads[name]["kind"] == "lm")

@@ -8,6 +8,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from sonant.corpus.batch import Batch
+from sonant.model.file_format import is_quantized
 from sonant.training.methods.base import StepResult, TaskLike, UpdateRule
 from sonant.utils.schedules import Clocks
 
@@ -41,7 +42,12 @@ class MamlUpdate(UpdateRule):
 
         The support set leaves no gradient behind.
         """
-        tensors = list(task.model.state_dict().values())
+        tensors = [
+            tensor.detach()
+            for tensor in task.model.state_dict(keep_vars=True).values()
+            if tensor.requires_grad
+            or not (isinstance(tensor, torch.nn.Parameter) or is_quantized(tensor))
+        ]
         originals = [tensor.clone() for tensor in tensors]
         try:
             if support:
