@@ -15,7 +15,7 @@ from pathlib import Path
 from common import corpus, evaluate, print_hardware, sonant, with_interval
 
 from sonant.corpus.reader import read_corpus
-from sonant.model.hf_hub import load_text_encoder
+from sonant.model.hf_transformers import load_text_encoder
 from sonant.text.lexicon import read_lexicon
 from sonant.text.normalizer import TextPolicy
 

@@ -236,6 +236,11 @@ def tiny_pretrained(folder, family="wav2vec2", has_head=True, **changes):
     if family == "whisper":
         sizes = {"d_model": 16, "encoder_layers": 3, "decoder_layers": 1, "encoder_ffn_dim": 16}
         sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    extractor = transformers.Wav2Vec2FeatureExtractor()
+    if family == "wav2vec2-bert":
+        sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
+        sizes |= {"intermediate_size": 32, "vocab_size": 8, "conv_depthwise_kernel_size": 5}
+        extractor = transformers.SeamlessM4TFeatureExtractor()
     maker = transformers.AutoModelForCTC if has_head else transformers.AutoModel
     torch.manual_seed(0)
     network = maker.from_config(transformers.AutoConfig.for_model(family, **sizes | changes)).eval()
@@ -245,7 +250,7 @@ def tiny_pretrained(folder, family="wav2vec2", has_head=True, **changes):
     vocabulary = ["<pad>", "<s>", "</s>", "<unk>", "|", "A", "B", "'"]
     (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(vocabulary)}))
     transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
-    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    extractor.save_pretrained(folder)
     return network
 
 

@@ -17,8 +17,9 @@ from sonant.model.encoders.pretrained import Wav2vec2Settings
 from sonant.model.frontends.waveform import ConvFrontend, ConvFrontendSettings
 from sonant.model.heads.base import TextHead
 from sonant.model.heads.ctc import CtcHead
-from sonant.model.hf_convert import convert_hf_config, convert_hf_weights
-from sonant.model.hf_hub import quiet_transformers
+from sonant.model.hf_config import FAMILIES
+from sonant.model.hf_convert import map_hf_keys
+from sonant.model.hf_transformers import quiet_transformers
 from sonant.model.lora_linear import LoraLinear
 from sonant.model.model import Model
 from sonant.utils.errors import SonantError
@@ -42,7 +43,8 @@ def write_hf_model(model: Model, head: TextHead, out: Path) -> list[Path]:
             return_attention_mask=frontend.norm == "each",
         )
         # A setting that does not survive the round trip has no equivalent there.
-        for part, converted in convert_hf_config(config, extractor).items():
+        stored = FAMILIES[config.model_type].read(config.to_dict(), "config")
+        for part, converted in stored.convert(extractor.to_dict()).items():
             for key, value in converted.items():
                 original = getattr(getattr(model.settings, part), key)
                 if original != value:
@@ -132,11 +134,7 @@ def _to_hf_config(frontend: ConvFrontendSettings, encoder: Wav2vec2Settings) -> 
 
 
 def _copy_weights(model: Model, hf_model: nn.Module) -> None:
-    """Copy the weights into `hf_model`, with any LoRA updates merged.
-
-    Only the mapping from Hugging Face's names to sonant's exists. So each of its tensors is filled
-    with its own index and converted, which shows which of them each of sonant's tensors holds.
-    """
+    """Copy the weights into `hf_model`, with any LoRA updates merged."""
     weights = dict(model.state_dict())
     for name, module in model.named_modules():
         if isinstance(module, LoraLinear):
@@ -144,14 +142,10 @@ def _copy_weights(model: Model, hf_model: nn.Module) -> None:
     weight_normed = list(filter(parametrize.is_parametrized, hf_model.modules()))
     for module in weight_normed:
         parametrize.remove_parametrizations(module, "weight")
-    targets = [value for key, value in hf_model.state_dict().items() if "masked_spec" not in key]
-    for index, target in enumerate(targets):
-        target.fill_(index)
-    converted = convert_hf_weights(hf_model, weights)
-    sources = {name: x.unique_consecutive().long().tolist() for name, x in converted.items()}
-    for name, indices in sources.items():  # One tensor holds three: the query, key and value.
-        for index, part in zip(indices, weights[name].chunk(len(indices)), strict=True):
-            target = targets[index]
+    targets = hf_model.state_dict()
+    for name, hf_keys in map_hf_keys(targets.keys(), weights).items():
+        for hf_key, part in zip(hf_keys, weights[name].chunk(len(hf_keys)), strict=True):
+            target = targets[hf_key]
             is_conv = name.startswith("frontend") and target.ndim == 3  # It is stored as a matrix.
             target.copy_(part.view(target.mT.shape).mT if is_conv else part.view(target.shape))
     for module in weight_normed:

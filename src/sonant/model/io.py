@@ -22,7 +22,7 @@ from sonant.corpus.compat_v1 import V1_GUESSED_ENCODING, read_guessed_encoding
 from sonant.corpus.options import set_default_encoding
 from sonant.lm.ngram import SPECIAL_WORDS, NgramModel
 from sonant.model import file_format, hf_convert
-from sonant.model.file_format import HF_PREFIX, MODEL_FORMAT, find_model_file, redact_paths
+from sonant.model.file_format import MODEL_FORMAT, find_model_file, redact_paths
 from sonant.model.frozen_file import FrozenWeights, read_model_file
 from sonant.model.heads.base import TextHead, TextHeadSettings
 from sonant.model.heads.lm import build_lm
@@ -88,15 +88,19 @@ def save_model(
 
 
 def load_model(
-    source: str | os.PathLike[str], needs_head: bool = True, frozen: FrozenWeights | None = None
+    source: str | os.PathLike[str],
+    needs_head: bool = True,
+    frozen: FrozenWeights | None = None,
+    max_layers: int | None = None,
 ) -> Model:
     """Load a model file, a run folder's best model or `hf:NAME`, in evaluation mode.
 
-    If `needs_head` is false, a Hugging Face model may be a bare encoder. If the file refers to the
-    `frozen` weights, the model shares their memory, and they are not read again.
+    If `needs_head` is false, a Hugging Face model may be a bare encoder. Of such a model, no more
+    than `max_layers` encoder layers are loaded. If a file refers to the `frozen` weights, the model
+    shares their memory, and they are not read again.
     """
     if not (path := find_model_file(source)):
-        return hf_convert.load_hf_model(os.fspath(source).removeprefix(HF_PREFIX), needs_head)
+        return hf_convert.load_hf_model(os.fspath(source), needs_head, max_layers)
     header, tensors = read_model_file(path, frozen)
     file_format.validate_header(header, path)
     lm, hashes = _pop_prefixed(tensors, _LM_PREFIX), _pop_prefixed(tensors, _RECORD_PREFIX)

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from sonant import SonantError
 from sonant.model.heads.word_embedding import read_word_vectors
-from sonant.model.hf_hub import load_text_encoder
+from sonant.model.hf_transformers import load_text_encoder
 from tests.helpers import hear, tiny_hybrid, tiny_text_encoder, write_text
 
 VECTORS = {"a": [1.0, 0, 2], "b": [0, 3.0, 0], "</s>": [-1.0, 1, 1]}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import numpy as np
 
 from sonant.audio.io import Audio
@@ -104,11 +105,10 @@ def _download_voice(voice: str) -> str:
         )
     locale, language, name, quality = match.groups()
     file = f"{language}/{locale}/{name}/{quality}/{voice}.onnx"
-    hub = import_extra("huggingface_hub", "synth")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        hub.hf_hub_download(_REPOSITORY, f"{file}.json")
-        return str(hub.hf_hub_download(_REPOSITORY, file))
+        huggingface_hub.hf_hub_download(_REPOSITORY, f"{file}.json")
+        return str(huggingface_hub.hf_hub_download(_REPOSITORY, file))
     except Exception as error:  # They come from the hub's client, and from its HTTP library.
         raise SonantError(
             f"Cannot download the voice {voice} ({type(error).__name__}). Check the connection, "

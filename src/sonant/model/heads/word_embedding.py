@@ -20,7 +20,7 @@ from torch.nn import functional as F
 from sonant.model.file_format import HF_PREFIX, AbsolutePath
 from sonant.model.heads.autoregressive import TeacherForced
 from sonant.model.heads.base import Loss
-from sonant.model.hf_hub import load_text_encoder
+from sonant.model.hf_transformers import load_text_encoder
 from sonant.utils.console import format_first_few, warn_of_items
 from sonant.utils.devices import beside
 from sonant.utils.errors import SonantError
