@@ -244,8 +244,8 @@ def tiny_pretrained(folder, family="wav2vec2", has_head=True, **changes):
     maker = transformers.AutoModelForCTC if has_head else transformers.AutoModel
     torch.manual_seed(0)
     network = maker.from_config(transformers.AutoConfig.for_model(family, **sizes | changes)).eval()
-    for name, parameter in network.named_parameters():  # No two norms or biases are then alike.
-        parameter.data += 0 if "embed_positions" in name else 0.1 * torch.randn_like(parameter)
+    for parameter in network.parameters():  # No two norms or biases are then alike.
+        parameter.data += 0.1 * torch.randn_like(parameter)
     network.save_pretrained(folder)
     vocabulary = ["<pad>", "<s>", "</s>", "<unk>", "|", "A", "B", "'"]
     (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(vocabulary)}))

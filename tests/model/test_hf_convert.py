@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,10 @@ import sonant
 from sonant.audio.io import Audio
 from sonant.corpus.batch import pad_features
 from sonant.model import int8
+from sonant.model.file_format import MODEL_FORMAT
 from sonant.model.hf_config import FAMILIES
 from sonant.model.io import load_model, save_model
+from sonant.model.taps import Frames
 from sonant.recognition.alignment import compute_emissions
 from sonant.utils.devices import cpu_has
 from tests.helpers import speak, tiny_pretrained
@@ -236,6 +239,24 @@ def test_whispers_encoder_equals_transformers_and_takes_any_length(tmp_path):
         together[:1], network.encoder(hf_inputs.input_features)[0], atol=1e-3, rtol=0
     )
     torch.testing.assert_close(together[1:, :31], alone)
+
+
+@torch.no_grad()
+def test_whisper_has_sinusoids_past_its_stored_positions_and_in_older_models(tmp_path):
+    stored = tiny_pretrained(tmp_path, "whisper", has_head=False, max_source_positions=20)
+    model = load_model(f"hf:{tmp_path}", needs_head=False)
+    model.encoder.front.second.weight.zero_()
+    model.encoder.front.second.bias.zero_()  # Only the positions are left.
+    silence = Frames.from_single(torch.zeros(60, 80))
+    sinusoids = transformers.models.whisper.modeling_whisper.sinusoids(30, 16)
+    expected = torch.cat([stored.encoder.embed_positions.weight, sinusoids[20:]])
+    torch.testing.assert_close(model.encoder.front(silence).values[0], expected)
+
+    save_model(model, path := tmp_path / "old.sonant")
+    header, tensors = MODEL_FORMAT.read(path)
+    del header["settings"]["encoder"]["stored_positions"], tensors["encoder.front.positions"]
+    replace(MODEL_FORMAT, version=2).write(path, header, tensors)
+    torch.testing.assert_close(load_model(path).encoder.front(silence).values[0], sinusoids)
 
 
 @pytest.mark.parametrize("has_vnni", [True, False])

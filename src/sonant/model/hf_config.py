@@ -188,6 +188,7 @@ class _WhisperConfig(HfConfig):
     encoder_ffn_dim: int = 1536
     activation_function: Literal["gelu"] = "gelu"
     num_mel_bins: int = 80
+    max_source_positions: int = 1500
 
     @property
     def has_preprocessor(self) -> bool:
@@ -200,6 +201,7 @@ class _WhisperConfig(HfConfig):
             "layers": self.encoder_layers,
             "heads": self.encoder_attention_heads,
             "inner_width": self.encoder_ffn_dim,
+            "stored_positions": self.max_source_positions,
         }
         return {"frontend": {"kind": "whisper", "bins": self.num_mel_bins}, "encoder": encoder}
 

@@ -37,6 +37,7 @@ _KEY_MAP = {
     r"encoder.layers.0.attention.rel_attn_embed": "encoder.front.distances.embedding",
     r"encoder.conv1": "encoder.front.first",
     r"encoder.conv2": "encoder.front.second",
+    r"encoder.embed_positions.weight": "encoder.front.positions",
     r"encoder.layer_norm": "encoder.norm",
     r"encoder.layers.(\d+)": lambda m: f"encoder.layer{int(m[1]) + 1}",
 }

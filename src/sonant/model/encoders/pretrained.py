@@ -231,9 +231,12 @@ class WhisperEncoderSettings(PretrainedSettings):
     """Always 2, which is the stride of Whisper's second convolution."""
     pre_norm: bool = True
     """Whether each layer norm comes before its module, as it does in Whisper."""
+    stored_positions: int = Field(default=0, ge=0, le=15_000)
+    """The number of frames whose position embeddings are among the weights. Those of any later
+    frames are computed as sinusoids."""
 
     def build_embedding(self, input_width: int) -> nn.Module:
-        return WhisperStem(input_width, self.width)
+        return WhisperStem(input_width, self.width, self.stored_positions)
 
 
 class PretrainedEncoder(Encoder):
@@ -374,20 +377,37 @@ class ConvPositionEmbedding(nn.Module):
 
 
 class WhisperStem(nn.Module):
-    """Whisper's two input convolutions, and its sinusoidal position embedding."""
+    """Whisper's two input convolutions, and its position embedding.
 
-    def __init__(self, inputs: int, width: int) -> None:
+    A checkpoint's embeddings are rounded sinusoids, which fine-tuning may have changed further.
+    """
+
+    positions: Tensor | None
+
+    def __init__(self, inputs: int, width: int, stored_positions: int) -> None:
         super().__init__()
         self.first = nn.Conv1d(inputs, width, 3, padding=1)
         self.second = nn.Conv1d(width, width, 3, stride=2, padding=1)
+        stored = _sinusoids(torch.arange(stored_positions), width) if stored_positions else None
+        self.register_buffer("positions", stored)
 
     def forward(self, inputs: Frames) -> Frames:
         """Embed log-mel frames (B, T, F) at half their frame rate."""
         x = Frames(F.gelu(self.first(inputs.masked_values().mT)).mT, inputs.lengths)
         y = F.gelu(self.second(x.masked_values().mT)).mT
-        frequencies = torch.logspace(0, -4, y.size(2) // 2, device=y.device)
-        angles = torch.arange(y.size(1), device=y.device)[:, None] * frequencies
-        return Frames(y + torch.cat([angles.sin(), angles.cos()], dim=1), -(-inputs.lengths // 2))
+        times = torch.arange(y.size(1), device=y.device)
+        positions = _sinusoids(times, y.size(2))
+        if self.positions is not None:
+            last = len(self.positions) - 1
+            positions = self.positions[times.clamp(max=last)].where(
+                times[:, None] <= last, positions
+            )
+        return Frames(y + positions, -(-inputs.lengths // 2))
+
+
+def _sinusoids(times: Tensor, width: int) -> Tensor:  # (T,) → (T, D)
+    angles = times[:, None] * torch.logspace(0, -4, width // 2, device=times.device)
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
 class RelativePositionBias(nn.Module):
