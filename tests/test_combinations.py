@@ -24,7 +24,8 @@ STREAMING = ["lean", "conformer", "transformer", "lstm", "gru"]
 ENCODERS = dict.fromkeys([*STREAMING, "gated", "tds"], SMALL) | {
     "arch": {"lines": ["C NCHANNEL 16 3 2", "H", "C 16 16 3 1"]},
     "wav2vec2": PRETRAINED | {"position_kernel": 4, "position_groups": 2},
-    "whisper": PRETRAINED,
+    "whisper": PRETRAINED | {"stored_positions": 20},
+    "w2v-bert": PRETRAINED | {"kernel": 5, "left_positions": 4, "right_positions": 2},
     "none": {},
 }
 _ATTENTION = {"kind": "attention", "max_rate": 2}

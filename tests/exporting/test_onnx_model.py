@@ -115,6 +115,8 @@ def assert_close(actual, expected):
             1,
         ),
         ("whisper", PRETRAINED | {"kind": "whisper"}, 1),
+        ("whisper", PRETRAINED | {"kind": "whisper", "layers": 1, "stored_positions": 50}, 1),
+        ("w2v-bert", PRETRAINED | {"kind": "w2v-bert", "left_positions": 20}, 1),
     ],
     ids=lambda value: value.get("kind", "lean") if isinstance(value, dict) else str(value),
 )

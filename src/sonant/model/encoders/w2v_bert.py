@@ -25,6 +25,12 @@ class W2vBertSettings(PretrainedSettings):
     embedding_cost: ClassVar[float] = 0.2e6
     stride: Literal[2] = 2
     """Always 2, since it stacks its input frames in pairs."""
+    pre_norm: Literal[False] = False
+    """Always false, since each layer ends in a layer norm of its own."""
+    bottleneck: Literal[0] = 0
+    """Always 0, since it has no language adapters."""
+    buckets: Literal[0] = 0
+    """Always 0, since its relative positions are not bucketed."""
     kernel: PositiveInt = 31
     """The kernel size of the causal depthwise convolutions, in frames."""
     left_positions: NonNegativeInt = 64

@@ -3,7 +3,6 @@
 The summary gives the scores, says what they mean in plain words, and suggests a next step.
 """
 
-import importlib.util
 import json
 import math
 import re
@@ -312,11 +311,9 @@ def _suggest_next_step(
     hours = sum(dataset.seconds for dataset in trainer.setup.data.training.values()) / 3600
     is_low_resource = input_type == "audio" and hours <= _LOW_RESOURCE_HOURS
     if is_low_resource and not recipe.model.encoder.is_pretrained:
-        is_installed = importlib.util.find_spec("transformers")
-        install = "" if is_installed else " (after installing sonant[pretrained])"
         return (
             "A pretrained encoder usually removes a quarter to a half of the wrong letters. "
-            f"Next, run{install}: {_train_command(trainer)} --preset low-resource"
+            f"Next, run: {_train_command(trainer)} --preset low-resource"
         )
     if oov_rate >= _HIGH_OOV_RATE and not recipe.lm.text:
         source = trainer.setup.data.validation[trainer.history.selection_metric.tag].source
