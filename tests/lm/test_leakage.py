@@ -103,7 +103,7 @@ def test_the_back_off_of_a_word_does_not_show_what_followed_it():
 )
 def test_text_that_repeats_the_transcripts_adds_only_what_is_new(layout):
     transcripts = LmTranscripts(TRAINING, HELD_OUT)
-    lm, repeated = transcripts.train_lm(SETTINGS, text=layout(TRAINING + HELD_OUT) + BOOKS)
+    lm, repeated, _ = transcripts.train_lm(SETTINGS, text=layout(TRAINING + HELD_OUT) + BOOKS)
     assert repeated == sum(map(len, TRAINING + HELD_OUT))
     assert (share_rebuilt(lm), share_rebuilt(lm, BOOKS)) == (0, 1)
     assert transcripts.new_words & set(lm.words) <= set(itertools.chain(*BOOKS))
@@ -113,7 +113,7 @@ def test_a_stock_phrase_stays_in_the_text_and_another_corpus_is_private():
     phrase = "i would like to speak to".split()
     text = [[*phrase, name] for name in VOCABULARY[:9]]
     transcripts = LmTranscripts([*TRAINING, [*phrase, "mum"]], [])
-    lm, repeated = transcripts.train_lm(SETTINGS, other_transcripts=BOOKS, text=text)
+    lm, repeated, _ = transcripts.train_lm(SETTINGS, other_transcripts=BOOKS, text=text)
     assert (repeated, share_rebuilt(lm, text), share_rebuilt(lm, BOOKS)) == (0, 1, 0)
     assert set(itertools.chain(*BOOKS)) <= set(lm.words)
 

@@ -30,21 +30,23 @@ MIN_LOG_PROB = -80.0
 _MIN_PROB = 1e-250  # Smaller CTC prefix probabilities become zero, for the same reason.
 _NO_TOKEN, _EOS = -1, -2  # In place of a token: none yet, and the end of the utterance.
 _ROOT = 0  # The trie's node between words.
-_UNKNOWN_WORD, _END_OF_SENTENCE = 0, 2  # Ids in the word LM.
-_END_OF_WORD, _FIRST_LETTER = 2, 3  # Ids in the character LM that scores OOV words.
+_UNKNOWN_WORD, _END_OF_SENTENCE = 0, 2  # Ids in the word LM and the character LM.
+_END_OF_WORD, _FIRST_LETTER = 2, 3  # Ids in the spelling model, which scores OOV words.
 _REPEAT_WINDOW = 20  # A decoder is stuck if, of this many recent tokens,
 _MIN_FRESH_TOKENS = 5  # fewer than this many are not repeats.
 
-_Cursor = tuple[float, int, int, int]
-"""The part of a hypothesis that words change: its score, trie node, LM state and history."""
+_Cursor = tuple[float, int, int, int, int]
+"""The part of a hypothesis that letters and words change: its score, its trie node, the word LM's
+state, its history and the character LM's state."""
 
 PATH = np.dtype(
     [
         ("score", "f8"),  # It includes the LM look-ahead (the smeared score) of its node.
         ("history", "i8"),  # A hash of its words.
         ("key", "i8"),  # Hypotheses with the same key are merged.
+        ("char_state", "i8"),  # The character LM's state.
         ("node", "i4"),  # Where it is in the trie.
-        ("state", "i4"),  # The LM's state.
+        ("state", "i4"),  # The word LM's state.
         ("token", "i4"),  # Its last token.
         ("link", "i4"),  # Its back-pointer.
         ("before", "i4"),  # The word that ends before a token that it has just entered.
@@ -132,18 +134,18 @@ def _prune(work: Any, kept: Array) -> int:
 def _add_hyp(work: Any, params: Any, cursor: _Cursor, token: int, link: int, ends: Any) -> None:
     """Add a hypothesis to the next beam, or merge it with the one that has the same future. `ends`
     has its `is_new`, `before` and `after`."""
-    score, node, state, history = cursor
+    score, node, state, history, char_state = cursor
     tally = work.tally[0]
     if not (score >= tally.cutoff and np.isfinite(score)):
         return
-    key = _hash(history if params.distinct else state, node << 24 ^ token)
+    key = _hash(history if params.distinct else char_state << 32 ^ state, node << 24 ^ token)
     slot, i = _find_slot(work, key, tally.count)
     old_score = work.next[i].score if i >= 0 else -np.inf
     if i < 0:
         work.table[slot], i, tally.count = tally.count, tally.count, tally.count + 1
     hyp = work.next[i]
     if score > old_score:
-        hyp.score, hyp.node, hyp.state, hyp.history = cursor
+        hyp.score, hyp.node, hyp.state, hyp.history, hyp.char_state = cursor
         hyp.key, hyp.slot, hyp.token, hyp.link = key, slot, token, link
         hyp.is_new, hyp.before, hyp.after = ends
     if params.logadd:
@@ -159,7 +161,7 @@ def _add_hyp(work: Any, params: Any, cursor: _Cursor, token: int, link: int, end
 
 @inlined
 def _score_oov_letter(trie: Any, node: int, symbol: int) -> tuple[float, int]:
-    """Return the character LM's weighted score for an OOV word's next symbol, and its node."""
+    """Return the spelling model's weighted score for an OOV word's next symbol, and its node."""
     if not trie.spelling_weight:
         return 0.0, as_int64(trie.oov_node)
     log10, state = lm_step(trie.spelling, as_int64(trie.spelling_state[node]), symbol)
@@ -167,9 +169,27 @@ def _score_oov_letter(trie: Any, node: int, symbol: int) -> tuple[float, int]:
 
 
 @inlined
+def _cursor(hyp: Any, score: float) -> _Cursor:
+    """Return the cursor of a hypothesis, with a new score."""
+    return score, as_int64(hyp.node), as_int64(hyp.state), hyp.history, hyp.char_state
+
+
+@inlined
+def _read_character(trie: Any, cursor: _Cursor, char: int) -> _Cursor:
+    """Add the character LM's weighted score for the character that has this id in it."""
+    if not trie.char_weight:
+        return cursor
+    score, node, state, history, char_state = cursor
+    log10, char_state = lm_step(trie.char_lm, char_state, as_int64(char))
+    return score + trie.char_weight * log10, node, state, history, char_state
+
+
+@inlined
 def _end_word(trie: Any, lm: Any, params: Any, cursor: _Cursor, entry: int) -> _Cursor:
     """End the word of this trie entry, replacing the LM look-ahead by the word's true score."""
-    score, node, state, history = cursor
+    if entry == UNLISTED or trie.needs_space[entry]:
+        cursor = _read_character(trie, cursor, trie.char_ids[SPACE])
+    score, node, state, history, char_state = cursor
     if entry == UNLISTED:
         lm_word, word_id, bonus = _UNKNOWN_WORD, ~node, trie.oov_score[node] + trie.oov_bonus
         bonus += _score_oov_letter(trie, node, as_int64(_END_OF_WORD))[0]
@@ -177,14 +197,16 @@ def _end_word(trie: Any, lm: Any, params: Any, cursor: _Cursor, entry: int) -> _
         lm_word, word_id, bonus = trie.lm_word[entry], trie.word[entry], trie.bonus[entry]
     log10, state = lm_step(lm, state, as_int64(lm_word))
     score += params.lm_weight * log10 + bonus - trie.smear[node]
-    return score, as_int64(_ROOT), state, _hash(history, as_int64(word_id))
+    return score, as_int64(_ROOT), state, _hash(history, as_int64(word_id)), char_state
 
 
 @inlined
 def _follow_letters(trie: Any, cursor: _Cursor, token: int) -> _Cursor:
     """Follow the token's letters down the trie. One that leaves the trie makes the word OOV, which
     scores -inf if the vocabulary is closed."""
-    score, node, state, history = cursor
+    for i in range(trie.starts[token], trie.starts[token + 1]):
+        cursor = _read_character(trie, cursor, trie.char_ids[trie.letters[i]])
+    score, node, state, history, char_state = cursor
     score -= trie.smear[node]
     for i in range(trie.starts[token], trie.starts[token + 1]):
         letter = as_int64(trie.letters[i])
@@ -194,7 +216,7 @@ def _follow_letters(trie: Any, cursor: _Cursor, token: int) -> _Cursor:
             score += trie.oov_score[node] + trie.letter_scores[letter] + oov_score
             history = _hash(history, node << 24 ^ letter)
         node = child
-    return score + trie.smear[node], node, state, history
+    return score + trie.smear[node], node, state, history, char_state
 
 
 @inlined
@@ -223,7 +245,7 @@ def _extend_hyp(
         may_be_oov = first == last and trie.oov_score[node] > -np.inf
     # The choice before that range ends no word, and the one after it ends an OOV word.
     for choice in range(first - 1, last + may_be_oov):
-        cursor, before = (score, node, as_int64(hyp.state), hyp.history), as_int64(NO_WORD)
+        cursor, before = _cursor(hyp, score), as_int64(NO_WORD)
         if choice >= first:
             if choice < last and not trie.needs_space[choice]:
                 continue
@@ -233,13 +255,17 @@ def _extend_hyp(
             child = as_int64(trie.children[node])
             if child == trie.children[node + 1] or trie.letter[child] != SPACE:
                 continue
-            cursor = score + trie.smear[child] - trie.smear[node], child, cursor[2], cursor[3]
+            gain = trie.smear[child] - trie.smear[node]
+            cursor = score + gain, child, cursor[2], cursor[3], cursor[4]
+            cursor = _read_character(trie, cursor, trie.char_ids[SPACE])
         start = stop = 0  # The range of the entries that can end with the token.
         if token == _EOS:
             if cursor[1] != _ROOT:
                 continue
             log10 = lm_step(lm, cursor[2], as_int64(_END_OF_SENTENCE))[0]
-            cursor = cursor[0] + params.lm_weight * log10, cursor[1], cursor[2], cursor[3]
+            total = cursor[0] + params.lm_weight * log10
+            cursor = total, cursor[1], cursor[2], cursor[3], cursor[4]
+            cursor = _read_character(trie, cursor, _END_OF_SENTENCE)
         else:
             for _ in range(copies):
                 cursor = _follow_letters(trie, cursor, as_int64(unit))
@@ -283,7 +309,8 @@ def search(
     """
     tally, beam = work.tally[0], work.beam
     if not tally.frames:
-        beam[0].state, beam[0].token, beam[0].link, tally.kept = params.start, _NO_TOKEN, -1, 1
+        beam[0].state, beam[0].char_state = params.start, trie.char_start
+        beam[0].token, beam[0].link, tally.kept = _NO_TOKEN, -1, 1
     count, num_links, best = tally.kept, tally.links, tally.lead
     for t in range(tally.frames, len(frames) + is_final):
         tally.count, tally.best, tally.cutoff = 0, -np.inf, -np.inf
@@ -302,7 +329,7 @@ def search(
                 if len(transitions) and 0 < t < len(frames):
                     score += transitions[token, hyp.token]
                 if is_blank or token == hyp.token:
-                    cursor = score, as_int64(hyp.node), as_int64(hyp.state), hyp.history
+                    cursor = _cursor(hyp, score)
                     _add_hyp(work, params, cursor, token, hyp.link, (0, NO_WORD, NO_WORD))
                     if is_blank or not params.may_double:
                         continue

@@ -38,6 +38,8 @@ class TranscriptLm(NamedTuple):
     model: NgramModel
     repeated_words: int
     """How many words of the other texts were left out, because they repeat the transcripts."""
+    text: Ints
+    """All that it was estimated from, in the ids of `LmTranscripts.indexer`."""
 
 
 class LmTranscripts:
@@ -100,14 +102,15 @@ class LmTranscripts:
         others, repeated = self._drop_copies(other_transcripts, self.training)
         private = np.concatenate([self.training, others])
         public, also_repeated = self._drop_copies(text, private)
-        words, tokens = self.indexer.limit_vocabulary(np.concatenate([private, public]), settings)
+        whole_text = np.concatenate([private, public])
+        words, tokens = self.indexer.limit_vocabulary(whole_text, settings)
         owners = None
         if not all_ngrams:
             owners = sentence_owners(private)
             owners = np.pad(owners, (0, len(public)), constant_values=ngram.PUBLIC_OWNER)
         model = ngram.train_ngram_from_ids(words, tokens, settings, owners).model
         model = replace(model, transcript_ngrams="all" if all_ngrams else "shared")
-        return TranscriptLm(model, repeated + also_repeated)
+        return TranscriptLm(model, repeated + also_repeated, whole_text)
 
     def _drop_copies(self, sentences: Sentences, known: Ints) -> tuple[Ints, int]:
         """Encode a text without what it repeats of `known` or of the held-out sentences.
@@ -142,11 +145,11 @@ def ngram_hashes(tokens: Ints, order: int) -> NDArray[np.uint64]:
     return hashes
 
 
-def sentence_owners(tokens: Ints) -> Ints:
+def sentence_owners(tokens: Ints, run_length: int = _MIN_COPY_WORDS) -> Ints:
     """Give each token its *owner*: the number of the first sentence that says the same thing.
 
-    All takes of a sentence have one owner. So does a long run of words that two sentences share,
-    since takes may differ by a slip of the tongue, or be cut in different places.
+    All takes of a sentence have one owner. So does a run of `run_length` tokens that two sentences
+    share, since takes may differ by a slip of the tongue, or be cut in different places.
     """
     starts = np.flatnonzero(tokens == BOS_ID)
     numbers: dict[bytes, int] = {}
@@ -154,11 +157,11 @@ def sentence_owners(tokens: Ints) -> Ints:
     firsts = [numbers.setdefault(sentence.tobytes(), len(numbers)) for sentence in sentences]
     owners = np.repeat(np.array(firsts, np.int32), np.diff(starts, append=len(tokens)))
     markers_before = np.append(0, np.cumsum(~_is_word(tokens)))
-    runs = np.flatnonzero(markers_before[_MIN_COPY_WORDS:] == markers_before[:-_MIN_COPY_WORDS])
-    hashes = ngram_hashes(tokens, _MIN_COPY_WORDS)[runs]
+    runs = np.flatnonzero(markers_before[run_length:] == markers_before[:-run_length])
+    hashes = ngram_hashes(tokens, run_length)[runs]
     _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     run_owners = owners[runs[first[inverse]]]
-    for offset in range(_MIN_COPY_WORDS):
+    for offset in range(run_length):
         owners[runs + offset] = np.minimum(owners[runs + offset], run_owners)
     ends = np.flatnonzero(tokens == EOS_ID)
     owners[ends] = owners[ends - 1]

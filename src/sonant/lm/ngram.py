@@ -2,7 +2,7 @@
 
 `NgramModel` is a trie in flat arrays, which can be memory-mapped and read by compiled code.
 `train_ngram` estimates one by interpolated, modified Kneser-Ney (Chen and Goodman, 1998).
-`train_char_ngram` and `oov_log10` model the spelling and frequency of out-of-vocabulary words.
+`train_spelling_model` and `oov_log10` model the spelling and frequency of out-of-vocabulary words.
 """
 
 import itertools
@@ -38,8 +38,9 @@ MAX_TEXT_WORDS = 300_000_000
 PUBLIC_OWNER = -1
 """The owner of tokens whose n-grams need not be kept private. See `train_ngram_from_ids`."""
 _DEFAULT_DISCOUNTS = (0.5, 1.0, 1.5)  # For n-grams seen once, twice and more often.
-_CHAR_ORDER = 6
-_MAX_CHAR_LM_WORDS = 30_000  # More would slow the loading of a model, and teach little.
+_CHARACTERS_PREFIX = "characters/"  # Begins the names of the character LM's arrays.
+_SPELLING_ORDER = 6
+_MAX_SPELLING_WORDS = 30_000  # More would slow the loading of a model, and teach little.
 _RARE_MARGIN_LOG10 = 0.1  # A word this close to the rarest was probably seen as often.
 
 
@@ -93,6 +94,8 @@ class NgramModel:
     words: Sequence[str]
     tables: NgramTables
     transcript_ngrams: TranscriptNgrams = "unknown"
+    characters: "NgramModel | None" = None
+    """The character LM that a search combines with this one. See `sonant.lm.characters`."""
 
     @classmethod
     def from_levels(cls, words: Sequence[str], levels: Sequence[NgramLevel]) -> Self:
@@ -153,7 +156,10 @@ class NgramModel:
 
     def __str__(self) -> str:
         num_words, num_ngrams = len(self.words) - len(SPECIAL_WORDS), len(self.tables.word) - 1
-        return f"{len(self.order_nodes)}-gram, {num_words:,} words, {num_ngrams:,} n-grams"
+        text = f"{len(self.order_nodes)}-gram, {num_words:,} words, {num_ngrams:,} n-grams"
+        if self.characters:
+            text += f", and a character {len(self.characters.order_nodes)}-gram"
+        return text
 
     def score(self, sentence: Sequence[str]) -> NDArray[np.float64]:
         """Return the log10 probability of each word of a sentence, and then of its end."""
@@ -205,7 +211,9 @@ class NgramModel:
         """Return the model as named arrays, to store in a model file or the cache."""
         words = np.frombuffer(bytearray("\n".join(self.words).encode()), np.uint8)
         kind = np.frombuffer(bytearray(self.transcript_ngrams.encode()), np.uint8)
-        return {"words": words, "transcript_ngrams": kind, **self.tables._asdict()}
+        arrays = {"words": words, "transcript_ngrams": kind, **self.tables._asdict()}
+        characters = self.characters.to_arrays() if self.characters else {}
+        return arrays | {_CHARACTERS_PREFIX + name: array for name, array in characters.items()}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> Self:
@@ -231,7 +239,12 @@ class NgramModel:
         )
         if not is_valid:
             raise ValueError("its language model is damaged")
-        return cls(words, tables, kind)
+        characters = {
+            name.removeprefix(_CHARACTERS_PREFIX): array
+            for name, array in arrays.items()
+            if name.startswith(_CHARACTERS_PREFIX)
+        }
+        return cls(words, tables, kind, cls.from_arrays(characters) if characters else None)
 
 
 class NgramSettings(Settings):
@@ -325,15 +338,20 @@ def train_ngram(sentences: Iterable[Sequence[str]], settings: NgramSettings) -> 
 
 
 def train_ngram_from_ids(
-    words: Sequence[str], tokens: Ints, settings: NgramSettings, owners: Ints | None = None
+    words: Sequence[str],
+    tokens: Ints,
+    settings: NgramSettings,
+    owners: Ints | None = None,
+    public_orders: Ints | None = None,
 ) -> NgramEstimate:
     """Estimate a Kneser-Ney model from text that `WordIndexer` has encoded.
 
     `owners` gives each token the number of the sentence that it belongs to. An n-gram of two words
     or more is private, and is pruned, if it always ends in tokens of the same owner, unless that is
-    `PUBLIC_OWNER`.
+    `PUBLIC_OWNER`. `public_orders` gives each token an order, up to which the n-grams that end in
+    it are not private.
     """
-    orders = _count_ngrams(tokens, len(words), settings.order, owners)
+    orders = _count_ngrams(tokens, len(words), settings.order, owners, public_orders)
     levels: list[NgramLevel] = []
     warnings, unestimated = [], []
     if len(orders) < settings.order:
@@ -374,7 +392,9 @@ def train_ngram_from_ids(
     return NgramEstimate(NgramModel.from_levels(words, levels), warnings)
 
 
-def _count_ngrams(tokens: Ints, size: int, highest: int, owners: Ints | None) -> list[_NgramCounts]:
+def _count_ngrams(
+    tokens: Ints, size: int, highest: int, owners: Ints | None, public_orders: Ints | None
+) -> list[_NgramCounts]:
     """Count the n-grams of each order up to `highest`, in a vocabulary of `size` words."""
     zeros = np.zeros(size, np.int32)
     orders = [_NgramCounts(zeros, np.arange(size), zeros, np.bincount(tokens, minlength=size))]
@@ -392,7 +412,10 @@ def _count_ngrams(tokens: Ints, size: int, highest: int, owners: Ints | None) ->
         counts = np.diff(firsts, append=len(keys)).astype(np.int32)
         orders.append(_NgramCounts(context, word, ending_at[ends[firsts]], counts))
         if owners is not None:
-            low, high = (op.reduceat(owners[ends], firsts) for op in (np.minimum, np.maximum))
+            ngram_owners = owners[ends]
+            if public_orders is not None:
+                ngram_owners[public_orders[ends] >= len(orders)] = PUBLIC_OWNER
+            low, high = (op.reduceat(ngram_owners, firsts) for op in (np.minimum, np.maximum))
             orders[-1] = orders[-1]._replace(is_private=(low == high) & (low != PUBLIC_OWNER))
         if len(orders) < highest:
             ending_at = np.full(len(tokens), -1, np.int32)
@@ -421,7 +444,7 @@ def _kneser_ney_discounts(counts: Ints) -> tuple[float, ...] | None:
     return discounts if min(discounts) > 0 else None
 
 
-def train_char_ngram(words: Sequence[Sequence[str]], alphabet: Sequence[str]) -> NgramModel:
+def train_spelling_model(words: Sequence[Sequence[str]], alphabet: Sequence[str]) -> NgramModel:
     """Estimate a character n-gram model from words in the letters of `alphabet`.
 
     Each word counts once, because new words resemble the rare ones more than the common ones.
@@ -430,10 +453,10 @@ def train_char_ngram(words: Sequence[Sequence[str]], alphabet: Sequence[str]) ->
     ids = {letter: index for index, letter in enumerate(alphabet, start=len(SPECIAL_WORDS))}
     tokens = [
         token
-        for word in words[:: len(words) // _MAX_CHAR_LM_WORDS + 1]
+        for word in words[:: len(words) // _MAX_SPELLING_WORDS + 1]
         for token in (BOS_ID, *map(ids.__getitem__, word), EOS_ID)
     ]
-    settings, vocabulary = NgramSettings(order=_CHAR_ORDER), [*SPECIAL_WORDS, *alphabet]
+    settings, vocabulary = NgramSettings(order=_SPELLING_ORDER), [*SPECIAL_WORDS, *alphabet]
     return train_ngram_from_ids(vocabulary, np.array(tokens, np.int32), settings).model
 
 

@@ -19,7 +19,7 @@ from sonant.corpus.options import Reading
 from sonant.corpus.splits import sample_utterances
 from sonant.corpus.utterance import Utterance, log_problems
 from sonant.lm.leakage import LmTranscripts, remove_leaked_ngrams
-from sonant.lm.ngram import NgramModel, NgramSettings
+from sonant.lm.ngram import NgramSettings
 from sonant.model.encoders.fused import use_fused_kernels
 from sonant.model.file_format import find_model_file
 from sonant.model.heads.base import TextHead
@@ -150,9 +150,11 @@ def _prepare_lm(
             )
         lm = None
     if texts or (words and not lm):
-        lm = estimate_lm(head, transcripts, texts, NgramSettings(), all_ngrams)
-        return replace(language, lm=lm, is_quiet=False)
-    return language if is_private else remove_lm_leaks(language, transcripts, all_ngrams)
+        language = replace(language, is_quiet=False)
+        return estimate_lm(language, head, transcripts, texts, NgramSettings(), all_ngrams)
+    if not is_private:
+        language = remove_lm_leaks(language, transcripts, all_ngrams)
+    return add_char_lm(language, transcripts)
 
 
 def _add_validation_audio(
@@ -194,13 +196,14 @@ def collect_transcripts(
 
 
 def estimate_lm(
+    language: SearchLexicon,
     head: TextHead,
     transcripts: LmTranscripts,
     sources: Mapping[StrPath, Reading],
     settings: NgramSettings,
     all_ngrams: bool,
-) -> NgramModel:
-    """Estimate an n-gram LM from the training transcripts and the files or corpora in `sources`.
+) -> SearchLexicon:
+    """Give `language` an n-gram LM of the training transcripts and the texts in `sources`.
 
     A corpus's sentences are transcripts too, and are kept as private as the training transcripts.
     """
@@ -210,13 +213,20 @@ def estimate_lm(
         (corpora if is_corpus(source, reading) else text_files).append(lines)
     other_transcripts = head.spelling.lm_sentences(itertools.chain(*corpora))
     text = head.spelling.lm_sentences(itertools.chain(*text_files))
-    lm, num_repeated = transcripts.train_lm(settings, other_transcripts, text, all_ngrams)
+    lm, num_repeated, tokens = transcripts.train_lm(settings, other_transcripts, text, all_ngrams)
     if num_repeated:
         log.info(
             f"{num_repeated:,} words of the LM's text repeat the transcripts. Training sentences "
             "are counted once, and validation sentences are left out so that their score is honest."
         )
-    return lm
+    return replace(language, lm=lm).with_char_lm(transcripts.indexer.words, tokens)
+
+
+def add_char_lm(language: SearchLexicon, transcripts: LmTranscripts) -> SearchLexicon:
+    """Give an n-gram LM that has no character LM one of the training transcripts."""
+    if language.lm and language.lm.characters:
+        return language
+    return language.with_char_lm(transcripts.indexer.words, transcripts.training)
 
 
 def remove_lm_leaks(

@@ -47,6 +47,7 @@ LM_TUNING_STEPS: tuple[Mapping[str, float], ...] = (
     {"word_score": 1.0, "unknown_score": 1.0},
     {"unknown_score": 2.0},
     {"lm_weight": 0.4},
+    {"char_share": 0.2},
 )
 
 _LOWEST_SCORE = -1e20  # An impossible class stays finite, so that its sums can be compared.
@@ -59,7 +60,8 @@ _NO_TRANSITIONS = np.zeros((0, 0), np.float32)
 # pass with at most this boost comes first.
 _MODERATE_BOOST = 4.0
 # Tuning starts from the defaults of these settings, whatever an earlier tuning chose.
-_RETUNED_KEYS = {"lm_weight", "prior_weight", "size", "threshold", "word_score", "unknown_score"}
+_RETUNED_KEYS = {"size", "threshold", "lm_weight", "char_share", "prior_weight"}
+_RETUNED_KEYS |= {"word_score", "unknown_score"}
 # A CTC or ASG head has learned less about words than a decoder has, so its tuning starts higher.
 _INITIAL_LM_WEIGHT, _INITIAL_PRIOR_WEIGHT = 1.6, 0.3
 _DESCRIBED_WEIGHTS = ("ctc", "attention", "backward", "neural", "lm", "prior")
@@ -77,13 +79,16 @@ class WordSearchSettings(SearchSettings):
     """The beam threshold: a hypothesis whose score is this far below the best is pruned."""
     lm_weight: float = Field(default=1.2, ge=0, le=1000)
     """The weight of the n-gram LM's log10 probability."""
+    char_share: float = Field(default=0.5, ge=0, lt=1)
+    """The share of `lm_weight` that goes to the character LM, if the model has one. The word LM
+    gets the rest."""
     word_score: float = Field(default=0.0, ge=-1000, le=1000)
     """The word insertion bonus, which is added for each word that the LM knows."""
     unknown_score: float = Field(default=0.0, ge=-1000, le=1000)
     """The score that is added for each out-of-vocabulary (OOV) word, which the LM lacks."""
     spelling: Literal["uniform", "ngram"] = "uniform"
-    """How the letters of an OOV word are scored: all alike (`uniform`), or by a character n-gram
-    model that is learned from the LM's words (`ngram`)."""
+    """How the word LM scores the letters of an OOV word: all alike (`uniform`), or by a spelling
+    model, which is a character n-gram that is learned from its words (`ngram`)."""
     vocabulary: Literal["open", "closed"] = "open"
     """Whether the search may output OOV words (`open`) or only listed ones (`closed`)."""
     smearing: Literal["max", "logadd", "none"] = "max"
@@ -102,6 +107,8 @@ class WordSearchSettings(SearchSettings):
             unused |= dict.fromkeys(("lm_weight", "word_score", "spelling"), reason)
         elif self.vocabulary == "closed" or language.phone_tokenizer:
             unused["spelling"] = "only listed words can be written."
+        if not language.char_lm:
+            unused["char_share"] = "no character LM joins the search."
         if not (language.lm or language.lexicon or language.phone_tokenizer):
             unused["vocabulary"] = "there is no vocabulary. Add --lm FILE or --lexicon FILE."
         if self.vocabulary == "closed" and not language.lexicon:
@@ -146,7 +153,8 @@ class WordSearchSettings(SearchSettings):
 
     def describe(self, unused: Collection[str] = ()) -> str:
         values = self.model_dump(exclude=set(unused))
-        keys = [*(f"{name}_weight" for name in _DESCRIBED_WEIGHTS), "word_score", "unknown_score"]
+        keys = [*(f"{name}_weight" for name in _DESCRIBED_WEIGHTS), "char_share"]
+        keys += ["word_score", "unknown_score"]
         parts = [f"{key} {values[key]:g}" for key in keys if key in values]
         if "vocabulary" in values:
             parts.append(f"{self.vocabulary} vocabulary")
@@ -316,6 +324,7 @@ class BeamSearcher:
         """Return an array of empty hypotheses, for the searches that use `kernel_args`."""
         paths = np.zeros(shape, self._kernel.PATH)
         paths["state"], paths["token"] = self._trie.lm.start_state, -1
+        paths["char_state"] = self._weighted_trie.char_start
         return paths
 
     def _advance(
@@ -366,7 +375,7 @@ class BeamSearcher:
             repeats=output_map.repeats,
             may_double=output_map.may_double,
             start=self._trie.lm.start_state,
-            lm_weight=settings.lm_weight,
+            lm_weight=self._weighted_trie.word_weight,
             threshold=settings.threshold,
             token_threshold=token_threshold + max_transition + boost,
             slack=max_word_gain + settings.lm_weight + margin,

@@ -14,14 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sonant.lm.characters import needs_char_lm, train_char_lm
 from sonant.lm.ngram import (
     LOG10_ZERO,
     SPECIAL_WORDS,
     UNK_ID,
+    Ints,
     NgramModel,
     NgramTables,
     oov_log10,
-    train_char_ngram,
+    train_spelling_model,
 )
 from sonant.search.scorers import FloatArray, IntArray, NeuralLm
 from sonant.text.characters import UNSPACED_CHARACTER, split_words
@@ -36,6 +38,8 @@ MAX_HOTWORDS, MAX_HOTWORD_CHARS = 10_000, 200
 _LETTER_LOG10 = -0.5  # The score of each letter of an OOV word, if there is no spelling model.
 _MIN_TOKEN_PRIOR = 0.05  # The floor of a token's prior, as a share of the uniform prior.
 _HOTWORD_LOG10 = -4.0  # A hotword counts as at least this probable under the LM.
+# The character LM may find a listed word at most this much less probable than the word LM does.
+_MAX_CHAR_DEFICIT_LOG10 = 4.0
 _is_unspaced = UNSPACED_CHARACTER.match
 
 
@@ -60,6 +64,7 @@ class TrieWeights(NamedTuple):
     """The fields of `BeamSettings` that go into the trie's scores."""
 
     lm_weight: float
+    char_share: float
     word_score: float
     unknown_score: float
     silence_score: float
@@ -98,17 +103,32 @@ class WeightedTrie(NamedTuple):
     oov_bonus: float
     ends_without_space: bool  # Whether any entry can end without a word separator.
     oov_node: int  # The first node that is outside the trie.
-    spelling: NgramTables  # The character n-gram model of OOV words.
+    spelling: NgramTables  # The spelling model, which scores the letters of OOV words.
     spelling_state: NDArray[np.int32]  # That model's state at each node.
     spelling_weight: float
+    word_weight: float  # The weight of the word LM.
+    char_lm: NgramTables  # The character LM, which scores every letter and word boundary.
+    char_ids: NDArray[np.int32]  # Its id for each letter.
+    char_start: int  # Its state at the start of an utterance.
+    char_weight: float
 
 
-class _SpellingScores(NamedTuple):
+class _PrefixScores(NamedTuple):
     """A character n-gram model, with its state and score for the prefix at each node."""
 
     model: NgramModel
     states: NDArray[np.int32]
     log10: FloatArray
+
+
+class _CharScores(NamedTuple):
+    """The character LM, with its scores for the trie's prefixes and words."""
+
+    model: NgramModel
+    ids: NDArray[np.int32]  # Its id for each letter.
+    start: int  # Its state at the start of an utterance.
+    node_log10: FloatArray
+    entry_log10: FloatArray  # With the space after the word.
 
 
 class Trie:
@@ -120,8 +140,9 @@ class Trie:
         tokens: Sequence[Sequence[str]],  # The letters of each token.
         oov_letters: Collection[str],  # The letters that an OOV word may contain.
         lm: NgramModel,
+        char_lm: NgramModel | None = None,
     ) -> None:
-        self.lm = lm
+        self.lm, self._char_lm = lm, char_lm
         alphabet = [" ", *sorted({letter for token in tokens for letter in token} - {" "})]
         self._letter_ids = {letter: i for i, letter in enumerate(alphabet)}
         self._is_oov_letter = np.array([char in oov_letters and char != " " for char in alphabet])
@@ -177,7 +198,7 @@ class Trie:
         return priors.clip(min=np.log(_MIN_TOKEN_PRIOR / len(priors)))
 
     @cached_property
-    def _spelling(self) -> _SpellingScores | None:
+    def _spelling(self) -> _PrefixScores | None:
         """The spelling model, which is learned from the LM's words if OOV words are possible."""
         words = [
             entry.letters
@@ -186,14 +207,41 @@ class Trie:
         ]
         if not (words and self._is_oov_letter.any()):
             return None
-        model = train_char_ngram(words, list(self._letter_ids))
-        states, log10 = np.zeros(len(self._letter), np.int32), np.zeros(len(self._letter))
-        states[0] = model.start_state
+        model = train_spelling_model(words, list(self._letter_ids))
+        ids = np.arange(len(self._letter_ids)) + len(SPECIAL_WORDS)
+        return self._score_prefixes(model, model.start_state, ids)
+
+    @cached_property
+    def _characters(self) -> _CharScores:
+        """What the character LM makes of the trie's words, when all it knows is that one starts."""
+        model = self._char_lm or NgramModel.empty()
+        ids = np.array([model.word_ids.get(char, UNK_ID) for char in self._letter_ids], np.int32)
+        if self._char_lm is None:
+            return _CharScores(
+                model, ids, 0, np.zeros(len(self._letter)), np.zeros(len(self._word))
+            )
+        sentence_start, word_start = model.step(np.array([model.start_state, 0]), ids[0])[1]
+        _, states, log10 = self._score_prefixes(model, word_start, ids)
+        spaces = model.step(states[self._end_nodes], ids[0])[0] * self._needs_space
+        return _CharScores(model, ids, int(sentence_start), log10, log10[self._end_nodes] + spaces)
+
+    def _smear(self, entry_scores: FloatArray, smearing: str) -> FloatArray:
+        """Give each node the best or the total score of the words that it leads to."""
+        combine = np.logaddexp if smearing == "logadd" else np.maximum
+        smear = np.full(len(self._letter), -np.inf)
+        combine.at(smear, self._end_nodes, entry_scores)
+        for level in reversed(self._levels):
+            combine.at(smear, self._parent[level], smear[level])
+        return smear
+
+    def _score_prefixes(self, model: NgramModel, start: int, ids: Ints) -> _PrefixScores:
+        """Run a character n-gram model down the trie. `ids` has its id for each letter."""
+        states, log10 = np.full(len(self._letter), start, np.int32), np.zeros(len(self._letter))
         for level in self._levels:
-            parents, letters = self._parent[level], self._letter[level] + len(SPECIAL_WORDS)
-            gains, states[level] = model.step(states[parents], letters)
+            parents = self._parent[level]
+            gains, states[level] = model.step(states[parents], ids[self._letter[level]])
             log10[level] = log10[parents] + gains
-        return _SpellingScores(model, states, log10)
+        return _PrefixScores(model, states, log10)
 
     def apply_weights(self, weights: TrieWeights) -> WeightedTrie:
         """Compute the score of every entry, and the LM look-ahead (smear) of every node.
@@ -204,7 +252,9 @@ class Trie:
         unigrams = self.lm.unigrams.astype(float)
         word_unigrams = unigrams[len(SPECIAL_WORDS) :]
         rarest = word_unigrams[word_unigrams > LOG10_ZERO].min(initial=0)
-        lm_weight = weights.lm_weight if len(word_unigrams) else 0.0
+        chars = self._characters
+        char_weight = weights.lm_weight * weights.char_share if self._char_lm else 0.0
+        lm_weight = weights.lm_weight - char_weight if len(word_unigrams) else 0.0
         oov_bonus = weights.unknown_score + lm_weight * (rarest - unigrams[UNK_ID])
         bonus = np.where(self._lm_word == UNK_ID, oov_bonus, weights.word_score)
         bonus[self._is_open_only & (not is_open)] = -np.inf
@@ -212,11 +262,16 @@ class Trie:
         # Smear each word's unigram score over the nodes that lead to it.
         entry_scores = lm_weight * unigrams[self._lm_word] + bonus
         entry_scores[self._hotwords] = -np.inf
-        combine = np.logaddexp if weights.smearing == "logadd" else np.maximum
-        smear = np.full(num_nodes, -np.inf)
-        combine.at(smear, self._end_nodes, entry_scores)
-        for level in reversed(self._levels):
-            combine.at(smear, self._parent[level], smear[level])
+        smear = self._smear(entry_scores, weights.smearing)
+
+        # The character LM never saw a word that adaptation added, which may be a name that is
+        # spelled like no other. So what it charges for a listed word is capped, by a refund.
+        char_costs = -char_weight * chars.node_log10
+        if char_weight:
+            floors = char_weight * (unigrams[self._lm_word] - _MAX_CHAR_DEFICIT_LOG10)
+            floors[self._lm_word == UNK_ID] = -np.inf
+            bonus += (floors - char_weight * chars.entry_log10).clip(min=0)
+            smear = np.maximum(smear, self._smear(entry_scores + floors, "max") + char_costs)
 
         # Score each node as the start of an OOV word.
         spelling = self._spelling if weights.spelling == "ngram" and is_open else None
@@ -231,16 +286,19 @@ class Trie:
             oov_score += lm_weight * spelling.log10
             smear = np.maximum(smear, smear[-1] + oov_score)
 
-        # A hotword earns its boost letter by letter.
+        # A hotword earns its boost letter by letter, and is refunded all the character LM's charge.
         for i in self._hotwords:
             entry, node = self.entries[i], self._end_nodes[i]
             words = entry.hotword_ids
             log10 = sum(rarest if word == UNK_ID else unigrams[word] for word in words)
-            score = lm_weight * max(log10, _HOTWORD_LOG10) + weights.word_score * len(words)
-            boosted = score + weights.boost * len(entry.letters)
+            score = (lm_weight + char_weight) * max(log10, _HOTWORD_LOG10)
+            score += weights.word_score * len(words)
+            boosted = (
+                score + weights.boost * len(entry.letters) - char_weight * chars.entry_log10[i]
+            )
             bonus[i] = boosted - lm_weight * unigrams[entry.lm_word]
             for depth in range(len(entry.letters), 0, -1):
-                smear[node] = max(smear[node], score + weights.boost * depth)
+                smear[node] = max(smear[node], score + weights.boost * depth + char_costs[node])
                 node = self._parent[node]
         if weights.smearing == "none":
             smear[smear > -np.inf] = 0
@@ -277,6 +335,11 @@ class Trie:
             spelling=tables,
             spelling_state=np.append(states[:-1], np.arange(len(tables.backoff), dtype=np.int32)),
             spelling_weight=float(lm_weight if spelling else 0),
+            word_weight=float(lm_weight),
+            char_lm=chars.model.tables,
+            char_ids=chars.ids,
+            char_start=chars.start,
+            char_weight=float(char_weight),
         )
 
 
@@ -307,9 +370,31 @@ class SearchLexicon:
             return self.tokenizer
         return None
 
+    @property
+    def char_lm(self) -> NgramModel | None:
+        """The n-gram LM's character LM, unless the tokens or a lexicon spell words otherwise."""
+        is_usable = not (self.lexicon or self.tokenizer.is_phonetic)
+        return self.lm.characters if self.lm and is_usable else None
+
     def without_lms(self) -> "SearchLexicon":
         """Return a copy that has no n-gram LM and no neural LMs."""
         return replace(self, lm=None, neural_lms=())
+
+    def with_char_lm(self, words: Sequence[str], text: Ints) -> "SearchLexicon":
+        """Return a copy whose n-gram LM has a character LM, if one can help.
+
+        It is estimated from `text`, which has ids of `words`. It spells only words that the word LM
+        lists, so that it gives away no others.
+        """
+        if self.lm is None or self.lexicon or self.tokenizer.is_phonetic:
+            return self
+        spellings = [
+            (word if _is_unspaced(word[-1]) else f"{word} ") if word in self.lm_word_ids else ""
+            for word in words
+        ]
+        if not needs_char_lm(spellings, text, oov_rate=10 ** oov_log10(self.lm)):
+            return self
+        return replace(self, lm=replace(self.lm, characters=train_char_lm(spellings, text)))
 
     @cached_property
     def lm_word_ids(self) -> dict[str, int]:
@@ -351,7 +436,7 @@ class SearchLexicon:
             )
         oov_letters = set() if is_phones else set(itertools.filterfalse(_is_unspaced, letters))
         entries = [*spellable, *self._hotword_entries(letters)]
-        return Trie(entries, tokens, oov_letters, self.lm or NgramModel.empty())
+        return Trie(entries, tokens, oov_letters, self.lm or NgramModel.empty(), self.char_lm)
 
     def _letter_entries(self, letters: set[str]) -> list[TrieEntry]:
         """Return the entries for character or subword tokens.

@@ -172,11 +172,13 @@ class DecodingSetup:
 
             language = replace(language, lm=load_arpa(Path(settings.file), settings.encoding))
             language = tuning.remove_lm_leaks(language, transcripts, settings.all_ngrams)
+            language = tuning.add_char_lm(language, transcripts)
         elif has_lm:
             corpora = {src.path: src.reading_options(False) for src in self._recipe.data.values()}
             texts = match_readings(settings.text, corpora, Reading(encoding=settings.encoding))
-            lm = tuning.estimate_lm(head, transcripts, texts, settings, settings.all_ngrams)
-            language = replace(language, lm=lm)
+            language = tuning.estimate_lm(
+                language, head, transcripts, texts, settings, settings.all_ngrams
+            )
         language = tuning.remove_lexicon_leaks(language, transcripts)
         if language.phone_tokenizer:  # Guesses that are made now go to a file, not the console.
             language.phone_tokenizer.add_words(language.lm_word_ids)
