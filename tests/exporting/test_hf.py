@@ -8,6 +8,7 @@ import sonant
 from sonant.audio.io import Audio
 from sonant.corpus.batch import pad_features
 from sonant.model.io import load_model, save_model
+from sonant.model.lora_linear import match_quantization
 from sonant.model.model import Model, ModelSettings
 from sonant.recognition.alignment import compute_emissions
 from tests.helpers import speak, tiny_pretrained
@@ -41,6 +42,7 @@ def save_variant(folder, symbols=(" ", "a", "ng", "'", "é"), frontend=(), encod
         ("wavlm", LARGE | {"num_buckets": 16, "max_bucket_distance": 30}, "wavlm"),
         ("data2vec-audio", {"num_conv_pos_embeddings": 3}, "data2vec-audio"),
         ("unispeech-sat", {}, "wav2vec2"),
+        ("wav2vec2-bert", {"left_max_position_embeddings": 9}, "wav2vec2-bert"),
     ],
 )
 @torch.no_grad()
@@ -57,6 +59,23 @@ def test_transformers_writes_the_same_text_with_adapters_merged(tmp_path, family
     assert processor.decode(logits.argmax(-1)).split() == text.split() and " " in text
     assert sonant.load(f"hf:{out}").transcribe(SAMPLES, sample_rate=16_000).text == text
     assert network.config.model_type == written and list(out.parent.iterdir()) == [out]
+
+
+@torch.no_grad()
+def test_int8_weights_are_written_as_the_floats_that_they_stand_for(tmp_path):
+    network = tiny_pretrained(tmp_path, "wav2vec2-bert", hidden_size=128, num_hidden_layers=1)
+    floats = load_model(f"hf:{tmp_path}")
+    document = floats.settings.dump()
+    document["encoder"]["int8"] = True
+    model = Model(ModelSettings.parse(document), floats.inventories)
+    model.load_state_dict(match_quantization(floats.state_dict(), model))
+    save_model(model, tmp_path / "model.sonant")
+    [out] = sonant.export(tmp_path / "model.sonant", tmp_path / "out", format="hf")
+    before, after = (
+        one.base_model.encoder.layers[0].self_attn.linear_k.weight
+        for one in (network, transformers.AutoModelForCTC.from_pretrained(out))
+    )
+    assert 0 < (after - before).norm() < 0.02 * before.norm()
 
 
 @pytest.mark.parametrize(

@@ -345,7 +345,7 @@ def test_what_cannot_be_exported_is_explained(export, tmp_path, monkeypatch):
     tiny_lm(tmp_path / "lm.sonant")
     with pytest.raises(sonant.SonantError, match="It is an LM"):
         sonant.export(tmp_path / "lm.sonant", tmp_path / "lm.onnx")
-    monkeypatch.setattr(onnx_model, "_MAX_PARAMETERS", 99)
+    monkeypatch.setattr(onnx_model, "_MAX_BYTES", 99)
     with pytest.raises(sonant.SonantError, match="one ONNX file holds 99"):
         export(make_model())
     monkeypatch.setitem(sys.modules, "onnxruntime", None)

@@ -15,7 +15,9 @@ import sonant
 from sonant.audio.io import Audio
 from sonant.corpus.batch import pad_features
 from sonant.model import int8
+from sonant.model.encoders import w2v_bert
 from sonant.model.file_format import MODEL_FORMAT
+from sonant.model.frontends.w2v_bert import W2vBertFrontendSettings
 from sonant.model.hf_config import FAMILIES
 from sonant.model.io import load_model, save_model
 from sonant.model.taps import Frames
@@ -105,6 +107,23 @@ def test_the_encoder_is_taken_where_the_head_cannot_be(tmp_path, family, changes
     cause = "not a CTC model" if "has_head" in changes else next(iter(changes))
     with pytest.raises(sonant.SonantError, match=f"{cause}.* only its encoder.* --init hf:"):
         load_model(f"hf:{tmp_path}")
+
+
+@pytest.mark.parametrize("num_samples", [560, 719, 720, 16_000])
+def test_w2v_berts_features_equal_those_of_transformers(num_samples):
+    samples = speak("cad ab")[2000 : 2000 + num_samples]
+    hf_inputs = transformers.SeamlessM4TFeatureExtractor()(samples, sampling_rate=16_000)
+    expected = hf_inputs.input_features[0][hf_inputs.attention_mask[0] == 1].reshape(-1, 80)
+    features = W2vBertFrontendSettings().build().extract(Audio(samples, 16_000))
+    np.testing.assert_allclose(features, expected, atol=2e-3, strict=True)
+
+
+def test_w2v_bert_equals_transformers_where_it_attends_in_blocks(tmp_path):
+    network = tiny_pretrained(tmp_path, "wav2vec2-bert", has_head=False)
+    samples = speak("cad ab " * 13)
+    encoded = encode(load_model(f"hf:{tmp_path}", needs_head=False), samples)
+    assert len(encoded) > 3 * w2v_bert._QUERY_BLOCK
+    torch.testing.assert_close(encoded, hf_outputs(network, tmp_path, samples), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

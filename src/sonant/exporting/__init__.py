@@ -8,6 +8,7 @@ import torch
 from sonant.exporting.hf import write_hf_model
 from sonant.exporting.onnx_model import write_onnx
 from sonant.model.io import load_model
+from sonant.model.lora_linear import multiply_in_floats
 from sonant.utils.console import log
 from sonant.utils.errors import SonantError, suggest
 from sonant.utils.files import StrPath, StrPaths, file_lock, require_new_path
@@ -41,6 +42,7 @@ def export(
         require_new_path(path)
         load_plugins(plugins)
         network = load_model(model)
+        multiply_in_floats(network)
         network.set_chunking(chunk_seconds)
         text_head = network.text_head(head)
         with torch.no_grad(), torch.random.fork_rng(devices=[]):

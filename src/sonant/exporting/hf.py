@@ -1,4 +1,4 @@
-"""Export to Hugging Face: a wav2vec 2.0-family CTC model, as a folder that `transformers` opens.
+"""Export to Hugging Face: a wav2vec 2.0 or w2v-BERT CTC model, as a folder for `transformers`.
 
 This reverses `sonant.model.hf_convert`, and uses that module's mappings so that the two agree.
 """
@@ -14,14 +14,17 @@ from torch.nn.utils import parametrize
 
 from sonant.exporting.tracing import as_export_error, check_close, make_test_audio, run_reference
 from sonant.model.encoders.pretrained import Wav2vec2Settings
-from sonant.model.frontends.waveform import ConvFrontend, ConvFrontendSettings
+from sonant.model.encoders.w2v_bert import W2vBertSettings
+from sonant.model.frontends.base import AudioFrontend
+from sonant.model.frontends.w2v_bert import W2vBertFrontendSettings
+from sonant.model.frontends.waveform import ConvFrontendSettings
 from sonant.model.heads.base import TextHead
 from sonant.model.heads.ctc import CtcHead
 from sonant.model.hf_config import FAMILIES
 from sonant.model.hf_convert import map_hf_keys
 from sonant.model.hf_transformers import quiet_transformers
 from sonant.model.lora_linear import LoraLinear
-from sonant.model.model import Model
+from sonant.model.model import Model, ModelSettings
 from sonant.utils.errors import SonantError
 from sonant.utils.files import PARTIAL_SUFFIX, require_new_path, wrap_write_errors
 from sonant.utils.settings import RawConfig
@@ -32,16 +35,14 @@ _WORD_DELIMITER = "|"  # Its tokenizer forgets any other delimiter when it is lo
 
 def write_hf_model(model: Model, head: TextHead, out: Path) -> list[Path]:
     """Write the folder `out`, after checking that `transformers` gives the same probabilities."""
-    frontend, encoder = _validate_settings(model, head)
-    assert isinstance(head, CtcHead) and isinstance(model.frontend, ConvFrontend)
+    _validate_settings(model, head)
+    frontend = model.frontend
+    assert isinstance(head, CtcHead) and isinstance(frontend, AudioFrontend)
     vocabulary = {"vocab_size": head.blank + 1, "pad_token_id": head.blank}
+    no_ends = {"bos_token_id": None, "eos_token_id": None}
     with quiet_transformers() as transformers, as_export_error("transformers cannot write it"):
-        config = transformers.AutoConfig.for_model(**_to_hf_config(frontend, encoder), **vocabulary)
-        extractor = transformers.Wav2Vec2FeatureExtractor(
-            sampling_rate=frontend.sample_rate,
-            do_normalize=frontend.normalise == "utterance",
-            return_attention_mask=frontend.norm == "each",
-        )
+        architecture, extractor, processor_class = _describe_model(model.settings, transformers)
+        config = transformers.AutoConfig.for_model(**architecture, **vocabulary, **no_ends)
         # A setting that does not survive the round trip has no equivalent there.
         stored = FAMILIES[config.model_type].read(config.to_dict(), "config")
         for part, converted in stored.convert(extractor.to_dict()).items():
@@ -53,8 +54,7 @@ def write_hf_model(model: Model, head: TextHead, out: Path) -> list[Path]:
         _copy_weights(model, hf_model.base_model)
         hf_model.lm_head.load_state_dict(head.output.state_dict())
 
-        num_samples = frontend.sample_rate + model.frontend.min_input_frames
-        samples = make_test_audio(model.frontend, num_samples)
+        samples = make_test_audio(frontend, frontend.sample_rate + frontend.min_input_frames)
         inputs = extractor(samples.numpy(), sampling_rate=frontend.sample_rate, return_tensors="pt")
         log_probs = hf_model(**inputs).logits.log_softmax(dim=-1)
         check_close("log_probs", log_probs.numpy(), head(run_reference(model, samples)))
@@ -65,7 +65,7 @@ def write_hf_model(model: Model, head: TextHead, out: Path) -> list[Path]:
                 folder = Path(scratch, "model")
                 hf_model.save_pretrained(folder)
                 tokenizer = _make_tokenizer(transformers, head.units.tokens, folder)
-                transformers.Wav2Vec2Processor(extractor, tokenizer).save_pretrained(folder)
+                processor_class(extractor, tokenizer).save_pretrained(folder)
                 require_new_path(out)
                 os.rename(folder, out)
     return [out]
@@ -78,15 +78,14 @@ def _raise_unsupported(key: str, feature: str) -> NoReturn:
     )
 
 
-def _validate_settings(
-    model: Model, head: TextHead
-) -> tuple[ConvFrontendSettings, Wav2vec2Settings]:
-    """Return the frontend's and encoder's settings, if the model has the one form that fits."""
+def _validate_settings(model: Model, head: TextHead) -> None:
+    """Raise an error unless the model has a form that `transformers` has too."""
     frontend, encoder = model.settings.frontend, model.settings.encoder
-    if not isinstance(encoder, Wav2vec2Settings):
+    if not isinstance(encoder, Wav2vec2Settings | W2vBertSettings):
         _raise_unsupported("model.encoder", f"the {encoder.kind} encoder")
-    if not isinstance(frontend, ConvFrontendSettings):
-        _raise_unsupported("model.frontend", f"the {frontend.kind} frontend")
+    is_w2v_bert = isinstance(encoder, W2vBertSettings)
+    if not isinstance(frontend, W2vBertFrontendSettings if is_w2v_bert else ConvFrontendSettings):
+        _raise_unsupported("model.frontend", f"the {frontend.kind} frontend under this encoder")
     head_key, units = f"model.heads.{head.name}", head.settings.units.kind
     reserved = next((x for x in (_PAD, _WORD_DELIMITER) if x in head.units.tokens), None)
     for key, is_unsupported, feature in (
@@ -99,10 +98,38 @@ def _validate_settings(
     ):
         if is_unsupported:
             _raise_unsupported(key, feature)
-    return frontend, encoder
 
 
-def _to_hf_config(frontend: ConvFrontendSettings, encoder: Wav2vec2Settings) -> RawConfig:
+def _describe_model(settings: ModelSettings, transformers: Any) -> tuple[RawConfig, Any, Any]:
+    """Return the config's keys, the feature extractor and the class of the processor."""
+    frontend, encoder = settings.frontend, settings.encoder
+    if isinstance(encoder, W2vBertSettings):
+        assert isinstance(frontend, W2vBertFrontendSettings)
+        extractor = transformers.SeamlessM4TFeatureExtractor(num_mel_bins=frontend.bins)
+        return _w2v_bert_config(encoder), extractor, transformers.Wav2Vec2BertProcessor
+    assert isinstance(frontend, ConvFrontendSettings) and isinstance(encoder, Wav2vec2Settings)
+    extractor = transformers.Wav2Vec2FeatureExtractor(
+        sampling_rate=frontend.sample_rate,
+        do_normalize=frontend.normalise == "utterance",
+        return_attention_mask=frontend.norm == "each",
+    )
+    return _wav2vec2_config(frontend, encoder), extractor, transformers.Wav2Vec2Processor
+
+
+def _w2v_bert_config(encoder: W2vBertSettings) -> RawConfig:
+    return {
+        "model_type": "wav2vec2-bert",
+        "hidden_size": encoder.width,
+        "num_hidden_layers": encoder.layers,
+        "num_attention_heads": encoder.heads,
+        "intermediate_size": encoder.inner_width,
+        "conv_depthwise_kernel_size": encoder.kernel,
+        "left_max_position_embeddings": encoder.left_positions,
+        "right_max_position_embeddings": encoder.right_positions,
+    }
+
+
+def _wav2vec2_config(frontend: ConvFrontendSettings, encoder: Wav2vec2Settings) -> RawConfig:
     """Return the config. A HuBERT or UniSpeech that equals wav2vec 2.0 is written as that."""
     config: RawConfig = {
         "model_type": "wav2vec2",
@@ -118,8 +145,6 @@ def _to_hf_config(frontend: ConvFrontendSettings, encoder: Wav2vec2Settings) -> 
         "do_stable_layer_norm": encoder.pre_norm,
         "num_conv_pos_embeddings": encoder.position_kernel,
         "num_conv_pos_embedding_groups": encoder.position_groups,
-        "bos_token_id": None,
-        "eos_token_id": None,
     }
     if encoder.buckets:
         config |= {"num_buckets": encoder.buckets, "max_bucket_distance": encoder.max_distance}
@@ -147,7 +172,8 @@ def _copy_weights(model: Model, hf_model: nn.Module) -> None:
         for hf_key, part in zip(hf_keys, weights[name].chunk(len(hf_keys)), strict=True):
             target = targets[hf_key]
             is_conv = name.startswith("frontend") and target.ndim == 3  # It is stored as a matrix.
-            target.copy_(part.view(target.mT.shape).mT if is_conv else part.view(target.shape))
+            part = part.T if name.endswith("convolution.kernel") else part
+            target.copy_(part.view(target.mT.shape).mT if is_conv else part.reshape(target.shape))
     for module in weight_normed:
         nn.utils.parametrizations.weight_norm(module, dim=2)
 

@@ -33,7 +33,7 @@ from sonant.utils.files import atomic_open, require_new_path
 
 ONNX_FORMAT_VERSION = 1
 """The version of the graphs' inputs, outputs and metadata."""
-_MAX_PARAMETERS = 500_000_000  # A protocol buffer holds 2 GiB.
+_MAX_BYTES = 2_000_000_000  # A protocol buffer holds 2 GiB.
 _TRACE_SECONDS = 0.713, 0.3
 _OFFLINE_CHECK_SECONDS = 1.2371, 2.56, 0.0001, 0.0517
 """Lengths that differ from the traced ones, down to less than one frame."""
@@ -126,10 +126,10 @@ def _validate_model(model: Model) -> AudioFrontend:
             f"model.frontend: it reads {model.settings.frontend}, and a graph takes a waveform. "
             "Train on audio, or run the model with sonant.load."
         )
-    size = sum(param.numel() for param in model.parameters())
-    if size > _MAX_PARAMETERS:
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    if size > _MAX_BYTES:
         raise SonantError(
-            f"The model has {size:,} parameters, and one ONNX file holds {_MAX_PARAMETERS:,}. "
+            f"The model's weights take {size:,} bytes, and one ONNX file holds {_MAX_BYTES:,}. "
             "Train with fewer model.encoder.layers, or try --format hf."
         )
     return model.frontend

@@ -1,4 +1,4 @@
-"""Linear layers in 8-bit integers, which take a quarter of the memory and a third of the time.
+"""Linear layers in 8-bit integers, which take a quarter of the memory and about half the time.
 
 Each row of the weights, and each frame of the input, is rounded at a scale of its own. Pretrained
 encoders have a few channels that are far larger than the rest, and would leave those few levels. So
@@ -22,7 +22,6 @@ from sonant.utils.devices import cpu_has
 _WEIGHT_LIMITS, _INPUT_LIMITS = (63.0, 170.0), (127.0, 192.0)
 _ROW_PADDING = 64  # Rows that are a power of two apart would compete for the same cache lines.
 _QUANTIZE_ROWS = 16  # A thread quantises this many rows at a time.
-_THREAD_GROUPS = 8  # A thread multiplies this many groups of columns at a time.
 
 
 class Int8Weight(NamedTuple):
@@ -55,19 +54,38 @@ def quantize_weight(weight: Tensor) -> Int8Weight:
 
 
 def int8_linear(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:  # (N, D) → (N, E)
-    """Apply a quantised layer. The input is quantised too, if the processor gains by that."""
-    if not (multiplies_integers(x.device) and len(x)) or x.requires_grad or torch.jit.is_tracing():
-        rotated = hadamard(x * weight.factors)
-        output = F.linear(rotated, weight.ints.to(rotated.dtype)) * weight.scales
-        return output if bias is None else output + bias
+    """Apply a quantised layer. The input is quantised too, if the processor gains by that and no
+    gradient is needed."""
+    multiplies_integers = x.is_cpu and cpu_has("avx2", "avx512_vnni")
+    needs_gradient = torch.is_grad_enabled() and (
+        x.requires_grad or (bias is not None and bias.requires_grad)
+    )
+    if needs_gradient or not (multiplies_integers and len(x)):
+        return dequantized_linear(x, weight, bias)
     bias = torch.zeros_like(weight.scales) if bias is None else bias.detach()
     multiply = _multiply_vnni if cpu_has("avx512_vnni") else _multiply_avx2
-    return multiply(x.float(), weight, bias)
+    return multiply(x.detach().float(), weight, bias)
 
 
-def multiplies_integers(device: torch.device) -> bool:
-    """Return whether quantised layers run in integers on this device, or only are stored so."""
-    return device.type == "cpu" and cpu_has("avx2", "avx512_vnni")
+def dequantized_linear(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
+    """Apply a quantised layer to (N, D) in floating point, without quantising the input."""
+    rotated = hadamard(x * weight.factors)
+    if torch.jit.is_tracing():
+        return F.linear(rotated, _OnnxDequantize.apply(weight.ints, weight.scales), bias)
+    output = F.linear(rotated, weight.ints.to(rotated.dtype)) * weight.scales
+    return output if bias is None else output + bias
+
+
+class _OnnxDequantize(torch.autograd.Function):
+    """Scales the rows of integers by an ONNX operator that is not folded into a float constant."""
+
+    @staticmethod
+    def forward(context: Any, ints: Tensor, scales: Tensor) -> Tensor:
+        return ints * scales[:, None]
+
+    @staticmethod
+    def symbolic(graph: Any, ints: Any, scales: Any) -> Any:
+        return graph.op("DequantizeLinear", ints, scales, axis_i=0)
 
 
 def hadamard(x: Tensor) -> Tensor:  # (N, D) → (N, D)
@@ -122,7 +140,8 @@ def _multiply_avx2(x: Tensor, weight: Int8Weight, bias: Tensor) -> Tensor:
     left = ints.numpy(), scales.numpy()
     right = weight.ints.view(torch.float32).numpy(), weight.scales.numpy()[None]
     arrays = *left, *right, bias.numpy()[None], out.numpy(), scratch
-    kernels.matmul(outputs // LANES, _THREAD_GROUPS, *arrays)
+    groups = outputs // LANES  # Each thread takes an equal share of these groups of columns.
+    kernels.matmul(groups, -(-groups // torch.get_num_threads()), *arrays)
     return out
 
 

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sonant.model.int8 import Int8Weight, can_quantize, int8_linear, quantize_weight
+from sonant.model.int8 import (
+    Int8Weight,
+    can_quantize,
+    dequantized_linear,
+    int8_linear,
+    quantize_weight,
+)
 from sonant.utils.devices import cpu_has
 from sonant.utils.errors import SonantError
 
@@ -41,8 +47,10 @@ class LoraLinear(nn.Linear):
         super().__init__(inputs, outputs, bias, device="meta" if int8 else None)
         if int8:
             ints = torch.zeros(outputs, inputs, dtype=torch.int8)
-            self.set_weight(Int8Weight(ints, torch.zeros(outputs), torch.zeros(inputs)))
+            self.set_int8_weight(Int8Weight(ints, torch.zeros(outputs), torch.zeros(inputs)))
             self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None  # type: ignore[assignment]
+        self.quantizes_input = True
+        """Whether a quantised weight is multiplied in integers, where that is faster."""
         self._rank = rank
         if rank:  # `up` starts at zero, so that at first the adapter changes nothing.
             self.adapter = nn.ParameterDict(
@@ -56,29 +64,22 @@ class LoraLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:  # (N, D)
         if self.is_int8:
-            output = int8_linear(input, self._int8_weight(), self.bias)
+            linear = int8_linear if self.quantizes_input else dequantized_linear
+            output = linear(input, self._int8_weight(), self.bias)
         else:
             output = fast_linear(input, self.weight, self.bias)
         if self._rank:
             output = output + F.linear(F.linear(input, self.adapter["down"]), self.adapter["up"])
         return output
 
-    def float_weight(self) -> Tensor:
-        """Return the weight as floats, without any adapter."""
-        return self._int8_weight().dequantize() if self.is_int8 else self.weight
-
     def merged_weight(self) -> Tensor:
         """Return the weight as floats, with any adapter merged into it."""
-        weight = self.float_weight()
+        weight = self._int8_weight().dequantize() if self.is_int8 else self.weight
         return weight + self.adapter["up"] @ self.adapter["down"] if self._rank else weight
 
-    def set_weight(self, weight: Tensor | Int8Weight) -> None:
-        """Replace the weight, by floats or by integers."""
-        for key in _INT8_KEYS if self.is_int8 else ["weight"]:
-            delattr(self, key)
-        if isinstance(weight, Tensor):
-            self.weight = nn.Parameter(weight)
-            return
+    def set_int8_weight(self, weight: Int8Weight) -> None:
+        """Replace the floating-point weight by a quantised one."""
+        del self.weight
         for key, tensor in zip(_INT8_KEYS, weight, strict=True):
             self.register_buffer(key, tensor)
 
@@ -96,14 +97,14 @@ def quantize_int8(model: nn.Module) -> None:
         raise SonantError("--int8 is for the CPU only. Leave out either --int8 or --device.")
     for layer in layers:
         if not layer.is_int8 and can_quantize(layer.in_features, layer.out_features):
-            layer.set_weight(quantize_weight(layer.weight))
+            layer.set_int8_weight(quantize_weight(layer.weight))
 
 
-def dequantize_int8(model: nn.Module) -> None:
-    """Turn the quantised `LoraLinear` layers into floats in place, for inference or export."""
+def multiply_in_floats(model: nn.Module) -> None:
+    """Make the quantised `LoraLinear` layers leave their inputs unrounded, as exported ones do."""
     for layer in model.modules():
-        if isinstance(layer, LoraLinear) and layer.is_int8:
-            layer.set_weight(layer.float_weight())
+        if isinstance(layer, LoraLinear):
+            layer.quantizes_input = False
 
 
 def match_quantization(weights: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:

@@ -17,6 +17,9 @@ from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.encoders.subsampling import stack_frames
 from sonant.model.taps import Frames
 
+_QUERY_BLOCK = 192
+"""A longer utterance attends with this many queries at a time, which bounds its position bias."""
+
 
 class W2vBertSettings(PretrainedSettings):
     """The architecture of w2v-BERT 2.0. `--init hf:NAME` sets its keys."""
@@ -115,12 +118,34 @@ class RelativeKeyAttention(nn.Module):
 
     def _attend(self, qkv: Tensor) -> Tensor:  # (T, 3D) → (T, D)
         query, key, value = qkv.unflatten(1, (3, 1, self._heads, -1)).permute(1, 2, 3, 0, 4)
-        times = torch.arange(qkv.size(0), device=qkv.device)
-        distances = (times - times[:, None]).clamp(-self._left, self._right) + self._left  # (T, T)
         embeddings = self.distances.weight * self.distances.embedding_dim**-0.5
-        bias = (query @ embeddings.T).gather(3, distances.expand(1, self._heads, -1, -1))
-        attended = F.scaled_dot_product_attention(query, key, value, bias)  # (1, H, T, D / H)
-        return attended[0].transpose(0, 1).flatten(1)
+        by_distance = query @ embeddings.T  # (1, H, T, distances)
+        if torch.jit.is_tracing() or len(qkv) <= _QUERY_BLOCK:
+            bias = self._spread(by_distance, 0, qkv.size(0))
+            attended = F.scaled_dot_product_attention(query, key, value, bias)
+        else:
+            blocks = []
+            for start in range(0, len(qkv), _QUERY_BLOCK):
+                rows = slice(start, start + _QUERY_BLOCK)
+                bias = self._block_bias(by_distance[:, :, rows], start, len(qkv))
+                blocks.append(F.scaled_dot_product_attention(query[:, :, rows], key, value, bias))
+            attended = torch.cat(blocks, dim=2)
+        return attended[0].transpose(0, 1).flatten(1)  # (1, H, T, D / H) → (T, D)
+
+    def _spread(self, by_distance: Tensor, start: int, num_keys: int) -> Tensor:  # (1, H, Q, keys)
+        """Give each key the score of its distance from each query. The first is at key `start`."""
+        queries = start + torch.arange(by_distance.size(2), device=by_distance.device)
+        offsets = torch.arange(num_keys, device=by_distance.device) - queries[:, None]
+        distances = offsets.clamp(-self._left, self._right) + self._left
+        return by_distance.gather(3, distances.expand(1, self._heads, -1, -1))
+
+    def _block_bias(self, by_distance: Tensor, start: int, num_keys: int) -> Tensor:
+        """Compute `_spread` faster, since all the distant keys on one side have the same score."""
+        first = max(start - self._left, 0)
+        end = min(start + by_distance.size(2) + self._right, num_keys)
+        before = by_distance[..., :1].expand(-1, -1, -1, first)
+        after = by_distance[..., -1:].expand(-1, -1, -1, num_keys - end)
+        return torch.cat([before, self._spread(by_distance, start - first, end - first), after], 3)
 
 
 class CausalConvModule(nn.Module):
