@@ -33,7 +33,7 @@ from sonant.utils.errors import SonantError
 MIN_CONFIDENCE = 0.2
 """The default limit on a piece's mean word confidence. It is low, so that a student sees the
 difficult speech too, and not only what its teacher finds easy."""
-_MIN_LETTERS_PER_SECOND = 1.0  # Even Chinese, with a character for each syllable, has about four.
+_MIN_LETTERS_PER_SECOND = 2.0  # Even Chinese, with a character for each syllable, has about four.
 _PAUSE_ALLOWANCE_SECONDS = 2.0  # The time for a piece's margins, in which no letter is expected.
 _HASH_BLOCK_BYTES = 1 << 20
 
