@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     )
     from sonant.recognition.tuning import Tuning, tune
     from sonant.training.api import resume, train
+    from sonant.training.distill.api import distill
     from sonant.training.run_dir import Run
     from sonant.utils.errors import SonantError
 
@@ -46,6 +47,7 @@ __all__ = [
     "Tuning",
     "Word",
     "adapt",
+    "distill",
     "evaluate",
     "export",
     "kshot",
@@ -68,6 +70,7 @@ _HOMES = {
     "recognition.transcript": ["AlignedWord", "Alignment", "LiveTranscript", "Transcript", "Word"],
     "recognition.tuning": ["Tuning", "tune"],
     "training.api": ["resume", "train"],
+    "training.distill.api": ["distill"],
     "training.run_dir": ["Run"],
 }
 

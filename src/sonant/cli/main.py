@@ -11,7 +11,18 @@ from typing import Any, TextIO
 from cyclopts import App, CycloptsError, Parameter
 
 import sonant
-from sonant.cli import adapt, data, demo, evaluate, lm, model_file, serve, train, transcribe
+from sonant.cli import (
+    adapt,
+    data,
+    demo,
+    distill,
+    evaluate,
+    lm,
+    model_file,
+    serve,
+    train,
+    transcribe,
+)
 from sonant.utils.console import console_logging, log
 from sonant.utils.errors import SonantError
 
@@ -31,6 +42,7 @@ app.command(transcribe.transcribe, sort_key=3)
 app.command(transcribe.align, sort_key=4)
 app.command(model_file.tune, sort_key=5)
 app.command(adapt.adapt, sort_key=5)
+app.command(distill.distill, sort_key=5)
 app.command(adapt.kshot, sort_key=5)
 app.command(serve.serve, sort_key=5)
 app.command(model_file.export, sort_key=5)

@@ -66,6 +66,11 @@ class Run:
         """The log of training and validation metrics, with one JSON object on each line."""
         return self.path / "metrics.jsonl"
 
+    @property
+    def distillation_path(self) -> Path:
+        """The folder in which `sonant distill` prepares a student's data. Other runs have none."""
+        return self.path / "distillation"
+
     def metrics(self) -> list[dict[str, Any]]:
         """Read `metrics.jsonl`, skipping any line that a crash left unfinished or damaged."""
         content = self.metrics_path.read_bytes() if self.metrics_path.exists() else b""
@@ -111,6 +116,11 @@ def read_run_info(run: Run) -> dict[str, Any]:
     """Read and check `run.json`: the requested recipe, each launch, and the data's fingerprint."""
     path = run.path / "run.json"
     if not path.is_file():
+        if run.distillation_path.is_dir():
+            raise SonantError(
+                f"The student in {run.path} has not begun to train. To go on labelling, run the "
+                "same sonant distill command again."
+            )
         raise SonantError(f"{run.path} is not a run folder. Start a run with: sonant train DATA")
     cure = "Restore it from a copy, or train on from the model: sonant train DATA --init"
     try:
@@ -163,9 +173,9 @@ def create_run(
 
     If an error stops the run before its first checkpoint, the folder is emptied for another try.
     """
-    _require_empty_dir(run)
+    _require_empty_dir(run, request)
     with dir_lock(run):
-        _require_empty_dir(run)  # Another trainer may have come and gone meanwhile.
+        _require_empty_dir(run, request)  # Another trainer may have come and gone meanwhile.
         info = {"version": RUN_VERSION, "id": uuid.uuid4().hex[:12], "plugins": plugins}
         write_run_info(run, info | {"launches": [launch_info(workers)], "request": request})
         try:
@@ -181,14 +191,19 @@ def create_run(
             raise
 
 
-def _require_empty_dir(run: Run) -> None:
+def _require_empty_dir(run: Run, request: dict[str, Any]) -> None:
+    """Refuse a folder that holds anything but the data that `sonant distill` made for this run."""
     if os.path.exists(run.path / "run.json"):
         raise SonantError(
             f"{run.path} already holds a run, and is never overwritten. "
             f"Choose another --out, or continue it: sonant resume {run.path}"
         )
+    prepared, allowed = os.path.abspath(run.distillation_path), {LOCK_NAME}
+    sources = (source for source in request.get("data", {}).values() if isinstance(source, dict))
+    if any(Path(str(source.get("path"))).is_relative_to(prepared) for source in sources):
+        allowed.add(run.distillation_path.name)
     is_empty_dir = os.path.isdir(run.path) and all(
-        file.name == LOCK_NAME or file.suffix == PARTIAL_SUFFIX for file in run.path.iterdir()
+        file.name in allowed or file.suffix == PARTIAL_SUFFIX for file in run.path.iterdir()
     )
     if os.path.lexists(run.path) and not is_empty_dir:
         raise SonantError(f"{run.path} exists and is not an empty folder. Choose another --out.")

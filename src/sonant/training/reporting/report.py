@@ -310,7 +310,8 @@ def _suggest_next_step(
         return f"It has not yet learned its training data. Next, train it for longer: {command}"
     hours = sum(dataset.seconds for dataset in trainer.setup.data.training.values()) / 3600
     is_low_resource = input_type == "audio" and hours <= _LOW_RESOURCE_HOURS
-    if is_low_resource and not recipe.model.encoder.is_pretrained:
+    is_student = trainer.run.distillation_path.exists()  # It is meant to be small.
+    if is_low_resource and not (recipe.model.encoder.is_pretrained or is_student):
         return (
             "A pretrained encoder usually removes a quarter to a half of the wrong letters. "
             f"Next, run: {_train_command(trainer)} --preset low-resource"
