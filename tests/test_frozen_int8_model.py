@@ -1,6 +1,7 @@
 """Every command works on a frozen int8 w2v-BERT, under a mix of its layers and a new encoder."""
 
 import shutil
+import sys
 
 import httpx
 import numpy as np
@@ -60,7 +61,9 @@ def run(corpus, tmp_path_factory):
     tiny_pretrained(hub, "wav2vec2-bert", has_head=False, hidden_size=128, intermediate_size=128)
     options = {"init": f"hf:{hub}", "overrides": SETTINGS, "threads": 1, "device": "cpu"}
     out = tmp_path_factory.mktemp("run")
-    trained = sonant.train(corpus, out=out, updates=UPDATES, quiet=True, **options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)  # The plain install lacks it.
+        trained = sonant.train(corpus, out=out, updates=UPDATES, quiet=True, **options)
     shutil.rmtree(hub)
     return trained
 
