@@ -18,6 +18,7 @@ from sonant.model.model import Model
 from sonant.model.taps import Taps
 from sonant.recognition.inference import AudioInput, SegmentOutputs, run_inference
 from sonant.recognition.transcript import AlignedWord, Alignment, Word
+from sonant.recognition.written_words import spoken_tokens, unspoken_token_ids
 from sonant.search.forced_alignment import build_aligner
 from sonant.search.scorers import Emissions, Token, get_emissions
 from sonant.text.tokenizer import WrittenWord, tokenize_transcript
@@ -127,6 +128,7 @@ def _align(
     vocabulary = head.units.tokens
     aligner = build_aligner(frames.emissions, vocabulary.index(" ") if " " in vocabulary else None)
     path = aligner.align([word.encodings for word in written])
+    unspoken = unspoken_token_ids(head.units, head.spelling.policy)
 
     def time_tokens(tokens: Sequence[Token]) -> tuple[Word, ...]:
         """Time one word's tokens. Each but the last lasts until the next one starts."""
@@ -139,7 +141,7 @@ def _align(
 
     words, end = [], 0.0
     for word, word_tokens, is_matched in zip(written, path.tokens, path.is_matched, strict=True):
-        tokens = time_tokens(word_tokens)
+        tokens = time_tokens(spoken_tokens(word_tokens, unspoken))
         start, end = (tokens[0].start, tokens[-1].end) if tokens else (end, end)
         confidence = min((token.confidence for token in tokens), default=0.0)
         label, offsets = " ".join(text[word.start : word.end].split()), (word.start, word.end)

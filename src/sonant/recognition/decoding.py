@@ -14,6 +14,7 @@ from sonant.model.heads.base import TextHead, TextHeadSettings
 from sonant.model.heads.lm import NeuralLmFile
 from sonant.model.model import Model
 from sonant.recognition.transcript import Transcript, Word
+from sonant.recognition.written_words import WrittenWords
 from sonant.search.base import DecodedWord, GreedySettings, Hypothesis, Searcher, SearchSettings
 from sonant.search.hotwords import Hotwords, read_hotwords, splice_hotwords
 from sonant.search.lexicon import SearchLexicon
@@ -42,6 +43,7 @@ class TranscriptDecoder:
             language = language.without_lms()
             search = head_settings.resolve_search(search, language)
         self.search, self.language, self._frame_seconds = search, language, frame_seconds
+        self.written_words = WrittenWords(language, hotwords)
         self._searcher = search.build(language)
         self._hotword_searchers: list[Searcher] = []
         if hotwords:
@@ -128,7 +130,7 @@ class TranscriptDecoder:
         """Return the best hypothesis, with those whose text differs as its alternatives."""
         by_text: dict[str, Transcript] = {}
         for hyp in nbest:
-            words = make_timed_words(hyp.words, self._frame_seconds, duration)
+            words = make_timed_words(self.written_words(hyp.words), self._frame_seconds, duration)
             transcript = Transcript(words, duration, score=round(hyp.score - nbest[0].score, 4))
             by_text.setdefault(transcript.text, transcript)
         best, *others = by_text.values()

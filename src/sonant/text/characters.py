@@ -88,6 +88,20 @@ def can_be_edge_letter(mark: str) -> bool:
     return not (mark == "." or always_splits_words(mark) or is_ignored_mark(mark))
 
 
+def capital_prefix(word: str) -> str:
+    """Return what precedes the last capital inside a word, as Mc does in McDonald, or else "".
+
+    A capital after a hyphen, an apostrophe or a letter that has no case begins a word of its own.
+    """
+    for i in range(len(word) - 1, 0, -1):
+        if word[i].isupper():
+            before = word[i - 1]
+            continues = before in ".,;:?!" or unicodedata.combining(before)
+            if (continues or before.lower() != before.upper()) and any(map(str.isalpha, word[:i])):
+                return word[:i]
+    return ""
+
+
 def split_at_punctuation(word: str) -> str:
     """Replace punctuation by spaces, except in 3.5 and Catalan's l·l. This is version 1's rule."""
 

@@ -123,6 +123,9 @@ class TextPolicy(Settings):
     tag_labels: tuple[str, ...] = ()
     """Phrases that are tags even in round brackets, as `laughs` always is. If `xx` is listed, it is
     a tag without brackets."""
+    capital_prefixes: tuple[str, ...] | None = None
+    """If case is kept, what may stand before a capital inside a word, such as `Mc` or `isi`. Other
+    such capitals that the model writes are corrected. With `null`, none is."""
     version: Literal[1, 2] = 1
     """The version of the normalisation rules. New runs use 2. In version 1, that of sonant 0.1.0,
     all punctuation separates words, and only `[ ]` and `< >` make tags."""
@@ -134,6 +137,15 @@ class TextPolicy(Settings):
     def normalizer(self) -> "TextNormalizer":
         """The normaliser for these settings, which is built on first use."""
         return TextNormalizer(self)
+
+    @cached_property
+    def lower_cased(self) -> "TextPolicy":
+        """The same policy, but with text converted to lower case."""
+        return self.with_keys(case="lower")
+
+    def with_keys(self, **keys: object) -> "TextPolicy":
+        """Return a policy in which these keys have other values."""
+        return TextPolicy.parse(self.dump() | keys)
 
     def apply(self, text: str) -> str:
         """Normalise a text. The result is composed Unicode (NFC), with single spaces."""
@@ -152,6 +164,10 @@ class TextPolicy(Settings):
     def is_declared(self, letter: str) -> bool:
         """Return whether the `alphabet` lists a letter."""
         return letter in self.normalizer.alphabet
+
+    def has_final_letter(self, marks: str) -> bool:
+        """Return whether any of these marks would be a letter at the end of a word."""
+        return any(mark in self.final_marks or self.is_declared(mark) for mark in marks)
 
     def merged_letters(self, texts: Iterable[str]) -> list[str]:
         """List the small letters, such as ß, that upper-casing the texts would make ambiguous."""

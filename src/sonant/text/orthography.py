@@ -72,6 +72,8 @@ def infer_policy(
         inferred["dotless_i"] |= earlier.dotless_i
     if _is_case_significant(stats.words, lines, inferred["replace"]):
         inferred["case"] = "keep"
+    elif policy.case == "keep":
+        inferred["capital_prefixes"] = _capital_prefixes(stats.words, earlier)
     elif policy.case == "lower":
         prefixed = _IRISH_PREFIX.findall("\n".join(lines))
         inferred["replace"] = inferred["replace"] | {pair: "-".join(pair) for pair in prefixed}
@@ -471,6 +473,18 @@ def _has_dotless_i(words: WordCounts, lines: Iterable[str] = ()) -> bool:
         if "I" in word
     )
     return votes >= 0
+
+
+def _capital_prefixes(words: WordCounts, earlier: TextPolicy) -> list[str] | None:
+    """List what stands before capitals inside words, or return `None` if those are everyday."""
+    prefixes = Counter[str]()
+    for word, count in words.items():
+        if prefix := characters.capital_prefix(word):
+            prefixes[prefix] += count
+    is_everyday = len(prefixes) > 2 and prefixes.total() >= 0.01 * sum(words.values())
+    if is_everyday or (earlier.case == "keep" and earlier.capital_prefixes is None):
+        return None
+    return sorted({*prefixes, *(earlier.capital_prefixes or ())})
 
 
 def _is_case_significant(
