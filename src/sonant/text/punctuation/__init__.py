@@ -1,0 +1,1 @@
+"""Truecasing and punctuation restoration: putting back what text normalisation takes out."""
