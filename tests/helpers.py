@@ -21,8 +21,10 @@ import sonant
 from sonant.audio.io import Audio, AudioSpan
 from sonant.corpus.batch import Batch, Example, pad_features
 from sonant.corpus.utterance import Utterance
-from sonant.model.io import save_model
+from sonant.model.io import load_model, save_model
 from sonant.model.model import Model, ModelSettings
+from sonant.text.punctuation.labels import LabelReader
+from sonant.text.punctuation.training import train_punctuator
 from sonant.training.config.loader import RecipeBuilder, preset_path
 from sonant.training.config.schema import Recipe
 from sonant.utils.schedules import Clock, Clocks
@@ -88,6 +90,22 @@ def train(data, out, settings=None, **options):
     """Train a tiny model quietly, with `settings` as further recipe overrides."""
     options.setdefault("device", "cpu")  # Only the CPU repeats a run bit for bit.
     return sonant.train(data, out=out, overrides=TINY | (settings or {}), quiet=True, **options)
+
+
+def written_tones():
+    """Yield sentences in which Cad is a name, a comma follows bad, and a question ends in dc."""
+    for size in range(1, 5):
+        for words in itertools.permutations(WORDS, size):
+            text = " ".join(words).replace("cad", "Cad").replace("bad ", "bad, ")
+            yield text[0].upper() + text[1:] + ("?" if words[-1] == "dc" else ".")
+
+
+def with_punctuator(run, folder):
+    """Save a run's model with what `written_tones` teaches, and return the new model."""
+    model = load_model(run.model_path)
+    model.punctuator = train_punctuator([written_tones()], LabelReader(model.settings.text))
+    save_model(model, folder / "written.sonant")
+    return load_model(folder / "written.sonant")
 
 
 def recipe(settings=None, preset="ctc"):

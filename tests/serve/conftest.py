@@ -15,9 +15,9 @@ def serving():
     """Starts a server, and returns it. Its `stop` waits until it has finished."""
     with ExitStack() as everything:
 
-        def start(model, **options):
+        def start(model, load=sonant.load, **options):
             stack = everything.enter_context(ExitStack())
-            server = stack.enter_context(open_server(str(model.path), sonant.load, **options))
+            server = stack.enter_context(open_server(str(model.path), load, **options))
             (thread := threading.Thread(target=server.serve_forever)).start()
             stack.callback(thread.join)
             stack.callback(setattr, server, "should_exit", True)

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from sonant.audio.io import Audio
-from tests.helpers import speak_long, spoken_file
+from tests.helpers import speak_long, spoken_file, with_punctuator
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
@@ -60,6 +60,14 @@ def test_upload_correct_teach_and_undo_by_keyboard(serving, trained, tmp_path):
         expect(words).to_have_text(before)
 
 
+def test_a_checkbox_adds_capitals_and_punctuation(serving, trained, tmp_path):
+    with visiting(serving(with_punctuator(trained, tmp_path)).url) as page:
+        upload(page, "a.wav", spoken_file("bad ab cad"))
+        expect(page.locator("#words")).to_have_text("bad ab cad")
+        page.get_by_label("Capitals and punctuation").check()
+        expect(page.locator("#words")).to_have_text("Bad, ab Cad.")
+
+
 def test_recording_shows_live_words_on_a_phone_with_a_key(serving, streaming, tmp_path):
     (sound := tmp_path / "said.wav").write_bytes(
         Audio(speak_long([["cad", "ab"]], pause=1.2)[0], 16_000).encode("WAV")
@@ -74,4 +82,5 @@ def test_recording_shows_live_words_on_a_phone_with_a_key(serving, streaming, tm
         page.get_by_role("button", name="Stop").click()
         expect(page.locator("#words")).to_contain_text("cad ab")
         expect(page.locator("#correct")).to_be_hidden()
+        expect(page.get_by_label("Capitals and punctuation")).to_be_hidden()
         assert page.evaluate("() => document.documentElement.scrollWidth") <= 360

@@ -3,6 +3,7 @@
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import numpy as np
@@ -13,7 +14,7 @@ import sonant
 from sonant.audio.io import Audio
 from sonant.cli.main import run
 from sonant.serve.engine import BatchingEngine
-from tests.helpers import eventually, random_sentences, speak_long, spoken_file
+from tests.helpers import eventually, random_sentences, speak_long, spoken_file, with_punctuator
 
 ROUTE = "/v1/audio/transcriptions"
 
@@ -57,6 +58,25 @@ def test_every_format_has_what_the_command_line_gives(serving, trained, tmp_path
     assert "".join(event.delta for event in deltas) == last.text == text
     assert len(last.logprobs) == len(expected.words)
     assert [card.id for card in api.models.list()] == [api.models.retrieve(trained.path.name).id]
+
+
+def test_a_request_can_ask_for_punctuation(serving, trained, tmp_path):
+    server, content = serving(with_punctuator(trained, tmp_path)), spoken_file("bad ab cad")
+    assert post(server, content).json()["text"] == "bad ab cad"
+    result = post(server, content, punctuate="true", prompt="Cad", response_format="sonant_json")
+    assert result.json()["text"] == "Bad, ab Cad." and "Bad, ab Cad." in result.json()["srt"]
+    *deltas, _ = client(server).audio.transcriptions.create(
+        file=content, model="x", stream=True, extra_body={"punctuate": True}
+    )
+    assert [event.delta for event in deltas] == ["Bad,", " ab", " Cad."]
+    refusal = post(serving(trained), content, punctuate="true")
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "punctuate")
+
+
+def test_a_server_that_punctuates_can_be_asked_not_to(serving, trained, tmp_path):
+    server = serving(with_punctuator(trained, tmp_path), partial(sonant.load, punctuate=True))
+    assert post(server, spoken_file("ab dc")).json()["text"] == "Ab dc?"
+    assert post(server, spoken_file("ab dc"), punctuate="false").json()["text"] == "ab dc"
 
 
 def test_a_prompt_and_keywords_are_boosted(serving, trained, monkeypatch):

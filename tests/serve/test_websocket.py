@@ -10,7 +10,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 import sonant
-from tests.helpers import in_pieces, speak_long
+from tests.helpers import in_pieces, speak_long, with_punctuator
 
 SAMPLES, _ = speak_long([["cad", "ab"], ["dc"]], pause=1)
 
@@ -43,6 +43,14 @@ def test_pieces_of_any_size_give_the_words_of_the_file(serving, streaming, query
     assert " ".join(item["text"] for item in messages if item["type"] == "final") == expected.text
 
 
+def test_final_results_can_be_punctuated(serving, streaming, tmp_path):
+    with opened(serving(with_punctuator(streaming, tmp_path)), "punctuate=true") as socket:
+        socket.send(raw(16_000))
+        socket.send("end")
+        finals = [item["text"] for item in map(json.loads, socket) if item["type"] == "final"]
+    assert finals == ["Cad ab.", "Dc?"]
+
+
 def test_a_shutdown_sends_the_last_words(serving, streaming):
     with opened(server := serving(streaming)) as socket:
         socket.send(raw(16_000)[:44_000])
@@ -58,6 +66,7 @@ def test_mistakes_are_explained(serving, streaming, trained, monkeypatch):
     for target, query, sent, message in [
         (server, "rate=5", None, "sample rate of 5"),
         (server, "encoding=mp3", None, "pcm16"),
+        (server, "punctuate=true", None, "has not learned capitals"),
         (server, "", "hello", "binary messages"),
         (server, "", b"RIFF....", "given a file"),
         (server, "", None, "No audio came"),

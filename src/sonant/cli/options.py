@@ -158,7 +158,12 @@ class DecodingOptions:
     threads: Threads = None
 
     def load_recognizer(
-        self, model: str, plugins: tuple[str, ...], encoding: str | None = None, **search: object
+        self,
+        model: str,
+        plugins: tuple[str, ...],
+        encoding: str | None = None,
+        punctuate: bool = False,
+        **search: object,
     ) -> "Recognizer":
         """Set the number of threads, and load `model` with these options.
 
@@ -171,7 +176,7 @@ class DecodingOptions:
         kwargs: dict[str, Any] = vars(self) | {"search": search}
         kwargs["boost"] = *self.boost, *kwargs.pop("boost_file")
         del kwargs["threads"]
-        return load(model, plugins=plugins, encoding=encoding, **kwargs)
+        return load(model, plugins=plugins, encoding=encoding, punctuate=punctuate, **kwargs)
 
 
 DEFAULT_READING = ReadingOptions()

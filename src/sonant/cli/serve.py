@@ -22,6 +22,7 @@ def serve(
     port: int = 8000,
     host: str = "127.0.0.1",
     api_key: Annotated[str | None, Parameter(env_var="SONANT_API_KEY")] = None,
+    punctuate: bool = False,
     learn: bool = False,
     corrections: Path | None = None,
     valid: str | None = None,
@@ -38,6 +39,7 @@ def serve(
         host: The address to listen on. Any address but loopback needs an API key. Default:
             127.0.0.1.
         api_key: The key that clients must send with each request.
+        punctuate: Restore capitals and punctuation, unless a request asks not to.
         learn: Let clients submit corrected transcripts, and adapt the model to them.
         corrections: The folder that stores the corrections. By default, it is kept with the model.
         valid: The validation data that a correction must not make worse. Default: the run's
@@ -70,7 +72,9 @@ def serve(
     if valid:
         adapting["reading"] = Reading(encoding=encoding)
     folder = (corrections or default_corrections_dir(model)) if learn else None
-    load = partial(decoding.load_recognizer, plugins=plugins, encoding=encoding)
+    load = partial(
+        decoding.load_recognizer, plugins=plugins, encoding=encoding, punctuate=punctuate
+    )
     with open_server(
         model, load, host=host, port=port, key=api_key, corrections=folder, adapting=adapting
     ) as server:

@@ -157,6 +157,7 @@ def transcribe(
     format: TranscriptFormat | None = None,
     out: OutPath = None,
     nbest: int | None = None,
+    punctuate: bool = False,
     plugins: options.Plugins = (),
     decoding: options.DecodingOptions = options.DEFAULT_DECODING,
     streaming: StreamOptions = _DEFAULT_STREAMING,
@@ -171,6 +172,7 @@ def transcribe(
             otherwise an id, a tab and the text. The other formats have timestamps.
         nbest: With jsonl, output an n-best list of this many hypotheses: the best one and its
             alternatives.
+        punctuate: Restore capitals and punctuation. The words and their times stay the same.
     """
     live = streaming.live_source(inputs)
     if not (live or inputs):
@@ -186,11 +188,13 @@ def transcribe(
     from sonant.recognition.output.writer import ResultWriter, choose_format
 
     kind = "jsonl" if streaming.partial else choose_format(format, out, get_args(TranscriptFormat))
+    # Left out when it is off, so that the results in an existing folder stay valid.
+    punctuation = {"punctuate": True} if punctuate else {}
     digest = _options_digest(
-        model, out, decoding, nbest=nbest, stream=streaming.stream, plugins=plugins
+        model, out, decoding, nbest=nbest, stream=streaming.stream, plugins=plugins, **punctuation
     )
     search = {} if nbest is None else {"nbest": nbest}
-    recognizer = decoding.load_recognizer(model, plugins, reading.encoding, **search)
+    recognizer = decoding.load_recognizer(model, plugins, reading.encoding, punctuate, **search)
     wants_nbest = nbest or any(setting.startswith("nbest=") for setting in decoding.search)
     if wants_nbest and "json" not in kind:
         raise SonantError(f"--format {kind} has no place for --nbest. Add --format jsonl.")

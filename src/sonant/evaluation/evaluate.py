@@ -212,6 +212,7 @@ class ReferenceSet:
 
         if aligner and not stream:
             raise SonantError("An aligner is for timing a stream. Add --stream, or leave it out.")
+        recognizer = recognizer.with_punctuation(False)  # The references are normalised.
         meter = LatencyMeter(recognizer, aligner, self.utterances) if stream else None
         start_time, audio_seconds = time.monotonic(), 0.0
         hyps: list[str | Problem] = []

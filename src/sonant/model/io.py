@@ -33,12 +33,14 @@ from sonant.model.weights import (
     changeable_weights,
     count_parameters,
 )
+from sonant.text.punctuation.restorer import Punctuator
 from sonant.utils.errors import SonantError
 from sonant.utils.files import StrPath, atomic_write, find_run_dir
 from sonant.utils.settings import RawConfig, SettingError
 
 _LM_PREFIX, _NEURAL_LM_PREFIX, _RECORD_PREFIX = "lm/", "neural_lm{}/", "record/"
 """The prefixes of the tensors that are not in the model's state dict."""
+_PUNCTUATOR_PREFIX = "punctuator/"
 _BUILD_ERRORS = LookupError, RuntimeError, TypeError, ValueError, ArithmeticError, MemoryError
 """What building a network can raise, if the settings are nonsense or do not fit the weights."""
 
@@ -81,6 +83,9 @@ def save_model(
     if model.lm:
         for key, array in model.lm.to_arrays().items():
             tensors[_LM_PREFIX + key] = torch.from_numpy(array)
+    if model.punctuator:
+        for key, array in model.punctuator.to_arrays().items():
+            tensors[_PUNCTUATOR_PREFIX + key] = torch.from_numpy(array)
     for index, neural_lm in enumerate(model.neural_lms):
         header.setdefault("neural_lms", []).append(redact_paths(neural_lm.settings.dump()))
         tensors |= neural_lm.state_dict(prefix=_NEURAL_LM_PREFIX.format(index))
@@ -104,6 +109,7 @@ def load_model(
     header, tensors = read_model_file(path, frozen)
     file_format.validate_header(header, path)
     lm, hashes = _pop_prefixed(tensors, _LM_PREFIX), _pop_prefixed(tensors, _RECORD_PREFIX)
+    punctuator = _pop_punctuator(tensors, path)
     try:
         model = _build_model(header, tensors, path)
     except SettingError as error:
@@ -123,6 +129,7 @@ def load_model(
         reason = "its language model or its record is damaged."
         raise SonantError(f"{path}: {reason} Copy it again.") from None
     model.path, model.lexicon = path.absolute(), header.get("lexicon")
+    model.punctuator = punctuator
     # Version 1 kept the private state in the header, and named no text encoding that it guessed.
     v1_state = header.get("origins")
     set_default_encoding(v1_state, V1_GUESSED_ENCODING)
@@ -163,6 +170,15 @@ def read_training_record(path: Path) -> file_format.TrainingRecord | None:
         hashes = _pop_prefixed(tensors, _RECORD_PREFIX)
         return file_format.TrainingRecord.parse(header["record"], hashes)
     return None
+
+
+def _pop_punctuator(tensors: dict[str, torch.Tensor], path: Path) -> Punctuator | None:
+    stored = _pop_prefixed(tensors, _PUNCTUATOR_PREFIX)
+    try:
+        arrays = {key: tensor.numpy().copy() for key, tensor in stored.items()}
+        return Punctuator.from_arrays(arrays) if arrays else None
+    except (ValueError, LookupError, TypeError):
+        raise SonantError(f"{path}: its punctuation model is damaged. Copy it again.") from None
 
 
 def private_state_path(model: Path) -> Path:
@@ -209,6 +225,8 @@ class ModelInfo:
     heads: dict[str, str]
     search: str
     lm: str | None
+    punctuation: str | None
+    """What `--punctuate` restores, or `None` if the model has learned nothing of the kind."""
     words: int
     """The number of different words that are written out in the file."""
     trained_on: int | None
@@ -225,6 +243,8 @@ class ModelInfo:
         yield "Network", f"{self.network}, {self.parameters / 1e6:.2f}M parameters"
         yield "Heads", ", ".join(f"{name} ({text})" for name, text in self.heads.items())
         yield "Decoding", f"{self.search}, with {f'an LM ({self.lm})' if self.lm else 'no LM'}"
+        if self.punctuation:
+            yield "", f"With --punctuate, it writes {self.punctuation}"
         if self.trained_on is None:
             yield "Data", "The file does not record what it was trained on."
         else:
@@ -252,6 +272,7 @@ def read_model_info(source: StrPath) -> ModelInfo:
         heads={name: _describe_head(model, name) for name in model.heads},
         search=model.settings.decode.search.kind,
         lm=str(model.lm) if model.lm else None,
+        punctuation=str(model.punctuator) if model.punctuator else None,
         words=num_words,
         trained_on=None if record is None else len(record.all_trained),
         validated_on=None if record is None else len(record.validated),
@@ -268,8 +289,10 @@ def _describe_head(model: Model, name: str) -> str:
 
 
 def _stored_words(model: Model) -> set[str]:
-    """Return every word that can be read in the model's LM, lexicons and tokenizers."""
+    """Return every word that can be read in the model's LM, lexicons, tokenizers and punctuator."""
     words = {*(model.lm.words[len(SPECIAL_WORDS) :] if model.lm else ()), *(model.lexicon or ())}
+    if model.punctuator:
+        words.update(map(model.settings.text.fold, model.punctuator.words))
     for name, inventory in model.inventories.items():
         words.update(*(inventory.get(key, ()) for key in ("lexicon", "guessed", "spellings")))
         head = model.head(name)
@@ -293,6 +316,8 @@ def _privacy_notes(model: Model, header: RawConfig, num_words: int) -> Iterator[
             "If its LM was made from the transcripts, they can be rebuilt from it. "
             "sonant tune RUN DATA --out NEW.sonant writes a model that does not give them away.",
         )
+    if model.punctuator:
+        yield "It shows which words have capitals or stand near marks, but no run of words."
     if model.neural_lms or any("decoder" in head.dump() for head in model.settings.heads.values()):
         yield "It has a network that predicts text, which may have learned sentences by heart."
     for name, head in model.settings.heads.items():

@@ -29,6 +29,7 @@ from sonant.search.base import GreedySettings, SearchSettings
 from sonant.search.scorers import Scorer, ScorerSet, SearchRole
 from sonant.text.lexicon import Lexicon
 from sonant.text.normalizer import TextPolicy
+from sonant.text.punctuation.restorer import Punctuator
 from sonant.utils.devices import CPU, to_device
 from sonant.utils.errors import SonantError, suggest
 from sonant.utils.settings import RawConfig, SettingError, Settings
@@ -148,6 +149,8 @@ class Model(nn.Module):
         """They have the main head's vocabulary. They are not submodules, and are not trained."""
         self.lexicon: Lexicon | None = None
         """The lexicon to decode with, in place of any that the tokenizer has."""
+        self.punctuator: Punctuator | None = None
+        """What restores capitals and punctuation, if its text had any to learn from."""
         self.record: TrainingRecord | None = None
         """What it was trained on. `get_training_record` works this out for an older model."""
         self.private_state: RawConfig | None = None

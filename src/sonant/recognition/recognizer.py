@@ -1,6 +1,8 @@
 """`sonant.load` and the `Recognizer`, which transcribes, streams and aligns with a model."""
 
+import copy
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, overload
 
@@ -17,7 +19,8 @@ from sonant.model.model import Model
 from sonant.model.taps import Taps
 from sonant.recognition.alignment import align_each
 from sonant.recognition.decoding import TranscriptDecoder
-from sonant.recognition.inference import AudioInput, merge_segments, run_inference
+from sonant.recognition.inference import AudioInput, SegmentOutputs, merge_segments, run_inference
+from sonant.recognition.punctuation import TranscriptPunctuator
 from sonant.recognition.streaming import StreamingDecoder, TranscriptStream
 from sonant.recognition.transcript import Alignment, Transcript
 from sonant.search.hotwords import Hotwords, read_hotwords
@@ -34,6 +37,7 @@ def load(
     model: StrPath,
     *,
     head: str | None = None,
+    punctuate: bool = False,
     greedy: bool = False,
     beam: int | None = None,
     lm: StrPaths | None = None,
@@ -52,6 +56,7 @@ def load(
     Args:
         model: A run folder, a model file or `hf:NAME`.
         head: The name of the head to decode with.
+        punctuate: Whether to restore capitals and punctuation, which changes no word or time.
         greedy: Whether to decode greedily, with no LM.
         beam: The beam size.
         lm: An ARPA file, a neural LM, or a list of them.
@@ -73,7 +78,7 @@ def load(
         quantize_int8(network)
     options = {"greedy": greedy, "beam": beam, "lm": lm, "lexicon": lexicon, "search": search}
     hotwords = read_hotwords(boost, encoding)
-    return Recognizer(network, head, boost=hotwords, encoding=encoding, **options)
+    return Recognizer(network, head, punctuate, boost=hotwords, encoding=encoding, **options)
 
 
 class Recognizer:
@@ -82,9 +87,12 @@ class Recognizer:
     It keeps no state between calls, so threads can share it.
     """
 
-    def __init__(self, model: Model, head: str | None = None, **decode_options: Any) -> None:
+    def __init__(
+        self, model: Model, head: str | None = None, punctuate: bool = False, **decode_options: Any
+    ) -> None:
         self.model = model
         self.head = model.text_head(head)
+        self._punctuate = TranscriptPunctuator(model, self.head) if punctuate else None
         self._decode_options = decode_options
         self._decoder = TranscriptDecoder.from_options(model, self.head, **decode_options)
         # The kernels do not repay importing numba for them alone, but a search imports it anyway.
@@ -127,7 +135,7 @@ class Recognizer:
         if conversations is not None and not self.model.settings.conversation_label:
             raise SonantError("This model does not follow conversations. Leave them out.")
         for result in run_inference(self.model, inputs, sample_rate, self._decode, conversations):
-            yield result if isinstance(result, SonantError) else merge_segments(result)
+            yield result if isinstance(result, SonantError) else self._merge(result)
 
     def transcribe_corpus(
         self, utterances: Sequence[Utterance]
@@ -146,7 +154,7 @@ class Recognizer:
 
     def stream(self, sample_rate: int = DEFAULT_SAMPLE_RATE) -> TranscriptStream:
         """Start transcribing audio that arrives a little at a time."""
-        return TranscriptStream(self._streaming_decoder, sample_rate)
+        return TranscriptStream(self._streaming_decoder, sample_rate, self._punctuate)
 
     def align(self, audio: AudioInput, text: str, *, sample_rate: int | None = None) -> Alignment:
         """Find when each word of `text` is said, and where the text and the speech differ."""
@@ -169,6 +177,19 @@ class Recognizer:
         except SonantError:
             return False
 
+    @property
+    def punctuates(self) -> bool:
+        """Whether it was asked to restore capitals and punctuation."""
+        return bool(self._punctuate)
+
+    @property
+    def can_punctuate(self) -> bool:
+        """Whether it has learned to restore capitals or punctuation for this head."""
+        try:
+            return bool(self.model.punctuator and TranscriptPunctuator(self.model, self.head))
+        except SonantError:
+            return False
+
     def can_boost(self, phrase: str) -> bool:
         """Return whether `phrase` can be a hotword: it is short, and the tokenizer can spell it."""
         text = self.head.spelling.normalize(phrase)
@@ -180,7 +201,17 @@ class Recognizer:
         options["boost"] = *options.get("boost", ()), *boost
         if nbest > 1:
             options.update(greedy=False, search={**(options.get("search") or {}), "nbest": nbest})
-        return Recognizer(self.model, self.head.name, **options) if boost or nbest > 1 else self
+        if not boost and nbest <= 1:
+            return self
+        return Recognizer(self.model, self.head.name, self.punctuates, **options)
+
+    def with_punctuation(self, punctuate: bool | None) -> "Recognizer":
+        """Return a recogniser that shares this decoder, and punctuates or not. `None` keeps it."""
+        if punctuate in (None, self.punctuates):
+            return self
+        other = copy.copy(self)
+        other._punctuate = TranscriptPunctuator(self.model, self.head) if punctuate else None
+        return other
 
     def warm_up(self) -> None:
         """Load the compiled kernels, which the first request would otherwise wait for."""
@@ -199,6 +230,14 @@ class Recognizer:
     def _streaming_decoder(self) -> StreamingDecoder:
         self.model.require_streaming()
         return StreamingDecoder(self.model, self.head, self._decoder)
+
+    def _merge(self, segments: SegmentOutputs[Transcript]) -> Transcript:
+        if not self._punctuate:
+            return merge_segments(segments)
+        if self.model.chunk_frames():  # A stream punctuates each utterance alone, so its file must.
+            outputs = list(map(self._punctuate, segments.outputs))
+            return merge_segments(replace(segments, outputs=outputs))
+        return self._punctuate(merge_segments(segments))
 
     def _decode(self, taps: Taps, durations: Sequence[float]) -> list[Transcript]:
         return self._decoder(self.model.scorer(self.head, taps), durations)

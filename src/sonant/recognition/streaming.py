@@ -20,6 +20,7 @@ from sonant.model.streaming import StreamingModel
 from sonant.model.taps import Frames, Taps
 from sonant.recognition.decoding import TranscriptDecoder, make_timed_words
 from sonant.recognition.inference import SegmentOutputs, make_endpointer, merge_segments
+from sonant.recognition.punctuation import TranscriptPunctuator
 from sonant.recognition.transcript import LiveTranscript, Transcript
 from sonant.search.base import DecodedWord, tokens_to_words
 from sonant.search.beam import TokenSearchSettings, WordParser
@@ -76,8 +77,11 @@ class TranscriptStream:
     Only one thread may use it at a time.
     """
 
-    def __init__(self, decoder: StreamingDecoder, sample_rate: int) -> None:
-        self._decoder, self._sample_rate = decoder, sample_rate
+    def __init__(
+        self, decoder: StreamingDecoder, sample_rate: int, punctuate: TranscriptPunctuator | None
+    ) -> None:
+        """`punctuate` is applied to final results. A partial one may end in mid-sentence."""
+        self._decoder, self._sample_rate, self._punctuate = decoder, sample_rate, punctuate
         self._to_samples = PcmReader(sample_rate)
         self._endpointer = make_endpointer(decoder.model, sample_rate)
         self._utterance: _UtteranceState | None = None
@@ -121,7 +125,7 @@ class TranscriptStream:
         self._buffer.clear()
         results = []
         for speech in self._endpointer(samples, is_last):
-            utterance = self._utterance or _UtteranceState(self._decoder)
+            utterance = self._utterance or _UtteranceState(self._decoder, self._punctuate)
             self._utterance = None if speech.is_last else utterance
             hyp = utterance.feed(speech, self.seconds)
             if hyp and (hyp.text != self._last_text or (speech.is_last and hyp.text)):
@@ -135,8 +139,9 @@ class TranscriptStream:
 class _UtteranceState:
     """What a stream keeps of the utterance in progress: the encoder's caches and its outputs."""
 
-    def __init__(self, decoder: StreamingDecoder) -> None:
+    def __init__(self, decoder: StreamingDecoder, punctuate: TranscriptPunctuator | None) -> None:
         self._decoder, self._decode_partial = decoder, decoder.start_utterance()
+        self._punctuate = punctuate
         self._network = StreamingModel(decoder.model)
         self._tap_names = {head.tap for head in decoder.model.search_heads(decoder.head).values()}
         self._chunks: list[dict[str, torch.Tensor]] = []  # Each tensor is (T, D).
@@ -156,9 +161,10 @@ class _UtteranceState:
         if speech.is_last:
             scorer = decoder.model.scorer(decoder.head, self._concat_last(len(self._chunks)))
             [hyp] = decoder.final_decoder(scorer, [seconds])
+            hyp = self._punctuate(hyp) if self._punctuate else hyp
         elif chunks:
             taps = chunks[0] if len(chunks) == 1 else self._concat_last(len(chunks))
-            words = self._decode_partial(taps)
+            words = decoder.final_decoder.written_words(self._decode_partial(taps))
             hyp = Transcript(make_timed_words(words, decoder.head.frame_seconds, seconds), seconds)
         else:
             return None

@@ -1,6 +1,11 @@
 """What a recogniser returns: transcripts and alignments, made of timed words."""
 
+import re
 from dataclasses import dataclass, field
+
+from sonant.text.characters import UNSPACED_SCRIPTS
+
+_SPACE_AFTER_WIDE_MARK = re.compile(f"(?<=[。，、？！：；]) (?=[{UNSPACED_SCRIPTS}])")
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,8 @@ class Transcript:
 
     @property
     def text(self) -> str:
-        """The words, joined by spaces."""
-        return " ".join(word.word for word in self.words)
+        """The words, joined by spaces. Chinese and Japanese have none after a full-width mark."""
+        return _SPACE_AFTER_WIDE_MARK.sub("", " ".join(word.word for word in self.words))
 
     def __str__(self) -> str:
         return self.text

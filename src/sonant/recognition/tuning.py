@@ -29,6 +29,7 @@ from sonant.model.model import Model
 from sonant.recognition.decoding import load_language
 from sonant.recognition.inference import run_inference
 from sonant.recognition.leakage import record_tuning, split_for_tuning
+from sonant.recognition.punctuation import retune_punctuator
 from sonant.recognition.weight_search import MAX_TUNING_SECONDS, DecoderTuner
 from sonant.search.base import SearchSettings
 from sonant.search.lexicon import SearchLexicon
@@ -44,7 +45,8 @@ class Tuning:
     """What `sonant.tune` found. Rates are in percent, on the validation data."""
 
     model: Path | None
-    """The file that the LM and weights were stored in, or `None` if greedy decoding did better."""
+    """The file that the LM and weights were stored in, or `None` if greedy decoding did better and
+    there were no new capitals or punctuation to store."""
     greedy_wer: float
     wer: float
     utterances: int
@@ -75,7 +77,7 @@ def tune(
     `data`, or the model's own, or one made from those transcripts alone. `lm` may also
     name neural LMs. N-grams that only one sentence of the transcripts has are left out, since
     they give that sentence away, unless `all_ngrams` is set. The model's file is rewritten, unless
-    `out` names a new one.
+    `out` names a new one. Capitals and punctuation are learned from the same text.
     """
     texts, reading = files.as_path_list(lm_text), reading or Reading()
     if texts and not all(map(files.looks_like_model, files.as_path_list(lm))):
@@ -118,9 +120,16 @@ def tune(
         if is_kept:
             set_decoder(network, text_head, language, best.search)
             record_tuning(network, hasher(validation), best.scores)
+        # Saving an LM or lexicon that has not been screened would pass it off as safe to share.
+        can_save = is_kept or language.lm is network.lm or not (network.lm or network.lexicon)
+        is_taught = can_save and retune_punctuator(network, training, sources, validation)
+        is_changed = is_kept or is_taught
+        if is_changed:
             save_model(network, path, is_retuned=True)
+        if is_changed and not is_kept:
+            log.warning("The LM does not help, so only capitals and punctuation were stored.")
     return Tuning(
-        model=path if is_kept else None,
+        model=path if is_changed else None,
         greedy_wer=greedy.scores.wer,
         wer=best.scores.wer,
         utterances=len(tuner.utterances),

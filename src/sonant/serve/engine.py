@@ -18,8 +18,9 @@ CONCURRENT_BATCHES = 2
 """How many batches of short recordings run at once. One can compute while one holds the GIL."""
 _VARIANT_CACHE_SIZE = 8
 
-SearchVariant = tuple[tuple[str, ...], int]
-"""The hotwords and the n-best size of a request. Only requests that agree can share a batch."""
+SearchVariant = tuple[tuple[str, ...], int, bool | None]
+"""A request's hotwords, its n-best size, and whether it asks for punctuation. Only requests that
+agree can share a batch."""
 
 
 class ServerMetrics:
@@ -100,7 +101,8 @@ class BatchingEngine:
 
     def _run_batch(self, batch: list[_QueuedUpload], variant: SearchVariant) -> None:
         try:
-            recognizer = self._recognizer_for(*variant)
+            hotwords, nbest, punctuate = variant
+            recognizer = self._recognizer_for(hotwords, nbest).with_punctuation(punctuate)
             results = recognizer.transcribe_each(upload.audio for upload in batch)
             for upload, result in zip(batch, results, strict=True):
                 if isinstance(result, SonantError):

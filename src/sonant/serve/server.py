@@ -50,6 +50,10 @@ def _create_app(
     app = FastAPI(openapi_url=None)  # FastAPI's documentation pages load scripts from other sites.
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "sonant"}
     card |= {"streams": engine.recognizer.can_stream, "learns": bool(learner)}
+    card |= {
+        "can_punctuate": engine.recognizer.can_punctuate,
+        "punctuates": engine.recognizer.punctuates,
+    }
 
     @app.post("/v1/audio/transcriptions")
     async def transcribe(request: Request) -> Response:

@@ -54,6 +54,8 @@ class TranscriptionForm(RequestFields):
     keywords: tuple[str, ...] = ()
     temperature: float = 0
     chunking_strategy: Literal["auto"] = "auto"
+    punctuate: bool | None = None
+    """Whether to restore capitals and punctuation. By default, as the server was started."""
 
     @field_validator("temperature")
     @classmethod
@@ -105,18 +107,25 @@ async def handle_transcription(
 async def _recognize(
     engine: BatchingEngine, audio: Audio | bytes, form: TranscriptionForm
 ) -> Transcript:
-    hotwords = form.hotwords(engine.recognizer)
+    hotwords = form.hotwords(_with_punctuation(engine.recognizer, form.punctuate))
     try:
-        best = await engine.transcribe(audio, (hotwords, 1))
+        best = await engine.transcribe(audio, (hotwords, 1, form.punctuate))
     except SonantError as error:  # The audio is already validated, so suspect the hotwords first.
         param = "keywords" if form.keywords else "prompt" if hotwords else "file"
         raise ApiError(400, str(error).replace("--boost", "The phrase"), param) from None
     if form.response_format != "sonant_json":
         return best
     # An n-best search is a different search, whose top hypothesis may not be the usual one.
-    nbest = await engine.transcribe(audio, (hotwords, _NBEST))
+    nbest = await engine.transcribe(audio, (hotwords, _NBEST, form.punctuate))
     alternatives = (hyp for hyp in (nbest, *nbest.alternatives) if hyp.text != best.text)
     return replace(best, alternatives=tuple(alternatives))
+
+
+def _with_punctuation(recognizer: Recognizer, punctuate: bool | None) -> Recognizer:
+    try:
+        return recognizer.with_punctuation(punctuate)
+    except SonantError as error:
+        raise ApiError(400, str(error), "punctuate") from None
 
 
 async def _cancel_on_disconnect(request: Request, work: Awaitable[_T]) -> _T:
@@ -204,20 +213,22 @@ def _segments_json(result: Transcript) -> list[dict[str, Any]]:
 
 def _sse_response(result: Transcript, form: TranscriptionForm) -> Response:
     """Return the finished transcript as server-sent events, with one delta for each word."""
-    events: list[dict[str, Any]] = [
-        {"type": "transcript.text.delta", "delta": f" {word.word}" if index else word.word}
-        for index, word in enumerate(result.words)
-    ]
+    events, text, start = list[dict[str, Any]](), result.text, 0
+    for word in result.words:
+        end = text.index(word.word, start) + len(word.word)
+        events.append({"type": "transcript.text.delta", "delta": text[start:end]})
+        start = end
     events.append({"type": "transcript.text.done"} | _plain_json(result, form))
     lines = [f"data: {json.dumps(event)}\n\n" for event in events]
     return Response("".join(lines) + "data: [DONE]\n\n", media_type="text/event-stream")
 
 
 class StreamParams(RequestFields):
-    """The query parameters of the WebSocket: the encoding and the sample rate in Hz."""
+    """The query parameters of the WebSocket: the encoding, the rate in Hz, and punctuation."""
 
     encoding: Literal["pcm16", "mulaw"] = "pcm16"
     rate: int | None = None
+    punctuate: bool | None = None
 
 
 class _AudioBuffer:
@@ -294,8 +305,9 @@ class WebSocketHandler:
         sample_bytes, default_rate = (1, _TELEPHONE_RATE) if is_mulaw else (2, DEFAULT_SAMPLE_RATE)
         sample_rate = default_rate if params.rate is None else params.rate
         loop = asyncio.get_running_loop()
+        recognizer = _with_punctuation(self._engine.recognizer, params.punctuate)
         stream: TranscriptStream = await loop.run_in_executor(
-            self._executor, self._engine.recognizer.stream, sample_rate
+            self._executor, recognizer.stream, sample_rate
         )
 
         async def send_results(step: Callable[..., list[LiveTranscript]], *args: object) -> None:

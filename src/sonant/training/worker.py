@@ -25,6 +25,7 @@ from sonant.training.config.schema import Recipe
 from sonant.training.data.datasets import DataModule, FeatureCache
 from sonant.training.distributed import DistributedContext
 from sonant.training.prepare import prepare_new_run, prepare_resumed_run
+from sonant.training.punctuation import train_run_punctuator
 from sonant.training.reporting import report
 from sonant.training.run_dir import Heartbeat, Job, Run, launch_info, read_run_info, write_run_info
 from sonant.training.trainer import Trainer
@@ -89,6 +90,7 @@ def run_worker(job: Job, dist: DistributedContext, warm_start: WarmStart | None)
             setup = prepare_new_run(run, recipe, data, warm_start, device, started)
         warm_start.release()
         setup.model.record = data.training_record() if dist.is_main else None
+        setup.model.punctuator = train_run_punctuator(setup) if dist.is_main else None
         dist.all_gather_object(None, "the start")
         devices.disable_malloc_trim()
 
@@ -209,6 +211,7 @@ def _finalize_run(trainer: Trainer) -> None:
     """Select the final model, tune its decoder, and save it with its scores and its report."""
     run, metric = trainer.run, trainer.history.selection_metric
     model, result, name = _select_final_model(trainer)
+    model.punctuator = trainer.model.punctuator  # The best model may be from an earlier launch.
     diagnosis = report.diagnose_blank_output(trainer, result)
     if trainer.setup.decoding and trainer.setup.data.lazy_durations:
         trainer.setup = trainer.setup.with_decoding(is_final=True)

@@ -89,7 +89,8 @@ def pseudo_label(transcript: Transcript, min_confidence: float) -> Alignment:
         words.append(AlignedWord(**vars(word), matched=is_sure, place=offsets, tokens=()))
         offset += len(word.word) + 1
     unsure = tuple((word.start, word.end) for word in words if not word.matched)
-    return Alignment(tuple(words), transcript.duration, transcript.text, unsure, transcript.lost)
+    text = " ".join(word.word for word in words)
+    return Alignment(tuple(words), transcript.duration, text, unsure, transcript.lost)
 
 
 class ClipWriter:

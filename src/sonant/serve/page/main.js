@@ -45,7 +45,7 @@ async function transcribe(file) {
   const isNew = file !== shown?.file;
   page.status.textContent = "Transcribing…";
   try {
-    const fields = { file, response_format: "sonant_json" };
+    const fields = { file, response_format: "sonant_json", punctuate: page.punctuate.checked };
     const result = await call("POST", "audio/transcriptions", fields);
     const buffer = isNew && (await Player.decode(file));
     if (requestId !== lastRequestId) return;
@@ -94,7 +94,7 @@ async function startRecording() {
     page.record.textContent = `Stop · ${Math.floor(recording.seconds)} s`;
     if (recording.isFull) page.record.click();
   });
-  sendLive = model.streams ? openStream(recording.sampleRate, showLive) : null;
+  sendLive = model.streams ? openStream(recording.sampleRate, page.punctuate.checked, showLive) : null;
   page.status.textContent = "Recording…";
   page.live.hidden = !model.streams;
   page.record.classList.add("recording");
@@ -131,6 +131,8 @@ async function connect() {
   }
   Object.assign(page.model, { textContent: model.id, hidden: false });
   [page.unlock.hidden, page.source.hidden, page.correct.hidden] = [true, false, !model.learns];
+  page.punctuation.hidden = !model.can_punctuate;
+  page.punctuate.checked = model.punctuates;
   if (model.learns) await history.refresh();
 }
 
@@ -141,6 +143,7 @@ page.file.onchange = guarded(() => {
   page.file.value = "";
   return file && transcribe(file);
 });
+page.punctuate.onchange = () => guarded(() => latestFile && transcribe(latestFile))();
 page.play.onclick = () => (player.isPlaying ? player.stop() : player.play());
 page.unlock.onsubmit = guarded(() => {
   useKey(page.key.value.trim());

@@ -20,8 +20,8 @@ export async function call(method, path, fields) {
 }
 
 // Open the live WebSocket, and return a function that sends to it once it is open.
-export function openStream(rate, onMessage) {
-  const address = new URL(`v1/audio/stream?rate=${rate}`, location.href.replace(/^http/, "ws"));
+export function openStream(rate, punctuate, onMessage) {
+  const address = new URL(`v1/audio/stream?rate=${rate}&punctuate=${punctuate}`, location.href.replace(/^http/, "ws"));
   const hex = [...(key() ?? "")].map((char) => char.charCodeAt(0).toString(16)).join("");
   const socket = new WebSocket(address, hex ? ["sonant", `key.${hex}`] : ["sonant"]);
   const opened = new Promise((resolve) => socket.addEventListener("open", resolve));

@@ -31,6 +31,7 @@ from sonant.training.config.schema import TRAIN_SAMPLE_TAG, Recipe, TaskSettings
 from sonant.training.config.sections import DataSource
 from sonant.training.data.splits import Dataset
 from sonant.training.methods.base import PHASES
+from sonant.training.punctuation import describe_run_punctuator
 from sonant.training.run_dir import read_run_info
 from sonant.training.trainer import Trainer
 from sonant.training.validation import ValidationResult, format_metrics
@@ -229,6 +230,7 @@ def summarize_run(
     if not diagnosis:
         caveat = dataset.novelty.caveat if dataset.novelty else ""
         lines.append(f"{_explain_score(scores[0])} {caveat}".strip())
+        lines += describe_run_punctuator(trainer.setup)
         lines.append(_suggest_next_step(trainer, model, result, scores[0]))
     return RunSummary(tuple(scores), lines, diagnosis)
 
