@@ -188,7 +188,7 @@ def prepare_resumed_run(
 
 
 def _cache_frozen_layers(recipe: Recipe, model: Model, data: DataModule, started: float) -> None:
-    if convert := make_frozen_cacher(recipe, model, data.cache):
+    if convert := make_frozen_cacher(recipe, model, data.cache, data.hasher):
         budget = 60 * (recipe.budget.minutes or 0)
         data.map_examples(convert, started + _CACHING_TIME_FRACTION * budget if budget else None)
 

@@ -42,7 +42,7 @@ _REPORT_INTERVAL_SECONDS = 600.0  # The least time between reports while trainin
 # because the fingerprint checks that its audio and text are still the same.
 _CHANGEABLE_ON_RESUME = """
     budget.* threads device deterministic precision compile recompute worker_timeout_seconds
-    cache_megabytes max_skipped batch.prefetch batch.loaders checkpoints.* watch.* lm.*
+    *cache_megabytes max_skipped batch.prefetch batch.loaders checkpoints.* watch.* lm.*
     validation.start validation.every validation.patience validation.train_sample
     data.*.path validation.sets.*.path *.encoding
 """.split()

@@ -54,19 +54,42 @@ def load_arrays(key: str, subfolder: str = "") -> Arrays:
     return {}
 
 
-def save_arrays(key: str, arrays: Arrays, subfolder: str = "") -> None:
-    """Cache one-dimensional arrays under `key`, and only warn if that fails.
+def has_entry(key: str, subfolder: str = "") -> bool:
+    """Return whether anything is cached under `key`, without reading it."""
+    return os.path.isfile(_entry_path(key, subfolder))
 
-    The least recently used entries are evicted, except in a `subfolder`, where all are kept.
+
+def save_arrays(key: str, arrays: Arrays, subfolder: str = "") -> bool:
+    """Cache one-dimensional arrays under `key`. If that fails, only warn, and return `False`.
+
+    The least recently used entries are evicted, except in a `subfolder`, which is left to `trim`.
+    Only its owner may read a subfolder.
     """
     try:
         path = _entry_path(key, subfolder)
+        if subfolder:
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
         _write_entry(path, arrays)
         entries = () if subfolder else path.parent.glob("*.arrays")
         for stale in sorted(entries, key=lambda entry: -entry.stat().st_mtime)[_MAX_ENTRIES:]:
             stale.unlink()
     except (SonantError, OSError) as error:
         log.warning("%s Nothing was cached; SONANT_CACHE can name another folder.", error)
+        return False
+    return True
+
+
+def trim(subfolder: str, max_bytes: int) -> None:
+    """Evict the least recently used entries of a subfolder, until the rest fit in `max_bytes`."""
+    entries = []
+    for path in (cache_dir() / subfolder).glob("*.arrays"):
+        with suppress(OSError):  # Another process may be evicting too.
+            entries.append((path.stat(), path))
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+        max_bytes -= status.st_size
+        if max_bytes < 0:
+            with suppress(OSError):
+                path.unlink()
 
 
 def _entry_path(key: str, subfolder: str) -> Path:

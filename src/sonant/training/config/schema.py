@@ -185,6 +185,9 @@ class Recipe(TaskDefaults):
     """The most seconds that a worker waits for the others."""
     cache_megabytes: NonNegativeInt = 1024
     """The megabytes of memory for cached features. The rest are cached on disk."""
+    disk_cache_megabytes: NonNegativeInt = 10_240
+    """The size limit of the cache that keeps the outputs of frozen pretrained layers for later
+    runs. With 0, this run neither reads nor writes it."""
     max_skipped: PositiveInt = 20
     """Stop the run after this many skipped updates in a row."""
 

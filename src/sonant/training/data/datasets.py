@@ -380,17 +380,30 @@ class DataModule(DataSplits):
         return seconds
 
     def _compute_features(self, datasets: Iterable[Dataset], time_limit: TimeLimit | None) -> None:
+        """Fetch each example's features once, an utterance on each thread.
+
+        The order is random, so that the pace is even when some are in the disk cache already.
+        """
         examples = [example for dataset in datasets for example in dataset.examples]
+        order = np.random.default_rng(0).permutation(len(examples)).tolist()
         total_seconds, seconds_done = sum(example.seconds for example in examples), 0.0
-        with ProgressBar("Running the frozen layers") as progress:
-            for num_done, example in enumerate(examples):
+
+        def compute(index: int) -> float:
+            examples[index].features()
+            return examples[index].seconds
+
+        with (
+            ProgressBar("Running the frozen layers") as progress,
+            torch_threads(1) as num_threads,
+            closing(prefetch_map(compute, order, workers=num_threads)) as results,
+        ):
+            for num_done, seconds in enumerate(results, start=1):
+                self._heartbeat.set_status("running the frozen layers")
+                seconds_done += seconds
+                progress.update(seconds_done / total_seconds)
                 if self._is_out_of_time(num_done, seconds_done / total_seconds, time_limit):
                     log.info("The frozen layers will run on each utterance when it is first used.")
                     return
-                example.features()
-                self._heartbeat.set_status("running the frozen layers")
-                seconds_done += example.seconds
-                progress.update(seconds_done / total_seconds)
 
     def _is_out_of_time(self, count: int, share_done: float, time_limit: TimeLimit | None) -> bool:
         """Check the time limit. Several workers check it together, at intervals, so they agree.

@@ -9,12 +9,16 @@ import torch
 
 from sonant.audio.features import Features
 from sonant.corpus.batch import Example
+from sonant.corpus.hashing import AudioHasher
 from sonant.model.model import Model, match_parameters
 from sonant.model.taps import Frames
 from sonant.training.config.schema import Recipe
 from sonant.training.data.datasets import FeatureCache
+from sonant.training.data.output_store import OutputStore
 from sonant.training.optim.optimizers import autocast
 from sonant.utils.devices import to_device
+
+_PROBE_SECONDS = 0.5
 
 
 def layers_to_cache(recipe: Recipe, model: Model) -> tuple[int, ...]:
@@ -42,12 +46,13 @@ def layers_to_cache(recipe: Recipe, model: Model) -> tuple[int, ...]:
 
 
 def make_frozen_cacher(
-    recipe: Recipe, model: Model, cache: FeatureCache
+    recipe: Recipe, model: Model, cache: FeatureCache, hasher: AudioHasher | None = None
 ) -> Callable[[Example], Example] | None:
     """Return a function that replaces an example's features by the frozen layers' outputs.
 
     The outputs are computed when they are first fetched, which may be in the middle of training.
-    Return `None` if no layer can be cached.
+    Given a `hasher`, they are also shared with other runs through the disk cache. Return `None` if
+    no layer can be cached.
     """
     layers = layers_to_cache(recipe, model)
     if not layers:
@@ -56,7 +61,6 @@ def make_frozen_cacher(
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
     frontend = copy.deepcopy(model.frontend, shared).eval()
     encoder = copy.deepcopy(model.encoder, shared).eval()
-    lock = threading.Lock()
 
     @torch.no_grad()
     def run_frozen_layers(features: Features) -> Features:  # (T, F) -> (T', len(layers) * D)
@@ -66,14 +70,22 @@ def make_frozen_cacher(
         stacked = torch.cat([outputs[layer].values[0] for layer in layers], dim=1)
         return stacked.float().numpy(force=True)
 
+    store = None
+    if hasher and recipe.disk_cache_megabytes and layers[-1]:
+        name, max_bytes = (recipe.model.encoder.kind, layers[-1]), recipe.disk_cache_megabytes << 20
+        frames = max(round(_PROBE_SECONDS / frontend.axes.frame_seconds), frontend.min_input_frames)
+        store = OutputStore(name, hasher, max_bytes, run_frozen_layers, frames)
+
     def convert(example: Example) -> Example:
-        fetch, is_computed = example.features, False
+        fetch, is_computed, lock = example.features, False, threading.Lock()
 
         def features() -> Features:
             nonlocal fetch, is_computed
             with lock:
                 if not is_computed:
-                    fetch, is_computed = cache.add(run_frozen_layers(fetch())), True
+                    inputs, utt = fetch(), example.utterance
+                    outputs = store.fetch(utt, inputs) if store else run_frozen_layers(inputs)
+                    fetch, is_computed = cache.add(outputs), True
             return fetch()
 
         return replace(example, features=features, cached_layers=layers)

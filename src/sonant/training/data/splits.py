@@ -132,7 +132,7 @@ class DataSplits:
         self._settings, self._allow_commands = settings, allow_commands
         self._is_version_1 = settings.split_version == 1
         self._has_input = bool(recipe.model.encoder.layers)  # A language model has none.
-        self._hasher, self._inherited_hashes = AudioHasher(), inherited or AudioHashes()
+        self.hasher, self._inherited_hashes = AudioHasher(), inherited or AudioHashes()
         text_heads = set(recipe.model.text_heads)
         self._transcribed_names = [
             name for name in recipe.data if text_heads.intersection(recipe.trained_heads(name))
@@ -191,14 +191,14 @@ class DataSplits:
         """
         if not self._has_input:
             return TrainingRecord()
-        trained = self._hasher(utt for utt in self.transcribed_utterances if utt.text or utt.labels)
+        trained = self.hasher(utt for utt in self.transcribed_utterances if utt.text or utt.labels)
         validated = [utt for tag in self.selection_tags for utt in self.validation[tag].utterances]
         known = self.validation.get(KNOWN_SENTENCES_TAG)
         return TrainingRecord(
             trained=trained,
             inherited=self._inherited_hashes,
-            validated=self._hasher(validated).without(trained),
-            known_sentences=self._hasher(known.utterances if known else ()),
+            validated=self.hasher(validated).without(trained),
+            known_sentences=self.hasher(known.utterances if known else ()),
         )
 
     def _read_training_sets(self, recipe: Recipe) -> dict[str, Corpus]:
@@ -258,7 +258,7 @@ class DataSplits:
         before = {key: data.utterances for key, data in self.training.items()}
         transcribed, inherited = self._transcribed_names, self._inherited_hashes
         dataset.utterances, after = remove_audio_overlap(
-            human_labeled, before, transcribed, inherited, self._hasher, name
+            human_labeled, before, transcribed, inherited, self.hasher, name
         )
         reason = "its audio is also training data, so it is not validated on."
         self.skip_report.add_dropped(human_labeled, dataset.utterances, reason)
@@ -327,7 +327,7 @@ class DataSplits:
         """Return the ids of the utterances that the `--init` model was trained on."""
         if not self._inherited_hashes:
             return set()
-        is_seen = self._hasher(utterances).overlaps(self._inherited_hashes)
+        is_seen = self.hasher(utterances).overlaps(self._inherited_hashes)
         return {utt.id for utt in compress(utterances, is_seen)}
 
     def _hold_out_sentences(self, is_named: bool) -> None:
