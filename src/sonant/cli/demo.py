@@ -38,6 +38,8 @@ def demo(
 ) -> None:
     """Train, evaluate and transcribe in one go, on synthetic speech or on your own corpus.
 
+    The model is trained from scratch, so that nothing large is downloaded.
+
     Args:
         data: A corpus. Without one, a few hundred spoken commands are synthesised.
         out: A new folder for the corpus and the run. Default: runs/demo.
@@ -56,7 +58,7 @@ def demo(
     source = data or str(out / "synthetic-speech")
     if data is None:
         _synthesize_commands(Path(source))
-    run = train(source, out=out / "run", minutes=minutes, reading=reading)
+    run = train(source, out=out / "run", preset="ctc", minutes=minutes, reading=reading)
 
     corpus = read_corpus(source, "train", reading)
     if any(split_role(split) == "test" for split in corpus.splits):

@@ -90,6 +90,8 @@ def _validate_settings(model: Model, head: TextHead) -> None:
     reserved = next((x for x in (_PAD, _WORD_DELIMITER) if x in head.units.tokens), None)
     for key, is_unsupported, feature in (
         ("model.encoder.mix", encoder.mix, "a mix of layers"),
+        ("model.encoder.average", encoder.average, "an average of layers"),
+        ("model.encoder.standardise", encoder.standardise, "a standardised output"),
         ("model.encoder.top", encoder.top, "a further encoder"),
         (head_key, not isinstance(head, CtcHead), f"the {head.settings.kind} head"),
         (f"{head_key}.tap", head.tap != "encoder", f"a head on '{head.tap}'"),

@@ -1,5 +1,6 @@
-# For an hour or two of a new language: a small new encoder on top of multilingual Whisper's.
+# For up to 20 hours of any language: a small new encoder over the frozen w2v-BERT 2.0.
+# `sonant train` chooses this by itself when it suits the data and the budget.
 extends: ctc
-init: {model: "hf:openai/whisper-small"}
+init: {model: "hf:facebook/w2v-bert-2.0@da985ba0987f70aaeb84a80f2851cfac8c697a7b"}
 model:
-  encoder: {layers: 10, mix: [6, 8, 10], top: lean}
+  encoder: {layers: 16, average: [12, 13, 14, 15, 16], standardise: true, noise: 0.8, top: lean}

@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,12 @@ if TYPE_CHECKING:
     from sonant.training.warm_start import WarmStart
 
 MAX_WORKERS = 256
+# The recipe keys that mean the same for any encoder. To set another is to choose the model.
+_KEYS_FOR_ANY_MODEL = """
+    data.* validation.* budget.* lm.* watch.* checkpoints.* model.text.* model.decode.pause_seconds
+    model.decode.piece_seconds units_of seed threads device deterministic worker_timeout_seconds
+    cache_megabytes disk_cache_megabytes max_skipped batch.prefetch batch.loaders choose_encoder
+""".split()
 
 
 def train(
@@ -114,6 +121,8 @@ def train(
             builder.set(path, value, option)
     hardware = {"threads": threads, "device": device, "deterministic": deterministic or None}
     _apply_options(builder, overrides, hardware, minutes=minutes, updates=updates, epochs=epochs)
+    if not (preset or config or flagsfile or init or _describes_model(builder)):
+        builder.document.setdefault("choose_encoder", True)
     set_default_encoding(builder.document, reading.encoding if reading else None)
     sources = builder.document.get("data")
     if not isinstance(sources, dict) or not sources:
@@ -222,6 +231,16 @@ def _run_workers(
     return job.run
 
 
+def _describes_model(builder: RecipeBuilder) -> bool:
+    """Return whether `--set` has changed a key that depends on the kind of model."""
+    paths = [path for path, origin in builder.origins.items() if origin == "--set"]
+    keys = [".".join(map(str, path)) for path in paths]
+    return not all(
+        any(fnmatchcase(key, pattern) or f"{key}.*" == pattern for pattern in _KEYS_FOR_ANY_MODEL)
+        for key in keys
+    )
+
+
 def _load_init_model(
     builder: RecipeBuilder,
     overrides: Overrides,
@@ -239,7 +258,7 @@ def _load_init_model(
     from sonant.training.warm_start import WarmStart
 
     load_plugins(plugins)
-    warm_start = WarmStart(source)
+    warm_start = WarmStart(source, _encoder_layers(preview))
     threads = preview.document.get("threads")
     warm_start.inherit_architecture(builder.document, has_own_model, threads)
     return warm_start
@@ -250,6 +269,19 @@ def _init_source(builder: RecipeBuilder) -> str | None:
     init = builder.document.get("init")
     source = init.get("model") if isinstance(init, dict) else None
     return source if isinstance(source, str) else None
+
+
+def _encoder_layers(builder: RecipeBuilder) -> int | None:
+    """Return the layers that a recipe, not yet validated, wants of a pretrained encoder.
+
+    A recipe whose encoder has a kind or a width of its own is not counting pretrained layers.
+    """
+    model = builder.document.get("model")
+    encoder = model.get("encoder") if isinstance(model, dict) else None
+    if not isinstance(encoder, dict) or "width" in encoder or encoder.get("kind", "lean") != "lean":
+        return None
+    layers = encoder.get("layers")
+    return layers if type(layers) is int and layers > 0 else None
 
 
 def _add_data(

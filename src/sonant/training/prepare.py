@@ -6,12 +6,14 @@ its checkpoint. Then either attaches the targets, and checks all it can before t
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from sonant.corpus.batch import Example
 from sonant.corpus.splits import sample_utterances
 from sonant.corpus.utterance import Utterance
+from sonant.model.batched_inference import run_inference
 from sonant.model.heads.base import TextHead
 from sonant.model.model import Model
 from sonant.model.weights import SkipRandomInit, assign_weights
@@ -39,6 +41,7 @@ from sonant.utils.settings import SettingError
 _FINAL_VALIDATIONS = 4  # Of the last model, the best model, the average, and the model with its LM.
 _NEURAL_SEARCH_COST = 3  # How much slower validation is with a beam search that runs networks.
 _CACHING_TIME_FRACTION = 0.6  # Of a budget of minutes, by which frozen layers must be cached.
+_STATISTICS_SECONDS = 300.0  # Of training audio, for an encoder that standardises its output.
 
 
 @dataclass(frozen=True)
@@ -156,6 +159,7 @@ def prepare_new_run(
     for name in warm_start.borrowed_inventories:
         _warn_of_oov_targets(model, name, data.main.examples, "The training data")
     _cache_frozen_layers(recipe, model, data, started)
+    model.encoder.fit_statistics(partial(_run_on_sample, model, data.main.examples))
     return _finish_preparing(run, recipe, model, data)
 
 
@@ -191,6 +195,13 @@ def _cache_frozen_layers(recipe: Recipe, model: Model, data: DataModule, started
     if convert := make_frozen_cacher(recipe, model, data.cache, data.hasher):
         budget = 60 * (recipe.budget.minutes or 0)
         data.map_examples(convert, started + _CACHING_TIME_FRACTION * budget if budget else None)
+
+
+def _run_on_sample(model: Model, examples: Sequence[Example]) -> None:
+    """Run the model on evenly spaced examples that last about `_STATISTICS_SECONDS` in all."""
+    step = 1 + int(sum(example.seconds for example in examples) / _STATISTICS_SECONDS)
+    for _ in run_inference(model.eval(), examples[::step]):
+        pass
 
 
 def _finish_preparing(run: Run, recipe: Recipe, model: Model, data: DataModule) -> PreparedRun:

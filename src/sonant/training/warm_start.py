@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -32,25 +33,35 @@ from sonant.utils.parallel import torch_threads
 from sonant.utils.settings import RawConfig, SettingError, merge_configs
 
 # Parameters that are added to a pretrained encoder. No init model is expected to have them.
-_ADDED_PARAMETERS = re.compile(r"^encoder\.(top|mix)\b|adapter")
+_ADDED_PARAMETERS = re.compile(r"^encoder\.(top|mix|standardizer)\b|adapter")
 
 
 class WarmStart:
     """All that a new run takes from earlier models. The methods are in the order of their use.
 
-    `source` is the recipe's `init.model`, or `None` if it has none.
+    `source` is the recipe's `init.model`, or `None` if it has none. Of a Hugging Face model, no
+    more than `max_layers` encoder layers are loaded.
     """
 
-    def __init__(self, source: str | None) -> None:
-        self._source = source
+    def __init__(self, source: str | None, max_layers: int | None = None) -> None:
+        self._source, self._max_layers = source, max_layers
         self._whole_heads: dict[str, HeadSettings] = {}  # Those that `init.parts` takes entirely.
         self.borrowed_inventories: dict[str, RawConfig] = {}
         """The inventories that come from `units_of`, by the name of the head that gets them."""
 
+    @classmethod
+    def for_recipe(cls, recipe: Recipe) -> Self:
+        """Return the warm start of a recipe that already has its init model's architecture."""
+        encoder = recipe.model.encoder
+        max_layers = encoder.layers if encoder.is_pretrained else None
+        return cls(recipe.init.model if recipe.init else None, max_layers)
+
     @cached_property
     def model(self) -> Model | None:
         """The init model, which is loaded on first use and kept until `release`."""
-        return None if self._source is None else load_model(self._source, needs_head=False)
+        if self._source is None:
+            return None
+        return load_model(self._source, needs_head=False, max_layers=self._max_layers)
 
     def inherit_architecture(self, recipe: RawConfig, has_own_model: bool, threads: object) -> None:
         """Edit a recipe that has not yet been validated, to give it the init model's architecture.
@@ -63,7 +74,7 @@ class WarmStart:
         with torch_threads(count):
             model = self.model
         assert model
-        settings, dumped = model.settings, model.settings.dump()
+        settings, dumped = model.settings, self._inherited_settings(model)
         if not has_own_model and model.has_vocabulary:
             _copy_architecture(recipe, settings)
         elif not has_own_model:
@@ -168,7 +179,7 @@ class WarmStart:
         """Fill the unset keys of the frontend, the encoder and the decoders from the init model."""
         if not self.model or not recipe.init:
             return recipe
-        old = self.model.settings.dump()
+        old = self._inherited_settings(self.model)
         encoder = old["encoder"]
         if encoder["kind"] != recipe.model.encoder.kind:
             encoder = {key: encoder[key] for key in ("width", "layers", "stride")}
@@ -217,6 +228,13 @@ class WarmStart:
     def release(self) -> None:
         """Free the init model's memory."""
         vars(self).pop("model", None)
+
+    def _inherited_settings(self, model: Model) -> RawConfig:
+        """Return the init model's settings. The plan is free to quantise a Hugging Face model."""
+        settings = model.settings.dump()
+        if model.path is None:
+            settings["encoder"].pop("int8", None)
+        return settings
 
     def _trained_heads(self, inventories: Mapping[str, RawConfig]) -> dict[str, HeadSettings]:
         """Return the init model's heads that are taken whole, and keep the same outputs."""

@@ -19,6 +19,7 @@ from sonant.corpus.holdout import SPLIT_VERSION
 from sonant.model.file_format import MODEL_FORMAT, TrainingRecord
 from sonant.model.io import load_model, save_model
 from sonant.model.model import Model
+from sonant.training.autoconfig.route import choose_route, follow_route
 from sonant.training.checkpoint import Checkpoint, average_models, load_latest_checkpoint
 from sonant.training.config.loader import to_yaml
 from sonant.training.config.schema import Recipe
@@ -74,7 +75,7 @@ def run_worker(job: Job, dist: DistributedContext, warm_start: WarmStart | None)
         elif checkpoint.header["finished"] and not changed_keys:
             log.info("This run has finished. To extend it, give it a larger budget.")
             return
-        warm_start = warm_start or WarmStart(recipe.init.model if recipe.init else None)
+        warm_start = warm_start or WarmStart.for_recipe(recipe)
         inherited = warm_start.inherited_hashes(run) if dist.is_main else None
         inherited = dist.broadcast_object(inherited, "the --init model's training record")
 
@@ -87,6 +88,13 @@ def run_worker(job: Job, dist: DistributedContext, warm_start: WarmStart | None)
         if checkpoint:
             setup = prepare_resumed_run(run, recipe, data, checkpoint, device)
         else:
+            if recipe.choose_encoder and not recipe.init:
+                route, download_seconds = choose_route(recipe, data, device, started)
+                recipe, warm_start = follow_route(route, recipe)
+                started += download_seconds  # The budget is for the work on this machine.
+                if dist.is_main:
+                    note = {"summary": str(route), "advice": route.advice}
+                    write_run_info(run, read_run_info(run) | {"route": note})
             setup = prepare_new_run(run, recipe, data, warm_start, device, started)
         warm_start.release()
         setup.model.record = data.training_record() if dist.is_main else None

@@ -6,7 +6,7 @@ batch's frames end to end, so that no work is spent on padding. `run_shifted` is
 which gets more frames out of a strided encoder.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -48,6 +48,12 @@ class Encoder(nn.Module):
         """Return the output of every layer, in order. Padding must not affect any of them."""
         raise NotImplementedError
 
+    def fit_statistics(self, run_model: Callable[[], object]) -> None:
+        """Before training, measure any statistics of the data that the encoder does not yet have.
+
+        `run_model` sends a sample of the training data through the model, in evaluation mode.
+        """
+
     def cacheable_layers(
         self, trainable: Collection[str], tapped: Collection[int]
     ) -> tuple[int, ...]:
@@ -84,6 +90,8 @@ class FinetuningAdvice:
     """The audio in a batch, on one CPU."""
     encoder_defaults: RawConfig
     """Defaults for the recipe's `model.encoder`."""
+    frozen_defaults: RawConfig
+    """Further defaults for it, if none of the pretrained layers learns."""
 
 
 class EncoderSettings(Component):

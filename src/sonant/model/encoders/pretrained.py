@@ -8,7 +8,7 @@ from a middle layer, and in Whisper take nothing but 30 seconds. The tests compa
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -23,8 +23,10 @@ from sonant.model.encoders.base import (
     EncoderSettings,
     FinetuningAdvice,
     LayerOutputs,
+    PackedFrames,
     Packing,
 )
+from sonant.model.encoders.standardizer import Standardizer
 from sonant.model.encoders.subsampling import SubsampledEncoderSettings
 from sonant.model.lora_linear import LoraLinear
 from sonant.model.taps import Frames, Tap
@@ -39,6 +41,7 @@ _MAX_TRAINED_PARAMETERS = 100e6  # With their gradients and Adam's moments, thes
 _BATCH_SECONDS = 24.0
 _SHORT_RUN_BATCH_SECONDS = 12.0  # For a run that cannot afford `_SHORT_RUN_UPDATES` full batches.
 _SHORT_RUN_UPDATES = 600
+_TOP_DEFAULTS = {"width": 128, "layers": 2, "heads": 4, "attention_every": 0, "kernel": 7}
 _ADAPTED_LAYERS = 4  # How many of the top layers `sonant adapt` trains.
 _ADAPTATION_LR_SCALE = 0.1
 
@@ -77,6 +80,13 @@ class PretrainedSettings(EncoderSettings):
     and faster."""
     mix: tuple[PositiveInt, ...] = ()
     """The numbers of the layers whose learned weighted sum is the output, in place of the last."""
+    average: tuple[PositiveInt, ...] = ()
+    """The numbers of the layers whose plain average is the output, if there is no `mix`. It takes
+    the room of only one layer when it is cached."""
+    standardise: bool = False
+    """Give each channel of the output zero mean and unit variance over the training data."""
+    noise: float = Field(default=0.0, ge=0, le=10)
+    """The standard deviation of the noise that is added to the standardised output in training."""
     top: EncoderSettings | None = None
     """A new encoder, trained from scratch, between the pretrained layers and the heads."""
 
@@ -97,12 +107,20 @@ class PretrainedSettings(EncoderSettings):
     def _check_layers(self) -> Self:
         if self.width % self.heads:
             raise ValueError(f"heads must divide the width, {self.width}. Change one of them.")
-        if self.mix and (len(set(self.mix)) < 2 or max(self.mix) != self.layers):
+        numbers, key = self.combined_layers, "mix" if self.mix else "average"
+        if numbers and (len(set(numbers)) < 2 or max(numbers) != self.layers):
             raise ValueError(
-                f"mix must name two layers or more, up to the last, {self.layers}. "
+                f"{key} must name two layers or more, up to the last, {self.layers}. "
                 "To stop at a lower one, set layers."
             )
+        if self.noise and not self.standardise:
+            raise ValueError("noise is added to the standardised output. Set standardise too.")
         return self
+
+    @property
+    def combined_layers(self) -> tuple[int, ...]:
+        """The layers that are mixed or averaged, if any are."""
+        return self.mix or self.average
 
     @property
     def params_per_layer(self) -> int:
@@ -114,7 +132,7 @@ class PretrainedSettings(EncoderSettings):
         if train_layers < self.layers:
             frozen = range(1, self.layers - train_layers + 1)
             parts += ["encoder.front", *(f"encoder.layer{number}" for number in frozen)]
-        if not train_layers and self.pre_norm and not self.mix:
+        if not train_layers and self.pre_norm and not self.combined_layers:
             parts.append("encoder.norm")
         if self.adapter_rank:
             parts += ["encoder.front", "encoder.layer*.weight", "encoder.layer*.bias"]
@@ -139,9 +157,10 @@ class PretrainedSettings(EncoderSettings):
             train_layers=self._affordable_layers(audio_seconds, peak_flops),
             has_adapters=bool(self.adapter_rank),
             pretrained_lr=1e-3 if self.adapter_rank else 1e-4,
-            new_lr=0.005 if self.top else 0.003,
+            new_lr=0.01 if self.top else 0.003,
             batch_seconds=batch_seconds,
-            encoder_defaults={"top": {"width": 192, "layers": 3, "heads": 4, "attention_every": 0}},
+            encoder_defaults={"top": _TOP_DEFAULTS},
+            frozen_defaults={"int8": True} if self.top else {},
         )
 
     def _affordable_layers(self, audio_seconds: float, peak_flops: float | None) -> int:
@@ -161,14 +180,18 @@ class PretrainedSettings(EncoderSettings):
         return int(min(limit, self.layers))
 
     def fit_recipe(self, encoder: RawConfig) -> None:
-        """If the recipe mixes layers of a deeper model, mix those at the same relative depths."""
-        layers, mix = encoder.get("layers"), encoder.get("mix")
-        if isinstance(layers, int) and layers > self.layers and isinstance(mix, list | tuple):
-            scaled = {math.ceil(n * self.layers / layers) for n in mix if isinstance(n, int)}
-            encoder |= {"layers": self.layers, "mix": sorted(scaled) if len(scaled) > 1 else []}
-            log.info(
-                "That encoder has only %d layers, so the recipe reads lower ones.", self.layers
-            )
+        """If the recipe combines layers of a deeper model, take those at the same relative depths."""
+        layers = encoder.get("layers")
+        if not isinstance(layers, int) or layers <= self.layers:
+            return
+        for key in ("mix", "average"):
+            if (numbers := encoder.get(key)) and isinstance(numbers, list | tuple):
+                scaled = {
+                    math.ceil(n * self.layers / layers) for n in numbers if isinstance(n, int)
+                }
+                encoder |= {"layers": self.layers, key: sorted(scaled) if len(scaled) > 1 else []}
+                message = "That encoder has only %d layers, so the recipe reads lower ones."
+                log.info(message, self.layers)
 
     def check_init(self, source: EncoderSettings, train_layers: int | None) -> None:
         if not isinstance(source, PretrainedSettings):
@@ -240,8 +263,8 @@ class WhisperEncoderSettings(PretrainedSettings):
 
 
 class PretrainedEncoder(Encoder):
-    """An input embedding, Transformer layers, an optional learned mix of those, and an optional new
-    encoder on top, whose layers are numbered on from the pretrained ones."""
+    """An input embedding, Transformer layers, an optional mix or average of those, and an optional
+    new encoder on top, whose layers are numbered on from the pretrained ones."""
 
     def __init__(self, settings: PretrainedSettings, input_width: int) -> None:
         super().__init__()
@@ -253,7 +276,9 @@ class PretrainedEncoder(Encoder):
         for number in range(1, settings.layers + 1):
             self.add_module(f"layer{number}", settings.build_layer())
         self.mix = nn.Parameter(torch.zeros(len(settings.mix))) if settings.mix else None
-        self.norm = nn.LayerNorm(width) if settings.pre_norm and not settings.mix else nn.Identity()
+        has_norm = settings.pre_norm and not settings.combined_layers
+        self.norm = nn.LayerNorm(width) if has_norm else nn.Identity()
+        self.standardizer = Standardizer(width, settings.noise) if settings.standardise else None
         self.top = settings.top.build(width) if settings.top else None
         self.layer_taps = [Tap(width, stride)] * settings.layers
         if self.top:
@@ -266,6 +291,10 @@ class PretrainedEncoder(Encoder):
     def forward(self, inputs: Frames) -> list[Frames]:
         return list(self.forward_from({0: inputs}).values())[1:]
 
+    def fit_statistics(self, run_model: Callable[[], object]) -> None:
+        if self.standardizer and not self.standardizer.num_frames:
+            self.standardizer.fit(run_model)
+
     def cacheable_layers(
         self, trainable: Collection[str], tapped: Collection[int]
     ) -> tuple[int, ...]:
@@ -277,7 +306,11 @@ class PretrainedEncoder(Encoder):
         depth = 0
         while depth < self.settings.layers and not is_trained(f"layer{depth + 1}"):
             depth += 1
-        below = {number for number in (*self.settings.mix, *tapped) if number < depth}
+        # The last layer's output is already the average, but a mix is still to be learned.
+        needed = (
+            self.settings.combined_layers if depth < self.settings.layers else self.settings.mix
+        )
+        below = {number for number in (*needed, *tapped) if number < depth}
         return (*sorted(below), depth)
 
     def forward_until(self, known: Mapping[int, Frames], last: int) -> LayerOutputs:
@@ -291,7 +324,11 @@ class PretrainedEncoder(Encoder):
             bias = self.front.get_submodule("distances")(max(inputs.lengths.tolist()))
         for number in range(start + 1, last + 1):
             x = self.get_submodule(f"layer{number}")(x, packing, bias)
-            outputs[number] = Frames(packing.unpack(x), inputs.lengths)
+            outputs[number] = PackedFrames(x, packing)
+        numbers = () if self.settings.mix else self.settings.average
+        if numbers and last == self.settings.layers:
+            first, *rest = (F.layer_norm(outputs[n].values, x.shape[1:]) for n in numbers)
+            outputs[last] = Frames(sum(rest, first) / len(numbers), inputs.lengths)
         return outputs
 
     def forward_from(self, known: Mapping[int, Frames]) -> LayerOutputs:
@@ -302,6 +339,8 @@ class PretrainedEncoder(Encoder):
             first, *rest = (x * w for x, w in zip(normed, self.mix.softmax(0), strict=True))
             outputs[last] = Frames(sum(rest, first), outputs[last].lengths)
         outputs[last] = outputs[last].map(self.norm)
+        if self.standardizer:
+            outputs[last] = self.standardizer(outputs[last])
         if self.top:
             outputs.update(enumerate(self.top(outputs[last]), start=last + 1))
         return outputs

@@ -113,7 +113,7 @@ def transcripts_to_normalize(recipe: Recipe, utterances: Sequence[Utterance]) ->
 
 def corpus_defaults(recipe: Recipe, utterances: Sequence[Utterance]) -> RawConfig:
     """Propose the frontend and the size of the validation sets, and add the heads' proposals."""
-    proposal: RawConfig = {"model": {"frontend": _frontend_defaults(recipe, utterances)}}
+    proposal: RawConfig = {"model": {"frontend": frontend_defaults(recipe, utterances)}}
     minutes = recipe.budget.minutes
     if minutes:
         proposal["validation"] = {"max_utterances": max(200, round(50 * minutes))}
@@ -124,7 +124,7 @@ def corpus_defaults(recipe: Recipe, utterances: Sequence[Utterance]) -> RawConfi
     return proposal
 
 
-def _frontend_defaults(recipe: Recipe, utterances: Sequence[Utterance]) -> RawConfig:
+def frontend_defaults(recipe: Recipe, utterances: Sequence[Utterance]) -> RawConfig:
     """Open a few inputs, to see if they are text, stored features or audio, and at what rate."""
     signals = []
     for utterance in sample_utterances(utterances, 30):

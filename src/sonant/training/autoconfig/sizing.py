@@ -236,6 +236,10 @@ def finetuning_defaults(
     train_layers = recipe.init.train_layers
     if train_layers is None and (advice.has_adapters or "freeze" not in recipe.model_fields_set):
         train_layers = proposal["init"]["train_layers"] = advice.train_layers
+    if train_layers == 0:
+        proposal["model"]["encoder"] = advice.encoder_defaults | advice.frozen_defaults
+        if hardware.device == CPU and advice.frozen_defaults:
+            proposal["precision"] = "float32"  # The fused kernels of the new layers need it.
     if not any(recipe.budget.dump().values()) and all(recipe.stage_shares):
         min_epochs = math.ceil(_MIN_FINETUNE_UPDATES * batch / total)
         proposal["budget"] = {"epochs": max(40 if train_layers == 0 else 10, min_epochs)}

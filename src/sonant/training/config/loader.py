@@ -87,6 +87,12 @@ class RecipeBuilder:
         self.document = _expand_source_paths(merged)
         self.origins |= origins
 
+    def add_changes(self, path: Path) -> None:
+        """Merge in a recipe file's own keys, without those of the recipe that it `extends`."""
+        document, origins = _read_yaml(path)
+        self.document = merge_configs(self.document, document | {"extends": None})
+        self.origins |= origins
+
     def set(self, path: KeyPath, value: Any, origin: str) -> None:
         """Merge in one value. An error about it will name `origin`, such as `--seed`."""
         if len(path) == 2 and path[0] == "budget" and value is not None:

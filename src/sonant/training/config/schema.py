@@ -165,6 +165,9 @@ class Recipe(TaskDefaults):
     """What is logged during training."""
     init: sections.InitSettings | None = None
     """The model to start from, instead of random weights."""
+    choose_encoder: bool = False
+    """Let the plan put a pretrained encoder in place of the recipe's, if that suits the data and
+    the budget. `sonant train` sets it, unless an option describes the model or its training."""
     units_of: AbsolutePath | None = None
     """A model whose tokenizer and text policy are reused, instead of being learned from the
     data."""

@@ -32,7 +32,7 @@ from sonant.recognition.labelling import MIN_CONFIDENCE, Labeller, transcript_ca
 from sonant.recognition.leakage import get_training_record
 from sonant.recognition.recognizer import load
 from sonant.training import api as training
-from sonant.training.config.loader import Overrides
+from sonant.training.config.loader import DEFAULT_PRESET, Overrides
 from sonant.training.distill import comparison, student
 from sonant.training.distill.data import (
     StudentData,
@@ -126,7 +126,7 @@ def distill(
                 corpora,
                 out=folder.run,
                 valid=folder.validation_path,
-                preset=request.preset,
+                preset=request.preset or (None if request.config else DEFAULT_PRESET),
                 config=request.config,
                 overrides=overrides_as_text(settings) + request.overrides,
                 lm_text=request.lm_text,

@@ -21,11 +21,13 @@ from sonant.model.file_format import RecordedScore
 from sonant.model.heads.base import Head, Heatmap, TextHead
 from sonant.model.model import Model, ModelSettings
 from sonant.model.streaming import StreamingModel
+from sonant.model.weights import count_parameters
 from sonant.recognition.decoding import load_language
 from sonant.text.characters import split_words
 from sonant.text.scoring import ErrorRates
 from sonant.text.spelling_report import SpellingReport, describe_homoglyph
 from sonant.training.autoconfig.resolve import transcripts_to_normalize
+from sonant.training.autoconfig.route import MAX_PRETRAINED_HOURS, PRETRAINED_PRESET
 from sonant.training.config.loader import to_yaml
 from sonant.training.config.schema import TRAIN_SAMPLE_TAG, Recipe, TaskSettings
 from sonant.training.config.sections import DataSource
@@ -50,7 +52,6 @@ _GOOD_WER, _GOOD_CER, _USELESS_CER = 10.0, 3.0, 50.0
 _UPDATES_TO_LEAVE_BLANK = 300  # For about this long, a healthy CTC model may output only blanks.
 _UNDERFIT_RATIO = 0.75  # A training CER above this share of the validation CER is underfitting.
 _HIGH_OOV_RATE = 0.1  # A share of the validation words.
-_LOW_RESOURCE_HOURS = 20.0  # With more speech, a frozen pretrained encoder has little to add.
 _NUMBER_WORDS = dict(enumerate("two three four five six seven eight nine ten".split(), start=2))
 _NUMBER_WORDS |= {11: "eleven", 12: "twelve"}
 
@@ -74,6 +75,8 @@ def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
         rows.append(("Data", _describe_dataset(name, dataset, is_trained=True)))
     rows += [("Validation", _describe_dataset(*item)) for item in setup.data.validation.items()]
     rows += [("Text", line) for line in _describe_text(recipe, setup.data.training.values())]
+    if summary := _route_note(trainer, "summary"):
+        rows.append(("Start", summary))
     rows.append(("Model", _describe_model(model, setup.data.main.examples[0].cached_layers)))
     rows.append(("Heads", ", ".join(_describe_head(model, name) for name in recipe.model.heads)))
     if setup.decoding and setup.decoding.language.lm:
@@ -89,6 +92,12 @@ def describe_plan(trainer: Trainer) -> list[tuple[str, str]]:
         note += f", {rule} updates" if rule != "plain" else ""
         rows += [(label, f"{name}: {_describe_task(task)}{note}") for name, task in tasks.items()]
     return [*rows, ("Length", _describe_length(trainer, sum(lengths)))]
+
+
+def _route_note(trainer: Trainer, key: str) -> str:
+    """Return what the plan said when it chose the encoder, or "" if the user chose it."""
+    note = read_run_info(trainer.run).get("route")
+    return str(note.get(key, "")) if isinstance(note, dict) else ""
 
 
 def _describe_dataset(name: str, dataset: Dataset, is_trained: bool = False) -> str:
@@ -127,7 +136,7 @@ def _describe_text(recipe: Recipe, datasets: Iterable[Dataset]) -> list[str]:
 
 def _describe_model(model: Model, cached_layers: Sequence[int]) -> str:
     encoder = model.settings.encoder
-    size = f"{sum(param.numel() for param in model.parameters()) / 1e6:.2f}M parameters"
+    size = f"{count_parameters(model) / 1e6:.2f}M parameters"
     frame_ms = 1000 * (model.frontend.axes.frame_seconds * model.taps["encoder"].stride)
     text = f"{size}, and no encoder"
     if encoder.layers:
@@ -306,17 +315,19 @@ def _suggest_next_step(
             f"A phone model writes only the words of its lexicon, which lacks {oov_rate:.0%} of "
             f"these. Next, let it spell: {_train_command(trainer)}"
         )
+    if advice := _route_note(trainer, "advice"):
+        return f"A better encoder will help most. {advice}"
     if _is_underfitted(trainer):
         unit, amount = next(item for item in recipe.budget.dump().items() if item[1])
         command = f"sonant resume {run} --{unit} {3 * amount:.10g}"
         return f"It has not yet learned its training data. Next, train it for longer: {command}"
     hours = sum(dataset.seconds for dataset in trainer.setup.data.training.values()) / 3600
-    is_low_resource = input_type == "audio" and hours <= _LOW_RESOURCE_HOURS
+    is_low_resource = input_type == "audio" and hours <= MAX_PRETRAINED_HOURS
     is_student = trainer.run.distillation_path.exists()  # It is meant to be small.
     if is_low_resource and not (recipe.model.encoder.is_pretrained or is_student):
         return (
             "A pretrained encoder usually removes a quarter to a half of the wrong letters. "
-            f"Next, run: {_train_command(trainer)} --preset low-resource"
+            f"Next, run: {_train_command(trainer)} --preset {PRETRAINED_PRESET}"
         )
     if oov_rate >= _HIGH_OOV_RATE and not recipe.lm.text:
         source = trainer.setup.data.validation[trainer.history.selection_metric.tag].source

@@ -1,0 +1,244 @@
+"""The plan's first choice: to train from scratch, or over a frozen pretrained encoder, and which.
+
+It is made only for a recipe with `choose_encoder`, which `sonant train` sets unless its options
+describe a model. docs/pretrained.md gives the reasons for the limits and the encoders.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from sonant.corpus.holdout import is_command_corpus, sentence_key
+from sonant.corpus.utterance import Utterance, estimate_hours, read_durations
+from sonant.model import hf_hub
+from sonant.model.encoders.base import EncoderSettings, Packing
+from sonant.model.encoders.pretrained import PretrainedSettings
+from sonant.text.characters import split_words
+from sonant.training.autoconfig.resolve import frontend_defaults
+from sonant.training.config.loader import RecipeBuilder, preset_path
+from sonant.training.config.schema import Recipe
+from sonant.training.data.datasets import DataModule
+from sonant.training.data.output_store import is_stored
+from sonant.training.data.splits import evenly_spaced_sample
+from sonant.training.warm_start import WarmStart
+from sonant.utils.console import format_duration, log
+from sonant.utils.settings import RawConfig, merge_configs
+
+PRETRAINED_PRESET = "low-resource"
+MAX_PRETRAINED_HOURS = 20.0
+_MIN_PRETRAINED_SECONDS = 60.0
+_MAX_CLOSED_VOCABULARY = 300
+_MAX_SINGLETON_SHARE = 0.02  # Words that occur once estimate the share of unseen ones (Good, 1953).
+_MAX_WORDS_PER_SECOND = 5.0  # Faster "words" are phones, with spaces between them.
+_ENCODING_TIME_FRACTION = 0.55  # Of the time that is left, for running the frozen layers.
+_FIXED_SECONDS = 25.0  # For loading, quantising and saving a large encoder, and tuning its search.
+_TIMED_FRAMES, _FRAMES_PER_SECOND = 250, 50
+
+
+@dataclass(frozen=True)
+class PretrainedModel:
+    """A public model, and what the plan must know of it before it is downloaded."""
+
+    name: str
+    source: str
+    gigabytes: float
+    licence: str
+    architecture: RawConfig
+    """Enough of its encoder's settings to build a layer of the same cost."""
+
+
+W2V_BERT = PretrainedModel(
+    "w2v-BERT 2.0",
+    "hf:facebook/w2v-bert-2.0@da985ba0987f70aaeb84a80f2851cfac8c697a7b",
+    2.3,
+    "MIT",
+    {"kind": "w2v-bert", "width": 1024, "heads": 16, "inner_width": 4096},
+)
+WHISPER_SMALL = PretrainedModel(
+    "Whisper-small's encoder",
+    "hf:openai/whisper-small@973afd24965f72e36ca33b3055d56a652f456b4d",
+    1.0,
+    "Apache 2.0",
+    {"kind": "whisper", "width": 768, "heads": 12, "inner_width": 3072},
+)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A pretrained model, and the layers of it whose outputs are averaged."""
+
+    model: PretrainedModel
+    average: tuple[int, ...]
+
+    @property
+    def layers(self) -> int:
+        """The number of its layers that are run."""
+        return self.average[-1]
+
+    def __str__(self) -> str:
+        return f"the first {self.layers} layers of {self.model.name}"
+
+
+CANDIDATES = (
+    Candidate(W2V_BERT, (12, 13, 14, 15, 16)),
+    Candidate(WHISPER_SMALL, (6, 8)),
+)
+"""From the most accurate to the quickest. The first is that of `PRETRAINED_PRESET`."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a run starts, with the reason in words for its user."""
+
+    reason: str
+    candidate: Candidate | None = None
+    """The pretrained encoder, or `None` to train from scratch."""
+    advice: str = ""
+    """What would let a better encoder be used, if anything would."""
+
+    def __str__(self) -> str:
+        if not self.candidate:
+            return f"From scratch, because {self.reason}."
+        model = self.candidate.model
+        facts = f"a download of {model.gigabytes:g} GB, under the {model.licence} licence"
+        return f"Over {self.candidate}, which is pretrained ({facts}), because {self.reason}."
+
+
+def choose_route(
+    recipe: Recipe, data: DataModule, device: torch.device, started: float
+) -> tuple[Route, float]:
+    """Choose the route and download its encoder. Also return the seconds that downloading took."""
+    dist, minutes = data.dist, recipe.budget.minutes
+    seconds_left = started + 60 * minutes - dist.now() if minutes else None
+    route = _best_route(recipe, data, device, seconds_left) if dist.is_main else None
+    route = dist.broadcast_object(route, "the plan")
+    assert route
+    if not route.candidate:
+        return route, 0.0
+    began = dist.now()
+    failures = dist.all_gather_object(_download(route), "the download")
+    if failure := next(filter(None, failures), None):
+        route = _offline_route(route.candidate, failure)
+        log.warning("%s It will make more errors. %s", route, route.advice)
+    return route, dist.now() - began
+
+
+def follow_route(route: Route, recipe: Recipe) -> tuple[Recipe, WarmStart]:
+    """Return the recipe with the route's model in it, and what that model starts from."""
+    recipe = recipe.with_changes({"choose_encoder": False})
+    if not route.candidate:
+        return recipe, WarmStart(None)
+    builder, candidate = RecipeBuilder(recipe.dump_explicit()), route.candidate
+    builder.add_changes(preset_path(PRETRAINED_PRESET))
+    encoder = {"layers": candidate.layers, "average": list(candidate.average)}
+    changes = {"init": {"model": candidate.model.source}, "model": {"encoder": encoder}}
+    document = merge_configs(builder.document, changes)
+    warm_start = WarmStart(candidate.model.source, candidate.layers)
+    warm_start.inherit_architecture(document, True, recipe.threads)
+    return Recipe.parse(document).check(), warm_start
+
+
+def _best_route(
+    recipe: Recipe, data: DataModule, device: torch.device, seconds_left: float | None
+) -> Route:
+    utterances = [utt for dataset in data.training.values() for utt in dataset.utterances]
+    if not utterances or "sample_rate" not in frontend_defaults(recipe, utterances):
+        return Route("the input is not audio")
+    if any(source.stream for source in recipe.data.values()):
+        return Route("the data is streamed, and so would be encoded again in every epoch")
+    seconds = 3600 * estimate_hours(utterances)
+    amount = f"about {format_duration(seconds)} of speech"
+    if seconds > 3600 * MAX_PRETRAINED_HOURS:
+        return Route(f"{amount} is enough to train an encoder that is far quicker")
+    if size := closed_vocabulary_size(evenly_spaced_sample(utterances), seconds / len(utterances)):
+        return Route(f"the transcripts keep to {size:,} words, which a small model learns well")
+    if seconds < _MIN_PRETRAINED_SECONDS:
+        return Route(f"{amount} is too little to be worth a large download")
+    reason = f"{amount} is too little to learn an open vocabulary from scratch"
+    if seconds_left is None:
+        return Route(reason, CANDIDATES[0])
+
+    allowed = _ENCODING_TIME_FRACTION * (seconds_left - _FIXED_SECONDS)
+    advice = ""
+    for candidate in CANDIDATES:
+        needed = _encoding_seconds(candidate, recipe, data, device)
+        if needed <= allowed:
+            if advice:
+                reason += ", and a larger encoder would take too much of the budget"
+            return Route(reason, candidate, advice)
+        if not advice:
+            spare = (needed - allowed) / _ENCODING_TIME_FRACTION
+            minutes = math.ceil(1.2 * ((recipe.budget.minutes or 0) + spare / 60))
+            advice = f"For {candidate}, give it --minutes {minutes}, or no budget."
+    return Route("a pretrained encoder would take too much of the budget", None, advice)
+
+
+def closed_vocabulary_size(utterances: Sequence[Utterance], mean_seconds: float) -> int:
+    """Return the number of distinct words if new speech would have hardly any others, or else 0."""
+    texts = {sentence_key(utt): utt.text or "" for utt in utterances}
+    words = Counter(word for text in texts.values() for word in split_words(text.casefold()))
+    if words.total() > _MAX_WORDS_PER_SECOND * mean_seconds * len(texts):
+        return 0
+    singletons = sum(count == 1 for count in words.values())
+    is_small = len(words) <= _MAX_CLOSED_VOCABULARY
+    is_closed = is_small and singletons <= _MAX_SINGLETON_SHARE * words.total()
+    return len(words) if is_closed or is_command_corpus(utterances) else 0
+
+
+def _encoding_seconds(
+    candidate: Candidate, recipe: Recipe, data: DataModule, device: torch.device
+) -> float:
+    """Estimate how long the frozen layers take on the audio that is not in the disk cache."""
+    name, audio_seconds = (candidate.model.architecture["kind"], candidate.layers), 0.0
+    for dataset in data.datasets.values():
+        sample = evenly_spaced_sample(dataset.utterances, 300)
+        if not sample:
+            continue
+        seconds = read_durations(sample)
+        if recipe.disk_cache_megabytes:
+            seconds = seconds * ~is_stored(name, data.hasher, sample)
+        count = min(len(dataset.utterances), dataset.source.max_utterances or math.inf)
+        audio_seconds += float(seconds.mean()) * count
+    return audio_seconds * candidate.layers * measure_layer_seconds(candidate.model, device)
+
+
+@torch.inference_mode()
+def measure_layer_seconds(model: PretrainedModel, device: torch.device) -> float:
+    """Measure the time that one frozen layer takes for a second of audio, on all the threads."""
+    settings = EncoderSettings.parse(model.architecture | {"int8": True})
+    assert isinstance(settings, PretrainedSettings)
+    layer = settings.build_layer().eval().to(device)
+    lengths = torch.full([torch.get_num_threads() if device.type == "cpu" else 1], _TIMED_FRAMES)
+    padded = torch.ones(len(lengths), _TIMED_FRAMES, settings.width, device=device)
+    packing, fastest = Packing(lengths, padded), math.inf
+    for _ in range(4):
+        began = time.perf_counter()
+        layer(packing.pack(padded), packing, None)[0, 0].item()  # This waits for a GPU.
+        fastest = min(fastest, time.perf_counter() - began)
+    return fastest * _FRAMES_PER_SECOND / int(lengths.sum())
+
+
+def _download(route: Route) -> str | None:
+    """Download the route's encoder unless it is here already. Return why that failed, if it did."""
+    assert route.candidate
+    source = route.candidate.model.source
+    try:
+        if not hf_hub.is_downloaded(source):
+            log.info("%s To train from scratch instead, pass --preset ctc.", route)
+            hf_hub.download_model(source)
+    except hf_hub.DownloadError as error:
+        return error.reason or str(error)
+    return None
+
+
+def _offline_route(candidate: Candidate, failure: str) -> Route:
+    model = candidate.model
+    reason = (
+        f"{model.name}, which it would have used ({model.gigabytes:g} GB, under the "
+        f"{model.licence} licence), cannot be downloaded: {failure}"
+    )
+    return Route(reason, None, f"For {model.name}, train again when it can be downloaded.")
