@@ -1,3 +1,4 @@
+import huggingface_hub.constants
 import pytest
 import torch
 from hypothesis import settings
@@ -13,6 +14,17 @@ torch.set_num_threads(1)
 def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SONANT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_downloads(tmp_path_factory):
+    """No test may fetch a large model, or find one that this machine happens to have."""
+    cache = str(tmp_path_factory.mktemp("hub-cache"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"HF_HUB_OFFLINE": True, "HF_HUB_CACHE": cache}.items():
+            patch.setenv(name, str(value))  # For the processes that tests start.
+            patch.setattr(huggingface_hub.constants, name, value)
         yield
 
 

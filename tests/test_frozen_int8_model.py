@@ -1,4 +1,4 @@
-"""Every command works on a frozen int8 w2v-BERT, under a mix of its layers and a new encoder."""
+"""Every command works on a frozen int8 w2v-BERT, under an average of its layers and a new encoder."""
 
 import shutil
 import sys
@@ -35,8 +35,8 @@ from tests.serve.conftest import serving  # noqa: F401
 RATE = {"sample_rate": 16_000}
 UPDATES = 120
 SETTINGS = {
-    "model.encoder": {"int8": True, "mix": [1, 2], "top": {"width": 32, "layers": 1, "heads": 2}},
-    "model.encoder.layers": 2,
+    "model.encoder": {"layers": 2, "average": [1, 2], "standardise": True, "noise": 0.1},
+    "model.encoder.top": {"width": 32, "layers": 1, "heads": 2},
     "schedule": {"kind": "constant", "warmup": 0},
     "optimizer.lr": 0.02,
     "augment": None,

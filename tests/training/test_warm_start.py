@@ -8,6 +8,9 @@ import pytest
 import torch
 
 import sonant
+from sonant.audio.io import read_signal
+from sonant.corpus.batch import pad_features
+from sonant.corpus.reader import read_corpus
 from sonant.model.io import load_model, save_model
 from sonant.training.trainer import Trainer
 from tests.helpers import (
@@ -86,18 +89,46 @@ def test_only_what_is_asked_for_learns(corpus, hub, tmp_path, name, settings, ex
     assert moved(run, f"{hub}/{name}") == set(expected.split())
 
 
-def test_stored_layers_give_what_computing_them_does(corpus, hub, tmp_path, monkeypatch):
-    settings = {"init.train_layers": 1, "model.encoder.mix": [1, 3], "augment": None}
+@pytest.mark.parametrize(("key", "train_layers"), [("mix", 1), ("average", 1), ("average", 0)])
+def test_stored_layers_give_what_computing_them_does(
+    corpus, hub, tmp_path, monkeypatch, key, train_layers
+):
+    settings = {"init.train_layers": train_layers, f"model.encoder.{key}": [1, 3], "augment": None}
     stored = finetune(corpus, tmp_path / "stored", f"{hub}/wavlm", settings)
     monkeypatch.setattr("sonant.training.data.frozen_cache.layers_to_cache", lambda *_: ())
     computed = finetune(corpus, tmp_path / "computed", f"{hub}/wavlm", settings)
     assert [
-        "stored up to layer 2" in (run.path / "log.txt").read_text() for run in (stored, computed)
+        f"stored up to layer {3 - train_layers}" in (run.path / "log.txt").read_text()
+        for run in (stored, computed)
     ] == [True, False]
     for event, key in (("train", "losses"), ("valid", "loss")):
         assert events(stored, event)[0][key] == pytest.approx(
             events(computed, event)[0][key], rel=0.01
         )
+
+
+def test_the_output_is_standardised_over_the_training_data_once(corpus, hub, tmp_path):
+    encoder = {"average": [2, 3], "standardise": True, "noise": 0.5}
+    settings = {"model.encoder": encoder, "init.train_layers": 0}
+    first = finetune(corpus, tmp_path / "first", f"{hub}/wavlm", settings, valid=f"{corpus}:test")
+    model, source = load_model(first), load_model(f"{hub}/wavlm", needs_head=False)
+    clips = [read_signal(utt.audio) for utt in read_corpus(corpus, "train").utterances]
+
+    @torch.no_grad()
+    def frames(network, tap):
+        inputs = (pad_features([network.frontend.extract(clip)]) for clip in clips)
+        return torch.cat([network(*batch)[tap].values[0] for batch in inputs])
+
+    average = sum(torch.layer_norm(frames(source, f"layer{n}"), [16]) for n in (2, 3)) / 2
+    expected = (average - average.mean(0)) / average.std(0)
+    torch.testing.assert_close(frames(model, "encoder"), expected, atol=0.02, rtol=0)
+    model.encoder.standardizer.train()
+    noise = frames(model, "encoder") - expected
+    assert noise.std() == pytest.approx(0.5, abs=0.01) and abs(noise.mean()) < 0.01
+
+    make_corpus(tmp_path / "other", 30, seed=1)
+    second = load_model(finetune(tmp_path / "other", tmp_path / "second", first))
+    assert second.encoder.standardizer.mean.equal(model.encoder.standardizer.mean)
 
 
 def test_it_resumes_exactly_with_no_hub(corpus, tmp_path):
@@ -167,8 +198,14 @@ def test_an_imported_model_keeps_its_letters_too(corpus, hub, tmp_path):
 @pytest.mark.parametrize(
     ("preset", "settings", "expected"),
     [
-        ("low-resource", {}, "mix top"),
-        ("low-resource", {"model.encoder.adapter_rank": 2}, "mix top layer1+ layer2+ layer3+"),
+        ("low-resource", {}, "standardizer top"),
+        ("low-resource", {"model.encoder.mix": [1, 3]}, "mix standardizer top"),
+        ("low-resource", {"init.train_layers": 1}, "layer3 standardizer top"),
+        (
+            "low-resource",
+            {"model.encoder.adapter_rank": 2},
+            "standardizer top layer1+ layer2+ layer3+",
+        ),
         (None, {"model.encoder.adapter_rank": 2, "freeze": []}, "layer1+ layer2+ layer3+"),
     ],
 )

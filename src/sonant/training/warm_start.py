@@ -317,6 +317,8 @@ def _copy_weights(old_model: Model, model: Model, init: InitSettings) -> None:
     if old_model.settings.frontend != model.settings.frontend:
         log.warning("The frontend differs from that model's, so its weights will fit less well.")
     missing = {key for key in new.keys() - old.keys() if not _ADDED_PARAMETERS.search(key)}
+    if not old_model.has_vocabulary:  # No head could have been expected of it.
+        missing = {key for key in missing if not key.startswith("heads.")}
     retokenized = other_classes if old_model.has_vocabulary else set()
     for keys, reason in (
         (retokenized, "Initialised at random, because the vocabularies differ"),

@@ -23,7 +23,7 @@ def from_file(path, text):
 def test_a_written_recipe_reads_back_the_same(preset, tmp_path):
     settings = {"augment.speed.probability": {"kind": "linear", "hold": "5%"}}
     settings |= {"data.unlabelled": "elsewhere"} if "cpc" in preset else {}
-    settings |= {"model.encoder.kind": "whisper"} if preset == "low-resource" else {}
+    settings |= {"model.encoder.kind": "w2v-bert"} if preset == "low-resource" else {}
     original = recipe(settings, preset)
     assert from_file(tmp_path / "r.yaml", to_yaml(original.dump())).dump() == original.dump()
 

@@ -180,7 +180,7 @@ class PretrainedSettings(EncoderSettings):
         return int(min(limit, self.layers))
 
     def fit_recipe(self, encoder: RawConfig) -> None:
-        """If the recipe combines layers of a deeper model, take those at the same relative depths."""
+        """If the recipe combines layers of a deeper model, take those at the same depths here."""
         layers = encoder.get("layers")
         if not isinstance(layers, int) or layers <= self.layers:
             return

@@ -1,0 +1,200 @@
+"""With no options, the plan chooses between a pretrained encoder and training from scratch."""
+
+import json
+import shutil
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import yaml
+
+import sonant
+from sonant.corpus.reader import read_corpus
+from sonant.corpus.utterance import estimate_hours
+from sonant.model.io import load_model
+from sonant.training.autoconfig import route
+from sonant.training.autoconfig.route import Candidate, closed_vocabulary_size
+from sonant.training.config.loader import preset_path
+from tests.helpers import (
+    TONES,
+    last_state,
+    real_data,
+    same_tensors,
+    speak,
+    tiny_pretrained,
+    utterance,
+    write_table,
+)
+
+QUICK = {"validation.every": "100%", "validation.train_sample": 0, "lm.enabled": False}
+
+
+def write_open_corpus(folder, count, seed=0):
+    """Write tones for sentences of random words, few of which occur twice."""
+    rng, rows = np.random.default_rng(seed), []
+    folder.mkdir(parents=True, exist_ok=True)
+    for index in range(count):
+        words = ("".join(rng.choice(list(TONES), rng.integers(3, 6))) for _ in range(3))
+        text = " ".join(words)
+        soundfile.write(folder / f"u{index}.wav", speak(text, seed=index), 16_000)
+        rows.append({"file_name": f"u{index}.wav", "text": text})
+    write_table(folder / "metadata.csv", rows)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def open_corpus(tmp_path_factory):
+    return write_open_corpus(tmp_path_factory.mktemp("open"), 50)
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hub")
+    sizes = {"hidden_size": 128, "intermediate_size": 128}
+    tiny_pretrained(folder / "large", "wav2vec2-bert", has_head=False, **sizes)
+    tiny_pretrained(folder / "small", "whisper", has_head=False)
+    return folder
+
+
+@pytest.fixture
+def tiny_candidates(hub, monkeypatch):
+    """Put tiny encoders in place of the public ones. The larger takes 100 times as long."""
+    large = replace(route.W2V_BERT, source=f"hf:{hub}/large")
+    small = replace(route.WHISPER_SMALL, source=f"hf:{hub}/small")
+    monkeypatch.setattr(route, "CANDIDATES", (Candidate(large, (1, 2)), Candidate(small, (1, 2))))
+    costs = {large.name: 10.0, small.name: 0.1}
+    monkeypatch.setattr(route, "measure_layer_seconds", lambda model, _: costs[model.name])
+
+
+def train(data, out, overrides=None, **options):
+    options = {"threads": 1, "device": "cpu", "quiet": True} | options
+    options |= {} if "minutes" in options else {"updates": options.get("updates", 2)}
+    return sonant.train(data, out=out, overrides=QUICK | (overrides or {}), **options)
+
+
+def planned(run):
+    """Return the run's kind of encoder, and what the plan said about it."""
+    note = json.loads((run.path / "run.json").read_text()).get("route", {})
+    kind = yaml.safe_load(run.recipe_path.read_text())["model"]["encoder"]["kind"]
+    return kind, " ".join(note.values())
+
+
+@pytest.fixture
+def one_update(monkeypatch):
+    """Let a run with a budget of minutes stop as soon as it has been planned."""
+    over = "sonant.training.timeline.Timeline.is_stage_over"
+    monkeypatch.setattr(over, lambda timeline: timeline.updates > 0)
+
+
+@pytest.mark.usefixtures("tiny_candidates")
+def test_an_open_vocabulary_is_learned_over_a_pretrained_encoder(
+    open_corpus, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "transformers", None)  # The plain install lacks it.
+    run = train(open_corpus, tmp_path / "run", updates=150)
+    kind, said = planned(run)
+    assert kind == "w2v-bert" and "2.3 GB" in said and "MIT" in said and "open vocab" in said
+    log = (run.path / "log.txt").read_text()
+    assert "Over the first 2 layers of w2v-BERT 2.0" in log and "WARNING" not in log
+    encoder = load_model(run).settings.encoder
+    assert encoder.int8 and encoder.standardise and (encoder.layers, encoder.average) == (2, (1, 2))
+    new = write_open_corpus(tmp_path / "new", 10, seed=1)
+    assert sonant.evaluate(sonant.load(run), new).cer < 25
+
+
+@pytest.mark.usefixtures("tiny_candidates")
+def test_the_written_recipe_repeats_the_run_and_the_disk_cache_changes_nothing(
+    open_corpus, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SONANT_CACHE", str(tmp_path / "cache"))
+    first = train(open_corpus, tmp_path / "first", updates=6)
+    assert len(list((tmp_path / "cache" / "encoder-outputs").iterdir())) >= 50
+    again = sonant.train(config=first.recipe_path, out=tmp_path / "again", quiet=True)
+    uncached = train(open_corpus, tmp_path / "uncached", {"disk_cache_megabytes": 0}, updates=6)
+    assert same_tensors(last_state(first), last_state(again))
+    assert same_tensors(last_state(first), last_state(uncached))
+
+
+@pytest.mark.usefixtures("tiny_candidates", "one_update")
+def test_the_budget_and_the_disk_cache_choose_the_encoder(open_corpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("SONANT_CACHE", str(tmp_path / "cache"))
+    kind, said = planned(train(open_corpus, tmp_path / "none", minutes=0.6))
+    assert kind == "lean" and "too much of the budget" in said
+    kind, said = planned(train(open_corpus, tmp_path / "small", minutes=5))
+    assert kind == "whisper" and "Apache" in said
+    minutes = int(said.partition("--minutes ")[2].partition(",")[0])
+    assert planned(train(open_corpus, tmp_path / "advised", minutes=minutes))[0] == "w2v-bert"
+    shutil.copytree(open_corpus, moved := tmp_path / "moved")
+    assert planned(train(moved, tmp_path / "cached", minutes=5))[0] == "w2v-bert"
+
+
+def test_offline_it_says_what_it_would_have_used(open_corpus, tmp_path):
+    run = train(open_corpus, tmp_path)
+    kind, said = planned(run)
+    assert kind == "lean" and "w2v-BERT 2.0, which it would have used (2.3 GB" in said
+    assert "HF_HUB_OFFLINE is set" in said
+    assert "WARNING From scratch" in (run.path / "log.txt").read_text()
+
+
+@pytest.mark.usefixtures("tiny_candidates")
+@pytest.mark.parametrize(
+    ("options", "overrides", "expected"),
+    [
+        ({"preset": "ctc"}, {}, "lean"),
+        ({}, {"model.encoder.width": 32}, "lean"),
+        ({}, {"optimizer": {"lr": 0.01}}, "lean"),
+        ({}, {"choose_encoder": False}, "lean"),
+        ({}, {"data.train.stream": True}, "lean"),
+        ({"seed": 3, "text": {"case": "upper"}}, {"checkpoints": {"top": 2}}, "w2v-bert"),
+    ],
+)
+def test_options_that_describe_a_model_are_obeyed(
+    open_corpus, tmp_path, options, overrides, expected
+):
+    assert planned(train(open_corpus, tmp_path, overrides, **options))[0] == expected
+
+
+@pytest.mark.usefixtures("tiny_candidates")
+def test_other_corpora_are_trained_from_scratch(corpus, open_corpus, tmp_path, monkeypatch):
+    assert planned(train(corpus, tmp_path / "closed")) == (
+        "lean",
+        "From scratch, because the transcripts keep to 5 words, which a small model learns well. ",
+    )
+    kind, said = planned(train(write_open_corpus(tmp_path / "few", 21), tmp_path / "tiny"))
+    assert kind == "lean" and "too little to be worth" in said
+    monkeypatch.setattr(route, "MAX_PRETRAINED_HOURS", 0.01)
+    kind, said = planned(train(open_corpus, tmp_path / "large"))
+    assert kind == "lean" and "is enough" in said
+
+
+def test_phones_with_spaces_between_them_are_no_closed_vocabulary():
+    rng = np.random.default_rng(0)
+    phones = [f"p{number}" for number in range(40)]
+    texts = [utterance(f"u{n}", " ".join(rng.choice(phones, 30))) for n in range(200)]
+    assert closed_vocabulary_size(texts, mean_seconds=3) == 0
+    assert closed_vocabulary_size(texts, mean_seconds=12) == 40  # At this pace they are words.
+
+
+@pytest.mark.parametrize(
+    ("name", "is_closed"),
+    [("an4", True), ("fsdd", True), ("malayalam", False), ("speechocean762", False)],
+)
+def test_real_vocabularies_are_told_apart(name, is_closed):
+    utterances = read_corpus(real_data(name), "train").utterances
+    mean_seconds = 3600 * estimate_hours(utterances) / len(utterances)
+    assert bool(closed_vocabulary_size(utterances, mean_seconds)) == is_closed
+
+
+def test_the_best_candidate_is_the_presets():
+    preset = yaml.safe_load(preset_path(route.PRETRAINED_PRESET).read_text())
+    best, encoder = route.CANDIDATES[0], preset["model"]["encoder"]
+    assert (preset["init"]["model"], encoder["layers"]) == (best.model.source, best.layers)
+    assert tuple(encoder["average"]) == best.average
+
+
+def test_a_layer_of_each_real_size_can_be_timed():
+    for model in (route.W2V_BERT, route.WHISPER_SMALL):
+        assert route.measure_layer_seconds(model, torch.device("cpu")) > 0
