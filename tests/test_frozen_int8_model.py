@@ -1,4 +1,4 @@
-"""Every command works on a frozen int8 w2v-BERT, under an average of its layers and a new encoder."""
+"""Every command works on a frozen int8 w2v-BERT, with averaged layers under a new encoder."""
 
 import shutil
 import sys
@@ -105,6 +105,17 @@ def test_neither_the_batch_nor_the_threads_change_what_is_rounded(run):
             torch.testing.assert_close(row[: len(expected)], expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("feature", ["avx512_vnni", "neither"])
+def test_other_processors_hear_the_same_also_in_bfloat16(run, feature, monkeypatch):
+    model, clip = load_model(run), speak("cad ab")
+    expected = compute_taps(model, clip)["layer2"].values
+    monkeypatch.setattr("sonant.model.int8.cpu_has", lambda *names: feature in names)
+    assert_hears(run, "cad ab")
+    with torch.autocast("cpu", torch.bfloat16):
+        error = compute_taps(model, clip)["layer2"].values - expected
+    assert error.norm() < 0.1 * expected.norm()
+
+
 def test_long_files_and_many_files_go_through_in_bounded_batches(run, tmp_path):
     samples, _ = speak_long(sentences := random_sentences(250))
     soundfile.write(tmp_path / "long.flac", samples, 16_000)
@@ -188,7 +199,7 @@ def test_its_onnx_graph_keeps_the_integers(run, tmp_path, int8):
 
 
 def test_what_it_cannot_do_is_refused_with_a_cure(run, tmp_path):
-    with pytest.raises(sonant.SonantError, match=r"a mix of layers.*export it as ONNX"):
+    with pytest.raises(sonant.SonantError, match=r"an average of layers.*export it as ONNX"):
         sonant.export(run, tmp_path / "folder", format="hf")
     with pytest.raises(sonant.SonantError, match="stream"):
         sonant.load(run).stream(16_000)

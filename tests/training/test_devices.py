@@ -49,15 +49,15 @@ def gpu(monkeypatch):
     return pretend
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "streamed", "pretrained"])
+@pytest.mark.parametrize("name", [*FAMILIES, "streamed", "pretrained", "w2v-bert"])
 @pytest.mark.slow
 def test_on_another_device_a_run_is_alike_and_waits_once_an_update(name, corpus, tmp_path, request):
     settings, options = family(name if name in FAMILIES else "ctc", corpus)
     settings |= {"watch.every": 1, "validation.max_utterances": 2, "data.train.max_utterances": 24}
     if name == "streamed":
         settings |= {"data.train.stream": True, "augment.specaugment.probability": 1}
-    if name == "pretrained":
-        tiny_pretrained(tmp_path / "hub")
+    if name in ("pretrained", "w2v-bert"):
+        tiny_pretrained(tmp_path / "hub", "wav2vec2-bert" if name == "w2v-bert" else "wav2vec2")
         settings = {key: value for key, value in settings.items() if "model." not in key}
         settings |= {"model.encoder.width": 16, "model.encoder.layers": 3, "precision": "float32"}
         options = {"init": f"hf:{tmp_path / 'hub'}"}

@@ -110,7 +110,8 @@ def test_stored_layers_give_what_computing_them_does(
 def test_the_output_is_standardised_over_the_training_data_once(corpus, hub, tmp_path):
     encoder = {"average": [2, 3], "standardise": True, "noise": 0.5}
     settings = {"model.encoder": encoder, "init.train_layers": 0}
-    first = finetune(corpus, tmp_path / "first", f"{hub}/wavlm", settings, valid=f"{corpus}:test")
+    make_corpus(other := tmp_path / "other", 30, seed=1)
+    first = finetune(corpus, tmp_path / "first", f"{hub}/wavlm", settings, valid=other)
     model, source = load_model(first), load_model(f"{hub}/wavlm", needs_head=False)
     clips = [read_signal(utt.audio) for utt in read_corpus(corpus, "train").utterances]
 
@@ -126,8 +127,7 @@ def test_the_output_is_standardised_over_the_training_data_once(corpus, hub, tmp
     noise = frames(model, "encoder") - expected
     assert noise.std() == pytest.approx(0.5, abs=0.01) and abs(noise.mean()) < 0.01
 
-    make_corpus(tmp_path / "other", 30, seed=1)
-    second = load_model(finetune(tmp_path / "other", tmp_path / "second", first))
+    second = load_model(finetune(other, tmp_path / "second", first))
     assert second.encoder.standardizer.mean.equal(model.encoder.standardizer.mean)
 
 

@@ -280,10 +280,14 @@ def _explain_score(score: RecordedScore) -> str:
         bound = _format_fraction(score.wer_interval[1], "phone" if score.cer is None else "word")
         return f"It made no errors there, though so small a test could miss as many as {bound}."
     if score.cer is None:
-        return f"It gets about {_format_fraction(score.wer, 'phone')} wrong."
+        return f"It gets {_about(_format_fraction(score.wer, 'phone'))} wrong."
     letters, words = _format_fraction(score.cer, "letter"), _format_fraction(score.wer, "word")
     warning = " Its drafts will not be worth correcting." if score.cer >= _USELESS_CER else ""
-    return f"It gets about {letters} wrong, and {words}.{warning}"
+    return f"It gets {_about(letters)} wrong, and {words}.{warning}"
+
+
+def _about(fraction: str) -> str:
+    return fraction if fraction.startswith("nearly") else f"about {fraction}"
 
 
 def _format_fraction(percent: float, unit: str) -> str:
