@@ -111,8 +111,9 @@ def test_other_processors_hear_the_same_also_in_bfloat16(run, feature, monkeypat
     expected = compute_taps(model, clip)["layer2"].values
     monkeypatch.setattr("sonant.model.int8.cpu_has", lambda *names: feature in names)
     assert_hears(run, "cad ab")
-    with torch.autocast("cpu", torch.bfloat16):
-        error = compute_taps(model, clip)["layer2"].values - expected
+    batch = pad_features([model.frontend.extract(Audio(clip, 16_000))])
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        error = model(*batch)["layer2"].values - expected
     assert error.norm() < 0.1 * expected.norm()
 
 
