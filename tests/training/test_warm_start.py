@@ -16,6 +16,7 @@ from sonant.training.trainer import Trainer
 from tests.helpers import (
     events,
     last_state,
+    make_corpus,
     same_tensors,
     speak,
     spoken_file,
@@ -110,8 +111,8 @@ def test_stored_layers_give_what_computing_them_does(
 def test_the_output_is_standardised_over_the_training_data_once(corpus, hub, tmp_path):
     encoder = {"average": [2, 3], "standardise": True, "noise": 0.5}
     settings = {"model.encoder": encoder, "init.train_layers": 0}
-    row = {"file_name": spoken_file(tmp_path / "new.wav", "dab"), "text": "dab"}
-    write_table(other := tmp_path / "other.csv", [row])
+    (tmp_path / "new.wav").write_bytes(spoken_file("dab"))
+    write_table(other := tmp_path / "other.csv", [{"file_name": "new.wav", "text": "dab"}])
     first = finetune(corpus, tmp_path / "first", f"{hub}/wavlm", settings, valid=other)
     model, source = load_model(first), load_model(f"{hub}/wavlm", needs_head=False)
     clips = [read_signal(utt.audio) for utt in read_corpus(corpus, "train").utterances]
