@@ -40,7 +40,7 @@ from sonant.utils.settings import SettingError
 
 _FINAL_VALIDATIONS = 4  # Of the last model, the best model, the average, and the model with its LM.
 _NEURAL_SEARCH_COST = 3  # How much slower validation is with a beam search that runs networks.
-_CACHING_TIME_FRACTION = 0.6  # Of a budget of minutes, by which frozen layers must be cached.
+_CACHING_TIME_FRACTION = 0.8  # Of a budget of minutes, by which frozen layers must be cached.
 _STATISTICS_SECONDS = 300.0  # Of training audio, for an encoder that standardises its output.
 
 
@@ -194,7 +194,8 @@ def prepare_resumed_run(
 def _cache_frozen_layers(recipe: Recipe, model: Model, data: DataModule, started: float) -> None:
     if convert := make_frozen_cacher(recipe, model, data.cache, data.hasher):
         budget = 60 * (recipe.budget.minutes or 0)
-        data.map_examples(convert, started + _CACHING_TIME_FRACTION * budget if budget else None)
+        deadline = started + _CACHING_TIME_FRACTION * budget if budget else None
+        data.map_examples(convert, recipe.cached_copies, deadline)
 
 
 def _run_on_sample(model: Model, examples: Sequence[Example]) -> None:

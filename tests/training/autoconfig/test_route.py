@@ -29,6 +29,7 @@ from tests.helpers import (
     write_table,
 )
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 QUICK = {"validation.every": "100%", "validation.train_sample": 0, "lm.enabled": False}
 
 
@@ -90,11 +91,12 @@ def one_update(monkeypatch):
 
 
 @pytest.mark.usefixtures("tiny_candidates")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_an_open_vocabulary_is_learned_over_a_pretrained_encoder(
-    open_corpus, tmp_path, monkeypatch
+    open_corpus, tmp_path, monkeypatch, device
 ):
     monkeypatch.setitem(sys.modules, "transformers", None)  # The plain install lacks it.
-    run = train(open_corpus, tmp_path / "run", updates=150)
+    run = train(open_corpus, tmp_path / "run", {"cached_copies": 1}, updates=150, device=device)
     kind, said = planned(run)
     assert kind == "w2v-bert" and "2.3 GB" in said and "MIT" in said and "open vocab" in said
     log = (run.path / "log.txt").read_text()
@@ -102,7 +104,8 @@ def test_an_open_vocabulary_is_learned_over_a_pretrained_encoder(
     encoder = load_model(run).settings.encoder
     assert encoder.int8 and encoder.standardise and (encoder.layers, encoder.average) == (2, (1, 2))
     new = write_open_corpus(tmp_path / "new", 10, seed=1)
-    assert sonant.evaluate(sonant.load(run), new).cer < 25
+    for place in {"cpu", device}:
+        assert sonant.evaluate(sonant.load(run, device=place), new).cer < 25
 
 
 @pytest.mark.usefixtures("tiny_candidates")
@@ -195,6 +198,7 @@ def test_the_best_candidate_is_the_presets():
     assert tuple(encoder["average"]) == best.average
 
 
-def test_a_layer_of_each_real_size_can_be_timed():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_layer_of_each_real_size_can_be_timed(device):
     for model in (route.W2V_BERT, route.WHISPER_SMALL):
-        assert route.measure_layer_seconds(model, torch.device("cpu")) > 0
+        assert route.measure_layer_seconds(model, torch.device(device)) > 0

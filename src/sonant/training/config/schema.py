@@ -188,6 +188,9 @@ class Recipe(TaskDefaults):
     """The most seconds that a worker waits for the others."""
     cache_megabytes: NonNegativeInt = 1024
     """The megabytes of memory for cached features. The rest are cached on disk."""
+    cached_copies: int = Field(default=0, ge=0, le=100)
+    """If the outputs of frozen layers are cached, also cache those for this many augmented copies
+    of each training utterance. The plan sets it."""
     disk_cache_megabytes: NonNegativeInt = 10_240
     """The size limit of the cache that keeps the outputs of frozen pretrained layers for later
     runs. With 0, this run neither reads nor writes it."""

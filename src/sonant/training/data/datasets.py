@@ -19,6 +19,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -48,6 +49,12 @@ _SYNC_INTERVAL = 25  # Examples between the workers' synchronisations while they
 _MEASURE_CHUNK = 5000  # Durations that are measured between updates of the progress bar.
 _TIMED_MEASURE_CHUNK = 200  # The same for each worker, when there is a deadline to check.
 _WARMUP_FRACTION = 0.2  # Until this much of a time limit has passed, warm-up distorts the pace.
+
+
+class ExampleConverter(Protocol):
+    """Returns an example with other features, and with that number of augmented copies."""
+
+    def __call__(self, example: Example, num_copies: int) -> Example: ...
 
 
 class FeatureCache:
@@ -223,19 +230,24 @@ class DataModule(DataSplits):
             read_with_audio = partial(read, keep_audio=bool(recipe.sound_effects))
             self._load_cached(name, dataset, read_with_audio, time_limit)
 
-    def map_examples(self, convert: Callable[[Example], Example], deadline: float | None) -> None:
-        """Replace every example by `convert(example)`, whose features are computed on first use.
+    def map_examples(
+        self, convert: ExampleConverter, num_copies: int, deadline: float | None
+    ) -> None:
+        """Convert every example, and give each one for training `num_copies` augmented copies.
 
-        They are computed at once, except for training data that would miss the `deadline`.
+        Their features are computed at once. Those of training data that would miss the `deadline`
+        are computed on first use.
         """
-        for dataset in (*self.validation.values(), *self.training.values()):
-            dataset.examples = list(map(convert, dataset.examples))
-            if dataset.on_demand_reader:
-                reader = _memoize_reader(dataset.on_demand_reader, dataset.examples, convert)
-                dataset.on_demand_reader = reader
-        self._compute_features(self.validation.values(), None)
+        for datasets, count in ((self.validation, 0), (self.training, num_copies)):
+            for dataset in datasets.values():
+                dataset.examples = [convert(example, count) for example in dataset.examples]
+                if read := dataset.on_demand_reader:
+                    converter = partial(convert, num_copies=count)
+                    dataset.on_demand_reader = _memoize_reader(read, dataset.examples, converter)
+        self._compute_features(self.validation.values(), "validation", None)
         eager = [dataset for dataset in self.training.values() if not dataset.on_demand_reader]
-        self._compute_features(eager, TimeLimit(self.dist.now(), deadline) if deadline else None)
+        time_limit = TimeLimit(self.dist.now(), deadline) if deadline else None
+        self._compute_features(eager, "training", time_limit)
 
     def fingerprint(self) -> dict[str, str]:
         """Return a digest of each dataset's ids, transcripts, labels and audio, but not its paths.
@@ -379,8 +391,10 @@ class DataModule(DataSplits):
             seconds[unmeasured] = estimates.clip(limits.min_seconds, limits.max_seconds)
         return seconds
 
-    def _compute_features(self, datasets: Iterable[Dataset], time_limit: TimeLimit | None) -> None:
-        """Fetch each example's features once, an utterance on each thread.
+    def _compute_features(
+        self, datasets: Iterable[Dataset], purpose: str, time_limit: TimeLimit | None
+    ) -> None:
+        """Fetch the features of each example and its copies once, an utterance on each thread.
 
         The order is random, so that the pace is even when some are in the disk cache already.
         """
@@ -389,11 +403,12 @@ class DataModule(DataSplits):
         total_seconds, seconds_done = sum(example.seconds for example in examples), 0.0
 
         def compute(index: int) -> float:
-            examples[index].features()
+            for fetch in (examples[index].features, *examples[index].copies):
+                fetch()
             return examples[index].seconds
 
         with (
-            ProgressBar("Running the frozen layers") as progress,
+            ProgressBar(f"Running the frozen layers on the {purpose} data") as progress,
             torch_threads(1) as num_threads,
             closing(prefetch_map(compute, order, workers=num_threads)) as results,
         ):

@@ -228,7 +228,7 @@ def _build_non_speech_bank(
         features = frontend.extract(audio)
         example = Example(utterance, audio.seconds, len(features), features.copy, targets=targets)
         if cache_frozen:
-            return cache_frozen(example)
+            return cache_frozen(example, 0)
         return replace(example, features=cache.add(features))
 
     return NonSpeechBank(make_example, frontend.sample_rate, size)
