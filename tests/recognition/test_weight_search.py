@@ -17,7 +17,9 @@ from sonant.search.base import GreedySettings
 from sonant.search.beam import BeamSettings
 from sonant.search.lexicon import SearchLexicon
 from sonant.search.scorers import Emissions, FrameScores
+from sonant.text.characters import split_words
 from tests.helpers import posteriors, random_sentences
+from tests.lm import test_characters as invented
 
 SYMBOLS = " aiklmnptuy"
 STEMS = ["".join(parts) for parts in itertools.product("klmnpt", "aiu", "klmnpt", "aiu")]
@@ -26,8 +28,8 @@ WORDS = [stem + suffix for stem in STEMS[::3] for suffix in SUFFIXES]
 WORDS = np.random.default_rng(0).permutation(WORDS).tolist()
 
 
-def noisy_log_probs(text, rng, noise):
-    classes = [*SYMBOLS, "_"]
+def noisy_log_probs(text, rng, noise, symbols=SYMBOLS):
+    classes = [*symbols, "_"]
     path = [classes.index(symbol) for letter in text for symbol in (letter, "_")]
     logits = rng.normal(0, noise, (len(path), len(classes)))
     logits[range(len(path)), path] += 6
@@ -35,17 +37,32 @@ def noisy_log_probs(text, rng, noise):
     return (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)).astype("float32")
 
 
-def tuner_for(training, validation, noise=2.0, frames=None, seconds=math.inf, **options):
+def tuner_for(
+    training,
+    validation,
+    noise=2.0,
+    frames=None,
+    seconds=math.inf,
+    *,
+    symbols=SYMBOLS,
+    space=" ",
+    has_char_lm=False,
+    **options,
+):
     document = {"encoder": {"kind": "lean", "width": 16, "layers": 1}, "heads": {"ctc": "ctc"}}
-    model = Model(ModelSettings.parse(document), {"ctc": {"symbols": list(SYMBOLS)}})
+    model = Model(ModelSettings.parse(document), {"ctc": {"symbols": list(symbols)}})
     head, rng = model.text_head(), np.random.default_rng(len(validation))
-    texts = list(map(" ".join, validation))
-    frames = frames or [noisy_log_probs(text, rng, noise) for text in texts]
+    texts = list(map(space.join, validation))
+    frames = frames or [noisy_log_probs(text, rng, noise, symbols) for text in texts]
     head.scorer = lambda taps: FrameScores(list(map(Emissions, frames)))
-    transcripts = LmTranscripts(training, validation)
-    language = SearchLexicon(
-        head.units, head.spelling.policy, transcripts.train_lm(NgramSettings())[0]
+    transcripts = LmTranscripts(
+        *([split_words(space.join(words)) for words in part] for part in (training, validation))
     )
+    lm, _, tokens = transcripts.train_lm(NgramSettings())
+    language = SearchLexicon(head.units, head.spelling.policy, lm)
+    if has_char_lm:
+        language = language.with_char_lm(transcripts.indexer.words, tokens)
+        assert language.char_lm
     options.setdefault("training_sentences", transcripts.sentence_counts)
     tuner = DecoderTuner(model, head, language, seconds, **options)
     for text, number in zip(texts, tuner.add_batch({}, [9.0] * len(texts)), strict=True):
@@ -111,3 +128,57 @@ def test_an_lm_that_misleads_is_given_little_weight_even_with_no_time():
     tuner = tuner_for([["kana"]] * 5, [["kyny"]] * 3, frames=frames, seconds=0)
     best = tuner.tune(BeamSettings()).best
     assert (best.scores.cer, 0 < best.search.lm_weight < 1) == (0, True)
+
+
+LANGUAGES = {
+    "suffixes": (invented.WORDS, " "),
+    "tones": (invented.SYLLABLES, " "),
+    "no spaces": (
+        ["".join(word) for word in np.random.default_rng(0).choice(invented.THAI, (200, 3))],
+        "",
+    ),
+}
+
+
+def char_lm_tuner(language, count, seed, **options):
+    words, space = LANGUAGES[language]
+    symbols = sorted({" ", *"".join(words)})
+    training, validation = sentences(150, 0, words), sentences(count, seed, words)
+    options |= {"symbols": symbols, "space": space, "has_char_lm": True}
+    return tuner_for(training, validation, **options)
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_with_a_character_lm_a_few_sentences_are_enough_to_keep_the_gain(language):
+    best, _, is_kept, _ = char_lm_tuner(language, 4, seed=1).tune(BeamSettings())
+    test = char_lm_tuner(language, 40, seed=2)
+    assert (is_kept, best.search.lm_weight > 1.5) == (True, True)
+    assert test.evaluate(best.search).scores.cer < 0.7 * test.evaluate(GreedySettings()).scores.cer
+    assert (best.search.space_temperature == 1) == (language == "no spaces")
+
+
+def test_the_first_weights_are_left_only_if_several_utterances_agree():
+    """The head is so sure of a wrong letter that the first weights just fail to correct it."""
+    start = char_lm_tuner("suffixes", 1, seed=1, seconds=0).tune(BeamSettings()).best.search
+    training, symbols = sentences(150, 0, invented.WORDS), " aiklmnptu"
+    word = next(word for word in itertools.chain(*training) if word.endswith("manta"))
+
+    def tuner_with(margin, count):
+        doubt = {"i": 1, "a": math.exp(-margin)}
+        frames = [posteriors(symbols, *word[:-4], doubt, *"nta", floor=1e-20)] * count
+        options = {"symbols": symbols, "has_char_lm": True}
+        return tuner_for(training, [[word]] * count, frames=frames, **options)
+
+    margin = next(m for m in range(1, 30) if tuner_with(m, 1).evaluate(start).edit_cost)
+    once, often = (tuner_with(margin, count).tune(BeamSettings()).best for count in (1, 5))
+    assert (once.search, once.edit_cost > 0) == (start, True)
+    assert (often.search != start, often.edit_cost) == (True, 0)
+
+
+def test_a_character_lm_that_misleads_is_given_little_weight_even_with_no_time():
+    symbols, doubtful = " aiklmnptu", {"t": 0.7, "a": 0.3}
+    frames = [posteriors(symbols, *"kalikun", doubtful)] * 3
+    options = {"frames": frames, "seconds": 0, "symbols": symbols, "has_char_lm": True}
+    tuner = tuner_for(sentences(150, 0, invented.WORDS), [["kalikunt"]] * 3, **options)
+    best = tuner.tune(BeamSettings()).best
+    assert (best.scores.cer, best.search.lm_weight < 1.2) == (0, True)

@@ -86,6 +86,24 @@ def test_an_unpruned_ctc_search_equals_enumeration(tokenizer, merge):
         assert not set(LM.words).issuperset(" ".join(actual).split())
 
 
+@pytest.mark.parametrize("tokenizer", [LETTERS, SUBWORDS], ids=["letters", "subwords"])
+def test_the_scores_of_letters_and_blanks_and_the_temperature_equal_enumeration(tokenizer):
+    frames = test_beam.noise(9 - len(tokenizer), len(tokenizer) + 1, seed=3)
+    adjusted = frames.copy()
+    if tokenizer is LETTERS:
+        for frame in adjusted:
+            frame[0] = (frame[0] + max(frame[1:])) / 2
+    adjusted[:, -1] += 0.6
+    expected = {
+        text: score + lm_score(text.split()) + 0.9 * len(text.replace(" ", ""))
+        for text, score in enumerate_texts(adjusted, tokenizer, max).items()
+    }
+    settings = UNPRUNED | {"letter_score": 0.9, "blank_score": 0.6, "space_temperature": 2}
+    actual = test_beam.decode(frames, tokenizer, LM, nbest=20, **settings)
+    assert len(actual) == 20
+    test_beam.assert_same_best(actual, expected)
+
+
 def test_without_spaces_it_equals_enumeration():
     lm = language_of(random_sentences(40, THAI.tokens, longest=7), THAI).lm
     frames = test_beam.noise(6, 4, seed=0)
@@ -127,7 +145,8 @@ def test_a_lexicon_and_a_share_of_zero_leave_it_out():
 
 
 def test_a_stream_has_the_words_of_the_whole_file():
-    searcher = BeamSettings(**WEIGHTS).build(SearchLexicon(LETTERS, POLICY, LM))
+    settings = BeamSettings(**WEIGHTS, letter_score=0.9, blank_score=0.6, space_temperature=2)
+    searcher = settings.build(SearchLexicon(LETTERS, POLICY, LM))
     frames = np.vstack([test_beam.noise(60, 4, seed=1), posteriors(" ab", *"ab ", floor=1e-9)])
     advance = searcher.online_decoder()
     partials = [advance(Emissions(frames[:stop])) for stop in range(7, len(frames) + 1, 7)]

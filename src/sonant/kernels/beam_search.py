@@ -207,7 +207,7 @@ def _follow_letters(trie: Any, cursor: _Cursor, token: int) -> _Cursor:
     for i in range(trie.starts[token], trie.starts[token + 1]):
         cursor = _read_character(trie, cursor, trie.char_ids[trie.letters[i]])
     score, node, state, history, char_state = cursor
-    score -= trie.smear[node]
+    score += trie.letter_bonus * (trie.starts[token + 1] - trie.starts[token]) - trie.smear[node]
     for i in range(trie.starts[token], trie.starts[token + 1]):
         letter = as_int64(trie.letters[i])
         child = binary_search(trie.letter, trie.children[node], trie.children[node + 1], letter)

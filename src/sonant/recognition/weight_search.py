@@ -40,6 +40,8 @@ _KEYSTROKES_PER_WRONG_WORD = 2
 """The effort of finding a wrong word and getting to it, before its letters are corrected."""
 _STANDARD_ERRORS = 1.5
 """The margin by which a search must beat greedy decoding, if OOV words can occur."""
+_REFINEMENT_STANDARD_ERRORS = 1.5
+"""The margin by which a change must beat settings that are known to be near the best."""
 _FALLBACK_SCALES = 0.5, 0.25, 0.05
 """Factors on the initial LM weights, which are tried in turn if tuning finds nothing safe."""
 _MAX_OOV_PENALTY = 4.0
@@ -69,10 +71,15 @@ class TuningTrial:
         return np.array([Levenshtein.distance(*pair) for pair in pairs], np.int64)
 
     @cached_property
+    def edit_costs(self) -> NDArray[np.int64]:
+        """About how many keystrokes it would take to correct each hypothesis."""
+        wrong_words = np.array([score.word_errors for score in self.scores.comparisons], np.int64)
+        return self.character_errors + _KEYSTROKES_PER_WRONG_WORD * wrong_words
+
+    @property
     def edit_cost(self) -> int:
-        """About how many keystrokes it would take to correct the hypotheses."""
-        wrong_words = sum(score.word_errors for score in self.scores.comparisons)
-        return int(self.character_errors.sum()) + _KEYSTROKES_PER_WRONG_WORD * wrong_words
+        """The keystrokes for all the hypotheses together."""
+        return int(self.edit_costs.sum())
 
 
 class TuningResult(NamedTuple):
@@ -190,19 +197,34 @@ class DecoderTuner:
 
         The steps are coarse, and are taken only while errors fall, so as not to fit the noise.
         """
+        refinements = self._refinement_steps(best.search)
         previous = None
         while best is not previous:
             previous = best
             for vocabulary in self._vocabulary_modes:
                 best = self._try_change(best, {"vocabulary": vocabulary})
-            for step in best.search.tuning_steps:
-                best = self._line_search(best, step)
+            for step in refinements or best.search.tuning_steps:
+                moved = self._line_search(best, step)
+                if not refinements or self._is_clearly_better(moved, best):
+                    best = moved
         for changes in best.search.wider_beams():
             wider = self._try_change(best, changes)
             if wider.edit_cost >= _WIDER_BEAM_COST_RATIO * best.edit_cost:
                 break
+            if refinements and not self._is_clearly_better(wider, best):
+                break
             best = wider
         return best
+
+    def _is_clearly_better(self, trial: TuningTrial, other: TuningTrial) -> bool:
+        """Return whether only `trial` is safe, or its gain is more than noise, by a paired test."""
+        if self._excess_errors(other) and not self._excess_errors(trial):
+            return True
+        gains = other.edit_costs - trial.edit_costs
+        return bool(gains.sum() > _REFINEMENT_STANDARD_ERRORS * math.sqrt((gains**2).sum()))
+
+    def _refinement_steps(self, search: SearchSettings) -> Sequence[Mapping[str, float]]:
+        return search.refinement_steps(self._roles, self._language)
 
     def _line_search(self, start: TuningTrial, step: Mapping[str, float]) -> TuningTrial:
         """Repeat the step, forwards or else backwards, for as long as it helps."""
@@ -240,11 +262,13 @@ class DecoderTuner:
     def _excess_errors(self, trial: TuningTrial) -> float:
         """Return how many more characters than greedy decoding it may get wrong, or 0 if safe.
 
-        The margin for the noise of a small validation set grows with the harm that was seen.
+        The margin for the noise of a small validation set grows with the harm that was seen. A
+        search that starts near the best needs none, since it would only throw real gains away.
         """
         changes = trial.character_errors - self.evaluate(GreedySettings()).character_errors
         noise = math.sqrt(2 * (changes.clip(min=0) ** 2).sum())
-        margin = _STANDARD_ERRORS * noise if self._vocabulary_modes == ("open",) else 0
+        is_risky = self._vocabulary_modes == ("open",) and not self._refinement_steps(trial.search)
+        margin = _STANDARD_ERRORS * noise if is_risky else 0
         return max(float(changes.sum()) + margin, 0.0)
 
     def _unused_keys(self, search: SearchSettings) -> set[str]:

@@ -93,6 +93,13 @@ class SearchSettings(Component):
         """Return the settings that tuning starts from, with an `open` or `closed` vocabulary."""
         return self
 
+    def refinement_steps(
+        self, roles: SearchRoles, language: SearchLexicon
+    ) -> Sequence[Mapping[str, float]]:
+        """Return the steps that replace `tuning_steps` if `tuning_start` is known to be near the
+        best for such a model, and otherwise none. The tuner takes them only on clear evidence."""
+        return ()
+
     def wider_beams(self) -> list[RawConfig]:
         """Return ever more thorough settings, to be tried once the weights are tuned."""
         return []

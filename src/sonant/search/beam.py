@@ -61,9 +61,23 @@ _NO_TRANSITIONS = np.zeros((0, 0), np.float32)
 _MODERATE_BOOST = 4.0
 # Tuning starts from the defaults of these settings, whatever an earlier tuning chose.
 _RETUNED_KEYS = {"size", "threshold", "lm_weight", "char_share", "prior_weight"}
-_RETUNED_KEYS |= {"word_score", "unknown_score"}
+_RETUNED_KEYS |= {"word_score", "unknown_score", "letter_score", "blank_score", "space_temperature"}
 # A CTC or ASG head has learned less about words than a decoder has, so its tuning starts higher.
 _INITIAL_LM_WEIGHT, _INITIAL_PRIOR_WEIGHT = 1.6, 0.3
+# With a character LM, these are near the best for a CTC head that writes characters, whether its
+# encoder is pretrained or not. They were chosen on Kichwa and Malayalam.
+_CHAR_LM_START: RawConfig = {
+    "lm_weight": 2.2,
+    "char_share": 0.6,
+    "prior_weight": 0.7,
+    "word_score": 0.5,
+    "unknown_score": -1.0,
+    "merge": "logadd",
+}
+_SPACE_TEMPERATURE = 1.6  # A head is surer of word boundaries than the sound can justify.
+# In a larger alphabet, each letter costs more under the LM and gains more from its prior. So the
+# scores that offset those are these shares of their weight times the entropy of the letters.
+_LETTER_SCORE_RATIO, _BLANK_SCORE_RATIO = 0.14, 0.62
 _DESCRIBED_WEIGHTS = ("ctc", "attention", "backward", "neural", "lm", "prior")
 
 
@@ -148,13 +162,17 @@ class WordSearchSettings(SearchSettings):
         ]
 
     def scaled_lm_weights(self, factor: float) -> RawConfig:
-        weights = self.model_dump(include={"lm_weight", "prior_weight", "neural_weight"})
+        keys = {"lm_weight", "prior_weight", "neural_weight"}
+        keys |= {"word_score", "unknown_score", "letter_score", "blank_score"}
+        weights = self.model_dump(include=keys)
         return {key: round(factor * weight, 2) for key, weight in weights.items()}
 
     def describe(self, unused: Collection[str] = ()) -> str:
         values = self.model_dump(exclude=set(unused))
         keys = [*(f"{name}_weight" for name in _DESCRIBED_WEIGHTS), "char_share"]
         keys += ["word_score", "unknown_score"]
+        keys += [key for key in ("letter_score", "blank_score") if values.get(key)]
+        keys += ["space_temperature"] * (values.get("space_temperature", 1) != 1)
         parts = [f"{key} {values[key]:g}" for key in keys if key in values]
         if "vocabulary" in values:
             parts.append(f"{self.vocabulary} vocabulary")
@@ -174,6 +192,14 @@ class BeamSettings(WordSearchSettings):
 
     silence_score: float = Field(default=0.0, ge=-1000, le=1000)
     """The score that is added for each frame of the word separator token."""
+    letter_score: float = Field(default=0.0, ge=-1000, le=1000)
+    """The insertion bonus for each letter or phone. It offsets what a character LM charges for
+    each letter, which would otherwise make the search drop some."""
+    blank_score: float = Field(default=0.0, ge=-1000, le=1000)
+    """The score that is added for each frame of CTC's blank."""
+    space_temperature: float = Field(default=1.0, ge=1, le=1000)
+    """The temperature of a CTC head's word separator: in each frame, its log-odds against the best
+    other class are divided by this. Above 1, the LM has more say in where words end."""
     prior_weight: float = Field(default=0.0, ge=0, le=2)
     """How much of each token's log prior is subtracted from a CTC head's scores. The LM favours
     common tokens too, so they would otherwise be favoured twice."""
@@ -191,9 +217,12 @@ class BeamSettings(WordSearchSettings):
     def unused_settings(self, roles: SearchRoles, language: SearchLexicon) -> dict[str, str]:
         unused = super().unused_settings(roles, language)
         if "ctc" not in roles:
-            unused["prior_weight"] = "it is for a CTC head."
+            keys = "prior_weight", "blank_score", "space_temperature"
+            unused |= dict.fromkeys(keys, "it is for a CTC head.")
         elif not language.lm:
             unused["prior_weight"] = unused["lm_weight"]
+        if "silence_score" in unused:
+            unused["space_temperature"] = unused["silence_score"]
         return unused
 
     def build(self, language: SearchLexicon) -> Searcher:
@@ -211,10 +240,51 @@ class BeamSettings(WordSearchSettings):
         return isinstance(other, BeamSettings)
 
     def tuning_start(self, roles: SearchRoles, language: SearchLexicon, vocabulary: str) -> Self:
-        weights = {"lm_weight": _INITIAL_LM_WEIGHT}
-        if "prior_weight" not in self.unused_settings(roles, language):
+        weights: RawConfig = {"lm_weight": _INITIAL_LM_WEIGHT}
+        if self._is_character_ctc(roles, language):
+            weights, entropy = dict(_CHAR_LM_START), language.trie.token_entropy()
+            weights["letter_score"] = _letter_score(weights["lm_weight"], entropy)
+            weights["blank_score"] = _blank_score(weights["prior_weight"], entropy)
+            if language.has_spaced_words:
+                weights["space_temperature"] = _SPACE_TEMPERATURE
+        elif "prior_weight" not in self.unused_settings(roles, language):
             weights["prior_weight"] = _INITIAL_PRIOR_WEIGHT
         return super().tuning_start(roles, language, vocabulary).model_copy(update=weights)
+
+    def refinement_steps(
+        self, roles: SearchRoles, language: SearchLexicon
+    ) -> Sequence[Mapping[str, float]]:
+        if not self._is_character_ctc(roles, language):
+            return ()
+        entropy = language.trie.token_entropy()
+        return (
+            {"lm_weight": 0.5, "letter_score": _letter_score(0.5, entropy)},
+            {"word_score": 1.0, "unknown_score": 1.0},
+            {"unknown_score": 1.5},
+            {"blank_score": 0.7},
+            {"space_temperature": 0.6},
+            {"prior_weight": 0.3, "blank_score": _blank_score(0.3, entropy)},
+            {"letter_score": 0.6},
+            {"char_share": 0.2},
+        )
+
+    def scaled_lm_weights(self, factor: float) -> RawConfig:
+        temperature = round(1 + factor * (self.space_temperature - 1), 2)
+        return super().scaled_lm_weights(factor) | {"space_temperature": temperature}
+
+    def _is_character_ctc(self, roles: SearchRoles, language: SearchLexicon) -> bool:
+        """Return whether it joins a character LM to a CTC head of characters, and nothing else."""
+        if self.uses_networks or "ctc" not in roles or not language.char_lm:
+            return False
+        return all(len(token) == 1 for token in language.tokenizer.tokens)
+
+
+def _letter_score(lm_weight: float, entropy: float) -> float:
+    return round(_LETTER_SCORE_RATIO * lm_weight * entropy, 2)
+
+
+def _blank_score(prior_weight: float, entropy: float) -> float:
+    return round(_BLANK_SCORE_RATIO * prior_weight * entropy, 2)
 
 
 class _BeamParams(NamedTuple):
@@ -261,11 +331,13 @@ class BeamSearcher:
         self._trie = language.trie
         weights = TrieWeights(**settings.model_dump(include=set(TrieWeights._fields)))
         self._weighted_trie = self._trie.apply_weights(weights)
-        self._prior_offsets = None
+        tokens = language.tokenizer.tokens
+        self._space = tokens.index(" ") if " " in tokens else None
+        self._ctc_offsets = np.zeros(len(tokens) + 1, np.float32)
+        self._ctc_offsets[-1] = settings.blank_score
         if settings.prior_weight and language.lm:
             # The blank is taken to be as common as all the tokens together.
-            log_priors = np.append(self._trie.token_priors(), 0)
-            self._prior_offsets = np.float32(-settings.prior_weight * log_priors)
+            self._ctc_offsets[:-1] = -settings.prior_weight * self._trie.token_priors()
 
     def __call__(self, scorer: Scorer) -> list[list[Hypothesis]]:
         return thread_map(self.search, get_emissions(scorer))
@@ -343,9 +415,7 @@ class BeamSearcher:
             or not (is_ctc or transitions.shape == (num_classes, num_classes))
         ):
             raise ValueError(f"Emissions of shape {frames.shape} do not fit the vocabulary.")
-        scores = frames
-        if is_ctc and self._prior_offsets is not None:
-            scores = frames + self._prior_offsets
+        scores = self._calibrate(frames) if is_ctc else frames
         params = self._make_params(blank, output_map, transitions)
         count = kernel.search(scores, transitions, trie, lm, params, workspace, is_final)
 
@@ -358,6 +428,15 @@ class BeamSearcher:
             words = self._trace_to_words(trace[first_row:], None if is_ctc else output_map)
             yield Hypothesis(words, float(path["score"]))
 
+    def _calibrate(self, frames: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Apply the priors, the blank's score and the separator's temperature to CTC's scores."""
+        scores, space = frames + self._ctc_offsets, self._space
+        if space is not None and (temperature := self._settings.space_temperature) != 1:
+            rivals = np.delete(frames, space, axis=1).max(axis=1)
+            scores[:, space] = rivals + (frames[:, space] - rivals) / temperature
+            scores[:, space] += self._ctc_offsets[space]
+        return scores
+
     def _make_params(
         self, blank: int, output_map: OutputMap, transitions: NDArray[np.float32]
     ) -> _BeamParams:
@@ -368,7 +447,7 @@ class BeamSearcher:
         if blank < 0:
             max_transition = float(np.ptp(transitions) + np.abs(transitions).max())
         token_threshold = (1 if boost else _TOKEN_THRESHOLD_RATIO) * settings.threshold
-        margin = settings.threshold / 20
+        margin = settings.threshold / 20 + max(settings.letter_score, 0)
         return _BeamParams(
             blank=blank,
             token_ids=output_map.token_ids,

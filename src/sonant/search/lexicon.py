@@ -67,6 +67,7 @@ class TrieWeights(NamedTuple):
     char_share: float
     word_score: float
     unknown_score: float
+    letter_score: float
     silence_score: float
     boost: float
     vocabulary: str
@@ -100,6 +101,7 @@ class WeightedTrie(NamedTuple):
     letters: NDArray[np.int32]
 
     letter_scores: NDArray[np.float32]  # The score of each letter within an OOV word.
+    letter_bonus: float  # What is added for each letter of any word.
     oov_bonus: float
     ends_without_space: bool  # Whether any entry can end without a word separator.
     oov_node: int  # The first node that is outside the trie.
@@ -196,6 +198,11 @@ class Trie:
         sums = np.diff(np.append(0, letter_priors[self._letters].cumsum())[self._starts])
         priors = (sums + letter_priors[0] * self._has_space)[:-1]
         return priors.clip(min=np.log(_MIN_TOKEN_PRIOR / len(priors)))
+
+    def token_entropy(self) -> float:
+        """Return the entropy of the tokens' priors, in nats. It grows with the alphabet."""
+        log_priors = self.token_priors()
+        return float(np.average(-log_priors, weights=np.exp(log_priors)))
 
     @cached_property
     def _spelling(self) -> _PrefixScores | None:
@@ -329,6 +336,7 @@ class Trie:
             token_scores=np.float32(weights.silence_score) * is_separator,
             letters=self._letters,
             letter_scores=letter_scores.astype(np.float32),
+            letter_bonus=float(weights.letter_score),
             oov_bonus=float(oov_bonus),
             ends_without_space=not self._needs_space.all(),
             oov_node=num_nodes - 1,
@@ -375,6 +383,12 @@ class SearchLexicon:
         """The n-gram LM's character LM, unless the tokens or a lexicon spell words otherwise."""
         is_usable = not (self.lexicon or self.tokenizer.is_phonetic)
         return self.lm.characters if self.lm and is_usable else None
+
+    @property
+    def has_spaced_words(self) -> bool:
+        """Whether the tokens have a word separator, and most of the LM's words end with one."""
+        num_unspaced = sum(bool(_is_unspaced(word[-1])) for word in self.lm_word_ids)
+        return " " in self.tokenizer.tokens and 2 * num_unspaced < len(self.lm_word_ids)
 
     def without_lms(self) -> "SearchLexicon":
         """Return a copy that has no n-gram LM and no neural LMs."""

@@ -39,6 +39,8 @@ _TUNING_RTF = 0.03
 """Under a time budget, the seconds that tuning may take for each second of validation audio."""
 _NEURAL_TUNING_COST = 4
 """How many times as long it may take if the search runs a network."""
+_MIN_CHAR_LM_TUNING_SECONDS = 10.0
+"""The least that it may take with a character LM, which has more weights and a slower search."""
 _MAX_TUNING_FRACTION = 0.05
 """The largest share of the time budget that it may take."""
 
@@ -102,7 +104,8 @@ class DecodingSetup:
             return 0.0
         audio_seconds = sum(example.seconds for example in self._valid)
         audio_seconds *= _NEURAL_TUNING_COST if self.runs_networks else 1
-        return min(_TUNING_RTF * audio_seconds, _MAX_TUNING_FRACTION * 60 * minutes)
+        floor = _MIN_CHAR_LM_TUNING_SECONDS if self.language.char_lm else 0.0
+        return min(max(_TUNING_RTF * audio_seconds, floor), _MAX_TUNING_FRACTION * 60 * minutes)
 
     def write_g2p_guesses(self, run: Run) -> None:
         """Write the pronunciations that G2P guessed to the run folder, for the user to check."""
