@@ -51,6 +51,24 @@ def books():
     return corpus("text") / "books.txt.xz"
 
 
+def kichwa_chapters(parent, count):
+    """Make a folder in `parent` with links to Kichwa's first training chapters, and return it."""
+    folder = parent / f"chapters-{count}"
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(1, count + 1):
+        for file in corpus("kichwa/train").glob(f"Chapter{number}.*"):
+            if not (folder / file.name).exists():
+                (folder / file.name).symlink_to(file.absolute())
+    return folder
+
+
+def rates(score):
+    """Format a WER and a CER with their confidence intervals."""
+    intervals = "{:.1f} to {:.1f}".format(*score["wer_interval"])
+    text = f"WER {score['wer']:.1f} ({intervals}), CER {score['cer']:.1f}"
+    return text + " ({:.1f} to {:.1f})".format(*score["cer_interval"])
+
+
 def with_interval(result):
     """Format an evaluation's WER with its confidence interval, and a stream's delays."""
     text = "WER {wer:.2f}% ({wer_interval[0]:.1f} to {wer_interval[1]:.1f})"

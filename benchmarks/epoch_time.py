@@ -29,7 +29,9 @@ with tempfile.TemporaryDirectory() as scratch:
         manifest.write_text("".join(json.dumps(row) + "\n" for row in rows))
         run = Path(scratch, str(copies))
         sets = [f"--set={setting}" for setting in settings]
-        seconds, peak, _ = measured(*SONANT, "train", manifest, "--out", run, "--epochs", 1, *sets)
+        seconds, peak, _ = measured(
+            *SONANT, "train", manifest, "--preset=ctc", "--out", run, "--epochs", 1, *sets
+        )
         metrics = Run(run).metrics()
         audio = sum(line["audio_seconds"] for line in metrics if line["event"] == "train")
         print(

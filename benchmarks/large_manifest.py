@@ -44,9 +44,17 @@ with tempfile.TemporaryDirectory() as folder:
             print(json.dumps(row | {"speaker": f"s{number // 500}"}), file=file)
     Path("stop.py").write_text(STOP)
     for name, command in {
-        "first start": ["train", "manifest.jsonl", "--out", "first"],
-        "second start": ["train", "manifest.jsonl", "--out", "second"],
-        "for an hour": ["train", "manifest.jsonl", "--out", "third", "--minutes", "60"],
+        "first start": ["train", "manifest.jsonl", "--preset=ctc", "--out", "first"],
+        "second start": ["train", "manifest.jsonl", "--preset=ctc", "--out", "second"],
+        "for an hour": [
+            "train",
+            "manifest.jsonl",
+            "--preset=ctc",
+            "--out",
+            "third",
+            "--minutes",
+            "60",
+        ],
     }.items():
         env = os.environ | {"SONANT_CACHE": "cache", "STARTED": str(time.time())}
         print(name, end=": ", flush=True)

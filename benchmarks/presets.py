@@ -19,9 +19,12 @@ from sonant.model.io import load_model
 from sonant.training.config.loader import list_presets
 from sonant.training.run_dir import Run
 
+# AN4 has no untranscribed audio, and a large encoder would not get through it in minutes.
+COMPARED = [name for name in list_presets() if name not in ("self-training", "low-resource")]
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
-parser.add_argument("presets", nargs="*", default=list(list_presets()))
+parser.add_argument("presets", nargs="*", default=COMPARED)
 parser.add_argument("--minutes", type=float, default=5)
 options = parser.parse_intermixed_args()
 AN4 = corpus("an4")

@@ -76,7 +76,7 @@ with tempfile.TemporaryDirectory() as scratch:
                 (data / split / path.name).symlink_to(path.resolve())
     run = options.run or Path(scratch, "run")
     if not options.run:
-        sonant("train", data, *TIER, "--out", run)
+        sonant("train", data, *TIER, "--preset", "ctc", "--out", run)
     report("As trained", run, data)
     for name, extra in {"Tuned by default": (), "With --all-ngrams": ("--all-ngrams",)}.items():
         tuned = Path(scratch, f"{len(extra)}.sonant")

@@ -22,7 +22,7 @@ with tempfile.TemporaryDirectory() as scratch:
     for units, extra in {"phones": ["--lexicon", options.lexicon], "characters": []}.items():
         run, started = Path(options.keep or scratch, units), time.monotonic()
         budget = "--minutes", options.minutes
-        sonant("train", data, "--out", run, *budget, "--lm-text", books(), *extra)
+        sonant("train", data, "--preset=ctc", "--out", run, *budget, "--lm-text", books(), *extra)
         seconds, result = time.monotonic() - started, evaluate(run, data)
         rates[units] = result["wer"]
         print(f"{units}: {with_interval(result)}, trained in {seconds:.0f} s", flush=True)

@@ -71,7 +71,7 @@ def sonant_points(seed):
     for minutes in options.ours:
         shutil.rmtree(run, ignore_errors=True)
         started = time.monotonic()
-        sonant("train", data, "--out", run, "--seed", seed, "--minutes", minutes)
+        sonant("train", data, "--preset=ctc", "--out", run, "--seed", seed, "--minutes", minutes)
         taken, greedy = (time.monotonic() - started) / 60, evaluate(run, data, "--greedy")
         tuned = evaluate(run, data)
         points.append(
@@ -128,7 +128,7 @@ best = min(finalists, key=lambda settings: cached_espnet_points(settings, 0)[-1]
 print("ESPnet's best:", best)
 
 shutil.rmtree(options.folder / "run", ignore_errors=True)
-sonant("train", data, "--out", options.folder / "run", "--updates", 1)
+sonant("train", data, "--preset=ctc", "--out", options.folder / "run", "--updates", 1)
 curves = {"sonant": [], "ESPnet's Conformer": []}
 for seed in range(options.seeds):
     curves["sonant"].append(cached(f"sonant-{seed}", sonant_points, seed))

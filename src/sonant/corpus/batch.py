@@ -55,8 +55,6 @@ class Example:
     cached_layers: tuple[int, ...] = ()
     """The frozen encoder layers whose outputs `features` returns in place of the frontend's.
     If there are any, `min_frames` counts the frames of those layers."""
-    copies: tuple[Callable[[], Features], ...] = ()
-    """Each returns those layers' outputs for an augmented copy of the utterance."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ MAX_WORKERS = 256
 _KEYS_FOR_ANY_MODEL = """
     data.* validation.* budget.* lm.* watch.* checkpoints.* model.text.* model.decode.pause_seconds
     model.decode.piece_seconds units_of seed threads device deterministic worker_timeout_seconds
-    *cache_megabytes cached_copies max_skipped batch.prefetch batch.loaders choose_encoder
+    *cache_megabytes max_skipped batch.prefetch batch.loaders choose_encoder
 """.split()
 
 

@@ -25,7 +25,7 @@ from sonant.training.config.schema import TRAIN_SAMPLE_TAG, Recipe
 from sonant.training.data.datasets import DataModule
 from sonant.training.data.fingerprint_v1 import matches_fingerprint_v1
 from sonant.training.data.frozen_cache import make_frozen_cacher
-from sonant.training.data.task_data import TaskData, attach_targets, build_task_data
+from sonant.training.data.task_data import TaskData, TaskDataset, attach_targets, build_task_data
 from sonant.training.language_model import DecodingSetup
 from sonant.training.methods.maml import MamlUpdate
 from sonant.training.optim.param_groups import validate_param_patterns
@@ -36,7 +36,7 @@ from sonant.training.warm_start import WarmStart
 from sonant.utils.console import log
 from sonant.utils.errors import SonantError
 from sonant.utils.seeds import derive_seed
-from sonant.utils.settings import SettingError
+from sonant.utils.settings import RawConfig, SettingError
 
 _FINAL_VALIDATIONS = 4  # Of the last model, the best model, the average, and the model with its LM.
 _NEURAL_SEARCH_COST = 3  # How much slower validation is with a beam search that runs networks.
@@ -82,6 +82,16 @@ class PreparedRun:
     def task_data(self, stage: int) -> dict[str, TaskData]:
         """Build new data loaders for a stage's tasks."""
         return build_task_data(self.recipe, self.model, self.data, stage)
+
+    def prepare_objective(self, name: str, stage: int) -> RawConfig:
+        """Let an objective work out its state, from the data that it trains on in this stage."""
+        tasks = [task for task in self.recipe.tasks[stage].values() if name in task.losses]
+        names = dict.fromkeys(key for task in tasks for key in self.recipe.mixed_sources(task.data))
+        dataset = TaskDataset([self.data.training[key] for key in names], self.model, [], [])
+        results = (dataset[index] for index in range(len(dataset.utterances)))
+        examples = (result for result in results if isinstance(result, Example))
+        language = self.decoding.language if self.decoding else None
+        return self.recipe.objectives[name].prepare(self.model, examples, language)
 
     def batches_per_epoch(self) -> list[dict[str, int]]:
         """Return the number of batches in an epoch of each task, stage by stage."""
@@ -195,7 +205,7 @@ def _cache_frozen_layers(recipe: Recipe, model: Model, data: DataModule, started
     if convert := make_frozen_cacher(recipe, model, data.cache, data.hasher):
         budget = 60 * (recipe.budget.minutes or 0)
         deadline = started + _CACHING_TIME_FRACTION * budget if budget else None
-        data.map_examples(convert, recipe.cached_copies, deadline)
+        data.map_examples(convert, deadline)
 
 
 def _run_on_sample(model: Model, examples: Sequence[Example]) -> None:

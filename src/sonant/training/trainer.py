@@ -16,7 +16,7 @@ from sonant.corpus.utterance import log_problems
 from sonant.model.frozen_file import FrozenWeights
 from sonant.model.weights import frozen_names
 from sonant.training.checkpoint import Checkpoint, CheckpointManager
-from sonant.training.methods.base import StepResult
+from sonant.training.methods.base import Objective, StepResult
 from sonant.training.prepare import PreparedRun
 from sonant.training.reporting.monitor import Monitor
 from sonant.training.run_dir import Heartbeat, Run, write_problems
@@ -27,6 +27,7 @@ from sonant.utils.console import log
 from sonant.utils.errors import TrainingError, TrainingInterrupted
 from sonant.utils.schedules import Clock, Clocks
 from sonant.utils.seeds import derive_seed
+from sonant.utils.settings import RawConfig
 
 _FINALIZE_SECONDS = 2.5  # Kept back from a time budget, to write the report and exit Python.
 _SAVED_BYTES_PER_SECOND = 200e6  # For the time that writing and checking the final model takes.
@@ -83,6 +84,7 @@ class Trainer:
         self._tasks: dict[str, Task] = {}
         self._idle_task_states: dict[str, TaskState] = {}  # From earlier stages, or a checkpoint.
         self._active_task: Task | None = None
+        self._objective_states: dict[str, RawConfig] = {}
         self._periods_done = {"validation": 0, "periodic": 0}
         self._consecutive_skips = 0
         self._known_problems = set(setup.data.problems)
@@ -105,9 +107,10 @@ class Trainer:
         stage, settings = timeline.stage, recipe.tasks[timeline.stage]
         if len(recipe.stages) > 1:
             log.info("Stage %d of %d: %s", stage + 1, len(recipe.stages), ", ".join(settings))
+        objectives = self._prepare_objectives(stage)
         for name, data in self.setup.task_data(stage).items():
             state = self._idle_task_states.pop(name, TaskState())
-            task = Task(settings[name], self.model, recipe.objectives, data, state, self.dist)
+            task = Task(settings[name], self.model, objectives, data, state, self.dist)
             self._tasks[name] = task
         try:
             while not timeline.is_stage_over() and not self.should_stop_early():
@@ -127,6 +130,17 @@ class Trainer:
             for name in settings:
                 self._idle_task_states[name] = self._tasks[name].state()
                 self._tasks.pop(name).loader.close()
+
+    def _prepare_objectives(self, stage: int) -> dict[str, Objective]:
+        """Return the objectives that a stage uses, each with its state."""
+        states, objectives = self._objective_states, self.recipe.objectives
+        losses = {name for task in self.recipe.tasks[stage].values() for name in task.losses}
+        names = [name for name in objectives if name in losses]
+        for name in names:
+            if name not in states:
+                state = self.setup.prepare_objective(name, stage) if self.dist.is_main else {}
+                states[name] = self.dist.broadcast_object(state, f"the objective '{name}'")
+        return {name: objectives[name].with_state(states[name]) for name in names}
 
     def _train_step(self, task_name: str, clocks: Clocks) -> None:
         task = self._tasks[task_name]
@@ -239,6 +253,7 @@ class Trainer:
             "fingerprint": self.setup.fingerprint,
             "timeline": self.timeline.state_dict(),
             "tasks": {name: [s.position, s.batches_per_pass] for name, s in tasks.items()},
+            "objectives": self._objective_states,
             "validations": [asdict(record) for record in self.history.records],
             "laps": self._periods_done,
             "skipped_in_a_row": self._consecutive_skips,
@@ -253,6 +268,7 @@ class Trainer:
         for name, (position, batches_per_epoch) in header["tasks"].items():
             tensors = checkpoint.tensors_under(f"tasks/{name}/")
             self._idle_task_states[name] = TaskState(position, batches_per_epoch, tensors)
+        self._objective_states = header.get("objectives", {})
         for record in header["validations"]:
             self.history.add(ValidationRecord(**record))
         self._periods_done, self._consecutive_skips = header["laps"], header["skipped_in_a_row"]

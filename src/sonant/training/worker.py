@@ -90,7 +90,7 @@ def run_worker(job: Job, dist: DistributedContext, warm_start: WarmStart | None)
         else:
             if recipe.choose_encoder and not recipe.init:
                 route, download_seconds = choose_route(recipe, data, device, started)
-                recipe, warm_start = follow_route(route, recipe)
+                recipe, warm_start = follow_route(route, recipe, data)
                 started += download_seconds  # The budget is for the work on this machine.
                 if dist.is_main:
                     note = {"summary": str(route), "advice": route.advice}

@@ -14,16 +14,20 @@ import yaml
 import sonant
 from sonant.corpus.reader import read_corpus
 from sonant.corpus.utterance import estimate_hours
+from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.io import load_model
 from sonant.training.autoconfig import route
 from sonant.training.autoconfig.route import Candidate, closed_vocabulary_size
 from sonant.training.config.loader import preset_path
 from tests.helpers import (
     TONES,
+    events,
     last_state,
+    random_sentences,
     real_data,
     same_tensors,
     speak,
+    speak_long,
     tiny_pretrained,
     utterance,
     write_table,
@@ -66,8 +70,8 @@ def tiny_candidates(hub, monkeypatch):
     large = replace(route.W2V_BERT, source=f"hf:{hub}/large")
     small = replace(route.WHISPER_SMALL, source=f"hf:{hub}/small")
     monkeypatch.setattr(route, "CANDIDATES", (Candidate(large, (1, 2)), Candidate(small, (1, 2))))
-    costs = {large.name: 10.0, small.name: 0.1}
-    monkeypatch.setattr(route, "measure_layer_seconds", lambda model, _: costs[model.name])
+    costs = {"w2v-bert": 20.0, "whisper": 0.2}
+    monkeypatch.setattr(PretrainedSettings, "measure_frozen_seconds", lambda e, _: costs[e.kind])
 
 
 def train(data, out, overrides=None, **options):
@@ -96,7 +100,7 @@ def test_an_open_vocabulary_is_learned_over_a_pretrained_encoder(
     open_corpus, tmp_path, monkeypatch, device
 ):
     monkeypatch.setitem(sys.modules, "transformers", None)  # The plain install lacks it.
-    run = train(open_corpus, tmp_path / "run", {"cached_copies": 1}, updates=150, device=device)
+    run = train(open_corpus, tmp_path / "run", updates=150, device=device)
     kind, said = planned(run)
     assert kind == "w2v-bert" and "2.3 GB" in said and "MIT" in said and "open vocab" in said
     log = (run.path / "log.txt").read_text()
@@ -200,5 +204,32 @@ def test_the_best_candidate_is_the_presets():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_a_layer_of_each_real_size_can_be_timed(device):
-    for model in (route.W2V_BERT, route.WHISPER_SMALL):
-        assert route.measure_layer_seconds(model, torch.device(device)) > 0
+    for candidate in route.CANDIDATES:
+        assert candidate.encoder.measure_frozen_seconds(torch.device(device)) > 0
+
+
+@pytest.mark.usefixtures("tiny_candidates")
+def test_untranscribed_recordings_in_the_folder_are_learned_from(open_corpus, tmp_path):
+    folder = tmp_path / "data"
+    shutil.copytree(open_corpus, folder)
+    with (folder / "metadata.csv").open("a") as table:
+        table.write("long.flac,\r\n")
+    soundfile.write(folder / "long.flac", np.zeros(1_600_000), 16_000)
+    silent = train(folder, tmp_path / "silent", updates=6)
+    assert not events(silent, "train", task="self_training")
+    assert "long" in (silent.path / "problems.jsonl").read_text()
+
+    soundfile.write(folder / "long.flac", speak_long(random_sentences(100))[0], 16_000)
+    run = train(folder, tmp_path / "run", updates=6)
+    assert events(run, "train", task="self_training")
+    assert not (run.path / "problems.jsonl").exists()
+    again = sonant.train(config=run.recipe_path, out=tmp_path / "again", quiet=True)
+    assert same_tensors(last_state(run), last_state(again))
+
+
+@pytest.mark.usefixtures("tiny_candidates")
+def test_it_ends_before_its_minutes_when_more_would_not_help(open_corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("sonant.training.autoconfig.sizing._new_layer_epochs", lambda *_: 1)
+    run = train(open_corpus, tmp_path, minutes=600)
+    assert events(run, "valid")[-1]["epoch"] == pytest.approx(2)
+    assert "at most 600 minutes or 2 epochs" in (run.path / "log.txt").read_text()

@@ -91,7 +91,7 @@ class FinetuningAdvice:
     encoder_defaults: RawConfig
     """Defaults for the recipe's `model.encoder`."""
     frozen_defaults: RawConfig
-    """Further defaults for it, if none of the pretrained layers learns."""
+    """Further defaults for it, if only new layers learn."""
 
 
 class EncoderSettings(Component):
@@ -147,6 +147,15 @@ class EncoderSettings(Component):
         `peak_flops` is the number of operations that the hardware could do in the time allowed, or
         `None` if there is no limit.
         """
+        raise NotImplementedError
+
+    @property
+    def has_new_layers(self) -> bool:
+        """Whether it is pretrained, and has layers on top that are trained from scratch."""
+        return False
+
+    def measure_frozen_seconds(self, device: torch.device) -> float:
+        """Measure the time that the pretrained layers take for a second of audio, if frozen."""
         raise NotImplementedError
 
     def frozen_patterns(self, train_layers: int) -> list[str]:

@@ -8,6 +8,8 @@ from a middle layer, and in Whisper take nothing but 30 seconds. The tests compa
 """
 
 import math
+import statistics
+import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
@@ -26,6 +28,12 @@ from sonant.model.encoders.base import (
     PackedFrames,
     Packing,
 )
+from sonant.model.encoders.positions import (
+    ConvPositionEmbedding,
+    PositionBiasGate,
+    RelativePositionBias,
+    WhisperStem,
+)
 from sonant.model.encoders.standardizer import Standardizer
 from sonant.model.encoders.subsampling import SubsampledEncoderSettings
 from sonant.model.lora_linear import LoraLinear
@@ -33,7 +41,8 @@ from sonant.model.taps import Frames, Tap
 from sonant.utils.console import log
 from sonant.utils.settings import RawConfig, SettingError
 
-_FORWARD_FLOPS = 2 * 50  # For each weight and second: 2 operations at 50 frames a second.
+_FRAME_RATE, _TIMED_FRAMES = 50, 250
+_FORWARD_FLOPS = 2 * _FRAME_RATE  # For each weight and second.
 _FINETUNE_UTILIZATION = 0.6  # The share of the peak matrix-multiply speed that fine-tuning reaches.
 _FINETUNE_EPOCHS = 1  # One epoch with many layers learning does more than several with a few.
 _MIN_TRAINED_FRACTION = 1 / 3  # Training only the top layer makes it less sure, and so worse.
@@ -41,7 +50,7 @@ _MAX_TRAINED_PARAMETERS = 100e6  # With their gradients and Adam's moments, thes
 _BATCH_SECONDS = 24.0
 _SHORT_RUN_BATCH_SECONDS = 12.0  # For a run that cannot afford `_SHORT_RUN_UPDATES` full batches.
 _SHORT_RUN_UPDATES = 600
-_TOP_DEFAULTS = {"width": 128, "layers": 2, "heads": 4, "attention_every": 0, "kernel": 7}
+_TOP_DEFAULTS = {"width": 128, "layers": 4, "heads": 4, "attention_every": 0, "kernel": 11}
 _ADAPTED_LAYERS = 4  # How many of the top layers `sonant adapt` trains.
 _ADAPTATION_LR_SCALE = 0.1
 
@@ -127,6 +136,25 @@ class PretrainedSettings(EncoderSettings):
         """The number of weights in one Transformer layer."""
         return 4 * self.width**2 + 2 * self.width * self.inner_width
 
+    @property
+    def has_new_layers(self) -> bool:
+        return self.top is not None
+
+    @torch.inference_mode()
+    def measure_frozen_seconds(self, device: torch.device) -> float:
+        with torch.random.fork_rng(devices=[]):
+            layer = self.build_layer().eval().to(device)
+        count = torch.get_num_threads() if device.type == "cpu" else 1
+        lengths = torch.full([count], _TIMED_FRAMES)
+        padded = torch.ones(len(lengths), _TIMED_FRAMES, self.width, device=device)
+        packing, times = Packing(lengths, padded), []
+        for _ in range(6):  # The first may compile a kernel.
+            started = time.perf_counter()
+            layer(packing.pack(padded), packing, None)[0, 0].item()  # This waits for a GPU.
+            times.append(time.perf_counter() - started)
+        num_layers = self.layers + self.embedding_cost / self.params_per_layer
+        return num_layers * statistics.median(times[1:]) * _FRAME_RATE / int(lengths.sum())
+
     def frozen_patterns(self, train_layers: int) -> list[str]:
         parts = ["frontend"]
         if train_layers < self.layers:
@@ -157,10 +185,10 @@ class PretrainedSettings(EncoderSettings):
             train_layers=self._affordable_layers(audio_seconds, peak_flops),
             has_adapters=bool(self.adapter_rank),
             pretrained_lr=1e-3 if self.adapter_rank else 1e-4,
-            new_lr=0.01 if self.top else 0.003,
+            new_lr=0.02 if self.top else 0.003,
             batch_seconds=batch_seconds,
             encoder_defaults={"top": _TOP_DEFAULTS},
-            frozen_defaults={"int8": True} if self.top else {},
+            frozen_defaults={"int8": True},
         )
 
     def _affordable_layers(self, audio_seconds: float, peak_flops: float | None) -> int:
@@ -242,7 +270,8 @@ class Wav2vec2Settings(PretrainedSettings):
         return self
 
     def build_embedding(self, input_width: int) -> nn.Module:
-        return ConvPositionEmbedding(self, input_width)
+        shape = self.position_kernel, self.position_groups, self.position_layers
+        return ConvPositionEmbedding(input_width, self.width, *shape, has_norm=not self.pre_norm)
 
 
 class WhisperEncoderSettings(PretrainedSettings):
@@ -272,7 +301,8 @@ class PretrainedEncoder(Encoder):
         width, stride = settings.width, settings.stride
         self.front = settings.build_embedding(input_width)
         if settings.buckets:
-            self.front.distances = RelativePositionBias(settings)
+            shape = settings.buckets, settings.heads, settings.max_distance
+            self.front.distances = RelativePositionBias(*shape)
         for number in range(1, settings.layers + 1):
             self.add_module(f"layer{number}", settings.build_layer())
         self.mix = nn.Parameter(torch.zeros(len(settings.mix))) if settings.mix else None
@@ -389,96 +419,3 @@ class PretrainedBlock(nn.Module):
     def _feed_forward(self, x: Tensor) -> Tensor:
         y = self.project(F.gelu(self.expand(x)))
         return F.dropout(y, self._settings.dropout, self.training)
-
-
-class ConvPositionEmbedding(nn.Module):
-    """wav2vec 2.0's feature projection, and its position embedding by wide grouped convolutions."""
-
-    def __init__(self, settings: Wav2vec2Settings, inputs: int) -> None:
-        super().__init__()
-        width, kernel = settings.width, settings.position_kernel
-        self.project = nn.Linear(inputs, width)
-        self.positions = nn.ModuleList(
-            nn.Conv1d(width, width, kernel, padding=kernel // 2, groups=settings.position_groups)
-            for _ in range(settings.position_layers)
-        )
-        self.norm = nn.Identity() if settings.pre_norm else nn.LayerNorm(width)
-
-    def forward(self, inputs: Frames) -> Frames:
-        """Project the frames to the encoder's width, and add their position embeddings."""
-        x = y = self.project(inputs.values)
-        for conv in self.positions:
-            y = conv(Frames(y, inputs.lengths).masked_values().mT).mT[:, : x.size(1)]
-            if len(self.positions) > 1:  # As in data2vec.
-                y = F.layer_norm(y, x.shape[2:])
-            y = F.gelu(y)
-        return Frames(self.norm((x + y).to(inputs.values.dtype)), inputs.lengths)
-
-
-class WhisperStem(nn.Module):
-    """Whisper's two input convolutions, and its position embedding.
-
-    A checkpoint's embeddings are rounded sinusoids, which fine-tuning may have changed further.
-    """
-
-    positions: Tensor | None
-
-    def __init__(self, inputs: int, width: int, stored_positions: int) -> None:
-        super().__init__()
-        self.first = nn.Conv1d(inputs, width, 3, padding=1)
-        self.second = nn.Conv1d(width, width, 3, stride=2, padding=1)
-        stored = _sinusoids(torch.arange(stored_positions), width) if stored_positions else None
-        self.register_buffer("positions", stored)
-
-    def forward(self, inputs: Frames) -> Frames:
-        """Embed log-mel frames (B, T, F) at half their frame rate."""
-        x = Frames(F.gelu(self.first(inputs.masked_values().mT)).mT, inputs.lengths)
-        y = F.gelu(self.second(x.masked_values().mT)).mT
-        times = torch.arange(y.size(1), device=y.device)
-        positions = _sinusoids(times, y.size(2))
-        if self.positions is not None:
-            last = len(self.positions) - 1
-            positions = self.positions[times.clamp(max=last)].where(
-                times[:, None] <= last, positions
-            )
-        return Frames(y + positions, -(-inputs.lengths // 2))
-
-
-def _sinusoids(times: Tensor, width: int) -> Tensor:  # (T,) → (T, D)
-    angles = times[:, None] * torch.logspace(0, -4, width // 2, device=times.device)
-    return torch.cat([angles.sin(), angles.cos()], dim=1)
-
-
-class RelativePositionBias(nn.Module):
-    """WavLM's attention bias for each head and bucket of distances. Half of the buckets are for
-    each direction: one for each short distance, and then logarithmically wider up to a limit."""
-
-    def __init__(self, settings: PretrainedSettings) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(settings.buckets, settings.heads)
-        self._half, self._max_distance = settings.buckets // 2, settings.max_distance
-
-    def forward(self, num_frames: int) -> Tensor:  # (H, T, T)
-        """Return the bias of each query for each key."""
-        times = torch.arange(num_frames, device=self.embedding.weight.device)
-        offsets = times - times[:, None]
-        distances, exact = offsets.abs(), self._half // 2
-        scaled = (distances.clamp(min=exact) / exact).log() / math.log(self._max_distance / exact)
-        far = (exact + scaled * (self._half - exact)).long().clamp(max=self._half - 1)
-        buckets = distances.where(distances < exact, far) + self._half * (offsets > 0)
-        return self.embedding(buckets).permute(2, 0, 1)
-
-
-class PositionBiasGate(nn.Module):
-    """WavLM's gate, by which the content of each query frame scales its relative position bias."""
-
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.project = nn.Linear(width // heads, 8)  # Four values for each of two gates.
-        self.gain = nn.Parameter(torch.ones(heads))
-
-    def forward(self, x: Tensor) -> Tensor:  # (T, D) → (H, T, 1)
-        """Return the factor for each head and frame."""
-        logits = self.project(x.unflatten(1, (len(self.gain), -1))).unflatten(2, (2, 4)).sum(dim=3)
-        first, second = logits.sigmoid().unbind(2)
-        return (first * (second * self.gain - 1) + 2).T[..., None]

@@ -65,9 +65,9 @@ def train_punctuator(
     capital_after = _marks_before_capitals(cased)
     stops = _sentence_ends(marked, known, capital_after)
     conventions = Conventions(
-        capital_after=sorted(capital_after),
+        capital_after=tuple(sorted(capital_after)),
         forms=_usual_forms(cased, capital_after | stops),
-        digraphs=_digraphs(cased),
+        digraphs=tuple(_digraphs(cased)),
     )
     capitals = _train(_case_examples(cased, capital_after | stops))
     if not known or policy.punctuation == "keep":

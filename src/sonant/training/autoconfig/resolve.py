@@ -70,7 +70,8 @@ def resolve(
     # 3. Load the data, which gives the utterances' durations.
     budget = 60 * (recipe.budget.minutes or 0)
     data.load(recipe, data.dist.now() + _LOADING_TIME_FRACTION * budget if budget else None)
-    seconds = np.concatenate([dataset.durations for dataset in data.training.values()])
+    names = [name for name in data.training if name not in recipe.self_training_sources]
+    seconds = np.concatenate([data.training[name].durations for name in names])
     time_left = max(started + budget - data.dist.now(), 0) if budget else None
 
     # 4. Learn the tokenizers, and size the model and its training to the data and the time left.
@@ -79,7 +80,7 @@ def resolve(
     inventories = {name: _inventory(recipe, name, data, warm_start) for name in recipe.model.heads}
     num_tokens = sum(len(inventory.get("symbols", ())) for inventory in inventories.values())
     sizes = sizing.size_defaults(recipe, seconds, time_left, hardware, num_tokens)
-    recipe = _broadcast(recipe.with_defaults(sizes), data.dist)
+    recipe = _broadcast(sizing.limit_timed_run(recipe.with_defaults(sizes), seconds), data.dist)
 
     # 5. Choose what depends on the tokenizers: the heads that decode together, and the stride.
     strides = _measure_strides(recipe, inventories, data.training)

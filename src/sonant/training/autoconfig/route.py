@@ -5,7 +5,6 @@ describe a model. docs/pretrained.md gives the reasons for the limits and the en
 """
 
 import math
-import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,10 +12,10 @@ from dataclasses import dataclass
 import torch
 
 from sonant.corpus.holdout import is_command_corpus, sentence_key
+from sonant.corpus.untranscribed import PIECE_SECONDS, has_transcript
 from sonant.corpus.utterance import Utterance, estimate_hours, read_durations
 from sonant.model import hf_hub
-from sonant.model.encoders.base import EncoderSettings, Packing
-from sonant.model.encoders.pretrained import PretrainedSettings
+from sonant.model.encoders.base import EncoderSettings
 from sonant.text.characters import split_words
 from sonant.training.autoconfig.resolve import frontend_defaults
 from sonant.training.config.loader import RecipeBuilder, preset_path
@@ -28,15 +27,20 @@ from sonant.training.warm_start import WarmStart
 from sonant.utils.console import format_duration, log
 from sonant.utils.settings import RawConfig, merge_configs
 
-PRETRAINED_PRESET = "low-resource"
+PRETRAINED_PRESET, _SELF_TRAINING_PRESET = "low-resource", "self-training"
+_UNTRANSCRIBED_DATA = "unlabelled"  # Its name in the self-training preset.
 MAX_PRETRAINED_HOURS = 20.0
 _MIN_PRETRAINED_SECONDS = 60.0
 _MAX_CLOSED_VOCABULARY = 300
 _MAX_SINGLETON_SHARE = 0.02  # Words that occur once estimate the share of unseen ones (Good, 1953).
 _MAX_WORDS_PER_SECOND = 5.0  # Faster "words" are phones, with spaces between them.
-_ENCODING_TIME_FRACTION = 0.55  # Of the time that is left, for running the frozen layers.
+# Self-training takes this many times as much audio as is transcribed. Less would add nothing.
+_MIN_UNTRANSCRIBED_RATIO, _MAX_UNTRANSCRIBED_RATIO = 0.5, 5.0
+_UNTIMED_UNTRANSCRIBED_SECONDS = 7200.0  # The most that it takes with no budget of minutes.
+_MIN_PIECES = 10
+_ENCODING_TIME_FRACTION = 0.65  # Of the time that is left, for running the frozen layers.
+_SAMPLE_SIZE = 300  # Utterances of each dataset that are looked up in the disk cache.
 _FIXED_SECONDS = 25.0  # For loading, quantising and saving a large encoder, and tuning its search.
-_TIMED_FRAMES, _FRAMES_PER_SECOND = 250, 50
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,13 @@ class Candidate:
         """The number of its layers that are run."""
         return self.average[-1]
 
+    @property
+    def encoder(self) -> EncoderSettings:
+        """The settings of an encoder that costs as much to run."""
+        return EncoderSettings.parse(
+            self.model.architecture | {"layers": self.layers, "int8": True}
+        )
+
     def __str__(self) -> str:
         return f"the first {self.layers} layers of {self.model.name}"
 
@@ -99,6 +110,8 @@ class Route:
     """The pretrained encoder, or `None` to train from scratch."""
     advice: str = ""
     """What would let a better encoder be used, if anything would."""
+    untranscribed: tuple[str, int] | None = None
+    """For self-training, the name of a corpus with untranscribed audio, and the pieces to take."""
 
     def __str__(self) -> str:
         if not self.candidate:
@@ -127,8 +140,11 @@ def choose_route(
     return route, dist.now() - began
 
 
-def follow_route(route: Route, recipe: Recipe) -> tuple[Recipe, WarmStart]:
-    """Return the recipe with the route's model in it, and what that model starts from."""
+def follow_route(route: Route, recipe: Recipe, data: DataModule) -> tuple[Recipe, WarmStart]:
+    """Return the recipe with the route's model in it, and what that model starts from.
+
+    Any audio for self-training is added to `data`.
+    """
     recipe = recipe.with_changes({"choose_encoder": False})
     if not route.candidate:
         return recipe, WarmStart(None)
@@ -139,14 +155,37 @@ def follow_route(route: Route, recipe: Recipe) -> tuple[Recipe, WarmStart]:
     document = merge_configs(builder.document, changes)
     warm_start = WarmStart(candidate.model.source, candidate.layers)
     warm_start.inherit_architecture(document, True, recipe.threads)
-    return Recipe.parse(document).check(), warm_start
+    recipe = Recipe.parse(document).check()
+    if route.untranscribed:
+        recipe = _add_self_training(recipe, data, *route.untranscribed)
+    return recipe, warm_start
+
+
+def _add_self_training(recipe: Recipe, data: DataModule, corpus: str, pieces: int) -> Recipe:
+    """Add a task on a corpus's untranscribed audio, unless that turns out to hold no speech."""
+    builder = RecipeBuilder(recipe.dump_explicit())
+    builder.add_changes(preset_path(_SELF_TRAINING_PRESET))
+    source = builder.document["data"][corpus] | {"max_utterances": pieces}
+    builder.document["data"][_UNTRANSCRIBED_DATA] = source | {"mix_into": None, "weight": None}
+    extended = Recipe.parse(builder.document).check()
+    before = {name: dataset.utterances for name, dataset in data.training.items()}
+    data.add_untranscribed(extended)
+    if len(data.training[_UNTRANSCRIBED_DATA].utterances) >= _MIN_PIECES:
+        return extended
+    del data.training[_UNTRANSCRIBED_DATA]
+    for name, utterances in before.items():  # They will be listed as having no transcript.
+        data.training[name].utterances = utterances
+    return recipe
 
 
 def _best_route(
     recipe: Recipe, data: DataModule, device: torch.device, seconds_left: float | None
 ) -> Route:
     utterances = [utt for dataset in data.training.values() for utt in dataset.utterances]
-    if not utterances or "sample_rate" not in frontend_defaults(recipe, utterances):
+    utterances = list(filter(has_transcript, utterances))
+    if not utterances:
+        return Route("there are no transcripts")
+    if "sample_rate" not in frontend_defaults(recipe, utterances):
         return Route("the input is not audio")
     if any(source.stream for source in recipe.data.values()):
         return Route("the data is streamed, and so would be encoded again in every epoch")
@@ -160,21 +199,57 @@ def _best_route(
         return Route(f"{amount} is too little to be worth a large download")
     reason = f"{amount} is too little to learn an open vocabulary from scratch"
     if seconds_left is None:
-        return Route(reason, CANDIDATES[0])
+        untranscribed = _choose_untranscribed(recipe, data, seconds, _UNTIMED_UNTRANSCRIBED_SECONDS)
+        return Route(reason, CANDIDATES[0], "", untranscribed)
 
     allowed = _ENCODING_TIME_FRACTION * (seconds_left - _FIXED_SECONDS)
     advice = ""
     for candidate in CANDIDATES:
-        needed = _encoding_seconds(candidate, recipe, data, device)
+        encoder = candidate.encoder
+        pace = encoder.measure_frozen_seconds(device)
+        needed = pace * _uncached_seconds(encoder, recipe, data)
         if needed <= allowed:
             if advice:
                 reason += ", and a larger encoder would take too much of the budget"
-            return Route(reason, candidate, advice)
+            untranscribed = _choose_untranscribed(recipe, data, seconds, (allowed - needed) / pace)
+            return Route(reason, candidate, advice, untranscribed)
         if not advice:
             spare = (needed - allowed) / _ENCODING_TIME_FRACTION
             minutes = math.ceil(1.2 * ((recipe.budget.minutes or 0) + spare / 60))
             advice = f"For {candidate}, give it --minutes {minutes}, or no budget."
     return Route("a pretrained encoder would take too much of the budget", None, advice)
+
+
+def _uncached_seconds(encoder: EncoderSettings, recipe: Recipe, data: DataModule) -> float:
+    """Estimate the seconds of transcribed audio whose frozen outputs the disk cache lacks."""
+    name, total = (encoder.kind, encoder.layers), 0.0
+    for dataset in data.datasets.values():
+        utterances = list(filter(has_transcript, dataset.utterances))
+        if not (sample := evenly_spaced_sample(utterances, _SAMPLE_SIZE)):
+            continue
+        seconds = read_durations(sample)
+        if recipe.disk_cache_megabytes:
+            seconds = seconds * ~is_stored(name, data.hasher, sample)
+        count = min(len(utterances), dataset.source.max_utterances or math.inf)
+        total += float(seconds.mean()) * count
+    return total
+
+
+def _choose_untranscribed(
+    recipe: Recipe, data: DataModule, transcribed_seconds: float, max_seconds: float
+) -> tuple[str, int] | None:
+    """Return the corpus with the most untranscribed audio, and how many pieces of it to take."""
+    if recipe.group_by or _UNTRANSCRIBED_DATA in recipe.data:
+        return None
+    best, name, count = 0.0, "", 0
+    for other, dataset in data.training.items():
+        bare = [utt for utt in dataset.utterances if not has_transcript(utt)]
+        if bare and (seconds := 3600 * estimate_hours(bare)) > best:
+            best, name, count = seconds, other, len(bare)
+    max_seconds = min(max_seconds, _MAX_UNTRANSCRIBED_RATIO * transcribed_seconds)
+    if min(best, max_seconds) < _MIN_UNTRANSCRIBED_RATIO * transcribed_seconds:
+        return None
+    return name, max(round(max_seconds / min(best / count, PIECE_SECONDS)), 1)
 
 
 def closed_vocabulary_size(utterances: Sequence[Utterance], mean_seconds: float) -> int:
@@ -187,39 +262,6 @@ def closed_vocabulary_size(utterances: Sequence[Utterance], mean_seconds: float)
     is_small = len(words) <= _MAX_CLOSED_VOCABULARY
     is_closed = is_small and singletons <= _MAX_SINGLETON_SHARE * words.total()
     return len(words) if is_closed or is_command_corpus(utterances) else 0
-
-
-def _encoding_seconds(
-    candidate: Candidate, recipe: Recipe, data: DataModule, device: torch.device
-) -> float:
-    """Estimate how long the frozen layers take on the audio that is not in the disk cache."""
-    name, audio_seconds = (candidate.model.architecture["kind"], candidate.layers), 0.0
-    for dataset in data.datasets.values():
-        sample = evenly_spaced_sample(dataset.utterances, 300)
-        if not sample:
-            continue
-        seconds = read_durations(sample)
-        if recipe.disk_cache_megabytes:
-            seconds = seconds * ~is_stored(name, data.hasher, sample)
-        count = min(len(dataset.utterances), dataset.source.max_utterances or math.inf)
-        audio_seconds += float(seconds.mean()) * count
-    return audio_seconds * candidate.layers * measure_layer_seconds(candidate.model, device)
-
-
-@torch.inference_mode()
-def measure_layer_seconds(model: PretrainedModel, device: torch.device) -> float:
-    """Measure the time that one frozen layer takes for a second of audio, on all the threads."""
-    settings = EncoderSettings.parse(model.architecture | {"int8": True})
-    assert isinstance(settings, PretrainedSettings)
-    layer = settings.build_layer().eval().to(device)
-    lengths = torch.full([torch.get_num_threads() if device.type == "cpu" else 1], _TIMED_FRAMES)
-    padded = torch.ones(len(lengths), _TIMED_FRAMES, settings.width, device=device)
-    packing, fastest = Packing(lengths, padded), math.inf
-    for _ in range(4):
-        began = time.perf_counter()
-        layer(packing.pack(padded), packing, None)[0, 0].item()  # This waits for a GPU.
-        fastest = min(fastest, time.perf_counter() - began)
-    return fastest * _FRAMES_PER_SECOND / int(lengths.sum())
 
 
 def _download(route: Route) -> str | None:

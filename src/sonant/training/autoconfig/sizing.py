@@ -236,16 +236,43 @@ def finetuning_defaults(
     train_layers = recipe.init.train_layers
     if train_layers is None and (advice.has_adapters or "freeze" not in recipe.model_fields_set):
         train_layers = proposal["init"]["train_layers"] = advice.train_layers
-    if train_layers == 0:
+    epochs = max(40 if train_layers == 0 else 10, math.ceil(_MIN_FINETUNE_UPDATES * batch / total))
+    if train_layers == 0 and recipe.model.encoder.has_new_layers:
+        epochs = _new_layer_epochs(recipe, total, batch)
         proposal["model"]["encoder"] = advice.encoder_defaults | advice.frozen_defaults
-        if hardware.device == CPU and advice.frozen_defaults:
+        proposal["augment"]["speed"]["tempo"] = 0.2
+        proposal["augment"]["non_speech"] = {"probability": NonSpeech.DEFAULT_PROBABILITY / 2}
+        if hardware.device == CPU:
             proposal["precision"] = "float32"  # The fused kernels of the new layers need it.
     if not any(recipe.budget.dump().values()) and all(recipe.stage_shares):
-        min_epochs = math.ceil(_MIN_FINETUNE_UPDATES * batch / total)
-        proposal["budget"] = {"epochs": max(40 if train_layers == 0 else 10, min_epochs)}
+        proposal["budget"] = {"epochs": epochs}
     if "lr" not in recipe.optimizer.model_fields_set:
         proposal["optimizer"] = recipe.optimizer.finetuning_defaults(advice.new_lr)
         # An optimiser that proposes no learning rate trains every layer at its own default.
         if proposal["optimizer"] and train_layers != 0:
             proposal["init"]["lr"] = advice.pretrained_lr
     return proposal
+
+
+def _new_layer_epochs(recipe: Recipe, total: float, batch_seconds: float) -> int:
+    """Return the epochs for new layers over a frozen encoder: 20 for an hour of audio, and fewer
+    for more. Self-training has to train the model that labels as well."""
+    epochs = max(20 * (total / 3600) ** -0.3, _MIN_UPDATES * batch_seconds / total)
+    return math.ceil(epochs * (1.5 if recipe.self_training_sources else 1))
+
+
+def limit_timed_run(recipe: Recipe, seconds: DurationsLike) -> Recipe:
+    """Let new layers over a frozen encoder end before their minutes do, once more would not help.
+
+    Each stage's share becomes a number of epochs. A user's own stages are left as they are.
+    """
+    is_frozen = (
+        recipe.init and recipe.init.train_layers == 0 and recipe.model.encoder.has_new_layers
+    )
+    is_planned = "stages" not in recipe.model_fields_set or recipe.self_training_sources
+    if not (is_frozen and is_planned and recipe.budget.minutes and all(recipe.stage_shares)):
+        return recipe
+    epochs = 2 * _new_layer_epochs(recipe, float(np.sum(seconds)), recipe.batch.seconds or 0)
+    pairs = zip(recipe.stages, recipe.stage_shares, strict=True)
+    stages = [stage.dump() | {"share": None, "epochs": math.ceil(x * epochs)} for stage, x in pairs]
+    return recipe.with_changes({"stages": stages})

@@ -18,7 +18,7 @@ from sonant.model.file_format import AbsolutePath
 from sonant.model.model import ChunkSeconds, ModelSettings
 from sonant.training.config import sections
 from sonant.training.config.sections import Identifier, TrainingSource
-from sonant.training.methods import distillation, maml, mbr  # noqa: F401 (they register kinds)
+from sonant.training.methods import distillation, maml, mbr, self_training  # noqa: F401
 from sonant.training.methods.base import Objective, UpdateRule
 from sonant.training.optim.optimizers import OptimizerSettings, Precision
 from sonant.utils.errors import suggest
@@ -188,9 +188,6 @@ class Recipe(TaskDefaults):
     """The most seconds that a worker waits for the others."""
     cache_megabytes: NonNegativeInt = 1024
     """The megabytes of memory for cached features. The rest are cached on disk."""
-    cached_copies: int = Field(default=0, ge=0, le=100)
-    """If the outputs of frozen layers are cached, also cache those for this many augmented copies
-    of each training utterance. The plan sets it."""
     disk_cache_megabytes: NonNegativeInt = 10_240
     """The size limit of the cache that keeps the outputs of frozen pretrained layers for later
     runs. With 0, this run neither reads nor writes it."""
@@ -269,6 +266,20 @@ class Recipe(TaskDefaults):
         sources = self.data.items()
         return {name: source for name, source in sources if data in (name, source.mix_into)}
 
+    @property
+    def self_training_sources(self) -> list[str]:
+        """The names of the corpora whose losses are all objectives that need no transcripts."""
+        objectives = {name for name, item in self.objectives.items() if not item.needs_transcripts}
+        losses: dict[str, set[str]] = {}
+        for task in self.all_tasks:
+            for name in filter(None, (task.data, task.query)):
+                losses.setdefault(name, set()).update(task.losses)
+        return [
+            name
+            for name, source in self.data.items()
+            if losses.get(source.mix_into or name, {""}) <= objectives
+        ]
+
     def heads_of(self, task: TaskDefaults) -> list[str]:
         """Return the names of the heads whose targets the task's losses need."""
         heads: list[str] = []
@@ -300,6 +311,9 @@ class Recipe(TaskDefaults):
         tasks, _ = self.all_tasks, self.stage_shares  # Computing these checks them.
         self._check_groups()
         self._check_data(used={name for task in tasks for name in (task.data, task.query)})
+        if self.data and len(self.self_training_sources) == len(self.data):
+            reason = "self-training needs a task on transcribed data too. Add one."
+            raise SettingError(("stages",), reason)
         for name, objective in self.objectives.items():
             if name in self.model.heads:
                 raise SettingError(("objectives", name), "a head has this name. Rename one.")

@@ -19,7 +19,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -31,6 +30,7 @@ from sonant.audio.sources import ArchiveSource, AudioError, SpoolFile, TextSourc
 from sonant.corpus.batch import Example, audio_checksum, dataset_digest
 from sonant.corpus.hashing import AudioHashes, hash_metadata
 from sonant.corpus.splits import sample_utterances
+from sonant.corpus.untranscribed import has_transcript
 from sonant.corpus.utterance import Durations, Problem, Utterance, estimate_hours, read_durations
 from sonant.model.frontends.base import AudioFrontend, Frontend
 from sonant.training.config.schema import Recipe
@@ -49,12 +49,6 @@ _SYNC_INTERVAL = 25  # Examples between the workers' synchronisations while they
 _MEASURE_CHUNK = 5000  # Durations that are measured between updates of the progress bar.
 _TIMED_MEASURE_CHUNK = 200  # The same for each worker, when there is a deadline to check.
 _WARMUP_FRACTION = 0.2  # Until this much of a time limit has passed, warm-up distorts the pace.
-
-
-class ExampleConverter(Protocol):
-    """Returns an example with other features, and with that number of augmented copies."""
-
-    def __call__(self, example: Example, num_copies: int) -> Example: ...
 
 
 class FeatureCache:
@@ -230,20 +224,16 @@ class DataModule(DataSplits):
             read_with_audio = partial(read, keep_audio=bool(recipe.sound_effects))
             self._load_cached(name, dataset, read_with_audio, time_limit)
 
-    def map_examples(
-        self, convert: ExampleConverter, num_copies: int, deadline: float | None
-    ) -> None:
-        """Convert every example, and give each one for training `num_copies` augmented copies.
+    def map_examples(self, convert: Callable[[Example], Example], deadline: float | None) -> None:
+        """Replace every example by `convert(example)`, whose features are computed on first use.
 
-        Their features are computed at once. Those of training data that would miss the `deadline`
-        are computed on first use.
+        They are computed at once, except for training data that would miss the `deadline`.
         """
-        for datasets, count in ((self.validation, 0), (self.training, num_copies)):
-            for dataset in datasets.values():
-                dataset.examples = [convert(example, count) for example in dataset.examples]
-                if read := dataset.on_demand_reader:
-                    converter = partial(convert, num_copies=count)
-                    dataset.on_demand_reader = _memoize_reader(read, dataset.examples, converter)
+        for dataset in (*self.validation.values(), *self.training.values()):
+            dataset.examples = list(map(convert, dataset.examples))
+            if dataset.on_demand_reader:
+                reader = _memoize_reader(dataset.on_demand_reader, dataset.examples, convert)
+                dataset.on_demand_reader = reader
         self._compute_features(self.validation.values(), "validation", None)
         eager = [dataset for dataset in self.training.values() if not dataset.on_demand_reader]
         time_limit = TimeLimit(self.dist.now(), deadline) if deadline else None
@@ -394,17 +384,19 @@ class DataModule(DataSplits):
     def _compute_features(
         self, datasets: Iterable[Dataset], purpose: str, time_limit: TimeLimit | None
     ) -> None:
-        """Fetch the features of each example and its copies once, an utterance on each thread.
+        """Fetch each example's features once, an utterance on each thread.
 
         The order is random, so that the pace is even when some are in the disk cache already.
         """
-        examples = [example for dataset in datasets for example in dataset.examples]
+        examples: list[Example] = []
+        for dataset in datasets:  # Among transcribed examples, the others will be left out.
+            transcribed = [item for item in dataset.examples if has_transcript(item.utterance)]
+            examples += transcribed or dataset.examples
         order = np.random.default_rng(0).permutation(len(examples)).tolist()
         total_seconds, seconds_done = sum(example.seconds for example in examples), 0.0
 
         def compute(index: int) -> float:
-            for fetch in (examples[index].features, *examples[index].copies):
-                fetch()
+            examples[index].features()
             return examples[index].seconds
 
         with (

@@ -1,37 +1,24 @@
-"""Caching the outputs of a pretrained encoder's frozen layers, so that they run only once.
-
-Augmenting those outputs teaches less than augmenting the audio does. So a run may also cache the
-outputs for a few augmented copies of each training utterance.
-"""
+"""Caching the outputs of a pretrained encoder's frozen layers, so that they run only once."""
 
 import copy
 import threading
-import zlib
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
-from sonant.audio.augment import SpecAugment, SpectralColoring, SpeedPerturb
 from sonant.audio.features import Features
 from sonant.corpus.batch import Example
 from sonant.corpus.hashing import AudioHasher
-from sonant.model.frontends.base import Frontend
 from sonant.model.model import Model, match_parameters
 from sonant.model.taps import Frames
 from sonant.training.config.schema import Recipe
-from sonant.training.data.datasets import ExampleConverter, FeatureCache
+from sonant.training.data.datasets import FeatureCache
 from sonant.training.data.output_store import OutputStore
 from sonant.training.optim.optimizers import autocast
 from sonant.utils.devices import to_device
-from sonant.utils.seeds import derive_rng
 
 _PROBE_SECONDS = 0.5
-_COPY_AUGMENTATIONS = (
-    SpeedPerturb(tempo=0.15, pitch=0.15, drift=0.15, warp=0.02),
-    SpectralColoring(contrast=0),
-    SpecAugment(time_masks_per_second=1, time_seconds=0.08),
-)
 
 
 def layers_to_cache(recipe: Recipe, model: Model) -> tuple[int, ...]:
@@ -42,7 +29,8 @@ def layers_to_cache(recipe: Recipe, model: Model) -> tuple[int, ...]:
     """
     tasks, heads = recipe.all_tasks, recipe.model.heads.values()
     is_streamed = any(source.stream for source in recipe.data.values())
-    needs_audio = recipe.sound_effects or recipe.objectives or recipe.model.shifts > 1
+    needs_features = not all(item.accepts_cached_layers for item in recipe.objectives.values())
+    needs_audio = recipe.sound_effects or needs_features or recipe.model.shifts > 1
     if is_streamed or needs_audio or any(head.needs_masks for head in heads):
         return ()
     names = dict(model.named_parameters()).keys()
@@ -60,9 +48,8 @@ def layers_to_cache(recipe: Recipe, model: Model) -> tuple[int, ...]:
 
 def make_frozen_cacher(
     recipe: Recipe, model: Model, cache: FeatureCache, hasher: AudioHasher | None = None
-) -> ExampleConverter | None:
-    """Return a function that replaces an example's features by the frozen layers' outputs, and
-    gives it some number of augmented copies.
+) -> Callable[[Example], Example] | None:
+    """Return a function that replaces an example's features by the frozen layers' outputs.
 
     The outputs are computed when they are first fetched, which may be in the middle of training.
     Given a `hasher`, they are also shared with other runs through the disk cache. Return `None` if
@@ -90,37 +77,18 @@ def make_frozen_cacher(
         frames = max(round(_PROBE_SECONDS / frontend.axes.frame_seconds), frontend.min_input_frames)
         store = OutputStore(name, hasher, max_bytes, run_frozen_layers, frames)
 
-    def cache_on_first_use(example: Example, copy_number: int) -> Callable[[], Features]:
-        """Copy 0 is the utterance itself."""
+    def convert(example: Example) -> Example:
         fetch, is_computed, lock = example.features, False, threading.Lock()
 
         def features() -> Features:
             nonlocal fetch, is_computed
             with lock:
                 if not is_computed:
-                    inputs = fetch()
-                    if copy_number:
-                        inputs = _augment(inputs, frontend, copy_number)
-                    if store:
-                        outputs = store.fetch(example.utterance, inputs, copy_number)
-                    else:
-                        outputs = run_frozen_layers(inputs)
+                    inputs, utt = fetch(), example.utterance
+                    outputs = store.fetch(utt, inputs) if store else run_frozen_layers(inputs)
                     fetch, is_computed = cache.add(outputs), True
             return fetch()
 
-        return features
-
-    def convert(example: Example, num_copies: int) -> Example:
-        original, *copies = (cache_on_first_use(example, n) for n in range(1 + num_copies))
-        return replace(example, features=original, copies=tuple(copies), cached_layers=layers)
+        return replace(example, features=features, cached_layers=layers)
 
     return convert
-
-
-def _augment(features: Features, frontend: Frontend, copy_number: int) -> Features:
-    """Make an augmented copy. It depends on the content alone, so that other runs can share it."""
-    rng = derive_rng("cached copy", copy_number, zlib.crc32(features.tobytes()))
-    augmented = features
-    for augmentation in _COPY_AUGMENTATIONS:
-        augmented = augmentation.apply(augmented, frontend.axes, rng)
-    return augmented if len(augmented) >= frontend.min_input_frames else features

@@ -148,8 +148,6 @@ class BatchLoader:
         try:
             results = [self._examples[index] for index in self.sampler[position][self._rows]]
             examples = [result for result in results if isinstance(result, Example)]
-            pass_index = self.sampler.pass_index(position)
-            examples = [self._choose_copy(example, pass_index) for example in examples]
             problems = [result for result in results if isinstance(result, Problem)]
             inputs = self._load_inputs(examples) if examples else None
         except SonantError:
@@ -160,21 +158,6 @@ class BatchLoader:
                 f"{error}). Check the disk and the free memory, then use sonant resume."
             ) from error
         return _FetchedBatch(examples, problems, inputs)
-
-    def _choose_copy(self, example: Example, pass_index: int) -> Example:
-        """Take an utterance and its augmented copies in turn, one in each pass over the data."""
-        if not example.copies:
-            return example
-        choices = example.features, *example.copies
-        chosen = choices[
-            (derive_seed(self._seed, example.utterance.id) + pass_index) % len(choices)
-        ]
-
-        def features() -> Features:  # A faster copy may have too few frames for the targets.
-            frames = chosen()
-            return frames if len(frames) >= example.min_frames else example.features()
-
-        return replace(example, features=features)
 
     def _load_inputs(self, examples: Sequence[Example]) -> Any:
         """Do the work that no schedule affects, and that can therefore be done ahead."""

@@ -30,18 +30,15 @@ EncoderName = tuple[str, int]
 
 
 def is_stored(
-    name: EncoderName, hasher: AudioHasher, utterances: Sequence[Utterance], copy_number: int = 0
+    name: EncoderName, hasher: AudioHasher, utterances: Sequence[Utterance]
 ) -> NDArray[np.bool_]:
-    """Return, for each utterance, whether the cache seems to have its outputs, or else those of
-    one of its augmented copies."""
-    keys = _keys(name, hasher, utterances, copy_number)
+    """Return, for each utterance, whether the cache seems to have its outputs."""
+    keys = _keys(name, hasher, utterances)
     return np.array([disk_cache.has_entry(key, SUBFOLDER) for key in keys], bool)
 
 
-def _keys(
-    name: EncoderName, hasher: AudioHasher, utterances: Sequence[Utterance], copy_number: int
-) -> list[str]:
-    return [f"{name} {row} {copy_number}" for row in hasher(utterances).rows.tolist()]
+def _keys(name: EncoderName, hasher: AudioHasher, utterances: Sequence[Utterance]) -> list[str]:
+    return [f"{name} {row}" for row in hasher(utterances).rows.tolist()]
 
 
 class OutputStore:
@@ -66,12 +63,9 @@ class OutputStore:
         self._free_bytes = 0
         self._can_write = True
 
-    def fetch(
-        self, utterance: Utterance, inputs: Features, copy_number: int = 0
-    ) -> NDArray[np.floating]:
-        """Return the frozen layers' outputs for these features of an utterance, or of a copy."""
-        (key,) = _keys(self._name, self._hasher, [utterance], copy_number)
-        digest = self._digest(inputs)
+    def fetch(self, utterance: Utterance, inputs: Features) -> NDArray[np.floating]:
+        """Return the frozen layers' outputs for an utterance with these features."""
+        (key,), digest = _keys(self._name, self._hasher, [utterance]), self._digest(inputs)
         entry = disk_cache.load_arrays(key, SUBFOLDER)
         if np.array_equal(entry.get("digest", ()), digest) and _is_intact(entry):
             with self._lock:

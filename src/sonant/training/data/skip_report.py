@@ -35,6 +35,10 @@ class SkipReport:
             ids = {utt.id for utt in after}
             self._skipped += [utt.problem(reason, "skipped") for utt in before if utt.id not in ids]
 
+    def add_skipped(self, problems: Iterable[Problem]) -> None:
+        """Note entries that were left out on purpose, each with its reason."""
+        self._skipped += problems
+
     def add_capped(self, source: str, count: int, cap: int) -> None:
         """Note that `max_utterances` left `count` utterances of a corpus unused."""
         if count > 0:

@@ -25,13 +25,15 @@ from sonant.corpus.inputs import read_text_corpus
 from sonant.corpus.labels import EmptySelectionError, check_label
 from sonant.corpus.reader import Corpus, read_corpus
 from sonant.corpus.splits import SplitRole, split_role
+from sonant.corpus.untranscribed import has_transcript
 from sonant.corpus.utterance import Durations, Problem, Utterance, format_problems
 from sonant.model.file_format import TrainingRecord
 from sonant.model.heads.base import TextHeadSettings
 from sonant.training.config.schema import Recipe
 from sonant.training.config.sections import DataSource
 from sonant.training.data.skip_report import SkipReport
-from sonant.utils.console import format_first_few, log
+from sonant.training.data.untranscribed import untranscribed_pieces
+from sonant.utils.console import errors_only, format_first_few, log
 from sonant.utils.errors import SonantError, suggest
 from sonant.utils.parallel import thread_map
 from sonant.utils.settings import SettingError
@@ -150,8 +152,8 @@ class DataSplits:
         if not has_named_set:
             mixed = recipe.mixed_sources(recipe.data[main_name].mix_into or main_name)
             self._add_validation({name: corpora[name] for name in mixed})
-        for name, source in recipe.data.items():
-            if len(recipe.mixed_sources(source.mix_into or name)) > 1:
+        for name in corpora:
+            if len(recipe.mixed_sources(recipe.data[name].mix_into or name)) > 1:
                 self.training[name].utterances = _prefix_ids(self.training[name].utterances, name)
         if not (self._is_version_1 or settings.meta_test or settings.select):
             self._hold_out_sentences(has_named_set)
@@ -166,6 +168,33 @@ class DataSplits:
         for dataset in self.validation.values():
             if transcribed and not dataset.is_training_data:
                 dataset.novelty = holdout.ValidationNovelty.measure(dataset.utterances, transcribed)
+        self.add_untranscribed(recipe)
+
+    def add_untranscribed(self, recipe: Recipe) -> None:
+        """Add the recipe's data for self-training, which shares no audio with validation or tests.
+
+        It comes last, so that the plan can add it without changing what is held out.
+        """
+        for name in recipe.self_training_sources:
+            source = recipe.data[name]
+            corpus = self._read_corpus(source.path, "train", source)
+            barred = [utt for dataset in self.validation.values() for utt in dataset.utterances]
+            if "test" in map(split_role, corpus.splits):
+                reading = replace(source.reading_options(self._allow_commands), where=())
+                with suppress(SonantError), errors_only():  # Only training needs to be readable.
+                    barred += read_corpus(corpus.path, "test", reading).utterances
+            pieces, problems = untranscribed_pieces(
+                corpus.utterances, barred, self.hasher, source.max_utterances
+            )
+            self.skip_report.add_skipped([item for item in problems if item.kind != "error"])
+            self.problems += [item for item in problems if item.kind == "error"]
+            pieces = _prefix_ids(pieces, name) if source.mix_into else pieces
+            self.training[name] = _make_dataset(replace(corpus, utterances=pieces), source)
+            self.training[name].origin = "with no transcripts, cut at pauses"
+            for other in self._transcribed_names:
+                if recipe.data[other].path == source.path:  # These are no longer its concern.
+                    dataset = self.training[other]
+                    dataset.utterances = list(filter(has_transcript, dataset.utterances))
 
     @property
     def datasets(self) -> dict[str, Dataset]:
@@ -179,9 +208,14 @@ class DataSplits:
         return [tag for tag, dataset in self.validation.items() if not dataset.report_only]
 
     @property
+    def transcribed_datasets(self) -> list[Dataset]:
+        """The training sets whose transcripts the model learns."""
+        return [self.training[name] for name in self._transcribed_names]
+
+    @property
     def transcribed_utterances(self) -> list[Utterance]:
-        """The training utterances whose transcripts the model learns."""
-        return [utt for name in self._transcribed_names for utt in self.training[name].utterances]
+        """The utterances of those sets."""
+        return [utt for dataset in self.transcribed_datasets for utt in dataset.utterances]
 
     def training_record(self) -> TrainingRecord:
         """Hash the training and validation audio, for the model's record.
@@ -204,6 +238,8 @@ class DataSplits:
     def _read_training_sets(self, recipe: Recipe) -> dict[str, Corpus]:
         corpora = {}
         for name, source in recipe.data.items():
+            if name in recipe.self_training_sources:
+                continue
             corpus = self._read_corpus(source.path, "train", source)
             corpus = _window_for_pretraining(corpus, source, recipe, recipe.trained_heads(name))
             corpora[name], self.training[name] = corpus, _make_dataset(corpus, source)
@@ -339,7 +375,7 @@ class DataSplits:
         first = self.validation[tag]
         if setting is False or first.is_training_data:
             return
-        datasets = [self.training[name] for name in self._transcribed_names]
+        datasets = self.transcribed_datasets
         if setting is None:  # Every one of a set of commands is to be learned, even in a mix.
             datasets = [data for data in datasets if not holdout.is_command_corpus(data.utterances)]
         training = [utt for dataset in datasets for utt in dataset.utterances]

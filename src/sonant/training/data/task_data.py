@@ -152,7 +152,8 @@ def _build_loader(
     sampler, turns = _build_sampler(recipe, task, dataset, seed)
     augment = {key: aug for key, aug in task.augment.items() if aug.probability}
     # Synthetic sounds belong to no group or conversation, and objectives need a text to compare.
-    allows_non_speech = not (turns or recipe.group_by or recipe.objectives)
+    needs_text = any(objective.needs_transcripts for objective in recipe.objectives.values())
+    allows_non_speech = not (turns or recipe.group_by or needs_text)
     bank = None
     if allows_non_speech and any(isinstance(aug, NonSpeech) for aug in augment.values()):
         bank = _build_non_speech_bank(recipe, model, dataset, data.cache)
@@ -228,7 +229,7 @@ def _build_non_speech_bank(
         features = frontend.extract(audio)
         example = Example(utterance, audio.seconds, len(features), features.copy, targets=targets)
         if cache_frozen:
-            return cache_frozen(example, 0)
+            return cache_frozen(example)
         return replace(example, features=cache.add(features))
 
     return NonSpeechBank(make_example, frontend.sample_rate, size)

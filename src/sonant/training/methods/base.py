@@ -6,26 +6,27 @@ An `Objective` is a loss that belongs to no single head, such as MBR or distilla
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
-from sonant.corpus.batch import Batch
+from sonant.corpus.batch import Batch, Example
 from sonant.corpus.utterance import Problem
 from sonant.model.heads.autoregressive import AutoregressiveHead
 from sonant.model.heads.base import Loss
 from sonant.model.model import Model
 from sonant.model.taps import Taps
+from sonant.search.lexicon import SearchLexicon
 from sonant.utils.devices import beside
 from sonant.utils.errors import SonantError
 from sonant.utils.schedules import Clocks
-from sonant.utils.settings import Component
+from sonant.utils.settings import Component, RawConfig
 
 PHASES = ("loading", "forward", "loss", "backward", "update")
 """The parts of a training step that are timed."""
@@ -34,11 +35,30 @@ PHASES = ("loading", "forward", "loss", "backward", "update")
 class Objective(Component):
     """A loss that belongs to no single head. Name it here, and give it a weight in `losses`."""
 
+    needs_transcripts: ClassVar[bool] = True
+    """Whether the utterances that it trains on must have transcripts."""
+    accepts_cached_layers: ClassVar[bool] = False
+    """Whether a batch's inputs may be the cached outputs of frozen layers, and not features."""
+
     heads: tuple[str, ...] = ()
     """The heads whose targets the loss needs in the batch."""
 
     def check(self, model: Model) -> None:
         """Raise `SonantError` before training starts if the loss cannot work with this model."""
+
+    def prepare(
+        self, model: Model, examples: Iterable[Example], language: SearchLexicon | None
+    ) -> RawConfig:
+        """Work out, as JSON data, whatever the loss needs from the model as it is now.
+
+        It is called once, before the first stage that uses the loss, with the data that it trains
+        on there and the run's LM and lexicon. Checkpoints keep the result.
+        """
+        return {}
+
+    def with_state(self, state: RawConfig) -> Self:
+        """Return the objective to train with, given what `prepare` returned."""
+        return self
 
     def loss(self, model: Model, taps: Taps, batch: Batch) -> Loss:
         """Compute the loss. `taps` is the model's output for `batch`, and it may be run again."""
@@ -60,6 +80,18 @@ class DecoderObjective(Objective):
         if not isinstance(head, AutoregressiveHead):
             raise SonantError(f"'{head.name}' is not an attention head. Name one in heads.")
         return head
+
+
+@contextmanager
+def eval_mode(root: nn.Module) -> Iterator[None]:
+    """Put a module in evaluation mode, and afterwards give each submodule its own mode back."""
+    modes = {module: module.training for module in root.modules()}
+    root.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 class PendingLoss(NamedTuple):

@@ -1,11 +1,7 @@
 """Minimum Bayes risk (MBR, or minimum word error rate) training over an n-best list."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from pydantic import Field, PositiveFloat
-from torch import nn
 
 from sonant.corpus.batch import Batch
 from sonant.model.heads.autoregressive import AutoregressiveHead
@@ -16,7 +12,7 @@ from sonant.search.joint import JointSettings
 from sonant.search.lexicon import SearchLexicon
 from sonant.search.scorers import ScorerSet, TokenIds
 from sonant.text.scoring import UtteranceScore
-from sonant.training.methods.base import DecoderObjective
+from sonant.training.methods.base import DecoderObjective, eval_mode
 
 _NO_PRUNING_THRESHOLD = 1e4  # So wide that only the beam's size limits the search.
 
@@ -38,7 +34,7 @@ class MbrObjective(DecoderObjective):
         """Return each utterance's best hypotheses, from a beam search with no LM or dropout."""
         settings = JointSettings(size=self.nbest, threshold=_NO_PRUNING_THRESHOLD)
         search = settings.build(SearchLexicon(head.units.token_level(), head.spelling.policy))
-        with _eval_mode(head):
+        with eval_mode(head):
             beams = search.search_tokens(ScorerSet.wrap(head.scorer(taps)))
         return [[hyp.ids for hyp in beam[: self.nbest]] for beam in beams]
 
@@ -55,15 +51,3 @@ class MbrObjective(DecoderObjective):
             errors = [UtteranceScore("", to_text(ref), to_text(hyp)).word_errors for hyp in hyps]
             risks.append((self.scale * scores).softmax(dim=0) @ scores.new_tensor(errors))
         return Loss(torch.stack(risks), len(risks))
-
-
-@contextmanager
-def _eval_mode(root: nn.Module) -> Iterator[None]:
-    """Put a module in evaluation mode, and afterwards give each submodule its own mode back."""
-    modes = {module: module.training for module in root.modules()}
-    root.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
