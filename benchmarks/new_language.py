@@ -29,8 +29,8 @@ options = parser.parse_args()
 os.environ["SONANT_CACHE"] = str(cache := options.folder / "cache")
 
 print_hardware()
-for candidate in CANDIDATES:
-    download_model(candidate.model.source)
+for source in {candidate.model.source for candidate in CANDIDATES}:
+    download_model(source)
 for name in options.runs:
     data_name, _, minutes = name.partition(":")
     language, _, chapters = data_name.partition("-")

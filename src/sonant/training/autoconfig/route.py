@@ -96,7 +96,8 @@ class Candidate:
 
 CANDIDATES = (
     Candidate(W2V_BERT, (12, 13, 14, 15, 16)),
-    Candidate(WHISPER_SMALL, (6, 8)),
+    Candidate(W2V_BERT, (8, 9, 10)),
+    Candidate(WHISPER_SMALL, (6, 7, 8)),
 )
 """From the most accurate to the quickest. The first is that of `PRETRAINED_PRESET`."""
 
