@@ -22,7 +22,7 @@ def from_file(path, text):
 @pytest.mark.parametrize("preset", list_presets())
 def test_a_written_recipe_reads_back_the_same(preset, tmp_path):
     settings = {"augment.speed.probability": {"kind": "linear", "hold": "5%"}}
-    settings |= {"data.unlabelled": "elsewhere"} if "cpc" in preset else {}
+    settings |= {"data.unlabelled": "elsewhere"} if "cpc" in preset or "self" in preset else {}
     settings |= {"model.encoder.kind": "w2v-bert"} if preset == "low-resource" else {}
     original = recipe(settings, preset)
     assert from_file(tmp_path / "r.yaml", to_yaml(original.dump())).dump() == original.dump()

@@ -241,7 +241,8 @@ def finetuning_defaults(
         epochs = _new_layer_epochs(recipe, total, batch)
         proposal["model"]["encoder"] = advice.encoder_defaults | advice.frozen_defaults
         proposal["augment"]["speed"]["tempo"] = 0.2
-        proposal["augment"]["non_speech"] = {"probability": NonSpeech.DEFAULT_PROBABILITY / 2}
+        if not (recipe.budget.updates or recipe.budget.epochs):  # Those may be very few.
+            proposal["augment"]["non_speech"] = {"probability": NonSpeech.DEFAULT_PROBABILITY / 2}
         if hardware.device == CPU:
             proposal["precision"] = "float32"  # The fused kernels of the new layers need it.
     if not any(recipe.budget.dump().values()) and all(recipe.stage_shares):
