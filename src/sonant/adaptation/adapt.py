@@ -67,6 +67,7 @@ _DEFAULT_TASK: RawConfig = {
 _NEW_TOKEN_OVERRIDES = {"groups": [{"match": ["heads"], "optimizer": {"lr": 1e-2}}]}
 _MAX_CORRECTION_UPDATES = 40
 _CORPUS_EPOCHS, _MIN_CORPUS_UPDATES = 5, 20
+_EXTENDED_CORPUS_UPDATES = 60  # A small corpus goes on to this, while half its errors remain.
 # The utterances of each sort in a batch: copies of a correction or else utterances of a new
 # corpus, those of earlier adaptations, and replayed training data.
 _NUM_CORRECTED, _NUM_NEW, _NUM_EARLIER, _NUM_REPLAYED = 2, 8, 2, 8
@@ -300,7 +301,8 @@ class _AdaptationJob:
         if allow_kfac and self.replay and supports_kfac(model):
             updates = self._correct_with_kfac(decoder, correct_ids)
         else:
-            updates = self._train(updates, is_correction, decoder)
+            wrong = sum(bool(score.word_errors) for score in new_before.comparisons)
+            updates = self._train(updates, is_correction, decoder, wrong)
         new_after, valid_after = self._evaluate(decoder)
         if forgotten := sorted(correct_ids - self._correct_earlier_ids(decoder)):
             log.warning("It has forgotten these earlier examples: %s", format_first_few(forgotten))
@@ -338,16 +340,26 @@ class _AdaptationJob:
             list(steps([(wrong, len(wrong))], 1))
         return _MAX_CORRECTION_UPDATES
 
-    def _train(self, updates: int | None, is_correction: bool, decoder: TranscriptDecoder) -> int:
+    def _train(
+        self,
+        updates: int | None,
+        is_correction: bool,
+        decoder: TranscriptDecoder,
+        wrong_before: int,
+    ) -> int:
         """Train on a mix of new and old data, and return the number of updates taken.
 
-        Unless `updates` is given, a correction stops as soon as it is recognised correctly.
+        Unless `updates` is given, a correction stops as soon as it is recognised correctly, and a
+        small corpus gets further updates while over half of its wrong utterances are still wrong.
         """
         if is_correction:
             pools, total = [(self._new * _NUM_CORRECTED, _NUM_CORRECTED)], _MAX_CORRECTION_UPDATES
+            checks, tolerated = range(total), 0
         else:
             pools = [(self._new, _NUM_NEW)]
-            total = max(_MIN_CORPUS_UPDATES, math.ceil(_CORPUS_EPOCHS * len(self._new) / _NUM_NEW))
+            least = max(_MIN_CORPUS_UPDATES, math.ceil(_CORPUS_EPOCHS * len(self._new) / _NUM_NEW))
+            total = max(least, _EXTENDED_CORPUS_UPDATES)
+            checks, tolerated = range(least, total, _MIN_CORPUS_UPDATES), wrong_before // 2
         total = updates or total
         pools.append((self._earlier, _NUM_EARLIER if self.replay else _NUM_REPLAYED))
         pools.append((self.replay, _NUM_REPLAYED))
@@ -362,7 +374,8 @@ class _AdaptationJob:
         with ProgressBar("Adapting") as progress:
             steps = self._finetuner.train_steps(pools, total, self._seed, objectives)
             for done in range(total):
-                if is_correction and not updates and not self._with_errors(self._new, decoder):
+                is_checked = done in checks and not updates
+                if is_checked and len(self._with_errors(self._new, decoder)) <= tolerated:
                     return done
                 progress.update(next(steps) / total)
         return total

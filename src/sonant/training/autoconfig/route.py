@@ -13,7 +13,7 @@ import torch
 
 from sonant.corpus.holdout import is_command_corpus, sentence_key
 from sonant.corpus.untranscribed import PIECE_SECONDS, has_transcript
-from sonant.corpus.utterance import Utterance, estimate_hours, read_durations
+from sonant.corpus.utterance import Utterance, read_durations
 from sonant.model import hf_hub
 from sonant.model.encoders.base import EncoderSettings
 from sonant.text.characters import split_words
@@ -39,6 +39,7 @@ _MIN_UNTRANSCRIBED_RATIO, _MAX_UNTRANSCRIBED_RATIO = 0.5, 5.0
 _UNTIMED_UNTRANSCRIBED_SECONDS = 7200.0  # The most that it takes with no budget of minutes.
 _MIN_PIECES = 10
 _ENCODING_TIME_FRACTION = 0.65  # Of the time that is left, for running the frozen layers.
+_MAX_MEASURED = 1000
 _SAMPLE_SIZE = 300  # Utterances of each dataset that are looked up in the disk cache.
 _FIXED_SECONDS = 25.0  # For loading, quantising and saving a large encoder, and tuning its search.
 
@@ -190,7 +191,7 @@ def _best_route(
         return Route("the input is not audio")
     if any(source.stream for source in recipe.data.values()):
         return Route("the data is streamed, and so would be encoded again in every epoch")
-    seconds = 3600 * estimate_hours(utterances)
+    seconds = _total_seconds(utterances)
     amount = f"about {format_duration(seconds)} of speech"
     if seconds > 3600 * MAX_PRETRAINED_HOURS:
         return Route(f"{amount} is enough to train an encoder that is far quicker")
@@ -221,6 +222,12 @@ def _best_route(
     return Route("a pretrained encoder would take too much of the budget", None, advice)
 
 
+def _total_seconds(utterances: list[Utterance]) -> float:
+    """Add up the durations in the files' headers, or estimate that for a large corpus."""
+    sample = evenly_spaced_sample(utterances, _MAX_MEASURED)
+    return float(read_durations(sample).mean()) * len(utterances)
+
+
 def _uncached_seconds(encoder: EncoderSettings, recipe: Recipe, data: DataModule) -> float:
     """Estimate the seconds of transcribed audio whose frozen outputs the disk cache lacks."""
     name, total = (encoder.kind, encoder.layers), 0.0
@@ -245,7 +252,7 @@ def _choose_untranscribed(
     best, name, count = 0.0, "", 0
     for other, dataset in data.training.items():
         bare = [utt for utt in dataset.utterances if not has_transcript(utt)]
-        if bare and (seconds := 3600 * estimate_hours(bare)) > best:
+        if bare and (seconds := _total_seconds(bare)) > best:
             best, name, count = seconds, other, len(bare)
     max_seconds = min(max_seconds, _MAX_UNTRANSCRIBED_RATIO * transcribed_seconds)
     if min(best, max_seconds) < _MIN_UNTRANSCRIBED_RATIO * transcribed_seconds:
