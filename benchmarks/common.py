@@ -51,13 +51,16 @@ def books():
     return corpus("text") / "books.txt.xz"
 
 
-def kichwa_chapters(parent, count):
-    """Make a folder in `parent` with links to Kichwa's first training chapters, and return it."""
-    folder = parent / f"chapters-{count}"
+def kichwa_chapters(parent, count, untranscribed=0):
+    """Make a folder in `parent` with links to Kichwa's first training chapters, and return it.
+
+    That many further chapters are there as recordings alone.
+    """
+    folder = parent / f"chapters-{count}{f'+{untranscribed}' if untranscribed else ''}"
     folder.mkdir(parents=True, exist_ok=True)
-    for number in range(1, count + 1):
+    for number in range(1, count + untranscribed + 1):
         for file in corpus("kichwa/train").glob(f"Chapter{number}.*"):
-            if not (folder / file.name).exists():
+            if (number <= count or file.suffix != ".eaf") and not (folder / file.name).exists():
                 (folder / file.name).symlink_to(file.absolute())
     return folder
 

@@ -2,9 +2,9 @@
 
 python benchmarks/new_language.py FOLDER [kichwa-1:10 kichwa-5:30 kichwa-14:60 malayalam:30]
 
-A run is named LANGUAGE[-CHAPTERS][:MINUTES]. Each starts with an empty disk cache, unless --cache
-is given, as it is to time retraining: kichwa-5:30 kichwa-6:5 --cache. The download is not timed.
-A run that is already in FOLDER is only scored.
+A run is named LANGUAGE[-CHAPTERS[+UNTRANSCRIBED]][:MINUTES]. Each starts with an empty disk
+cache, unless --cache is given, as it is to time retraining: kichwa-5:30 kichwa-6:5 --cache. The
+download is not timed. A run that is already in FOLDER is only scored.
 """
 
 import argparse
@@ -35,7 +35,9 @@ for name in options.runs:
     data_name, _, minutes = name.partition(":")
     language, _, chapters = data_name.partition("-")
     reading = ["--tier", "default"] if language == "kichwa" else []
-    data = kichwa_chapters(options.folder, int(chapters)) if chapters else corpus(language)
+    data = corpus(language)
+    if chapters:
+        data = kichwa_chapters(options.folder, *map(int, chapters.split("+")))
     run = options.folder / name.replace(":", "-in-")
     print(name)
     if not run.exists():
