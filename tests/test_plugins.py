@@ -49,8 +49,9 @@ def train_method(corpus, out, settings=None, **options):
 
 @pytest.fixture(scope="module")
 def method_run(corpus, tmp_path_factory):
-    settings = {"validation.every": "25%"}
-    return train_method(corpus, tmp_path_factory.mktemp("method"), settings, updates=400)
+    # At one tempo, so few utterances are learned by heart, and new ones then lose their spaces.
+    settings = {"validation.every": "25%", "augment.speed": {"tempo": 0.2, "pitch": 0}}
+    return train_method(corpus, tmp_path_factory.mktemp("method"), settings, updates=240)
 
 
 def test_a_plug_in_frontend_and_head_learn_and_decode_with_their_own_search(method_run, corpus):

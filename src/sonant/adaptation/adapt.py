@@ -67,7 +67,7 @@ _DEFAULT_TASK: RawConfig = {
 _NEW_TOKEN_OVERRIDES = {"groups": [{"match": ["heads"], "optimizer": {"lr": 1e-2}}]}
 _MAX_CORRECTION_UPDATES = 40
 _CORPUS_EPOCHS, _MIN_CORPUS_UPDATES = 5, 20
-_EXTENDED_CORPUS_UPDATES = 60  # A small corpus goes on to this, while half its errors remain.
+_EXTENDED_CORPUS_UPDATES = 60  # A small corpus goes on to this, unless its errors are mended.
 # The utterances of each sort in a batch: copies of a correction or else utterances of a new
 # corpus, those of earlier adaptations, and replayed training data.
 _NUM_CORRECTED, _NUM_NEW, _NUM_EARLIER, _NUM_REPLAYED = 2, 8, 2, 8
@@ -350,7 +350,7 @@ class _AdaptationJob:
         """Train on a mix of new and old data, and return the number of updates taken.
 
         Unless `updates` is given, a correction stops as soon as it is recognised correctly, and a
-        small corpus gets further updates while over half of its wrong utterances are still wrong.
+        small corpus gets further updates until nine in ten of its wrong utterances are right.
         """
         if is_correction:
             pools, total = [(self._new * _NUM_CORRECTED, _NUM_CORRECTED)], _MAX_CORRECTION_UPDATES
@@ -359,7 +359,7 @@ class _AdaptationJob:
             pools = [(self._new, _NUM_NEW)]
             least = max(_MIN_CORPUS_UPDATES, math.ceil(_CORPUS_EPOCHS * len(self._new) / _NUM_NEW))
             total = max(least, _EXTENDED_CORPUS_UPDATES)
-            checks, tolerated = range(least, total, _MIN_CORPUS_UPDATES), wrong_before // 2
+            checks, tolerated = range(least, total, _MIN_CORPUS_UPDATES), wrong_before // 10
         total = updates or total
         pools.append((self._earlier, _NUM_EARLIER if self.replay else _NUM_REPLAYED))
         pools.append((self.replay, _NUM_REPLAYED))
