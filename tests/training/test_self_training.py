@@ -104,3 +104,15 @@ def test_it_needs_some_transcribed_data(corpus, tmp_path):
     settings = {"objectives.own": "self_training", "losses": {"ctc": None, "intermediate": None}}
     with pytest.raises(sonant.SonantError, match="needs a task on transcribed data"):
         train(corpus, tmp_path, settings | {"losses.own": 1}, updates=2)
+
+
+def test_a_held_out_speaker_stays_new(corpus, tmp_path):
+    rows = [(n, "a", "ana", "train") for n in range(9)]
+    rows += [(20, "ab", "ben", "dev"), (21, "", "ben", "train"), (22, "", "ana", "train")]
+    table = [
+        {"file_name": corpus / f"u{number}.wav", "text": text, "speaker": speaker, "split": split}
+        for number, text, speaker, split in rows
+    ]
+    write_table(path := tmp_path / "all.csv", table)
+    run = train(path, tmp_path / "run", updates=5, extra_data={"unlabelled": path}, **PRESET)
+    assert [name[-3:] for name in labels_of(run)] == ["u22"]

@@ -51,6 +51,9 @@ def train(
 ) -> None:
     """Train a recogniser, and print the path of its run folder.
 
+    For open speech, it builds on a pretrained encoder, which it downloads once (2.3 GB). With
+    --preset ctc, it trains a small model from scratch.
+
     Args:
         data: A corpus in any supported format. DATA:split picks a split. Several corpora are mixed.
         out: A new folder for the run. By default, one is made under runs/.

@@ -1,4 +1,4 @@
-# The default: the lean encoder with character CTC, and an intermediate CTC loss halfway up.
+# From scratch: the lean encoder with character CTC, and an intermediate CTC loss halfway up.
 # The frontend, model size, batch size, learning rate and regularisation are left out, so that
 # they are planned from the data and the budget.
 model:

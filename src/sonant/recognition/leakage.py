@@ -145,6 +145,7 @@ def _load_other_training_data(
                 reading = ReadingV1.from_reading(reading)
             corpus = read_corpus(source["path"], "train", reading)
             utterances += compress(corpus.utterances, hasher(corpus.utterances).overlaps(missing))
+            missing = missing.without(hasher(utterances))  # Self-training names a corpus again.
         except (SonantError, LookupError, TypeError) as error:
             log.warning("Going on without the run's training transcripts: %s", error)
     return utterances

@@ -21,7 +21,7 @@ from sonant.training.config import loader
 from sonant.training.config.loader import Overrides, RecipeBuilder
 from sonant.training.run_dir import Job, Run
 from sonant.utils import files
-from sonant.utils.console import console_logging
+from sonant.utils.console import console_logging, log
 from sonant.utils.errors import SonantError
 from sonant.utils.files import StrPath, StrPaths, absolute_data_path, as_path_list
 from sonant.utils.plugins import load_plugins
@@ -36,6 +36,10 @@ _KEYS_FOR_ANY_MODEL = """
     model.decode.piece_seconds units_of seed threads device deterministic worker_timeout_seconds
     *cache_megabytes max_skipped batch.prefetch batch.loaders choose_encoder
 """.split()
+_SET_MEANS_SCRATCH = (
+    "--set describes the model or its training, so this run is from scratch. For a pretrained "
+    "encoder with the same settings, add --preset low-resource."
+)
 
 
 def train(
@@ -121,7 +125,11 @@ def train(
             builder.set(path, value, option)
     hardware = {"threads": threads, "device": device, "deterministic": deterministic or None}
     _apply_options(builder, overrides, hardware, minutes=minutes, updates=updates, epochs=epochs)
-    if not (preset or config or flagsfile or init or _describes_model(builder)):
+    has_no_recipe = not (preset or config or flagsfile or init or _init_source(builder))
+    if has_no_recipe and _describes_model(builder):
+        with console_logging(quiet):
+            log.info(_SET_MEANS_SCRATCH)
+    elif has_no_recipe:
         builder.document.setdefault("choose_encoder", True)
     set_default_encoding(builder.document, reading.encoding if reading else None)
     sources = builder.document.get("data")

@@ -111,6 +111,9 @@ class Timeline:
             else:
                 spare = budget - sum(fixed[j] * costs[j] for j in range(i + 1, len(stages)))
                 length = round(spare * shares[i] / sum(shares[i:]) / costs[i])
+                if max_epochs := self._recipe.budget.max_epochs:
+                    epochs = max_epochs * shares[i] / sum(shares)
+                    length = min(length, round(epochs * self._stage_epoch_sizes[i]))
             lengths.append(max(length, self.stage_updates[i]))
             budget -= lengths[-1] * costs[i]
         return lengths

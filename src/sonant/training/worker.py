@@ -20,6 +20,7 @@ from sonant.model.file_format import MODEL_FORMAT, TrainingRecord
 from sonant.model.io import load_model, save_model
 from sonant.model.model import Model
 from sonant.training.autoconfig.route import choose_route, follow_route
+from sonant.training.autoconfig.self_training import add_self_training
 from sonant.training.checkpoint import Checkpoint, average_models, load_latest_checkpoint
 from sonant.training.config.loader import to_yaml
 from sonant.training.config.schema import Recipe
@@ -84,13 +85,19 @@ def run_worker(job: Job, dist: DistributedContext, warm_start: WarmStart | None)
         stack.callback(cache.close)
         heartbeat_path = run.path / "heartbeat.json" if dist.is_main else None
         heartbeat = stack.enter_context(Heartbeat(heartbeat_path, recipe.watch.heartbeat_seconds))
-        data = DataModule(recipe, cache, heartbeat, allow_commands, dist, inherited)
+
+        def read_data(recipe: Recipe) -> DataModule:
+            return DataModule(recipe, cache, heartbeat, allow_commands, dist, inherited)
+
+        data = read_data(recipe)
         if checkpoint:
             setup = prepare_resumed_run(run, recipe, data, checkpoint, device)
         else:
             if recipe.choose_encoder and not recipe.init:
                 route, download_seconds = choose_route(recipe, data, device, started)
-                recipe, warm_start = follow_route(route, recipe, data)
+                recipe, warm_start = follow_route(route, recipe)
+                if route.untranscribed:
+                    recipe, data = add_self_training(recipe, data, route.untranscribed, read_data)
                 started += download_seconds  # The budget is for the work on this machine.
                 if dist.is_main:
                     note = {"summary": str(route), "advice": route.advice}
@@ -190,7 +197,7 @@ def _check_new_budget(trainer: Trainer) -> None:
     if timeline.is_stage_over():
         cure, path = "Give a larger one.", trainer.run.path
         if recipe.stages[-1].has_fixed_length:
-            cure = f"Its last stage has a fixed length, so use: sonant train --init {path}"
+            cure = f"Its last stage has a fixed length, so use: sonant train DATA --init {path}"
         raise SonantError(
             f"A budget of {recipe.budget} leaves nothing to do after the {timeline.updates:,} "
             f"updates that this run has had. {cure}"

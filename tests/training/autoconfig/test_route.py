@@ -233,3 +233,18 @@ def test_it_ends_before_its_minutes_when_more_would_not_help(open_corpus, tmp_pa
     run = train(open_corpus, tmp_path, minutes=600)
     assert events(run, "valid")[-1]["epoch"] == pytest.approx(2)
     assert "at most 600 minutes or 2 epochs" in (run.path / "log.txt").read_text()
+    sonant.resume(run, epochs=3, quiet=True)  # A new budget lifts the limit.
+    assert events(run, "valid")[-1]["epoch"] == pytest.approx(3)
+
+
+@pytest.mark.usefixtures("tiny_candidates")
+@pytest.mark.parametrize("step", [1, -1], ids=["last", "first"])
+def test_a_folder_of_recordings_alone_can_be_given_beside_the_corpus(open_corpus, tmp_path, step):
+    (raw := tmp_path / "raw").mkdir()
+    for index, words in enumerate(random_sentences(25)):
+        soundfile.write(raw / f"{index}.wav", speak(" ".join(words), seed=900 + index), 16_000)
+    run = train([open_corpus, raw][::step], tmp_path / "run", updates=6)
+    log = (run.path / "log.txt").read_text()
+    assert "labelled 25 utterances" in log and "WARNING" not in log
+    sonant.resume(run, updates=9, quiet=True)
+    assert events(run, "valid")[-1]["update"] == 9

@@ -16,7 +16,8 @@ import torch
 from sonant.audio.io import Audio, TextInput, read_signal
 from sonant.audio.sources import AudioError
 from sonant.corpus.splits import sample_utterances
-from sonant.corpus.utterance import Utterance, estimate_hours
+from sonant.corpus.untranscribed import has_transcript
+from sonant.corpus.utterance import Durations, Utterance, estimate_hours
 from sonant.model.heads.base import NoTargetError, TextHeadSettings, TrainingFacts
 from sonant.model.model import Model
 from sonant.text.normalizer import detect_text_case
@@ -70,8 +71,7 @@ def resolve(
     # 3. Load the data, which gives the utterances' durations.
     budget = 60 * (recipe.budget.minutes or 0)
     data.load(recipe, data.dist.now() + _LOADING_TIME_FRACTION * budget if budget else None)
-    names = [name for name in data.training if name not in recipe.self_training_sources]
-    seconds = np.concatenate([data.training[name].durations for name in names])
+    seconds = _planned_durations(recipe, data)
     time_left = max(started + budget - data.dist.now(), 0) if budget else None
 
     # 4. Learn the tokenizers, and size the model and its training to the data and the time left.
@@ -80,13 +80,25 @@ def resolve(
     inventories = {name: _inventory(recipe, name, data, warm_start) for name in recipe.model.heads}
     num_tokens = sum(len(inventory.get("symbols", ())) for inventory in inventories.values())
     sizes = sizing.size_defaults(recipe, seconds, time_left, hardware, num_tokens)
-    recipe = _broadcast(sizing.limit_timed_run(recipe.with_defaults(sizes), seconds), data.dist)
+    recipe = _broadcast(recipe.with_defaults(sizes), data.dist)
 
     # 5. Choose what depends on the tokenizers: the heads that decode together, and the stride.
     strides = _measure_strides(recipe, inventories, data.training)
     recipe = recipe.with_defaults(search_defaults(recipe, warm_start.search_heads(inventories)))
     recipe = recipe.with_defaults(stride_defaults(recipe, strides))
     return Recipe.parse(recipe.dump()), inventories  # Every key then counts as set.
+
+
+def _planned_durations(recipe: Recipe, data: DataModule) -> Durations:
+    """Return the durations that size the run, which leave out what has no transcript to learn."""
+    parts = []
+    for name, dataset in data.training.items():
+        is_transcribed = np.array([has_transcript(utt) for utt in dataset.used_utterances], bool)
+        if is_transcribed.any() and any(dataset is other for other in data.transcribed_datasets):
+            parts.append(dataset.durations[is_transcribed])
+        elif name not in recipe.self_training_sources:
+            parts.append(dataset.durations)
+    return np.concatenate(parts)
 
 
 def choose_text_policy(
@@ -117,12 +129,18 @@ def corpus_defaults(recipe: Recipe, utterances: Sequence[Utterance]) -> RawConfi
     proposal: RawConfig = {"model": {"frontend": frontend_defaults(recipe, utterances)}}
     minutes = recipe.budget.minutes
     if minutes:
-        proposal["validation"] = {"max_utterances": max(200, round(50 * minutes))}
+        proposal["validation"] = {"max_utterances": validation_limit(recipe)}
     median_chars = float(np.median([1, *(len(utt.text) for utt in utterances if utt.text)]))
     facts = TrainingFacts(recipe.model.main_head, median_chars, minutes, recipe.group_by)
     for name, head in recipe.model.heads.items():
         proposal = merge_configs(proposal, head.propose_defaults(name, facts))
     return proposal
+
+
+def validation_limit(recipe: Recipe) -> int | None:
+    """Return the most utterances in a validation set, which a budget of minutes limits."""
+    minutes = recipe.budget.minutes
+    return recipe.validation.max_utterances or (max(200, round(50 * minutes)) if minutes else None)
 
 
 def frontend_defaults(recipe: Recipe, utterances: Sequence[Utterance]) -> RawConfig:

@@ -7,17 +7,19 @@ describe a model. docs/pretrained.md gives the reasons for the limits and the en
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from sonant.corpus.holdout import is_command_corpus, sentence_key
-from sonant.corpus.untranscribed import PIECE_SECONDS, has_transcript
+from sonant.corpus.splits import sample_utterances
+from sonant.corpus.untranscribed import has_transcript
 from sonant.corpus.utterance import Utterance, read_durations
 from sonant.model import hf_hub
 from sonant.model.encoders.base import EncoderSettings
 from sonant.text.characters import split_words
-from sonant.training.autoconfig.resolve import frontend_defaults
+from sonant.training.autoconfig.resolve import frontend_defaults, validation_limit
+from sonant.training.autoconfig.self_training import count_pieces, total_seconds
 from sonant.training.config.loader import RecipeBuilder, preset_path
 from sonant.training.config.schema import Recipe
 from sonant.training.data.datasets import DataModule
@@ -27,19 +29,14 @@ from sonant.training.warm_start import WarmStart
 from sonant.utils.console import format_duration, log
 from sonant.utils.settings import RawConfig, merge_configs
 
-PRETRAINED_PRESET, _SELF_TRAINING_PRESET = "low-resource", "self-training"
-_UNTRANSCRIBED_DATA = "unlabelled"  # Its name in the self-training preset.
+PRETRAINED_PRESET = "low-resource"
 MAX_PRETRAINED_HOURS = 20.0
 _MIN_PRETRAINED_SECONDS = 60.0
 _MAX_CLOSED_VOCABULARY = 300
 _MAX_SINGLETON_SHARE = 0.02  # Words that occur once estimate the share of unseen ones (Good, 1953).
 _MAX_WORDS_PER_SECOND = 5.0  # Faster "words" are phones, with spaces between them.
-# Self-training takes this many times as much audio as is transcribed. Less would add nothing.
-_MIN_UNTRANSCRIBED_RATIO, _MAX_UNTRANSCRIBED_RATIO = 0.5, 5.0
-_UNTIMED_UNTRANSCRIBED_SECONDS = 7200.0  # The most that it takes with no budget of minutes.
-_MIN_PIECES = 10
+_UNTIMED_UNTRANSCRIBED_SECONDS = 7200.0  # For self-training, with no budget of minutes.
 _ENCODING_TIME_FRACTION = 0.65  # Of the time that is left, for running the frozen layers.
-_MAX_MEASURED = 1000
 _SAMPLE_SIZE = 300  # Utterances of each dataset that are looked up in the disk cache.
 _FIXED_SECONDS = 25.0  # For loading, quantising and saving a large encoder, and tuning its search.
 
@@ -112,8 +109,8 @@ class Route:
     """The pretrained encoder, or `None` to train from scratch."""
     advice: str = ""
     """What would let a better encoder be used, if anything would."""
-    untranscribed: tuple[str, int] | None = None
-    """For self-training, the name of a corpus with untranscribed audio, and the pieces to take."""
+    untranscribed: dict[str, int] = field(default_factory=dict)
+    """For self-training, the number of untranscribed pieces to take from each corpus."""
 
     def __str__(self) -> str:
         if not self.candidate:
@@ -142,11 +139,8 @@ def choose_route(
     return route, dist.now() - began
 
 
-def follow_route(route: Route, recipe: Recipe, data: DataModule) -> tuple[Recipe, WarmStart]:
-    """Return the recipe with the route's model in it, and what that model starts from.
-
-    Any audio for self-training is added to `data`.
-    """
+def follow_route(route: Route, recipe: Recipe) -> tuple[Recipe, WarmStart]:
+    """Return the recipe with the route's model in it, and what that model starts from."""
     recipe = recipe.with_changes({"choose_encoder": False})
     if not route.candidate:
         return recipe, WarmStart(None)
@@ -157,27 +151,7 @@ def follow_route(route: Route, recipe: Recipe, data: DataModule) -> tuple[Recipe
     document = merge_configs(builder.document, changes)
     warm_start = WarmStart(candidate.model.source, candidate.layers)
     warm_start.inherit_architecture(document, True, recipe.threads)
-    recipe = Recipe.parse(document).check()
-    if route.untranscribed:
-        recipe = _add_self_training(recipe, data, *route.untranscribed)
-    return recipe, warm_start
-
-
-def _add_self_training(recipe: Recipe, data: DataModule, corpus: str, pieces: int) -> Recipe:
-    """Add a task on a corpus's untranscribed audio, unless that turns out to hold no speech."""
-    builder = RecipeBuilder(recipe.dump_explicit())
-    builder.add_changes(preset_path(_SELF_TRAINING_PRESET))
-    source = builder.document["data"][corpus] | {"max_utterances": pieces}
-    builder.document["data"][_UNTRANSCRIBED_DATA] = source | {"mix_into": None, "weight": None}
-    extended = Recipe.parse(builder.document).check()
-    before = {name: dataset.utterances for name, dataset in data.training.items()}
-    data.add_untranscribed(extended)
-    if len(data.training[_UNTRANSCRIBED_DATA].utterances) >= _MIN_PIECES:
-        return extended
-    del data.training[_UNTRANSCRIBED_DATA]
-    for name, utterances in before.items():  # They will be listed as having no transcript.
-        data.training[name].utterances = utterances
-    return recipe
+    return Recipe.parse(document).check(), warm_start
 
 
 def _best_route(
@@ -191,7 +165,7 @@ def _best_route(
         return Route("the input is not audio")
     if any(source.stream for source in recipe.data.values()):
         return Route("the data is streamed, and so would be encoded again in every epoch")
-    seconds = _total_seconds(utterances)
+    seconds = total_seconds(utterances)
     amount = f"about {format_duration(seconds)} of speech"
     if seconds > 3600 * MAX_PRETRAINED_HOURS:
         return Route(f"{amount} is enough to train an encoder that is far quicker")
@@ -201,7 +175,7 @@ def _best_route(
         return Route(f"{amount} is too little to be worth a large download")
     reason = f"{amount} is too little to learn an open vocabulary from scratch"
     if seconds_left is None:
-        untranscribed = _choose_untranscribed(recipe, data, seconds, _UNTIMED_UNTRANSCRIBED_SECONDS)
+        untranscribed = count_pieces(recipe, data, seconds, _UNTIMED_UNTRANSCRIBED_SECONDS)
         return Route(reason, CANDIDATES[0], "", untranscribed)
 
     allowed = _ENCODING_TIME_FRACTION * (seconds_left - _FIXED_SECONDS)
@@ -213,51 +187,32 @@ def _best_route(
         if needed <= allowed:
             if advice:
                 reason += ", and a larger encoder would take too much of the budget"
-            untranscribed = _choose_untranscribed(recipe, data, seconds, (allowed - needed) / pace)
+            untranscribed = count_pieces(recipe, data, seconds, (allowed - needed) / pace)
             return Route(reason, candidate, advice, untranscribed)
         if not advice:
             spare = (needed - allowed) / _ENCODING_TIME_FRACTION
             minutes = math.ceil(1.2 * ((recipe.budget.minutes or 0) + spare / 60))
-            advice = f"For {candidate}, give it --minutes {minutes}, or no budget."
+            advice = (
+                f"For {candidate}, start a new run with --minutes {minutes}, or with no budget."
+            )
     return Route("a pretrained encoder would take too much of the budget", None, advice)
-
-
-def _total_seconds(utterances: list[Utterance]) -> float:
-    """Add up the durations in the files' headers, or estimate that for a large corpus."""
-    sample = evenly_spaced_sample(utterances, _MAX_MEASURED)
-    return float(read_durations(sample).mean()) * len(utterances)
 
 
 def _uncached_seconds(encoder: EncoderSettings, recipe: Recipe, data: DataModule) -> float:
     """Estimate the seconds of transcribed audio whose frozen outputs the disk cache lacks."""
     name, total = (encoder.kind, encoder.layers), 0.0
-    for dataset in data.datasets.values():
+    for key, dataset in data.datasets.items():
+        cap = dataset.source.max_utterances
+        cap = cap or (validation_limit(recipe) if key.startswith("validation.") else None)
         utterances = list(filter(has_transcript, dataset.utterances))
+        utterances = sample_utterances(utterances, cap) if cap else utterances
         if not (sample := evenly_spaced_sample(utterances, _SAMPLE_SIZE)):
             continue
         seconds = read_durations(sample)
         if recipe.disk_cache_megabytes:
             seconds = seconds * ~is_stored(name, data.hasher, sample)
-        count = min(len(utterances), dataset.source.max_utterances or math.inf)
-        total += float(seconds.mean()) * count
+        total += float(seconds.mean()) * len(utterances)
     return total
-
-
-def _choose_untranscribed(
-    recipe: Recipe, data: DataModule, transcribed_seconds: float, max_seconds: float
-) -> tuple[str, int] | None:
-    """Return the corpus with the most untranscribed audio, and how many pieces of it to take."""
-    if recipe.group_by or _UNTRANSCRIBED_DATA in recipe.data:
-        return None
-    best, name, count = 0.0, "", 0
-    for other, dataset in data.training.items():
-        bare = [utt for utt in dataset.utterances if not has_transcript(utt)]
-        if bare and (seconds := _total_seconds(bare)) > best:
-            best, name, count = seconds, other, len(bare)
-    max_seconds = min(max_seconds, _MAX_UNTRANSCRIBED_RATIO * transcribed_seconds)
-    if min(best, max_seconds) < _MIN_UNTRANSCRIBED_RATIO * transcribed_seconds:
-        return None
-    return name, max(round(max_seconds / min(best / count, PIECE_SECONDS)), 1)
 
 
 def closed_vocabulary_size(utterances: Sequence[Utterance], mean_seconds: float) -> int:

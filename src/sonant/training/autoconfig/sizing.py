@@ -240,6 +240,8 @@ def finetuning_defaults(
     if train_layers == 0 and recipe.model.encoder.has_new_layers:
         epochs = _new_layer_epochs(recipe, total, batch)
         proposal["model"]["encoder"] = advice.encoder_defaults | advice.frozen_defaults
+        if recipe.budget.minutes:  # More epochs would not lower the error.
+            proposal["budget"] = {"max_epochs": 2 * epochs}
         proposal["augment"]["speed"]["tempo"] = 0.2
         if not (recipe.budget.updates or recipe.budget.epochs):  # Those may be very few.
             proposal["augment"]["non_speech"] = {"probability": NonSpeech.DEFAULT_PROBABILITY / 2}
@@ -260,20 +262,3 @@ def _new_layer_epochs(recipe: Recipe, total: float, batch_seconds: float) -> int
     for more. Self-training has to train the model that labels as well."""
     epochs = max(20 * (total / 3600) ** -0.3, _MIN_UPDATES * batch_seconds / total)
     return math.ceil(epochs * (1.5 if recipe.self_training_sources else 1))
-
-
-def limit_timed_run(recipe: Recipe, seconds: DurationsLike) -> Recipe:
-    """Let new layers over a frozen encoder end before their minutes do, once more would not help.
-
-    Each stage's share becomes a number of epochs. A user's own stages are left as they are.
-    """
-    is_frozen = (
-        recipe.init and recipe.init.train_layers == 0 and recipe.model.encoder.has_new_layers
-    )
-    is_planned = "stages" not in recipe.model_fields_set or recipe.self_training_sources
-    if not (is_frozen and is_planned and recipe.budget.minutes and all(recipe.stage_shares)):
-        return recipe
-    epochs = 2 * _new_layer_epochs(recipe, float(np.sum(seconds)), recipe.batch.seconds or 0)
-    pairs = zip(recipe.stages, recipe.stage_shares, strict=True)
-    stages = [stage.dump() | {"share": None, "epochs": math.ceil(x * epochs)} for stage, x in pairs]
-    return recipe.with_changes({"stages": stages})

@@ -95,7 +95,7 @@ class RecipeBuilder:
 
     def set(self, path: KeyPath, value: Any, origin: str) -> None:
         """Merge in one value. An error about it will name `origin`, such as `--seed`."""
-        if len(path) == 2 and path[0] == "budget" and value is not None:
+        if len(path) == 2 and path[0] == "budget" and path[1] != "max_epochs" and value is not None:
             self.document.pop("budget", None)
         if isinstance(value, str) and path[:-1] in (("data",), ("validation", "sets")):
             value = {"path": value}

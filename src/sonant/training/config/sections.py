@@ -270,6 +270,15 @@ class Budget(LengthSettings):
     """The number of optimiser updates."""
     epochs: PositiveFloat | None = None
     """The number of epochs over the training data."""
+    max_epochs: PositiveFloat | None = None
+    """With `minutes`, end sooner once this many epochs are done. The plan sets it over a frozen
+    encoder, and a new budget lifts it."""
+
+    @model_validator(mode="after")
+    def _check_max_epochs(self) -> Self:
+        if self.max_epochs and not self.minutes:
+            raise ValueError("max_epochs limits a budget of minutes. Use epochs in its place.")
+        return self
 
     def __str__(self) -> str:
         for unit, amount in self.dump().items():

@@ -392,7 +392,9 @@ class DataModule(DataSplits):
         for dataset in datasets:  # Among transcribed examples, the others will be left out.
             transcribed = [item for item in dataset.examples if has_transcript(item.utterance)]
             examples += transcribed or dataset.examples
-        order = np.random.default_rng(0).permutation(len(examples)).tolist()
+        # Workers start at different places, and so find each other's results in the disk cache.
+        start = len(examples) * self.dist.rank // self.dist.world_size
+        order = np.roll(np.random.default_rng(0).permutation(len(examples)), -start).tolist()
         total_seconds, seconds_done = sum(example.seconds for example in examples), 0.0
 
         def compute(index: int) -> float:
@@ -408,7 +410,7 @@ class DataModule(DataSplits):
                 self._heartbeat.set_status("running the frozen layers")
                 seconds_done += seconds
                 progress.update(seconds_done / total_seconds)
-                if self._is_out_of_time(num_done, seconds_done / total_seconds, time_limit):
+                if self._is_out_of_time(num_done, num_done / len(examples), time_limit):
                     log.info("The frozen layers will run on each utterance when it is first used.")
                     return
 

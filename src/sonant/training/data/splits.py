@@ -32,7 +32,7 @@ from sonant.model.heads.base import TextHeadSettings
 from sonant.training.config.schema import Recipe
 from sonant.training.config.sections import DataSource
 from sonant.training.data.skip_report import SkipReport
-from sonant.training.data.untranscribed import untranscribed_pieces
+from sonant.training.data.untranscribed import untranscribed_pieces, without_held_out
 from sonant.utils.console import errors_only, format_first_few, log
 from sonant.utils.errors import SonantError, suggest
 from sonant.utils.parallel import thread_map
@@ -168,23 +168,27 @@ class DataSplits:
         for dataset in self.validation.values():
             if transcribed and not dataset.is_training_data:
                 dataset.novelty = holdout.ValidationNovelty.measure(dataset.utterances, transcribed)
-        self.add_untranscribed(recipe)
+        self._add_untranscribed(recipe)
 
-    def add_untranscribed(self, recipe: Recipe) -> None:
+    def _add_untranscribed(self, recipe: Recipe) -> None:
         """Add the recipe's data for self-training, which shares no audio with validation or tests.
 
-        It comes last, so that the plan can add it without changing what is held out.
+        Nor has it the speakers or recordings that only validation has, since those count as new.
         """
+        held_out = [utt for dataset in self.validation.values() for utt in dataset.utterances]
         for name in recipe.self_training_sources:
             source = recipe.data[name]
             corpus = self._read_corpus(source.path, "train", source)
-            barred = [utt for dataset in self.validation.values() for utt in dataset.utterances]
+            barred = list(held_out)
             if "test" in map(split_role, corpus.splits):
                 reading = replace(source.reading_options(self._allow_commands), where=())
                 with suppress(SonantError), errors_only():  # Only training needs to be readable.
                     barred += read_corpus(corpus.path, "test", reading).utterances
+            allowed = without_held_out(corpus.utterances, held_out, self.transcribed_utterances)
+            reason = "its speaker or its recording is held out for validation."
+            self.skip_report.add_dropped(corpus.utterances, allowed, reason)
             pieces, problems = untranscribed_pieces(
-                corpus.utterances, barred, self.hasher, source.max_utterances
+                allowed, barred, self.hasher, source.max_utterances
             )
             self.skip_report.add_skipped([item for item in problems if item.kind != "error"])
             self.problems += [item for item in problems if item.kind == "error"]

@@ -3,12 +3,27 @@
 from collections.abc import Sequence
 
 from sonant.corpus.hashing import AudioHasher
+from sonant.corpus.labels import speaker_key
 from sonant.corpus.splits import sample_utterances
-from sonant.corpus.untranscribed import cut_at_pauses, find_untranscribed
+from sonant.corpus.untranscribed import cut_at_pauses, find_untranscribed, has_transcript
 from sonant.corpus.utterance import Problem, Utterance
 
 _RECORDINGS_AT_ONCE = 8
 _SPARE_PIECES = 3  # Cut this many times the pieces wanted, so that they are from more recordings.
+
+
+def without_held_out(
+    utterances: Sequence[Utterance], validation: Sequence[Utterance], training: Sequence[Utterance]
+) -> list[Utterance]:
+    """Drop the untranscribed audio of the speakers and recordings that only validation has."""
+    speakers = set(map(speaker_key, validation)) - set(map(speaker_key, training)) - {""}
+    recordings = {utt.audio.source for utt in validation} - {utt.audio.source for utt in training}
+    return [
+        utt
+        for utt in utterances
+        if has_transcript(utt)
+        or not (speaker_key(utt) in speakers or utt.audio.source in recordings)
+    ]
 
 
 def untranscribed_pieces(

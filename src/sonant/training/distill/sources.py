@@ -33,7 +33,10 @@ class Sources:
         self.problems: list[Problem] = []
         self._whole_corpora: list[Utterance] = []  # They show what is for validation and testing.
 
+        distinct: dict[tuple[str, str], RawConfig] = {}  # Self-training names a corpus again.
         for source in self._teacher_data:
+            distinct.setdefault((source["path"], str(reading_from_recipe(source))), source)
+        for source in distinct.values():
             self.offered += self._read_teacher_corpus(source, "train")
         for source in recipe.get("validation", {}).get("sets", {}).values():
             self.teacher_validation += self._read_teacher_corpus(source, "valid")

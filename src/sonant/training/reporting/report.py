@@ -188,11 +188,9 @@ def _describe_length(trainer: Trainer, updates: int) -> str:
     if not (recipe.budget.minutes or recipe.budget.updates == updates):
         length += f" ({updates:,} updates)"
     if any(recipe.budget.dump().values()) and not any(recipe.stage_shares):
-        epochs = [stage.epochs or 0 for stage in recipe.stages]
-        limit = (
-            f" or {sum(epochs):g} epochs" if all(epochs) else ", as the stages have fixed lengths"
-        )
-        length = f"at most {length}{limit}"
+        length = f"at most {length}, as the stages have fixed lengths"
+    elif recipe.budget.max_epochs:
+        length = f"at most {length} or {recipe.budget.max_epochs:g} epochs"
     metrics = selection.head_settings.metrics
     name = selection.metric if selection.metric in metrics else "loss"
     decoding = trainer.setup.decoding
