@@ -245,6 +245,6 @@ def test_a_folder_of_recordings_alone_can_be_given_beside_the_corpus(open_corpus
         soundfile.write(raw / f"{index}.wav", speak(" ".join(words), seed=900 + index), 16_000)
     run = train([open_corpus, raw][::step], tmp_path / "run", updates=6)
     log = (run.path / "log.txt").read_text()
-    assert "labelled 25 utterances" in log and "WARNING" not in log
+    assert "labelled 25 utterances" in log and not (run.path / "problems.jsonl").exists()
     sonant.resume(run, updates=9, quiet=True)
     assert events(run, "valid")[-1]["update"] == 9

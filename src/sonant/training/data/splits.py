@@ -164,11 +164,11 @@ class DataSplits:
             hint = suggest(settings.select, self.selection_tags)
             reason = f"'{settings.select}' is not a validation set, or is a test split. {hint}"
             raise SettingError(("validation", "select"), reason)
+        self._add_untranscribed(recipe)
         transcribed = self.transcribed_utterances
         for dataset in self.validation.values():
             if transcribed and not dataset.is_training_data:
                 dataset.novelty = holdout.ValidationNovelty.measure(dataset.utterances, transcribed)
-        self._add_untranscribed(recipe)
 
     def _add_untranscribed(self, recipe: Recipe) -> None:
         """Add the recipe's data for self-training, which shares no audio with validation or tests.
