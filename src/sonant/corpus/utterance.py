@@ -186,7 +186,7 @@ def read_durations(utterances: Sequence[Utterance]) -> Durations:
     return np.array([seconds for result in results for seconds in result])
 
 
-def estimate_hours(utterances: Sequence[Utterance]) -> float:
+def estimate_hours(utterances: Sequence[Utterance], sample_size: int = _SAMPLE_SIZE) -> float:
     """Estimate the total duration in hours from a small, evenly spaced sample."""
-    sample = utterances[:: math.ceil(len(utterances) / _SAMPLE_SIZE)]
+    sample = utterances[:: math.ceil(len(utterances) / sample_size)]
     return float(read_durations(sample).mean()) * len(utterances) / 3600

@@ -52,6 +52,11 @@ class PretrainedModel:
     architecture: RawConfig
     """Enough of its encoder's settings to build a layer of the same cost."""
 
+    @property
+    def size_and_licence(self) -> str:
+        """What a user should know before it is downloaded."""
+        return f"{self.gigabytes:g} GB, under the {self.licence} licence"
+
 
 W2V_BERT = PretrainedModel(
     "w2v-BERT 2.0",
@@ -115,8 +120,7 @@ class Route:
     def __str__(self) -> str:
         if not self.candidate:
             return f"From scratch, because {self.reason}."
-        model = self.candidate.model
-        facts = f"a download of {model.gigabytes:g} GB, under the {model.licence} licence"
+        facts = f"a download of {self.candidate.model.size_and_licence}"
         return f"Over {self.candidate}, which is pretrained ({facts}), because {self.reason}."
 
 
@@ -182,12 +186,14 @@ def _best_route(
     advice = ""
     for candidate in CANDIDATES:
         encoder = candidate.encoder
-        pace = encoder.measure_frozen_seconds(device)
-        needed = pace * _uncached_seconds(encoder, recipe, data)
+        real_time_factor = encoder.measure_frozen_seconds(device)
+        needed = real_time_factor * _uncached_seconds(encoder, recipe, data)
         if needed <= allowed:
             if advice:
                 reason += ", and a larger encoder would take too much of the budget"
-            untranscribed = count_pieces(recipe, data, seconds, (allowed - needed) / pace)
+            untranscribed = count_pieces(
+                recipe, data, seconds, (allowed - needed) / real_time_factor
+            )
             return Route(reason, candidate, advice, untranscribed)
         if not advice:
             spare = (needed - allowed) / _ENCODING_TIME_FRACTION
@@ -242,8 +248,6 @@ def _download(route: Route) -> str | None:
 
 def _offline_route(candidate: Candidate, failure: str) -> Route:
     model = candidate.model
-    reason = (
-        f"{model.name}, which it would have used ({model.gigabytes:g} GB, under the "
-        f"{model.licence} licence), cannot be downloaded: {failure}"
-    )
+    wanted = f"{model.name}, which it would have used ({model.size_and_licence})"
+    reason = f"{wanted}, cannot be downloaded: {failure}"
     return Route(reason, None, f"For {model.name}, train again when it can be downloaded.")

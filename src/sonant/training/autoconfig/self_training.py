@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping
 
 from sonant.audio.segmentation import max_segment_seconds
 from sonant.corpus.untranscribed import PIECE_SECONDS, has_transcript
-from sonant.corpus.utterance import Utterance, read_durations
+from sonant.corpus.utterance import Utterance, estimate_hours
 from sonant.training.config.loader import RecipeBuilder, preset_path
 from sonant.training.config.schema import Recipe
 from sonant.training.data.datasets import DataModule
-from sonant.training.data.splits import evenly_spaced_sample
 from sonant.utils.console import errors_only, log
 from sonant.utils.settings import RawConfig
 
@@ -21,8 +20,7 @@ _MAX_MEASURED = 1000
 
 def total_seconds(utterances: list[Utterance]) -> float:
     """Add up the durations in the files' headers, or estimate that for a large corpus."""
-    sample = evenly_spaced_sample(utterances, _MAX_MEASURED)
-    return float(read_durations(sample).mean()) * len(utterances)
+    return 3600 * estimate_hours(utterances, _MAX_MEASURED)
 
 
 def count_pieces(
@@ -32,26 +30,24 @@ def count_pieces(
 
     A corpus that has no transcripts at all can only be meant for this, and so is always taken.
     """
-    bare = {
+    untranscribed = {
         name: utterances
         for name, dataset in data.training.items()
         if (utterances := [utt for utt in dataset.utterances if not has_transcript(utt)])
     }
-    seconds = {name: total_seconds(utterances) for name, utterances in bare.items()}
+    seconds = {name: total_seconds(utterances) for name, utterances in untranscribed.items()}
     available = sum(seconds.values())
     if recipe.group_by or not available:
         return {}
-    wanted, least = (
-        min(max_seconds, _MAX_RATIO * transcribed_seconds),
-        _MIN_RATIO * transcribed_seconds,
-    )
+    wanted = min(max_seconds, _MAX_RATIO * transcribed_seconds)
+    least = _MIN_RATIO * transcribed_seconds
     if min(available, wanted) < least and not _without_transcripts(data):
         if available >= least:
             log.info("The budget leaves no time to learn from the untranscribed recordings too.")
         return {}
     counts = {}
-    for name in filter(seconds.get, bare):
-        mean = seconds[name] / len(bare[name])
+    for name in filter(seconds.get, untranscribed):
+        mean = seconds[name] / len(untranscribed[name])
         piece = mean if mean <= max_segment_seconds(PIECE_SECONDS) else PIECE_SECONDS
         counts[name] = max(round(wanted * seconds[name] / available / piece), _MIN_PIECES)
     return counts
@@ -68,8 +64,10 @@ def add_self_training(
     builder.add_changes(preset_path(_PRESET))
     sources, left_out = builder.document["data"], _without_transcripts(data)
     transcribed = [source for name, source in sources.items() if name not in left_out]
-    bare = [sources[name] | {"max_utterances": pieces[name], "weight": None} for name in pieces]
-    builder.document["data"] = _as_mix("train", transcribed) | _as_mix(_DATA_NAME, bare)
+    untranscribed = [
+        sources[name] | {"max_utterances": pieces[name], "weight": None} for name in pieces
+    ]
+    builder.document["data"] = _as_mix("train", transcribed) | _as_mix(_DATA_NAME, untranscribed)
     extended = Recipe.parse(builder.document).check()
     with errors_only():  # The warnings about the corpora have been given once.
         extended_data = read_data(extended)

@@ -18,6 +18,8 @@ from sonant.model.file_format import AbsolutePath
 from sonant.model.model import ChunkSeconds, ModelSettings
 from sonant.training.config import sections
 from sonant.training.config.sections import Identifier, TrainingSource
+
+# Importing the methods registers their kinds.
 from sonant.training.methods import distillation, maml, mbr, self_training  # noqa: F401
 from sonant.training.methods.base import Objective, UpdateRule
 from sonant.training.optim.optimizers import OptimizerSettings, Precision

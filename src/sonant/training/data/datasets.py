@@ -389,7 +389,7 @@ class DataModule(DataSplits):
         The order is random, so that the pace is even when some are in the disk cache already.
         """
         examples: list[Example] = []
-        for dataset in datasets:  # Among transcribed examples, the others will be left out.
+        for dataset in datasets:  # A transcribed dataset never trains on its other examples.
             transcribed = [item for item in dataset.examples if has_transcript(item.utterance)]
             examples += transcribed or dataset.examples
         # Workers start at different places, and so find each other's results in the disk cache.

@@ -196,7 +196,7 @@ class DataSplits:
             self.training[name] = _make_dataset(replace(corpus, utterances=pieces), source)
             self.training[name].origin = "with no transcripts, cut at pauses"
             for other in self._transcribed_names:
-                if recipe.data[other].path == source.path:  # These are no longer its concern.
+                if recipe.data[other].path == source.path:  # The new dataset has the others.
                     dataset = self.training[other]
                     dataset.utterances = list(filter(has_transcript, dataset.utterances))
 

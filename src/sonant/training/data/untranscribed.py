@@ -43,10 +43,8 @@ def untranscribed_pieces(
     while recordings and not (max_pieces and len(pieces) >= _SPARE_PIECES * max_pieces):
         count = max(_RECORDINGS_AT_ONCE, len(pieces) // 20) if max_pieces else len(recordings)
         new_pieces, new_problems = cut_at_pauses(recordings[:count])
-        pieces, problems, recordings = (
-            pieces + new_pieces,
-            problems + new_problems,
-            recordings[count:],
-        )
+        pieces += new_pieces
+        problems += new_problems
+        del recordings[:count]
     reason = "it has no transcript, and self-training has enough other recordings."
     return pieces, problems + [utt.problem(reason, "skipped") for utt in recordings]
