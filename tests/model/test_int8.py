@@ -72,7 +72,7 @@ def assert_is_exact(x, weight, bias):
     return sums
 
 
-@pytest.mark.parametrize("width", [128, 384, 768, 1024])
+@pytest.mark.parametrize("width", [128, 384, 768, 1024, 4096])
 def test_rows_are_rotated_and_rounded_to_the_nearest_integer(width):
     x, factors = random(21, width), random(width, seed=1)
     x[3] = 0
@@ -148,7 +148,7 @@ def test_every_thread_gets_a_share_of_the_narrowest_real_layer(threads, monkeypa
     calls, weight = [], int8.quantize_weight(random(1024, 128))
     monkeypatch.setattr(kernels, "matmul", lambda *args: calls.append(args[:2]))
     with torch_threads(threads):
-        int8._multiply_avx2(random(1, 128), weight, torch.zeros(1024))
+        int8._multiply_avx2(random(1, 128), weight, torch.zeros(1024), int8.NO_PROLOGUE)
     [(groups, share)] = calls
     assert len(range(0, groups, share)) == threads
 
@@ -160,6 +160,19 @@ def test_a_few_huge_channels_leave_the_error_small(processor):
     expected = x @ floats.T + bias
     error = int8.int8_linear(x, int8.quantize_weight(floats), bias) - expected
     assert 0 < error.norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("silu", [False, True])
+@pytest.mark.parametrize("has_norm", [False, True])
+@torch.no_grad()
+def test_a_norm_and_a_silu_are_applied_on_the_way_in(processor, has_norm, silu):
+    weight, x = int8.quantize_weight(random(32, 256)), 3 + 5 * random(9, 256, seed=1)
+    norm = torch.nn.LayerNorm(256)
+    norm.load_state_dict({"weight": random(256, seed=2), "bias": random(256, seed=3)})
+    inputs = norm(x) if has_norm else x
+    expected = int8.int8_linear(inputs * inputs.sigmoid() if silu else inputs, weight, None)
+    found = int8.int8_linear(x, weight, None, int8.Prologue(norm if has_norm else None, silu))
+    assert (found - expected).norm() < 1e-3 * expected.norm()
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -10,7 +10,6 @@ parameters, and all scratch space, have a first axis for the threads.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -21,25 +20,9 @@ from sonant.kernels.runtime.matmul import matmul, transpose
 from sonant.kernels.runtime.simd import add_to, load, store, zeros
 from sonant.kernels.runtime.threads import parallel_for
 
-_EPSILON = 1e-5  # That of `nn.LayerNorm`.
 _LOG_ZERO = np.float32(-1e30)
 _ONE = np.float32(1)
 _as_uint64 = np.uint64  # An unsigned index is not tested for being negative.
-
-
-@inlined
-def _mean_and_rstd(x: Array, t: int) -> tuple[Any, Any]:
-    """Return the mean of frame `t`, and the reciprocal of its standard deviation."""
-    sums = squares = zeros(LANES)
-    inv_width = np.float32(1 / x.shape[1])
-    for d in range(0, x.shape[1], LANES):
-        sums += load(x, t, d, LANES)
-    mean = simd.reduce_sum(sums) * inv_width
-    for d in range(0, x.shape[1], LANES):
-        centred = load(x, t, d, LANES) - mean
-        squares += centred * centred
-    variance = simd.reduce_sum(squares) * inv_width
-    return mean, np.float32(1) / math.sqrt(variance + np.float32(_EPSILON))
 
 
 @inlined
@@ -54,7 +37,7 @@ def _normalize(x: Array, gain: Array, shift: Array, moments: Array, y: Array) ->
 @inlined
 def _fill_moments(x: Array, moments: Array) -> None:
     for t in range(len(x)):
-        moments[t, 0], moments[t, 1] = _mean_and_rstd(x, t)
+        moments[t, 0], moments[t, 1] = simd.mean_and_rstd(x, t)
 
 
 @inlined
@@ -210,11 +193,11 @@ def _transpose_padded(source: Array, target: Array) -> None:
 
 @compiled
 def _attention_weights(
-    queries: Array, keys: Array, bounds: Array, first: int, weights: Array
+    queries: Array, keys: Array, bias: Array, bounds: Array, first: int, weights: Array
 ) -> None:
-    """Compute softmax(queries @ keys), over the keys within each query's `bounds`. `keys` is
-    transposed, and `first` is the packed index of the first."""
-    matmul(queries, keys, keys[:0], weights)
+    """Compute softmax(bias + queries @ keys), over the keys within each query's `bounds`. `keys` is
+    transposed, `bias` may have no rows, and `first` is the packed index of the first key."""
+    matmul(queries, keys, bias, weights)
     for t in range(len(weights)):
         row, low, high = weights[t], bounds[t, 0] - first, bounds[t, 1] - first
         row[:low] = row[high:] = _LOG_ZERO
@@ -232,15 +215,29 @@ def _attention_weights(
             store(weights, t, s, load(weights, t, s, LANES) * scale)
 
 
+@inlined
+def _spread(by_distance: Array, origin: int, bias: Array) -> None:
+    """Give each key the score of its distance from each query. Column `origin` of `by_distance` is
+    for the first query and the first key."""
+    last = by_distance.shape[1] - LANES
+    for t in range(len(bias)):
+        for s in range(0, bias.shape[1], LANES):
+            store(bias, t, s, load(by_distance, t, min(max(origin + s - t, 0), last), LANES))
+
+
 @parallel_for
 def attention(
-    thread: int, job: int, _: int, x: Array, offsets: Array, bounds: Array, rotary: Array, y: Array,
-    scratch: Array, wide_scratch: Array,
+    thread: int, job: int, _: int, x: Array, offsets: Array, bounds: Array, rotary: Array,
+    distances: Array, origin: int, y: Array, scratch: Array, wide_scratch: Array,
 ) -> None:  # fmt: skip
     """Compute self-attention for one head of one utterance, from `x` (N, 3, H, D / H).
 
     The queries, keys and values are first copied to scratch space, and padded to whole SIMD
     vectors. `rotary` has the cosines and then the sines for each position, or no rows.
+
+    Unless `distances` has no rows, its columns are embeddings that are added to the keys, where
+    column `origin` is for the query's own frame. The first `LANES` columns must be alike, as must
+    the last, and they serve for all further distances.
     """
     b, head = divmod(job, x.shape[2])
     head_dim = x.shape[3]
@@ -256,7 +253,12 @@ def attention(
     for start in range(0, len(x), wide.shape[1]):
         rows = slice(start, start + wide.shape[1])
         weights = wide[1, : len(x) - start]
-        _attention_weights(queries[rows], keys, bounds[rows], offsets[b], weights)
+        bias = weights if len(distances) else weights[:0]
+        if len(distances):
+            by_distance = wide_scratch[thread, 2, : len(weights), : distances.shape[1]]
+            matmul(queries[rows], distances, distances[:0], by_distance)
+            _spread(by_distance, origin - start, bias)
+        _attention_weights(queries[rows], keys, bias, bounds[rows], offsets[b], weights)
         matmul(weights, values, values[:0], buffer[rows])
     _copy_rotated(buffer, rotary[:0], _ONE, _ONE, y[frames, head])
 
@@ -296,7 +298,8 @@ def attention_backward(
     for start in range(0, len(x), wide.shape[1]):
         rows, summed = slice(start, start + wide.shape[1]), len(x) * (start > 0)
         weights, d_weights = wide[2, : len(x) - start], wide[3, : len(x) - start]
-        _attention_weights(queries[rows], wide[0, :head_dim], bounds[rows], offsets[b], weights)
+        keys = wide[0, :head_dim]
+        _attention_weights(queries[rows], keys, weights[:0], bounds[rows], offsets[b], weights)
         matmul(d_out[rows], wide[1, :head_dim], empty, d_weights)
         _softmax_backward(weights, d_weights)
         matmul(weights.T, d_out[rows], d_values[:summed], d_values)

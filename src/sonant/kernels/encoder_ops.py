@@ -146,9 +146,19 @@ class AttentionOp(FusedOp):
     rotary_table: Array  # (T, D / H): cosines and then sines. It has no rows without RoPE.
 
     def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
-        y = _empty(len(x), x.shape[1] // 3)
-        loops.attention(*self._loop_args(x), self._split_heads(y), *self._scratch_arrays(x, 3, 2))
-        return y, _NOTHING_SAVED
+        return self.attend(x, np.empty((0, LANES), np.float32), 0), _NOTHING_SAVED
+
+    def attend(self, x: Array, embeddings: Array, origin: int) -> Array:
+        """Attend, with any relative position embeddings (P, D / H) added to the keys. Row `origin`
+        is for a distance of 0, and the first and last rows serve for all further distances."""
+        y, distances = _empty(len(x), x.shape[1] // 3), embeddings
+        if len(embeddings):
+            rows = np.arange(1 - LANES, len(embeddings) + LANES + -(len(embeddings) - 1) % LANES)
+            distances = embeddings.take(rows, axis=0, mode="clip").T.copy()
+        scratch = self._scratch_arrays(x, 3, 3, distances.shape[1])
+        relative = distances, origin + LANES - 1
+        loops.attention(*self._loop_args(x), *relative, self._split_heads(y), *scratch)
+        return y
 
     def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
         dx = _empty(*x.shape)
@@ -163,11 +173,12 @@ class AttentionOp(FusedOp):
     def _split_heads(self, x: Array, *parts: int) -> Array:
         return x.reshape(len(x), *parts, self.heads, -1)
 
-    def _scratch_arrays(self, x: Array, num_tall: int, num_wide: int) -> Arrays:
-        """Allocate each thread's tall (a row for each frame) and wide (a column) matrices."""
+    def _scratch_arrays(self, x: Array, num_tall: int, num_wide: int, width: int = 0) -> Arrays:
+        """Allocate each thread's tall (a row for each frame) and wide (a column for each, and at
+        least `width`) matrices."""
         head_dim, frames = x.shape[1] // (3 * self.heads), int(np.diff(self.offsets).max())
         # Rows that are a power of two apart would collide in the processor's cache.
-        columns = frames + -frames % (2 * LANES) + LANES
+        columns = max(frames + -frames % (2 * LANES) + LANES, width)
         tall = num_tall, frames, head_dim + -head_dim % LANES
         wide = num_wide, max(head_dim, 8 * TILE_ROWS), columns
         return [_empty(torch.get_num_threads(), *shape) for shape in (tall, wide)]

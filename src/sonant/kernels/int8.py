@@ -21,8 +21,10 @@ from sonant.kernels.runtime.simd import (
     element_pointer,
     load,
     maximum,
+    mean_and_rstd,
     reduce_max,
     reduce_sum,
+    sigmoid,
     store,
     transpose_8x8,
     zeros,
@@ -77,21 +79,55 @@ def _store_bytes(typing: Any, array: Any, row: Any, column: Any, values: Any) ->
     return types.none(array, row, column, values), codegen
 
 
+@intrinsic
+def _int_bits_to_floats(typing: Any, values: Any) -> Any:
+    """Read each lane's bits as a 32-bit integer, and convert that to a float."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.sitofp(builder.bitcast(args[0], ir.VectorType(_I32, LANES)), values.vector)
+
+    return values(values), codegen
+
+
 @inlined
-def _rotate(x: Array, row: int, factors: Array, scratch: Array, thread: int) -> None:
-    """Write the Walsh-Hadamard transform of a row, times `factors`, to a thread's scratch row."""
-    width = x.shape[1]
+def _prepare(
+    x: Array, row: int, gain: Array, shift: Array, silu: bool, scratch: Array, thread: int
+) -> None:
+    """Copy a row to a thread's scratch row, through a layer norm if `gain` has a row, and then
+    through a SiLU if that is asked for."""
+    mean, rstd = mean_and_rstd(x, row) if len(gain) else (np.float32(0), np.float32(1))
+    for i in range(0, x.shape[1], LANES):
+        values = load(x, row, i, LANES)
+        if len(gain):
+            values = (values - mean) * rstd * load(gain, 0, i, LANES) + load(shift, 0, i, LANES)
+        store(scratch, thread, i, values * sigmoid(values) if silu else values)
+
+
+@inlined
+def _rotate(factors: Array, scratch: Array, thread: int) -> None:
+    """Multiply a thread's scratch row by `factors`, and apply the Walsh-Hadamard transform."""
+    width = scratch.shape[1]
     for i in range(0, width, LANES):
-        scaled = load(x, row, i, LANES) * load(factors, 0, i, LANES)
+        scaled = load(scratch, thread, i, LANES) * load(factors, 0, i, LANES)
         store(scratch, thread, i, _hadamard_lanes(scaled))
     step = LANES
-    while width % (2 * step) == 0:
+    while width % (4 * step) == 0:  # Two stages at once halve the loads and stores.
+        for first in range(0, width, 4 * step):
+            for i in range(first, first + step, LANES):
+                a, b = load(scratch, thread, i, LANES), load(scratch, thread, i + step, LANES)
+                c = load(scratch, thread, i + 2 * step, LANES)
+                d = load(scratch, thread, i + 3 * step, LANES)
+                store(scratch, thread, i, (a + b) + (c + d))
+                store(scratch, thread, i + step, (a - b) + (c - d))
+                store(scratch, thread, i + 2 * step, (a + b) - (c + d))
+                store(scratch, thread, i + 3 * step, (a - b) - (c - d))
+        step *= 4
+    if width % (2 * step) == 0:
         for first in range(0, width, 2 * step):
             for i in range(first, first + step, LANES):
                 low, high = load(scratch, thread, i, LANES), load(scratch, thread, i + step, LANES)
                 store(scratch, thread, i, low + high)
                 store(scratch, thread, i + step, low - high)
-        step *= 2
 
 
 @parallel_for
@@ -100,6 +136,9 @@ def quantize(
     start: int,
     end: int,
     x: Array,  # (N, D)
+    gain: Array,  # (1, D) for a layer norm, or (0, D) for none
+    shift: Array,  # The same.
+    silu: bool,
     factors: Array,  # (1, D)
     max_value: float,
     max_norm: float,
@@ -113,7 +152,8 @@ def quantize(
     `max_norm` applies to the half of a chunk that `matmul` sums in one 16-bit integer.
     """
     for row in range(start, end):
-        _rotate(x, row, factors, scratch, thread)
+        _prepare(x, row, gain, shift, silu, scratch, thread)
+        _rotate(factors, scratch, thread)
         peaks, energy = zeros(LANES), np.float32(0)
         for chunk in range(0, x.shape[1], INT8_CHUNK):
             sums = zeros(LANES)
@@ -127,9 +167,20 @@ def quantize(
         scale = max(np.sqrt(reduce_max(peaks)) / max_value, by_norm, 1e-30)
         scales[row] = scale + 0 * reduce_sum(load(scratch, thread, 0, LANES))  # NaN stays NaN.
         # Adding 1.5 * 2^23 rounds a float, and leaves that integer in its lowest bits.
-        inverse, shift = np.float32(1 / scale), np.float32((3 << 22) + offset)
+        inverse, rounder = np.float32(1 / scale), np.float32((3 << 22) + offset)
         for i in range(0, x.shape[1], LANES):
-            _store_bytes(ints, row, i, load(scratch, thread, i, LANES) * inverse + shift)
+            _store_bytes(ints, row, i, load(scratch, thread, i, LANES) * inverse + rounder)
+
+
+@parallel_for
+def rescale(
+    _: int, start: int, end: int, sums: Array, row_scales: Array, column_scales: Array, bias: Array
+) -> None:
+    """Turn a product's 32-bit integers, which `sums` views as floats, into its result, in place."""
+    for row in range(start, end):
+        for i in range(0, sums.shape[1], LANES):
+            values = _int_bits_to_floats(load(sums, row, i, LANES)) * row_scales[row]
+            store(sums, row, i, values * load(column_scales, 0, i, LANES) + load(bias, 0, i, LANES))
 
 
 def _call_avx2(builder: Any, name: str, result: Any, *args: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sonant.kernels import INT8_CHUNK, LANES
@@ -37,6 +37,25 @@ class Int8Weight(NamedTuple):
         return hadamard(self.ints * self.scales[:, None]) * self.factors
 
 
+class Prologue(NamedTuple):
+    """What is applied to a linear layer's input first. The kernels do so as they quantise it."""
+
+    norm: nn.LayerNorm | None = None
+    silu: bool = False
+
+    @property
+    def parameters(self) -> tuple[Tensor, ...]:
+        """The gain and the shift of any layer norm."""
+        return (self.norm.weight, self.norm.bias) if self.norm else ()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = self.norm(x) if self.norm else x
+        return F.silu(x) if self.silu else x
+
+
+NO_PROLOGUE = Prologue()
+
+
 def can_quantize(inputs: int, outputs: int) -> bool:
     """Return whether a layer has a shape that the kernels take, as in every published encoder."""
     return inputs % INT8_CHUNK == 0 and outputs % LANES == 0
@@ -53,18 +72,22 @@ def quantize_weight(weight: Tensor) -> Int8Weight:
     return Int8Weight(ints, scales, factors)
 
 
-def int8_linear(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:  # (N, D) → (N, E)
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    """Return whether autograd must follow what is computed from these tensors."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def int8_linear(
+    x: Tensor, weight: Int8Weight, bias: Tensor | None, before: Prologue = NO_PROLOGUE
+) -> Tensor:  # (N, D) → (N, E)
     """Apply a quantised layer. The input is quantised too, if the processor gains by that and no
     gradient is needed."""
     multiplies_integers = x.is_cpu and cpu_has("avx2", "avx512_vnni")
-    needs_gradient = torch.is_grad_enabled() and (
-        x.requires_grad or (bias is not None and bias.requires_grad)
-    )
-    if needs_gradient or not (multiplies_integers and len(x)):
-        return dequantized_linear(x, weight, bias)
+    if needs_gradient(x, bias, *before.parameters) or not (multiplies_integers and len(x)):
+        return dequantized_linear(before(x), weight, bias)
     bias = torch.zeros_like(weight.scales) if bias is None else bias.detach()
     multiply = _multiply_vnni if cpu_has("avx512_vnni") else _multiply_avx2
-    return multiply(x.detach().float(), weight, bias)
+    return multiply(x.detach().float(), weight, bias, before)
 
 
 def dequantized_linear(x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
@@ -109,32 +132,43 @@ def _hadamard_matrix(size: int) -> Tensor:
 
 
 def _quantize_rows(
-    x: Tensor, factors: Tensor, limits: tuple[float, float], offset: int, ints: Tensor
+    x: Tensor,
+    factors: Tensor,
+    limits: tuple[float, float],
+    offset: int,
+    ints: Tensor,
+    before: Prologue = NO_PROLOGUE,
 ) -> Tensor:
     """Rotate and quantise the rows of `x` into `ints`, and return their scales."""
     from sonant.kernels import int8 as kernels
 
     scales, scratch = torch.empty(len(x)), _scratch(x.size(1))
-    arrays = x.contiguous().numpy(), factors.numpy()[None]
+    rows = factors.numpy()[None]
+    norm = [parameter.detach().numpy()[None] for parameter in before.parameters] or [rows[:0]] * 2
+    arrays = x.contiguous().numpy(), *norm, before.silu, rows
     outputs = ints.numpy(), scales.numpy()
     kernels.quantize(len(x), _QUANTIZE_ROWS, *arrays, *limits, offset, *outputs, scratch)
     return scales
 
 
-def _multiply_vnni(x: Tensor, weight: Int8Weight, bias: Tensor) -> Tensor:
+def _multiply_vnni(x: Tensor, weight: Int8Weight, bias: Tensor, before: Prologue) -> Tensor:
     """Multiply through oneDNN, which uses AVX-512's or AMX's instructions for bytes."""
+    from sonant.kernels import int8 as kernels
+
     ints = torch.empty(x.shape, dtype=torch.int8)
-    scales = _quantize_rows(x, weight.factors, _INPUT_LIMITS, 0, ints)
-    product = torch._int_mm(ints, weight.ints.T) * scales[:, None]
-    return torch.addcmul(bias, product, weight.scales, out=product)
+    scales = _quantize_rows(x, weight.factors, _INPUT_LIMITS, 0, ints, before)
+    out = torch._int_mm(ints, weight.ints.T).view(torch.float32)
+    columns = weight.scales.numpy()[None], bias.numpy()[None]
+    kernels.rescale(len(x), _QUANTIZE_ROWS, out.numpy(), scales.numpy(), *columns)
+    return out
 
 
-def _multiply_avx2(x: Tensor, weight: Int8Weight, bias: Tensor) -> Tensor:
+def _multiply_avx2(x: Tensor, weight: Int8Weight, bias: Tensor, before: Prologue) -> Tensor:
     from sonant.kernels import int8 as kernels
 
     (rows, width), outputs = x.shape, len(weight.ints)
     ints = torch.empty(rows + -rows % kernels.TILE_ROWS, width + _ROW_PADDING, dtype=torch.int8)
-    scales = _quantize_rows(x, weight.factors, _INPUT_LIMITS, kernels.INPUT_OFFSET, ints)
+    scales = _quantize_rows(x, weight.factors, _INPUT_LIMITS, kernels.INPUT_OFFSET, ints, before)
     out = torch.empty(rows, outputs)
     scratch = _scratch(width // 4 + width // INT8_CHUNK + kernels.TILE_ROWS, LANES)
     left = ints.numpy(), scales.numpy()

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sonant.model.int8 import (
+    NO_PROLOGUE,
     Int8Weight,
+    Prologue,
     can_quantize,
     dequantized_linear,
     int8_linear,
@@ -62,10 +64,18 @@ class LoraLinear(nn.Linear):
         """Whether the weight is quantised."""
         return self.weight.dtype == torch.int8
 
-    def forward(self, input: Tensor) -> Tensor:  # (N, D)
-        if self.is_int8:
-            linear = int8_linear if self.quantizes_input else dequantized_linear
-            output = linear(input, self._int8_weight(), self.bias)
+    @property
+    def uses_kernels(self) -> bool:
+        """Whether it multiplies in integers where that is faster, which no export can follow."""
+        return self.is_int8 and self.quantizes_input
+
+    def forward(self, input: Tensor, before: Prologue = NO_PROLOGUE) -> Tensor:  # (N, D)
+        if self._rank or not self.uses_kernels:
+            input, before = before(input), NO_PROLOGUE
+        if self.uses_kernels:
+            output = int8_linear(input, self._int8_weight(), self.bias, before)
+        elif self.is_int8:
+            output = dequantized_linear(input, self._int8_weight(), self.bias)
         else:
             output = fast_linear(input, self.weight, self.bias)
         if self._rank:

@@ -5,10 +5,12 @@ arithmetic with other vectors and with scalars. No index is checked, and none ma
 functions here are numba intrinsics, which callers call without the first parameter, `typing`.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -17,6 +19,8 @@ from numba.np.arrayobj import populate_array
 
 from sonant.kernels import LANES
 from sonant.kernels.runtime.jit import inlined
+
+_EPSILON = 1e-5  # That of `nn.LayerNorm`.
 
 
 class SimdVector(types.Type):
@@ -243,3 +247,18 @@ def sigmoid(x: Any) -> Any:
 def add_to(array: Any, row: int, column: int, values: Any) -> None:
     """Add a vector of `LANES` values to a row, from `column` on."""
     store(array, row, column, load(array, row, column, LANES) + values)
+
+
+@inlined
+def mean_and_rstd(x: Any, t: int) -> tuple[Any, Any]:
+    """Return the mean of row `t`, and the reciprocal of its deviation, as a layer norm does."""
+    sums = squares = zeros(LANES)
+    inv_width = np.float32(1 / x.shape[1])
+    for d in range(0, x.shape[1], LANES):
+        sums += load(x, t, d, LANES)
+    mean = reduce_sum(sums) * inv_width
+    for d in range(0, x.shape[1], LANES):
+        centred = load(x, t, d, LANES) - mean
+        squares += centred * centred
+    variance = reduce_sum(squares) * inv_width
+    return mean, np.float32(1) / math.sqrt(variance + np.float32(_EPSILON))

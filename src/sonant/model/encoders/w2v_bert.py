@@ -2,19 +2,26 @@
 
 It is a Conformer with causal convolutions and relative position embeddings, which was pretrained
 without transcripts on 4.5 million hours of speech in over 143 languages.
+
+A quantised encoder already needs the compiled kernels, so on a CPU its attention and convolutions
+use them too. They do so whatever the batch, since quantising magnifies differences in rounding.
 """
 
 from typing import ClassVar, Literal
 
+import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sonant.kernels import LANES
 from sonant.model.encoders.base import Packing
 from sonant.model.encoders.blocks import depthwise_conv
 from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.encoders.subsampling import stack_frames
+from sonant.model.int8 import Prologue, needs_gradient
+from sonant.model.lora_linear import LoraLinear
 from sonant.model.taps import Frames
 
 _QUERY_BLOCK = 192
@@ -96,7 +103,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:  # (N, D) → (N, D)
         """Return what the module adds to `x`."""
-        return self.project(F.silu(self.expand(self.norm(x)), inplace=not torch.is_grad_enabled()))
+        return self.project(self.expand(x, Prologue(self.norm)), Prologue(silu=True))
 
 
 class RelativeKeyAttention(nn.Module):
@@ -113,8 +120,15 @@ class RelativeKeyAttention(nn.Module):
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:  # (N, D) → (N, D)
         """Return what the module adds to `x`. Each utterance attends only to itself."""
-        utterances = packing.split(self.split(self.norm(x)))
-        return self.join(torch.cat([self._attend(qkv) for qkv in utterances]))
+        qkv, embeddings = self.split(x, Prologue(self.norm)), self.distances.weight
+        if not _can_use_kernels(self.split, qkv, embeddings):
+            return self.join(torch.cat([self._attend(part) for part in packing.split(qkv)]))
+        from sonant.kernels.encoder_ops import AttentionOp
+
+        bounds, no_rotary = packing.spans[:, ::3].copy(), np.empty((0, LANES), np.float32)
+        attention = AttentionOp([], packing.offsets, self._heads, bounds, no_rotary)
+        attended = attention.attend(qkv.numpy(), embeddings.detach().numpy(), self._left)
+        return self.join(torch.from_numpy(attended))
 
     def _attend(self, qkv: Tensor) -> Tensor:  # (T, 3D) → (T, D)
         query, key, value = qkv.unflatten(1, (3, 1, self._heads, -1)).permute(1, 2, 3, 0, 4)
@@ -162,6 +176,19 @@ class CausalConvModule(nn.Module):
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:  # (N, D) → (N, D)
         """Return what the module adds to `x`."""
-        gated = F.glu(self.expand(self.norm(x)))
-        mixed = depthwise_conv(gated, self.kernel, packing.lengths, len(self.kernel) - 1)
-        return self.project(F.silu(self.inner_norm(mixed)))
+        expanded, left_context = self.expand(x, Prologue(self.norm)), len(self.kernel) - 1
+        if _can_use_kernels(self.expand, expanded, self.kernel):
+            from sonant.kernels.encoder_ops import DepthwiseConvOp
+
+            convolution = DepthwiseConvOp([], left_context, packing.spans)
+            array, _ = convolution.forward(expanded.numpy(), [self.kernel.detach().numpy()])
+            mixed = torch.from_numpy(array)
+        else:
+            mixed = depthwise_conv(F.glu(expanded), self.kernel, packing.lengths, left_context)
+        return self.project(mixed, Prologue(self.inner_norm, silu=True))
+
+
+def _can_use_kernels(layer: LoraLinear, output: Tensor, weight: Tensor) -> bool:
+    """Return whether a kernel with this weight can take a layer's output."""
+    is_supported = output.is_cpu and output.dtype == torch.float32 and weight.size(1) % LANES == 0
+    return layer.uses_kernels and is_supported and not needs_gradient(output, weight)
