@@ -227,6 +227,16 @@ def test_an_alphabet_says_which_look_alikes_are_one_letter():
     assert infer_policy(texts, {"alphabet": ["ʼ", "'"]}).apply(texts[0]) == texts[0]
 
 
+def test_the_two_encodings_of_a_chillu_are_one_letter():
+    old, new = "ഞാന്\u200d", "ഞാൻ"
+    for commoner, rarer in ((old, new), (new, old)):
+        assert infer_policy([commoner, commoner, rarer]).apply(rarer) == commoner
+        assert infer_policy([commoner]).apply(rarer) == commoner
+    assert infer_policy([old, old, new], {"alphabet": ["ൻ"]}).apply(old) == new
+    assert infer_policy([old, new], {"alphabet": ["ൻ", "ന്\u200d"]}).apply(old) == old
+    assert infer_policy([new, "അവന് വന്നു"]).apply("അവന്") == "അവന്"  # Another word, with no joiner.
+
+
 def test_other_text_is_spelt_as_the_training_text_is():
     assert infer_policy(["ʻaʻole kēia"]).apply("'A’ole!") == "ʻaʻole"
     assert infer_policy(["k'ak' ja'"]).apply("Kʼakʼ") == "k'ak'"

@@ -315,11 +315,13 @@ def straighten_quotes(text: str) -> str:
 
 _LETTER_APOSTROPHES = ("'", "ʼ", "ʻ", "ꞌ")
 _APOSTROPHE_HOMOGLYPHS = (*_LETTER_APOSTROPHES, "ʹ", "´", "`", "′")
+# Malayalam's chillus, as single characters and as they were typed before Unicode 5.1. The standard
+# counts each pair as one letter (section 12.9), but no normalisation form joins them.
+_CHILLUS = [(chillu, f"{base}\u0d4d\u200d") for chillu, base in zip("ൺൻർൽൾ", "ണനരലള", strict=True)]
 _HOMOGLYPH_GROUPS = (
     _APOSTROPHE_HOMOGLYPHS,
     *map(tuple, [":ː꞉", "!ǃ", "|ǀ", "‖ǁ", "əǝ", "gɡ", "şș", "ţț", "ʔɂ", "يی", "كک"]),
-    # Malayalam's chillus, as single characters and as they were typed before Unicode 5.1.
-    *((chillu, f"{base}\u0d4d\u200d") for chillu, base in zip("ൺൻർൽൾ", "ണനരലള", strict=True)),
+    *_CHILLUS,
 )
 _LATIN_HOMOGLYPHS = {
     "CYRILLIC": (
@@ -376,7 +378,7 @@ def homoglyph_replacements(words: WordCounts, alphabet: Collection[str] = ()) ->
     """Map each certain homoglyph to the character that it stands for.
 
     If one kind of apostrophe is in use, it also replaces the kinds that this text does not have,
-    since a lexicon or a language model's text may.
+    since a lexicon or a language model's text may. So does the one form of a chillu that is in use.
     """
     pairs = [pair for pair in find_homoglyphs(words, alphabet) if pair.is_certain]
     table = {pair.typed: pair.intended for pair in pairs}
@@ -384,6 +386,11 @@ def homoglyph_replacements(words: WordCounts, alphabet: Collection[str] = ()) ->
     used = [mark for mark in _APOSTROPHE_HOMOGLYPHS if mark in characters]
     if len(used) == 1 and used[0] in _LETTER_APOSTROPHES:
         table |= {mark: used[0] for mark in _LETTER_APOSTROPHES if mark != used[0]}
+    text = " ".join([*words, *alphabet])
+    for forms in _CHILLUS:
+        for present, absent in (forms, forms[::-1]):
+            if present in text and absent not in text:
+                table[absent] = present
     return table
 
 
@@ -411,7 +418,8 @@ def _same_script_homoglyphs(
             both_ways = sum(word in words_with[intended] for word in respelt)
             is_variant = both_ways >= _MIN_VARIANT_SHARE * len(typed_words)
             # Only apostrophes are judged by the text: Pashto's two kinds of yeh tell words apart.
-            is_certain = len(listed) == 1 or (group is _APOSTROPHE_HOMOGLYPHS and is_variant)
+            is_one_letter = group in _CHILLUS or (group is _APOSTROPHE_HOMOGLYPHS and is_variant)
+            is_certain = len(listed) == 1 or is_one_letter
             example = typed_words.most_common(1)[0][0]
             yield Homoglyph(typed, intended, example, typed_words.total(), is_certain)
 
