@@ -4,7 +4,7 @@
 extends: ctc
 init: {model: "hf:facebook/w2v-bert-2.0@da985ba0987f70aaeb84a80f2851cfac8c697a7b"}
 model:
-  encoder: {layers: 16, average: [12, 13, 14, 15, 16], standardise: true, noise: 1.1, top: lean}
+  encoder: {layers: 16, average: [12, 13, 14, 15, 16], standardise: true, noise: 1.6, top: lean}
   heads: {intermediate: null}
 losses: {ctc: 1, ctc.smoothing: 0.1, intermediate: null}
 augment: {colour: null, specaugment: null}
