@@ -13,7 +13,7 @@ import json
 import time
 from pathlib import Path
 
-from common import corpus, evaluate, print_hardware, sonant
+from common import corpus, evaluate, kichwa_chapters, print_hardware, sonant
 
 from sonant import Reading, load
 from sonant.audio.io import read_signal
@@ -33,19 +33,9 @@ parser.add_argument("--skip-teacher", action="store_true", help="Do not score th
 options = parser.parse_args()
 
 
-def linked_chapters(name, numbers, suffixes):
-    """Return a folder of links to some files of the Kichwa training set."""
-    folder = options.folder / name
-    folder.mkdir(parents=True, exist_ok=True)
-    for file in (f"Chapter{number}{suffix}" for number in numbers for suffix in suffixes):
-        if not (folder / file).exists():
-            (folder / file).symlink_to(corpus(f"kichwa/train/{file}").absolute())
-    return folder
-
-
 def trained_on_the_hour(name, *flags):
     """Train on chapters 1 to 5, or finish doing so, and return the run."""
-    run, hour = options.folder / name, linked_chapters("hour", range(1, 6), [".opus", ".eaf"])
+    run, hour = options.folder / name, kichwa_chapters(options.folder, 5)
     if run.exists():
         sonant("resume", run)
     else:
@@ -82,10 +72,10 @@ print_hardware()
 teacher = options.teacher or trained_on_the_hour("teacher", "--minutes", 30)
 scratch = options.scratch or trained_on_the_hour("scratch", "--preset", "ctc")
 chapters = range(6, options.last_chapter + 1)
-untranscribed = linked_chapters(f"untranscribed-6-{options.last_chapter}", chapters, [".opus"])
+untranscribed = [corpus(f"kichwa/train/Chapter{number}.opus") for number in chapters]
 student, started = options.folder / f"student-{options.preset}", time.monotonic()
 budget = ["--minutes", options.minutes] if options.minutes else []
-sonant("distill", teacher, untranscribed, "--out", student, "--preset", options.preset, *budget)
+sonant("distill", teacher, *untranscribed, "--out", student, "--preset", options.preset, *budget)
 print(f"sonant distill took {(time.monotonic() - started) / 60:.1f} minutes.")
 
 before, after = score("from scratch", scratch), score("student", student)

@@ -19,6 +19,7 @@ from sonant.model.io import load_model
 from sonant.training.autoconfig import route
 from sonant.training.autoconfig.route import Candidate, closed_vocabulary_size
 from sonant.training.config.loader import preset_path
+from sonant.training.data import datasets
 from tests.helpers import (
     TONES,
     events,
@@ -225,6 +226,26 @@ def test_untranscribed_recordings_in_the_folder_are_learned_from(open_corpus, tm
     assert not (run.path / "problems.jsonl").exists()
     again = sonant.train(config=run.recipe_path, out=tmp_path / "again", quiet=True)
     assert same_tensors(last_state(run), last_state(again))
+
+
+@pytest.mark.usefixtures("tiny_candidates", "one_update")
+def test_an_archive_that_there_is_no_time_for_is_listed_and_changes_nothing(
+    open_corpus, tmp_path, monkeypatch
+):
+    folder = tmp_path / "data"
+    shutil.copytree(open_corpus, folder)
+    for index in range(20):
+        soundfile.write(folder / f"new{index}.wav", speak("abc", seed=index), 16_000)
+        with (folder / "metadata.csv").open("a") as table:
+            table.write(f"new{index}.wav,\r\n")
+    monkeypatch.setattr(route, "count_pieces", lambda *_: {})
+    monkeypatch.setattr("sonant.training.autoconfig.resolve._MAX_CACHED_UTTERANCES", 50)
+    decoded, read_signal = [], datasets.read_signal
+    monkeypatch.setattr(datasets, "read_signal", lambda at: decoded.append(at) or read_signal(at))
+    run = train(folder, tmp_path / "run", updates=1)
+    assert not yaml.safe_load(run.recipe_path.read_text())["data"]["train"]["stream"]
+    assert len(decoded) == 50
+    assert (run.path / "problems.jsonl").read_text().count("it has no transcript") == 20
 
 
 @pytest.mark.usefixtures("tiny_candidates")

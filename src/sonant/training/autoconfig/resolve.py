@@ -16,8 +16,7 @@ import torch
 from sonant.audio.io import Audio, TextInput, read_signal
 from sonant.audio.sources import AudioError
 from sonant.corpus.splits import sample_utterances
-from sonant.corpus.untranscribed import has_transcript
-from sonant.corpus.utterance import Durations, Utterance, estimate_hours
+from sonant.corpus.utterance import Utterance, estimate_hours
 from sonant.model.heads.base import NoTargetError, TextHeadSettings, TrainingFacts
 from sonant.model.model import Model
 from sonant.text.normalizer import detect_text_case
@@ -71,7 +70,8 @@ def resolve(
     # 3. Load the data, which gives the utterances' durations.
     budget = 60 * (recipe.budget.minutes or 0)
     data.load(recipe, data.dist.now() + _LOADING_TIME_FRACTION * budget if budget else None)
-    seconds = _planned_durations(recipe, data)
+    sized_by = [name for name in data.training if name not in recipe.self_training_sources]
+    seconds = np.concatenate([data.training[name].durations for name in sized_by])
     time_left = max(started + budget - data.dist.now(), 0) if budget else None
 
     # 4. Learn the tokenizers, and size the model and its training to the data and the time left.
@@ -87,18 +87,6 @@ def resolve(
     recipe = recipe.with_defaults(search_defaults(recipe, warm_start.search_heads(inventories)))
     recipe = recipe.with_defaults(stride_defaults(recipe, strides))
     return Recipe.parse(recipe.dump()), inventories  # Every key then counts as set.
-
-
-def _planned_durations(recipe: Recipe, data: DataModule) -> Durations:
-    """Return the durations that size the run, which leave out what has no transcript to learn."""
-    parts = []
-    for name, dataset in data.training.items():
-        is_transcribed = np.array([has_transcript(utt) for utt in dataset.used_utterances], bool)
-        if is_transcribed.any() and any(dataset is other for other in data.transcribed_datasets):
-            parts.append(dataset.durations[is_transcribed])
-        elif name not in recipe.self_training_sources:
-            parts.append(dataset.durations)
-    return np.concatenate(parts)
 
 
 def choose_text_policy(

@@ -30,11 +30,10 @@ def count_pieces(
 
     A corpus that has no transcripts at all can only be meant for this, and so is always taken.
     """
-    untranscribed = {
-        name: utterances
-        for name, dataset in data.training.items()
-        if (utterances := [utt for utt in dataset.utterances if not has_transcript(utt)])
-    }
+    untranscribed = {name: data.training[name].utterances for name in _without_transcripts(data)}
+    for name, dataset in data.training.items():
+        if dataset.untranscribed:
+            untranscribed[name] = dataset.untranscribed
     seconds = {name: total_seconds(utterances) for name, utterances in untranscribed.items()}
     available = sum(seconds.values())
     if recipe.group_by or not available:

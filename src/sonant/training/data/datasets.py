@@ -30,7 +30,6 @@ from sonant.audio.sources import ArchiveSource, AudioError, SpoolFile, TextSourc
 from sonant.corpus.batch import Example, audio_checksum, dataset_digest
 from sonant.corpus.hashing import AudioHashes, hash_metadata
 from sonant.corpus.splits import sample_utterances
-from sonant.corpus.untranscribed import has_transcript
 from sonant.corpus.utterance import Durations, Problem, Utterance, estimate_hours, read_durations
 from sonant.model.frontends.base import AudioFrontend, Frontend
 from sonant.training.config.schema import Recipe
@@ -388,10 +387,7 @@ class DataModule(DataSplits):
 
         The order is random, so that the pace is even when some are in the disk cache already.
         """
-        examples: list[Example] = []
-        for dataset in datasets:  # A transcribed dataset never trains on its other examples.
-            transcribed = [item for item in dataset.examples if has_transcript(item.utterance)]
-            examples += transcribed or dataset.examples
+        examples = [example for dataset in datasets for example in dataset.examples]
         # Workers start at different places, and so find each other's results in the disk cache.
         start = len(examples) * self.dist.rank // self.dist.world_size
         order = np.roll(np.random.default_rng(0).permutation(len(examples)), -start).tolist()

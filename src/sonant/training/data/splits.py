@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import compress
+from itertools import compress, filterfalse
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +28,7 @@ from sonant.corpus.splits import SplitRole, split_role
 from sonant.corpus.untranscribed import has_transcript
 from sonant.corpus.utterance import Durations, Problem, Utterance, format_problems
 from sonant.model.file_format import TrainingRecord
-from sonant.model.heads.base import TextHeadSettings
+from sonant.model.heads.base import HeadSettings, TextHeadSettings
 from sonant.training.config.schema import Recipe
 from sonant.training.config.sections import DataSource
 from sonant.training.data.skip_report import SkipReport
@@ -69,6 +69,9 @@ class Dataset:
     """For a validation set, whether the corpus was too small to hold anything out."""
     held_out_by: str | None = None
     """For a held-out validation set, what was kept whole (`HoldoutSplit.grouped_by`)."""
+    untranscribed: list[Utterance] = field(default_factory=list)
+    """For a training set whose heads all need a transcript, its utterances that have none. They are
+    not among `utterances`, so that the archive beside a small corpus is never decoded in vain."""
 
     @property
     def is_lazy(self) -> bool:
@@ -164,11 +167,27 @@ class DataSplits:
             hint = suggest(settings.select, self.selection_tags)
             reason = f"'{settings.select}' is not a validation set, or is a test split. {hint}"
             raise SettingError(("validation", "select"), reason)
+        if not self._is_version_1:
+            self._set_aside_untranscribed(recipe)
         self._add_untranscribed(recipe)
         transcribed = self.transcribed_utterances
         for dataset in self.validation.values():
             if transcribed and not dataset.is_training_data:
                 dataset.novelty = holdout.ValidationNovelty.measure(dataset.utterances, transcribed)
+
+    def _set_aside_untranscribed(self, recipe: Recipe) -> None:
+        """Fill each set's `untranscribed`, and report those that self-training does not take."""
+        taken = {recipe.data[name].path for name in recipe.self_training_sources}
+        for name in self._transcribed_names:
+            dataset, heads = self.training[name], recipe.trained_heads(name)
+            transcribed = list(filter(has_transcript, dataset.utterances))
+            if not (transcribed and all(_needs_text(recipe.model.heads[head]) for head in heads)):
+                continue
+            dataset.untranscribed = list(filterfalse(has_transcript, dataset.utterances))
+            dataset.utterances = transcribed
+            if recipe.data[name].path not in taken:
+                reason = "it has no transcript. Add one."
+                self.problems += [utt.problem(reason) for utt in dataset.untranscribed]
 
     def _add_untranscribed(self, recipe: Recipe) -> None:
         """Add the recipe's data for self-training, which shares no audio with validation or tests.
@@ -195,10 +214,6 @@ class DataSplits:
             pieces = _prefix_ids(pieces, name) if source.mix_into else pieces
             self.training[name] = _make_dataset(replace(corpus, utterances=pieces), source)
             self.training[name].origin = "with no transcripts, cut at pauses"
-            for other in self._transcribed_names:
-                if recipe.data[other].path == source.path:  # The new dataset has the others.
-                    dataset = self.training[other]
-                    dataset.utterances = list(filter(has_transcript, dataset.utterances))
 
     @property
     def datasets(self) -> dict[str, Dataset]:
@@ -480,6 +495,10 @@ def _split_by_sentence(
     moved = [replace(utt, id=f"train/{utt.id}") if utt.id in valid_ids else utt for utt in moved]
     new = [utt for utt in validation if sentence(utt) not in known] + moved
     return _SentenceSplit(new, [utt for utt in validation if sentence(utt) in known], held_out)
+
+
+def _needs_text(head: HeadSettings) -> bool:
+    return isinstance(head, TextHeadSettings) and head.transcript == "text"
 
 
 def _window_for_pretraining(
