@@ -293,13 +293,13 @@ def attention_backward(
     _copy_rotated(x[:, 0], rotary, _ONE, scale, queries)
     _copy_rotated(x[:, 1], rotary, _ONE, _ONE, keys)
     _copy_rotated(dy[frames, head], empty, _ONE, _ONE, d_out)
-    _transpose_padded(keys, wide[0, :head_dim])
+    keys_t = wide[0, :head_dim]
+    _transpose_padded(keys, keys_t)
     _transpose_padded(x[:, 2], wide[1, :head_dim])
     for start in range(0, len(x), wide.shape[1]):
         rows, summed = slice(start, start + wide.shape[1]), len(x) * (start > 0)
         weights, d_weights = wide[2, : len(x) - start], wide[3, : len(x) - start]
-        keys = wide[0, :head_dim]
-        _attention_weights(queries[rows], keys, weights[:0], bounds[rows], offsets[b], weights)
+        _attention_weights(queries[rows], keys_t, weights[:0], bounds[rows], offsets[b], weights)
         matmul(d_out[rows], wide[1, :head_dim], empty, d_weights)
         _softmax_backward(weights, d_weights)
         matmul(weights.T, d_out[rows], d_values[:summed], d_values)
