@@ -234,6 +234,7 @@ def test_the_two_encodings_of_a_chillu_are_one_letter():
         assert infer_policy([commoner]).apply(rarer) == commoner
     assert infer_policy([old, old, new], {"alphabet": ["ൻ"]}).apply(old) == new
     assert infer_policy([old, new], {"alphabet": ["ൻ", "ന്\u200d"]}).apply(old) == old
+    assert infer_policy([old], earlier=infer_policy([new])).apply(f"{old} {new}") == f"{new} {new}"
     assert infer_policy([new, "അവന് വന്നു"]).apply("അവന്") == "അവന്"  # Another word, with no joiner.
 
 

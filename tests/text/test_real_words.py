@@ -14,7 +14,12 @@ from tests.helpers import real_data
 
 def words_in(text):
     """Runs of letters, marks, digits, apostrophes and joiners, found with none of sonant's rules.
-    These corpora have no other character in a word, and one tag."""
+    These corpora have no other character in a word, and one tag. Most of the Malayalam corpus
+    writes a chillu as one character, and the rest as a consonant, a virama and a joiner."""
+    for name in ("NN", "N", "RR", "L", "LL"):
+        consonant = unicodedata.lookup(f"MALAYALAM LETTER {'R' if name == 'RR' else name}A")
+        chillu = unicodedata.lookup(f"MALAYALAM LETTER CHILLU {name}")
+        text = text.replace(f"{consonant}\u0d4d\u200d", chillu)
 
     def is_in_word(character):
         return unicodedata.category(character)[0] in "LMN" or character in "'\u200c\u200d"

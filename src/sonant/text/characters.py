@@ -394,6 +394,12 @@ def homoglyph_replacements(words: WordCounts, alphabet: Collection[str] = ()) ->
     return table
 
 
+def keep_chillus(table: Mapping[str, str], earlier: Mapping[str, str]) -> dict[str, str]:
+    """Return a table of replacements that encodes each chillu as an earlier table does."""
+    kept = {old: new for old, new in earlier.items() if {old, new} in map(set, _CHILLUS)}
+    return {old: new for old, new in table.items() if kept.get(new) != old} | kept
+
+
 def _same_script_homoglyphs(
     words: WordCounts, characters: set[str], declared: str
 ) -> Iterator[Homoglyph]:

@@ -98,6 +98,8 @@ def _infer_marks(
     final = _union(stats.final_marks(), earlier.final_marks)
     words = _with_final_marks(stats.words, lines, final)
     table = characters.homoglyph_replacements(words, alphabet) or earlier.replace
+    if not alphabet:
+        table = characters.keep_chillus(table, earlier.replace)
     # A letter that becomes an apostrophe shows that apostrophes are letters where it stands.
     is_known = any(table.get(word[0]) == "'" and word[0].isalpha() for word in stats.words)
     opening, closing = stats.apostrophes(initial, final, is_known or bool({"'", "’"} & {*alphabet}))
