@@ -23,7 +23,8 @@ from sonant.utils.console import log
 from sonant.utils.errors import SonantError
 from sonant.utils.seeds import derive_seed
 
-SPLIT_VERSION = 2
+SPLIT_VERSION = 3
+"""Version 3 holds out what version 2 does, but does not load utterances with no transcript."""
 MIN_FOR_HOLDOUT = 20
 """The fewest utterances from which a validation set is held out."""
 _TARGET_COUNT, _MAX_HELD_OUT = 50, 500  # Utterances.

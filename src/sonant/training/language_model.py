@@ -116,14 +116,15 @@ class DecodingSetup:
             message = "Words that the lexicon lacks, whose guessed pronunciations are in"
             log.warning(f"{message} {path} ({len(words):,}): {format_first_few(words)}")
 
-    def tune_and_store(self, model: Model) -> TranscriptDecoder | None:
+    def tune_and_store(self, model: Model, elapsed: float) -> TranscriptDecoder | None:
         """Tune the search, and store it and the LM in `model` unless they do harm.
 
-        Return the model's decoder, or `None` if that is plain greedy decoding.
+        `elapsed` is the seconds that the run has taken so far. Return the model's decoder, or
+        `None` if that is plain greedy decoding.
         """
         head, search = model.text_head(), self._recipe.model.decode.search
         if self._needs_tuning:
-            search = self._tune(model, head) or search
+            search = self._tune(model, head, self._allowed_seconds(elapsed)) or search
         if not search.is_greedy:
             tuning.set_decoder(model, head, self.language, search)
         elif self.language.phone_tokenizer:
@@ -132,10 +133,18 @@ class DecodingSetup:
             return None
         return self._build_decoder(model, search)
 
-    def _tune(self, model: Model, head: TextHead) -> SearchSettings | None:
+    def _allowed_seconds(self, elapsed: float) -> float:
+        """Return the time for tuning, which is more than was reserved if training ended early."""
+        if self._is_training_data:
+            return 0  # The tuner then keeps its initial weights, which training data would spoil.
+        if not self.tuning_seconds:
+            return math.inf
+        budget = 60 * (self._recipe.budget.minutes or 0)
+        spare = (budget - elapsed - self.tuning_seconds) / 2
+        return max(self.tuning_seconds, min(spare, _MAX_TUNING_FRACTION * budget))
+
+    def _tune(self, model: Model, head: TextHead, seconds: float) -> SearchSettings | None:
         """Return the tuned search, unless greedy decoding beats it and the user supplied no LM."""
-        # With no time, the tuner keeps its initial weights, which training data would spoil.
-        seconds = 0 if self._is_training_data else self.tuning_seconds or math.inf
         tuner = DecoderTuner(
             *(model, head, self.language, seconds),
             training_sentences=self._training_sentences,

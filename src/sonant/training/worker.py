@@ -230,7 +230,8 @@ def _finalize_run(trainer: Trainer) -> None:
     diagnosis = report.diagnose_blank_output(trainer, result)
     if trainer.setup.decoding and trainer.setup.data.lazy_durations:
         trainer.setup = trainer.setup.with_decoding(is_final=True)
-    if trainer.setup.decoding and (decoder := trainer.setup.decoding.tune_and_store(model)):
+    decoding = trainer.setup.decoding
+    if decoding and (decoder := decoding.tune_and_store(model, trainer.timeline.elapsed)):
         result = trainer.setup.validate(model, decoder)
         trainer.monitor.log_validation(result.metrics, metric, event="decoded")
         name += ", with its LM" if model.lm or model.neural_lms else ""

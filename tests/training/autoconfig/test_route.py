@@ -16,16 +16,18 @@ from sonant.corpus.reader import read_corpus
 from sonant.corpus.utterance import estimate_hours
 from sonant.model.encoders.pretrained import PretrainedSettings
 from sonant.model.io import load_model
-from sonant.training.autoconfig import route
+from sonant.training.autoconfig import resolve, route, sizing
 from sonant.training.autoconfig.route import Candidate, closed_vocabulary_size
 from sonant.training.config.loader import preset_path
 from sonant.training.data import datasets
+from sonant.training.language_model import DecodingSetup
 from tests.helpers import (
     TONES,
     events,
     last_state,
     random_sentences,
     real_data,
+    recipe,
     same_tensors,
     speak,
     speak_long,
@@ -256,6 +258,24 @@ def test_it_ends_before_its_minutes_when_more_would_not_help(open_corpus, tmp_pa
     assert "at most 600 minutes or 2 epochs" in (run.path / "log.txt").read_text()
     sonant.resume(run, epochs=3, quiet=True)  # A new budget lifts the limit.
     assert events(run, "valid")[-1]["epoch"] == pytest.approx(3)
+
+
+@pytest.mark.usefixtures("tiny_candidates")
+def test_time_that_training_leaves_goes_to_tuning_the_search(open_corpus, tmp_path, monkeypatch):
+    allowed = []
+    monkeypatch.setattr(sizing, "_new_layer_epochs", lambda *_: 1)
+    monkeypatch.setattr(DecodingSetup, "_tune", lambda *args: allowed.append(args[-1]))
+    train(open_corpus, tmp_path, {"lm.enabled": True}, minutes=600)
+    assert allowed == [600 * 60 / 20]
+
+
+def test_sentences_that_many_people_read_get_no_more_updates_than_if_one_did():
+    texts = list(map(" ".join, random_sentences(300)))
+    once, thrice = ([utterance("u", text) for text in texts * count] for count in (1, 3))
+    readings = resolve._readings_per_sentence(thrice) / resolve._readings_per_sentence(once)
+    assert readings == pytest.approx(3)
+    assert sizing._new_layer_epochs(recipe(), 3600, 24, 1) == 20
+    assert sizing._new_layer_epochs(recipe(), 4 * 3600, 24, 4) == 5
 
 
 @pytest.mark.usefixtures("tiny_candidates")

@@ -185,3 +185,20 @@ def test_the_suggested_command_keeps_the_options_that_decide_the_score(corpus, t
     assert shlex.split(_train_command(trainer))[2:] == [
         *(str(corpus), "--valid", str(other), '--set=model.text.case="upper"')
     ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "num_set_aside"),
+    [
+        ({}, 80),
+        ({"model.heads.who": {"kind": "classifier", "label": "speaker"}, "losses.who": 1}, 80),
+        ({f"model.heads.{head}.transcript": "speaker" for head in ("ctc", "intermediate")}, 0),
+        ({"validation.split_version": 2}, 0),  # A run that began with them must resume with them.
+    ],
+)
+def test_what_no_task_can_learn_from_is_set_aside_and_listed(tmp_path, settings, num_set_aside):
+    rows = readings(range(6)) + readings([6, 7], [""] * 40)
+    splits = split_data(table(tmp_path / "metadata.csv", rows), settings)
+    assert len(splits.main.untranscribed) == num_set_aside
+    assert sum(not item.text for item in splits.main.utterances) == 80 - num_set_aside
+    assert sum("no transcript" in str(problem) for problem in splits.problems) == num_set_aside

@@ -15,6 +15,7 @@ import torch
 
 from sonant.audio.io import Audio, TextInput, read_signal
 from sonant.audio.sources import AudioError
+from sonant.corpus.holdout import sentence_key
 from sonant.corpus.splits import sample_utterances
 from sonant.corpus.utterance import Utterance, estimate_hours
 from sonant.model.heads.base import NoTargetError, TextHeadSettings, TrainingFacts
@@ -76,7 +77,9 @@ def resolve(
 
     # 4. Learn the tokenizers, and size the model and its training to the data and the time left.
     hardware = sizing.Hardware(device, data.dist.world_size)
-    recipe = recipe.with_defaults(sizing.finetuning_defaults(recipe, seconds, time_left, hardware))
+    readings = _readings_per_sentence(data.transcribed_utterances)
+    finetuning = sizing.finetuning_defaults(recipe, seconds, time_left, hardware, readings)
+    recipe = recipe.with_defaults(finetuning)
     inventories = {name: _inventory(recipe, name, data, warm_start) for name in recipe.model.heads}
     num_tokens = sum(len(inventory.get("symbols", ())) for inventory in inventories.values())
     sizes = sizing.size_defaults(recipe, seconds, time_left, hardware, num_tokens)
@@ -87,6 +90,12 @@ def resolve(
     recipe = recipe.with_defaults(search_defaults(recipe, warm_start.search_heads(inventories)))
     recipe = recipe.with_defaults(stride_defaults(recipe, strides))
     return Recipe.parse(recipe.dump()), inventories  # Every key then counts as set.
+
+
+def _readings_per_sentence(utterances: list[Utterance]) -> float:
+    """Return the length of all the transcripts over that of the distinct ones."""
+    sentences = list(map(sentence_key, evenly_spaced_sample(utterances)))
+    return max(sum(map(len, sentences)), 1) / max(sum(map(len, set(sentences))), 1)
 
 
 def choose_text_policy(

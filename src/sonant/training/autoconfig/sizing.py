@@ -202,11 +202,16 @@ def _log_ramp(value: float, start: float, end: float) -> float:
 
 
 def finetuning_defaults(
-    recipe: Recipe, seconds: DurationsLike, seconds_left: float | None, hardware: Hardware
+    recipe: Recipe,
+    seconds: DurationsLike,
+    seconds_left: float | None,
+    hardware: Hardware,
+    readings: float = 1.0,
 ) -> RawConfig:
     """Propose the settings for fine-tuning a pretrained encoder, following that encoder's advice.
 
-    The arguments are as for `size_defaults`. The proposal is empty for any other run.
+    `readings` is how often the data has each sentence, on average, and the other arguments are as
+    for `size_defaults`. The proposal is empty for any other run.
     """
     if not (recipe.init and recipe.model.encoder.is_pretrained):
         return {}
@@ -238,7 +243,7 @@ def finetuning_defaults(
         train_layers = proposal["init"]["train_layers"] = advice.train_layers
     epochs = max(40 if train_layers == 0 else 10, math.ceil(_MIN_FINETUNE_UPDATES * batch / total))
     if train_layers == 0 and recipe.model.encoder.has_new_layers:
-        epochs = _new_layer_epochs(recipe, total, batch)
+        epochs = _new_layer_epochs(recipe, total, batch, readings)
         proposal["model"]["encoder"] = advice.encoder_defaults | advice.frozen_defaults
         if recipe.budget.minutes:  # More epochs would not lower the error.
             proposal["budget"] = {"max_epochs": 2 * epochs}
@@ -257,8 +262,13 @@ def finetuning_defaults(
     return proposal
 
 
-def _new_layer_epochs(recipe: Recipe, total: float, batch_seconds: float) -> int:
+def _new_layer_epochs(recipe: Recipe, total: float, batch_seconds: float, readings: float) -> int:
     """Return the epochs for new layers over a frozen encoder: 20 for an hour of audio, and fewer
-    for more. Self-training has to train the model that labels as well."""
-    epochs = max(20 * (total / 3600) ** -0.3, _MIN_UPDATES * batch_seconds / total)
+    for more. Self-training has to train the model that labels as well.
+
+    Each of a sentence's readings counts as a pass over it. Layers that have learned the sentences
+    by heart do no worse alone, but gain far less from an LM.
+    """
+    epochs = 20 * (total / readings / 3600) ** -0.3 / readings
+    epochs = max(epochs, _MIN_UPDATES * batch_seconds / total)
     return math.ceil(epochs * (1.5 if recipe.self_training_sources else 1))

@@ -291,10 +291,14 @@ class Recipe(TaskDefaults):
                 heads += objective.heads if objective else [loss.partition(".")[0]]
         return list(dict.fromkeys(heads))
 
+    def tasks_on(self, data: str) -> list[TaskSettings]:
+        """Return the tasks that train on a corpus, alone or in a mix."""
+        data = self.data[data].mix_into or data
+        return [task for task in self.all_tasks if data in (task.data, task.query)]
+
     def trained_heads(self, data: str | None = None) -> list[str]:
         """Return the names of the heads that any task trains, or that train on this corpus."""
-        data = data and (self.data[data].mix_into or data)
-        tasks = [task for task in self.all_tasks if data in (None, task.data, task.query)]
+        tasks = self.tasks_on(data) if data else self.all_tasks
         return list(dict.fromkeys(head for task in tasks for head in self.heads_of(task)))
 
     def up_to_date_heads(self, pretrained: Collection[str]) -> list[str]:

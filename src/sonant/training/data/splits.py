@@ -28,7 +28,7 @@ from sonant.corpus.splits import SplitRole, split_role
 from sonant.corpus.untranscribed import has_transcript
 from sonant.corpus.utterance import Durations, Problem, Utterance, format_problems
 from sonant.model.file_format import TrainingRecord
-from sonant.model.heads.base import HeadSettings, TextHeadSettings
+from sonant.model.heads.base import TextHeadSettings
 from sonant.training.config.schema import Recipe
 from sonant.training.config.sections import DataSource
 from sonant.training.data.skip_report import SkipReport
@@ -70,8 +70,8 @@ class Dataset:
     held_out_by: str | None = None
     """For a held-out validation set, what was kept whole (`HoldoutSplit.grouped_by`)."""
     untranscribed: list[Utterance] = field(default_factory=list)
-    """For a training set whose heads all need a transcript, its utterances that have none. They are
-    not among `utterances`, so that the archive beside a small corpus is never decoded in vain."""
+    """For a training set whose tasks all need a transcript, the unused utterances that have none.
+    They are not among `utterances`, so that an archive beside a corpus is not decoded in vain."""
 
     @property
     def is_lazy(self) -> bool:
@@ -167,7 +167,7 @@ class DataSplits:
             hint = suggest(settings.select, self.selection_tags)
             reason = f"'{settings.select}' is not a validation set, or is a test split. {hint}"
             raise SettingError(("validation", "select"), reason)
-        if not self._is_version_1:
+        if settings.split_version >= 3:
             self._set_aside_untranscribed(recipe)
         self._add_untranscribed(recipe)
         transcribed = self.transcribed_utterances
@@ -176,18 +176,19 @@ class DataSplits:
                 dataset.novelty = holdout.ValidationNovelty.measure(dataset.utterances, transcribed)
 
     def _set_aside_untranscribed(self, recipe: Recipe) -> None:
-        """Fill each set's `untranscribed`, and report those that self-training does not take."""
+        """Take out the utterances that need a transcript and lack one. Unless self-training has
+        them, they are reported."""
         taken = {recipe.data[name].path for name in recipe.self_training_sources}
         for name in self._transcribed_names:
-            dataset, heads = self.training[name], recipe.trained_heads(name)
+            dataset = self.training[name]
             transcribed = list(filter(has_transcript, dataset.utterances))
-            if not (transcribed and all(_needs_text(recipe.model.heads[head]) for head in heads)):
+            if not (transcribed and _needs_transcripts(recipe, name)):
                 continue
-            dataset.untranscribed = list(filterfalse(has_transcript, dataset.utterances))
-            dataset.utterances = transcribed
             if recipe.data[name].path not in taken:
+                dataset.untranscribed = list(filterfalse(has_transcript, dataset.utterances))
                 reason = "it has no transcript. Add one."
                 self.problems += [utt.problem(reason) for utt in dataset.untranscribed]
+            dataset.utterances = transcribed
 
     def _add_untranscribed(self, recipe: Recipe) -> None:
         """Add the recipe's data for self-training, which shares no audio with validation or tests.
@@ -497,8 +498,14 @@ def _split_by_sentence(
     return _SentenceSplit(new, [utt for utt in validation if sentence(utt) in known], held_out)
 
 
-def _needs_text(head: HeadSettings) -> bool:
-    return isinstance(head, TextHeadSettings) and head.transcript == "text"
+def _needs_transcripts(recipe: Recipe, name: str) -> bool:
+    """Return whether every task on a corpus trains a head that learns the main transcript."""
+    heads = {
+        key
+        for key, head in recipe.model.heads.items()
+        if isinstance(head, TextHeadSettings) and head.transcript == "text"
+    }
+    return all(heads.intersection(recipe.heads_of(task)) for task in recipe.tasks_on(name))
 
 
 def _window_for_pretraining(

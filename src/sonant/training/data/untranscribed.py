@@ -16,6 +16,7 @@ def without_held_out(
     utterances: Sequence[Utterance], validation: Sequence[Utterance], training: Sequence[Utterance]
 ) -> list[Utterance]:
     """Drop the untranscribed audio of the speakers and recordings that only validation has."""
+    training = list(filter(has_transcript, training))
     speakers = set(map(speaker_key, validation)) - set(map(speaker_key, training)) - {""}
     recordings = {utt.audio.source for utt in validation} - {utt.audio.source for utt in training}
     return [

@@ -102,9 +102,12 @@ def _route_note(trainer: Trainer, key: str) -> str:
 
 def _describe_dataset(name: str, dataset: Dataset, is_trained: bool = False) -> str:
     utterances = dataset.used_utterances
-    parts = [f"{len(utterances):,} utterances", format_duration(dataset.seconds)]
-    unusable = sum(not example.targets for example in dataset.examples)
-    if is_trained and not dataset.is_lazy and 0 < unusable < len(utterances):
+    count = len(utterances) + len(dataset.untranscribed)
+    parts = [f"{count:,} utterances", format_duration(dataset.seconds)]
+    unusable = len(dataset.untranscribed)
+    if not dataset.is_lazy:
+        unusable += sum(not example.targets for example in dataset.examples)
+    if is_trained and 0 < unusable < count:
         parts[0] += f" ({unusable:,} of them left out)"
     if isinstance(dataset.examples[0].utterance.audio.source, TextSource):
         parts[1] = f"{dataset.seconds / SECONDS_PER_CHAR:,.0f} characters"
