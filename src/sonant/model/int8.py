@@ -38,7 +38,8 @@ class Int8Weight(NamedTuple):
 
 
 class Prologue(NamedTuple):
-    """What is applied to a linear layer's input first. The kernels do so as they quantise it."""
+    """An optional layer norm and then an optional SiLU, applied to a linear layer's input. The
+    kernels fuse both into the quantisation of that input."""
 
     norm: nn.LayerNorm | None = None
     silu: bool = False
@@ -143,9 +144,10 @@ def _quantize_rows(
     from sonant.kernels import int8 as kernels
 
     scales, scratch = torch.empty(len(x)), _scratch(x.size(1))
-    rows = factors.numpy()[None]
-    norm = [parameter.detach().numpy()[None] for parameter in before.parameters] or [rows[:0]] * 2
-    arrays = x.contiguous().numpy(), *norm, before.silu, rows
+    factor_row = factors.numpy()[None]
+    norm = [parameter.detach().numpy()[None] for parameter in before.parameters]
+    gain, shift = norm or (factor_row[:0], factor_row[:0])  # Empty arrays mean no layer norm.
+    arrays = x.contiguous().numpy(), gain, shift, before.silu, factor_row
     outputs = ints.numpy(), scales.numpy()
     kernels.quantize(len(x), _QUANTIZE_ROWS, *arrays, *limits, offset, *outputs, scratch)
     return scales

@@ -66,7 +66,8 @@ class LoraLinear(nn.Linear):
 
     @property
     def uses_kernels(self) -> bool:
-        """Whether it multiplies in integers where that is faster, which no export can follow."""
+        """Whether it may call the compiled int8 kernels. Export turns that off, since they cannot
+        be traced."""
         return self.is_int8 and self.quantizes_input
 
     def forward(self, input: Tensor, before: Prologue = NO_PROLOGUE) -> Tensor:  # (N, D)

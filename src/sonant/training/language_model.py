@@ -140,6 +140,7 @@ class DecodingSetup:
         if not self.tuning_seconds:
             return math.inf
         budget = 60 * (self._recipe.budget.minutes or 0)
+        # Half of the spare time is left for scoring and saving the model.
         spare = (budget - elapsed - self.tuning_seconds) / 2
         return max(self.tuning_seconds, min(spare, _MAX_TUNING_FRACTION * budget))
 

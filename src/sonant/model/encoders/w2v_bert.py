@@ -125,7 +125,8 @@ class RelativeKeyAttention(nn.Module):
             return self.join(torch.cat([self._attend(part) for part in packing.split(qkv)]))
         from sonant.kernels.encoder_ops import AttentionOp
 
-        bounds, no_rotary = packing.spans[:, ::3].copy(), np.empty((0, LANES), np.float32)
+        bounds = packing.spans[:, ::3].copy()  # The start and the end of each frame's utterance.
+        no_rotary = np.empty((0, LANES), np.float32)
         attention = AttentionOp([], packing.offsets, self._heads, bounds, no_rotary)
         attended = attention.attend(qkv.numpy(), embeddings.detach().numpy(), self._left)
         return self.join(torch.from_numpy(attended))

@@ -93,7 +93,7 @@ def resolve(
 
 
 def _readings_per_sentence(utterances: list[Utterance]) -> float:
-    """Return the length of all the transcripts over that of the distinct ones."""
+    """Return how often a sentence is read on average, weighting each by its length."""
     sentences = list(map(sentence_key, evenly_spaced_sample(utterances)))
     return max(sum(map(len, sentences)), 1) / max(sum(map(len, set(sentences))), 1)
 

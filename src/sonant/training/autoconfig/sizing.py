@@ -266,8 +266,8 @@ def _new_layer_epochs(recipe: Recipe, total: float, batch_seconds: float, readin
     """Return the epochs for new layers over a frozen encoder: 20 for an hour of audio, and fewer
     for more. Self-training has to train the model that labels as well.
 
-    Each reading of a sentence counts as a pass over it, since further passes mostly teach the
-    layers those sentences by heart.
+    Each reading of a sentence counts as a pass over it, since further passes mostly make the
+    layers overfit those sentences.
     """
     epochs = 20 * (total / readings / 3600) ** -0.3 / readings
     epochs = max(epochs, _MIN_UPDATES * batch_seconds / total)

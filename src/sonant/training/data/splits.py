@@ -176,8 +176,10 @@ class DataSplits:
                 dataset.novelty = holdout.ValidationNovelty.measure(dataset.utterances, transcribed)
 
     def _set_aside_untranscribed(self, recipe: Recipe) -> None:
-        """Take out the utterances that need a transcript and lack one. Unless self-training has
-        them, they are reported."""
+        """Remove the untranscribed utterances from each training set that needs transcripts.
+
+        They are reported as problems, unless self-training reads the same corpus.
+        """
         taken = {recipe.data[name].path for name in recipe.self_training_sources}
         for name in self._transcribed_names:
             dataset = self.training[name]
