@@ -3,7 +3,7 @@ from itertools import chain
 import pytest
 import torch
 
-from sonant.training.optim.optimizers import MuonParam, MuonUpdate
+from sonant.training.optim.muon import MuonParam, MuonUpdate
 
 
 @pytest.mark.parametrize("steps", [1, 4])

@@ -17,6 +17,7 @@ from tests.training.families import FAMILIES, family
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 PLAIN = {"optimizer": {"kind": "sgd", "lr": 0.05}, "model.encoder.dropout": 0, "lm.enabled": False}
+PLAIN["precision"] = "float32"  # Runs are compared more closely than bfloat16 rounds.
 READS_BACK = {"mbr", "mocha", "discourse"}  # They search, align or keep a state on the host.
 
 
@@ -61,7 +62,8 @@ def test_on_another_device_a_run_is_alike_and_waits_once_an_update(name, corpus,
         settings = {key: value for key, value in settings.items() if "model." not in key}
         settings |= {"model.encoder.width": 16, "model.encoder.layers": 3, "precision": "float32"}
         options = {"init": f"hf:{tmp_path / 'hub'}"}
-    cpu_run = train(corpus, tmp_path / "here", settings, updates=4, **options)
+    exact = settings | {"precision": "float32"}  # The pretend GPU rounds nothing either.
+    cpu_run = train(corpus, tmp_path / "here", exact, updates=4, **options)
     hyp = sonant.load(cpu_run).transcribe(speak("cad"), sample_rate=16_000)
     with request.getfixturevalue("gpu") as gpu:
         gpu_run = train(corpus, tmp_path / "there", settings, updates=4, **options)

@@ -20,6 +20,7 @@ from tests.training.families import FAMILIES, family
 pytestmark = pytest.mark.slow
 # Muon and Adam would make much of a gradient that is only rounding.
 SMOOTH = {"optimizer": {"kind": "sgd", "lr": 0.05, "momentum": 0.5}, "validation.every": "50%"}
+SMOOTH["precision"] = "float32"  # Runs are compared more closely than bfloat16 rounds.
 PLAIN = SMOOTH | {"model.encoder.dropout": 0, "lm.enabled": False}
 UPDATES = 6
 

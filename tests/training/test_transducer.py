@@ -6,7 +6,7 @@ import pytest
 import sonant
 from tests.helpers import LETTER_SECONDS, PAUSE_SECONDS, recipe, speak, tiny_lm, train, write_text
 
-SMALL = {"model.heads.transducer.decoder.width": 32}
+SMALL = {"model.heads.transducer.decoder.width": 32, "precision": "float32"}
 RATE = {"sample_rate": 16_000}
 
 

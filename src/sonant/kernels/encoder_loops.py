@@ -6,7 +6,8 @@ through every step, so that what one step writes is still in its cache for the n
 
 `x` is the input and `y` the output, and `dx` or `d_name` is a gradient. A parameter that is a
 vector comes as a matrix of one row, and `weight_t` is a transposed weight. The gradients of
-parameters, and all scratch space, have a first axis for the threads.
+parameters, and all scratch space, have a first axis for the threads. `pairs` is the scratch space
+of `mixed_matmul`, and has no columns if the products are to be in float32.
 """
 
 import math
@@ -16,7 +17,7 @@ import numpy as np
 from sonant.kernels import LANES, PATCH_BINS
 from sonant.kernels.runtime import simd
 from sonant.kernels.runtime.jit import Array, compiled, inlined
-from sonant.kernels.runtime.matmul import matmul, transpose
+from sonant.kernels.runtime.matmul import matmul, mixed_matmul, transpose
 from sonant.kernels.runtime.simd import add_to, load, store, zeros
 from sonant.kernels.runtime.threads import parallel_for
 
@@ -62,14 +63,14 @@ def _layer_norm_grads(
 
 
 @inlined
-def _add_linear_grads(x: Array, dy: Array, d_weight: Array, d_bias: Array) -> None:
+def _add_linear_grads(x: Array, dy: Array, d_weight: Array, d_bias: Array, pairs: Array) -> None:
     """Add to the gradients of a linear layer's weight and bias."""
     for d in range(0, dy.shape[1], LANES):
         sums = zeros(LANES)
         for t in range(len(dy)):
             sums += load(dy, t, d, LANES)
         add_to(d_bias, 0, d, sums)
-    matmul(dy.T, x, d_weight, d_weight)
+    mixed_matmul(dy.T, x, d_weight, d_weight, pairs)
 
 
 @parallel_for
@@ -94,25 +95,25 @@ def layer_norm_backward(
 @parallel_for
 def expand(
     thread: int, start: int, end: int, x: Array, gain: Array, shift: Array, weight_t: Array,
-    bias: Array, moments: Array, y: Array, scratch: Array,
+    bias: Array, moments: Array, y: Array, scratch: Array, pairs: Array,
 ) -> None:  # fmt: skip
     """Compute y = linear(layer_norm(x)), and save the norm's statistics in `moments`."""
     _fill_moments(x[start:end], moments[start:end])
     _normalize(x[start:end], gain, shift, moments[start:end], scratch[thread])
-    matmul(scratch[thread], weight_t, bias, y[start:end])
+    mixed_matmul(scratch[thread], weight_t, bias, y[start:end], pairs[thread])
 
 
 @parallel_for
 def expand_backward(
     thread: int, start: int, end: int, x: Array, gain: Array, shift: Array, weight: Array,
     moments: Array, dy: Array, d_skip: Array, dx: Array, d_gain: Array, d_shift: Array,
-    d_weight: Array, d_bias: Array,
+    d_weight: Array, d_bias: Array, pairs: Array,
 ) -> None:  # fmt: skip
     """Compute the gradients of `expand`, and add that of the skip connection to `dx`."""
     x, moments, dy, block = x[start:end], moments[start:end], dy[start:end], dx[start:end]
     _normalize(x, gain, shift, moments, block)  # `block` holds this, and then its gradient.
-    _add_linear_grads(block, dy, d_weight[thread], d_bias[thread])
-    matmul(dy, weight, block[:0], block)
+    _add_linear_grads(block, dy, d_weight[thread], d_bias[thread], pairs[thread])
+    mixed_matmul(dy, weight, block[:0], block, pairs[thread])
     _layer_norm_grads(x, gain, moments, block, block, d_gain[thread], d_shift[thread])
     for t in range(start, end):
         for d in range(0, x.shape[1], LANES):
@@ -122,7 +123,7 @@ def expand_backward(
 @parallel_for
 def project(
     thread: int, start: int, end: int, x: Array, weight_t: Array, bias: Array, skip: Array,
-    scales: Array, rows: Array, has_silu: bool, y: Array, scratch: Array,
+    scales: Array, rows: Array, has_silu: bool, y: Array, scratch: Array, pairs: Array,
 ) -> None:  # fmt: skip
     """Compute y = skip + scales[rows] * linear(x), after a SiLU if `has_silu`."""
     x, activated = x[start:end], scratch[thread]
@@ -130,7 +131,7 @@ def project(
         for d in range(0, x.shape[1], LANES):
             values = load(x, t, d, LANES)
             store(activated, t, d, values * simd.sigmoid(values))
-    matmul(activated if has_silu else x, weight_t, bias, y[start:end])
+    mixed_matmul(activated if has_silu else x, weight_t, bias, y[start:end], pairs[thread])
     for t in range(start, end):
         for d in range(0, y.shape[1], LANES):
             branch = load(scales, rows[t], d, LANES) * load(y, t, d, LANES)
@@ -141,6 +142,7 @@ def project(
 def project_backward(
     thread: int, start: int, end: int, x: Array, weight: Array, scales: Array, rows: Array,
     has_silu: bool, dy: Array, dx: Array, d_weight: Array, d_bias: Array, scratch: Array,
+    pairs: Array,
 ) -> None:  # fmt: skip
     """Compute the gradients of `project`, apart from that of the skip connection."""
     x, dx, width = x[start:end], dx[start:end], len(weight)
@@ -154,8 +156,9 @@ def project_backward(
             gate = simd.sigmoid(values)
             store(dx, t, d, values * gate)  # Only for the weight's gradient.
             store(d_silu, t, d, gate + values * gate * (1 - gate))
-    _add_linear_grads(dx if has_silu else x, d_branch, d_weight[thread], d_bias[thread])
-    matmul(d_branch, weight, dx[:0], dx)
+    inputs = dx if has_silu else x
+    _add_linear_grads(inputs, d_branch, d_weight[thread], d_bias[thread], pairs[thread])
+    mixed_matmul(d_branch, weight, dx[:0], dx, pairs[thread])
     for t in range(len(x) if has_silu else 0):
         for d in range(0, x.shape[1], LANES):
             store(dx, t, d, load(dx, t, d, LANES) * load(d_silu, t, d, LANES))
@@ -420,7 +423,7 @@ def _gather_patches(x: Array, starts: Array, count: int, patches: Array) -> None
 @parallel_for
 def patch_embed(
     thread: int, start: int, end: int, x: Array, starts: Array, filters: Array, bias: Array,
-    weight_t: Array, out_bias: Array, hidden: Array, y: Array, scratch: Array,
+    weight_t: Array, out_bias: Array, hidden: Array, y: Array, scratch: Array, pairs: Array,
 ) -> None:  # fmt: skip
     """Compute hidden = relu(linear(patches)) for each window, and y = linear(hidden)."""
     block, count = hidden[start:end], hidden.shape[1] // filters.shape[1]
@@ -429,23 +432,20 @@ def patch_embed(
     for t in range(len(block)):
         for d in range(0, block.shape[1], LANES):
             store(block, t, d, simd.maximum(0, load(block, t, d, LANES)))
-    matmul(block, weight_t, out_bias, y[start:end])
+    mixed_matmul(block, weight_t, out_bias, y[start:end], pairs[thread])
 
 
 @parallel_for
 def patch_embed_backward(
     thread: int, start: int, end: int, x: Array, starts: Array, weight: Array, hidden: Array,
     dy: Array, d_filters: Array, d_bias: Array, d_weight: Array, d_out_bias: Array, scratch: Array,
-    grad_scratch: Array,
+    grad_scratch: Array, pairs: Array,
 ) -> None:  # fmt: skip
     """Compute the gradients of the parameters of `patch_embed`."""
-    block, d_block, channels = (
-        hidden[start:end],
-        grad_scratch[thread][: end - start],
-        d_bias.shape[2],
-    )
-    _add_linear_grads(block, dy[start:end], d_weight[thread], d_out_bias[thread])
-    matmul(dy[start:end], weight, block[:0], d_block)
+    block, d_block = hidden[start:end], grad_scratch[thread][: end - start]
+    channels = d_bias.shape[2]
+    _add_linear_grads(block, dy[start:end], d_weight[thread], d_out_bias[thread], pairs[thread])
+    mixed_matmul(dy[start:end], weight, block[:0], d_block, pairs[thread])
     for t in range(len(block)):
         for d in range(0, block.shape[1], LANES):
             is_positive = simd.minimum(1, load(block, t, d, LANES) * 1e30)
@@ -453,4 +453,5 @@ def patch_embed_backward(
     _gather_patches(x, starts[start:end], block.shape[1] // channels, scratch[thread])
     by_patch = d_block.reshape(-1, channels)
     patches = scratch[thread][: len(by_patch)]
-    _add_linear_grads(patches, by_patch, d_filters[thread], d_bias[thread])
+    # This product is so narrow that rounding its factors would take longer than it saves.
+    _add_linear_grads(patches, by_patch, d_filters[thread], d_bias[thread], pairs[thread][:0])

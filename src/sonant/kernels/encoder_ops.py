@@ -7,7 +7,7 @@ runs it. Each op allocates its outputs and calls a kernel of `encoder_loops`. Fr
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -20,18 +20,24 @@ from torch import Tensor
 from sonant.kernels import LANES
 from sonant.kernels import encoder_loops as loops
 from sonant.kernels.runtime.jit import Array
-from sonant.kernels.runtime.matmul import TILE_ROWS, transpose
+from sonant.kernels.runtime.matmul import TILE_ROWS, mixed_scratch_size, transpose
 
 Arrays = list[Array]
 
 _BLOCK_FRAMES = 16 * TILE_ROWS  # The most frames that a thread takes at a time.
 _PATCH_BLOCK_FRAMES = _BLOCK_FRAMES // 2
-_MIN_PARALLEL_SIZE = 1 << 16  # NumPy sums smaller arrays sooner than PyTorch, but on one thread.
 _NOTHING_SAVED = np.empty(0, np.float32)
 
 
 def run_fused(ops: Sequence["FusedOp"], x: Tensor) -> Tensor:
-    """Run `x` through the ops in turn, as one differentiable operation."""
+    """Run `x` through the ops in turn, as one differentiable operation.
+
+    Under autocast, the linear layers multiply in bfloat16 if the processor can. All else, and what
+    they return, stays in float32.
+    """
+    is_mixed = torch.is_autocast_enabled("cpu")
+    for op in ops:
+        op.is_mixed = is_mixed
     return _FusedFunction.apply(ops, x, *(param for op in ops for param in op.parameters))
 
 
@@ -40,6 +46,8 @@ class FusedOp:
     """One step of a fused layer. Its methods get `parameters` as 2-D arrays, in `params`."""
 
     parameters: Sequence[Tensor]
+    is_mixed = False
+    """Whether its linear layers round their factors to bfloat16."""
 
     def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
         """Return the output, and an array to save for `backward`."""
@@ -52,6 +60,11 @@ class FusedOp:
         the threads.
         """
         raise NotImplementedError
+
+    def _pairs(self, weight: Array) -> Array:
+        """Return the scratch space for the products of a linear layer with this weight."""
+        size = mixed_scratch_size(_BLOCK_FRAMES, max(weight.shape)) if self.is_mixed else 0
+        return _scratch(size)
 
 
 class LayerNormOp(FusedOp):
@@ -79,13 +92,14 @@ class ExpandOp(FusedOp):
         self.residual = [x]
         moments, y = _empty(len(x), 2), _empty(len(x), len(weight))
         inputs = x, gain, shift, _transposed(weight), bias
-        loops.expand(*_partition(len(x)), *inputs, moments, y, _scratch(_BLOCK_FRAMES, gain.size))
+        scratch = _scratch(_BLOCK_FRAMES, gain.size), self._pairs(weight)
+        loops.expand(*_partition(len(x)), *inputs, moments, y, *scratch)
         return y, moments
 
     def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
         dx = _empty(*x.shape)
         inputs = x, *params[:3], saved, dy, self.residual.pop()
-        loops.expand_backward(*_partition(len(x)), *inputs, dx, *grads)
+        loops.expand_backward(*_partition(len(x)), *inputs, dx, *grads, self._pairs(params[2]))
         return dx
 
 
@@ -103,14 +117,16 @@ class ProjectOp(FusedOp):
         skip = self.expand_op.residual.pop()
         y = _empty(*skip.shape)
         inputs = x, _transposed(weight), bias, skip, self.dropout_scales, self.rows, self.has_silu
-        loops.project(*_partition(len(x)), *inputs, y, _scratch(_BLOCK_FRAMES, x.shape[1]))
+        scratch = _scratch(_BLOCK_FRAMES, x.shape[1]), self._pairs(weight)
+        loops.project(*_partition(len(x)), *inputs, y, *scratch)
         return y, _NOTHING_SAVED
 
     def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
         self.expand_op.residual = [dy]
-        dx, scratch = _empty(*x.shape), _scratch(_BLOCK_FRAMES, sum(params[0].shape))
+        dx = _empty(*x.shape)
+        scratch = _scratch(_BLOCK_FRAMES, sum(params[0].shape)), self._pairs(params[0])
         inputs = x, params[0], self.dropout_scales, self.rows, self.has_silu, dy
-        loops.project_backward(*_partition(len(x)), *inputs, dx, *grads, scratch)
+        loops.project_backward(*_partition(len(x)), *inputs, dx, *grads, *scratch)
         return dx
 
 
@@ -196,13 +212,15 @@ class PatchEmbedOp(FusedOp):
         hidden, y = _empty(len(self.starts), weight.shape[1]), _empty(len(self.starts), len(weight))
         inputs = x, self.starts, _transposed(filters), bias, _transposed(weight), out_bias
         blocks = _partition(len(y), _PATCH_BLOCK_FRAMES)
-        loops.patch_embed(*blocks, *inputs, hidden, y, self._patch_scratch(params))
+        scratch = self._patch_scratch(params), self._pairs(weight)
+        loops.patch_embed(*blocks, *inputs, hidden, y, *scratch)
         return y, hidden
 
     def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
         scratch = self._patch_scratch(params), _scratch(_PATCH_BLOCK_FRAMES, saved.shape[1], slot=1)
         blocks = _partition(len(saved), _PATCH_BLOCK_FRAMES)
-        loops.patch_embed_backward(*blocks, x, self.starts, params[2], saved, dy, *grads, *scratch)
+        inputs = x, self.starts, params[2], saved, dy
+        loops.patch_embed_backward(*blocks, *inputs, *grads, *scratch, self._pairs(params[2]))
 
     def _patch_scratch(self, params: Arrays) -> Array:
         channels, patch_size = params[0].shape
@@ -236,13 +254,12 @@ class _FusedFunction(torch.autograd.Function):
         buffer, grads = _grad_buffers(
             threading.get_ident(), torch.get_num_threads(), ctx.matrix_shapes
         )
-        torch.from_numpy(buffer).zero_()
+        buffer.zero_()
         steps = list(zip(ctx.ops, ctx.params, _split_by_op(ctx.ops, grads), strict=True))
         for op, params, op_grads in reversed(steps):
             saved, x = tensors.pop().numpy(), tensors.pop().numpy()
             grad = op.backward(x, params, saved, grad, *op_grads)
-        # Only the parameters are left in `tensors`.
-        totals = map(_sum_threads, grads, [param.shape for param in tensors])
+        totals = _split_flat(buffer.sum(dim=0).numpy(), tensors)  # Only the parameters are left.
         return None, None if grad is None else torch.from_numpy(grad), *totals
 
 
@@ -282,15 +299,19 @@ def _cached_scratch(_owner: tuple[int, int], *shape: int) -> Array:
 
 
 @lru_cache(maxsize=8)
-def _grad_buffers(_owner: int, threads: int, shapes: tuple[Any, ...]) -> tuple[Array, Arrays]:
-    """Return a calling thread's flat buffer, and a view (threads, *shape) of it for each shape."""
-    ends = np.cumsum([0, *(threads * math.prod(shape) for shape in shapes)])
-    buffer = _empty(ends[-1])
-    parts = zip(np.split(buffer, ends[1:-1]), shapes, strict=True)
-    return buffer, [part.reshape(threads, *shape) for part, shape in parts]
+def _grad_buffers(_owner: int, threads: int, shapes: tuple[Any, ...]) -> tuple[Tensor, Arrays]:
+    """Return a buffer with a row for each thread, and a view (threads, *shape) for each shape."""
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    # The views of a single row would be contiguous, and numba would compile anew for those.
+    buffer = _empty(max(threads, 2), ends[-1])
+    parts = zip(np.split(buffer, ends[:-1], axis=1), shapes, strict=True)
+    return torch.from_numpy(buffer[:threads]), [part.reshape(-1, *shape) for part, shape in parts]
 
 
-def _sum_threads(partial_sums: Array, shape: torch.Size) -> Tensor:
-    if partial_sums.size < _MIN_PARALLEL_SIZE:
-        return torch.from_numpy(np.add.reduce(partial_sums).reshape(shape))
-    return torch.from_numpy(partial_sums).sum(dim=0).view(shape)
+def _split_flat(flat: Array, likes: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Cut an array into tensors with the shapes of `likes`."""
+    start = 0
+    for like in likes:
+        end = start + like.numel()
+        yield torch.from_numpy(flat[start:end].reshape(like.shape))
+        start = end

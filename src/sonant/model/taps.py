@@ -41,6 +41,10 @@ class Frames:
         """Apply a function to the values, and keep the lengths."""
         return Frames(layer(self.values), self.lengths)
 
+    def in_full_precision(self) -> "Frames":
+        """Return the frames in float32 if they are in a 16-bit type, and otherwise as they are."""
+        return self.map(Tensor.float) if self.values.element_size() == 2 else self
+
     def masked_values(self) -> Tensor:
         """Return the values, (B, T, D), with zeros in the padding."""
         return self.values.where(self.is_real()[..., None], 0)

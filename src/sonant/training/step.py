@@ -196,10 +196,7 @@ class Task:
                     inputs, lengths = batch.inputs, batch.lengths
                     taps = self.model(inputs, lengths, chunk, mask, cached_layers, batch.seeds)
                 if settings.precision != "float32":  # Heads and losses run in full precision.
-                    taps = {
-                        name: tap.map(Tensor.float) if tap.values.element_size() == 2 else tap
-                        for name, tap in taps.items()
-                    }
+                    taps = {name: tap.in_full_precision() for name, tap in taps.items()}
                 taps = self._conversations.restore(taps, self._conversation_ids(batch))
             with result.timed("loss"):
                 return taps, {name: self._loss(name, taps, batch) for name in loss_names}

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -33,7 +35,21 @@ def test_a_long_utterance_that_is_heard_as_all_blank_does_not_underflow():
     torch.manual_seed(0)
     logits = torch.randn(1, 1200, 30) + 9 * (torch.arange(30) == 29)
     actual, expected = kernel_and_reference(logits, [1200], [torch.randint(29, (500,)).tolist()])
-    torch.testing.assert_close(actual, expected, atol=2e-2, rtol=1e-5)
+    torch.testing.assert_close(actual, expected, atol=2e-3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("spare", [0, 1, 20])
+def test_it_agrees_with_pytorch_when_the_text_only_just_fits(spare):
+    torch.manual_seed(spare)
+    targets = [torch.randint(5, (count,)).tolist() for count in (15, 16, 17, 31, 32, 33, 70)]
+    targets += [[0, 1] * 8, [0, 1] * 16, [2] * 16]
+    frames = [len(ids) + sum(a == b for a, b in itertools.pairwise(ids)) + spare for ids in targets]
+    logits = 4 * torch.randn(len(frames), max(frames), 6)
+    actual, expected = kernel_and_reference(logits, frames, targets)
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-5)
+    too_few = [count - spare - 1 for count in frames]
+    (losses, gradient), _ = kernel_and_reference(logits, too_few, targets)
+    assert losses.isposinf().all() and not gradient.any()
 
 
 def test_only_what_cannot_fit_or_is_not_a_number_has_no_finite_loss():

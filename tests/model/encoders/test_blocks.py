@@ -21,3 +21,12 @@ def test_each_utterance_is_convolved_as_if_alone():
 
 def test_gradient_matches_finite_differences():
     assert torch.autograd.gradcheck(depthwise_conv, [*arguments(5, torch.float64), LENGTHS, 3])
+
+
+def test_a_short_depthwise_convolution_ends_in_mixed_precision():
+    """oneDNN's own routine for this shape loops for ever, on processors that have bfloat16."""
+    torch.manual_seed(0)
+    x, args = torch.randn(3, 16).bfloat16(), (torch.randn(15, 16), torch.tensor([3]), 7)
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = depthwise_conv(x, *args)
+    assert actual.equal(depthwise_conv(x.float(), *args).bfloat16())

@@ -9,7 +9,7 @@ import torch
 from sonant.kernels import encoder_ops
 from sonant.model.encoders.base import Packing
 from sonant.model.encoders.blocks import ConvModule, EncoderBlock, FeedForward, SelfAttention
-from sonant.model.encoders.fused import fused_inference, use_fused_kernels
+from sonant.model.encoders.fused import fused_inference, gains_from_bfloat16, use_fused_kernels
 from sonant.model.encoders.subsampling import PatchSubsampling
 from sonant.model.taps import Frames
 from sonant.utils.parallel import torch_threads
@@ -61,6 +61,18 @@ def test_a_branch_and_its_gradients_are_the_plain_ones(kind, width, lengths, chu
         actual = results(branch, x, grad_output, packing)
     expected = results(plain, x.double(), grad_output.double(), packing)
     assert_close(actual, expected)
+
+
+@pytest.mark.skipif(not gains_from_bfloat16(), reason="the kernels use no bfloat16 here")
+@pytest.mark.parametrize("kind", BRANCHES)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_in_mixed_precision_a_branch_is_as_close_as_bfloat16_allows(kind, threads):
+    branch, x, grad_output, packing = case(kind, 80, [30, 203, 8])
+    expected = results(branch.eval(), x, grad_output, packing)
+    with torch_threads(threads), torch.autocast("cpu", torch.bfloat16):
+        actual = results(branch, x, grad_output, packing)
+    errors = [(a - b).norm() / b.norm() for a, b in zip(actual, expected, strict=True)]
+    assert 1e-4 < max(errors) < 1e-2 and actual[0].dtype == torch.float32
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 from torch import nn, optim
 
 from sonant.training.config.schema import TaskDefaults
-from sonant.training.optim.optimizers import Muon, newton_schulz
+from sonant.training.optim.muon import Muon, newton_schulz
 from sonant.training.optim.param_groups import GroupedOptimizer
 from tests.helpers import clocks, same_tensors
 

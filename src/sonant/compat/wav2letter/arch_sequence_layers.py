@@ -177,7 +177,8 @@ class ArchConformer(ArchSequenceLayer):
             x = x + self.dropout(self.before(norms[0](x))) / 2
             x = x + self.dropout(self.attention(norms[1](x), is_real))
             gated = F.glu(self.expand(norms[2](x))) * is_real[..., None]
-            mixed = self.depthwise(gated.mT).mT[:, : x.size(1)]
+            with torch.autocast("cpu", enabled=False):  # As in `depthwise_conv`, oneDNN could hang.
+                mixed = self.depthwise(gated.mT.to(self.depthwise.weight)).mT[:, : x.size(1)]
             x = x + self.dropout(self.project(F.silu(norms[3](mixed))))
             x = x + self.dropout(self.after(norms[4](x))) / 2
         return norms[5](x)

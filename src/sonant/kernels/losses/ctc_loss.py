@@ -1,7 +1,9 @@
 """The CTC loss, with a compiled CPU kernel: there, PyTorch's takes as long as a small encoder."""
 
+import itertools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -43,15 +45,16 @@ class _CtcFunction(torch.autograd.Function):
     def forward(
         ctx: Any, log_probs: Tensor, lengths: Tensor, targets: Tensor, sizes: Tensor, blank: int
     ) -> Tensor:
-        from sonant.kernels.losses.loops import ctc_forward_backward
+        from sonant.kernels.losses.ctc_loops import NUM_ROWS, ctc_forward_backward
 
         batch_size, num_frames, _ = log_probs.shape
         losses, grad = torch.empty(batch_size), torch.zeros(log_probs.shape)
-        # Each thread has three tables, with room for the longest target's states and the margins.
-        columns = LANES * (2 * int(sizes.max()) // LANES + 4)
-        scratch = torch.empty(min(torch.get_num_threads(), batch_size), 3, num_frames + 2, columns)
-        starts = F.pad(sizes.cumsum(0), (1, 0))
-        inputs = [x.numpy() for x in (log_probs.contiguous(), lengths, targets, starts)]
+        counts = sizes.tolist()
+        columns = LANES * (max(counts) // LANES + 3)  # The longest target and the margins fit.
+        threads = min(torch.get_num_threads(), batch_size)
+        scratch = torch.empty(threads, NUM_ROWS + 2 * num_frames, columns)
+        starts = np.array([0, *itertools.accumulate(counts)], np.int64)
+        inputs = log_probs.contiguous().numpy(), lengths.numpy(), targets.numpy(), starts
         outputs = losses.numpy(), grad.numpy()
         ctc_forward_backward(batch_size, 1, *inputs, blank, *outputs, scratch.numpy())
         ctx.save_for_backward(grad)

@@ -1,119 +1,23 @@
-"""The compiled forward-backward algorithms of the CTC, RNN-T and ASG losses.
+"""The compiled forward-backward algorithms of the RNN-T and ASG losses.
 
-`ctc_loss`, `rnnt_loss` and `asg_loss` wrap them for autograd. Each computes the gradient along with
-the loss.
+`rnnt_loss` and `asg_loss` wrap them for autograd. Each computes the gradient along with the loss.
 
-A CTC table has a row for each frame, and a column for each state: the tokens and the blanks around
-them. It has a margin on every side, of one row or of `LANES` columns. The ASG kernels take one
-utterance's `emissions` (T, K) and `transitions[to, from]` (K, K), and write their gradients to
-arrays that must start as zeros.
+The ASG kernels take one utterance's `emissions` (T, K) and `transitions[to, from]` (K, K), and
+write their gradients to arrays that must start as zeros.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 from numba import njit
 
-from sonant.kernels import LANES
 from sonant.kernels.runtime.jit import Array, compiled, inlined, with_cache
-from sonant.kernels.runtime.simd import exp, load, maximum, store
-from sonant.kernels.runtime.threads import parallel_for
 
 _LOG_ZERO = -1e30
-_CTC_LOG_ZERO = np.float32(_LOG_ZERO)
 _MIN_LOG_PROB = -40.0  # RNN-T ignores whatever is this far below the total.
 _MIN_POSTERIOR = 1e-100  # Smaller ASG posteriors would end as subnormal numbers, which are slow.
-_SQRT3 = 3**0.5
-_LOG_SQRT3 = float(np.log(_SQRT3))
 
 _fastmath = with_cache(njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
-
-
-@inlined
-def _logsumexp3(first: Any, second: Any, third: Any) -> Any:
-    """Return the log-sum-exp of three SIMD vectors. The logarithm is a series for 2 atanh(z)."""
-    peak = maximum(maximum(first, second), third)
-    sums = exp(first - peak) + exp(second - peak) + exp(third - peak)
-    z = (sums - _SQRT3) / (sums + _SQRT3)  # The sum is from 1 to 3, where this series is short.
-    w = z * z
-    series = 2 + w * (2 / 3 + w * (2 / 5 + w * (2 / 7 + w * (2 / 9 + w * (2 / 11)))))
-    return peak + (_LOG_SQRT3 + z * series)
-
-
-@inlined
-def _ctc_sweep(emitted: Array, frames: int, states: int, step: int, table: Array) -> None:
-    """Fill `table` with the forward log-probabilities α (`step` 1) or the backward β (-1)."""
-    t, end = 0 if step > 0 else frames + 1, LANES + states
-    for row in range(frames + 2):
-        for s in range(LANES):
-            table[row, s] = table[row, end + s] = table[row, end + LANES + s] = _CTC_LOG_ZERO
-    for s in range(LANES, end):
-        table[t, s] = _CTC_LOG_ZERO
-    table[t, LANES if step > 0 else end - 1] = 0
-    for _ in range(frames):
-        for s in range(LANES, end, LANES):
-            skipped = load(table, t, s - 2 * step, LANES) + load(emitted, 0, s + 1 - step, LANES)
-            paths = _logsumexp3(load(table, t, s, LANES), load(table, t, s - step, LANES), skipped)
-            store(table, t + step, s, paths + load(emitted, t + step, s, LANES))
-        t += step
-
-
-@inlined
-def _ctc_emissions(log_probs: Array, tokens: Array, blank: int, emitted: Array) -> None:
-    """Fill `emitted` with each state's log-probability in each frame. Row 0 has the cost of
-    skipping a blank to reach each state, which is allowed only between two different tokens."""
-    end = LANES + 2 * len(tokens) + 1
-    for s in range(end + 2 * LANES):
-        emitted[0, s] = _CTC_LOG_ZERO
-    for u in range(1, len(tokens)):
-        emitted[0, LANES + 2 * u + 1] = 0 if tokens[u] != tokens[u - 1] else _CTC_LOG_ZERO
-    for t in range(len(log_probs)):
-        row, frame = emitted[t + 1], log_probs[t]
-        for u in range(len(tokens)):
-            row[LANES + 2 * u], row[LANES + 2 * u + 1] = frame[blank], frame[tokens[u]]
-        row[end - 1] = frame[blank]
-        for s in range(LANES):
-            row[end + s] = _CTC_LOG_ZERO
-        for s in range(LANES, end, LANES):
-            store(emitted, t + 1, s, maximum(_CTC_LOG_ZERO, load(emitted, t + 1, s, LANES)))
-
-
-@inlined
-def _ctc_utterance_loss(
-    log_probs: Array, tokens: Array, blank: int, gradient: Array, scratch: Array
-) -> float:
-    """Return the negative log-likelihood, and subtract each token's posterior from `gradient`."""
-    frames, states = len(log_probs), 2 * len(tokens) + 1
-    emitted, alpha, beta = scratch[0], scratch[1], scratch[2]
-    _ctc_emissions(log_probs, tokens, blank, emitted)
-    for step in (1, -1):
-        _ctc_sweep(emitted, frames, states, step, alpha if step > 0 else beta)
-    total = np.logaddexp(beta[1, LANES], beta[1, LANES + 1])
-    if total < _CTC_LOG_ZERO / 2:
-        return np.inf
-    for t in range(1, len(gradient) + 1):
-        for s in range(LANES, LANES + states, LANES):
-            through = load(alpha, t, s, LANES) + load(beta, t, s, LANES)
-            store(beta, t, s, exp(through - load(emitted, t, s, LANES) - total))
-        grad, posteriors = gradient[t - 1], beta[t]
-        blanks = posteriors[LANES + states - 1]
-        for u in range(len(tokens)):
-            blanks += posteriors[LANES + 2 * u]
-            grad[tokens[u]] -= posteriors[LANES + 2 * u + 1]
-        grad[blank] -= blanks
-    return -total
-
-
-@parallel_for
-def ctc_forward_backward(
-    thread: int, b: int, _: int, log_probs: Array, lengths: Array, tokens: Array, starts: Array,
-    blank: int, losses: Array, gradient: Array, scratch: Array,
-) -> None:  # fmt: skip
-    """Write the CTC loss of utterance `b` to `losses`, and its gradient to `gradient`."""
-    target, length = tokens[starts[b] : starts[b + 1]], lengths[b]
-    frames, grad = log_probs[b, :length], gradient[b, :length]
-    losses[b] = _ctc_utterance_loss(frames, target, blank, grad, scratch[thread])
 
 
 @inlined

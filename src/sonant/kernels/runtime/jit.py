@@ -6,12 +6,15 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
-from numba import config, int64, njit
-from numba.core import event
+from llvmlite.binding import add_symbol
+from numba import config, int64, njit, types
+from numba.core import cgutils, event
+from numba.core.typing.templates import infer_global, make_concrete_template
+from numba.extending import lower_builtin
 from numpy.typing import NDArray
 
 from sonant.utils import disk_cache
@@ -41,6 +44,11 @@ def _cache_dir() -> str:
     return scratch
 
 
+def is_cached(kernel: str) -> bool:
+    """Return whether a kernel, named as `MODULE.FUNCTION`, has been compiled by an earlier run."""
+    return any(Path(_cache_dir()).glob(f"*/{kernel}-*.nbi"))
+
+
 def with_cache(compiler: Any, *signature: Any, **options: Any) -> Callable[[Any], Any]:
     """Return numba's decorator `compiler` with these options, caching in `_cache_dir`."""
 
@@ -63,6 +71,35 @@ inlined = njit(forceinline=True, no_cpython_wrapper=True, **JIT_OPTIONS)
 """The decorator for a function that only compiled code calls."""
 as_int64 = int64
 """Widens an integer argument, so that a function is not compiled again for each integer type."""
+
+
+def linked(signature: Any) -> Callable[[Any], Any]:
+    """Return the decorator for a large function that many kernels call, and Python may too.
+
+    numba copies a function into each of its callers, and optimises and compiles it again there.
+    This one is compiled once, for `signature`, and its callers find it by name.
+    """
+
+    def decorate(function: Any) -> Any:
+        dispatcher = with_cache(njit, signature, **JIT_OPTIONS)(function)
+        result, name = dispatcher.overloads[signature.args], f"sonant.{function.__name__}"
+        add_symbol(name, result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
+        kinds = signature.return_type, signature.args
+
+        @wraps(function)
+        def call(*args: Any) -> Any:
+            return dispatcher(*args)
+
+        @lower_builtin(call, *signature.args)
+        def codegen(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            kind = context.call_conv.get_function_type(*kinds)
+            callee = cgutils.get_or_insert_function(builder.module, kind, name)
+            return context.call_conv.call_function(builder, callee, *kinds, args)[1]
+
+        infer_global(call, types.Function(make_concrete_template(name, call, [signature])))
+        return call
+
+    return decorate
 
 
 class _CompileNotice(event.Listener):

@@ -48,7 +48,7 @@ def element_pointer(context: Any, builder: Any, signature: Any, args: Any) -> An
     return cgutils.get_item_pointer(context, builder, array_type, array, indices)
 
 
-def _broadcast(context: Any, builder: Any, value: Any, kind: Any, target: SimdVector) -> Any:
+def broadcast(context: Any, builder: Any, value: Any, kind: Any, target: SimdVector) -> Any:
     """Return a vector as it is, and a scalar repeated in every lane."""
     if kind == target:
         return value
@@ -202,7 +202,7 @@ def _define_binary_op(function: Any, instruction: Callable[..., Any]) -> None:
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pairs, kind = zip(args, signature.args, strict=True), signature.return_type
-        return instruction(builder, *(_broadcast(context, builder, *pair, kind) for pair in pairs))
+        return instruction(builder, *(broadcast(context, builder, *pair, kind) for pair in pairs))
 
     type_callable(function)(lambda context: result)
     for kinds in ((SimdVector, SimdVector), (SimdVector, types.Number), (types.Number, SimdVector)):
@@ -241,6 +241,16 @@ def exp(x: Any) -> Any:
 def sigmoid(x: Any) -> Any:
     """Return the logistic function of each lane."""
     return 1 / (1 + exp(0 - x))
+
+
+@inlined
+def logaddexp(first: Any, second: Any) -> Any:
+    """Return log(exp(first) + exp(second)) for each lane, by a series for 2 atanh(z)."""
+    smaller = exp(minimum(first - second, second - first))
+    z = smaller / (2 + smaller)  # It is at most 1 / 3, where this series is short.
+    w = z * z
+    series = 2 + w * (2 / 3 + w * (2 / 5 + w * (2 / 7 + w * (2 / 9 + w * (2 / 11)))))
+    return maximum(first, second) + z * series
 
 
 @inlined

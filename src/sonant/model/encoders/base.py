@@ -260,6 +260,10 @@ class PackedFrames(Frames):
         with torch.set_grad_enabled(self._packed.requires_grad):
             return self._packing.unpack(self._packed)
 
+    def in_full_precision(self) -> Frames:
+        is_half = self._packed.element_size() == 2
+        return PackedFrames(self._packed.float(), self._packing) if is_half else self
+
 
 class Subsampling(nn.Module):
     """The first module of an encoder, which lowers the frame rate and sets the width."""

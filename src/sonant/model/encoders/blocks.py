@@ -80,7 +80,8 @@ class ConvModule(ResidualBranch):
         super().__init__(width, dropout)
         self.left_context, self.right_context = kernel - 1 - right_context, right_context
         self.expand = nn.Linear(width, 2 * width)
-        self.kernel = nn.Parameter(torch.empty(kernel, width).uniform_(-1, 1) / kernel**0.5)
+        bound = kernel**-0.5
+        self.kernel = nn.Parameter(torch.empty(kernel, width).uniform_(-bound, bound))
         # The Conformer's batch norm would let padding and batch size change a transcript.
         self.inner_norm = nn.LayerNorm(width) if inner_norm else nn.Identity()
         self.project = nn.Linear(width, width)
@@ -182,7 +183,12 @@ def depthwise_conv(
     if image.is_cuda:
         # There, that order selects cuDNN, which takes 0.1 s to plan each layer for a new length.
         image, weight = image.contiguous(), weight.contiguous()
-    y = F.conv2d(image, weight, padding=(0, gap), groups=width)
+    if image.is_cpu and torch.is_autocast_enabled("cpu"):
+        # For some shapes, oneDNN's routine for bfloat16 never returns.
+        with torch.autocast("cpu", enabled=False):
+            y = F.conv2d(image.float(), weight.float(), padding=(0, gap), groups=width).to(x.dtype)
+    else:
+        y = F.conv2d(image, weight, padding=(0, gap), groups=width)
     return y[0, :, 0].T.index_select(0, positions + (gap - left_context))
 
 

@@ -10,9 +10,11 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from sonant.kernels import LANES
 from sonant.model.encoders import blocks
 from sonant.model.encoders.base import Encoder, EncoderCache, PackedFrames, StreamingEncoder
 from sonant.model.encoders.blocks import EncoderBlock, FeedForward, ResidualBranch
+from sonant.model.encoders.fused import gains_from_bfloat16
 from sonant.model.encoders.subsampling import SubsampledEncoderSettings
 from sonant.model.taps import Frames, Tap
 from sonant.utils.settings import RawConfig
@@ -52,8 +54,11 @@ class BlockEncoderSettings(SubsampledEncoderSettings):
         return blocks.SelfAttention(self.width, self.heads, self.history, self.dropout, rotary)
 
     def hardware_defaults(self, device: torch.device) -> RawConfig:
-        threads = min(torch.get_num_threads(), _MAX_THREADS)
-        return {"threads": threads} if device.type == "cpu" else {}
+        if device.type != "cpu":
+            return {}
+        is_mixed = gains_from_bfloat16() and self.front == "patch" and self.width % LANES == 0
+        proposal: RawConfig = {"threads": min(torch.get_num_threads(), _MAX_THREADS)}
+        return proposal | ({"precision": "bfloat16"} if is_mixed else {})
 
     def flops_utilization(self, device: torch.device) -> float:
         return _FUSED_UTILIZATION if device.type == "cpu" else super().flops_utilization(device)

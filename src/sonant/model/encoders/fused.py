@@ -21,6 +21,7 @@ from sonant.model.encoders import blocks
 from sonant.model.encoders.base import EncoderCache, Packing
 from sonant.model.encoders.subsampling import PatchSubsampling
 from sonant.model.taps import Frames
+from sonant.utils.devices import cpu_has
 
 _MIN_FUSED_SECONDS = 30.0  # Even with numba imported, loading the kernels does not pay on less.
 _fuse_in_inference = ContextVar("fuse_in_inference", default=False)
@@ -39,11 +40,19 @@ def use_fused_kernels(model: nn.Module) -> None:
             module.__class__ = FusedPatchSubsampling
 
 
+def gains_from_bfloat16() -> bool:
+    """Return whether the kernels train faster in mixed precision on this processor.
+
+    AMD's multiply bfloat16 at twice the rate of float32. Intel's, which have AMX for that, do not.
+    """
+    return cpu_has("avx512_bf16") and not cpu_has("amx_bf16")
+
+
 @contextmanager
 def fused_inference(seconds: float) -> Iterator[None]:
     """Enter inference mode for this much audio. If it is long, fused modules use their kernels.
 
-    Outside this context, a batch goes through the kernels only when gradients are enabled.
+    Outside this context, a batch goes through the kernels only with gradients or under autocast.
     """
     token = _fuse_in_inference.set(seconds >= _MIN_FUSED_SECONDS or _fuse_in_inference.get())
     try:
@@ -59,7 +68,7 @@ class FusedEncoderBlock(blocks.EncoderBlock):
     def forward(self, x: Tensor, context: blocks.Context) -> Tensor:
         if isinstance(context, Packing):
             if _can_fuse(x, self.branches[0].expand, x.size(1)):
-                return self._forward_packed(x, context)
+                return self._forward_packed(x.float(), context)
         # Export also runs chunks, but not in inference mode, since it must see every operation.
         elif torch.is_inference_mode_enabled() and x.is_cpu and x.dtype == torch.float32:
             return self._forward_chunk(x, context)
@@ -120,7 +129,7 @@ class FusedPatchSubsampling(PatchSubsampling):
         # Lay the utterances end to end, with a stride of zeros that the windows at each end share.
         offsets = (packing.offsets + np.arange(len(packing.offsets))) * stride
         x = np.zeros((offsets[-1], inputs.values.size(2)), np.float32)
-        features = inputs.values.numpy()
+        features = inputs.values.float().numpy()
         for row, length in enumerate(inputs.lengths.tolist()):
             start = offsets[row] + self.receptive_field.left
             x[start : start + length] = features[row, :length]
@@ -131,12 +140,15 @@ class FusedPatchSubsampling(PatchSubsampling):
 
 
 def _can_fuse(x: Tensor, first_layer: nn.Module, *widths: int) -> bool:
-    is_float32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    is_supported = x.is_cpu and x.dtype == torch.float32
+    if is_mixed := x.is_cpu and torch.is_autocast_enabled("cpu"):
+        # With AMX, PyTorch's own bfloat16 products are several times as fast as the kernels'.
+        is_supported = torch.get_autocast_dtype("cpu") == torch.bfloat16 and not cpu_has("amx_bf16")
     # torch.compile, and forward hooks such as K-FAC's, must see the plain modules run.
     is_watched = torch.compiler.is_compiling() or bool(first_layer._forward_hooks)
-    if not is_float32 or is_watched or any(width % LANES for width in widths):
+    if not is_supported or is_watched or any(width % LANES for width in widths):
         return False
-    return torch.is_grad_enabled() or _fuse_in_inference.get()
+    return is_mixed or torch.is_grad_enabled() or _fuse_in_inference.get()
 
 
 def _streaming_kernel(branch: blocks.ResidualBranch) -> Callable[[Any], Any] | None:

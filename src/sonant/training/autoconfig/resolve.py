@@ -18,6 +18,7 @@ from sonant.audio.sources import AudioError
 from sonant.corpus.holdout import sentence_key
 from sonant.corpus.splits import sample_utterances
 from sonant.corpus.utterance import Utterance, estimate_hours
+from sonant.model.frontends.base import Frontend
 from sonant.model.heads.base import NoTargetError, TextHeadSettings, TrainingFacts
 from sonant.model.model import Model
 from sonant.text.normalizer import detect_text_case
@@ -161,7 +162,12 @@ def hardware_defaults(recipe: Recipe, device: torch.device) -> RawConfig:
     proposal: RawConfig = {"threads": torch.get_num_threads()}
     if device.type == "cuda":
         proposal["precision"] = best_gpu_precision()
-    return proposal | recipe.model.encoder.hardware_defaults(device)
+    proposal |= recipe.model.encoder.hardware_defaults(device)
+    # On a CPU, only the fused layers gain from rounding, and a frontend's own layers may suffer.
+    has_layers = type(recipe.model.frontend.build()).forward is not Frontend.forward
+    if device.type == "cpu" and (recipe.compile or has_layers):
+        proposal.pop("precision", None)
+    return proposal
 
 
 def fit_model_to_input(recipe: Recipe, utterances: Sequence[Utterance]) -> Recipe:

@@ -1,29 +1,24 @@
-"""The optimisers that a recipe can name, sonant's implementation of Muon, and mixed precision."""
+"""The optimisers that a recipe can name, and mixed precision."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Literal, Self
 
-import numpy as np
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
-from torch import Tensor, nn, optim
+from torch import nn, optim
 
-from sonant.kernels import LANES
+from sonant.training.optim.muon import AuxiliaryAdam, Muon
 from sonant.utils.schedules import ScheduledFloat
 from sonant.utils.settings import Component, RawConfig
 
 LearningRate = Annotated[float, Field(ge=0, le=1e9)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 NamedParams = Mapping[str, nn.Parameter]
+Optimizer = optim.Optimizer | Muon | AuxiliaryAdam
 Precision = Literal["float32", "bfloat16", "float16"]
-
-_NS_COEFFICIENTS = 3.4445, -4.775, 2.0315  # Of x, x³ and x⁵ in Muon's Newton-Schulz iteration.
-_MAX_KERNEL_NUMEL = 400_000  # Muon's CPU kernel needs a matrix to fit in one core's cache.
-_MAX_KERNEL_STEPS = 5  # The kernel's rounding errors grow with every Newton-Schulz step.
 
 _MIN_LOSS_SCALE = 2**-10
 _LOSS_SCALE_GROWTH_LIMIT = 32_000  # A scale at or above this is not doubled again.
@@ -51,7 +46,7 @@ class OptimizerSettings(Component):
         """Propose the same for the new layers over a pretrained encoder, which suit `muon_lr`."""
         return {}
 
-    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
+    def build(self, parameters: NamedParams) -> list[Optimizer]:
         """Return PyTorch optimisers that between them cover `parameters`.
 
         A parameter group may hold `lr_scale` and `decay_scale`, which multiply its learning rate
@@ -76,7 +71,7 @@ class SgdSettings(OptimizerSettings):
             raise ValueError("nesterov needs momentum. Add momentum: 0.9.")
         return self
 
-    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
+    def build(self, parameters: NamedParams) -> list[Optimizer]:
         return [optim.SGD(parameters.values(), momentum=self.momentum, nesterov=self.nesterov)]
 
 
@@ -92,7 +87,7 @@ class AdamSettings(OptimizerSettings):
     amsgrad: bool = False
     """Use AMSGrad, which divides by the largest second moment so far."""
 
-    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
+    def build(self, parameters: NamedParams) -> list[Optimizer]:
         return [optim.Adam(parameters.values(), betas=self.betas, amsgrad=self.amsgrad, fused=True)]
 
 
@@ -103,7 +98,7 @@ class AdamWSettings(AdamSettings):
     weight_decay: ScheduledFloat = 0.01
     """Decoupled weight decay: each update shrinks the weights by this times the learning rate."""
 
-    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
+    def build(self, parameters: NamedParams) -> list[Optimizer]:
         params = parameters.values()
         return [optim.AdamW(params, betas=self.betas, amsgrad=self.amsgrad, fused=True)]
 
@@ -119,7 +114,7 @@ class AdadeltaSettings(OptimizerSettings):
     eps: ScheduledFloat = 1e-6
     """A small number added to the denominator, for numerical stability."""
 
-    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
+    def build(self, parameters: NamedParams) -> list[Optimizer]:
         return [optim.Adadelta(parameters.values(), rho=self.rho)]
 
 
@@ -131,7 +126,7 @@ class AdagradSettings(OptimizerSettings):
     eps: ScheduledFloat = 1e-10
     """A small number added to the denominator, for numerical stability."""
 
-    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
+    def build(self, parameters: NamedParams) -> list[Optimizer]:
         return [optim.Adagrad(parameters.values())]
 
 
@@ -146,7 +141,7 @@ class RmsPropSettings(OptimizerSettings):
     eps: ScheduledFloat = 1e-8
     """A small number added to the denominator, for numerical stability."""
 
-    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
+    def build(self, parameters: NamedParams) -> list[Optimizer]:
         return [optim.RMSprop(parameters.values(), alpha=self.alpha, momentum=self.momentum)]
 
 
@@ -176,15 +171,14 @@ class MuonSettings(OptimizerSettings):
     def finetuning_defaults(self, muon_lr: float) -> RawConfig:
         return {"lr": muon_lr}
 
-    def build(self, parameters: NamedParams) -> list[optim.Optimizer]:
+    def build(self, parameters: NamedParams) -> list[Optimizer]:
         matrices = [param for name, param in parameters.items() if _is_hidden_matrix(name, param)]
         others = [param for name, param in parameters.items() if not _is_hidden_matrix(name, param)]
-        optimizers: list[optim.Optimizer] = []
+        optimizers: list[Optimizer] = []
         if matrices:
             optimizers.append(Muon(matrices, self.momentum, self.steps))
         if others:
-            group = {"params": others, "lr_scale": self.adam_scale, "decay_scale": 0.0}
-            optimizers.append(optim.AdamW([group], betas=(0.9, 0.98), fused=True))
+            optimizers.append(AuxiliaryAdam(others, self.adam_scale))
         return optimizers
 
 
@@ -193,103 +187,6 @@ def _is_hidden_matrix(name: str, param: nn.Parameter) -> bool:
     *_, module, attribute = f".{name}".split(".")
     is_weight = param.ndim == 2 and attribute.startswith("weight")
     return is_weight and module not in ("output", "embedding")
-
-
-class Muon(optim.Optimizer):
-    """Muon (Jordan et al., 2024): Nesterov momentum, with each matrix's update orthogonalised.
-
-    `torch.optim.Muon` works in bfloat16, one matrix at a time, which is slow on most CPUs. This
-    version stays in float32, and updates many matrices at once.
-    """
-
-    def __init__(self, matrices: Iterable[Tensor], momentum: float, steps: int) -> None:
-        defaults = {"lr": 0.0, "weight_decay": 0.0, "momentum": momentum, "steps": steps}
-        super().__init__(matrices, defaults)
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            params = [param for param in group["params"] if param.grad is not None]
-            for param in params:
-                if not self.state[param]:
-                    self.state[param]["momentum"] = torch.zeros_like(param)
-            rule = MuonUpdate(group["lr"], group["weight_decay"], group["momentum"], group["steps"])
-            rule.apply([MuonParam(p, p.grad, self.state[p]["momentum"]) for p in params])
-
-
-class MuonParam(NamedTuple):
-    """A weight matrix, with its gradient and the moving average of its gradients."""
-
-    weight: Tensor
-    grad: Tensor
-    momentum: Tensor
-
-    @property
-    def can_use_kernel(self) -> bool:
-        """Whether the CPU kernel, which reads raw memory in whole SIMD vectors, can update it."""
-        rows, columns = self.weight.shape
-        is_float = self.weight.is_cpu and self.weight.dtype == self.momentum.dtype == torch.float32
-        fits = rows % LANES == columns % LANES == 0 and rows * columns <= _MAX_KERNEL_NUMEL
-        is_same_shape = self.momentum.shape == self.weight.shape
-        return is_float and fits and is_same_shape and all(map(Tensor.is_contiguous, self))
-
-
-class MuonUpdate(NamedTuple):
-    """One Muon step with fixed hyperparameters, in PyTorch or in the fused CPU kernel."""
-
-    lr: float
-    weight_decay: float
-    momentum: float
-    ns_steps: int
-
-    def apply(self, params: Sequence[MuonParam]) -> None:
-        """Update the weights and their momenta in place, with the kernel wherever it applies."""
-        for_kernel, by_shape = [], defaultdict(list)
-        for param in params:
-            if param.can_use_kernel and self.ns_steps <= _MAX_KERNEL_STEPS:
-                for_kernel.append(param)
-            else:
-                by_shape[param.weight.shape].append(param)
-        if for_kernel:
-            self._apply_kernel(for_kernel)
-        for same_shape in by_shape.values():
-            self.apply_torch(same_shape)
-
-    def apply_torch(self, params: Sequence[MuonParam]) -> None:
-        """Update matrices that all have one shape, as a batch."""
-        weights, grads, momenta = map(list, zip(*params, strict=True))
-        rows, columns = weights[0].shape
-        torch._foreach_lerp_(momenta, grads, 1 - self.momentum)
-        nesterov = torch.stack(torch._foreach_lerp(grads, momenta, self.momentum))
-        updates = newton_schulz(nesterov, self.ns_steps).unbind()
-        torch._foreach_mul_(weights, 1 - self.lr * self.weight_decay)
-        torch._foreach_add_(weights, updates, alpha=-self.lr * max(1, rows / columns) ** 0.5)
-
-    def _apply_kernel(self, params: Sequence[MuonParam]) -> None:
-        from sonant.kernels.muon import muon_step  # Importing numba takes a while.
-
-        # A job is a matrix's rows and columns, and the addresses of its three tensors. The
-        # costliest go first, so that the threads finish together.
-        jobs = [(*param.weight.shape, *map(Tensor.data_ptr, param)) for param in params]
-        jobs.sort(key=lambda job: -min(job[:2]) * job[0] * job[1])
-        scratch_size = max(2 * job[0] * job[1] + 4 * min(job[:2]) ** 2 for job in jobs)
-        scratch = torch.empty(torch.get_num_threads(), scratch_size).numpy()
-        scalars = map(float, (self.momentum, self.lr, 1 - self.lr * self.weight_decay))
-        coefficients = np.array([_NS_COEFFICIENTS] * self.ns_steps)
-        muon_step(len(jobs), 1, np.array(jobs), *scalars, coefficients, scratch)
-
-
-def newton_schulz(matrices: Tensor, steps: int) -> Tensor:
-    """Push the singular values of each of the (N, rows, columns) matrices towards 1."""
-    linear, cubic, quintic = _NS_COEFFICIENTS
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    is_wide = x.size(1) <= x.size(2)
-    for _ in range(steps):
-        gram = x @ x.mT if is_wide else x.mT @ x  # The smaller of the two Gram matrices.
-        factor = gram.baddbmm(gram, gram, beta=cubic, alpha=quintic)
-        factor.diagonal(dim1=1, dim2=2).add_(linear)
-        x = factor @ x if is_wide else x @ factor
-    return x
 
 
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[object]:

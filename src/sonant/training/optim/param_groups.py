@@ -5,11 +5,11 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 
 from sonant.model.model import match_parameters
 from sonant.training.config.schema import TaskDefaults
-from sonant.training.optim.optimizers import NamedParams, OptimizerSettings
+from sonant.training.optim.optimizers import NamedParams, Optimizer, OptimizerSettings
 from sonant.utils.devices import beside
 from sonant.utils.parallel import single_threaded
 from sonant.utils.schedules import Clocks, Schedule, value_at
@@ -24,7 +24,7 @@ class _ParamGroup(NamedTuple):
     name: str
     settings: OptimizerSettings
     schedule: Schedule
-    optimizers: list[optim.Optimizer]
+    optimizers: list[Optimizer]
 
 
 def validate_param_patterns(model: nn.Module, task: TaskDefaults) -> None:
@@ -146,7 +146,7 @@ class GroupedOptimizer:
                 stays_on_cpu = key == "step" and not optimizer.defaults.get("fused")
                 optimizer.state[param][key] = value if stays_on_cpu else beside(value, param)
 
-    def _named_params(self) -> Iterator[tuple[str, optim.Optimizer, Tensor]]:
+    def _named_params(self) -> Iterator[tuple[str, Optimizer, Tensor]]:
         """Yield each parameter's prefix in the state dict, its optimiser, and the parameter."""
         for group in self._groups:
             for optimizer in group.optimizers:
@@ -157,7 +157,7 @@ class GroupedOptimizer:
                         yield f"{kind}/{self._names[param]}", optimizer, param
 
 
-def _prefers_single_thread(optimizer: optim.Optimizer) -> bool:
+def _prefers_single_thread(optimizer: Optimizer) -> bool:
     """A fused optimiser wakes all the threads for each parameter, however small that is."""
     sizes = [param.numel() for group in optimizer.param_groups for param in group["params"]]
     return bool(optimizer.defaults.get("fused")) and sum(sizes) < _MIN_PARALLEL_NUMEL * len(sizes)
