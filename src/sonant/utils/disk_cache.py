@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import threading
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +23,8 @@ _T = TypeVar("_T")
 
 _MAX_ENTRIES = 12
 _ALIGNMENT_BYTES = 64
+_RESERVE_FRACTION = 0.05  # Each eviction frees this much of a store's limit for new entries.
+_HEADER_BYTES = 512  # An entry is at most this much larger than its arrays.
 _CORRUPTION_ERRORS = OSError, ValueError, LookupError, TypeError
 
 
@@ -59,17 +63,17 @@ def has_entry(key: str, subfolder: str = "") -> bool:
     return os.path.isfile(_entry_path(key, subfolder))
 
 
-def save_arrays(key: str, arrays: Arrays, subfolder: str = "") -> bool:
+def save_arrays(key: str, arrays: Arrays, subfolder: str = "", sync: bool = True) -> bool:
     """Cache one-dimensional arrays under `key`. If that fails, only warn, and return `False`.
 
-    The least recently used entries are evicted, except in a `subfolder`, which is left to `trim`.
-    Only its owner may read a subfolder.
+    The least recently used entries are evicted, except in a `subfolder`. Only its owner may read a
+    subfolder. `sync` is as for `atomic_open`.
     """
     try:
         path = _entry_path(key, subfolder)
         if subfolder:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        _write_entry(path, arrays)
+        _write_entry(path, arrays, sync)
         entries = () if subfolder else path.parent.glob("*.arrays")
         for stale in sorted(entries, key=lambda entry: -entry.stat().st_mtime)[_MAX_ENTRIES:]:
             stale.unlink()
@@ -79,26 +83,72 @@ def save_arrays(key: str, arrays: Arrays, subfolder: str = "") -> bool:
     return True
 
 
-def trim(subfolder: str, max_bytes: int) -> None:
-    """Evict the least recently used entries of a subfolder, until the rest fit in `max_bytes`."""
-    entries = []
-    for path in (cache_dir() / subfolder).glob("*.arrays"):
-        with suppress(OSError):  # Another process may be evicting too.
-            entries.append((path.stat(), path))
-    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
-        max_bytes -= status.st_size
-        if max_bytes < 0:
-            with suppress(OSError):
-                path.unlink()
+class BoundedStore:
+    """A subfolder of the cache with many entries and a size limit. Threads can share it.
+
+    To make room, it evicts the entries that were least recently used, but none that this instance
+    has used. Entries have a checksum, and a damaged one counts as missing.
+    """
+
+    def __init__(self, subfolder: str, max_bytes: int) -> None:
+        self._subfolder, self._max_bytes = subfolder, max_bytes
+        self._lock = threading.Lock()
+        self._used_bytes = self._free_bytes = 0
+        self._can_write = True
+
+    def load(self, key: str) -> Arrays:
+        """Return the arrays that are stored under `key`, or an empty mapping."""
+        entry = dict(load_arrays(key, self._subfolder))
+        if not np.array_equal(entry.pop("checksum", ()), _checksum(entry)):
+            return {}
+        with self._lock:
+            self._used_bytes += _stored_bytes(entry)
+        return entry
+
+    def save(self, key: str, arrays: Arrays) -> None:
+        """Store one-dimensional arrays if there is room. If that fails, warn and store no more."""
+        size, entry = _stored_bytes(arrays), {**arrays, "checksum": _checksum(arrays)}
+        reserve = max(size, int(_RESERVE_FRACTION * self._max_bytes))
+        with self._lock:
+            if not self._can_write or self._used_bytes + reserve > self._max_bytes:
+                return
+            if size > self._free_bytes:
+                self._trim(self._max_bytes - reserve)
+                self._free_bytes = reserve
+            self._used_bytes, self._free_bytes = self._used_bytes + size, self._free_bytes - size
+            self._can_write = save_arrays(key, entry, self._subfolder, sync=False)
+
+    def _trim(self, max_bytes: int) -> None:
+        """Evict the least recently used entries, until the rest fit in `max_bytes`."""
+        entries = []
+        for path in (cache_dir() / self._subfolder).glob("*.arrays"):
+            with suppress(OSError):  # Another process may be evicting too.
+                entries.append((path.stat(), path))
+        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+            max_bytes -= status.st_size
+            if max_bytes < 0:
+                with suppress(OSError):
+                    path.unlink()
+
+
+def _stored_bytes(arrays: Arrays) -> int:
+    return _HEADER_BYTES + sum(array.nbytes for array in arrays.values())
+
+
+def _checksum(arrays: Arrays) -> NDArray[np.int64]:
+    checksum = 0
+    for name, array in arrays.items():
+        checksum = zlib.crc32(array.data, zlib.crc32(f"{name} {array.dtype}".encode(), checksum))
+    return np.array([checksum], np.int64)
 
 
 def _entry_path(key: str, subfolder: str) -> Path:
     return cache_dir() / subfolder / f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}.arrays"
 
 
-def _write_entry(path: Path, arrays: Arrays) -> None:
+def _write_entry(path: Path, arrays: Arrays, sync: bool) -> None:
     """Write a line of JSON with each array's dtype and length, and then the aligned arrays."""
-    with atomic_open(path) as file:
+    with atomic_open(path, sync) as file:
         index = {name: [array.dtype.str, len(array)] for name, array in arrays.items()}
         file.write(json.dumps(index).encode() + b"\n")
         for array in arrays.values():

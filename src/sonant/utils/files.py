@@ -51,8 +51,11 @@ def wrap_write_errors(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_open(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that replaces `path` on closing. A crash leaves the old file or the new one."""
+def atomic_open(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
+    """Open a file that replaces `path` on closing. A crash leaves the old file or the new one.
+
+    Without `sync` it does not wait for the disk, so a power cut may leave a damaged file.
+    """
     # The process id keeps apart workers that write to a shared cache.
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
@@ -60,8 +63,9 @@ def atomic_open(path: Path) -> Iterator[BinaryIO]:
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
+                if sync:
+                    file.flush()
+                    os.fsync(file.fileno())
             _replace_with_retries(partial, path)
     finally:
         if os.path.exists(partial):

@@ -40,6 +40,7 @@ def test_an_old_run_that_trained_on_them_resumes_unless_its_data_changed(tmp_pat
 
     rows = with_damage(data := tmp_path / "data")
     with monkeypatch.context() as patch:
+        patch.setattr("sonant.__version__", "0.1.0")  # A later release shares no features with it.
         patch.setattr("sonant.training.data.datasets.read_signal", read_unchecked)
         newer = train(data, tmp_path / "newer", updates=1)
         patch.setattr("sonant.training.worker.SPLIT_VERSION", 1)

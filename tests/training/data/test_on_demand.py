@@ -49,7 +49,8 @@ def test_a_larger_budget_trains_on_all_the_data_and_reads_it_once(tmp_path, monk
     monkeypatch.setattr(resolve, "_LOADING_TIME_FRACTION", 1e-9)
     make_corpus(data := tmp_path / "data", 30, seed=1)
     make_corpus(valid := tmp_path / "valid", 3, seed=2)
-    run = train(data, tmp_path / "run", NO_LM, valid=valid, minutes=1e-4)
+    settings = NO_LM | {"disk_cache_megabytes": 0}  # So that every read is a decoding.
+    run = train(data, tmp_path / "run", settings, valid=valid, minutes=1e-4)
     assert "will be read during training" in (run.path / "log.txt").read_text()
     assert yaml.safe_load(run.recipe_path.read_text())["data"]["train"]["max_utterances"] is None
 

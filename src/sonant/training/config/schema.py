@@ -191,8 +191,8 @@ class Recipe(TaskDefaults):
     cache_megabytes: NonNegativeInt = 1024
     """The megabytes of memory for cached features. The rest are cached on disk."""
     disk_cache_megabytes: NonNegativeInt = 10_240
-    """The size limit of the cache that keeps the outputs of frozen pretrained layers for later
-    runs. With 0, this run neither reads nor writes it."""
+    """The size limit of each of the two caches that later runs read: that of the features, and
+    that of the outputs of frozen pretrained layers. With 0, this run uses neither."""
     max_skipped: PositiveInt = 20
     """Stop the run after this many skipped updates in a row."""
 

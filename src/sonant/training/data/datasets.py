@@ -8,7 +8,8 @@ dataset in one of three modes:
   cached when a batch first needs it.
 - Streamed, for a large corpus: an utterance is decoded each time it is needed, and never cached.
 
-The last two modes are called lazy.
+The last two modes are called lazy. In the first two, `feature_store` keeps the features on disk for
+later runs.
 """
 
 import itertools
@@ -34,6 +35,7 @@ from sonant.corpus.utterance import Durations, Problem, Utterance, estimate_hour
 from sonant.model.frontends.base import AudioFrontend, Frontend
 from sonant.training.config.schema import Recipe
 from sonant.training.config.sections import DataSource
+from sonant.training.data.feature_store import Extracted, FeatureStore
 from sonant.training.data.splits import Dataset, DataSplits, ExampleReader, evenly_spaced_sample
 from sonant.training.distributed import DistributedContext
 from sonant.training.run_dir import Heartbeat
@@ -66,7 +68,7 @@ class FeatureCache:
         """The size of the features that did not fit in memory."""
         return self._spool.size
 
-    def add(self, features: Features) -> Callable[[], Features]:
+    def add(self, features: NDArray[np.floating]) -> Callable[[], Features]:
         """Store `features`, and return a function that fetches them."""
         half = features.astype(np.float16)
         with self._lock:
@@ -97,26 +99,38 @@ def load_example(
     limits: DataSource,
     cache: FeatureCache | None = None,
     keep_audio: bool = False,
+    store: FeatureStore | None = None,
 ) -> Example | Problem:
     """Decode an utterance and extract its features, or return the reason that it is unusable.
 
     With a `cache`, the features are stored there, and with `keep_audio` so is the waveform.
-    Without one, the example is for a single batch of streamed data.
+    Without one, the example is for a single batch of streamed data. A `store` has the features
+    that earlier runs extracted, and is given any new ones.
     """
+    key = store.key(utterance.audio) if store and not keep_audio else None
+    if store and key and cache and (stored := store.load(key)):
+        reason = _validate_length(limits, utterance, stored.seconds)
+        return utterance.problem(reason) if reason else _cached_example(utterance, stored, cache)
     try:
         signal = read_signal(utterance.audio)
         if reason := validate_signal(limits, utterance, signal):
             return utterance.problem(reason)
         if cache is None:
             return _uncached_example(utterance, signal, frontend)
-        features = frontend.extract(signal)
-        example = Example(utterance, signal.seconds, len(features), cache.add(features))
-        example.checksum = audio_checksum(signal)
+        extracted = Extracted(frontend.extract(signal), signal.seconds, audio_checksum(signal))
+        if store and key:
+            store.save(key, extracted)
+        example = _cached_example(utterance, extracted, cache)
         if keep_audio and isinstance(frontend, AudioFrontend):
             example.audio = cache.add_audio(frontend.conform_audio(signal))
         return example
     except AudioError as error:
         return utterance.problem(error)
+
+
+def _cached_example(utterance: Utterance, extracted: Extracted, cache: FeatureCache) -> Example:
+    features, seconds, checksum = extracted
+    return Example(utterance, seconds, len(features), cache.add(features), checksum)
 
 
 def _uncached_example(utterance: Utterance, signal: Signal, frontend: Frontend) -> Example:
@@ -209,7 +223,10 @@ class DataModule(DataSplits):
             raise SettingError(("augment",), reason)
         for effect in recipe.sound_effects:
             effect.check()
-        load = partial(load_example, frontend=frontend, cache=self.cache)
+        store = None
+        if recipe.disk_cache_megabytes and isinstance(frontend, AudioFrontend):
+            store = FeatureStore(frontend, recipe.disk_cache_megabytes << 20)
+        load = partial(load_example, frontend=frontend, cache=self.cache, store=store)
         for dataset in self.validation.values():
             cap = dataset.source.max_utterances or recipe.validation.max_utterances
             self._load_eagerly(dataset, partial(load, limits=dataset.source), cap)

@@ -8,7 +8,6 @@ with their weights, their settings, the precision and the processor's rounding.
 
 import hashlib
 import threading
-import zlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -22,8 +21,6 @@ from sonant.utils import disk_cache
 from sonant.utils.parallel import single_threaded
 
 SUBFOLDER = "encoder-outputs"
-_RESERVE_FRACTION = 0.05  # Each eviction frees this much of the limit for new entries.
-_HEADER_BYTES = 512  # An entry is at most this much larger than its values.
 
 EncoderName = tuple[str, int]
 """An encoder's kind, and the number of its last frozen layer."""
@@ -56,25 +53,21 @@ class OutputStore:
         probe_frames: int,
     ) -> None:
         self._name, self._hasher, self._compute = name, hasher, compute
-        self._max_bytes, self._probe_frames = max_bytes, probe_frames
+        self._store = disk_cache.BoundedStore(SUBFOLDER, max_bytes)
+        self._probe_frames = probe_frames
         self._lock = threading.Lock()
         self._probe_output = b""
-        self._used_bytes = 0  # By this run, which must not evict what it has stored itself.
-        self._free_bytes = 0
-        self._can_write = True
 
     def fetch(self, utterance: Utterance, inputs: Features) -> NDArray[np.floating]:
         """Return the frozen layers' outputs for an utterance with these features."""
         (key,), digest = _keys(self._name, self._hasher, [utterance]), self._digest(inputs)
-        entry = disk_cache.load_arrays(key, SUBFOLDER)
-        if np.array_equal(entry.get("digest", ()), digest) and _is_intact(entry):
-            with self._lock:
-                self._used_bytes += entry["values"].nbytes
+        entry = self._store.load(key)
+        if np.array_equal(entry.get("digest", ()), digest):
             return entry["values"].reshape(entry["shape"])
         outputs = self._compute(inputs).astype(np.float16)
         if torch.get_num_threads() == 1:  # Several threads would round differently.
             entry = {"digest": digest, "shape": np.array(outputs.shape), "values": outputs.ravel()}
-            self._save(key, entry | {"checksum": _checksum(entry)})
+            self._store.save(key, entry)
         return outputs
 
     def _digest(self, inputs: Features) -> NDArray[np.uint8]:
@@ -85,24 +78,3 @@ class OutputStore:
                 self._probe_output = hashlib.sha256(self._compute(probe).tobytes()).digest()
         digest = hashlib.sha256(self._probe_output + inputs.tobytes()).digest()
         return np.frombuffer(digest, np.uint8)
-
-    def _save(self, key: str, entry: disk_cache.Arrays) -> None:
-        size = entry["values"].nbytes + _HEADER_BYTES
-        with self._lock:
-            reserve = max(size, int(_RESERVE_FRACTION * self._max_bytes))
-            if not self._can_write or self._used_bytes + reserve > self._max_bytes:
-                return
-            if size > self._free_bytes:
-                disk_cache.trim(SUBFOLDER, self._max_bytes - reserve)
-                self._free_bytes = reserve
-            self._used_bytes, self._free_bytes = self._used_bytes + size, self._free_bytes - size
-            self._can_write = disk_cache.save_arrays(key, entry, SUBFOLDER)
-
-
-def _checksum(entry: disk_cache.Arrays) -> NDArray[np.int64]:
-    return np.array([zlib.crc32(entry["values"].data, zlib.crc32(entry["shape"].data))])
-
-
-def _is_intact(entry: disk_cache.Arrays) -> bool:
-    has_arrays = entry.keys() >= {"checksum", "shape", "values"}
-    return has_arrays and np.array_equal(entry["checksum"], _checksum(entry))
