@@ -23,7 +23,7 @@ RUNS = "kichwa-1:10", "kichwa-5:30", "kichwa-14:60", "malayalam:30"
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
 parser.add_argument("runs", nargs="*", default=RUNS)
-parser.add_argument("--cache", action="store_true", help="keep the frozen layers' cached outputs")
+parser.add_argument("--cache", action="store_true", help="keep what earlier runs have cached")
 parser.add_argument("--split", default="test", help="choose settings on dev, which only Kichwa has")
 options = parser.parse_args()
 os.environ["SONANT_CACHE"] = str(cache := options.folder / "cache")
@@ -42,7 +42,7 @@ for name in options.runs:
     print(name)
     if not run.exists():
         if not options.cache:
-            shutil.rmtree(cache / "encoder-outputs", ignore_errors=True)
+            shutil.rmtree(cache, ignore_errors=True)
         budget = ["--minutes", minutes] if minutes else []
         seconds, peak, _ = measured(*SONANT, "train", data, "--out", run, *reading, *budget)
         size = sum(file.stat().st_size for file in run.rglob("*")) / 1e6

@@ -19,6 +19,7 @@ from sonant.corpus.options import Reading, set_default_encoding
 from sonant.training import run_dir
 from sonant.training.config import loader
 from sonant.training.config.loader import Overrides, RecipeBuilder
+from sonant.training.precompile import compiling_ahead
 from sonant.training.run_dir import Job, Run
 from sonant.utils import files
 from sonant.utils.console import console_logging, log
@@ -151,6 +152,7 @@ def train(
     with (
         console_logging(quiet),
         run_dir.create_run(run, builder.document, plugin_names, world_size),
+        compiling_ahead(),
     ):
         return _run_workers(job, world_size, plugins, quiet, warm_start)
 

@@ -29,6 +29,7 @@ from sonant.recognition.weight_search import MAX_TUNING_SECONDS, DecoderTuner
 from sonant.search.base import SearchSettings
 from sonant.search.lexicon import SearchLexicon
 from sonant.training.config.schema import Recipe
+from sonant.training.precompile import is_compiling_ahead
 from sonant.training.run_dir import Run
 from sonant.utils.console import format_first_few, log
 from sonant.utils.files import atomic_write
@@ -93,7 +94,8 @@ class DecodingSetup:
         if self.language.neural_lms and "neural_weight" not in search.dump():
             raise SettingError(("lm", "neural"), "the search has no use for it. Use kind: rescore.")
         self.decoder = self._build_decoder(model, search)
-        if self._needs_tuning or self.language.lm:
+        is_left_to_helper = is_compiling_ahead() and not self.runs_networks
+        if (self._needs_tuning or self.language.lm) and not is_left_to_helper:
             self.decoder(scorer, [0.0])  # This compiles the search, well before the deadline.
 
     @property

@@ -2,10 +2,12 @@
 
 import pytest
 import soundfile
+import torch
 import yaml
 
 from sonant.training.autoconfig import resolve, sizing
 from sonant.utils.devices import CPU
+from sonant.utils.parallel import torch_threads
 from tests.helpers import clocks, make_corpus, recipe, speak, train, write_table
 
 
@@ -26,6 +28,31 @@ def test_size_follows_the_data_the_time_and_the_hardware(monkeypatch):
     assert width(0.5, 600, 2e11) < width(50, 600, 2e11)
     assert width(50, 2, 2e11) < width(50, 600, 2e11)
     assert width(50, 30, 5e10) < width(50, 30, 5e12)
+
+
+def test_the_compiling_helper_does_not_make_the_machine_seem_slower(monkeypatch):
+    monkeypatch.setattr(sizing, "is_compiling_ahead", lambda: True)
+    monkeypatch.setattr(sizing, "measure_matmul_flops", lambda *_: 1e11 / torch.get_num_threads())
+    with torch_threads(2):
+        assert sizing.Hardware().peak_flops() == 2e11
+
+
+@pytest.mark.parametrize(
+    ("settings", "gains", "precision"),
+    [
+        ({}, True, "bfloat16"),
+        ({}, False, "float32"),
+        ({"precision": "float32"}, True, "float32"),
+        ({"compile": True}, True, "float32"),
+        ({"model.encoder.width": 40}, True, "float32"),
+        ({"model.encoder.front": "vgg"}, True, "float32"),
+        ({"model.frontend": {"kind": "waveform", "filters": 40}}, True, "float32"),
+    ],
+)
+def test_a_cpu_mixes_precision_only_in_fused_layers(monkeypatch, settings, gains, precision):
+    monkeypatch.setattr("sonant.model.encoders.conformer.gains_from_bfloat16", lambda: gains)
+    base = recipe(settings)
+    assert base.with_defaults(resolve.hardware_defaults(base, CPU)).precision == precision
 
 
 def test_without_minutes_the_plan_never_times_the_machine(monkeypatch):

@@ -20,6 +20,7 @@ from sonant.model.encoders.base import EncoderSettings
 from sonant.text.characters import split_words
 from sonant.training.autoconfig.resolve import frontend_defaults, validation_limit
 from sonant.training.autoconfig.self_training import count_pieces, total_seconds
+from sonant.training.autoconfig.sizing import timing_threads
 from sonant.training.config.loader import RecipeBuilder, preset_path
 from sonant.training.config.schema import Recipe
 from sonant.training.data.datasets import DataModule
@@ -186,7 +187,8 @@ def _best_route(
     advice = ""
     for candidate in CANDIDATES:
         encoder = candidate.encoder
-        real_time_factor = encoder.measure_frozen_seconds(device)
+        with timing_threads(device) as speed_up:
+            real_time_factor = encoder.measure_frozen_seconds(device) / speed_up
         needed = real_time_factor * _uncached_seconds(encoder, recipe, data)
         if needed <= allowed:
             if advice:

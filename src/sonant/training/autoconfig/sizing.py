@@ -7,6 +7,8 @@ it. The formulas are fitted to experiments, which docs/performance.md describes.
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +19,9 @@ from sonant.corpus.batch import DurationsLike
 from sonant.model.model import DecodeSettings
 from sonant.training.config.schema import Recipe
 from sonant.training.optim.optimizers import Precision
+from sonant.training.precompile import is_compiling_ahead
 from sonant.utils.devices import CPU, cpu_has
+from sonant.utils.parallel import single_threaded
 from sonant.utils.schedules import Clock
 from sonant.utils.settings import RawConfig, merge_configs
 
@@ -63,10 +67,26 @@ class Hardware:
 
     def peak_flops(self, precision: Precision = "float32") -> float:
         """Measure the floating-point operations per second of all the workers together."""
-        return self.world_size * measure_matmul_flops(precision, self.device)
+        with timing_threads(self.device) as speed_up:
+            return self.world_size * speed_up * measure_matmul_flops(precision, self.device)
 
 
 _SINGLE_CPU = Hardware()
+
+
+@contextmanager
+def timing_threads(device: torch.device) -> Iterator[int]:
+    """Set the threads for timing some work, and yield how many times as fast the run will be.
+
+    While kernels are being compiled ahead, one core is taken, but only for some seconds. So the
+    work is then timed on one thread, and the result stands for each of them.
+    """
+    if device != CPU or not is_compiling_ahead():
+        yield 1
+        return
+    threads = torch.get_num_threads()
+    with single_threaded():
+        yield threads
 
 
 def measure_matmul_flops(precision: Precision, device: torch.device) -> float:
@@ -251,7 +271,7 @@ def finetuning_defaults(
         if not (recipe.budget.updates or recipe.budget.epochs):  # Those may be very few.
             proposal["augment"]["non_speech"] = {"probability": NonSpeech.DEFAULT_PROBABILITY / 2}
         if hardware.device == CPU:
-            proposal["precision"] = "float32"  # The fused kernels of the new layers need it.
+            proposal["precision"] = "float32"  # The frozen layers would be rounded too.
     if not any(recipe.budget.dump().values()) and all(recipe.stage_shares):
         proposal["budget"] = {"epochs": epochs}
     if "lr" not in recipe.optimizer.model_fields_set:
