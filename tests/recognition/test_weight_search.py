@@ -103,7 +103,7 @@ def test_the_spelling_model_writes_new_words_better_than_a_flat_cost_does():
 def test_validation_that_repeats_training_sentences_closes_nothing(options):
     training = [words.tolist() for words in np.random.default_rng(0).choice(WORDS, (60, 4))]
     search = tuner_for(training, training[:30], **options).tune(BeamSettings()).best.search
-    assert (search.vocabulary, search.unknown_score) == ("open", 0)
+    assert (search.vocabulary, search.oov_penalty) == ("open", 0)
 
 
 def test_new_sentences_of_known_words_close_the_vocabulary_and_a_tie_keeps_the_lm():

@@ -226,3 +226,42 @@ def test_words_that_do_not_fit_are_listed(caplog):
     assert "cannot spell them (1): café" in caplog.text
     with pytest.raises(SonantError, match="can spell no word"):
         decode(posteriors(" ab", "a"), lm=train_ngram([["да"]], NgramSettings()).model)
+
+
+def internal_lm_cost(spelling, spellings, alphabet_size):
+    """The cost under an interpolated trigram of the letters within words, counted directly."""
+    counts = Counter()
+    for word, letters in spellings:
+        padded = ("^", "^", *letters)
+        for end, order in itertools.product(range(2, len(padded)), range(3)):
+            mass = 10 ** float(LM.unigrams[LM.words.index(word)])
+            counts[padded[end - order : end], padded[end]] += mass
+            counts[padded[end - order : end], None] += mass
+    cost, padded = 0.0, ("^", "^", *spelling)
+    for end in range(2, len(padded)):
+        prob = 1 / alphabet_size
+        for context in (padded[end - order : end] for order in range(3)):
+            prob = (counts[context, padded[end]] + 2e-4 * prob) / (counts[context, None] + 2e-4)
+        cost -= np.log(prob)
+    return cost
+
+
+@pytest.mark.parametrize("smearing", ["max", "none"])
+@pytest.mark.parametrize("tokenizer", [LETTERS, Tokenizer([" a", " b", "a", "ba"])])
+def test_subtracting_the_internal_lm_equals_enumeration(tokenizer, smearing):
+    costs = {word: internal_lm_cost(word, zip(WORDS, WORDS, strict=True), 3) for word in WORDS}
+    frames = noise(6, len(tokenizer) + 1, seed=1)
+    expected = {
+        text: score + 0.6 * sum(map(costs.get, text.split()))
+        for text, score in enumerate_paths(frames, tokenizer).items()
+    }
+    settings = UNPRUNED | {"internal_lm_weight": 0.6, "smearing": smearing, "nbest": 8}
+    assert_same_best(decode(frames, tokenizer, **settings), expected)
+
+
+def test_the_internal_lm_scores_the_pronunciation_that_was_heard():
+    spellings = [(word, pron.split()) for word, prons in HOMOPHONES.items() for pron in prons]
+    frames = np.log(np.eye(3, dtype="float32")[[1, 2, 0]] + 1e-30)  # It can only be `y x`.
+    plain, subtracted = (decode(frames, PHONES, internal_lm_weight=w, **UNPRUNED) for w in (0, 1))
+    gain = internal_lm_cost(["y", "x"], spellings, 3)
+    assert subtracted == pytest.approx({"ba": plain["ba"] + gain}, abs=1e-3)

@@ -110,3 +110,16 @@ def test_phrases_are_read_from_files(tmp_path):
     assert read_hotwords(str(path)) == [str(path)]
     with pytest.raises(SonantError, match="has no phrases"):
         read_hotwords(write_text(tmp_path / "empty"))
+
+
+def test_the_internal_lm_favours_no_phrase_for_its_odd_spelling_and_no_phrase_changes_it():
+    def gain(text, *phrases):
+        language = SearchLexicon(TOKENIZER, TextPolicy(), LM, hotwords=phrases)
+        frames = Emissions(posteriors(TOKENIZER.tokens, *text))
+        searchers = (BeamSettings(internal_lm_weight=w).build(language) for w in (0, 0.5))
+        [plain], [subtracted] = (searcher.search(frames) for searcher in searchers)
+        assert [word.word for word in subtracted.words] == [text]
+        return subtracted.score - plain.score
+
+    assert gain("adcb", "adcb") == pytest.approx(gain("adcb"), abs=1e-3)
+    assert gain("cad", "cab dc", "cb ab") == pytest.approx(gain("cad"), abs=1e-3)

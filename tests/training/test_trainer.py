@@ -84,7 +84,7 @@ def test_accumulating_two_batches_equals_one_of_twice_the_size(tmp_path):
     rows = make_corpus(tmp_path / "data", 8)
     write_table(tmp_path / "data/metadata.csv", [row | {"text": "ab"} for row in rows])
     common = {"optimizer": "sgd", "batch.order": "fixed", "model.encoder.dropout": 0}
-    common |= {"augment": None, "batch.seconds": 99}
+    common |= {"augment": None, "batch.seconds": 99, "precision": "float32"}
     small = {"batch.utterances": 2, "accumulate": 2}
     runs = [
         train(tmp_path / "data", tmp_path / name, common | settings, epochs=2)

@@ -72,7 +72,7 @@ _EXTENDED_CORPUS_UPDATES = 60  # A small corpus goes on to this, unless its erro
 # corpus, those of earlier adaptations, and replayed training data.
 _NUM_CORRECTED, _NUM_NEW, _NUM_EARLIER, _NUM_REPLAYED = 2, 8, 2, 8
 _KFAC_BATCHES, _KFAC_BATCH_SIZE = 3, 24  # The replayed data that the curvature is measured on.
-_ANCHOR_WEIGHT = 5.0
+_ANCHOR_WEIGHT = 10.0
 _MAX_RECHECKED = 30  # The latest utterances of earlier adaptations that are checked for forgetting.
 _MAX_LOAD_SECONDS = 600.0  # The audio that is loaded of each sort of old data.
 _LARGE_MODEL_PARAMS = 20e6  # A larger model loads a fifth as much.

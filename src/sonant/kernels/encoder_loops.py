@@ -1,5 +1,5 @@
-"""The forward and backward kernels of the fused encoder layers in `encoder_ops`: layer norm, the
-linear layers of a residual branch, attention, depthwise convolution and patch embedding.
+"""The forward and backward kernels of the fused encoder layers in `encoder_ops`: layer norm, mean
+normalisation, a residual branch's linear layers, attention, depthwise convolution and patches.
 
 Each public kernel is a `parallel_for`. In most, a thread takes the frames from `start` to `end`
 through every step, so that what one step writes is still in its cache for the next.
@@ -90,6 +90,36 @@ def layer_norm_backward(
     """Compute the gradients of `layer_norm`."""
     x, moments, dy, dx = x[start:end], moments[start:end], dy[start:end], dx[start:end]
     _layer_norm_grads(x, gain, moments, dy, dx, d_gain[thread], d_shift[thread])
+
+
+@parallel_for
+def mean_norm(
+    thread: int, b: int, _: int, x: Array, offsets: Array, gain: Array, means: Array, y: Array,
+    input_means: Array, d_gain: Array,
+) -> None:  # fmt: skip
+    """Compute y = x - gain * mean(x) over utterance `b`, and save that mean in `means`.
+
+    The same formula takes `dy` to `dx`. For that use, `input_means` has the forward pass's means,
+    and otherwise it has no rows.
+    """
+    start, end = offsets[b], offsets[b + 1]
+    for d in range(0, x.shape[1], LANES):
+        sums = zeros(LANES)
+        for t in range(start, end):
+            sums += load(x, t, d, LANES)
+        store(means, b, d, sums * np.float32(1 / (end - start)))
+        if len(input_means):
+            add_to(d_gain[thread], 0, d, zeros(LANES) - sums * load(input_means, b, d, LANES))
+    for t in range(start, end):
+        for d in range(0, x.shape[1], LANES):
+            shift = load(gain, 0, d, LANES) * load(means, b, d, LANES)
+            store(y, t, d, load(x, t, d, LANES) - shift)
+
+
+@parallel_for
+def transpose_weight(_thread: int, _start: int, _end: int, weight: Array, weight_t: Array) -> None:
+    """Transpose a weight. This is a loop of one step, so that it can be recorded."""
+    transpose(weight, weight_t)
 
 
 @parallel_for

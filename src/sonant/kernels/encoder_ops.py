@@ -7,7 +7,7 @@ runs it. Each op allocates its outputs and calls a kernel of `encoder_loops`. Fr
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -16,11 +16,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._utils import _unflatten_dense_tensors
 
 from sonant.kernels import LANES
 from sonant.kernels import encoder_loops as loops
+from sonant.kernels.runtime.buffers import aligned_empty, temporary
 from sonant.kernels.runtime.jit import Array
-from sonant.kernels.runtime.matmul import TILE_ROWS, mixed_scratch_size, transpose
+from sonant.kernels.runtime.matmul import TILE_ROWS, mixed_scratch_size
 
 Arrays = list[Array]
 
@@ -61,6 +63,10 @@ class FusedOp:
         """
         raise NotImplementedError
 
+    def jobs(self, frames: int, utterances: int) -> tuple[int, int]:
+        """Return the count and the block size of the last loop of each pass, for such a batch."""
+        return _partition(frames)
+
     def _pairs(self, weight: Array) -> Array:
         """Return the scratch space for the products of a linear layer with this weight."""
         size = mixed_scratch_size(_BLOCK_FRAMES, max(weight.shape)) if self.is_mixed else 0
@@ -71,14 +77,37 @@ class LayerNormOp(FusedOp):
     """Computes layer_norm(x)."""
 
     def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
-        moments, y = _empty(len(x), 2), _empty(*x.shape)
+        moments, y = temporary(len(x), 2), temporary(*x.shape)
         loops.layer_norm(*_partition(len(x)), x, *params, moments, y)
         return y, moments
 
     def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
-        dx = _empty(*x.shape)
+        dx = temporary(*x.shape)
         loops.layer_norm_backward(*_partition(len(x)), x, params[0], saved, dy, dx, *grads)
         return dx
+
+
+@dataclass
+class MeanNormOp(FusedOp):
+    """Computes x - gain * mean(x), where the mean is over each utterance's frames."""
+
+    offsets: Array  # (B + 1,), from `Packing.offsets`
+
+    def jobs(self, frames: int, utterances: int) -> tuple[int, int]:
+        return utterances, 1
+
+    def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
+        # This is not contiguous, like a real gradient, so that numba compiles one kernel for both.
+        no_grads = np.empty((2, 1, 2 * LANES), np.float32)[..., :LANES]
+        return self._subtract(x, params[0], params[0][:0], no_grads)
+
+    def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
+        return self._subtract(dy, params[0], saved, *grads)[0]
+
+    def _subtract(self, x: Array, gain: Array, *for_gradient: Array) -> tuple[Array, Array]:
+        y, means = temporary(*x.shape), temporary(len(self.offsets) - 1, x.shape[1])
+        loops.mean_norm(len(means), 1, x, self.offsets, gain, means, y, *for_gradient)
+        return y, means
 
 
 class ExpandOp(FusedOp):
@@ -90,14 +119,14 @@ class ExpandOp(FusedOp):
     def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
         gain, shift, weight, bias = params
         self.residual = [x]
-        moments, y = _empty(len(x), 2), _empty(len(x), len(weight))
+        moments, y = temporary(len(x), 2), temporary(len(x), len(weight))
         inputs = x, gain, shift, _transposed(weight), bias
         scratch = _scratch(_BLOCK_FRAMES, gain.size), self._pairs(weight)
         loops.expand(*_partition(len(x)), *inputs, moments, y, *scratch)
         return y, moments
 
     def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
-        dx = _empty(*x.shape)
+        dx = temporary(*x.shape)
         inputs = x, *params[:3], saved, dy, self.residual.pop()
         loops.expand_backward(*_partition(len(x)), *inputs, dx, *grads, self._pairs(params[2]))
         return dx
@@ -115,7 +144,7 @@ class ProjectOp(FusedOp):
     def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
         weight, bias = params
         skip = self.expand_op.residual.pop()
-        y = _empty(*skip.shape)
+        y = temporary(*skip.shape)
         inputs = x, _transposed(weight), bias, skip, self.dropout_scales, self.rows, self.has_silu
         scratch = _scratch(_BLOCK_FRAMES, x.shape[1]), self._pairs(weight)
         loops.project(*_partition(len(x)), *inputs, y, *scratch)
@@ -123,7 +152,7 @@ class ProjectOp(FusedOp):
 
     def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
         self.expand_op.residual = [dy]
-        dx = _empty(*x.shape)
+        dx = temporary(*x.shape)
         scratch = _scratch(_BLOCK_FRAMES, sum(params[0].shape)), self._pairs(params[0])
         inputs = x, params[0], self.dropout_scales, self.rows, self.has_silu, dy
         loops.project_backward(*_partition(len(x)), *inputs, dx, *grads, *scratch)
@@ -139,15 +168,15 @@ class DepthwiseConvOp(FusedOp):
 
     def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
         size, width = params[0].shape
-        y, scratch = _empty(len(x), width), _scratch(_BLOCK_FRAMES + size, width)
+        y, scratch = temporary(len(x), width), _scratch(_BLOCK_FRAMES + size, width)
         bounds = self.spans[:, ::2]  # A frame reads from its utterance's start to its chunk's end.
         loops.glu_conv(*_partition(len(x)), x, *params, bounds, self.left_context, y, scratch)
         return y, _NOTHING_SAVED
 
     def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
         size, width = params[0].shape
-        dx, scratch = _empty(*x.shape), _scratch(_BLOCK_FRAMES, width)
-        inputs = x, params[0][::-1].copy(), self.spans[:, 1::2], size - 1 - self.left_context, dy
+        dx, scratch = temporary(*x.shape), _scratch(_BLOCK_FRAMES, width)
+        inputs = x, params[0][::-1], self.spans[:, 1::2], size - 1 - self.left_context, dy
         loops.glu_conv_backward(*_partition(len(x)), *inputs, dx, *grads, scratch)
         return dx
 
@@ -161,13 +190,16 @@ class AttentionOp(FusedOp):
     bounds: Array  # (N, 2): the range of keys that each query sees
     rotary_table: Array  # (T, D / H): cosines and then sines. It has no rows without RoPE.
 
+    def jobs(self, frames: int, utterances: int) -> tuple[int, int]:
+        return utterances * self.heads, 1
+
     def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
         return self.attend(x, np.empty((0, LANES), np.float32), 0), _NOTHING_SAVED
 
     def attend(self, x: Array, embeddings: Array, origin: int) -> Array:
         """Attend, with any relative position embeddings (P, D / H) added to the keys. Row `origin`
         is for a distance of 0, and the first and last rows serve for all further distances."""
-        y, distances = _empty(len(x), x.shape[1] // 3), embeddings
+        y, distances = temporary(len(x), x.shape[1] // 3), embeddings
         if len(embeddings):
             rows = np.arange(1 - LANES, len(embeddings) + LANES + -(len(embeddings) - 1) % LANES)
             distances = embeddings.take(rows, axis=0, mode="clip").T.copy()
@@ -177,14 +209,14 @@ class AttentionOp(FusedOp):
         return y
 
     def backward(self, x: Array, params: Arrays, saved: Array, dy: Array, *grads: Array) -> Any:
-        dx = _empty(*x.shape)
+        dx = temporary(*x.shape)
         by_head = self._split_heads(dy), self._split_heads(dx, 3)
         loops.attention_backward(*self._loop_args(x), *by_head, *self._scratch_arrays(x, 6, 4))
         return dx
 
     def _loop_args(self, x: Array) -> tuple[Any, ...]:
-        num_jobs = (len(self.offsets) - 1) * self.heads
-        return num_jobs, 1, self._split_heads(x, 3), self.offsets, self.bounds, self.rotary_table
+        jobs = self.jobs(len(x), len(self.offsets) - 1)
+        return *jobs, self._split_heads(x, 3), self.offsets, self.bounds, self.rotary_table
 
     def _split_heads(self, x: Array, *parts: int) -> Array:
         return x.reshape(len(x), *parts, self.heads, -1)
@@ -197,7 +229,7 @@ class AttentionOp(FusedOp):
         columns = max(frames + -frames % (2 * LANES) + LANES, width)
         tall = num_tall, frames, head_dim + -head_dim % LANES
         wide = num_wide, max(head_dim, 8 * TILE_ROWS), columns
-        return [_empty(torch.get_num_threads(), *shape) for shape in (tall, wide)]
+        return [temporary(torch.get_num_threads(), *shape) for shape in (tall, wide)]
 
 
 @dataclass
@@ -209,7 +241,10 @@ class PatchEmbedOp(FusedOp):
 
     def forward(self, x: Array, params: Arrays) -> tuple[Array, Array]:
         filters, bias, weight, out_bias = params
-        hidden, y = _empty(len(self.starts), weight.shape[1]), _empty(len(self.starts), len(weight))
+        hidden, y = (
+            temporary(len(self.starts), weight.shape[1]),
+            temporary(len(self.starts), len(weight)),
+        )
         inputs = x, self.starts, _transposed(filters), bias, _transposed(weight), out_bias
         blocks = _partition(len(y), _PATCH_BLOCK_FRAMES)
         scratch = self._patch_scratch(params), self._pairs(weight)
@@ -232,9 +267,8 @@ class _FusedFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, ops: Sequence[FusedOp], x: Tensor, *parameters: Tensor) -> Tensor:
-        arrays = [np.ascontiguousarray(param.numpy()) for param in parameters]
-        matrices = [array if array.ndim == 2 else array[None] for array in arrays]
-        ctx.ops, ctx.params = ops, _split_by_op(ops, matrices)
+        matrices = as_matrices(parameters)
+        ctx.ops, ctx.params = ops, split_by_op(ops, matrices)
         ctx.matrix_shapes = tuple(matrix.shape for matrix in matrices)
         values = np.ascontiguousarray(x.numpy())
         activations: Arrays = []
@@ -251,19 +285,24 @@ class _FusedFunction(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         tensors = list(ctx.saved_tensors)
         grad = np.ascontiguousarray(grad_output.numpy())
-        buffer, grads = _grad_buffers(
-            threading.get_ident(), torch.get_num_threads(), ctx.matrix_shapes
-        )
+        owner = threading.get_ident()
+        buffer, grads = _cached_grad_buffers(owner, torch.get_num_threads(), ctx.matrix_shapes)
         buffer.zero_()
-        steps = list(zip(ctx.ops, ctx.params, _split_by_op(ctx.ops, grads), strict=True))
+        steps = list(zip(ctx.ops, ctx.params, split_by_op(ctx.ops, grads), strict=True))
         for op, params, op_grads in reversed(steps):
             saved, x = tensors.pop().numpy(), tensors.pop().numpy()
             grad = op.backward(x, params, saved, grad, *op_grads)
-        totals = _split_flat(buffer.sum(dim=0).numpy(), tensors)  # Only the parameters are left.
+        totals = sum_gradients(buffer, tensors)  # Only the parameters are left.
         return None, None if grad is None else torch.from_numpy(grad), *totals
 
 
-def _split_by_op(ops: Sequence[FusedOp], arrays: Arrays) -> list[Arrays]:
+def as_matrices(parameters: Sequence[Tensor]) -> Arrays:
+    """Return the parameters as contiguous 2-D arrays, which share their memory if they can."""
+    arrays = [np.ascontiguousarray(param.detach().numpy()) for param in parameters]
+    return [array if array.ndim == 2 else array[None] for array in arrays]
+
+
+def split_by_op(ops: Sequence[FusedOp], arrays: Arrays) -> list[Arrays]:
     """Group arrays that stand for all the ops' parameters into a list for each op."""
     remaining = iter(arrays)
     return [list(islice(remaining, len(op.parameters))) for op in ops]
@@ -276,14 +315,9 @@ def _partition(frames: int, max_block: int = _BLOCK_FRAMES) -> tuple[int, int]:
     return frames, TILE_ROWS * math.ceil(frames / (TILE_ROWS * num_blocks))
 
 
-def _empty(*shape: int) -> Array:
-    """Allocate an array that starts on a cache line, unlike NumPy's, so no vector straddles two."""
-    return torch.empty(shape, dtype=torch.float32).numpy()
-
-
 def _transposed(weight: Array) -> Array:
-    result = _empty(*weight.shape[::-1])
-    transpose(weight, result)
+    result = temporary(*weight.shape[::-1])
+    loops.transpose_weight(1, 1, weight, result)
     return result
 
 
@@ -295,23 +329,24 @@ def _scratch(*shape: int, slot: int = 0) -> Array:
 
 @lru_cache(maxsize=64)
 def _cached_scratch(_owner: tuple[int, int], *shape: int) -> Array:
-    return _empty(*shape)
+    return aligned_empty(*shape)
 
 
 @lru_cache(maxsize=8)
-def _grad_buffers(_owner: int, threads: int, shapes: tuple[Any, ...]) -> tuple[Tensor, Arrays]:
+def _cached_grad_buffers(_owner: int, threads: int, shapes: Any) -> tuple[Tensor, Arrays]:
+    return grad_buffers(threads, shapes)
+
+
+def grad_buffers(threads: int, shapes: Sequence[tuple[int, ...]]) -> tuple[Tensor, Arrays]:
     """Return a buffer with a row for each thread, and a view (threads, *shape) for each shape."""
     ends = np.cumsum([math.prod(shape) for shape in shapes])
     # The views of a single row would be contiguous, and numba would compile anew for those.
-    buffer = _empty(max(threads, 2), ends[-1])
+    buffer = aligned_empty(max(threads, 2), ends[-1])
     parts = zip(np.split(buffer, ends[:-1], axis=1), shapes, strict=True)
     return torch.from_numpy(buffer[:threads]), [part.reshape(-1, *shape) for part, shape in parts]
 
 
-def _split_flat(flat: Array, likes: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Cut an array into tensors with the shapes of `likes`."""
-    start = 0
-    for like in likes:
-        end = start + like.numel()
-        yield torch.from_numpy(flat[start:end].reshape(like.shape))
-        start = end
+def sum_gradients(buffer: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Add up the threads' rows of a buffer from `grad_buffers`, and cut the sum into gradients."""
+    gradients: Sequence[Tensor] = _unflatten_dense_tensors(buffer.sum(dim=0), parameters)
+    return gradients

@@ -198,6 +198,8 @@ class DecoderTuner:
         The steps are coarse, and are taken only while errors fall, so as not to fit the noise.
         """
         refinements = self._refinement_steps(best.search)
+        if not refinements and (beam := best.search.tuning_beam()):
+            best = self._widen(best, [beam])
         previous = None
         while best is not previous:
             previous = best
@@ -207,11 +209,15 @@ class DecoderTuner:
                 moved = self._line_search(best, step)
                 if not refinements or self._is_clearly_better(moved, best):
                     best = moved
-        for changes in best.search.wider_beams():
+        return self._widen(best, best.search.wider_beams())
+
+    def _widen(self, best: TuningTrial, beams: Iterable[dict[str, Any]]) -> TuningTrial:
+        """Take each of these beams in turn, for as long as it is worth its cost."""
+        for changes in beams:
             wider = self._try_change(best, changes)
             if wider.edit_cost >= _WIDER_BEAM_COST_RATIO * best.edit_cost:
                 break
-            if refinements and not self._is_clearly_better(wider, best):
+            if self._refinement_steps(best.search) and not self._is_clearly_better(wider, best):
                 break
             best = wider
         return best

@@ -100,6 +100,10 @@ class SearchSettings(Component):
         best for such a model, and otherwise none. The tuner takes them only on clear evidence."""
         return ()
 
+    def tuning_beam(self) -> RawConfig:
+        """Return any change to the beam that matters more than the weights, and is tried first."""
+        return {}
+
     def wider_beams(self) -> list[RawConfig]:
         """Return ever more thorough settings, to be tried once the weights are tuned."""
         return []

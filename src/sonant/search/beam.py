@@ -60,10 +60,22 @@ _NO_TRANSITIONS = np.zeros((0, 0), np.float32)
 # pass with at most this boost comes first.
 _MODERATE_BOOST = 4.0
 # Tuning starts from the defaults of these settings, whatever an earlier tuning chose.
-_RETUNED_KEYS = {"size", "threshold", "lm_weight", "char_share", "prior_weight"}
+_RETUNED_KEYS = {"size", "threshold", "lm_weight", "char_share"}
+_RETUNED_KEYS |= {"prior_weight", "internal_lm_weight"}
 _RETUNED_KEYS |= {"word_score", "unknown_score", "letter_score", "blank_score", "space_temperature"}
 # A CTC or ASG head has learned less about words than a decoder has, so its tuning starts higher.
-_INITIAL_LM_WEIGHT, _INITIAL_PRIOR_WEIGHT = 1.6, 0.3
+_ASG_START: RawConfig = {"lm_weight": 1.6}
+_CTC_START: RawConfig = {
+    "lm_weight": 2.2,
+    "prior_weight": 0.4,
+    "internal_lm_weight": 0.35,
+    "word_score": -1.0,
+    "unknown_score": -1.0,
+}
+# With a large vocabulary, a few frames need far more hypotheses than the rest. So in equal time, a
+# large beam with a low threshold makes fewer search errors than a small beam with a high one.
+_TUNING_BEAM: RawConfig = {"size": 500, "threshold": 13.0}
+_MAX_TUNED_SIZE = 2000  # A stream keeps this many back-pointers for every frame.
 # With a character LM, these are near the best for a CTC head that writes characters, whether its
 # encoder is pretrained or not. They were chosen on Kichwa and Malayalam.
 _CHAR_LM_START: RawConfig = {
@@ -78,7 +90,7 @@ _SPACE_TEMPERATURE = 1.6  # A head is surer of word boundaries than the sound ca
 # In a larger alphabet, each letter costs more under the LM and gains more from its prior. So the
 # scores that offset those are these shares of their weight times the entropy of the letters.
 _LETTER_SCORE_RATIO, _BLANK_SCORE_RATIO = 0.14, 0.62
-_DESCRIBED_WEIGHTS = ("ctc", "attention", "backward", "neural", "lm", "prior")
+_DESCRIBED_WEIGHTS = ("ctc", "attention", "backward", "neural", "lm", "prior", "internal_lm")
 
 
 class WordSearchSettings(SearchSettings):
@@ -162,7 +174,7 @@ class WordSearchSettings(SearchSettings):
         ]
 
     def scaled_lm_weights(self, factor: float) -> RawConfig:
-        keys = {"lm_weight", "prior_weight", "neural_weight"}
+        keys = {"lm_weight", "prior_weight", "internal_lm_weight", "neural_weight"}
         keys |= {"word_score", "unknown_score", "letter_score", "blank_score"}
         weights = self.model_dump(include=keys)
         return {key: round(factor * weight, 2) for key, weight in weights.items()}
@@ -188,6 +200,7 @@ class BeamSettings(WordSearchSettings):
         {"prior_weight": 0.25, "lm_weight": 0.3},  # One favours more tokens, and the other fewer.
         *LM_TUNING_STEPS,
         {"prior_weight": 0.15},
+        {"internal_lm_weight": 0.2},
     )
 
     silence_score: float = Field(default=0.0, ge=-1000, le=1000)
@@ -203,6 +216,9 @@ class BeamSettings(WordSearchSettings):
     prior_weight: float = Field(default=0.0, ge=0, le=2)
     """How much of each token's log prior is subtracted from a CTC head's scores. The LM favours
     common tokens too, so they would otherwise be favoured twice."""
+    internal_lm_weight: float = Field(default=0.0, ge=0, le=2)
+    """How much of a CTC head's internal LM is subtracted. That is what it has learned about the
+    order of letters or phones within words, which the n-gram LM would otherwise count again."""
     merge: Literal["max", "logadd"] = "max"
     """Whether hypotheses that reach the same state keep the best score or sum their
     probabilities."""
@@ -217,10 +233,10 @@ class BeamSettings(WordSearchSettings):
     def unused_settings(self, roles: SearchRoles, language: SearchLexicon) -> dict[str, str]:
         unused = super().unused_settings(roles, language)
         if "ctc" not in roles:
-            keys = "prior_weight", "blank_score", "space_temperature"
+            keys = "prior_weight", "internal_lm_weight", "blank_score", "space_temperature"
             unused |= dict.fromkeys(keys, "it is for a CTC head.")
         elif not language.lm:
-            unused["prior_weight"] = unused["lm_weight"]
+            unused["prior_weight"] = unused["internal_lm_weight"] = unused["lm_weight"]
         if "silence_score" in unused:
             unused["space_temperature"] = unused["silence_score"]
         return unused
@@ -240,7 +256,7 @@ class BeamSettings(WordSearchSettings):
         return isinstance(other, BeamSettings)
 
     def tuning_start(self, roles: SearchRoles, language: SearchLexicon, vocabulary: str) -> Self:
-        weights: RawConfig = {"lm_weight": _INITIAL_LM_WEIGHT}
+        weights = _ASG_START
         if self._is_character_ctc(roles, language):
             weights, entropy = dict(_CHAR_LM_START), language.trie.token_entropy()
             weights["letter_score"] = _letter_score(weights["lm_weight"], entropy)
@@ -248,8 +264,19 @@ class BeamSettings(WordSearchSettings):
             if language.has_spaced_words:
                 weights["space_temperature"] = _SPACE_TEMPERATURE
         elif "prior_weight" not in self.unused_settings(roles, language):
-            weights["prior_weight"] = _INITIAL_PRIOR_WEIGHT
+            weights = _CTC_START
         return super().tuning_start(roles, language, vocabulary).model_copy(update=weights)
+
+    @property
+    def relative_cost(self) -> float:
+        return self.size**0.6 * 1.2 ** min(self.threshold, 30)  # The beam is seldom full.
+
+    def tuning_beam(self) -> RawConfig:
+        return {} if self.uses_networks else _TUNING_BEAM
+
+    def wider_beams(self) -> list[RawConfig]:
+        sizes = {n: min(4**n * self.size, _MAX_TUNED_SIZE) for n in (1, 2)}
+        return [{"size": size, "threshold": self.threshold + 2 * n} for n, size in sizes.items()]
 
     def refinement_steps(
         self, roles: SearchRoles, language: SearchLexicon
@@ -259,6 +286,7 @@ class BeamSettings(WordSearchSettings):
         entropy = language.trie.token_entropy()
         return (
             {"lm_weight": 0.5, "letter_score": _letter_score(0.5, entropy)},
+            {"internal_lm_weight": 0.5, "letter_score": -round(0.35 * entropy, 2)},
             {"word_score": 1.0, "unknown_score": 1.0},
             {"unknown_score": 1.5},
             {"blank_score": 0.7},

@@ -37,6 +37,8 @@ from sonant.utils.errors import SonantError
 MAX_HOTWORDS, MAX_HOTWORD_CHARS = 10_000, 200
 _LETTER_LOG10 = -0.5  # The score of each letter of an OOV word, if there is no spelling model.
 _MIN_TOKEN_PRIOR = 0.05  # The floor of a token's prior, as a share of the uniform prior.
+_INTERNAL_LM_ORDER = 3
+_INTERNAL_LM_SMOOTHING = 2e-4  # A context as probable as this relies half on the order below.
 _HOTWORD_LOG10 = -4.0  # A hotword counts as at least this probable under the LM.
 # The character LM may find a listed word at most this much less probable than the word LM does.
 _MAX_CHAR_DEFICIT_LOG10 = 4.0
@@ -65,6 +67,7 @@ class TrieWeights(NamedTuple):
 
     lm_weight: float
     char_share: float
+    internal_lm_weight: float
     word_score: float
     unknown_score: float
     letter_score: float
@@ -185,13 +188,20 @@ class Trie:
         self._children = _offsets(self._parent[1:], len(self._letter)) + 1
         return nodes
 
-    def token_priors(self) -> FloatArray:
-        """Estimate each token's log prior in running text, from its letters and the unigrams."""
-        mass = np.zeros(len(self._letter))  # The probability of the words that pass each node.
+    @cached_property
+    def _mass(self) -> FloatArray:
+        """The total unigram probability of the words that pass through each node."""
+        mass = np.zeros(len(self._letter))
         word_probs = 10 ** self.lm.unigrams[self._lm_word].astype(float) * (self._lm_word != UNK_ID)
+        word_probs[self._hotwords] = 0
         np.add.at(mass, self._end_nodes, word_probs)
         for level in reversed(self._levels):
             np.add.at(mass, self._parent[level], mass[level])
+        return mass
+
+    def token_priors(self) -> FloatArray:
+        """Estimate each token's log prior in running text, from its letters and the unigrams."""
+        mass = self._mass
         counts = np.bincount(self._letter[1:-1], mass[1:-1], len(self._is_oov_letter))
         counts[0] = mass[0] * self._has_space.any()  # There is one space for each word.
         letter_priors = np.log(counts / max(counts.sum(), 1e-30) + 1e-30)
@@ -203,6 +213,32 @@ class Trie:
         """Return the entropy of the tokens' priors, in nats. It grows with the alphabet."""
         log_priors = self.token_priors()
         return float(np.average(-log_priors, weights=np.exp(log_priors)))
+
+    @cached_property
+    def _internal_lm(self) -> tuple[FloatArray, float]:
+        """The cost in nats of each node's prefix under the internal LM, and that of a mean letter.
+
+        The internal LM is what a CTC head has learned about which letters follow which. It is
+        approximated by a trigram of the letters within words, which are weighted by their unigrams.
+        """
+        letters, alphabet_size = self._letter[:-1], len(self._letter_ids)
+        mass = np.append(0, self._mass[1:-1])
+        probs = np.full(len(mass), 1 / alphabet_size)
+        contexts, ancestors = np.zeros(len(mass), np.int64), np.arange(len(mass))
+        for _ in range(_INTERNAL_LM_ORDER):  # Each order is interpolated with the one below.
+            ngrams = np.unique(contexts * alphabet_size + letters, return_inverse=True)[1]
+            smoothed = np.bincount(ngrams, mass)[ngrams] + _INTERNAL_LM_SMOOTHING * probs
+            probs = smoothed / (np.bincount(contexts, mass)[contexts] + _INTERNAL_LM_SMOOTHING)
+            ancestors = self._parent[ancestors]
+            longer = contexts * alphabet_size + self._letter[ancestors]
+            contexts = np.unique(longer, return_inverse=True)[1]
+        costs = -np.log(probs.clip(min=_MIN_TOKEN_PRIOR / alphabet_size))
+        mean_cost = float(costs @ mass / max(mass.sum(), 1e-30))
+        costs[mass == 0] = mean_cost  # As for an OOV word. An odd spelling must earn no boost.
+        totals = np.zeros(len(self._letter))
+        for level in self._levels:
+            totals[level] = totals[self._parent[level]] + costs[level]
+        return totals, mean_cost
 
     @cached_property
     def _spelling(self) -> _PrefixScores | None:
@@ -309,6 +345,12 @@ class Trie:
                 node = self._parent[node]
         if weights.smearing == "none":
             smear[smear > -np.inf] = 0
+        if weights.internal_lm_weight and lm_weight:
+            prefix_costs, mean_cost = self._internal_lm
+            refunds = weights.internal_lm_weight * prefix_costs
+            smear, oov_score = smear + refunds, oov_score + refunds
+            bonus += refunds[self._end_nodes]
+            letter_scores += weights.internal_lm_weight * mean_cost
         smear[0] = 0
 
         awaits_space = np.bincount(self._end_nodes[self._needs_space], minlength=num_nodes) > 0

@@ -42,7 +42,7 @@ _NEURAL_TUNING_COST = 4
 """How many times as long it may take if the search runs a network."""
 _MIN_CHAR_LM_TUNING_SECONDS = 10.0
 """The least that it may take with a character LM, which has more weights and a slower search."""
-_MAX_TUNING_FRACTION = 0.05
+_MAX_TUNING_FRACTION = 0.08
 """The largest share of the time budget that it may take."""
 
 

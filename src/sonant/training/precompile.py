@@ -59,7 +59,7 @@ def compile_kernels() -> None:
     from sonant.text.tokenizer import TokenizerSettings
 
     torch.set_num_threads(1)
-    encoder = LeanSettings(width=LANES, layers=1, dropout=0.0).build(LANES)
+    encoder = LeanSettings(width=LANES, layers=1, dropout=0.0, mean_norm_every=1).build(LANES)
     use_fused_kernels(encoder)
     encoder(Frames.from_single(torch.zeros(20, LANES)))[-1].values.sum().backward()
 

@@ -30,6 +30,10 @@ from sonant.utils.seeds import derive_seed
 from sonant.utils.settings import RawConfig
 
 _FINALIZE_SECONDS = 2.5  # Kept back from a time budget, to write the report and exit Python.
+_FINAL_SAVES = 3  # The end of a run reads and writes about this many times as much as a validation.
+# Under a budget of minutes, validations are skipped so that they take at most the first share of
+# the time. They are never skipped for longer than the second share, in case one was slow by chance.
+_MAX_VALIDATION_SHARE, _MAX_VALIDATION_GAP = 0.1, 0.3
 _SAVED_BYTES_PER_SECOND = 200e6  # For the time that writing and checking the final model takes.
 
 
@@ -88,7 +92,7 @@ class Trainer:
         self._periods_done = {"validation": 0, "periodic": 0}
         self._consecutive_skips = 0
         self._known_problems = set(setup.data.problems)
-        self._last_save_time = self.dist.now()
+        self._last_save_time = self._next_validation_time = self.dist.now()
 
     def train(self) -> Generator[ValidationResult, None, None]:
         """Run the remaining stages, and yield the result of each validation."""
@@ -196,7 +200,9 @@ class Trainer:
                 self.checkpoints.save_periodic(self.model, clock.update)
             is_save_due = True
         has_started = clock.num_periods(validation.start) > 0
-        if self._is_due("validation", clock, validation.every) and has_started:
+        is_due = self._is_due("validation", clock, validation.every) and has_started
+        may_skip = validation.every == type(validation)().every  # Only at the default interval.
+        if is_due and not (may_skip and self.dist.now() < self._next_validation_time):
             yield self._validate()
         elif is_save_due:
             self.save_checkpoint()
@@ -216,13 +222,18 @@ class Trainer:
         timeline, started = self.timeline, self.dist.now()
         self.dist.broadcast_weights(self.model, self.frozen_names)
         result = self.setup.validate(self.model)
+        scoring_seconds = self.dist.now() - started
         self._active_task = None  # Validation has put the model in evaluation mode.
         self.history.add(ValidationRecord(timeline.updates, timeline.stage, result.metrics))
         if self.dist.is_main:
             self.monitor.log_validation(result.metrics, self.history.selection_metric)
             self.checkpoints.save_if_best(self.model, self.setup.data.selection_tags)
-        self.save_checkpoint()  # This is timed too, since for a large model it takes as long.
-        final_seconds = self.setup.final_validation_cost * (self.dist.now() - started)
+        self.save_checkpoint()
+        seconds = self.dist.now() - started
+        longest_gap = _MAX_VALIDATION_GAP * 60 * (self.recipe.budget.minutes or 0)
+        self._next_validation_time = started + min(seconds / _MAX_VALIDATION_SHARE, longest_gap)
+        final_seconds = self.setup.final_validation_cost * scoring_seconds
+        final_seconds += _FINAL_SAVES * (seconds - scoring_seconds)
         timeline.reserved_seconds = self._finalize_seconds + final_seconds
         return result
 

@@ -183,6 +183,12 @@ class WarmStart:
         encoder = old["encoder"]
         if encoder["kind"] != recipe.model.encoder.kind:
             encoder = {key: encoder[key] for key in ("width", "layers", "stride")}
+        if recipe.model.decode.chunk_seconds:
+            unfit = [key for key in recipe.model.encoder.whole_utterance_keys if encoder.get(key)]
+            encoder = {key: value for key, value in encoder.items() if key not in unfit}
+            if unfit:
+                message = "A stream cannot use the --init model's %s, so that is left out."
+                log.warning(message, " or ".join(unfit))
         heads = {name: {"decoder": head.get("decoder", {})} for name, head in old["heads"].items()}
         proposal = {"frontend": old["frontend"], "encoder": encoder, "heads": heads}
         train_layers = recipe.init.train_layers

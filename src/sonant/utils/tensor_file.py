@@ -28,11 +28,10 @@ class TensorFileFormat:
 
     def write(self, path: Path, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         """Write a header and tensors atomically, with the format's name, version and checksum."""
-        # The checksum is of the header as it will be read, with every key a string.
-        versioned = {**header, "format": self.name, "version": self.version}
-        full_header = json.loads(json.dumps(versioned))
+        # With a large lexicon, encoding the header takes most of the time, so it is done once.
+        text = json.dumps({**header, "format": self.name, "version": self.version})
         stored = {key: value.detach().cpu() for key, value in tensors.items()}
-        text = json.dumps(full_header | {"checksum": _checksum(full_header, stored)})
+        text = f'{text.removesuffix("}")}, "checksum": "{_checksum(text, stored)}"}}'
         with atomic_open(path) as file:
             _write_safetensors(file, stored, {"sonant": text})
 
@@ -44,7 +43,8 @@ class TensorFileFormat:
             name, version = header["format"], header["version"]
             needs_checksum = _FIRST_VERSION_WITH_CHECKSUM <= version <= self.version
         checksum = header.pop("checksum", None)
-        if (needs_checksum or checksum is not None) and checksum != _checksum(header, tensors):
+        has_checksum = needs_checksum or checksum is not None
+        if has_checksum and checksum != _checksum(json.dumps(header), tensors):
             raise SonantError(
                 f"{path} is damaged: its contents do not match its checksum. "
                 "Copy the file again, or restore it from a backup."
@@ -130,12 +130,12 @@ def _hashed_parts(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[bytes | mem
         yield _raw_bytes(tensor)
 
 
-def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
-    """Compute a CRC-32 of the header and of each tensor's name, dtype, shape and values.
+def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
+    """Compute a CRC-32 of the header's JSON and of each tensor's name, dtype, shape and values.
 
     It guards against accidents only, and is several times faster than a cryptographic hash.
     """
-    crc = zlib.crc32(json.dumps(header).encode())
+    crc = zlib.crc32(header.encode())
     for part in _hashed_parts(sorted(tensors.items())):
         crc = zlib.crc32(part, crc)
     return f"crc32:{crc:08x}"

@@ -1,11 +1,16 @@
 """The settings that the plan chooses for a new run."""
 
+import time
+
 import pytest
 import soundfile
 import torch
 import yaml
 
 from sonant.training.autoconfig import resolve, sizing
+from sonant.training.distributed import DistributedContext
+from sonant.training.prepare import PreparedRun
+from sonant.training.step import Task
 from sonant.utils.devices import CPU
 from sonant.utils.parallel import torch_threads
 from tests.helpers import clocks, make_corpus, recipe, speak, train, write_table
@@ -128,3 +133,39 @@ def test_many_cores_are_not_all_given_to_compiled_layers(monkeypatch):
     recipes = recipe(), recipe(preset="las"), recipe({"threads": 20})
     chosen = [base.with_defaults(resolve.hardware_defaults(base, CPU)).threads for base in recipes]
     assert chosen == [8, 64, 20]
+
+
+def test_the_lean_encoder_is_deep_and_normalised_unless_its_shape_is_given_or_it_streams():
+    def shape(settings):
+        encoder = planned(0.5, settings).model.encoder
+        return encoder.width, encoder.layers, encoder.mean_norm_every
+
+    assert shape({}) == (64, 12, 2)
+    assert shape({"model.encoder.heads": 5}) == (80, 6, 2)
+    assert shape({"model.frontend.normalise": "running"}) == (80, 6, 0)
+
+
+def test_a_streaming_model_can_start_from_one_that_normalises_by_the_utterance(
+    trained, corpus, tmp_path, caplog
+):
+    assert written(trained)["model"]["encoder"]["mean_norm_every"] == 2
+    run = train(corpus, tmp_path / "run", preset="streaming", init=trained.path, updates=1)
+    assert written(run)["model"]["encoder"]["mean_norm_every"] == 0
+    assert "cannot use the --init model's mean_norm_every" in caplog.text
+
+
+@pytest.mark.parametrize(("every", "expected"), [("10%", (3, 5)), ("11%", (7, 11))])
+def test_slow_validations_take_little_of_a_budget_of_minutes_unless_they_were_asked_for(
+    corpus, tmp_path, monkeypatch, every, expected
+):
+    clock, step, validate = [time.monotonic()], Task.train_step, PreparedRun.validate
+
+    def taking(seconds, function):
+        return lambda *args: clock.append(clock[-1] + seconds) or function(*args)
+
+    monkeypatch.setattr(DistributedContext, "now", lambda _: clock[-1])
+    monkeypatch.setattr(Task, "train_step", taking(10, step))
+    monkeypatch.setattr(PreparedRun, "validate", taking(15, validate))
+    run = train(corpus, tmp_path / "run", {"validation.every": every}, minutes=10)
+    updates = {line["update"] for line in run.metrics() if line["event"] == "valid"}
+    assert expected[0] <= len(updates) <= expected[1]

@@ -266,7 +266,7 @@ def test_time_that_training_leaves_goes_to_tuning_the_search(open_corpus, tmp_pa
     monkeypatch.setattr(sizing, "_new_layer_epochs", lambda *_: 1)
     monkeypatch.setattr(DecodingSetup, "_tune", lambda *args: allowed.append(args[-1]))
     train(open_corpus, tmp_path, {"lm.enabled": True}, minutes=600)
-    assert allowed == [600 * 60 / 20]
+    assert allowed == [pytest.approx(0.08 * 600 * 60)]
 
 
 def test_sentences_that_many_people_read_get_no_more_updates_than_if_one_did():

@@ -16,7 +16,7 @@ from sonant.corpus.reader import read_corpus
 from sonant.model.io import load_model
 from sonant.recognition.recognizer import Recognizer
 from sonant.training.distill.data import StudentData, drop_validation_text
-from sonant.training.distill.student import LARGEST_SIZE, size_limit
+from sonant.training.distill.student import size_limit
 from tests import helpers
 from tests.helpers import TINY, WORDS, random_sentences, speak, speak_long, utterance, write_table
 
@@ -230,7 +230,9 @@ def test_the_student_grows_with_all_the_audio_but_only_so_far():
         return size_limit(helpers.recipe(settings), np.full(900 * hours, 4.0))
 
     assert not limit(1) and not limit(50, {"model.encoder.width": 256})
-    assert limit(50) == {f"model.encoder.{key}": n for key, n in LARGEST_SIZE.items()}
+    assert (limit(50)["model.encoder.width"], limit(50)["model.encoder.layers"]) == (96, 12)
+    conformer = limit(50, {"model.encoder.kind": "conformer"})
+    assert conformer == {"model.encoder.width": 128, "model.encoder.layers": 6}
 
 
 def test_the_preset_is_always_named_so_that_no_pretrained_encoder_is_chosen(

@@ -76,16 +76,6 @@ def load(typing: Any, array: Any, row: Any, column: Any, count: Any) -> Any:
 
 
 @intrinsic
-def load_scalar(typing: Any, array: Any, row: Any, column: Any) -> Any:
-    """Load one element, with no test for a negative index."""
-
-    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(element_pointer(context, builder, signature, args))
-
-    return array.dtype(array, row, column), codegen
-
-
-@intrinsic
 def store(typing: Any, array: Any, row: Any, column: Any, values: Any) -> Any:
     """Store a vector in a row, from `column` on."""
 

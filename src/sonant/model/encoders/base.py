@@ -103,6 +103,8 @@ class EncoderSettings(Component):
     is_pretrained: ClassVar[bool] = False
     """Whether its shape, stride and frontend are those of a pretrained model, and so not planned.
     Such an encoder implements `finetuning_advice`, `frozen_patterns` and `pretrained_parts`."""
+    whole_utterance_keys: ClassVar[tuple[str, ...]] = ()
+    """Its settings that prevent streaming, which a streaming model therefore does not inherit."""
 
     width: PositiveInt = 96
     """The model dimension: the number of channels in each layer's output, or in an RNN, the hidden
@@ -133,9 +135,20 @@ class EncoderSettings(Component):
         """Propose top-level recipe keys, such as `threads` or `precision`, for this device."""
         return {}
 
+    def size_defaults(self, width: int, layers: int, may_stream: bool) -> RawConfig:
+        """Propose its own settings, given the size that the data and the budget allow.
+
+        `may_stream` says that the rest of the model could run a chunk at a time.
+        """
+        return {"width": width, "layers": layers}
+
     def flops_utilization(self, device: torch.device) -> float:
         """Return the share of the device's peak matrix-multiply speed that training reaches."""
         return 0.25
+
+    def mixed_precision_speedup(self, device: torch.device) -> float:
+        """Return how many times as fast it trains in bfloat16 as `flops_utilization` says."""
+        return 1.0
 
     def estimate_parameters(self, width: int, layers: int) -> float:
         """Estimate the number of parameters at this size. The default is the lean encoder's."""

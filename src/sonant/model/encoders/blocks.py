@@ -7,6 +7,8 @@ Every module takes frames (N, D) with no padding, and a `Context` that says what
 `fused.use_fused_kernels` swaps in faster CPU kernels, which are tested against these modules.
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -38,10 +40,15 @@ class ResidualBranch(nn.Module):
         """Add the branch's output to `x`."""
         hidden = self.mix_frames(self.expand(self.norm(x)), context)
         y = self.project(F.silu(hidden) if self.has_silu else hidden)
-        if self.training and self._keep_prob < 1 and isinstance(context, Packing):
+        if self.is_dropping and isinstance(context, Packing):
             scales = self.dropout_scales(x, context).index_select(0, context.batch_index)
             return x.addcmul(y, scales)
         return x.add(y, alpha=self.scale)
+
+    @property
+    def is_dropping(self) -> bool:
+        """Whether dropout applies."""
+        return self.training and self._keep_prob < 1
 
     def mix_frames(self, x: Tensor, context: Context) -> Tensor:
         """Combine information across time. By default, each frame is left as it is."""
@@ -54,7 +61,7 @@ class ResidualBranch(nn.Module):
         than the layer does.
         """
         scales = x.new_empty(len(packing.lengths), x.size(1))
-        if self.training and self._keep_prob < 1:
+        if self.is_dropping:
             return scales.bernoulli_(self._keep_prob).mul_(self.scale / self._keep_prob)
         return scales.fill_(self.scale)
 
@@ -141,11 +148,30 @@ class SelfAttention(ResidualBranch):
         return F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
 
 
+class MeanNorm(nn.Module):
+    """Subtracts a learned share of each channel's mean over the utterance.
+
+    That mean describes the speaker and the recording more than what was said, so this does for a
+    hidden layer what cepstral mean normalisation does for the features.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.full([width], 0.5))
+
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:  # (N, D) → (N, D)
+        """Normalise each utterance of a packed batch."""
+        sums = packing.unpack(x).sum(dim=1, dtype=self.gain.dtype)
+        shifts = self.gain * sums / beside(packing.lengths, sums)[:, None]
+        return x - shifts.to(x.dtype).index_select(0, packing.batch_index)
+
+
 class EncoderBlock(nn.Module):
-    """One layer of an encoder: the residual branches in the order given, and then any norm."""
+    """One layer of an encoder: any `mean_norm`, the residual branches in order, and any `norm`."""
 
     def __init__(self, norm: nn.Module | None = None, **branches: ResidualBranch) -> None:
         super().__init__()
+        self.mean_norm: MeanNorm | None = None
         for name, branch in branches.items():
             self.add_module(name, branch)
         self.branches = list(branches.values())
@@ -153,9 +179,27 @@ class EncoderBlock(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:  # (N, D) → (N, D)
         """Run the layer on a packed batch, or on a stream's next chunk."""
+        if self.mean_norm:
+            assert isinstance(context, Packing), "a stream has no mean"
+            x = self.mean_norm(x, context)
         for branch in self.branches:
             x = branch(x, context)
         return self.norm(x)
+
+
+@dataclass(eq=False)
+class BlockStack:
+    """Runs an encoder's layers in turn. The encoder owns them, so this is not a module itself."""
+
+    blocks: list[EncoderBlock]
+
+    def __call__(self, x: Tensor, context: Context) -> list[Tensor]:
+        """Return the output of every layer."""
+        outputs = []
+        for block in self.blocks:
+            x = block(x, context)
+            outputs.append(x)
+        return outputs
 
 
 def depthwise_conv(

@@ -20,7 +20,16 @@ from sonant.model.taps import Frames, Tap
 from sonant.utils.settings import RawConfig
 
 _MAX_THREADS = 8  # More would get too few of a batch's frames to pay for summing their gradients.
-_FUSED_UTILIZATION = 0.55  # The share of the peak matrix-multiply speed that fused kernels reach.
+_FUSED_UTILIZATION = 0.6  # The share of the peak matrix-multiply speed that fused kernels reach.
+_BFLOAT16_SPEEDUP = 1.8
+_MIN_ATTENTION_WIDTH = 192  # In equal time, self-attention did not lower a smaller model's error.
+_DEEPER_SIZES: dict[int, RawConfig] = {
+    80: {"width": 64, "layers": 12, "expansion": 1},
+    128: {"width": 96, "layers": 12, "expansion": 1},
+    160: {"width": 128, "layers": 16, "expansion": 1},
+}
+"""For the width of each of the plan's smaller sizes: a lean encoder that has about as many
+parameters, and makes fewer errors."""
 
 
 class BlockEncoderSettings(SubsampledEncoderSettings):
@@ -63,6 +72,9 @@ class BlockEncoderSettings(SubsampledEncoderSettings):
     def flops_utilization(self, device: torch.device) -> float:
         return _FUSED_UTILIZATION if device.type == "cpu" else super().flops_utilization(device)
 
+    def mixed_precision_speedup(self, device: torch.device) -> float:
+        return _BFLOAT16_SPEEDUP if device.type == "cpu" and gains_from_bfloat16() else 1.0
+
     def estimate_parameters(self, width: int, layers: int) -> float:
         with torch.device("meta"):
             block = self.model_copy(update={"width": width}).build_block(1)
@@ -76,10 +88,11 @@ class BlockEncoder(StreamingEncoder):
         super().__init__()
         width, stride = settings.width, settings.stride
         self.front = settings.build_subsampling(input_width, width, stride)
-        self._blocks = [settings.build_block(n) for n in range(1, settings.layers + 1)]
-        for number, block in enumerate(self._blocks, start=1):
+        layers = [settings.build_block(n) for n in range(1, settings.layers + 1)]
+        for number, block in enumerate(layers, start=1):
             self.add_module(f"layer{number}", block)  # Its tap has the same name.
         self.norm = nn.LayerNorm(width)
+        self.stack = blocks.BlockStack(layers)
         self.layer_taps = [Tap(width, stride)] * settings.layers
 
     def forward(self, inputs: Frames, chunk: int = 0) -> list[Frames]:
@@ -91,11 +104,8 @@ class BlockEncoder(StreamingEncoder):
         return self._run_blocks(x, cache)
 
     def _run_blocks(self, x: Tensor, context: blocks.Context) -> list[Tensor]:
-        outputs = []
-        for block in self._blocks:
-            x = block(x, context)
-            outputs.append(x)
-        return [*outputs[:-1], self.norm(x)]
+        *lower, last = self.stack(x, context)
+        return [*lower, self.norm(last)]
 
 
 class ConvBlockSettings(BlockEncoderSettings):
@@ -144,10 +154,32 @@ class LeanSettings(ConvBlockSettings):
     because the convolutions supply the order."""
 
     kind: str = "lean"
+    whole_utterance_keys = ("mean_norm_every",)
+
     expansion: PositiveInt = 2
     """The inner width of the feed-forward modules, as a multiple of `width`."""
     attention_every: NonNegativeInt = 2
     """One layer in this many has self-attention. With 0, none has."""
+    mean_norm_every: NonNegativeInt = 0
+    """One layer in this many first subtracts a learned share of its input's mean over the
+    utterance, which normalises for the speaker. With 0, none does, as streaming requires. The plan
+    sets it to 2 for a model that does not stream."""
+
+    def validate_streaming(self) -> str | None:
+        if self.mean_norm_every:
+            return "a stream has no mean over the utterance. Set model.encoder.mean_norm_every=0."
+        return None
+
+    def size_defaults(self, width: int, layers: int, may_stream: bool) -> RawConfig:
+        proposal = super().size_defaults(width, layers, may_stream)
+        if width < _MIN_ATTENTION_WIDTH:
+            proposal["attention_every"] = 0
+        if may_stream:  # Each further layer would add to the fixed cost of every chunk.
+            return proposal
+        shape_keys = {"width", "layers", "heads", "expansion", "attention_every"}
+        if width in _DEEPER_SIZES and not self.model_fields_set & shape_keys:
+            proposal |= _DEEPER_SIZES[width]
+        return proposal | {"mean_norm_every": 2}
 
     @property
     def is_causal(self) -> bool:
@@ -158,7 +190,10 @@ class LeanSettings(ConvBlockSettings):
         if self.attention_every and number % self.attention_every == 0:
             branches["attention"] = self.build_attention(rotary=False)
         branches["feed_forward"] = FeedForward(self.width, self.expansion, self.dropout)
-        return EncoderBlock(**branches)
+        block = EncoderBlock(**branches)
+        if self.mean_norm_every and number % self.mean_norm_every == 0:
+            block.mean_norm = blocks.MeanNorm(self.width)
+        return block
 
 
 class TransformerSettings(BlockEncoderSettings):

@@ -5,26 +5,29 @@ longer than they save on half an hour of audio. So the callers are those that lo
 training, streaming, alignment and the compiled searches. Importing this module does not load it.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from sonant.kernels import LANES, PATCH_BINS
 from sonant.model.encoders import blocks
 from sonant.model.encoders.base import EncoderCache, Packing
+from sonant.model.encoders.fused_ops import BatchArrays, RecordedBlocks, block_ops
 from sonant.model.encoders.subsampling import PatchSubsampling
 from sonant.model.taps import Frames
 from sonant.utils.devices import cpu_has
 
 _MIN_FUSED_SECONDS = 30.0  # Even with numba imported, loading the kernels does not pay on less.
 _fuse_in_inference = ContextVar("fuse_in_inference", default=False)
+_per_thread = threading.local()
 
 
 def use_fused_kernels(model: nn.Module) -> None:
@@ -38,6 +41,8 @@ def use_fused_kernels(model: nn.Module) -> None:
             module.__class__ = FusedEncoderBlock
         elif type(module) is PatchSubsampling:
             module.__class__ = FusedPatchSubsampling
+        elif type(stack := vars(module).get("stack")) is blocks.BlockStack:
+            stack.__class__ = FusedBlockStack
 
 
 def gains_from_bfloat16() -> bool:
@@ -75,32 +80,10 @@ class FusedEncoderBlock(blocks.EncoderBlock):
         return super().forward(x, context)
 
     def _forward_packed(self, x: Tensor, packing: Packing) -> Tensor:
-        from sonant.kernels import encoder_ops as ops
+        from sonant.kernels.encoder_ops import run_fused
 
-        def norm_ops(norm: nn.Module) -> list[ops.FusedOp]:
-            is_norm = isinstance(norm, nn.LayerNorm)
-            return [ops.LayerNormOp(list(norm.parameters()))] if is_norm else []
-
-        chain: list[ops.FusedOp] = []
-        rows = packing.batch_index.numpy()
-        for branch in self.branches:
-            norm, first, last = branch.norm, branch.expand, branch.project
-            expand = ops.ExpandOp([norm.weight, norm.bias, first.weight, first.bias])
-            chain.append(expand)
-            if isinstance(branch, blocks.ConvModule):
-                conv = ops.DepthwiseConvOp([branch.kernel], branch.left_context, packing.spans)
-                chain += [conv, *norm_ops(branch.inner_norm)]
-            elif isinstance(branch, blocks.SelfAttention):
-                start, chunk_start, chunk_end, _ = packing.spans.T
-                first_key = np.maximum(start, chunk_start - branch.left_context)
-                bounds = np.stack([first_key, chunk_end], axis=1)
-                num_positions = packing.is_real.size(1) if branch.rotary else 0
-                table = _rotary_table(num_positions, x.size(1) // branch.heads)
-                chain.append(ops.AttentionOp([], packing.offsets, branch.heads, bounds, table))
-            scales = branch.dropout_scales(x, packing).numpy()
-            project = ops.ProjectOp([last.weight, last.bias], expand, scales, rows, branch.has_silu)
-            chain.append(project)
-        return ops.run_fused(chain + norm_ops(self.norm), x)
+        scales = [branch.dropout_scales(x, packing).numpy() for branch in self.branches]
+        return run_fused(block_ops(self, BatchArrays.of(packing), scales), x)
 
     def _forward_chunk(self, x: Tensor, cache: EncoderCache) -> Tensor:
         if self not in cache:
@@ -112,6 +95,39 @@ class FusedEncoderBlock(blocks.EncoderBlock):
             else:
                 x = branch(x, cache)
         return self.norm(x)
+
+
+class FusedBlockStack(blocks.BlockStack):
+    """Trains all the layers as one autograd operation, by replaying a recording of their kernels.
+
+    At a small model's size, calling each kernel from Python would add half to their time.
+    The results are the same, bit for bit, as those of running the layers one by one.
+    """
+
+    def __call__(self, x: Tensor, context: blocks.Context) -> list[Tensor]:
+        if not (isinstance(context, Packing) and self._can_replay(x)):
+            return super().__call__(x, context)
+        batch = BatchArrays.of(context)
+        recordings = vars(_per_thread).setdefault("recordings", WeakKeyDictionary())
+        if self in recordings and recordings[self].is_in_use:
+            return super().__call__(x, context)
+        if self not in recordings or not recordings[self].suits(batch):
+            room = [size + size // 4 for size in batch.sizes]
+            if self in recordings:  # Its memory is freed before more is taken.
+                room = list(map(max, room, recordings.pop(self).room))
+            recordings[self] = RecordedBlocks(self.blocks, x.size(1), *room)
+        return recordings[self](x, context, batch)
+
+    def _can_replay(self, x: Tensor) -> bool:
+        """Return whether the layers' input needs a gradient, and nothing must see each one run."""
+        if not (x.requires_grad and x.dtype == torch.float32 and torch.is_grad_enabled()):
+            return False
+        return all(
+            type(block) is FusedEncoderBlock
+            and _can_fuse(x, block.branches[0].expand, x.size(1))
+            and not ("forward" in vars(block) or block._forward_hooks or block._forward_pre_hooks)
+            for block in self.blocks
+        )
 
 
 class FusedPatchSubsampling(PatchSubsampling):
@@ -142,7 +158,7 @@ class FusedPatchSubsampling(PatchSubsampling):
 def _can_fuse(x: Tensor, first_layer: nn.Module, *widths: int) -> bool:
     is_supported = x.is_cpu and x.dtype == torch.float32
     if is_mixed := x.is_cpu and torch.is_autocast_enabled("cpu"):
-        # With AMX, PyTorch's own bfloat16 products are several times as fast as the kernels'.
+        # PyTorch's own bfloat16 products use AMX where there is any, and the kernels do not.
         is_supported = torch.get_autocast_dtype("cpu") == torch.bfloat16 and not cpu_has("amx_bf16")
     # torch.compile, and forward hooks such as K-FAC's, must see the plain modules run.
     is_watched = torch.compiler.is_compiling() or bool(first_layer._forward_hooks)
@@ -162,9 +178,3 @@ def _streaming_kernel(branch: blocks.ResidualBranch) -> Callable[[Any], Any] | N
         past = np.zeros((branch.left_context, branch.kernel.size(1)), np.float32)
         return partial(encoder_streaming.conv_module, params=params, past=past)
     return None
-
-
-@lru_cache(maxsize=1)
-def _rotary_table(num_positions: int, head_dim: int) -> NDArray[np.float32]:
-    angles = blocks.rotary_angles(torch.arange(num_positions), head_dim, torch.float32)
-    return torch.cat([angles.cos(), angles.sin()], dim=1).numpy()

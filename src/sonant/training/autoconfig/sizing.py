@@ -123,6 +123,8 @@ def size_defaults(
     flops = 0.0
     if seconds_left is not None:
         flops = seconds_left * encoder.flops_utilization(hardware.device) * hardware.peak_flops()
+        if recipe.precision == "bfloat16":
+            flops *= encoder.mixed_precision_speedup(hardware.device)
 
     def audio_trained_on(size: _ModelSize) -> float:
         """Return the seconds of audio, counting repeats, that the budget allows at this size."""
@@ -195,14 +197,11 @@ def _model_defaults(recipe: Recipe, size: _ModelSize, passes: float) -> RawConfi
 
     Dropout and augmentation grow with the passes, since in a short run they only slow learning.
     """
-    encoder: RawConfig = {
-        "width": size.width,
-        "layers": size.layers,
+    may_stream = not recipe.model.frontend.validate_streaming()
+    encoder = recipe.model.encoder.size_defaults(size.width, size.layers, may_stream) | {
         "heads": 4 if size.width >= 192 and size.width % 8 == 0 else 2,
         "dropout": round(0.1 * _log_ramp(passes, 40, 400), 3),
     }
-    if size.width < 192:  # In equal time, self-attention did not lower a small model's error.
-        encoder["attention_every"] = 0
     model: RawConfig = {"encoder": encoder}
     decoder: RawConfig = {"width": size.width + 48}
     if not recipe.model.encoder.layers:  # A language model is all decoder.

@@ -16,9 +16,9 @@ from sonant.utils.settings import RawConfig
 
 DEFAULT_PRESET = "ctc"
 """It is always named, since `sonant.train` may otherwise choose a large pretrained encoder."""
-LARGEST_SIZE = {"width": 128, "layers": 6}
-"""The largest encoder that the plan may choose for a student. A student is meant to be small and
-fast, however much audio it learns from."""
+_LARGEST_WIDTH, _LARGEST_LAYERS = 128, 6
+"""The largest size that the plan may ask of a student's encoder, which may then trade width for
+depth. A student is meant to be small and fast, however much audio it learns from."""
 
 
 def inherited_settings(teacher: Model, recipe: RawConfig, request: Request) -> RawConfig:
@@ -74,11 +74,14 @@ def preview_recipe(request: Request, inherited: RawConfig) -> Recipe:
 
 def size_limit(recipe: Recipe, durations: Durations, workers: int = 1) -> RawConfig:
     """Return the overrides that keep the encoder small, if the plan might make it larger."""
-    if recipe.init or recipe.model.encoder.model_fields_set & LARGEST_SIZE.keys():
+    if recipe.init or recipe.model.encoder.model_fields_set & {"width", "layers"}:
         return {}
     hardware = sizing.Hardware(choose_device(recipe.device), workers)
     seconds_left = 60 * recipe.budget.minutes if recipe.budget.minutes else None
     proposal = sizing.size_defaults(recipe, durations, seconds_left, hardware)
-    if proposal["model"]["encoder"]["width"] < LARGEST_SIZE["width"]:
+    encoder, may_stream = recipe.model.encoder, not recipe.model.frontend.validate_streaming()
+    largest = encoder.size_defaults(_LARGEST_WIDTH, _LARGEST_LAYERS, may_stream)
+    if proposal["model"]["encoder"]["width"] < largest["width"]:
         return {}
-    return {f"model.encoder.{key}": value for key, value in LARGEST_SIZE.items()}
+    unset = largest.keys() - encoder.model_fields_set
+    return {f"model.encoder.{key}": value for key, value in largest.items() if key in unset}

@@ -16,6 +16,8 @@ from torch.optim.adam import adam
 from sonant.kernels import LANES
 
 _NS_COEFFICIENTS = 3.4445, -4.775, 2.0315  # Of x, x³ and x⁵ in Muon's Newton-Schulz iteration.
+_ADAM_BETAS, _ADAM_EPS = (0.9, 0.98), 1e-8
+_MAX_ADAM_NUMEL = 400_000  # Adam's CPU kernel runs on one thread, so PyTorch takes any more.
 _MAX_KERNEL_NUMEL = 400_000  # Muon's CPU kernel needs a matrix to fit in one core's cache.
 _MAX_KERNEL_STEPS = 5  # The kernel's rounding errors grow with every Newton-Schulz step.
 
@@ -49,15 +51,24 @@ class AuxiliaryAdam(_Optimizer):
                 state["exp_avg"], state["exp_avg_sq"] = map(torch.zeros_like, (param, param))
         keys = "exp_avg", "exp_avg_sq", "step"
         means, squares, steps = ([state[key] for state in states] for key in keys)
+        grads, lr = [param.grad for param in params], float(self.param_groups[0]["lr"])
+        if params and params[0].is_cpu and sum(map(Tensor.numel, params)) <= _MAX_ADAM_NUMEL:
+            from sonant.kernels.optim import adam_step, address_table, are_plain
+
+            is_sized = [*map(Tensor.numel, means + squares)] == [*map(Tensor.numel, params * 2)]
+            if is_sized and are_plain(params + grads + means + squares + steps):
+                table = address_table(params, grads, means, squares, steps)
+                adam_step(table, lr, *_ADAM_BETAS, _ADAM_EPS)
+                return
         adam(
-            *(params, [param.grad for param in params], means, squares, [], steps),
+            *(params, grads, means, squares, [], steps),
             fused=True,
             amsgrad=False,
-            beta1=0.9,
-            beta2=0.98,
-            lr=self.param_groups[0]["lr"],
+            beta1=_ADAM_BETAS[0],
+            beta2=_ADAM_BETAS[1],
+            lr=lr,
             weight_decay=0.0,
-            eps=1e-8,
+            eps=_ADAM_EPS,
             maximize=False,
         )
 

@@ -80,29 +80,35 @@ class GroupedOptimizer:
         weight = getattr(self._model.get_submodule(name.rpartition(".")[0]), "weight", None)
         return weight[0].numel() if isinstance(weight, Tensor) else 1
 
-    def _gradients(self) -> dict[Tensor, Tensor]:
-        return {param: param.grad for param in self.parameters if param.grad is not None}
+    def _gradients(self) -> list[Tensor]:
+        return [grad for param in self.parameters if (grad := param.grad) is not None]
 
     def unscale_and_norm(self, loss_scale: float = 1.0) -> Tensor:
         """Divide the gradients by `loss_scale`, and return their total norm."""
-        grads = list(self._gradients().values())
+        grads = self._gradients()
         if grads and loss_scale != 1:
             torch._foreach_div_(grads, loss_scale)
+        if grads and grads[0].is_cpu:
+            from sonant.kernels.optim import are_plain, total_norm  # numba is slow to import.
+
+            if are_plain(grads):
+                return torch.tensor(total_norm(grads))
         return nn.utils.get_total_norm(grads, foreach=True)
 
     def clip_gradients(self, norm: float) -> None:
         """Clip the gradients by value, and then by norm. `norm` is their norm before clipping."""
-        task, grads = self._task, self._gradients()
-        if grads and (task.clip_value or task.clip_scale):
-            for param, grad in grads.items():
+        task = self._task
+        if task.clip_value or task.clip_scale:
+            params = [param for param in self.parameters if param.grad is not None]
+            for param, grad in zip(params, self._gradients(), strict=True):
                 limit: Any = task.clip_value or 0.0
                 if task.clip_scale:
                     limit = task.clip_scale * param.detach().abs() + limit
                 grad.clamp_(-limit, limit)
-            if task.clip_norm:
-                nn.utils.clip_grad_norm_(list(grads), task.clip_norm, foreach=True)
+            if params and task.clip_norm:
+                nn.utils.clip_grad_norm_(params, task.clip_norm, foreach=True)
         elif task.clip_norm and norm > task.clip_norm:
-            torch._foreach_mul_(list(grads.values()), task.clip_norm / (norm + 1e-6))
+            torch._foreach_mul_(self._gradients(), task.clip_norm / (norm + 1e-6))
 
     def step(self, clocks: Clocks) -> dict[str, float]:
         """Update the parameters that have a gradient, and return each group's learning rate."""
