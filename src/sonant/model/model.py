@@ -307,6 +307,11 @@ class Model(nn.Module):
             hint = suggest(name, self.settings.text_heads)
         raise SettingError((), f"The model has no head '{name}' that transcribes. {hint}")
 
+    def search_roles(self, head: TextHead) -> list[SearchRole]:
+        """Return the roles of the heads that join `head`'s search, and their `further_roles`."""
+        heads = self.search_heads(head)
+        return [*heads, *(role for x in heads.values() for role in x.settings.further_roles)]
+
     def search_heads(self, main: TextHead) -> dict[SearchRole, TextHead]:
         """Return the heads that decode together with `main`, by role.
 

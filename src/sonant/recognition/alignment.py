@@ -78,7 +78,7 @@ def _merge_emissions(segments: SegmentOutputs[Emissions], frame_seconds: float) 
         is_kept = (times >= bounds[i] - 1e-9) & (times < bounds[i + 1] - 1e-9)
         kept_frames.append(emissions.frames[is_kept])
         kept_times.append(times[is_kept])
-    emissions = replace(segments.outputs[0], frames=np.concatenate(kept_frames))
+    emissions = replace(segments.outputs[0], frames=np.concatenate(kept_frames), lm_frames=None)
     times, lost = np.concatenate(kept_times), lost_times(segments.gaps)
     return TimedEmissions(emissions, times, frame_seconds, segments.duration, lost)
 

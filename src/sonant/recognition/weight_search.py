@@ -115,7 +115,7 @@ class DecoderTuner:
         `training_sentences` and `is_fixed_commands` are for `estimate_oov_regime`.
         """
         self._model, self._head, self._language = model, head, language
-        self._roles = model.search_heads(head)
+        self._roles = model.search_roles(head)
         self._training_sentences, self._is_fixed_commands = training_sentences, is_fixed_commands
         self._budget_seconds, self._deadline = seconds, time.monotonic() + seconds
         self._seconds_per_cost: dict[str, float] = {}  # By kind of search.

@@ -86,10 +86,14 @@ _CHAR_LM_START: RawConfig = {
     "unknown_score": -1.0,
     "merge": "logadd",
 }
+_FULL_LM_WEIGHT = 1.5  # From this LM weight on, the scores of CTC-CRF replace CTC's altogether.
 _SPACE_TEMPERATURE = 1.6  # A head is surer of word boundaries than the sound can justify.
 # In a larger alphabet, each letter costs more under the LM and gains more from its prior. So the
 # scores that offset those are these shares of their weight times the entropy of the letters.
 _LETTER_SCORE_RATIO, _BLANK_SCORE_RATIO = 0.14, 0.62
+# The scores of CTC-CRF hold no prior to divide by. They were trained with a bonus for each token,
+# which is about this share of the tokens' entropy.
+_CRF_LETTER_SCORE_RATIO, _CRF_LM_WEIGHT = 0.55, 2.6
 _DESCRIBED_WEIGHTS = ("ctc", "attention", "backward", "neural", "lm", "prior", "internal_lm")
 
 
@@ -200,6 +204,7 @@ class BeamSettings(WordSearchSettings):
         {"prior_weight": 0.25, "lm_weight": 0.3},  # One favours more tokens, and the other fewer.
         *LM_TUNING_STEPS,
         {"prior_weight": 0.15},
+        {"letter_score": 0.5},
         {"internal_lm_weight": 0.2},
     )
 
@@ -265,6 +270,11 @@ class BeamSettings(WordSearchSettings):
                 weights["space_temperature"] = _SPACE_TEMPERATURE
         elif "prior_weight" not in self.unused_settings(roles, language):
             weights = _CTC_START
+        if "crf" in roles and language.lm:
+            letter_score = round(_CRF_LETTER_SCORE_RATIO * language.trie.token_entropy(), 2)
+            if not self._is_character_ctc(roles, language):
+                weights = {"lm_weight": _CRF_LM_WEIGHT}
+            weights |= {"prior_weight": 0.0, "blank_score": 0.0, "letter_score": letter_score}
         return super().tuning_start(roles, language, vocabulary).model_copy(update=weights)
 
     @property
@@ -443,7 +453,12 @@ class BeamSearcher:
             or not (is_ctc or transitions.shape == (num_classes, num_classes))
         ):
             raise ValueError(f"Emissions of shape {frames.shape} do not fit the vocabulary.")
-        scores = self._calibrate(frames) if is_ctc else frames
+        scores = frames
+        if emissions.lm_frames is not None and self._language.lm:
+            # These scores count on the LM, so they are used only as far as it has weight.
+            share = np.float32(min(self._settings.lm_weight / _FULL_LM_WEIGHT, 1))
+            scores = (1 - share) * frames + share * _clamp_finite(emissions.lm_frames)
+        scores = self._calibrate(scores) if is_ctc else scores
         params = self._make_params(blank, output_map, transitions)
         count = kernel.search(scores, transitions, trie, lm, params, workspace, is_final)
 

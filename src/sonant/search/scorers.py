@@ -11,9 +11,9 @@ In shapes, B is utterances, T frames, V the vocabulary size, and K or N hypothes
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,8 +27,9 @@ FramePath = NDArray[np.int64]
 """One output class for each frame."""
 PredictorState = tuple[NDArray[Any], ...]
 """A `Predictor`'s state for N hypotheses. The first array is its output."""
-SearchRole = Literal["ctc", "forward", "backward", "transducer", "other"]
-"""The part that a head plays in a search. `forward` and `backward` are attention decoders."""
+SearchRole = Literal["ctc", "crf", "forward", "backward", "transducer", "other"]
+"""The part that a head plays in a search. `forward` and `backward` are attention decoders, and
+`crf` comes with `ctc` if that head has scores from CTC-CRF too."""
 SearchRoles = Collection[SearchRole]
 """The roles of all the heads that take part in one search."""
 
@@ -98,6 +99,16 @@ class Emissions:
     """One utterance's per-frame log-probabilities under CTC."""
 
     frames: NDArray[np.float32]  # (T, V + 1), the blank last
+    lm_frames: NDArray[np.float32] | None = field(default=None, kw_only=True)
+    """Scores of the same shape for a search that has an LM, if the head was trained by CTC-CRF."""
+
+    def followed_by(self, later: Self) -> Self:
+        """Return these frames and then those of a stream's next chunk."""
+        lm_frames = None
+        if self.lm_frames is not None and later.lm_frames is not None:
+            lm_frames = np.concatenate([self.lm_frames, later.lm_frames])
+        frames = np.concatenate([self.frames, later.frames])
+        return replace(self, frames=frames, lm_frames=lm_frames)
 
     @property
     def transitions(self) -> NDArray[np.float32] | None:  # (to, from)

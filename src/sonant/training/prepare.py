@@ -170,7 +170,11 @@ def prepare_new_run(
         _warn_of_oov_targets(model, name, data.main.examples, "The training data")
     _cache_frozen_layers(recipe, model, data, started)
     model.encoder.fit_statistics(partial(_run_on_sample, model, data.main.examples))
-    return _finish_preparing(run, recipe, model, data)
+    setup = _finish_preparing(run, recipe, model, data)
+    examples = [example for dataset in data.training.values() for example in dataset.examples]
+    for name in recipe.trained_heads():
+        model.head(name).fit_statistics([ex.targets[name] for ex in examples if name in ex.targets])
+    return setup
 
 
 def prepare_resumed_run(

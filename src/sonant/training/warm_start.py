@@ -32,8 +32,8 @@ from sonant.utils.errors import SonantError
 from sonant.utils.parallel import torch_threads
 from sonant.utils.settings import RawConfig, SettingError, merge_configs
 
-# Parameters that are added to a pretrained encoder. No init model is expected to have them.
-_ADDED_PARAMETERS = re.compile(r"^encoder\.(top|mix|standardizer)\b|adapter")
+# Parameters that are added to a pretrained encoder or a CTC head, which an init model may lack.
+_ADDED_PARAMETERS = re.compile(r"^encoder\.(top|mix|standardizer)\b|adapter|\.crf\.")
 
 
 class WarmStart:

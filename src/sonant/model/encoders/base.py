@@ -142,6 +142,10 @@ class EncoderSettings(Component):
         """
         return {"width": width, "layers": layers}
 
+    def lm_decoding_defaults(self) -> RawConfig:
+        """Propose further settings, if an n-gram LM will supply the context of words."""
+        return {}
+
     def flops_utilization(self, device: torch.device) -> float:
         """Return the share of the device's peak matrix-multiply speed that training reaches."""
         return 0.25

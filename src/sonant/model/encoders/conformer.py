@@ -181,6 +181,11 @@ class LeanSettings(ConvBlockSettings):
             proposal |= _DEEPER_SIZES[width]
         return proposal | {"mean_norm_every": 2}
 
+    def lm_decoding_defaults(self) -> RawConfig:
+        """With a narrow view, a deep encoder cannot memorise the sentences that it trains on."""
+        is_deep = self.layers >= _DEEPER_SIZES[80]["layers"] and not self.attention_every
+        return {"kernel": 5} if is_deep and self.ahead is None else {}
+
     @property
     def is_causal(self) -> bool:
         return self.ahead == 0 and not self.attention_every

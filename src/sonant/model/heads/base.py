@@ -8,7 +8,7 @@ Each has a settings class, which is its section of a recipe.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -240,6 +240,9 @@ class Head(nn.Module):
     def init_weights(self) -> None:
         """Adjust the random weights of a new run, before any pretrained weights are loaded."""
 
+    def fit_statistics(self, targets: Sequence[Any]) -> None:
+        """Before a new run trains it, measure any statistics of its training targets."""
+
     def load_init_weights(self, earlier: HeadSettings | None = None) -> None:
         """Load a new run's initial weights from the files that the settings name.
 
@@ -301,6 +304,15 @@ class TextHeadSettings(HeadSettings):
     def role(self) -> SearchRole:
         """The part that the head plays when several heads decode together."""
         return "other"
+
+    @property
+    def further_roles(self) -> tuple[SearchRole, ...]:
+        """Anything else about its scores that decides where the tuning of a search starts."""
+        return ()
+
+    def lm_decoding_defaults(self, num_tokens: int) -> RawConfig:
+        """Propose its own settings, if it will decode a large vocabulary with an n-gram LM."""
+        return {}
 
     @property
     def metrics(self) -> dict[str, Metric]:
@@ -414,13 +426,13 @@ class OnlineFrameDecoder:
 
     def __init__(self, head: TextHead) -> None:
         self._head = head
-        self._frames: list[NDArray[np.float32]] = []
+        self._so_far: Emissions | None = None
 
     def emissions(self, taps: Taps) -> Emissions:
         """Score a new chunk, and return the emissions of the whole utterance so far."""
         [chunk] = get_emissions(self._head.scorer(taps))
-        self._frames = [np.concatenate([*self._frames, chunk.frames])]
-        return replace(chunk, frames=self._frames[0])
+        self._so_far = chunk if self._so_far is None else self._so_far.followed_by(chunk)
+        return self._so_far
 
     def __call__(self, taps: Taps) -> Sequence[Token]:
         emissions = self.emissions(taps)

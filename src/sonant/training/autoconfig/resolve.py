@@ -21,6 +21,7 @@ from sonant.corpus.utterance import Utterance, estimate_hours
 from sonant.model.frontends.base import Frontend
 from sonant.model.heads.base import NoTargetError, TextHeadSettings, TrainingFacts
 from sonant.model.model import Model
+from sonant.text.characters import split_words
 from sonant.text.normalizer import detect_text_case
 from sonant.text.orthography import infer_policy
 from sonant.training.autoconfig import sizing
@@ -38,6 +39,7 @@ from sonant.utils.settings import RawConfig, SettingError, merge_configs
 _LOADING_TIME_FRACTION = 0.15  # If loading would take more of a budget of minutes, it is deferred.
 _MAX_CACHED_UTTERANCES, _MAX_CACHED_HOURS = 100_000, 100.0  # A larger corpus is streamed.
 _STRIDES = (3, 2)  # The encoder's subsampling factors, in order of preference.
+_MIN_OPEN_WORDS = 300  # A head learns the order of fewer words than this about as well as an LM.
 _STRIDE_SAMPLE_SIZE = 5000  # Examples of each dataset that the stride is chosen from.
 
 Inventories = dict[str, RawConfig]
@@ -86,10 +88,12 @@ def resolve(
     sizes = sizing.size_defaults(recipe, seconds, time_left, hardware, num_tokens)
     recipe = _broadcast(recipe.with_defaults(sizes), data.dist)
 
-    # 5. Choose what depends on the tokenizers: the heads that decode together, and the stride.
+    # 5. Choose what depends on the tokenizers: the heads that decode together, the stride, and
+    # how much is left to the LM.
     strides = _measure_strides(recipe, inventories, data.training)
     recipe = recipe.with_defaults(search_defaults(recipe, warm_start.search_heads(inventories)))
     recipe = recipe.with_defaults(stride_defaults(recipe, strides))
+    recipe = recipe.with_defaults(lm_decoding_defaults(recipe, inventories, sample, device))
     return Recipe.parse(recipe.dump()), inventories  # Every key then counts as set.
 
 
@@ -202,6 +206,27 @@ def search_defaults(recipe: Recipe, pretrained_heads: Collection[str]) -> RawCon
     text_heads = recipe.model.text_heads
     partners = [name for name in recipe.up_to_date_heads(pretrained_heads) if name in text_heads]
     return {"model": {"decode": {"partners": partners}}} if partners != text_heads else {}
+
+
+def lm_decoding_defaults(
+    recipe: Recipe, inventories: Inventories, utterances: Sequence[Utterance], device: torch.device
+) -> RawConfig:
+    """Let the main head and the encoder leave the order of words to the LM, if there are many.
+
+    That is for a model that is trained from scratch on a CPU, and decodes whole utterances.
+    """
+    model, name = recipe.model, recipe.model.main_head
+    head = model.heads[name]
+    if not (isinstance(head, TextHeadSettings) and recipe.lm.enabled and device.type == "cpu"):
+        return {}
+    if model.encoder.is_pretrained or not model.frontend.validate_streaming():
+        return {}
+    texts = (utt.transcript(head.transcript) or "" for utt in utterances)
+    if len({word for text in texts for word in split_words(text.lower())}) < _MIN_OPEN_WORDS:
+        return {}
+    if not (proposal := head.lm_decoding_defaults(len(inventories[name].get("symbols", ())))):
+        return {}
+    return {"model": {"heads": {name: proposal}, "encoder": model.encoder.lm_decoding_defaults()}}
 
 
 def stride_defaults(recipe: Recipe, largest_strides: Sequence[float]) -> RawConfig:
