@@ -96,6 +96,23 @@ def measured(*command, **options):
     return time.perf_counter() - started, gigabytes, out
 
 
+def cpu_minutes(*command, **options):
+    """Run a command, and return the processor time of it and its children (Unix only)."""
+    before = os.times()
+    subprocess.run([*map(str, command)], check=True, **options)
+    after = os.times()
+    user = after.children_user - before.children_user
+    return (user + after.children_system - before.children_system) / 60
+
+
+def cached(stem, compute, *args):
+    """Return the JSON result that is stored under this name, computing it first if need be."""
+    if not (path := Path(f"{stem}.json")).exists():
+        path.write_text(json.dumps(compute(*args)))
+    print(stem.name, text := path.read_text(), flush=True)
+    return json.loads(text)
+
+
 def speed_of(metrics):
     """Return the seconds of audio trained per second spent on updates.
 

@@ -9,7 +9,6 @@ It takes over two hours. What FOLDER already holds is not done again, so empty i
 """
 
 import argparse
-import json
 import shutil
 import statistics
 import time
@@ -17,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import espnet_peer
-from common import corpus, evaluate, print_hardware, sonant
+from common import cached, corpus, evaluate, print_hardware, sonant
 from matplotlib.figure import Figure
 
 from sonant.corpus.holdout import hold_out
@@ -37,14 +36,6 @@ options = parser.parse_args()
 TRIALS = [{}, {"rate": 0.008}, {"rate": 0.002}, {"dropout": 0.0}, {"width": 64}, {"width": 144}]
 
 
-def cached(name, compute, *args):
-    """Return the JSON result stored under this name, computing it first if there is none."""
-    if not (path := options.folder / f"{name}.json").exists():
-        path.write_text(json.dumps(compute(*args)))
-    print(name, text := path.read_text(), flush=True)
-    return json.loads(text)
-
-
 def trial(settings):
     """Return ESPnet's validation CER after a short run with these settings."""
     [model] = espnet_peer.train(settings, training, valid, [options.trial], seed=0)
@@ -62,7 +53,8 @@ def espnet_points(settings, seed):
 
 
 def cached_espnet_points(settings, seed):
-    return cached(f"espnet-dropout{settings.dropout}-{seed}", espnet_points, settings, seed)
+    stem = options.folder / f"espnet-dropout{settings.dropout}-{seed}"
+    return cached(stem, espnet_points, settings, seed)
 
 
 def sonant_points(seed):
@@ -120,7 +112,7 @@ valid, test = espnet_peer.Data(valid_utts), espnet_peer.Data(read_corpus(data, "
 best, lowest = espnet_peer.Settings(), float("inf")
 for number, change in enumerate(TRIALS):
     print(settings := replace(best, **change))
-    if (cer := cached(f"trial-{number}", trial, settings)) < lowest:
+    if (cer := cached(options.folder / f"trial-{number}", trial, settings)) < lowest:
         best, lowest = settings, cer
 # A short trial cannot tell how much dropout a long run needs.
 finalists = [replace(best, dropout=dropout) for dropout in (0.0, 0.1)]
@@ -131,7 +123,7 @@ shutil.rmtree(options.folder / "run", ignore_errors=True)
 sonant("train", data, "--preset=ctc", "--out", options.folder / "run", "--updates", 1)
 curves = {"sonant": [], "ESPnet's Conformer": []}
 for seed in range(options.seeds):
-    curves["sonant"].append(cached(f"sonant-{seed}", sonant_points, seed))
+    curves["sonant"].append(cached(options.folder / f"sonant-{seed}", sonant_points, seed))
     curves["ESPnet's Conformer"].append(cached_espnet_points(best, seed))
 for name, seeds in curves.items():
     for points in zip(*seeds, strict=True):
