@@ -47,14 +47,21 @@ def tuner_for(
     symbols=SYMBOLS,
     space=" ",
     has_char_lm=False,
+    crf_noise=None,
     **options,
 ):
     document = {"encoder": {"kind": "lean", "width": 16, "layers": 1}, "heads": {"ctc": "ctc"}}
+    if crf_noise:
+        document["heads"]["ctc"] = {"kind": "ctc", "crf_weight": 0.5}
     model = Model(ModelSettings.parse(document), {"ctc": {"symbols": list(symbols)}})
     head, rng = model.text_head(), np.random.default_rng(len(validation))
     texts = list(map(space.join, validation))
     frames = frames or [noisy_log_probs(text, rng, noise, symbols) for text in texts]
-    head.scorer = lambda taps: FrameScores(list(map(Emissions, frames)))
+    emissions = [
+        Emissions(plain, lm_frames=crf_noise and noisy_log_probs(text, rng, crf_noise, symbols))
+        for plain, text in zip(frames, texts, strict=True)
+    ]
+    head.scorer = lambda taps: FrameScores(emissions)
     transcripts = LmTranscripts(
         *([split_words(space.join(words)) for words in part] for part in (training, validation))
     )
@@ -182,3 +189,9 @@ def test_a_character_lm_that_misleads_is_given_little_weight_even_with_no_time()
     tuner = tuner_for(sentences(150, 0, invented.WORDS), [["kalikunt"]] * 3, **options)
     best = tuner.tune(BeamSettings()).best
     assert (best.scores.cer, best.search.lm_weight < 1.2) == (0, True)
+
+
+@pytest.mark.parametrize(("crf_noise", "share"), [(1.0, 1), (3.5, 0)])
+def test_the_scores_of_ctc_crf_are_used_unless_the_plain_ones_are_clearly_better(crf_noise, share):
+    tuner = tuner_for(TRAINING, sentences(20, 1), seconds=0, crf_noise=crf_noise)
+    assert tuner.tune(BeamSettings()).best.search.crf_share == share

@@ -115,7 +115,7 @@ class DecoderTuner:
         `training_sentences` and `is_fixed_commands` are for `estimate_oov_regime`.
         """
         self._model, self._head, self._language = model, head, language
-        self._roles = model.search_roles(head)
+        self._roles, self._basic_roles = model.search_roles(head), [*model.search_heads(head)]
         self._training_sentences, self._is_fixed_commands = training_sentences, is_fixed_commands
         self._budget_seconds, self._deadline = seconds, time.monotonic() + seconds
         self._seconds_per_cost: dict[str, float] = {}  # By kind of search.
@@ -145,6 +145,10 @@ class DecoderTuner:
         greedy = self.evaluate(GreedySettings())
         initial = self._initial_settings(start)
         is_leaked = self._oov_regime is OovRegime.LEAKED
+        # A head's further scores lean on the LM, so with a poor LM its basic ones may do better.
+        basic = start.tuning_start(self._basic_roles, self._language, self._vocabulary_modes[0])
+        if is_leaked or self._is_clearly_better(self.evaluate(basic), self.evaluate(initial)):
+            initial = basic
         best = self.evaluate(initial) if is_leaked else self._find_best(initial)
         for scale in _FALLBACK_SCALES:
             if not (self._language.lm and self._excess_errors(best)):

@@ -61,7 +61,7 @@ _NO_TRANSITIONS = np.zeros((0, 0), np.float32)
 _MODERATE_BOOST = 4.0
 # Tuning starts from the defaults of these settings, whatever an earlier tuning chose.
 _RETUNED_KEYS = {"size", "threshold", "lm_weight", "char_share"}
-_RETUNED_KEYS |= {"prior_weight", "internal_lm_weight"}
+_RETUNED_KEYS |= {"prior_weight", "internal_lm_weight", "crf_share"}
 _RETUNED_KEYS |= {"word_score", "unknown_score", "letter_score", "blank_score", "space_temperature"}
 # A CTC or ASG head has learned less about words than a decoder has, so its tuning starts higher.
 _ASG_START: RawConfig = {"lm_weight": 1.6}
@@ -86,7 +86,7 @@ _CHAR_LM_START: RawConfig = {
     "unknown_score": -1.0,
     "merge": "logadd",
 }
-_FULL_LM_WEIGHT = 1.5  # From this LM weight on, the scores of CTC-CRF replace CTC's altogether.
+_FULL_LM_WEIGHT = 1.5  # From this LM weight on, the scores of CTC-CRF may replace CTC's.
 _SPACE_TEMPERATURE = 1.6  # A head is surer of word boundaries than the sound can justify.
 # In a larger alphabet, each letter costs more under the LM and gains more from its prior. So the
 # scores that offset those are these shares of their weight times the entropy of the letters.
@@ -224,6 +224,8 @@ class BeamSettings(WordSearchSettings):
     internal_lm_weight: float = Field(default=0.0, ge=0, le=2)
     """How much of a CTC head's internal LM is subtracted. That is what it has learned about the
     order of letters or phones within words, which the n-gram LM would otherwise count again."""
+    crf_share: float = Field(default=0.0, ge=0, le=1)
+    """How far the scores of CTC-CRF replace a CTC head's plain ones, if it has them."""
     merge: Literal["max", "logadd"] = "max"
     """Whether hypotheses that reach the same state keep the best score or sum their
     probabilities."""
@@ -275,6 +277,7 @@ class BeamSettings(WordSearchSettings):
             if not self._is_character_ctc(roles, language):
                 weights = {"lm_weight": _CRF_LM_WEIGHT}
             weights |= {"prior_weight": 0.0, "blank_score": 0.0, "letter_score": letter_score}
+            weights["crf_share"] = 1.0
         return super().tuning_start(roles, language, vocabulary).model_copy(update=weights)
 
     @property
@@ -454,9 +457,10 @@ class BeamSearcher:
         ):
             raise ValueError(f"Emissions of shape {frames.shape} do not fit the vocabulary.")
         scores = frames
-        if emissions.lm_frames is not None and self._language.lm:
+        if emissions.lm_frames is not None and self._language.lm and self._settings.crf_share:
             # These scores count on the LM, so they are used only as far as it has weight.
-            share = np.float32(min(self._settings.lm_weight / _FULL_LM_WEIGHT, 1))
+            limit = self._settings.lm_weight / _FULL_LM_WEIGHT
+            share = np.float32(min(self._settings.crf_share, limit))
             scores = (1 - share) * frames + share * _clamp_finite(emissions.lm_frames)
         scores = self._calibrate(scores) if is_ctc else scores
         params = self._make_params(blank, output_map, transitions)

@@ -40,10 +40,13 @@ def test_the_search_takes_the_second_scores_only_as_far_as_it_has_an_lm():
     plain, second = (posteriors(tokenizer.tokens, letter) for letter in "ab")
 
     def decode(lm, **settings):
-        search = BeamSettings(**settings).build(SearchLexicon(tokenizer, TextPolicy(), lm))
+        search = BeamSettings(**{"crf_share": 1} | settings).build(
+            SearchLexicon(tokenizer, TextPolicy(), lm)
+        )
         return search.search(Emissions(plain, lm_frames=second))[0].words[0].word
 
     assert decode(lm, lm_weight=2) == "b"
+    assert decode(lm, lm_weight=2, crf_share=0) == "a"
     assert decode(None, lm_weight=2) == decode(lm, lm_weight=0.1) == "a"
 
 
@@ -53,7 +56,7 @@ def test_it_learns_and_is_tuned_stored_and_streamed(corpus, tmp_path):
     model = load_model(run)
     crf, search = model.text_head().crf, model.settings.decode.search
     assert crf.trigram.std() > 0.5 and crf.output.weight.abs().max() > 0.01
-    assert (search.kind, search.internal_lm_weight) == ("beam", 0)
+    assert (search.kind, search.crf_share) == ("beam", 1)
     assert evaluate(load(run), corpus).wer <= 5
     losses = [line["losses"]["ctc"] for line in run.metrics() if line["event"] == "train"]
     assert all(map(math.isfinite, losses)) and 0 <= losses[-1] < 0.2 * losses[0]

@@ -52,7 +52,7 @@ class SelfTrainingObjective(Objective):
         search: SearchSettings = GreedySettings()
         if language.lm:
             search = head.settings.resolve_search(search, language)
-            search = search.tuning_start(model.search_roles(head), language, "open")
+            search = search.tuning_start(model.search_heads(head), language, "open")
         decode = TranscriptDecoder.for_head(model, head, search, language)
         with eval_mode(model):
             while some := list(itertools.islice(remaining, _EXAMPLES_AT_ONCE)):
