@@ -82,3 +82,7 @@ def test_the_plan_chooses_it_for_a_ctc_model_with_many_words(
     model = base.with_defaults(lm_decoding_defaults(base, inventories, utterances, CPU)).model
     assert (model.heads["ctc"].crf_weight > 0, model.encoder.kernel == 5) == (is_proposed,) * 2
     assert not lm_decoding_defaults(base, inventories, utterances, torch.device("cuda"))
+    repeated = base.with_defaults(
+        lm_decoding_defaults(base, inventories, 3 * utterances, CPU)
+    ).model
+    assert (repeated.heads["ctc"].crf_weight, repeated.encoder.kernel) == (0, model.encoder.kernel)

@@ -40,6 +40,7 @@ _LOADING_TIME_FRACTION = 0.15  # If loading would take more of a budget of minut
 _MAX_CACHED_UTTERANCES, _MAX_CACHED_HOURS = 100_000, 100.0  # A larger corpus is streamed.
 _STRIDES = (3, 2)  # The encoder's subsampling factors, in order of preference.
 _MIN_OPEN_WORDS = 300  # A head learns the order of fewer words than this about as well as an LM.
+_MAX_READINGS = 1.5  # Above this many readings of a sentence, a corpus consists of prompts.
 _STRIDE_SAMPLE_SIZE = 5000  # Examples of each dataset that the stride is chosen from.
 
 Inventories = dict[str, RawConfig]
@@ -226,6 +227,8 @@ def lm_decoding_defaults(
         return {}
     if not (proposal := head.lm_decoding_defaults(len(inventories[name].get("symbols", ())))):
         return {}
+    if _readings_per_sentence(list(utterances)) > _MAX_READINGS:
+        proposal = {}  # The head would come to count on sentences that new speech will not have.
     return {"model": {"heads": {name: proposal}, "encoder": model.encoder.lm_decoding_defaults()}}
 
 
