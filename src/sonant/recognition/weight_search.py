@@ -145,7 +145,7 @@ class DecoderTuner:
         greedy = self.evaluate(GreedySettings())
         initial = self._initial_settings(start)
         is_leaked = self._oov_regime is OovRegime.LEAKED
-        # A head's further scores lean on the LM, so with a poor LM its basic ones may do better.
+        # CTC-CRF's scores depend on the LM, so with a poor LM the plain CTC scores may do better.
         basic = start.tuning_start(self._basic_roles, self._language, self._vocabulary_modes[0])
         if is_leaked or self._is_clearly_better(self.evaluate(basic), self.evaluate(initial)):
             initial = basic

@@ -151,7 +151,7 @@ class EncoderSettings(Component):
         return 0.25
 
     def mixed_precision_speedup(self, device: torch.device) -> float:
-        """Return how many times as fast it trains in bfloat16 as `flops_utilization` says."""
+        """Return the factor by which training in bfloat16 raises `flops_utilization`."""
         return 1.0
 
     def estimate_parameters(self, width: int, layers: int) -> float:

@@ -182,7 +182,7 @@ class LeanSettings(ConvBlockSettings):
         return proposal | {"mean_norm_every": 2}
 
     def lm_decoding_defaults(self) -> RawConfig:
-        """With a narrow view, a deep encoder cannot memorise the sentences that it trains on."""
+        """Propose a small receptive field, so that the encoder overfits its transcripts less."""
         is_deep = self.layers >= _DEEPER_SIZES[80]["layers"] and not self.attention_every
         return {"kernel": 5} if is_deep and self.ahead is None else {}
 

@@ -14,13 +14,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from sonant.corpus.batch import Indices
 from sonant.model.encoders import blocks
 from sonant.model.encoders.base import Packing
 
 if TYPE_CHECKING:
     from sonant.kernels.encoder_ops import FusedOp
-
-Indices = NDArray[np.int64]
 
 
 @dataclass

@@ -44,7 +44,7 @@ class CrfLayer(nn.Module):
 
 
 def estimate_trigram(targets: Sequence[NDArray[np.int32]], size: int) -> NDArray[np.float64]:
-    """Return log-probabilities by interpolated absolute discounting, plus their mean's negative.
+    """Return log-probabilities by interpolated absolute discounting, less their mean.
 
     With that offset a typical token costs nothing, so the blank is not favoured. A transcript that
     is repeated counts once, and an n-gram that only one transcript has is left out, for privacy.

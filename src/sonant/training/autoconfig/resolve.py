@@ -228,7 +228,7 @@ def lm_decoding_defaults(
     if not (proposal := head.lm_decoding_defaults(len(inventories[name].get("symbols", ())))):
         return {}
     if _readings_per_sentence(list(utterances)) > _MAX_READINGS:
-        proposal = {}  # The head would come to count on sentences that new speech will not have.
+        proposal = {}  # The trigram of CTC-CRF would overfit the few different sentences.
     return {"model": {"heads": {name: proposal}, "encoder": model.encoder.lm_decoding_defaults()}}
 
 

@@ -100,11 +100,12 @@ class GroupedOptimizer:
         task = self._task
         if task.clip_value or task.clip_scale:
             params = [param for param in self.parameters if param.grad is not None]
-            for param, grad in zip(params, self._gradients(), strict=True):
+            for param in params:
+                assert param.grad is not None
                 limit: Any = task.clip_value or 0.0
                 if task.clip_scale:
                     limit = task.clip_scale * param.detach().abs() + limit
-                grad.clamp_(-limit, limit)
+                param.grad.clamp_(-limit, limit)
             if params and task.clip_norm:
                 nn.utils.clip_grad_norm_(params, task.clip_norm, foreach=True)
         elif task.clip_norm and norm > task.clip_norm:
